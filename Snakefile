@@ -1,0 +1,47 @@
+"""A study, from its data to its report. The rules name files; the logic is in src/maskmill."""
+
+from pathlib import Path
+
+from snakemake.utils import min_version
+
+from maskmill.study.workflow import open_plan, start
+
+min_version("9.27")
+
+ROOT = Path(workflow.basedir)
+
+
+configfile: ROOT / "config/config.yaml"
+
+
+plan = open_plan(config, ROOT / "config/studies", workflow.is_main_process)
+places = plan.places
+LOGS = places.results / "logs"
+CONDA = str(ROOT / "envs/conda.yaml")
+
+
+wildcard_constraints:
+    name="[^/]+",
+
+
+rule all:
+    """The whole study."""
+    input:
+        plan.out / "report.html",
+        plan.out / "scores.csv",
+        [plan.out / "configs" / f"{name}.csv" for name in plan.configs],
+    default_target: True
+
+
+include: "workflow/rules/data.smk"
+include: "workflow/rules/pretrain.smk"
+include: "workflow/rules/finetune.smk"
+include: "workflow/rules/analysis.smk"
+
+
+onstart:
+    start(plan)
+
+
+onsuccess:
+    print(f"The results are in {plan.out}")

@@ -1,0 +1,27 @@
+# Every rule and notebook, on generated scenes, with no download. docs/results.md has its time.
+title: Masking strategies on generated scenes
+
+datasets:
+  scenes: {source: scenes, sizes: {train: 4000, dev: 100, test: 100}}
+  questions: {source: scene_questions, sizes: {train: 3000, dev: 200, test: 200}}
+  pairs: {source: scene_pairs, sizes: {train: 3000, dev: 300, test: 300}}
+
+text: {tokenizer: scenes, tagger: scenes, max_tokens: 32}
+images: {size: 32, patch: 16}
+model: {width: 64, layers: 2, heads: 4, mlp_ratio: 2, dropout: 0.0, init_std: 0.05}
+pmi: {keep_fraction: 0.25}
+
+pretrain: {data: [scenes], steps: 1000, batch_size: 32, lr: 3.0e-3}
+
+tasks:
+  retrieval: {data: scenes, steps: 100, batch_size: 16, negatives: 3, lr: 1.0e-3, zero_shot: true}
+  questions: {data: questions, steps: 200, batch_size: 32, lr: 2.0e-3}
+  pairs: {data: pairs, steps: 200, batch_size: 32, lr: 2.0e-3}
+
+grid:
+  strategies: [uniform, whole_word, noun_verb, span, pmi]
+  rates: [0.15, 0.6]
+  finetune_seeds: [0, 1]
+  shuffled_control: true
+
+compute: {accelerator: cpu, group_finetunes: true}

@@ -1,0 +1,23 @@
+# Real photographs on a CPU. docs/results.md has its time and scores.
+title: Uniform masking on Flickr8k
+
+datasets:
+  flickr8k: {source: flickr8k}
+
+# A model this small learns nothing from pixels in minutes, so a frozen network looks for it.
+images:
+  backbone: {name: timm/resnet18.a1_in1k, size: 160, grid: 2}
+model: {width: 64, layers: 2, heads: 4, mlp_ratio: 2, dropout: 0.0, init_std: 0.05}
+pmi: {keep_fraction: 0.5}
+
+pretrain: {data: [flickr8k], steps: 3000, batch_size: 64, lr: 2.0e-3, mlm_vocabulary: corpus}
+
+tasks:
+  retrieval: {data: flickr8k, steps: 1000, batch_size: 32, negatives: 7, lr: 1.0e-3}
+
+grid:
+  strategies: [uniform]
+  rates: [0.15, 0.6]
+  finetune_seeds: [0, 1]
+
+compute: {group_finetunes: true}

@@ -1,0 +1,82 @@
+"""Commands that work on a study's runs and their models."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from typer import Argument, Option
+
+from maskmill.cli.options import Json, Results
+from maskmill.settings import TextSettings
+
+app = typer.Typer()
+Run = Annotated[Path, Argument(help="A run's folder, under results/runs.")]
+
+
+@app.command()
+def status(
+    study: Annotated[str, Argument(help="A study's name or path.")] = "demo",
+    results: Results = Path("results"),
+    as_json: Json = False,
+) -> None:
+    """List a study's runs, and how far each has come."""
+    from maskmill.study.plan import Plan
+    from maskmill.study.progress import render, run_states
+
+    plan = Plan.from_config({"study": study, "results": results}, Path("config/studies"))
+    states = run_states(plan)
+    if as_json:
+        print(json.dumps({"runs": [asdict(state) for state in states]}))
+    else:
+        Console().print(render(plan.name, states))
+
+
+@app.command()
+def enter(
+    run: Run,
+    split: Annotated[str, Option(help="The server's name for the split, such as test-dev.")],
+    value: Annotated[float, Option(help="The score, in percent.")],
+    metric: str = "accuracy",
+    as_json: Json = False,
+) -> None:
+    """Enter the score that a test server gave a run's predictions."""
+    from maskmill.stages.scores import enter_score
+
+    enter_score(run, split, metric, value)
+    entered = {"run": run.name, "split": split, "metric": metric, "value": value}
+    print(json.dumps(entered) if as_json else "Entered. Run the workflow to update scores.csv.")
+
+
+@app.command()
+def export(run: Run, folder: Annotated[Path, Argument(help="A new folder.")], as_json: Json = False) -> None:
+    """Write a run's model and processor as a folder that transformers loads."""
+    from maskmill.stages.export import export_run
+
+    classes = export_run(run, folder)
+    told = f"Wrote {folder}. Load it with ViltProcessor and {' or '.join(classes)}."
+    print(json.dumps({"folder": str(folder), "classes": classes}) if as_json else told)
+
+
+@app.command("import")
+def import_(
+    source: Annotated[Path, Argument(help="A transformers ViLT folder, or an original .ckpt.")],
+    run: Annotated[Path, Argument(help="The new run's folder, or a name under results/runs.")],
+    tokenizer: Annotated[str, Option(help="Used if the source has none.")] = TextSettings.tokenizer,
+    heads: Annotated[
+        int | None, Option(min=1, help="A .ckpt's attention heads. Default: its width / 64.")
+    ] = None,
+    answers: Annotated[
+        Path | None, Option(help="A VQA .ckpt's answers, one per line, in class order.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Read another ViLT's weights, to finetune them in a study. No pickled code runs."""
+    from maskmill.stages.import_ import import_run
+
+    folder = Path("results/runs") / run if len(run.parts) == 1 else run
+    facts = import_run(source, folder, tokenizer, heads, answers)
+    told = f"Wrote {folder}. To finetune it, list {folder.name} in a study's grid.imported."
+    print(json.dumps({"run": str(folder)} | facts) if as_json else told)

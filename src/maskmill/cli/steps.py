@@ -1,0 +1,111 @@
+"""The commands that the workflow's rules call. Type one to rerun or debug a job by hand."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from maskmill.cli.options import Cache, Data, Threads
+from maskmill.settings import ComputeSettings, LoggerSettings
+
+app = typer.Typer()
+step = partial(app.command, rich_help_panel="Workflow steps")
+Folder = Annotated[Path, Argument(help="A folder with a spec.json.")]
+
+
+@step()
+def download(path: Path) -> None:
+    """Download one file of a data source."""
+    from maskmill.stages.fetch import fetch_file
+
+    fetch_file(path)
+
+
+@step()
+def download_model(name: str, file: str, models: Path) -> None:
+    """Copy one file of a Hugging Face model."""
+    from maskmill.data.hub import fetch
+
+    fetch(name, file, models)
+
+
+@step()
+def store(folder: Folder, data: Data = Path("data"), cache: Cache = None) -> None:
+    """Prepare a data set."""
+    from maskmill.stages.store import build_store
+    from maskmill.study.places import Places
+
+    build_store(folder, Places.of(data, cache=cache))
+
+
+@step()
+def features(folder: Folder, cache: Cache = None, threads: Threads = 1) -> None:
+    """Run a frozen backbone over a data set's images."""
+    from maskmill.stages.features import build_features
+    from maskmill.study.places import Places
+
+    build_features(folder, Places.of(cache=cache), threads)
+
+
+@step()
+def pmi_groups(folder: Folder, cache: Cache = None) -> None:
+    """Build a study's PMI table, and group its captions."""
+    from maskmill.stages.pmi import build_study_table
+    from maskmill.study.places import Places
+
+    build_study_table(folder, Places.of(cache=cache))
+
+
+@step()
+def train(
+    folders: Annotated[list[Path], Argument(help="Run folders. Finished ones are skipped.")],
+    cache: Cache = None,
+    threads: Threads = 1,
+    devices: Annotated[int, Option(min=1)] = 1,
+    workers: Annotated[int, Option(min=0)] = 0,
+    micro_batch: Annotated[int | None, Option(min=1)] = None,
+    accelerator: Literal["auto", "cpu", "cuda"] = "auto",
+    precision: Literal["auto", "32-true", "bf16-mixed"] = "auto",
+    checkpoint_minutes: Annotated[float, Option(min=0)] = ComputeSettings.checkpoint_minutes,
+    logger: Annotated[list[str] | None, Option(help="JSON with `path` and `arguments`.")] = None,
+) -> None:
+    """Pretrain, or finetune and score, as each folder's spec.json says."""
+    from maskmill.stages.runs import carry_out
+
+    loggers = tuple(LoggerSettings(**json.loads(text)) for text in logger or ())
+    compute = ComputeSettings(
+        devices, threads, workers, micro_batch, accelerator, precision, checkpoint_minutes, loggers
+    )
+    carry_out(folders, cache, compute)
+
+
+@step()
+def scores(
+    manifest: Path,
+    runs: Path,
+    out: Path,
+    whole_study: Annotated[bool, Option("--whole-study", help="Also write controls.csv.")] = False,
+) -> None:
+    """Gather the scores of the runs that a manifest lists."""
+    from maskmill.stages.scores import gather
+
+    gather(manifest, runs, out, whole_study)
+
+
+@step()
+def notebook(source: Path, study_dir: Path) -> None:
+    """Run a notebook on a study's scores."""
+    from maskmill.stages.notebook import run_notebook
+
+    run_notebook(source, study_dir)
+
+
+@step()
+def report(study_dir: Path, notebooks: list[Path]) -> None:
+    """Join a study's executed notebooks into report.html."""
+    from maskmill.analysis.report import write_report
+
+    write_report(study_dir, notebooks)

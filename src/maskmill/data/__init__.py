@@ -1,0 +1,1 @@
+"""Sources, the prepared store, and batches."""

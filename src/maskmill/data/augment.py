@@ -1,0 +1,44 @@
+"""ViLT's RandAugment at N = 2, M = 9, which is neither timm's nor torchvision's."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageEnhance, ImageOps
+
+DRAWS_PER_IMAGE = 4
+
+
+def _affine(image: Image.Image, *matrix: float) -> Image.Image:
+    return image.transform(image.size, Image.Transform.AFFINE, matrix)
+
+
+def _solarize_add(image: Image.Image) -> Image.Image:
+    return ImageOps.solarize(image.point(lambda value: min(value + 33, 255)), 128)
+
+
+# Each takes the image and a sign. Geometry is nearest-neighbour, with black fill.
+OPERATIONS: dict[str, Callable[[Image.Image, int], Image.Image]] = {
+    "autocontrast": lambda image, _: ImageOps.autocontrast(image),
+    "equalize": lambda image, _: ImageOps.equalize(image),
+    "rotate": lambda image, sign: image.rotate(9 * sign),
+    "posterize": lambda image, _: ImageOps.posterize(image, 1),
+    "solarize": lambda image, _: ImageOps.solarize(image, 77),
+    "solarize_add": lambda image, _: _solarize_add(image),
+    "colour": lambda image, _: ImageEnhance.Color(image).enhance(0.64),
+    "contrast": lambda image, _: ImageEnhance.Contrast(image).enhance(0.64),
+    "brightness": lambda image, _: ImageEnhance.Brightness(image).enhance(0.64),
+    "sharpness": lambda image, _: ImageEnhance.Sharpness(image).enhance(0.64),
+    "shear_x": lambda image, sign: _affine(image, 1, 0.09 * sign, 0, 0, 1, 0),
+    "shear_y": lambda image, sign: _affine(image, 1, 0, 0, 0.09 * sign, 1, 0),
+    "translate_x": lambda image, sign: _affine(image, 1, 0, 30 * sign, 0, 1, 0),
+    "translate_y": lambda image, sign: _affine(image, 1, 0, 0, 0, 1, 30 * sign),
+}
+
+
+def rand_augment(image: Image.Image, draws: NDArray[np.float64]) -> Image.Image:
+    """Apply two operations, drawn with replacement. `draws`: DRAWS_PER_IMAGE numbers on [0, 1)."""
+    operations = list(OPERATIONS.values())
+    for which, coin in draws.reshape(2, 2):
+        image = operations[int(which * len(operations))](image, 1 if coin < 0.5 else -1)
+    return image

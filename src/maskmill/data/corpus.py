@@ -1,0 +1,94 @@
+"""The examples of some splits of a store, with their images as the model takes them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maskmill.data.arrow import Matrix, open_table
+from maskmill.data.augment import rand_augment
+from maskmill.data.images import PatchGrid, decode, to_patches
+from maskmill.data.pmi_files import read_groups
+from maskmill.data.store import Store
+from maskmill.masking.draws import permutation
+from maskmill.settings import ImageSettings
+
+FEATURES_FILE = "features.arrow"
+# A corpus whose patches all fit in this much is decoded once per process.
+_CACHE_BYTES = 256 << 20
+
+
+class Corpus:
+    """Examples are numbered from 0, in the store's order.
+
+    features, groups: the folders with the backbone's features and the PMI groups, if used.
+    shuffled: give every text the images of another example, the same ones in every epoch.
+    text_only: give every image no patches.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        splits: Sequence[str],
+        images: ImageSettings,
+        features: Path | None = None,
+        groups: Path | None = None,
+        shuffled: bool = False,
+        text_only: bool = False,
+    ) -> None:
+        self._arguments = (store, splits, images, features, groups, shuffled, text_only)
+        self.store, self._settings, self._text_only = store, images, text_only
+        self.rows = store.rows(splits)
+        self.image_rows = store.image_rows[self.rows]
+        if shuffled:
+            self.image_rows = self.image_rows[permutation(len(self.rows), 0, 0, "control")]
+        self.groups = read_groups(groups, store) if groups else None
+        self._features = None
+        self.patch_width = 3 * images.patch**2
+        if features:
+            table, facts = open_table(features / FEATURES_FILE, "features")
+            store.check_origin(features, facts["fingerprint"])
+            self._features = Matrix(table["cells"])
+            self.patch_width = self._features.width // images.grid**2
+        small = store.image_count * 5 * images.size**2 <= _CACHE_BYTES
+        self._decoded: dict[int, PatchGrid] | None = {} if small else None
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return Corpus, self._arguments
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def texts(self, examples: NDArray[np.integer]) -> tuple[NDArray, NDArray[np.int64]]:
+        """Token ids (examples, max_tokens), and lengths with [CLS] and [SEP]."""
+        rows = self.rows[examples]
+        return self.store.token_ids[rows], (self.store.word_ids[rows] >= 0).sum(axis=1) + 2
+
+    def values(self, column: str, examples: NDArray[np.integer] | None = None) -> list[Any]:
+        return self.store.values(column, self.rows if examples is None else self.rows[examples])
+
+    def patches(
+        self, image_rows: NDArray[np.integer], augment: NDArray[np.float64] | None = None
+    ) -> list[PatchGrid]:
+        """The images in `image_rows` of the store. `augment` has RandAugment's draws for each."""
+        if self._text_only:
+            return [np.zeros((0, 0, self.patch_width), np.uint8)] * len(image_rows)
+        if self._features is not None:
+            side = self._settings.grid
+            return list(self._features[image_rows].reshape(-1, side, side, self.patch_width))
+        if augment is None:
+            return [self._plain(row) for row in image_rows.tolist()]
+        return [
+            to_patches(rand_augment(decode(self.store.image(row)), draws), self._settings)
+            for row, draws in zip(image_rows.tolist(), augment, strict=True)
+        ]
+
+    def _plain(self, row: int) -> PatchGrid:
+        if self._decoded is not None and row in self._decoded:
+            return self._decoded[row]
+        patches = to_patches(decode(self.store.image(row)), self._settings)
+        if self._decoded is not None:
+            self._decoded[row] = patches
+        return patches

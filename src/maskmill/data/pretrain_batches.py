@@ -1,0 +1,146 @@
+"""Pretraining batches: each caption once corrupted, and once clean with a true or wrong image."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from maskmill.data.corpus import Corpus
+from maskmill.data.packing import Inputs, pack, patch_counts
+from maskmill.data.stream import Stream, other_examples, require_two_images
+from maskmill.masking import Captions, Draws, corrupt, select
+from maskmill.masking.draws import permutation
+from maskmill.settings import PretrainSettings
+
+
+class PretrainBatch(NamedTuple):
+    """The first half of the pairs is for MLM, and the second for matching and alignment."""
+
+    inputs: Inputs
+    read: Tensor  # the tokens that a loss reads: the selected ones, then all of the second half
+    labels: Tensor  # (selected,): the true token ids
+    matches: Tensor  # (examples,): 1 where the image is the caption's own
+    # Of the whole optimiser step, so that the micro-batches' losses add up.
+    step_examples: int
+    step_selected: int
+
+
+@dataclass(frozen=True)
+class Masking:
+    strategy: str
+    rate: float
+    matched: bool = False
+
+
+@dataclass(frozen=True)
+class _Drawn:
+    """A global batch before its images are read. Images are (corpus, row in its store)."""
+
+    clean: NDArray
+    corrupted: NDArray
+    selected: NDArray[np.bool_]
+    lengths: NDArray[np.int64]
+    true_images: NDArray[np.int64]
+    shown_images: NDArray[np.int64]
+    matches: NDArray[np.bool_]
+    draws: Draws
+
+
+class PretrainBatches:
+    """The corpora end to end, shuffled together."""
+
+    def __init__(
+        self, corpora: Sequence[Corpus], masking: Masking, settings: PretrainSettings, seed: int
+    ) -> None:
+        for corpus in corpora:
+            require_two_images(corpus.image_rows[:, 0], corpus.store.folder)
+        self._corpora, self._masking, self._settings = corpora, masking, settings
+        self._starts = np.cumsum([0] + [len(corpus) for corpus in corpora])
+        self.stream = Stream(int(self._starts[-1]), settings.batch_size, seed)
+        tokenizer = corpora[0].store.tokenizer
+        self._mask_id, self._ordinary_ids = tokenizer.mask_id, tokenizer.ordinary_ids
+
+    def corpus_tokens(self) -> tuple[int, ...]:
+        """The ids of the tokens that the training captions use."""
+        seen: set[int] = set()
+        for corpus in self._corpora:
+            for rows in np.array_split(corpus.rows, len(corpus) // 100_000 + 1):
+                words = corpus.store.word_ids[rows] >= 0
+                seen.update(np.unique(corpus.store.token_ids[rows][words]).tolist())
+        return tuple(sorted(seen))
+
+    def _draw(self, step: int) -> _Drawn:
+        examples, draws = self.stream.step(step)
+        size, masking = len(examples), self._masking
+        matches = permutation(size, self.stream.seed, step, "matches") < size // 2
+        corpus_of = np.searchsorted(self._starts, examples, side="right") - 1
+        shape = (size, self._corpora[0].store.token_ids.width)
+        clean, words, classes, groups = (np.full(shape, -1) for _ in range(4))
+        true, wrong = np.empty(size, np.int64), np.empty(size, np.int64)
+        for number, corpus in enumerate(self._corpora):
+            here = corpus_of == number
+            own, store = examples[here] - self._starts[number], corpus.store
+            rows, image_of = corpus.rows[own], corpus.image_rows[:, 0]
+            clean[here], words[here] = store.token_ids[rows], store.word_ids[rows]
+            classes[here] = store.classes[rows]
+            if corpus.groups is not None:
+                groups[here] = corpus.groups[rows]
+            true[here] = image_of[own]
+            wrong[here] = image_of[other_examples(image_of, own, draws[here], 1)[:, 0]]
+        lengths = (words >= 0).sum(axis=1) + 2
+        clean, words, classes, groups = (
+            matrix[:, : lengths.max()] for matrix in (clean, words, classes, groups)
+        )
+        captions = Captions(words, classes, None if self._corpora[0].groups is None else groups)
+        selected = select(captions, masking.strategy, masking.rate, draws, masking.matched)
+        shares = self._settings.corruption
+        corrupted = corrupt(clean, selected, draws, self._mask_id, self._ordinary_ids, shares)
+        images = [np.stack([corpus_of, row], 1) for row in (true, np.where(matches, true, wrong))]
+        return _Drawn(clean, corrupted, selected, lengths, images[0], images[1], matches, draws)
+
+    def _micro_batch(self, drawn: _Drawn, part: slice) -> PretrainBatch:
+        wanted = np.concatenate([drawn.true_images[part], drawn.shown_images[part]])
+        distinct, image_of = np.unique(wanted, axis=0, return_inverse=True)
+        images = [
+            image
+            for number, corpus in enumerate(self._corpora)
+            for image in corpus.patches(distinct[distinct[:, 0] == number, 1])
+        ]
+        most, draws = int(patch_counts(images).max()), drawn.draws[part]
+        order = np.concatenate([draws.uniform(f"{use} patches", most) for use in ("mlm", "itm")])
+        inputs = pack(
+            np.concatenate([drawn.corrupted[part], drawn.clean[part]]),
+            np.tile(drawn.lengths[part], 2),
+            images,
+            text_of=np.arange(len(wanted)),
+            image_of=image_of.ravel(),
+            sample=(self._settings.max_patches, order),
+        )
+        starts = inputs.pairs.starts.numpy()
+        rows, columns = np.nonzero(drawn.selected[part])
+        second_half = np.arange(starts[len(wanted) // 2], len(inputs.pairs.slots))
+        return PretrainBatch(
+            inputs,
+            read=torch.from_numpy(np.concatenate([starts[rows] + columns, second_half])),
+            labels=torch.from_numpy(drawn.clean[part][rows, columns]),
+            matches=torch.from_numpy(drawn.matches[part].astype(np.int64)),
+            step_examples=len(drawn.lengths),
+            step_selected=int(drawn.selected.sum()),
+        )
+
+    def step(self, step: int, parts: list[slice]) -> tuple[list[PretrainBatch], dict[str, int]]:
+        """This rank's micro-batches, and the masking counts of the whole global batch.
+
+        Every rank masks the whole batch, which is cheap and saves exchanging the counts.
+        """
+        drawn = self._draw(step)
+        counts = {
+            "selected": int(drawn.selected.sum()),
+            "maskable": int((drawn.lengths - 2).sum()),
+            "unmasked_captions": int((~drawn.selected.any(axis=1)).sum()),
+        }
+        return [self._micro_batch(drawn, part) for part in parts], counts

@@ -1,0 +1,179 @@
+"""Generated pictures of two coloured shapes, with captions, questions and statements.
+
+Every possible scene belongs to one split, in all three sources alike. So a held-out scene is
+seen in no training, not even drawn at another offset.
+"""
+
+import io
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import TypeVar
+
+from PIL import Image, ImageDraw
+
+from maskmill.data.sources.base import Example, Picture, Reading, Source
+from maskmill.data.sources.scene_language import COLOURS, CORNERS, SHAPES, SIZES
+from maskmill.errors import InputError
+from maskmill.masking.draws import Draws, permutation
+
+CELL = 16
+SPLITS = ("train", "dev", "test")
+_HELD_OUT = 2000
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Thing:
+    corner: int
+    size: str
+    colour: str
+    shape: str
+
+    def __str__(self) -> str:
+        return f"{self.size} {self.colour} {self.shape}"
+
+
+@dataclass(frozen=True)
+class Scene:
+    number: int
+    things: tuple[Thing, Thing]
+
+    def picker(self, purpose: str) -> Iterator[float]:
+        return iter(Draws.keyed(0, 0, [self.number]).uniform(purpose, 32)[0].tolist())
+
+    @property
+    def picture(self) -> Picture:
+        return Picture(f"scene-{self.number}.png", partial(draw, self))
+
+
+def _pick(options: tuple[T, ...] | list[T], draws: Iterator[float]) -> T:
+    return options[int(next(draws) * len(options))]
+
+
+@cache
+def _all_scenes() -> list[Scene]:
+    looks = list(itertools.product(SIZES, COLOURS, SHAPES))
+    pairs = [
+        (Thing(here, *first), Thing(there, *second))
+        for here, there in itertools.combinations(range(len(CORNERS)), 2)
+        for first, second in itertools.product(looks, looks)
+        if first[1] != second[1]
+    ]
+    return [Scene(n, pairs[n]) for n in permutation(len(pairs), 0, 0, "scenes").tolist()]
+
+
+def scenes_of(split: str, count: int) -> list[Scene]:
+    every = _all_scenes()
+    pools = {"test": every[:_HELD_OUT], "dev": every[_HELD_OUT : 2 * _HELD_OUT]}
+    pool = pools.get(split, every[2 * _HELD_OUT :])
+    if count > len(pool):
+        raise InputError(f"sizes.{split} is {count}, but there are {len(pool)} such scenes.")
+    return pool[:count]
+
+
+def draw(scene: Scene) -> bytes:
+    image = Image.new("RGB", (2 * CELL, 2 * CELL), (30, 30, 30))
+    pen, draws = ImageDraw.Draw(image), scene.picker("offsets")
+    for thing in scene.things:
+        reach, colour = 4 if thing.size == "small" else 7, COLOURS[thing.colour]
+        x = thing.corner % 2 * CELL + _pick((7, 8), draws)
+        y = thing.corner // 2 * CELL + _pick((7, 8), draws)
+        left, top, right, bottom = x - reach, y - reach, x + reach, y + reach
+        if thing.shape == "square":
+            pen.rectangle((left, top, right, bottom), colour)
+        elif thing.shape == "triangle":
+            pen.polygon([(x, top), (right, bottom), (left, bottom)], colour)
+        elif thing.shape == "ring":
+            pen.ellipse((left, top, right, bottom), outline=colour, width=2)
+        else:
+            pen.rectangle((left, y - 1, right, y + 1), colour)
+            pen.rectangle((x - 1, top, x + 1, bottom), colour)
+    encoded = io.BytesIO()
+    image.save(encoded, "PNG")
+    return encoded.getvalue()
+
+
+def _relation(one: Thing, other: Thing) -> str:
+    if one.corner // 2 == other.corner // 2:
+        return "beside"
+    manner = "directly" if one.corner % 2 == other.corner % 2 else "diagonally"
+    return f"{manner} {'above' if one.corner < other.corner else 'below'}"
+
+
+def describe(scene: Scene) -> list[str]:
+    draws, captions = scene.picker("captions"), []
+    for template in (
+        "A {a} sits {relation} a {b}.",
+        "A {a.colour} {a.shape} floats {relation} a {b.colour} {b.shape}.",
+        "There is a {a} and a {b}.",
+        "A {a.colour} {a.shape} in the {here} corner and a {b.colour} {b.shape}.",
+        "{a.colour} {a.shape} {here}, {b.colour} {b.shape} {there}.",
+    ):
+        a, b = _pick((scene.things, scene.things[::-1]), draws)
+        where = {"here": CORNERS[a.corner], "there": CORNERS[b.corner]}
+        captions.append(template.format(a=a, b=b, relation=_relation(a, b), **where))
+    return captions
+
+
+def _captions(reading: Reading) -> Iterator[Example]:
+    for split in SPLITS:
+        for scene in scenes_of(split, reading.sizes[split]):
+            for n, caption in enumerate(describe(scene)):
+                yield Example(f"{scene.number}#{n}", split, caption, (scene.picture,))
+
+
+def _questions(reading: Reading) -> Iterator[Example]:
+    for split in SPLITS:
+        for scene in scenes_of(split, reading.sizes[split]):
+            a, b = _pick((scene.things, scene.things[::-1]), scene.picker("questions"))
+            asked = {
+                f"What colour is the {CORNERS[a.corner]} object?": a.colour,
+                f"Where is the {b.colour} {b.shape}?": CORNERS[b.corner],
+                f"What shape is the {a.colour} object?": a.shape,
+            }
+            for n, (question, answer) in enumerate(asked.items()):
+                name = f"{scene.number}#{n}"
+                yield Example(name, split, question, (scene.picture,), (answer,), answer)
+
+
+def _statements(reading: Reading) -> Iterator[Example]:
+    """Each sentence comes with one pair that makes it true and one that makes it false.
+
+    The text alone therefore says nothing about the label.
+    """
+    for split in SPLITS:
+        pool = scenes_of(split, reading.sizes[split])
+        having: dict[tuple[str, str], list[Scene]] = {}
+        for scene in pool:
+            for thing in scene.things:
+                having.setdefault((thing.colour, thing.shape), []).append(scene)
+        lacking = {
+            look: [s for s in pool if look not in [(t.colour, t.shape) for t in s.things]]
+            for look in having
+        }
+        for scene in pool:
+            draws = scene.picker("statements")
+            thing = _pick(scene.things, draws)
+            look = (thing.colour, thing.shape)
+            if not lacking[look]:
+                continue
+            without = _pick(lacking[look], draws)
+            if _pick((True, False), draws):
+                opening, other = "Both pictures show", _pick(having[look], draws)
+            else:
+                opening, other = "One of the pictures contains", _pick(lacking[look], draws)
+            text = f"{opening} a {thing.colour} {thing.shape}."
+            for label, deciding in ((1, scene), (0, without)):
+                pair = (deciding.picture, other.picture)[:: _pick((1, -1), draws)]
+                group = str(scene.number)
+                yield Example(f"{group}#{label}", split, text, pair, label=label, group=group)
+
+
+_generated = partial(
+    Source, splits=SPLITS, sizes={"train": 4000, "dev": 100, "test": 100}, generated=True
+)
+CAPTIONS = _generated("captions", _captions)
+QUESTIONS = _generated("questions", _questions)
+PAIRS = _generated("statements", _statements, pictures=2)

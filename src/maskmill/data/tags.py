@@ -1,0 +1,63 @@
+"""Part-of-speech classes for tokens."""
+
+import importlib.util
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maskmill.data.sources import scene_language
+from maskmill.errors import InputError
+from maskmill.masking.captions import class_number
+
+# For each text, its words as (first character, one past the last, universal tag).
+Tagged = list[tuple[int, int, str]]
+Tagger = Callable[[Sequence[str]], Iterable[Tagged]]
+
+
+def require_tagger(name: str) -> None:
+    if name != "scenes" and importlib.util.find_spec(name) is None:
+        raise InputError(
+            f"spaCy's {name} is not installed, and no other tags stand in for it. Run "
+            f"`python -m spacy download {name}` in this environment. If that cannot reach GitHub, "
+            "put micromamba or conda on the PATH and run `./run setup`."
+        )
+
+
+def load_tagger(name: str) -> Tagger:
+    require_tagger(name)
+    if name == "scenes":
+        return _tag_scenes
+    import spacy
+
+    pipeline = spacy.load(name, exclude=["parser", "ner", "lemmatizer"])
+    return lambda texts: (
+        [(word.idx, word.idx + len(word), word.pos_) for word in document]
+        for document in pipeline.pipe(texts, batch_size=256)
+    )
+
+
+def _tag_scenes(texts: Sequence[str]) -> Iterable[Tagged]:
+    for text in texts:
+        words = re.finditer(r"\w+", text)
+        yield [(*word.span(), scene_language.TAGS.get(word[0].lower(), "X")) for word in words]
+
+
+def token_classes(
+    texts: Sequence[str], offsets: NDArray[np.int32], tagger: Tagger
+) -> NDArray[np.int8]:
+    """Give each token the class of the tagged word that holds its first character.
+
+    The tagger and the tokenizer cut text differently, so their words cannot be paired by number.
+    """
+    classes = np.full(offsets.shape, -1, np.int8)
+    for row, words in enumerate(tagger(texts)):
+        starts = [start for start, _, _ in words]
+        for column, offset in enumerate(offsets[row].tolist()):
+            if offset >= 0:
+                place = bisect_right(starts, offset) - 1
+                inside = place >= 0 and offset < words[place][1]
+                classes[row, column] = class_number(words[place][2] if inside else "X")
+    return classes

@@ -1,0 +1,1 @@
+"""Metrics, and the scoring that feeds them. Always in fp32."""

@@ -1,0 +1,106 @@
+"""Scoring every image against every caption, in shards that outlast the job."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from maskmill.data.corpus import Corpus
+from maskmill.data.images import PatchGrid
+from maskmill.data.packing import pack_images, pack_pairs, pack_texts, patch_counts, to_device
+from maskmill.files import atomic
+from maskmill.vilt.model import Vilt
+
+_PAIRS_PER_SHARD = 500_000
+
+
+def pairs_per_batch(model: Vilt) -> int:
+    """About what a CPU's cache holds. A GPU wants far more at once."""
+    blueprint = model.blueprint
+    tokens = blueprint.text.max_tokens + blueprint.images.grid**2
+    budget = 2**26 if model.transformer.cls_token.is_cuda else 2**20
+    return max(8, budget // (tokens * blueprint.model.width))
+
+
+class PairScorer:
+    """Scores images against a fixed list of captions."""
+
+    def __init__(
+        self, model: Vilt, token_ids: NDArray, lengths: NDArray, batch: int | None = None
+    ) -> None:
+        self._model, self._device = model.eval(), model.transformer.cls_token.device
+        # Equal captions are scored once, so they tie exactly. Sorting by length saves padding.
+        table = np.column_stack([lengths, token_ids])
+        distinct, self._column_of = np.unique(table, axis=0, return_inverse=True)
+        size = batch or pairs_per_batch(model)
+        self._chunks = [
+            (to_device(pack_texts(chunk[:, 1:], chunk[:, 0]), self._device), chunk[:, 0])
+            for chunk in np.split(distinct, range(size, len(distinct), size))
+        ]
+
+    @torch.inference_mode()
+    def scores(self, images: Sequence[PatchGrid]) -> NDArray[np.float32]:
+        """(images, captions). Each image is embedded once."""
+        model = self._model
+        embedded = [
+            model.transformer.embed(to_device(pack_images([image]), self._device))
+            for image in images
+        ]
+        counts, blocks = patch_counts(images), []
+        for texts, lengths in self._chunks:
+            text, each = model.text_embeddings(texts), np.arange(len(lengths))
+            layouts = {
+                n: to_device(pack_pairs(lengths, np.array([n]), each, 0 * each), self._device)
+                for n in set(counts.tolist())
+            }
+            firsts = (
+                model.fuse(text, image, layouts[n], layouts[n].starts)
+                for image, n in zip(embedded, counts.tolist(), strict=True)
+            )
+            blocks.append(torch.stack([model.match_scores(model.pool(f)) for f in firsts]))
+        return torch.cat(blocks, dim=1).float().cpu().numpy()[:, self._column_of.ravel()]
+
+
+class Gallery:
+    """A split's images and captions, and the folder that holds their scores so far."""
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        folder: Path,
+        captions_per_image: int | None = None,
+        images_per_shard: int | None = None,
+    ) -> None:
+        self._corpus, self._folder = corpus, folder
+        self.images, image_of = np.unique(corpus.image_rows[:, 0], return_inverse=True)
+        by_image = np.argsort(image_of, kind="stable")
+        place = np.arange(len(by_image)) - np.searchsorted(image_of[by_image], image_of[by_image])
+        self.captions = by_image[place < (captions_per_image or len(place))]
+        self.image_of = image_of[self.captions].astype(np.int64)
+        size = images_per_shard or min(64, max(1, _PAIRS_PER_SHARD // len(self.captions)))
+        self._shards = {
+            folder / f"images-{start}-{start + size}.npy": self.images[start : start + size]
+            for start in range(0, len(self.images), size)
+        }
+
+    def score(
+        self,
+        model: Vilt,
+        rank: int = 0,
+        ranks: int = 1,
+        report: Callable[[int, int], None] | None = None,
+    ) -> None:
+        """Write those of this rank's shards that are missing."""
+        scorer = PairScorer(model, *self._corpus.texts(self.captions))
+        mine = list(self._shards.items())[rank::ranks]
+        for done, (path, rows) in enumerate(mine):
+            if report:
+                report(done, len(mine))
+            if not path.exists():
+                with atomic(path) as partial, partial.open("wb") as file:
+                    np.save(file, scorer.scores(self._corpus.patches(rows)))
+
+    def blocks(self) -> Iterator[NDArray[np.float32]]:
+        return (np.load(path) for path in self._shards)

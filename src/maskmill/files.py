@@ -1,0 +1,160 @@
+"""Reading and writing files so that a crash never leaves half of one."""
+
+import codecs
+import hashlib
+import json
+import os
+import re
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from maskmill.errors import InputError, MaskmillError
+
+# The version of each stored format that this release writes. Readers take any up to it.
+FORMATS = {
+    "study": 1,
+    "spec": 1,
+    "store": 1,
+    "features": 1,
+    "pmi": 1,
+    "groups": 1,
+    "weights": 1,
+    "resume": 1,
+    "result": 1,
+    "entered": 1,
+    "manifest": 1,
+}
+
+
+def stamp(kind: str) -> dict[str, Any]:
+    """The fields that say which format, and which version of it, a file is in."""
+    return {"format": f"maskmill.{kind}", "version": FORMATS[kind]}
+
+
+def check_stamp(content: Any, kind: str, path: Path) -> dict[str, Any]:
+    """Return `content` without its stamp, if this release can read it."""
+    if not isinstance(content, dict) or content.get("format") != f"maskmill.{kind}":
+        raise InputError(f"{path}: this is not a maskmill {kind} file. Check the path.")
+    if content["version"] > FORMATS[kind]:
+        raise InputError(
+            f"{path}: written in {kind} format {content['version']}, and this release reads up "
+            f"to {FORMATS[kind]}. Upgrade maskmill."
+        )
+    return {key: value for key, value in content.items() if key not in ("format", "version")}
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a path beside `path`; once written it is synced and renamed into place."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield partial
+        with partial.open("rb") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write atomically, but leave an identical file alone: its date decides what reruns."""
+    content = text.encode()
+    if not path.is_file() or path.read_bytes() != content:
+        with atomic(path) as partial:
+            partial.write_bytes(content)
+
+
+def write_json(path: Path, kind: str, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps(stamp(kind) | content, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path, kind: str) -> dict[str, Any]:
+    return check_stamp(parse_json(read_text(path), str(path)), kind, path)
+
+
+def parse_json(text: str, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{where}: not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}). "
+            "The file may be cut off: restore it or get it again."
+        ) from None
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
+
+
+def lines(text: str) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers. Only \\n ends a line."""
+    for number, line in enumerate(text.split("\n"), start=1):
+        if line.strip():
+            yield number, line.strip()
+
+
+def read_captions(path: Path) -> list[str]:
+    """One caption per line. The path `-` is standard input."""
+    text = decode(sys.stdin.buffer.read(), "standard input") if path == Path("-") else read_text(path)
+    if not (captions := [line for _, line in lines(text)]):
+        raise InputError(f"{path}: there is no text. Give one caption per line.")
+    return captions
+
+
+def decode(content: bytes, where: str) -> str:
+    """Text as editors save it (UTF-8, UTF-16 with a BOM, Windows-1252), with \\n line ends."""
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in content:
+        raise InputError(f"{where}: this is not text (it holds NUL bytes). Save it as UTF-8.")
+    else:
+        encoding = "utf-8-sig"
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        problem = f"{where}, line {line}: not valid {encoding.removesuffix('-sig').upper()}"
+        # A file with real UTF-8 sequences in it is damaged, not in another encoding.
+        if encoding == "utf-16" or not content.decode("utf-8", "ignore").isascii():
+            raise InputError(f"{problem}. Mend that line, or save the file as UTF-8.") from None
+        warn(f"{problem}, so the file is read as Windows-1252.")
+        text = content.decode("cp1252", "replace")
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def checksum(path: Path, algorithm: str = "sha256") -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, algorithm).hexdigest()
+
+
+@contextmanager
+def lease(folder: Path) -> Iterator[None]:
+    """Be the only writer of `folder`. The system frees the lease when its holder dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lease")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise MaskmillError(
+            f"{folder}: another job is writing here. Wait for it to end, or stop it."
+        ) from None
+    try:
+        for left_by_a_crash in folder.glob(".*.partial"):
+            left_by_a_crash.unlink()
+        yield
+    finally:
+        lock.release()
+
+
+def warn(message: str) -> None:
+    print(f"Warning: {message}", file=sys.stderr)

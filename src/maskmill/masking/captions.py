@@ -1,0 +1,43 @@
+"""What a masking strategy may know about a batch of captions."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+# In the order in which `noun_verb` takes them (Uniform Masking, section 2.3).
+WORD_CLASSES = ("NOUN", "PROPN", "VERB", "ADJ", "ADV", "OTHER")
+
+
+def class_number(tag: str) -> int:
+    """The place of a universal part-of-speech tag in WORD_CLASSES. AUX is not VERB."""
+    return WORD_CLASSES.index(tag if tag in WORD_CLASSES else "OTHER")
+
+
+@dataclass(frozen=True)
+class Captions:
+    """Arrays of shape (batch, tokens), with -1 at [CLS], [SEP] and padding.
+
+    word_ids: each token's word number within its caption, from 0.
+    classes: each token's place in WORD_CLASSES. Only `noun_verb` reads it.
+    group_ids: each token's PMI group number within its caption, from 0. Only `pmi` reads it.
+    """
+
+    word_ids: NDArray[np.integer]
+    classes: NDArray[np.integer] | None = None
+    group_ids: NDArray[np.integer] | None = None
+
+    @property
+    def maskable(self) -> NDArray[np.bool_]:
+        return self.word_ids >= 0
+
+    @property
+    def token_numbers(self) -> NDArray[np.int64]:
+        """Each maskable token's number within its caption, from 0."""
+        return np.where(self.maskable, self.maskable.cumsum(axis=1) - 1, -1)
+
+
+def per_token(values: NDArray, unit_ids: NDArray[np.integer], fill: int) -> NDArray:
+    """Give each token the value of its unit (token, word or group), and `fill` if it has none."""
+    spread = np.take_along_axis(values, unit_ids.clip(min=0).astype(np.intp), axis=1)
+    return np.where(unit_ids >= 0, spread, fill).astype(values.dtype)

@@ -1,0 +1,50 @@
+"""Random numbers as a pure function of (seed, epoch, example, purpose, column).
+
+Nothing here has state, so an example gets the same draws whatever its batch, worker or rank,
+and after resuming. The mixer is SplitMix64's, which does not change with NumPy's version.
+"""
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+def _mix(state: NDArray[np.uint64], value: ArrayLike) -> NDArray[np.uint64]:
+    x = state + (np.atleast_1d(value).astype(np.uint64) + np.uint64(1)) * np.uint64(
+        0x9E3779B97F4A7C15
+    )
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+@dataclass(frozen=True)
+class Draws:
+    """One independent stream of random numbers per example."""
+
+    keys: NDArray[np.uint64]
+
+    @classmethod
+    def keyed(cls, seed: int, epoch: ArrayLike, examples: ArrayLike) -> "Draws":
+        """`epoch` is one number, or one per example."""
+        return cls(_mix(_mix(_mix(np.zeros(1, np.uint64), seed), epoch), examples))
+
+    def __getitem__(self, rows: NDArray | slice) -> "Draws":
+        return Draws(self.keys[rows])
+
+    def uniform(self, purpose: str, columns: int, start: int = 0) -> NDArray[np.float64]:
+        """(examples, columns) on [0, 1). Asking for more columns leaves the first ones alone."""
+        stream = _mix(self.keys, zlib.crc32(purpose.encode()))
+        bits = _mix(stream[:, None], np.arange(start, start + columns))
+        return (bits >> np.uint64(11)) * 2.0**-53
+
+    def below(self, purpose: str, limit: ArrayLike, columns: int = 1) -> NDArray[np.int64]:
+        """(examples, columns) of whole numbers from 0 to `limit` - 1."""
+        return (self.uniform(purpose, columns) * np.asarray(limit)).astype(np.int64)
+
+
+def permutation(size: int, seed: int, epoch: int, purpose: str) -> NDArray[np.int64]:
+    draws = Draws.keyed(seed, epoch, np.arange(size)).uniform(purpose, 1)[:, 0]
+    return np.argsort(draws, kind="stable")

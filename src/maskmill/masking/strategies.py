@@ -1,0 +1,158 @@
+"""The five strategies of Uniform Masking, section 2.3, each literal and rate-matched.
+
+A strategy cuts a caption into units (tokens, words or PMI groups), and picks units. The literal
+form follows the paper's wording. The rate-matched form puts a caption's m units in the
+strategy's order and takes the first floor(m * rate + u), with u uniform on [0, 1), so that the
+expected share of masked tokens is the rate for every caption.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maskmill.errors import InputError, suggest
+from maskmill.masking.captions import Captions, per_token
+from maskmill.masking.draws import Draws
+
+Counts = NDArray[np.int64]
+Picked = NDArray[np.bool_]
+
+MATCHED_SUFFIX = "_matched"
+# Lengths 1 to 10 follow a geometric law (p = 0.2) conditioned on that range, not clamped to it.
+_SPAN_WEIGHTS = 0.8 ** np.arange(10)
+_SPAN_CDF = _SPAN_WEIGHTS.cumsum()[:-1] / _SPAN_WEIGHTS.sum()
+
+
+@dataclass(frozen=True)
+class Units:
+    """A batch of captions, cut into units."""
+
+    captions: Captions
+    ids: NDArray[np.integer]  # (batch, tokens): each token's unit number, or -1
+    draws: Draws
+
+    @property
+    def counts(self) -> Counts:
+        return self.ids.max(axis=1, initial=-1).astype(np.int64) + 1
+
+    @property
+    def exists(self) -> Picked:
+        """(batch, tokens): column j is True where the caption has a unit j."""
+        return np.arange(self.ids.shape[1]) < self.counts[:, None]
+
+
+def span_lengths(draws: NDArray[np.float64]) -> Counts:
+    return np.searchsorted(_SPAN_CDF, draws, side="right") + 1
+
+
+def _ceil(counts: Counts, rate: float) -> Counts:
+    # Exact, because in floats 25 * 0.28 exceeds 7.
+    exact = Fraction(str(rate))
+    return np.array([math.ceil(n * exact) for n in range(counts.max(initial=0) + 1)])[counts]
+
+
+def _first(units: Units, order: NDArray, budget: Counts) -> Picked:
+    """The `budget` units that come first in `order`, leftmost first among equals."""
+    by_order = np.argsort(np.where(units.exists, order, np.inf), axis=1, kind="stable")
+    return np.argsort(by_order, axis=1) < budget[:, None]
+
+
+def _random_order(units: Units, budget: Counts | None = None) -> NDArray[np.float64]:
+    return units.draws.uniform("unit", units.ids.shape[1])
+
+
+def _class_order(units: Units, budget: Counts) -> NDArray[np.float64]:
+    if units.captions.classes is None:
+        raise InputError("noun_verb needs each token's word class: give Captions its `classes`.")
+    order = _random_order(units)
+    rows, columns = np.nonzero(units.ids >= 0)
+    order[rows, units.ids[rows, columns]] += units.captions.classes[rows, columns]
+    return order
+
+
+def _span_order(units: Units, budget: Counts) -> NDArray[np.float64]:
+    """Draw spans until `budget` tokens are covered. Give each token its first span's number."""
+    counts, columns = units.counts, np.arange(units.ids.shape[1])
+    order = np.full(units.ids.shape, np.inf)
+    rows = np.flatnonzero(budget > 0)
+    span = 0
+    while rows.size:
+        draws = units.draws[rows].uniform("span", 2, start=2 * span)
+        start = (draws[:, 0] * counts[rows]).astype(np.int64)
+        end = np.minimum(start + span_lengths(draws[:, 1]), counts[rows])
+        inside = (columns >= start[:, None]) & (columns < end[:, None])
+        covered = np.minimum(order[rows], np.where(inside, span, np.inf))
+        order[rows] = covered
+        rows = rows[np.isfinite(covered).sum(axis=1) < budget[rows]]
+        span += 1
+    return order
+
+
+def _independently(units: Units, rate: float) -> Picked:
+    return _random_order(units) < rate
+
+
+def _by_class(units: Units, rate: float) -> Picked:
+    budget = _ceil(units.counts, rate)
+    return _first(units, _class_order(units, budget), budget)
+
+
+def _whole_spans(units: Units, rate: float) -> Picked:
+    return np.isfinite(_span_order(units, _ceil(units.counts, rate)))
+
+
+def _groups(captions: Captions) -> NDArray[np.integer]:
+    if captions.group_ids is None:
+        raise InputError("pmi needs each token's PMI group: give Captions its `group_ids`.")
+    return captions.group_ids
+
+
+@dataclass(frozen=True)
+class Strategy:
+    unit_ids: Callable[[Captions], NDArray[np.integer]]
+    literal: Callable[[Units, float], Picked]
+    order: Callable[[Units, Counts], NDArray[np.float64]]
+    needs_classes: bool = False
+    needs_groups: bool = False
+
+
+STRATEGIES = {
+    "uniform": Strategy(lambda c: c.token_numbers, _independently, _random_order),
+    "whole_word": Strategy(lambda c: c.word_ids, _independently, _random_order),
+    "noun_verb": Strategy(lambda c: c.token_numbers, _by_class, _class_order, needs_classes=True),
+    "span": Strategy(lambda c: c.token_numbers, _whole_spans, _span_order),
+    "pmi": Strategy(_groups, _independently, _random_order, needs_groups=True),
+}
+
+
+def find_strategy(name: str) -> Strategy:
+    if name not in STRATEGIES:
+        raise InputError(f"{name!r} is not a masking strategy. {suggest(name, STRATEGIES)}")
+    return STRATEGIES[name]
+
+
+def check_rate(rate: float) -> float:
+    if not 0 <= rate <= 1:
+        nearest = rate / 100 if 1 < rate <= 100 else float(rate > 1)
+        raise InputError(f"{rate:g} is not a rate from 0 to 1. Did you mean {nearest:g}?")
+    return rate
+
+
+def select(
+    captions: Captions, strategy: str, rate: float, draws: Draws, matched: bool = False
+) -> Picked:
+    """(batch, tokens), True at the tokens to predict. A caption may have none."""
+    chosen = find_strategy(strategy)
+    check_rate(rate)
+    units = Units(captions, chosen.unit_ids(captions), draws)
+    if matched:
+        budget = np.floor(units.counts * rate + draws.uniform("budget", 1)[:, 0]).astype(np.int64)
+        budget = np.minimum(budget, units.counts)
+        picked = _first(units, chosen.order(units, budget), budget)
+    else:
+        picked = chosen.literal(units, rate)
+    return per_token(picked, units.ids, fill=False)

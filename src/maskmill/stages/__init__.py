@@ -1,0 +1,1 @@
+"""One file per command: read inputs, call the layers below, write outputs."""

@@ -1,0 +1,58 @@
+"""Masking a file of captions exactly as training would."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maskmill.data.hub import load_tokenizer
+from maskmill.data.pmi_files import read_table, token_groups
+from maskmill.data.tags import load_tagger, token_classes
+from maskmill.errors import InputError
+from maskmill.files import read_captions
+from maskmill.masking import Captions, Draws, corrupt, select
+from maskmill.masking.grouping import Grouper
+from maskmill.masking.strategies import MATCHED_SUFFIX, check_rate, find_strategy
+from maskmill.settings import TextSettings
+
+
+def mask_file(
+    path: Path, arm: str, rate: float, matched: bool, seed: int, pmi: Path | None, tokenizer: str
+) -> dict[str, Any]:
+    name = arm.removesuffix(MATCHED_SUFFIX)
+    strategy, matched = find_strategy(name), matched or name != arm
+    check_rate(rate)
+    if strategy.needs_groups and pmi is None:
+        raise InputError(
+            f"--strategy pmi needs a table. Build one with `maskmill pmi {path} --out pmi.arrow`, "
+            "then add `--pmi pmi.arrow`."
+        )
+    texts, pieces = read_captions(path), load_tokenizer(tokenizer)
+    encoded = pieces.encode(texts, TextSettings.max_tokens)
+    classes = groups = None
+    if strategy.needs_classes:
+        tagger = load_tagger("scenes" if tokenizer == "scenes" else TextSettings.tagger)
+        classes = token_classes(texts, encoded.offsets, tagger)
+    if strategy.needs_groups and pmi:
+        words = [pieces.words(text) for text in texts]
+        groups = token_groups(Grouper(read_table(pmi)), words, encoded.word_ids)
+    captions = Captions(encoded.word_ids, classes, groups)
+    draws = Draws.keyed(seed, 0, np.arange(len(texts)))
+    selected = select(captions, name, rate, draws, matched)
+    corrupted = corrupt(encoded.token_ids, selected, draws, pieces.mask_id, pieces.ordinary_ids)
+    return {
+        "strategy": name,
+        "rate": rate,
+        "matched": matched,
+        "realised_rate": float(selected.sum() / max(1, captions.maskable.sum())),
+        "empty_share": float((~selected.any(axis=1)).mean()),
+        "captions": [
+            {
+                "text": text,
+                "tokens": pieces.pieces(encoded.token_ids[row, real]),
+                "selected": selected[row, real].tolist(),
+                "corrupted": pieces.pieces(corrupted[row, real]),
+            }
+            for row, (text, real) in enumerate(zip(texts, captions.maskable, strict=True))
+        ],
+    }

@@ -1,0 +1,35 @@
+"""Running one notebook with papermill."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import papermill
+from traitlets.config import Config
+
+from maskmill.errors import MaskmillError
+
+
+def run_notebook(source: Path, study_dir: Path) -> None:
+    """The executed copy runs in its own folder, on relative paths, so it reruns wherever it goes."""
+    executed = study_dir.absolute() / "notebooks" / source.name
+    executed.parent.mkdir(parents=True, exist_ok=True)
+    os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"
+    # Over TCP, kernels that start at the same moment sometimes pick the same port. A socket's
+    # path must be short, so it goes in /tmp and not in $TMPDIR.
+    with tempfile.TemporaryDirectory(dir="/tmp") as sockets:
+        try:
+            papermill.execute_notebook(
+                source.absolute(),
+                executed,
+                parameters={"scores_path": "../scores.csv", "out_dir": ".."},
+                kernel_name="python3",
+                cwd=executed.parent,
+                progress_bar=False,
+                config=Config({"KernelManager": {"transport": "ipc", "ip": f"{sockets}/kernel"}}),
+            )
+        except papermill.PapermillExecutionError as error:
+            raise MaskmillError(
+                f"{source}, cell {error.cell_index}: {error.ename}: {error.evalue}\n"
+                f"The cell:\n{error.source}"
+            ) from None

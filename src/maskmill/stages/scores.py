@@ -1,0 +1,96 @@
+"""Gathering finished runs into tidy CSV files, and entering a test server's score."""
+
+import csv
+import io
+import re
+from pathlib import Path
+from typing import Any
+
+from maskmill.errors import InputError
+from maskmill.files import atomic, read_json, write_json
+from maskmill.study.places import ENTERED_FILE, RESULT_FILE
+from maskmill.study.schema import NAME_PATTERN
+
+SCORE_COLUMNS = (
+    *("strategy", "rate", "pretrain_seed", "finetune_seed", "task", "split", "metric", "value"),
+    *("baseline", "queries", "realised_rate", "run", "pretrain_run"),
+)
+Row = dict[str, Any]
+
+
+def _write_csv(path: Path, rows: list[Row]) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, SCORE_COLUMNS, extrasaction="ignore", lineterminator="\n")
+    writer.writeheader()
+    for row in rows:
+        writer.writerow({k: round(v, 6) if isinstance(v, float) else v for k, v in row.items()})
+    with atomic(path) as partial:
+        partial.write_text(text.getvalue())
+
+
+def _entered(folder: Path) -> list[Row]:
+    path = folder / ENTERED_FILE
+    return read_json(path, "entered")["scores"] if path.exists() else []
+
+
+def _shared_data(results: dict[str, Row], runs: Path) -> dict[str, Row]:
+    """The facts of each data set, which must be the same in every run that used it."""
+    data: dict[str, Row] = {}
+    first_user: dict[str, str] = {}
+    for run, result in results.items():
+        for name, facts in result.get("inputs", {}).get("data", {}).items():
+            first_user.setdefault(name, run)
+            if data.setdefault(name, facts)["fingerprint"] != facts["fingerprint"]:
+                raise InputError(
+                    f"{runs / first_user[name]} and {runs / run} saw different data under the name "
+                    f"{name}, so their scores cannot be compared. Raise that data set's `revision` "
+                    "in the study, which makes new runs, or move away the runs on the old data."
+                )
+    return data
+
+
+def gather(manifest: Path, runs: Path, out: Path, whole_study: bool) -> None:
+    """Write `out`. For a whole study, controls go apart, so that no mean ever includes them."""
+    listed = read_json(manifest, "manifest")["runs"]
+    names = dict.fromkeys(entry[key] for entry in listed for key in ("pretrain_run", "run"))
+    results = {name: read_json(runs / name / RESULT_FILE, "result") for name in names}
+    data, rows = _shared_data(results, runs), []
+    for entry in listed:
+        result, parent = results[entry["run"]], results[entry["pretrain_run"]]
+        if result["inputs"]["parent_sha256"] != parent["weights_sha256"]:
+            raise InputError(
+                f"{runs / entry['run']}: finetuned from other weights than {entry['pretrain_run']} "
+                "now has. Move this folder away, and the workflow finetunes it again."
+            )
+        realised = {"realised_rate": parent.get("training", {}).get("realised_rate")}
+        rows += [entry | realised | s for s in result["scores"] + _entered(runs / entry["run"])]
+    if whole_study:
+        _write_csv(out.with_name("controls.csv"), [row for row in rows if row["control"]])
+        rows = [row for row in rows if not row["control"]]
+        pretraining = {
+            name: result["training"] | {"pmi": result.get("pmi")}
+            for name, result in results.items()
+            if "realised_rate" in result.get("training", {})
+        }
+        facts = {"data": data, "pretraining": pretraining}
+        write_json(out.with_name("facts.json"), "manifest", facts)
+    _write_csv(out, rows)
+
+
+def enter_score(folder: Path, split: str, metric: str, value: float) -> None:
+    """Add a score that was measured elsewhere, under a split of its own."""
+    if not (folder / RESULT_FILE).exists():
+        raise InputError(f"{folder}: not a finished run. Name a finetuning run's folder.")
+    measured = read_json(folder / RESULT_FILE, "result").get("scores")
+    if measured is None:
+        raise InputError(f"{folder}: not a finetuning run. Name the run that made the predictions.")
+    for flag, name in (("--split", split), ("--metric", metric)):
+        if not re.fullmatch(NAME_PATTERN, name):
+            raise InputError(f"{flag} {name!r}: use letters, digits, '_', '-' and '.'.")
+    if split in {score["split"] for score in measured}:
+        raise InputError(f"--split {split}: scored here already. Use the server's, as test-dev.")
+    if not 0 <= value <= 100:
+        raise InputError(f"--value {value:g}: scores are in percent, from 0 to 100.")
+    others = [s for s in _entered(folder) if (s["split"], s["metric"]) != (split, metric)]
+    score = {"split": split, "metric": metric, "value": value}
+    write_json(folder / ENTERED_FILE, "entered", {"scores": [*others, score]})

@@ -1,0 +1,1 @@
+"""Studies: their schema, the runs that they expand into, and where those live."""

@@ -1,0 +1,141 @@
+"""Rules that span several keys of a study."""
+
+import math
+import re
+from collections.abc import Iterator
+
+from maskmill.data.sources import SOURCES
+from maskmill.data.stream import Layout
+from maskmill.errors import InputError, suggest
+from maskmill.settings import TrainSettings
+from maskmill.study.schema import Study, TaskSection
+
+Place = tuple[str | int, ...]
+Problems = Iterator[tuple[Place, str]]
+ZERO_SHOT_SUFFIX = "_zero_shot"
+_HUB_NAME = r"[A-Za-z0-9][\w.-]*(/[A-Za-z0-9][\w.-]*)?"
+
+
+def problems(study: Study) -> Problems:
+    if unknown := list(_datasets(study)):
+        yield from unknown
+        return
+    yield from _model(study)
+    yield from _grid(study)
+    if study.grid.strategies or study.grid.shuffled_control:
+        yield from _pretrain(study)
+    for name, task in study.tasks.items():
+        yield from ((("tasks", name, *place), text) for place, text in _task(study, task))
+        if task.zero_shot and name + ZERO_SHOT_SUFFIX in study.tasks:
+            yield ("tasks", name + ZERO_SHOT_SUFFIX), f"{name}'s zero-shot scores take this name."
+
+
+def _repeats(place: Place, values: tuple) -> Problems:
+    for n, value in enumerate(values):
+        if value in values[:n]:
+            yield (*place, n), f"{value} is listed twice. Remove one."
+
+
+def _datasets(study: Study) -> Problems:
+    for name, dataset in study.datasets.items():
+        if dataset.source not in SOURCES:
+            hint = suggest(dataset.source, SOURCES)
+            yield ("datasets", name, "source"), f"{dataset.source!r} is not a source. {hint}"
+            continue
+        source = SOURCES[dataset.source]
+        for split, size in dataset.sizes.items():
+            place = ("datasets", name, "sizes", split)
+            if split not in source.sizes:
+                yield place, f"{dataset.source} has no such size. {suggest(split, source.sizes)}"
+            elif size < 0:
+                yield place, f"{size} is negative. Give a number of images."
+
+
+def _model(study: Study) -> Problems:
+    model, images = study.model, study.images
+    if model.width % model.heads:
+        fitting = [n for n in range(1, model.width + 1) if model.width % n == 0]
+        nearest = min(fitting, key=lambda n: abs(n - model.heads))
+        yield ("model", "heads"), f"{model.heads} does not divide width {model.width}. Use {nearest}."
+    if images.size % images.patch and not images.backbone:
+        nearest = max(1, round(images.size / images.patch)) * images.patch
+        yield ("images", "size"), f"{images.size} is no multiple of the patch size. Use {nearest}."
+    if images.backbone and model.init:
+        yield ("model", "init"), "a ViT's weights take pixels. Remove this, or images.backbone."
+    names = {
+        ("text", "tokenizer"): study.text.tokenizer,
+        ("model", "init"): model.init,
+        ("images", "backbone", "name"): images.backbone.name if images.backbone else None,
+    }
+    for place, name in names.items():
+        if name is not None and not re.fullmatch(_HUB_NAME, name):
+            yield place, f"{name!r} is not a Hugging Face name. Write it as owner/model."
+    used = {task.data for task in study.tasks.values()} | set(study.pretrain.data)
+    real = [d.source for n, d in study.datasets.items() if n in used]
+    real = [source for source in real if not SOURCES[source].generated]
+    for key, better in (("tokenizer", "google-bert/bert-base-uncased"), ("tagger", "en_core_web_sm")):
+        if real and getattr(study.text, key) == "scenes":
+            yield ("text", key), f"this knows the scenes' words, not {real[0]}'s. Use {better}."
+
+
+def _grid(study: Study) -> Problems:
+    grid = study.grid
+    for key in ("strategies", "rates", "pretrain_seeds", "finetune_seeds", "imported"):
+        yield from _repeats(("grid", key), getattr(grid, key))
+    if not grid.strategies and not grid.imported:
+        yield ("grid", "strategies"), "there is nothing to run. Name a strategy, such as uniform."
+    sources = [study.datasets[t.data].source for t in study.tasks.values() if t.data in study.datasets]
+    if grid.shuffled_control and all(SOURCES[source].kind != "captions" for source in sources):
+        yield ("grid", "shuffled_control"), "the control needs a retrieval task. Set it to false."
+
+
+def _training(settings: TrainSettings, study: Study, micro_batch: int | None) -> Problems:
+    if settings.steps is None and settings.epochs is None:
+        yield ("steps",), "neither steps nor epochs is set. Set one."
+    try:
+        Layout(settings.batch_size, study.compute.devices, micro_batch or study.compute.micro_batch)
+    except InputError as error:
+        yield ("batch_size",), str(error)
+
+
+def _pretrain(study: Study) -> Problems:
+    pretrain = study.pretrain
+    captions = [n for n, d in study.datasets.items() if SOURCES[d.source].kind == "captions"]
+    if not pretrain.data:
+        yield ("pretrain", "data"), f"name the data to pretrain on. {suggest('', captions)}"
+    yield from _repeats(("pretrain", "data"), pretrain.data)
+    for n, name in enumerate(pretrain.data):
+        if name not in captions:
+            hint = suggest(name, captions)
+            yield ("pretrain", "data", n), f"{name!r} is not a data set of captions. {hint}"
+    if not math.isclose(total := sum(vars(pretrain.corruption).values()), 1):
+        yield ("pretrain", "corruption"), f"mask, random and keep add up to {total:g}. Make it 1."
+    yield from ((("pretrain", *place), text) for place, text in _training(pretrain, study, None))
+
+
+def _task(study: Study, task: TaskSection) -> Problems:
+    if task.data not in study.datasets:
+        yield ("data",), f"{task.data!r} is not in datasets. {suggest(task.data, study.datasets)}"
+        return
+    name = study.datasets[task.data].source
+    source = SOURCES[name]
+    for key in ("train_splits", "splits"):
+        yield from _repeats((key,), getattr(task, key))
+        for n, split in enumerate(getattr(task, key)):
+            if split not in source.splits:
+                yield (key, n), f"{name} has no split {split!r}. {suggest(split, source.splits)}"
+    if not task.splits:
+        yield ("splits",), f"name a split to score. {suggest('', source.splits)}"
+    # The source's own training splits are pretrained on, and are prepared with faults left out.
+    trained = {*task.train_splits, *source.train_splits}
+    for n, split in enumerate(task.splits):
+        if split in trained:
+            held_out = suggest("", (s for s in source.splits if s not in trained))
+            yield ("splits", n), f"{split!r} is training data, so it cannot be scored. {held_out}"
+    if source.kind != "captions":
+        for key in ("zero_shot", "captions_per_image"):
+            if getattr(task, key):
+                yield (key,), f"this is for retrieval, and {name} holds {source.kind}. Remove it."
+    if task.augment and study.images.backbone:
+        yield ("augment",), "a frozen backbone's features are computed once. Set it to false."
+    yield from _training(task, study, task.micro_batch)

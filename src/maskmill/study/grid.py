@@ -1,0 +1,135 @@
+"""Expanding a study into the recipes of its runs."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from maskmill.data.sources import SOURCES
+from maskmill.errors import InputError
+from maskmill.files import read_json
+from maskmill.masking.strategies import MATCHED_SUFFIX, STRATEGIES
+from maskmill.settings import FinetuneSettings, ImageSettings, PretrainSettings, plain
+from maskmill.study.checks import ZERO_SHOT_SUFFIX
+from maskmill.study.places import RESULT_FILE, Places
+from maskmill.study.recipes import (
+    FeaturesRecipe,
+    FinetuneRecipe,
+    Imported,
+    PmiRecipe,
+    PretrainRecipe,
+    StoreRecipe,
+)
+from maskmill.study.schema import Study, TaskSection, settings_of
+
+# Fixed, so that editing the grid never retrains the control.
+_CONTROL_CONFIG = ("uniform", 0.15)
+# The settings that a kind of task reads, besides those that all do.
+_OWN_SETTINGS = {"negatives": "captions", "min_answer_count": "questions"}
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A finetuning run under the name that this study gives its task."""
+
+    task: str
+    recipe: FinetuneRecipe
+    micro_batch: int | None
+
+
+def _store(study: Study, name: str) -> StoreRecipe:
+    dataset = study.datasets[name]
+    sizes = SOURCES[dataset.source].sizes | dataset.sizes
+    return StoreRecipe(replace(dataset, sizes=sizes), study.text)
+
+
+def _images(study: Study) -> ImageSettings:
+    return ImageSettings(backbone=study.images.backbone) if study.images.backbone else study.images
+
+
+def _features_version(study: Study) -> int | None:
+    return FeaturesRecipe.recipe_version if study.images.backbone else None
+
+
+def _pretraining(study: Study, arm: str, rate: float, seed: int) -> PretrainRecipe:
+    strategy = arm.removesuffix(MATCHED_SUFFIX)
+    stores = tuple(_store(study, name) for name in study.pretrain.data)
+    return PretrainRecipe(
+        strategy,
+        rate,
+        matched=strategy != arm,
+        seed=seed,
+        stores=stores,
+        images=_images(study),
+        model=study.model,
+        settings=settings_of(study.pretrain, PretrainSettings),
+        pmi=PmiRecipe(stores, study.pmi) if STRATEGIES[strategy].needs_groups else None,
+        features_version=_features_version(study),
+    )
+
+
+def _imported(study: Study, name: str, places: Places) -> Imported:
+    path = places.runs / name / RESULT_FILE
+    if not path.exists():
+        raise InputError(
+            f"grid.imported: there is no {path.parent}. Run `maskmill import DIR {path.parent}`."
+        )
+    result = read_json(path, "result")
+    if "imported" not in result:
+        raise InputError(f"grid.imported: {path.parent} was trained here, not imported. Remove it.")
+    ours = {"model": plain(study.model), "images": plain(study.images), "text": plain(study.text)}
+    for key, theirs in result["imported"]["requires"].items():
+        section, setting = key.split(".")
+        if ours[section].get(setting) != theirs:
+            raise InputError(
+                f"grid.imported: {name} needs {key} to be {theirs}, and the study has "
+                f"{ours[section].get(setting)}. Change it in the study."
+            )
+    return Imported(name, result["weights_sha256"])
+
+
+def _parents(study: Study, places: Places) -> Iterator[PretrainRecipe | Imported]:
+    grid = study.grid
+    for seed, arm, rate in itertools.product(grid.pretrain_seeds, grid.strategies, grid.rates):
+        yield _pretraining(study, arm, rate, seed)
+    if grid.shuffled_control:
+        yield replace(_pretraining(study, *_CONTROL_CONFIG, seed=0), shuffled=True)
+    yield from (_imported(study, name, places) for name in grid.imported)
+
+
+def _finetune_settings(task: TaskSection, store: StoreRecipe) -> FinetuneSettings:
+    """Settings that this kind of task never reads are reset, so that they rename no run."""
+    unread = {
+        name: getattr(FinetuneSettings, name)
+        for name, kind in _OWN_SETTINGS.items()
+        if kind != store.source.kind
+    }
+    train_splits = tuple(sorted(task.train_splits or store.source.train_splits))
+    settings = settings_of(task, FinetuneSettings)
+    return replace(settings, train_splits=train_splits, splits=tuple(sorted(task.splits)), **unread)
+
+
+def expand(study: Study, places: Places) -> list[Cell]:
+    cells = []
+    for parent, (name, task) in itertools.product(_parents(study, places), study.tasks.items()):
+        store = _store(study, task.data)
+        settings = _finetune_settings(task, store)
+        recipe = FinetuneRecipe(
+            parent,
+            store,
+            _images(study),
+            study.model.dropout,
+            settings,
+            seed=None,
+            features_version=_features_version(study),
+        )
+        if recipe.shuffled and store.source.kind != "captions":
+            continue
+        micro_batch = task.micro_batch or study.compute.micro_batch
+        for seed in study.grid.finetune_seeds:
+            cells.append(Cell(name, replace(recipe, seed=seed), micro_batch))
+        if task.zero_shot:
+            kept = ("splits", "captions_per_image", "text_only")
+            scoring = FinetuneSettings(**{key: getattr(settings, key) for key in kept})
+            untrained = replace(recipe, settings=scoring)
+            cells.append(Cell(name + ZERO_SHOT_SUFFIX, untrained, None))
+    return cells

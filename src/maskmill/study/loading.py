@@ -1,0 +1,174 @@
+"""Reading a study file and those it extends, with errors that point at the line."""
+
+import re
+import typing
+from dataclasses import dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML, YAMLError
+
+from maskmill.errors import InputError, suggest
+from maskmill.files import FORMATS, read_text
+from maskmill.study.checks import Place, problems
+from maskmill.study.schema import Study
+
+# The mappings of names, from which a null removes an inherited entry.
+_NAMED = ("datasets", "tasks")
+
+
+@dataclass(frozen=True)
+class _Layer:
+    path: Path
+    values: dict[str, Any]
+    marked: Any  # the same, with line numbers
+
+
+def find_study(name: str, shelf: Path, beside: Path = Path()) -> Path:
+    """A study by its path, or by its name in `beside` or on the `shelf` of shipped studies."""
+    for path in (beside / Path(name).expanduser(), beside / f"{name}.yaml", shelf / f"{name}.yaml"):
+        if path.is_file():
+            return path
+    hint = suggest(Path(name).stem, sorted(path.stem for path in shelf.glob("*.yaml")))
+    raise InputError(f"{name!r} is neither a file nor a study in {shelf}. {hint}")
+
+
+def _parse(path: Path) -> _Layer:
+    text = read_text(path)
+    try:
+        values, marked = YAML(typ="safe", pure=True).load(text), YAML().load(text)
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}" if mark else ""
+        problem = " ".join(str(getattr(error, "problem", None) or error).split())
+        raise InputError(
+            f"{path}{line}: not valid YAML ({problem}). Indent with spaces, give each key once, "
+            "and quote text that holds a colon."
+        ) from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path}: a study is a YAML mapping. Start with `extends: demo`.")
+    return _Layer(path, values, marked)
+
+
+def _layers(path: Path, shelf: Path) -> list[_Layer]:
+    """The study's own file first, then each that it extends."""
+    layers = [_parse(path)]
+    while (parent := layers[-1].values.pop("extends", None)) is not None:
+        child, where = layers[-1].path, _where(layers[-1:], ("extends",))
+        # A copy named demo.yaml that extends demo means the shipped one.
+        own_name = str(parent) == child.stem
+        try:
+            found = find_study(str(parent), shelf, shelf if own_name else child.parent)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        if any(found.samefile(layer.path) for layer in layers):
+            raise InputError(f"{where}: {found} ends up extending itself. Remove one `extends`.")
+        layers.append(_parse(found))
+    return layers
+
+
+def _merge(base: Any, change: Any, place: Place = ()) -> Any:
+    """Mappings merge key by key. Everything else, lists included, is replaced."""
+    if not isinstance(change, dict):
+        return change
+    merged = dict(base) if isinstance(base, dict) else {}
+    if "epochs" in change and "steps" not in change:
+        merged.pop("steps", None)  # An inherited step count would silently win.
+    for key, value in change.items():
+        if value is None and len(place) == 1 and place[0] in _NAMED and key in merged:
+            del merged[key]
+        else:
+            merged[key] = _merge(merged.get(key), value, (*place, key))
+    return merged
+
+
+def _where(layers: list[_Layer], place: Place) -> str:
+    """The file and line that set `place`, or else that come closest to it."""
+    best, where = 0, str(layers[0].path)
+    for layer in layers:
+        node = layer.marked
+        for depth, step in enumerate(place, start=1):
+            try:
+                line = node.lc.data[step][0] + 1
+            except (AttributeError, KeyError, TypeError):
+                break
+            if depth > best:
+                best, where = depth, f"{layer.path}, line {line}"
+            node = node[step]
+    dotted = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place)
+    return f"{where}: {dotted.removeprefix('.')}"
+
+
+def _keys_at(place: Place) -> list[str]:
+    """The keys that the mapping at `place` may have."""
+    kind: Any = Study
+    for step in place:
+        if typing.get_origin(kind) in (dict, tuple):
+            kind = typing.get_args(kind)[typing.get_origin(kind) is dict]
+        else:
+            kind = typing.get_type_hints(kind)[str(step)]
+        kind = next((k for k in typing.get_args(kind) if type(None) in typing.get_args(kind)), kind)
+    if is_dataclass(kind):
+        return [field.name for field in fields(kind)]
+    assert issubclass(kind, BaseModel)
+    return [*kind.model_fields, *(["extends"] if kind is Study else [])]
+
+
+def _explain(error: ErrorDetails) -> str:
+    value, kind, context = error["input"], error["type"], error.get("ctx", {})
+    if kind in ("extra_forbidden", "unexpected_keyword_argument"):
+        return f"unknown key. {suggest(error['loc'][-1], _keys_at(error['loc'][:-1]))}"
+    if error["loc"] == ("version",):
+        return f"this release reads study files up to version {FORMATS['study']}. Upgrade maskmill."
+    if kind == "literal_error":
+        valid = re.findall(r"'(.*?)'", context["expected"])
+        return f"{value!r} is not valid. {suggest(value, valid)}"
+    if kind == "value_error":
+        return str(context["error"])
+    if kind == "missing":
+        return "this key is required. Add it, or extend a study that has it."
+    if kind == "too_short":
+        return "this is empty. Give it at least one entry."
+    if kind == "string_pattern_mismatch":
+        return f"{value!r} cannot be a name. Use letters, digits, '_', '-' and '.'."
+    if kind == "tuple_type":
+        return f"{value!r} is not a list. Write it in brackets: [{'' if value is None else value}]."
+    if kind in ("dict_type", "dataclass_type", "model_type"):
+        return f"expected indented `key: value` lines here, and found {value!r}."
+    return f"{value!r} is not valid: {error['msg'].replace('Input', 'it')}.{_nearest(error)}"
+
+
+def _nearest(error: ErrorDetails) -> str:
+    value, context = error["input"], error.get("ctx", {})
+    if isinstance(value, str):
+        typed = re.fullmatch(r"\s*(\d+(?:[.,]\d{1,2})?|\d*\.\d+)\s*(%?)\s*", value)
+        if not typed or error["type"] not in ("int_type", "float_type"):
+            return ""
+        value = float(typed[1].replace(",", ".")) / (100 if typed[2] else 1)
+    elif error["type"] == "int_type" and isinstance(value, float) and abs(value) < 2**53:
+        value = round(value)
+    elif 1 in (context.get("le"), context.get("lt")) and 1 < value < 100:
+        value /= 100
+    elif (value := context.get("ge", context.get("le"))) is None:
+        return ""
+    return f" Did you mean {value:g}?"
+
+
+def load_study(path: Path, shelf: Path) -> Study:
+    """Read and check a study. One error lists every problem found."""
+    layers, merged = _layers(path, shelf), {}
+    for layer in reversed(layers):
+        merged = _merge(merged, layer.values)
+    try:
+        study = Study.model_validate(merged)
+    except ValidationError as failure:
+        errors = failure.errors()
+        # pydantic also calls a list too short when it has refused its entries.
+        errors = [e for e in errors if e["type"] != "too_short" or not e["input"]]
+        found = [(tuple(s for s in e["loc"] if s != "[key]"), _explain(e)) for e in errors]
+    else:
+        if not (found := list(problems(study))):
+            return study
+    raise InputError("\n".join(f"{_where(layers, place)}: {text}" for place, text in found))

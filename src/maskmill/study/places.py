@@ -1,0 +1,64 @@
+"""Where things are. No path is part of a recipe, so any of these folders may move."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from maskmill.data.sources.base import find_file
+from maskmill.study.recipes import (
+    FeaturesRecipe,
+    FinetuneRecipe,
+    Imported,
+    PmiRecipe,
+    PretrainRecipe,
+    Recipe,
+    StoreRecipe,
+)
+
+WEIGHTS_FILE = "weights.safetensors"
+# Written last. A run that has it is finished, and is never trained again.
+RESULT_FILE = "result.json"
+ENTERED_FILE = "entered.json"
+# Snakemake deletes the outputs of a job that it thinks failed, so it is told of this one only.
+RECEIPT_FILE = "receipt"
+
+_CACHE_FOLDERS = {StoreRecipe: "stores", FeaturesRecipe: "features", PmiRecipe: "pmi"}
+
+
+@dataclass(frozen=True)
+class Places:
+    data: Path  # the sources' files; written to only by downloads
+    results: Path
+    cache: Path  # what can be rebuilt without training
+
+    @classmethod
+    def of(
+        cls,
+        data: str | Path = "data",
+        results: str | Path = "results",
+        cache: str | Path | None = None,
+    ) -> "Places":
+        folders = (data, results, cache or Path(results) / "cache")
+        return cls(*(Path(folder).expanduser() for folder in folders))
+
+    @property
+    def runs(self) -> Path:
+        return self.results / "runs"
+
+    @property
+    def models(self) -> Path:
+        return self.cache / "models"
+
+    def folder(self, recipe: Recipe | Imported) -> Path:
+        if isinstance(recipe, PretrainRecipe | FinetuneRecipe | Imported):
+            return self.runs / recipe.name
+        return self.cache / _CACHE_FOLDERS[type(recipe)] / recipe.name
+
+    def finished(self, recipe: Recipe | Imported) -> bool:
+        return (self.folder(recipe) / RESULT_FILE).exists()
+
+    def receipt(self, recipe: Recipe) -> Path:
+        return self.folder(recipe) / RECEIPT_FILE
+
+    def source_files(self, store: StoreRecipe) -> dict[str, Path]:
+        name, files = store.dataset.source, store.source.files
+        return {role: find_file(self.data, name, file) for role, file in files.items()}

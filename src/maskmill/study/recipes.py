@@ -1,0 +1,184 @@
+"""Recipes: everything that decides a result, and nothing else. A recipe's hash names its folder.
+
+Raise a recipe's `recipe_version` when a fix changes its results. Add fields with `opt_in`.
+"""
+
+import hashlib
+import json
+import operator
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from maskmill.data.sources import SOURCES
+from maskmill.data.sources.base import Source
+from maskmill.errors import InputError
+from maskmill.files import read_json, write_json
+from maskmill.masking.strategies import MATCHED_SUFFIX
+from maskmill.settings import (
+    BackboneSettings,
+    DatasetSettings,
+    FinetuneSettings,
+    ImageSettings,
+    ModelSettings,
+    PmiSettings,
+    PretrainSettings,
+    TextSettings,
+    opt_in,
+    plain,
+)
+
+SPEC_FILE = "spec.json"
+
+
+class Recipe:
+    @property
+    def label(self) -> str:
+        """Readable, and made from the recipe alone, so that every study finds the same folder."""
+        raise NotImplementedError
+
+    @cached_property
+    def name(self) -> str:
+        canonical = json.dumps(plain(self), sort_keys=True, separators=(",", ":"))
+        return f"{self.label}-{hashlib.sha256(canonical.encode()).hexdigest()[:10]}"
+
+
+@dataclass(frozen=True)
+class StoreRecipe(Recipe):
+    dataset: DatasetSettings
+    text: TextSettings
+    recipe_version: int = 1
+
+    @property
+    def label(self) -> str:
+        return self.dataset.source
+
+    @property
+    def source(self) -> Source:
+        return SOURCES[self.dataset.source]
+
+    @property
+    def tagged(self) -> bool:
+        return self.source.kind == "captions"
+
+
+@dataclass(frozen=True)
+class FeaturesRecipe(Recipe):
+    store: StoreRecipe
+    backbone: BackboneSettings
+    recipe_version: int = 1
+
+    @property
+    def label(self) -> str:
+        return self.store.label
+
+
+def features_of(store: StoreRecipe, images: ImageSettings) -> FeaturesRecipe | None:
+    return FeaturesRecipe(store, images.backbone) if images.backbone else None
+
+
+@dataclass(frozen=True)
+class PmiRecipe(Recipe):
+    stores: tuple[StoreRecipe, ...]
+    settings: PmiSettings
+    recipe_version: int = 1
+
+    @property
+    def label(self) -> str:
+        return self.settings.score
+
+
+@dataclass(frozen=True)
+class PretrainRecipe(Recipe):
+    strategy: str
+    rate: float
+    matched: bool
+    seed: int
+    stores: tuple[StoreRecipe, ...]
+    images: ImageSettings
+    model: ModelSettings
+    settings: PretrainSettings
+    pmi: PmiRecipe | None = opt_in(None)
+    shuffled: bool = opt_in(False)
+    features_version: int | None = opt_in(None)
+    recipe_version: int = 1
+
+    @property
+    def arm(self) -> str:
+        return self.strategy + MATCHED_SUFFIX * self.matched
+
+    @property
+    def config(self) -> str:
+        return f"{'shuffled-' * self.shuffled}{self.arm}-{str(self.rate).removesuffix('.0')}"
+
+    @property
+    def label(self) -> str:
+        return f"{self.config}-p{self.seed}"
+
+
+@dataclass(frozen=True)
+class Imported:
+    """Weights that `maskmill import` wrote, in the run folder `name`."""
+
+    name: str
+    weights_sha256: str
+
+    @property
+    def config(self) -> str:
+        return self.name
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class FinetuneRecipe(Recipe):
+    """Without a seed the parent is scored as it is: zero-shot."""
+
+    parent: PretrainRecipe | Imported
+    store: StoreRecipe
+    images: ImageSettings
+    dropout: float
+    settings: FinetuneSettings
+    seed: int | None
+    features_version: int | None = opt_in(None)
+    recipe_version: int = 1
+
+    @property
+    def shuffled(self) -> bool:
+        return isinstance(self.parent, PretrainRecipe) and self.parent.shuffled
+
+    @property
+    def label(self) -> str:
+        how = "zero_shot" if self.seed is None else f"f{self.seed}"
+        task = self.store.label + "_text_only" * self.settings.text_only
+        return f"{self.parent.label}-{task}-{how}"
+
+
+R = TypeVar("R", bound=Recipe)
+
+
+def write_spec(folder: Path, recipe: Recipe) -> None:
+    """Write the spec if the folder has none. A spec never changes."""
+    if not (folder / SPEC_FILE).exists():
+        write_json(folder / SPEC_FILE, "spec", {"recipe": plain(recipe)})
+
+
+def read_spec(folder: Path, *kinds: type[R]) -> R:
+    """The folder's recipe, which must be of one of `kinds`."""
+    path = folder / SPEC_FILE
+    content = read_json(path, "spec")
+    try:
+        recipe: R = TypeAdapter(reduce(operator.or_, kinds)).validate_python(content.get("recipe"))
+    except ValidationError:
+        raise InputError(f"{path}: not a spec for this command. Check the folder.") from None
+    if recipe.name != folder.absolute().name:
+        raise InputError(
+            f"{path}: these settings belong to {recipe.name}, so the spec or the folder's name was "
+            "edited. Undo that, and change settings in the study file, which makes a new run."
+        )
+    return recipe

@@ -1,0 +1,80 @@
+"""What a study file may say. docs/studies.md describes every key."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from maskmill.masking.strategies import MATCHED_SUFFIX, STRATEGIES, check_rate
+from maskmill.settings import (
+    ComputeSettings,
+    DatasetSettings,
+    FinetuneSettings,
+    ImageSettings,
+    ModelSettings,
+    PmiSettings,
+    PretrainSettings,
+    TextSettings,
+    TrainSettings,
+    count,
+)
+
+STRATEGY_NAMES = (*STRATEGIES, *(name + MATCHED_SUFFIX for name in STRATEGIES))
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
+
+Name = Annotated[str, Field(pattern=NAME_PATTERN)]
+Rate = Annotated[float, Field(strict=True, allow_inf_nan=False), AfterValidator(check_rate)]
+Seed = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Grid(_Section):
+    strategies: tuple[Literal[STRATEGY_NAMES], ...] = ("uniform",)  # type: ignore[valid-type]
+    rates: tuple[Rate, ...] = Field((0.15, 0.6), min_length=1)
+    pretrain_seeds: tuple[Seed, ...] = Field((0,), min_length=1)
+    finetune_seeds: tuple[Seed, ...] = Field((0,), min_length=1)
+    shuffled_control: bool = False
+    imported: tuple[Name, ...] = ()
+
+
+@dataclass(frozen=True)
+class PretrainSection(PretrainSettings):
+    data: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class TaskSection(FinetuneSettings):
+    data: str = ""
+    zero_shot: bool = False
+    micro_batch: int | None = count(None)
+
+
+@dataclass(frozen=True)
+class ComputeSection(ComputeSettings):
+    group_finetunes: bool = False
+
+
+class Study(_Section):
+    version: Literal[1] = 1
+    title: str = ""
+    note: str = ""
+    datasets: dict[Name, DatasetSettings]
+    text: TextSettings = TextSettings()
+    images: ImageSettings = ImageSettings()
+    model: ModelSettings = ModelSettings()
+    pmi: PmiSettings = PmiSettings()
+    pretrain: PretrainSection = PretrainSection()
+    tasks: dict[Name, TaskSection] = Field(min_length=1)
+    grid: Grid = Grid()
+    compute: ComputeSection = ComputeSection()
+
+
+def settings_of(section: Any, kind: type) -> Any:
+    """The part of a study's section that the layers below take."""
+    settings = kind(**{field.name: getattr(section, field.name) for field in fields(kind)})
+    if isinstance(settings, TrainSettings) and settings.steps is not None:
+        return replace(settings, epochs=None)
+    return settings

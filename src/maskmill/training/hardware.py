@@ -1,0 +1,55 @@
+"""Devices, precision and processes."""
+
+import os
+
+import torch
+
+from maskmill.errors import InputError
+from maskmill.settings import ComputeSettings
+
+
+def accelerator(compute: ComputeSettings) -> str:
+    if compute.accelerator == "cpu" or (compute.accelerator, torch.cuda.is_available()) == (
+        "auto",
+        False,
+    ):
+        return "cpu"
+    if torch.cuda.device_count() < compute.devices:
+        raise InputError(
+            f"compute.devices is {compute.devices}, and torch sees {torch.cuda.device_count()} "
+            "GPUs. Lower it, or set compute.accelerator to cpu."
+        )
+    return "cuda"
+
+
+def precision(compute: ComputeSettings) -> str:
+    """bf16 on a GPU that has it natively. Where it is emulated it is slower than fp32."""
+    if compute.precision != "auto":
+        return compute.precision
+    native = accelerator(compute) == "cuda" and torch.cuda.is_bf16_supported(False)
+    return "bf16-mixed" if native else "32-true"
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", "0"))
+
+
+def device(compute: ComputeSettings) -> torch.device:
+    if accelerator(compute) == "cpu":
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+
+
+def join_ranks(compute: ComputeSettings) -> None:
+    """Meet the other processes of this job, if it has any."""
+    torch.set_num_threads(max(1, compute.threads // compute.devices))
+    if compute.devices > 1 and not torch.distributed.is_initialized():
+        on_gpu = accelerator(compute) == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(device(compute))
+        torch.distributed.init_process_group("nccl" if on_gpu else "gloo")
+
+
+def barrier() -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()

@@ -1,0 +1,202 @@
+"""Lightning runs the loop. One training step is one global batch, with manual optimisation."""
+
+import logging
+import math
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.utilities.exceptions import SIGTERMException
+from pytorch_lightning.utilities.warnings import PossibleUserWarning
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from maskmill.data.stream import Layout, Stream
+from maskmill.errors import MaskmillError
+from maskmill.masking import Draws
+from maskmill.settings import ComputeSettings, TrainSettings
+from maskmill.training import hardware
+from maskmill.training.curves import CurveFile, make_loggers
+from maskmill.training.optimiser import lr_factor, make_optimiser
+from maskmill.training.resume import RESUME_FILE, Progress, load_resume, save_resume
+
+Step = tuple[list[Any], dict[str, int]]  # one rank's micro-batches, and counts to be logged
+_LOGGED_POINTS = 250
+
+
+class Batches(Protocol):
+    stream: Stream
+
+    def step(self, step: int, parts: list[slice]) -> Step: ...
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    model: torch.nn.Module
+    batches: Batches
+    losses: Callable[[Any, Any], dict[str, Tensor]]  # (model, micro-batch), with a key "loss"
+    settings: TrainSettings
+    compute: ComputeSettings
+    inputs: dict[str, Any]  # fingerprints that a checkpoint must share, to be resumed
+    report: Callable[[int, int], None]  # told (steps taken, steps in all)
+
+    @property
+    def steps(self) -> int:
+        return self.settings.total_steps(self.batches.stream.size)
+
+
+class _Steps(Dataset[Step]):
+    def __init__(self, batches: Batches, parts: list[slice]) -> None:
+        self._batches, self._parts = batches, parts
+
+    def __getitem__(self, step: int) -> Step:
+        return self._batches.step(step, self._parts)
+
+
+def _unchanged(step: Step) -> Step:
+    return step
+
+
+class _Module(pl.LightningModule):
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.job, self.model = job, job.model.train()
+        self.progress, self._optimiser_state = load_resume(job.folder, job.model, job.inputs)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        self._optimiser = make_optimiser(self.model, self.job.settings)
+        state = self._optimiser.state_dict() | {"state": self._optimiser_state}
+        self._optimiser.load_state_dict(state)
+        self._optimiser_state = {}
+        return self._optimiser
+
+    def on_train_start(self) -> None:
+        self._clock = self._saved = time.monotonic()
+        if self.trainer.is_global_zero:
+            self._curves = CurveFile(self.job.folder / "curves.csv", self.progress.step)
+
+    def _accumulate(self, micro_batches: list[Any]) -> dict[str, float]:
+        """Add up the global batch's gradients. Return its losses, the same on every rank."""
+        strategy, step = self.trainer.strategy, self.progress.step
+        first = self.global_rank * len(micro_batches)
+        places = range(first, first + len(micro_batches))
+        seeds = Draws.keyed(self.job.batches.stream.seed, step, places).below("dropout", 2**31)
+        shares = []
+        for batch, seed in zip(micro_batches, seeds[:, 0].tolist(), strict=True):
+            _seed_dropout(self.device, seed)
+            waits = isinstance(strategy, DDPStrategy) and batch is not micro_batches[-1]
+            with strategy.block_backward_sync() if waits else nullcontext():  # type: ignore[attr-defined]
+                losses = self.job.losses(self.model, batch)
+                # DDP averages the ranks' gradients, and these shares must be summed.
+                self.manual_backward(losses["loss"] * self.trainer.world_size)
+            shares.append(torch.stack([value.detach().float() for value in losses.values()]))
+        totals = strategy.reduce(torch.stack(shares).sum(dim=0), reduce_op="sum")
+        return dict(zip(losses, totals.tolist(), strict=True))
+
+    def training_step(self, batch: Step) -> None:
+        job, progress, (micro_batches, counts) = self.job, self.progress, batch
+        row = self._accumulate(micro_batches)
+        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        row["gradient_norm"] = torch.nn.utils.get_total_norm(gradients, foreach=True).item()
+        if not math.isfinite(row["loss"] + row["gradient_norm"]):
+            raise self._diverged(row)
+        # Saved before the update, when these weights have just proved to give a finite loss.
+        due = time.monotonic() - self._saved >= 60 * job.compute.checkpoint_minutes
+        if due and self.trainer.is_global_zero:
+            save_resume(job.folder, self.model, self._optimiser, progress, job.inputs)
+            self._saved = time.monotonic()
+        factor = lr_factor(progress.step, job.steps, job.settings.warmup)
+        for group in self._optimiser.param_groups:
+            group["lr"] = group["peak_lr"] * factor
+        self.optimizers().step()  # type: ignore[union-attr]
+        self._optimiser.zero_grad()
+        self._record(row | {"lr": job.settings.lr * factor}, counts)
+
+    def _diverged(self, row: dict[str, float]) -> MaskmillError:
+        checkpoint = self.job.folder / RESUME_FILE
+        kept = f"The last good checkpoint is kept: {checkpoint}. " if checkpoint.exists() else ""
+        return MaskmillError(
+            f"{self.job.folder}: training stopped at step {self.progress.step}, where the loss is "
+            f"{row['loss']:g} and the gradient's norm {row['gradient_norm']:g}. {kept}"
+            "Lower the learning rate or lengthen the warm-up, which makes a new run."
+        )
+
+    def _record(self, row: dict[str, float], counts: dict[str, int]) -> None:
+        progress, now = self.progress, time.monotonic()
+        progress.seconds, self._clock = progress.seconds + now - self._clock, now
+        for name, count in counts.items():
+            progress.counts[name] = progress.counts.get(name, 0) + count
+        if counts:
+            row |= masking_shares(counts, self.job.settings.batch_size)
+        if self.trainer.is_global_zero:
+            self._curves.add({"step": progress.step, **row, "seconds": round(progress.seconds, 2)})
+            if progress.step % max(1, self.job.steps // _LOGGED_POINTS) == 0:
+                for logger in self.loggers:
+                    logger.log_metrics(row, progress.step)
+            self.job.report(progress.step + 1, self.job.steps)
+        progress.step += 1
+
+
+def masking_shares(counts: dict[str, int], captions: int) -> dict[str, float]:
+    return {
+        "realised_rate": counts["selected"] / max(1, counts["maskable"]),
+        "empty_share": counts["unmasked_captions"] / captions,
+    }
+
+
+def _seed_dropout(device: torch.device, seed: int) -> None:
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+    else:
+        torch.default_generator.manual_seed(seed)
+
+
+def train(job: Job) -> Progress:
+    """Train `job.model` in place, from the folder's checkpoint if it has one."""
+    compute, module = job.compute, _Module(job)
+    layout = Layout(job.settings.batch_size, compute.devices, compute.micro_batch)
+    loader = DataLoader(
+        _Steps(job.batches, layout.micro_batches(hardware.rank())),
+        batch_size=None,
+        sampler=range(module.progress.step, job.steps),
+        collate_fn=_unchanged,  # type: ignore[arg-type]
+        num_workers=compute.workers,
+        pin_memory=hardware.accelerator(compute) == "cuda",
+    )
+    logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", category=FutureWarning, message=".*LeafSpec")
+    alone = compute.devices == 1
+    trainer = pl.Trainer(
+        accelerator=hardware.accelerator(compute),
+        devices=compute.devices,
+        strategy="auto" if alone else DDPStrategy(broadcast_buffers=False),
+        # Or Lightning would take its ranks from any Slurm allocation that it happens to be in.
+        plugins=[LightningEnvironment()] if alone else None,
+        precision=hardware.precision(compute),  # type: ignore[arg-type]
+        logger=make_loggers(job.folder, compute.loggers, module.progress.step),
+        max_epochs=1,
+        use_distributed_sampler=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    try:
+        trainer.fit(module, loader)
+    except SIGTERMException:  # Left alone, it would end the process with exit code 0.
+        raise MaskmillError(
+            f"{job.folder}: stopped at step {module.progress.step}. Run the same command to go on."
+        ) from None
+    if not all(parameter.isfinite().all() for parameter in job.model.parameters()):
+        raise MaskmillError(f"{job.folder}: the last step broke the weights. Lower the lr.")
+    return module.progress

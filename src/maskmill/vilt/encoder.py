@@ -1,0 +1,102 @@
+"""ViLT's embeddings and transformer, on packed tokens. Names follow the original checkpoint."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from maskmill.data.packing import Images, Pairs, Texts
+from maskmill.settings import ImageSettings, ModelSettings
+
+VIT_EPS, BERT_EPS = 1e-6, 1e-12
+
+
+def to_board(tokens: Tensor, slots: Tensor, occupied: Tensor) -> Tensor:
+    """(tokens, width) -> (pairs, board width, width), with zeros in the free slots."""
+    if len(tokens) != occupied.numel():
+        tokens = tokens.new_zeros(occupied.numel(), tokens.shape[1]).index_copy_(0, slots, tokens)
+    return tokens.view(*occupied.shape, -1)
+
+
+class TextEmbeddings(nn.Module):
+    def __init__(self, vocabulary: int, max_tokens: int, width: int) -> None:
+        super().__init__()
+        self.word_embeddings = nn.Embedding(vocabulary, width)
+        self.position_embeddings = nn.Embedding(max_tokens, width)
+        self.token_type_embeddings = nn.Embedding(2, width)
+        self.LayerNorm = nn.LayerNorm(width, eps=BERT_EPS)
+
+    def forward(self, texts: Texts) -> Tensor:
+        words = self.word_embeddings(texts.ids) + self.token_type_embeddings.weight[0]
+        return self.LayerNorm(words + self.position_embeddings(texts.positions))
+
+
+class Block(nn.Module):
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__()
+        width, hidden = settings.width, settings.width * settings.mlp_ratio
+        self.heads = settings.heads
+        self.norm1 = nn.LayerNorm(width, eps=VIT_EPS)
+        self.attn = nn.ModuleDict(
+            {"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)}
+        )
+        self.norm2 = nn.LayerNorm(width, eps=VIT_EPS)
+        self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, hidden), "fc2": nn.Linear(hidden, width)})
+        self.drop = nn.Dropout(settings.dropout)
+
+    def forward(self, x: Tensor, pairs: Pairs, read: Tensor | None = None) -> Tensor:
+        """x: (tokens, width). With `read`, only those tokens come out."""
+        board = to_board(self.attn["qkv"](self.norm1(x)), pairs.slots, pairs.occupied)
+        q, k, v = (part.transpose(1, 2) for part in board.unflatten(2, (3, self.heads, -1)).unbind(2))
+        slots = pairs.slots
+        if read is pairs.starts:
+            q, slots = q[:, :, :1], torch.arange(len(read), device=x.device)
+        elif read is not None:
+            slots = slots.index_select(0, read)
+        mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=pairs.occupied[:, None, None])
+        mixed = mixed.transpose(1, 2).reshape(-1, x.shape[1]).index_select(0, slots)
+        x = x if read is None else x.index_select(0, read)
+        x = x + self.drop(self.attn["proj"](mixed))
+        hidden = self.drop(F.gelu(self.mlp["fc1"](self.norm2(x))))
+        return x + self.drop(self.mlp["fc2"](hidden))
+
+
+class Transformer(nn.Module):
+    """A ViT. Its parameters have timm's names and shapes."""
+
+    def __init__(self, settings: ModelSettings, images: ImageSettings, patch_width: int) -> None:
+        super().__init__()
+        width, self.grid = settings.width, images.grid
+        channels, side = (patch_width, 1) if images.backbone else (3, images.patch)
+        self.cls_token = nn.Parameter(torch.zeros(1, 1, width))
+        self.pos_embed = nn.Parameter(torch.zeros(1, 1 + self.grid**2, width))
+        self.patch_embed = nn.Module()
+        self.patch_embed.proj = nn.Conv2d(channels, width, side, stride=side)
+        self.blocks = nn.ModuleList(Block(settings) for _ in range(settings.layers))
+        self.norm = nn.LayerNorm(width, eps=VIT_EPS)
+
+    def _positions(self, grids: tuple[tuple[int, int], ...]) -> Tensor:
+        """The learned positions resized to each grid, end to end."""
+        learned = self.pos_embed[0, 1:]
+        square = learned.T.reshape(1, -1, self.grid, self.grid)
+        resized = [
+            F.interpolate(square, grid, mode="bilinear", align_corners=True)[0].flatten(1).T
+            for grid in grids
+        ]
+        return torch.cat([learned[:0], *resized])
+
+    def embed(self, images: Images) -> Tensor:
+        """(1 + patches, width): the class token, then every patch."""
+        patches = images.patches.to(self.pos_embed.dtype)
+        if images.patches.dtype == torch.uint8:
+            patches = patches.div_(127.5).sub_(1)
+        projection = self.patch_embed.get_submodule("proj")
+        assert isinstance(projection, nn.Conv2d)
+        embedded = F.linear(patches, projection.weight.flatten(1), projection.bias)
+        embedded = embedded + self._positions(images.grids).index_select(0, images.cells)
+        return torch.cat([self.cls_token[0] + self.pos_embed[0, :1], embedded])
+
+    def forward(self, x: Tensor, pairs: Pairs, read: Tensor | None = None) -> Tensor:
+        *blocks, last = self.blocks
+        for block in blocks:
+            x = block(x, pairs)
+        return self.norm(last(x, pairs, read))

@@ -1,0 +1,50 @@
+"""Starting ViLT's image embedding and transformer from a pretrained ViT."""
+
+import math
+from pathlib import Path
+
+import torch
+from torch.nn import functional as F
+
+from maskmill.errors import InputError
+from maskmill.files import parse_json, read_text
+from maskmill.vilt.model import Vilt
+from maskmill.vilt.names import from_transformers
+from maskmill.vilt.weights import State, load_strictly, read_safetensors
+
+# The ImageNet classifier and what feeds it. Anything else that is left over is an error.
+_UNUSED = ("head.", "classifier.", "pooler.")
+
+
+def _read(folder: Path) -> tuple[State, int]:
+    """A ViT's weights under timm's names, and its number of attention heads."""
+    config = parse_json(read_text(folder / "config.json"), str(folder / "config.json"))
+    if config.get("model_type") == "vit":
+        state = from_transformers(read_safetensors(folder / "model.safetensors")[0], folder)
+        renamed = {name.removeprefix("transformer."): tensor for name, tensor in state.items()}
+        return renamed, config["num_attention_heads"]
+    if str(config.get("architecture")).startswith(("vit_", "deit_")):
+        import timm
+
+        network = timm.create_model(f"local-dir:{folder}", pretrained=True)
+        return network.state_dict(), network.blocks[0].attn.num_heads
+    raise InputError(
+        f"{folder}: model.init must name a ViT in timm's or transformers' layout, "
+        "such as google/vit-base-patch32-384."
+    )
+
+
+def load_vit(model: Vilt, folder: Path) -> None:
+    """Fill `model.transformer` from a hub model's folder. Positions are resized if need be."""
+    state, heads = _read(folder)
+    if heads != model.blueprint.model.heads:
+        raise InputError(f"{folder}: this ViT has {heads} heads. Set model.heads to {heads}.")
+    state = {name: tensor for name, tensor in state.items() if not name.startswith(_UNUSED)}
+    if "pos_embed" in state:
+        first, rest = state["pos_embed"].split([1, state["pos_embed"].shape[1] - 1], dim=1)
+        side, grid = math.isqrt(rest.shape[1]), model.transformer.grid
+        if side**2 == rest.shape[1] and side != grid:
+            square = rest.transpose(1, 2).unflatten(2, (side, side))
+            square = F.interpolate(square, (grid, grid), mode="bilinear", align_corners=True)
+            state["pos_embed"] = torch.cat([first, square.flatten(2).transpose(1, 2)], dim=1)
+    load_strictly(model.transformer, state, folder)
