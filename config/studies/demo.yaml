@@ -8,14 +8,22 @@ datasets:
 
 text: {tokenizer: scenes, tagger: scenes, max_tokens: 32}
 images: {size: 32, patch: 16}
-model: {width: 64, layers: 2, heads: 4, mlp_ratio: 2, dropout: 0.0, init_std: 0.05}
+# At ViLT's init_std of 0.02, a model this narrow stays at chance on matching for all its steps.
+model: {width: 48, layers: 2, heads: 3, mlp_ratio: 2, dropout: 0.0, init_std: 0.15}
 pmi: {keep_fraction: 0.25}
 
-pretrain: {data: [scenes], steps: 1000, batch_size: 32, lr: 3.0e-3}
+pretrain: {data: [scenes], steps: 1300, batch_size: 32, lr: 5.0e-3}
 
 tasks:
-  retrieval: {data: scenes, steps: 100, batch_size: 16, negatives: 3, lr: 1.0e-3, zero_shot: true}
-  questions: {data: questions, steps: 200, batch_size: 32, lr: 2.0e-3}
+  retrieval:
+    data: scenes
+    steps: 80
+    batch_size: 16
+    negatives: 3
+    lr: 1.0e-3
+    captions_per_image: 3
+    zero_shot: true
+  questions: {data: questions, steps: 250, batch_size: 32, lr: 4.0e-3}
   pairs: {data: pairs, steps: 200, batch_size: 32, lr: 2.0e-3}
 
 grid:

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from maskmill.errors import InputError, MaskmillError
 
+WEIGHTS_FILE = "weights.safetensors"
 # The version of each stored format that this release writes. Readers take any up to it.
 FORMATS = {
     "study": 1,

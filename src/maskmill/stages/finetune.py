@@ -1,6 +1,7 @@
 """Finetuning a pretrained model on one task with one seed, and scoring it."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,10 @@ from maskmill.data.finetune_batches import FinetuneBatches
 from maskmill.data.store import Store
 from maskmill.errors import InputError
 from maskmill.evaluation.tasks import evaluate
-from maskmill.files import checksum, read_json
+from maskmill.files import WEIGHTS_FILE, checksum, read_json
 from maskmill.settings import ComputeSettings
 from maskmill.stages.fit import describe_data, fit, open_corpus
-from maskmill.study.places import RESULT_FILE, WEIGHTS_FILE, Places
+from maskmill.study.places import RESULT_FILE, Places
 from maskmill.study.progress import Reporter
 from maskmill.study.recipes import FinetuneRecipe, Imported
 from maskmill.training import hardware
@@ -75,7 +76,7 @@ def run(
     training = None
     if recipe.seed is not None:
         training = corpus(settings.train_splits, recipe.shuffled)
-        heads = _heads(recipe, training)
+        heads = replace(_heads(recipe, training), text_only=settings.text_only)
         model = with_heads(model, heads, recipe.seed, recipe.dropout)
         kind, report = recipe.store.source.kind, Reporter(folder, "training")
         batches = FinetuneBatches(training, kind, settings, recipe.seed, heads.answers)

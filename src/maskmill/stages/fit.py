@@ -6,9 +6,9 @@ from typing import Any
 from maskmill.data.corpus import Corpus
 from maskmill.data.store import Store
 from maskmill.data.text import WordPieces
-from maskmill.files import checksum, read_json, write_json
+from maskmill.files import WEIGHTS_FILE, checksum, read_json, write_json
 from maskmill.settings import ImageSettings
-from maskmill.study.places import WEIGHTS_FILE, Places
+from maskmill.study.places import Places
 from maskmill.study.recipes import StoreRecipe, features_of
 from maskmill.training import hardware
 from maskmill.training.loop import Job, masking_shares, train

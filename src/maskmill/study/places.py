@@ -14,7 +14,6 @@ from maskmill.study.recipes import (
     StoreRecipe,
 )
 
-WEIGHTS_FILE = "weights.safetensors"
 # Written last. A run that has it is finished, and is never trained again.
 RESULT_FILE = "result.json"
 ENTERED_FILE = "entered.json"

@@ -9,10 +9,7 @@ from maskmill.settings import ComputeSettings
 
 
 def accelerator(compute: ComputeSettings) -> str:
-    if compute.accelerator == "cpu" or (compute.accelerator, torch.cuda.is_available()) == (
-        "auto",
-        False,
-    ):
+    if compute.accelerator == "cpu" or (compute.accelerator == "auto" and not torch.cuda.is_available()):
         return "cpu"
     if torch.cuda.device_count() < compute.devices:
         raise InputError(
@@ -43,6 +40,8 @@ def device(compute: ComputeSettings) -> torch.device:
 def join_ranks(compute: ComputeSettings) -> None:
     """Meet the other processes of this job, if it has any."""
     torch.set_num_threads(max(1, compute.threads // compute.devices))
+    # Saturated softmaxes give subnormal numbers, on which a CPU is many times slower.
+    torch.set_flush_denormal(True)
     if compute.devices > 1 and not torch.distributed.is_initialized():
         on_gpu = accelerator(compute) == "cuda"
         if on_gpu:

@@ -21,6 +21,7 @@ class Heads:
     rank: bool = False
     answers: tuple[str, ...] = ()
     statement_images: int = 0
+    text_only: bool = False  # finetuned with no patches, as a baseline
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ def scenes_of(split: str, count: int) -> list[Scene]:
 
 
 def draw(scene: Scene) -> bytes:
-    image = Image.new("RGB", (2 * CELL, 2 * CELL), (30, 30, 30))
+    image = Image.new("RGB", (2 * CELL, 2 * CELL), (128, 128, 128))
     pen, draws = ImageDraw.Draw(image), scene.picker("offsets")
     for thing in scene.things:
         reach, colour = 4 if thing.size == "small" else 7, COLOURS[thing.colour]

@@ -1,0 +1,70 @@
+"""report.html: a study's executed notebooks and its facts, in one file that opens offline."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import nbformat
+import pandas as pd
+from markupsafe import Markup
+from nbconvert.filters import markdown2html
+
+from maskmill.analysis.scores import MEASURE, load_scores
+from maskmill.analysis.statistics import cell_means, error_note
+from maskmill.analysis.style import measure_label, strategy_label
+from maskmill.analysis.tables import spread_table
+from maskmill.files import atomic, read_json
+
+
+def _blocks(path: Path) -> list[dict[str, Any]]:
+    """A notebook's prose and outputs, without its code or the cells tagged `not-in-report`."""
+    blocks = []
+    for cell in nbformat.read(path, as_version=4).cells:
+        if "not-in-report" in cell.metadata.get("tags", ()):
+            continue
+        if cell.cell_type == "markdown":
+            blocks.append({"html": Markup(markdown2html(cell.source))})
+        for output in cell.get("outputs", ()):
+            data = output.get("data", {})
+            if "image/png" in data:
+                blocks.append({"png": data["image/png"]})
+            elif "text/html" in data:
+                blocks.append({"html": Markup(data["text/html"])})
+            elif output.get("name") != "stderr":
+                blocks.append({"text": output.get("text") or data.get("text/plain", "")})
+    return blocks
+
+
+def _score_table(scores: pd.DataFrame) -> dict[str, Any] | None:
+    if scores.empty:
+        return None
+    means = cell_means(scores.fillna({"rate": -1}))  # An imported model has no rate.
+    labels = [
+        strategy_label(strategy) + (f" {rate:g}" if rate >= 0 else "")
+        for strategy, rate in zip(means["strategy"], means["rate"], strict=True)
+    ]
+    table = spread_table(means, "mean", labels)
+    baselines = {
+        measure_label(*row[MEASURE], separator=" "): f"{row['baseline']:.2f}"
+        for _, row in scores.dropna(subset="baseline").drop_duplicates(MEASURE).iterrows()
+    }
+    table.insert(0, "Baseline", [baselines.get(measure, "") for measure in table.index])
+    return {"html": Markup(table.to_html(border=0)), "note": error_note(means)}
+
+
+def write_report(study_dir: Path, notebooks: Sequence[Path]) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("maskmill.analysis", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    page = environment.get_template("report.html.jinja").render(
+        study=read_json(study_dir / "study.json", "manifest"),
+        facts=read_json(study_dir / "facts.json", "manifest"),
+        notebooks=[_blocks(path) for path in notebooks],
+        scores=_score_table(load_scores(study_dir / "scores.csv")),
+        controls=_score_table(load_scores(study_dir / "controls.csv")),
+    )
+    with atomic(study_dir / "report.html") as partial:
+        partial.write_text(page, encoding="utf-8")

@@ -1,0 +1,84 @@
+"""Reading scores.csv."""
+
+import csv
+import io
+import math
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from maskmill.errors import InputError
+from maskmill.files import read_json, read_text
+
+# What is measured. Splits are never pooled, so the split is part of it.
+MEASURE = ["task", "split", "metric"]
+_SEEDS = ["pretrain_seed", "finetune_seed"]
+_REQUIRED = ("strategy", "rate", *_SEEDS, "task", "metric", "value")
+_NUMBERS = ("rate", *_SEEDS, "value", "baseline", "queries", "realised_rate")
+_HEADLINE = ("accuracy", "image_r1", "text_r1")
+
+
+def _number(text: str, column: str, where: str) -> float:
+    try:
+        number = float(text) if text else math.nan
+    except ValueError:
+        number = math.inf
+    if math.isinf(number) or (column == "value" and math.isnan(number)):
+        raise InputError(f"{where}: {column} is {text!r}. Write a number, such as 0.15 or 42.5.")
+    if column == "rate" and (number < 0 or number > 1):
+        raise InputError(f"{where}: rate is {text}. Write it from 0 to 1, such as 0.6 for 60%.")
+    return number
+
+
+def load_scores(path: str | Path) -> pd.DataFrame:
+    """One row per measurement. A zero-shot row has no finetune_seed, an imported model no rate."""
+    path = Path(path)
+    if not path.exists():
+        raise InputError(f"{path}: no such file. Run the study first: `./run` makes the demo's.")
+    reader = csv.reader(io.StringIO(read_text(path)))
+    filled = ([cell.strip() for cell in row] for row in reader if any(map(str.strip, row)))
+    header = next(filled, [])
+    if lacking := [column for column in _REQUIRED if column not in header]:
+        raise InputError(
+            f"{path}, line {reader.line_num}: the header lacks {', '.join(lacking)}. It must be "
+            "the first line, with commas between the names."
+        )
+    rows = []
+    line_of: dict[tuple[str, ...], int] = {}
+    for cells in filled:
+        where = f"{path}, line {reader.line_num}"
+        if len(cells) != len(header):
+            raise InputError(f"{where}: {len(cells)} cells for {len(header)} columns. Mend the row.")
+        row = {"split": "unstated"} | {
+            name: _number(cell, name, where) if name in _NUMBERS else cell
+            for name, cell in zip(header, cells, strict=True)
+        }
+        key = tuple(str(row[name]) for name in ("strategy", "rate", *_SEEDS, *MEASURE))
+        if line_of.setdefault(key, reader.line_num) != reader.line_num:
+            raise InputError(f"{where}: repeats the measurement of line {line_of[key]}. Remove one.")
+        rows.append(row)
+    return pd.DataFrame(rows, columns=list(dict.fromkeys([*header, "split"])))
+
+
+def headline(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows of the paper's main figures: accuracy and R@1, of finetuned models."""
+    return rows[rows["metric"].isin(_HEADLINE) & ~rows["task"].str.endswith("_zero_shot")]
+
+
+def _study(scores_path: str | Path) -> dict[str, Any]:
+    manifest = Path(scores_path).with_name("study.json")
+    return read_json(manifest, "manifest") if manifest.exists() else {}
+
+
+def caveats(scores_path: str | Path) -> list[str]:
+    """What a reader of these scores must be told, from the study.json beside them."""
+    return _study(scores_path).get("caveats", [])
+
+
+def describe(scores_path: str | Path) -> str:
+    """The study's title, its numbers of seeds, and its caveats."""
+    scores, title = load_scores(scores_path), _study(scores_path).get("title", str(scores_path))
+    pretraining, finetuning = (scores[seed].nunique() for seed in _SEEDS)
+    seeds = f"Seeds: {pretraining} for pretraining, {finetuning} for finetuning."
+    return "\n".join([title, seeds, *caveats(scores_path)])

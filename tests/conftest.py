@@ -1,0 +1,50 @@
+import importlib.util
+
+import pytest
+from helpers import SHARED, build_store
+from hypothesis import settings
+
+from maskmill.data.hub import load_tokenizer, locate
+from maskmill.errors import InputError
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def hub_file():
+    def get(name, file):
+        try:
+            return locate(name, file)
+        except InputError:
+            pytest.skip(f"{name} cannot be downloaded here")
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def bert(hub_file):
+    hub_file("google-bert/bert-base-uncased", "tokenizer.json")
+    return load_tokenizer("google-bert/bert-base-uncased")
+
+
+@pytest.fixture(scope="session")
+def spacy_model():
+    if importlib.util.find_spec("en_core_web_sm") is None:
+        pytest.skip("spaCy's en_core_web_sm is not installed")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not (SHARED / "flickr8k").exists():
+        pytest.skip("no real data: MASKMILL_TEST_DATA names its folder")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def scene_stores(tmp_path_factory):
+    sizes = {"train": 40, "dev": 10, "test": 12}
+    return {
+        name: build_store(tmp_path_factory.mktemp(name), name, sizes=sizes)
+        for name in ("scenes", "scene_questions", "scene_pairs")
+    }

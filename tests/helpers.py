@@ -1,0 +1,133 @@
+"""Small stores, models and command lines for the tests."""
+
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+from PIL import Image
+
+from maskmill.cli import main
+from maskmill.data.hub import load_tokenizer
+from maskmill.data.sources import SOURCES
+from maskmill.data.sources.base import Reading, find_file
+from maskmill.data.store import Store
+from maskmill.data.store_writer import write_store
+from maskmill.data.tags import load_tagger
+from maskmill.settings import ImageSettings, ModelSettings, TextSettings
+
+ROOT = Path(__file__).resolve().parent.parent
+SHELF = ROOT / "config/studies"
+SHARED = Path(os.environ.get("MASKMILL_TEST_DATA", ROOT.parent / "shared/data"))
+SCENE_IMAGES = ImageSettings(32, 16)
+TINY = ModelSettings(width=16, layers=2, heads=2, mlp_ratio=2, dropout=0.0, init_std=0.2)
+
+# A study of seconds.
+TINY_STUDY = """\
+extends: demo
+title: "A <b>tiny</b> study & 100% $x$"
+datasets:
+  scenes: {sizes: {train: 40, dev: 10, test: 12}}
+  questions: {sizes: {train: 40, dev: 10, test: 12}}
+  pairs: {sizes: {train: 40, dev: 10, test: 12}}
+model: {width: 16, heads: 2}
+pmi: {min_count: 3}
+pretrain: {steps: 4, batch_size: 8}
+tasks:
+  retrieval: {steps: 3, batch_size: 4}
+  questions: {steps: 3, batch_size: 4, min_answer_count: 1}
+  pairs: {steps: 3, batch_size: 4}
+grid: {strategies: [pmi], rates: [0.15], finetune_seeds: [0, 1], shuffled_control: false}
+"""
+
+
+def write_study(folder, extra="", name="study"):
+    """The tiny study, with `extra` laid over it."""
+    (folder / "tiny.yaml").write_text(TINY_STUDY)
+    (folder / f"{name}.yaml").write_text(f"extends: tiny\n{extra}\n")
+    return folder / f"{name}.yaml"
+
+
+def build_store(folder, name, data=None, sizes=None, tokenizer=None):
+    source = SOURCES[name]
+    paths = {role: find_file(data, name, file) for role, file in source.files.items()}
+    reading = Reading(paths, source.sizes | (sizes or {}))
+    pieces = tokenizer or load_tokenizer("scenes")
+    write_store(folder, source, reading, pieces, load_tagger("scenes"), 32, {})
+    return Store(folder)
+
+
+def tiny_model(heads, settings=TINY, images=SCENE_IMAGES, seed=0):
+    from maskmill.vilt.model import Blueprint, Vilt
+
+    text, size = TextSettings("scenes", "scenes", 32), load_tokenizer("scenes").size
+    return Vilt(Blueprint(settings, images, text, size, 3 * images.patch**2, heads)).initialise(seed)
+
+
+def noise_image(width, height, seed=0):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def encoded(image, kind="PNG", **options):
+    content = io.BytesIO()
+    image.save(content, kind, **options)
+    return content.getvalue()
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+
+def maskmill(*arguments):
+    """The command, run in this process."""
+    out, err = io.StringIO(), io.StringIO()
+    with patch("sys.argv", ["maskmill", *map(str, arguments)]), redirect_stdout(out), redirect_stderr(err):
+        try:
+            main()
+        except SystemExit as stop:
+            return Outcome(stop.code or 0, out.getvalue(), err.getvalue())
+
+
+class Workspace:
+    """A copy of the workflow, in which Snakemake runs as a user would run it."""
+
+    def __init__(self, folder):
+        import shutil
+
+        self.folder = folder
+        for name in ("workflow", "profiles", "config", "notebooks", "envs"):
+            shutil.copytree(ROOT / name, folder / name)
+        shutil.copy(ROOT / "Snakefile", folder)
+
+    def snakemake(self, *arguments, check=True, env=None, **config):
+        settings = ["--config", *(f"{key}={value}" for key, value in config.items())]
+        done = subprocess.run(
+            [sys.executable, "-m", "snakemake", *map(str, arguments), "--cores", "2", *settings],
+            cwd=self.folder,
+            env=os.environ | (env or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        assert not check or done.returncode == 0, done.stdout
+        return done
+
+    def jobs(self, *arguments, **config):
+        """The rules that run, sorted, once per job."""
+        printed = self.snakemake(*arguments, **config).stdout
+        return sorted(re.findall(r"^(?:local)?rule (\w+):$", printed, re.MULTILINE))

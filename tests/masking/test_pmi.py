@@ -1,0 +1,135 @@
+import itertools
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from maskmill.data.pmi_files import read_table, survey, token_groups, write_table
+from maskmill.masking.grouping import Grouper
+from maskmill.masking.pmi import LENGTHS, Ngrams, PmiTable, build_table, score_ngrams
+from maskmill.settings import PmiSettings
+
+CORPORA = st.lists(st.lists(st.sampled_from("abcd"), max_size=9), min_size=1, max_size=25)
+
+
+def table_of(*ngrams):
+    vocabulary = sorted(set(" ".join(ngrams).split()))
+    by_length = {}
+    for length in LENGTHS:
+        rows = [[vocabulary.index(w) for w in n.split()] for n in ngrams if len(n.split()) == length]
+        words = np.array(rows, np.int32).reshape(-1, length)
+        by_length[length] = Ngrams(words, np.ones(len(rows), int), np.zeros(len(rows)), len(rows))
+    return PmiTable(vocabulary, by_length)
+
+
+@pytest.mark.parametrize(("p_bc", "paper"), [(0.01, 1.6094), (0.006, 2.1203)])
+def test_the_two_scores_take_opposite_segmentations(p_bc, paper):
+    p = {"a": 0.1, "b": 0.1, "c": 0.1, "ab": 0.05, "bc": p_bc, "abc": 0.005}
+
+    def log_p(start, stop):
+        return np.log([p["abc"[start:stop]]])
+
+    assert score_ngrams(log_p, 3, "paper") == pytest.approx(paper, abs=1e-4)
+    assert score_ngrams(log_p, 3, "levine") == pytest.approx(0, abs=1e-9)
+
+
+@pytest.mark.parametrize(("score", "abc"), [("paper", 3.4420), ("levine", 2.0149)])
+def test_a_corpus_of_two_captions(score, abc):
+    table = build_table([list("abc"), list("ab")], PmiSettings(score, min_count=1))
+    assert table.spell(2) == ["a b", "b c"]
+    assert table.ngrams[2].scores == pytest.approx(1.4271, abs=1e-4)
+    assert table.spell(3) == ["a b c"]
+    assert table.ngrams[3].scores == pytest.approx(abc, abs=1e-4)
+
+
+def naive_table(corpus, settings):
+    counts = {
+        k: Counter(tuple(c[i : i + k]) for c in corpus for i in range(len(c) - k + 1))
+        for k in range(1, 6)
+    }
+
+    def p(ngram):
+        return counts[len(ngram)][ngram] / counts[len(ngram)].total()
+
+    def products(ngram):
+        for cut in range(1, len(ngram)):
+            for rest in (p(ngram[cut:]), *products(ngram[cut:])):
+                yield p(ngram[:cut]) * rest
+
+    extreme = min if settings.score == "paper" else max
+    for k in LENGTHS:
+        kept = [(g, n) for g, n in counts[k].items() if n >= settings.min_count]
+        rows = [(g, n, math.log(p(g) / extreme(products(g)))) for g, n in kept]
+        rows.sort(key=lambda row: (-round(row[2], 9), -row[1], row[0]))
+        yield k, rows[: min(math.ceil(len(rows) * settings.keep_fraction), settings.max_per_length)]
+
+
+@given(CORPORA, st.sampled_from(["paper", "levine"]), st.integers(0, 3), st.sampled_from([0.5, 1]), st.integers(1, 30))
+def test_the_table_equals_a_naive_count(corpus, score, min_count, keep, most):
+    settings = PmiSettings(score, min_count, keep, most)
+    table = build_table(corpus, settings)
+    for k, rows in naive_table(corpus, settings):
+        assert table.spell(k) == [" ".join(row[0]) for row in rows]
+        assert table.ngrams[k].counts.tolist() == [row[1] for row in rows]
+        assert table.ngrams[k].scores == pytest.approx([row[2] for row in rows], abs=1e-9)
+
+
+def test_by_default_an_ngram_must_be_seen_more_than_ten_times():
+    assert build_table([["a", "b"]] * 11 + [["c", "d"]] * 10, PmiSettings()).spell(2) == ["a b"]
+
+
+@pytest.mark.parametrize(
+    ("ngrams", "caption", "groups"),
+    [
+        (("a b", "b c d", "d e"), "a b c d e", [0, 1, 1, 1, 2]),
+        (("a b", "b c"), "a b c", [0, 0, 1]),
+        (("a a",), "a a a a z a", [0, 0, 1, 1, 2, 3]),
+        ((), "a b", [0, 1]),
+    ],
+)
+def test_groups_are_longest_first_then_leftmost(ngrams, caption, groups):
+    assert Grouper(table_of(*ngrams)).group([caption.split()]).tolist() == [groups]
+
+
+@given(CORPORA, CORPORA)
+def test_grouping_a_batch_equals_grouping_by_hand(corpus, captions):
+    table = build_table(corpus, PmiSettings(min_count=1, keep_fraction=0.5))
+    known = {ngram for k in LENGTHS for ngram in table.spell(k)}
+    for caption, row in zip(captions, Grouper(table).group(captions), strict=True):
+        owner = list(range(len(caption)))
+        free = set(owner)
+        for k, start in itertools.product(LENGTHS[::-1], range(len(caption))):
+            span = set(range(start, start + k))
+            if span <= free and " ".join(caption[start : start + k]) in known:
+                free -= span
+                owner[start : start + k] = [start] * k
+        assert row[row >= 0].tolist() == np.unique(owner, return_inverse=True)[1].tolist()
+
+
+def test_pieces_share_their_word_s_group_and_truncated_words_match_nothing():
+    word_ids = np.array([[-1, 0, 0, 1, 2, -1]], np.int8)
+    groups = token_groups(Grouper(table_of("a b", "b c d")), [list("abcd")], word_ids)
+    assert groups.tolist() == [[-1, 0, 0, 0, 1, -1]]
+
+
+def test_coverage_is_the_share_of_words_in_an_ngram():
+    assert survey(Grouper(table_of("a b")), [list("abc"), list("cc")])["coverage"] == 2 / 5
+
+
+def test_a_table_says_when_it_is_empty_or_was_not_cut():
+    corpus = [list("abc")] * 2
+    assert "whole_word" in build_table(corpus, PmiSettings()).caveat()
+    assert "no effect" in build_table(corpus, PmiSettings(min_count=1)).caveat()
+    assert build_table(corpus, PmiSettings(min_count=1, keep_fraction=0.5)).caveat() is None
+
+
+def test_a_table_comes_back_from_disk_whole(tmp_path):
+    table = build_table([["é", "b", "c", "d", "=", "b", "c"]], PmiSettings(min_count=1))
+    write_table(tmp_path / "table", table)
+    back = read_table(tmp_path / "table")
+    for k in LENGTHS:
+        assert back.spell(k) == table.spell(k)
+        assert (back.ngrams[k].scores == table.ngrams[k].scores).all()
