@@ -1,7 +1,7 @@
 """Keep envs/ in step with pyproject.toml.
 
-    python envs/pins.py            check, in the installed environment
-    python envs/pins.py --write    pin again, with uv (`pip install uv`); arguments after it are uv's
+python envs/pins.py            check, in the installed environment
+python envs/pins.py --write    pin again, with uv (`pip install uv`); arguments after it are uv's
 """
 
 import importlib.metadata

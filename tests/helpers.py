@@ -68,11 +68,15 @@ def tiny_model(heads, settings=TINY, images=SCENE_IMAGES, seed=0):
     from maskmill.vilt.model import Blueprint, Vilt
 
     text, size = TextSettings("scenes", "scenes", 32), load_tokenizer("scenes").size
-    return Vilt(Blueprint(settings, images, text, size, 3 * images.patch**2, heads)).initialise(seed)
+    return Vilt(Blueprint(settings, images, text, size, 3 * images.patch**2, heads)).initialise(
+        seed
+    )
 
 
 def noise_image(width, height, seed=0):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+    return Image.fromarray(
+        np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    )
 
 
 def encoded(image, kind="PNG", **options):
@@ -96,7 +100,11 @@ class Outcome:
 def maskmill(*arguments):
     """The command, run in this process."""
     out, err = io.StringIO(), io.StringIO()
-    with patch("sys.argv", ["maskmill", *map(str, arguments)]), redirect_stdout(out), redirect_stderr(err):
+    with (
+        patch("sys.argv", ["maskmill", *map(str, arguments)]),
+        redirect_stdout(out),
+        redirect_stderr(err),
+    ):
         try:
             main()
         except SystemExit as stop:

@@ -12,7 +12,7 @@ images: {size: 32, patch: 16}
 model: {width: 48, layers: 2, heads: 3, mlp_ratio: 2, dropout: 0.0, init_std: 0.15}
 pmi: {keep_fraction: 0.25}
 
-pretrain: {data: [scenes], steps: 1300, batch_size: 32, lr: 5.0e-3}
+pretrain: {data: [scenes], steps: 1500, batch_size: 32, lr: 5.0e-3}
 
 tasks:
   retrieval:

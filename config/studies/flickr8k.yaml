@@ -13,7 +13,14 @@ pmi: {keep_fraction: 0.5}
 pretrain: {data: [flickr8k], steps: 3000, batch_size: 64, lr: 2.0e-3, mlm_vocabulary: corpus}
 
 tasks:
-  retrieval: {data: flickr8k, steps: 1000, batch_size: 32, negatives: 7, lr: 1.0e-3}
+  retrieval:
+    data: flickr8k
+    steps: 1000
+    batch_size: 32
+    negatives: 7
+    lr: 1.0e-3
+    # 1,000 x 1,000 pairs. Set it to null for all five captions, at five times the scoring time.
+    captions_per_image: 1
 
 grid:
   strategies: [uniform]

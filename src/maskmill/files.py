@@ -106,7 +106,9 @@ def lines(text: str) -> Iterator[tuple[int, str]]:
 
 def read_captions(path: Path) -> list[str]:
     """One caption per line. The path `-` is standard input."""
-    text = decode(sys.stdin.buffer.read(), "standard input") if path == Path("-") else read_text(path)
+    text = (
+        decode(sys.stdin.buffer.read(), "standard input") if path == Path("-") else read_text(path)
+    )
     if not (captions := [line for _, line in lines(text)]):
         raise InputError(f"{path}: there is no text. Give one caption per line.")
     return captions

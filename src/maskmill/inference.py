@@ -83,17 +83,23 @@ class Predictor:
         self, images: Picture | Sequence[Picture], texts: str | Sequence[str]
     ) -> NDArray[np.float32]:
         """An images x texts array of logits: the higher, the better the match."""
-        self._require(self._heads.rank or self._heads.itm, "matching", "a pretraining or retrieval run")
+        self._require(
+            self._heads.rank or self._heads.itm, "matching", "a pretraining or retrieval run"
+        )
         images, encoded = _listed(images), self._encode(_listed(texts))
         scores = np.empty((len(images), len(encoded.lengths)), np.float32)
         if scores.size:
             scorer = PairScorer(self._model, encoded.token_ids, encoded.lengths)
             for start in range(0, len(images), 32):
-                scores[start : start + 32] = scorer.scores(self._patches(images[start : start + 32]))
+                scores[start : start + 32] = scorer.scores(
+                    self._patches(images[start : start + 32])
+                )
         return scores
 
     @torch.inference_mode()
-    def answer(self, images: Picture | Sequence[Picture], questions: str | Sequence[str]) -> list[str]:
+    def answer(
+        self, images: Picture | Sequence[Picture], questions: str | Sequence[str]
+    ) -> list[str]:
         """The best answer to each question about its image."""
         self._require(self._heads.answers, "question", "a run finetuned on questions")
         batches = self._batches([images], self._encode(_listed(questions)))

@@ -54,13 +54,17 @@ def test_truncation_leaves_38_tokens_and_a_cut_word_keeps_its_first_pieces(bert)
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_mask_reports_tokens_selection_and_the_realised_rate(file, tmp_path, strategy):
     assert maskmill("pmi", file, "--out", tmp_path / "t", "--min-count", 2).code == 0
-    result = mask(file, "--strategy", strategy, "--rate", 0.6, "--pmi", tmp_path / "t", "--json").json
+    result = mask(
+        file, "--strategy", strategy, "--rate", 0.6, "--pmi", tmp_path / "t", "--json"
+    ).json
     first, second = result["captions"]
     assert first["tokens"] == ["a", "tur", "##quo", "##ise", "plus", "sign", "."]
     assert "[MASK]" not in second["tokens"]
     selected = first["selected"] + second["selected"]
     assert result["realised_rate"] == sum(selected) / len(selected)
-    for token, chosen, seen in zip(first["tokens"], first["selected"], first["corrupted"], strict=True):
+    for token, chosen, seen in zip(
+        first["tokens"], first["selected"], first["corrupted"], strict=True
+    ):
         assert chosen or token == seen
 
 
@@ -101,7 +105,10 @@ def test_bad_options_exit_with_2_and_the_fix(file, options, told):
     assert told in outcome.err
 
 
-@pytest.mark.parametrize(("content", "told"), [(b"\n \n", "no text"), (b"\x89PNG\0", "not text"), ("é\n".encode() + b"\xff", "line 2")])
+@pytest.mark.parametrize(
+    ("content", "told"),
+    [(b"\n \n", "no text"), (b"\x89PNG\0", "not text"), ("é\n".encode() + b"\xff", "line 2")],
+)
 def test_a_file_that_is_not_captions_is_refused(file, content, told):
     file.write_bytes(content)
     outcome = mask(file)
@@ -112,17 +119,25 @@ def test_pmi_prints_its_best_ngrams_and_never_overwrites_its_input(file, tmp_pat
     file.write_text("A b c\na B\n")
     result = maskmill("pmi", file, "--out", tmp_path / "t", "--min-count", 1, "--json").json
     assert result["coverage"] == 1
-    assert [(r["ngram"], r["count"]) for r in result["top"]] == [("a b", 2), ("b c", 1), ("a b c", 1)]
+    assert [(r["ngram"], r["count"]) for r in result["top"]] == [
+        ("a b", 2),
+        ("b c", 1),
+        ("a b c", 1),
+    ]
     assert maskmill("pmi", file, "--out", file).code == 2
     assert file.read_text() == "A b c\na B\n"
 
 
-def test_on_real_captions_only_literal_span_and_noun_verb_overshoot(real_data, bert, spacy_model, file):
+def test_on_real_captions_only_literal_span_and_noun_verb_overshoot(
+    real_data, bert, spacy_model, file
+):
     text = zipfile.ZipFile(real_data / "flickr8k/Flickr8k_text.zip").read("Flickr8k.token.txt")
     file.write_text("\n".join(line.split("\t")[1] for line in text.decode().splitlines()[:1500]))
 
     def realised(*options):
-        return maskmill("mask", file, "--rate", 0.15, "--json", "--strategy", *options).json["realised_rate"]
+        return maskmill("mask", file, "--rate", 0.15, "--json", "--strategy", *options).json[
+            "realised_rate"
+        ]
 
     assert realised("span") > 0.30
     assert 0.17 < realised("noun_verb") < 0.21

@@ -19,7 +19,9 @@ def table_of(*ngrams):
     vocabulary = sorted(set(" ".join(ngrams).split()))
     by_length = {}
     for length in LENGTHS:
-        rows = [[vocabulary.index(w) for w in n.split()] for n in ngrams if len(n.split()) == length]
+        rows = [
+            [vocabulary.index(w) for w in n.split()] for n in ngrams if len(n.split()) == length
+        ]
         words = np.array(rows, np.int32).reshape(-1, length)
         by_length[length] = Ngrams(words, np.ones(len(rows), int), np.zeros(len(rows)), len(rows))
     return PmiTable(vocabulary, by_length)
@@ -67,7 +69,13 @@ def naive_table(corpus, settings):
         yield k, rows[: min(math.ceil(len(rows) * settings.keep_fraction), settings.max_per_length)]
 
 
-@given(CORPORA, st.sampled_from(["paper", "levine"]), st.integers(0, 3), st.sampled_from([0.5, 1]), st.integers(1, 30))
+@given(
+    CORPORA,
+    st.sampled_from(["paper", "levine"]),
+    st.integers(0, 3),
+    st.sampled_from([0.5, 1]),
+    st.integers(1, 30),
+)
 def test_the_table_equals_a_naive_count(corpus, score, min_count, keep, most):
     settings = PmiSettings(score, min_count, keep, most)
     table = build_table(corpus, settings)

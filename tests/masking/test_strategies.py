@@ -51,7 +51,9 @@ def test_span_lengths_are_conditioned_on_ten_and_not_clamped_to_it():
 )
 def test_literal_span_overshoots_by_the_known_amounts(n, expected):
     batch = captions(range(n))
-    assert [100 * realised(batch, "span", rate) for rate in RATES] == pytest.approx(expected, abs=0.5)
+    assert [100 * realised(batch, "span", rate) for rate in RATES] == pytest.approx(
+        expected, abs=0.5
+    )
 
 
 def test_literal_span_on_two_tokens():
@@ -69,7 +71,9 @@ def test_a_single_token_is_always_selected_by_the_budgeted_strategies(strategy):
     assert pick(captions([0], copies=200), strategy, 0.01)[:, 1].all()
 
 
-@pytest.mark.parametrize(("rate", "expected"), [(0.15, {2, 6}), (0.3, {2, 3, 6}), (0.45, {1, 2, 3, 6})])
+@pytest.mark.parametrize(
+    ("rate", "expected"), [(0.15, {2, 6}), (0.3, {2, 3, 6}), (0.45, {1, 2, 3, 6})]
+)
 def test_noun_verb_takes_the_classes_in_order(rate, expected):
     tags = ["DET", "ADJ", "NOUN", "VERB", "ADP", "DET", "NOUN", "PUNCT"]
     for row in pick(captions(range(8), tags, copies=50), "noun_verb", rate):
@@ -77,7 +81,9 @@ def test_noun_verb_takes_the_classes_in_order(rate, expected):
 
 
 def test_noun_verb_puts_aux_last_and_shuffles_within_a_class():
-    shares = pick(captions(range(4), ["AUX", "ADV", "PROPN", "DET"]), "noun_verb", 0.75).mean(axis=0)
+    shares = pick(captions(range(4), ["AUX", "ADV", "PROPN", "DET"]), "noun_verb", 0.75).mean(
+        axis=0
+    )
     assert shares[1:5] == pytest.approx([0.5, 1, 1, 0.5], abs=0.015)
 
 
@@ -154,7 +160,9 @@ def test_a_mask_spares_special_tokens_and_ignores_padding_and_its_batch(form, op
 @pytest.mark.parametrize(("strategy", "matched"), FORMS)
 def test_captions_of_other_lengths_in_the_batch_change_nothing(strategy, matched):
     rows = [captions(range(n), copies=1, padding=12 - n) for n in (3, 12, 0, 7)]
-    mixed = Captions(*(np.vstack(parts) for parts in zip(*(vars(r).values() for r in rows), strict=True)))
+    mixed = Captions(
+        *(np.vstack(parts) for parts in zip(*(vars(r).values() for r in rows), strict=True))
+    )
     together = pick(mixed, strategy, 0.4, matched)
     for n, row in enumerate(rows):
         assert (select(row, strategy, 0.4, Draws.keyed(0, 0, [n]), matched) == together[n]).all()

@@ -49,14 +49,18 @@ def load_scores(path: str | Path) -> pd.DataFrame:
     for cells in filled:
         where = f"{path}, line {reader.line_num}"
         if len(cells) != len(header):
-            raise InputError(f"{where}: {len(cells)} cells for {len(header)} columns. Mend the row.")
+            raise InputError(
+                f"{where}: {len(cells)} cells for {len(header)} columns. Mend the row."
+            )
         row = {"split": "unstated"} | {
             name: _number(cell, name, where) if name in _NUMBERS else cell
             for name, cell in zip(header, cells, strict=True)
         }
         key = tuple(str(row[name]) for name in ("strategy", "rate", *_SEEDS, *MEASURE))
         if line_of.setdefault(key, reader.line_num) != reader.line_num:
-            raise InputError(f"{where}: repeats the measurement of line {line_of[key]}. Remove one.")
+            raise InputError(
+                f"{where}: repeats the measurement of line {line_of[key]}. Remove one."
+            )
         rows.append(row)
     return pd.DataFrame(rows, columns=list(dict.fromkeys([*header, "split"])))
 

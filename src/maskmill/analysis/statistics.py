@@ -41,7 +41,9 @@ def rate_gain(scores: pd.DataFrame, low: float, high: float) -> pd.DataFrame:
     both = means[means["rate"] == low].merge(means[means["rate"] == high], on=keys)
     # A gain's error says no more than that of its weaker cell.
     order = [ONE_RUN, FINETUNING_NOISE, BOTH_NOISES]
-    weaker = [min(pair, key=order.index) for pair in zip(both["noise_x"], both["noise_y"], strict=True)]
+    weaker = [
+        min(pair, key=order.index) for pair in zip(both["noise_x"], both["noise_y"], strict=True)
+    ]
     return both[keys].assign(
         gain=both["mean_y"] - both["mean_x"],
         se=np.hypot(both["se_x"].astype(float), both["se_y"].astype(float)),

@@ -51,7 +51,9 @@ def enter(
 
 
 @app.command()
-def export(run: Run, folder: Annotated[Path, Argument(help="A new folder.")], as_json: Json = False) -> None:
+def export(
+    run: Run, folder: Annotated[Path, Argument(help="A new folder.")], as_json: Json = False
+) -> None:
     """Write a run's model and processor as a folder that transformers loads."""
     from maskmill.stages.export import export_run
 

@@ -22,7 +22,9 @@ _STYLES = {"masked": "bold white on red", "replaced": "black on yellow", "kept":
 def _coloured(caption: dict[str, Any]) -> Text:
     """Brackets mark the selection as well, for terminals without colour and for pipes."""
     words = []
-    for token, selected, seen in zip(*(caption[k] for k in ("tokens", "selected", "corrupted")), strict=True):
+    for token, selected, seen in zip(
+        *(caption[k] for k in ("tokens", "selected", "corrupted")), strict=True
+    ):
         if not selected:
             words.append(Text(token))
         elif seen == "[MASK]":
@@ -37,12 +39,16 @@ def _coloured(caption: dict[str, Any]) -> Text:
 @app.command()
 def mask(
     captions: Captions,
-    strategy: Annotated[str, Option(help="uniform, whole_word, noun_verb, span or pmi.")] = "uniform",
+    strategy: Annotated[
+        str, Option(help="uniform, whole_word, noun_verb, span or pmi.")
+    ] = "uniform",
     rate: Annotated[float, Option(help="From 0 to 1.")] = 0.15,
     matched: Annotated[bool, Option("--matched", help="Use the rate-matched form.")] = False,
     seed: Annotated[int, Option(min=0, max=2**31 - 1)] = 0,
     pmi: Annotated[Path | None, Option(help="A table from `maskmill pmi`.")] = None,
-    tokenizer: Annotated[str, Option(help="A Hugging Face name, or scenes.")] = TextSettings.tokenizer,
+    tokenizer: Annotated[
+        str, Option(help="A Hugging Face name, or scenes.")
+    ] = TextSettings.tokenizer,
     as_json: Json = False,
 ) -> None:
     """Show which tokens of each caption a strategy selects, and what the model sees there."""
@@ -80,7 +86,9 @@ def pmi(
     from maskmill.stages.pmi import build_file_table
 
     if not 0 < keep_fraction <= 1:
-        raise InputError(f"--keep-fraction {keep_fraction:g}: give a share above 0 and up to 1, as 0.5.")
+        raise InputError(
+            f"--keep-fraction {keep_fraction:g}: give a share above 0 and up to 1, as 0.5."
+        )
     result = build_file_table(captions, out, PmiSettings(score, min_count, keep_fraction))
     if as_json:
         print(json.dumps(result))

@@ -50,7 +50,9 @@ class Backbone:
 
 
 def write_features(path: Path, store: Store, backbone: Backbone) -> None:
-    schema = pa.schema({"cells": pa.list_(pa.float16(), backbone.settings.grid**2 * backbone.width)})
+    schema = pa.schema(
+        {"cells": pa.list_(pa.float16(), backbone.settings.grid**2 * backbone.width)}
+    )
     with table_writer(path, "features", schema, fingerprint=store.facts["fingerprint"]) as writer:
         for chunk in _pieces(range(store.image_count), 4096):
             cells = [

@@ -12,7 +12,9 @@ from maskmill.vilt.model import Vilt
 
 
 @torch.inference_mode()
-def predict_classes(model: Vilt, corpus: Corpus, rank: int = 0, ranks: int = 1) -> NDArray[np.int64]:
+def predict_classes(
+    model: Vilt, corpus: Corpus, rank: int = 0, ranks: int = 1
+) -> NDArray[np.int64]:
     """Ranks share out the batches and all get the whole result. Each example is predicted once."""
     device, size = model.transformer.cls_token.device, pairs_per_batch(model)
     predictions = torch.zeros(len(corpus), dtype=torch.long, device=device)

@@ -27,7 +27,11 @@ from maskmill.vilt.weights import load_model, with_heads
 def _open_parent(recipe: FinetuneRecipe, places: Places, store: Store) -> tuple[Vilt, str]:
     folder = places.folder(recipe.parent)
     result, path = read_json(folder / RESULT_FILE, "result"), folder / WEIGHTS_FILE
-    expected = recipe.parent.weights_sha256 if isinstance(recipe.parent, Imported) else result["weights_sha256"]
+    expected = (
+        recipe.parent.weights_sha256
+        if isinstance(recipe.parent, Imported)
+        else result["weights_sha256"]
+    )
     if not path.exists() or checksum(path) != expected:
         raise InputError(
             f"{path}: missing, or not the weights that this run ended with. Restore the file, or "
@@ -40,7 +44,9 @@ def _open_parent(recipe: FinetuneRecipe, places: Places, store: Store) -> tuple[
             "data, or raise this data set's `revision` in the study, which makes new runs."
         )
     model, tokenizer = load_model(path)
-    if tokenizer.pieces(range(tokenizer.size)) != store.tokenizer.pieces(range(store.tokenizer.size)):
+    if tokenizer.pieces(range(tokenizer.size)) != store.tokenizer.pieces(
+        range(store.tokenizer.size)
+    ):
         raise InputError(f"{folder}: has another vocabulary than the study. Change text.tokenizer.")
     return model, expected
 

@@ -31,7 +31,11 @@ def import_run(
             f"{source}: the model has {blueprint.vocabulary} tokens and the tokenizer has "
             f"{pieces.size}. Name the right one with --tokenizer."
         )
-    shape = {"model": ("width", "layers", "heads", "mlp_ratio"), "images": ("size", "patch"), "text": ("max_tokens",)}
+    shape = {
+        "model": ("width", "layers", "heads", "mlp_ratio"),
+        "images": ("size", "patch"),
+        "text": ("max_tokens",),
+    }
     requires = {
         f"{section}.{key}": getattr(getattr(blueprint, section), key)
         for section, keys in shape.items()

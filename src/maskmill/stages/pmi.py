@@ -59,7 +59,9 @@ def build_file_table(path: Path, out: Path, settings: PmiSettings) -> dict[str, 
     top = [
         {"ngram": ngram, "length": length, "count": int(count), "score": float(score)}
         for length, kept in table.ngrams.items()
-        for ngram, count, score in zip(table.spell(length, _TOP), kept.counts, kept.scores, strict=False)
+        for ngram, count, score in zip(
+            table.spell(length, _TOP), kept.counts, kept.scores, strict=False
+        )
     ]
     sizes = {str(length): len(table.ngrams[length].counts) for length in LENGTHS}
     return {"coverage": facts["coverage"], "captions": len(captions), "ngrams": sizes, "top": top}

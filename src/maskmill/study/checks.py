@@ -56,7 +56,10 @@ def _model(study: Study) -> Problems:
     if model.width % model.heads:
         fitting = [n for n in range(1, model.width + 1) if model.width % n == 0]
         nearest = min(fitting, key=lambda n: abs(n - model.heads))
-        yield ("model", "heads"), f"{model.heads} does not divide width {model.width}. Use {nearest}."
+        yield (
+            ("model", "heads"),
+            f"{model.heads} does not divide width {model.width}. Use {nearest}.",
+        )
     if images.size % images.patch and not images.backbone:
         nearest = max(1, round(images.size / images.patch)) * images.patch
         yield ("images", "size"), f"{images.size} is no multiple of the patch size. Use {nearest}."
@@ -73,7 +76,10 @@ def _model(study: Study) -> Problems:
     used = {task.data for task in study.tasks.values()} | set(study.pretrain.data)
     real = [d.source for n, d in study.datasets.items() if n in used]
     real = [source for source in real if not SOURCES[source].generated]
-    for key, better in (("tokenizer", "google-bert/bert-base-uncased"), ("tagger", "en_core_web_sm")):
+    for key, better in (
+        ("tokenizer", "google-bert/bert-base-uncased"),
+        ("tagger", "en_core_web_sm"),
+    ):
         if real and getattr(study.text, key) == "scenes":
             yield ("text", key), f"this knows the scenes' words, not {real[0]}'s. Use {better}."
 
@@ -84,7 +90,9 @@ def _grid(study: Study) -> Problems:
         yield from _repeats(("grid", key), getattr(grid, key))
     if not grid.strategies and not grid.imported:
         yield ("grid", "strategies"), "there is nothing to run. Name a strategy, such as uniform."
-    sources = [study.datasets[t.data].source for t in study.tasks.values() if t.data in study.datasets]
+    sources = [
+        study.datasets[t.data].source for t in study.tasks.values() if t.data in study.datasets
+    ]
     if grid.shuffled_control and all(SOURCES[source].kind != "captions" for source in sources):
         yield ("grid", "shuffled_control"), "the control needs a retrieval task. Set it to false."
 

@@ -159,7 +159,9 @@ class Plan:
         """The receipts of one config's finetunes, or of all, and any scores entered by hand."""
         cells = self.configs[config] if config else self.cells
         folders = {self.places.folder(cell.recipe) for cell in cells}
-        receipts = [r for r, job in self.jobs.items() if self.places.folder(job[0].recipe) in folders]
+        receipts = [
+            r for r, job in self.jobs.items() if self.places.folder(job[0].recipe) in folders
+        ]
         entered = [f / ENTERED_FILE for f in sorted(folders) if (f / ENTERED_FILE).exists()]
         return [str(path) for path in (*receipts, *entered)]
 
@@ -228,7 +230,9 @@ def _caveats(plan: Plan) -> list[str]:
     """What a reader of this study's numbers must be told. Worked out, so never out of date."""
     study, caveats = plan.study, [plan.study.note] if plan.study.note else []
     if any(cell.recipe.store.source.generated for cell in plan.cells):
-        caveats.append("Generated scenes: these scores test the pipeline and say nothing about the papers.")
+        caveats.append(
+            "Generated scenes: these scores test the pipeline and say nothing about the papers."
+        )
     if backbone := study.images.backbone:
         caveats.append(
             f"Frozen backbone: the {backbone.grid} x {backbone.grid} feature grid of "
@@ -236,5 +240,7 @@ def _caveats(plan: Plan) -> list[str]:
         )
     for name, task in study.tasks.items():
         if task.captions_per_image:
-            caveats.append(f"{name} scores only the first {task.captions_per_image} captions of each image.")
+            caveats.append(
+                f"{name} scores only the first {task.captions_per_image} captions of each image."
+            )
     return caveats

@@ -74,7 +74,11 @@ def render(name: str, states: list[RunState], hide: tuple[str, ...] = ()) -> Gro
     table = Table(box=None, show_header=False)
     table.add_column(overflow="fold")
     for run in (run for run in states if run.state not in hide):
-        left = "" if run.seconds_left is None else f" {timedelta(seconds=round(run.seconds_left))} left"
+        left = (
+            ""
+            if run.seconds_left is None
+            else f" {timedelta(seconds=round(run.seconds_left))} left"
+        )
         bar = _bar(run.done, run.total) + left if run.total else ""
         table.add_row(Text(run.name), run.state, Text(bar))
     heading = Text(f"{name} {_bar(finished, len(states))} runs done", style="bold cyan")

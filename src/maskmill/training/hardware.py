@@ -9,7 +9,9 @@ from maskmill.settings import ComputeSettings
 
 
 def accelerator(compute: ComputeSettings) -> str:
-    if compute.accelerator == "cpu" or (compute.accelerator == "auto" and not torch.cuda.is_available()):
+    if compute.accelerator == "cpu" or (
+        compute.accelerator == "auto" and not torch.cuda.is_available()
+    ):
         return "cpu"
     if torch.cuda.device_count() < compute.devices:
         raise InputError(

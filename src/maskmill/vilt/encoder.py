@@ -46,7 +46,9 @@ class Block(nn.Module):
     def forward(self, x: Tensor, pairs: Pairs, read: Tensor | None = None) -> Tensor:
         """x: (tokens, width). With `read`, only those tokens come out."""
         board = to_board(self.attn["qkv"](self.norm1(x)), pairs.slots, pairs.occupied)
-        q, k, v = (part.transpose(1, 2) for part in board.unflatten(2, (3, self.heads, -1)).unbind(2))
+        q, k, v = (
+            part.transpose(1, 2) for part in board.unflatten(2, (3, self.heads, -1)).unbind(2)
+        )
         slots = pairs.slots
         if read is pairs.starts:
             q, slots = q[:, :, :1], torch.arange(len(read), device=x.device)

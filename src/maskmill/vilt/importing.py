@@ -52,7 +52,11 @@ def _read_folder(folder: Path) -> tuple[State, dict[str, Any]]:
     if config.get("model_type") != "vilt":
         raise InputError(f"{folder}: holds a {config.get('model_type')} model. Name a ViLT folder.")
     safe, pickled = folder / "model.safetensors", folder / "pytorch_model.bin"
-    state = _read_pickle(pickled) if pickled.exists() and not safe.exists() else read_safetensors(safe)[0]
+    state = (
+        _read_pickle(pickled)
+        if pickled.exists() and not safe.exists()
+        else read_safetensors(safe)[0]
+    )
     statements = config.get("num_images", -1) > 0
     state = from_transformers(state, folder, "nlvr2_classifier" if statements else "vqa_classifier")
     if "mlm_score.transform.dense.weight" in state and "mlm_score.decoder.weight" not in state:
@@ -61,7 +65,9 @@ def _read_folder(folder: Path) -> tuple[State, dict[str, Any]]:
     return state, config
 
 
-def _blueprint(state: State, heads: int | None, answers: tuple[str, ...], text: TextSettings) -> Blueprint:
+def _blueprint(
+    state: State, heads: int | None, answers: tuple[str, ...], text: TextSettings
+) -> Blueprint:
     vocabulary, width = state["text_embeddings.word_embeddings.weight"].shape
     patch = state["transformer.patch_embed.proj.weight"].shape[-1]
     grid = math.isqrt(state["transformer.pos_embed"].shape[1] - 1)
@@ -108,7 +114,9 @@ def read_vilt(
     try:
         blueprint = _blueprint(state, heads, answers, text)
     except KeyError as error:
-        raise InputError(f"{source}: has no {error.args[0]}. Name a whole ViLT's weights.") from None
+        raise InputError(
+            f"{source}: has no {error.args[0]}. Name a whole ViLT's weights."
+        ) from None
     if blueprint.model.width % blueprint.model.heads:
         raise InputError(f"{source}: its width is {blueprint.model.width}. Give --heads a divisor.")
     model = Vilt(blueprint)

@@ -32,7 +32,9 @@ def pretraining_losses(
         width = pairs.text_width
         # A text column holds a word if the next one is occupied too, which leaves out [SEP].
         words, patches = occupied[:, 2:width], occupied[:, width + 1 :]
-        distance = alignment_distance(board[:, 1 : width - 1], board[:, width + 1 :], words, patches)
+        distance = alignment_distance(
+            board[:, 1 : width - 1], board[:, width + 1 :], words, patches
+        )
         losses["alignment"] = (distance * (2 * batch.matches - 1)).sum() / batch.step_examples
         losses["loss"] = losses["loss"] + alignment_weight * losses["alignment"]
     return losses

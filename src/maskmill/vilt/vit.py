@@ -26,8 +26,9 @@ def _read(folder: Path) -> tuple[State, int]:
     if str(config.get("architecture")).startswith(("vit_", "deit_")):
         import timm
 
-        network = timm.create_model(f"local-dir:{folder}", pretrained=True)
-        return network.state_dict(), network.blocks[0].attn.num_heads
+        # timm's own loader resamples whatever does not fit, without a word.
+        heads = timm.create_model(f"local-dir:{folder}").blocks[0].attn.num_heads
+        return read_safetensors(folder / "model.safetensors")[0], heads
     raise InputError(
         f"{folder}: model.init must name a ViT in timm's or transformers' layout, "
         "such as google/vit-base-patch32-384."

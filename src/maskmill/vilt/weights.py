@@ -27,7 +27,9 @@ def read_safetensors(path: Path) -> tuple[State, dict[str, str]]:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             return tensors, file.metadata() or {}
     except (OSError, SafetensorError) as error:
-        raise InputError(f"{path}: cannot be read ({error}). Check the path, or restore it.") from None
+        raise InputError(
+            f"{path}: cannot be read ({error}). Check the path, or restore it."
+        ) from None
 
 
 def save_tensors(path: Path, kind: str, tensors: State, facts: dict[str, Any]) -> None:

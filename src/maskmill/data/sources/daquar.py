@@ -7,8 +7,7 @@ from pathlib import PurePosixPath
 
 from maskmill.data.sources.base import Archive, Example, File, Reading, Source, picture
 from maskmill.errors import InputError
-from maskmill.files import lines
-from maskmill.files import read_text
+from maskmill.files import lines, read_text
 
 
 def _read(reading: Reading) -> Iterator[Example]:

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from maskmill.data.sources.base import Archive, Example, File, Reading, Source, picture
 from maskmill.errors import InputError
-from maskmill.files import lines
-from maskmill.files import parse_json, read_text
+from maskmill.files import lines, parse_json, read_text
 
 
 def _rows(text: str, where: str) -> Iterator[tuple[str, str, int]]:

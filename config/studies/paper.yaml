@@ -1,0 +1,101 @@
+# The grid of "Uniform Masking Prevails in Vision-Language Pretraining" (Verma et al., 2022).
+# Each value names its origin: a table or section of that paper; [ViLT], the code of ViLT that the
+# paper builds on, where the paper is silent; or [ours], where both are.
+title: Uniform masking in vision-language pretraining, at the paper's scale
+
+datasets: # sections 3.2 and 3.3; docs/data.md says where their files go
+  coco: {source: coco}
+  visual_genome: {source: visual_genome}
+  sbu: {source: sbu}
+  cc3m: {source: cc3m}
+  flickr30k: {source: flickr30k}
+  vqa2: {source: vqa2, sizes: {holdout: 1000}} # [ViLT] holds out 1,000 val images
+  nlvr2: {source: nlvr2}
+
+text:
+  tokenizer: google-bert/bert-base-uncased # Table 3
+  max_tokens: 40 # Table 3
+  tagger: en_core_web_sm # [ours] the paper names no tagger
+
+images: {size: 384, patch: 32} # Table 3
+
+model:
+  width: 768 # Table 3
+  layers: 12 # Table 3
+  heads: 12 # Table 3
+  mlp_ratio: 4 # Table 3
+  dropout: 0.1 # Table 3
+  init_std: 0.02 # [ViLT]
+  # Table 3 names the architecture. [ours] This tag is what timm offers for it today; ViLT used
+  # older weights, which google/vit-base-patch32-384 probably holds.
+  init: timm/vit_base_patch32_384.augreg_in21k_ft_in1k
+
+pmi:
+  score: paper # section 2.3
+  max_per_length: 800000 # section 2.3
+  min_count: 11 # [ours] the paper has no threshold; PMI-Masking's authors keep counts above 10
+
+pretrain:
+  data: [visual_genome, coco, sbu, cc3m] # section 3.2
+  batch_size: 4096 # Table 3
+  # [ViLT] Table 3 says 10 epochs, as does ViLT's recipe, whose code then runs 25,000 steps
+  # (10.4 epochs). A fixed count also keeps dead image links from shortening the run.
+  steps: 25000
+  warmup: 0.1 # Table 3: 2,500 steps, then linear decay
+  lr: 1.0e-4 # Table 3
+  weight_decay: 0.01 # Table 3
+  beta1: 0.9 # [ViLT]
+  beta2: 0.98 # [ViLT]
+  max_patches: 200 # [ViLT]
+  alignment_weight: 0.1 # [ViLT]
+  corruption: {mask: 0.8, random: 0.1, keep: 0.1} # section 2.2
+
+# RandAugment is from section 3.3. Epochs, learning rates, warm-up and weight decay are [ViLT]'s.
+tasks:
+  vqa:
+    <<: &finetuning {epochs: 10, lr: 1.0e-4, warmup: 0.1, weight_decay: 0.01, augment: true}
+    data: vqa2
+    batch_size: 1024 # Table 1
+    micro_batch: 128 # Table 1
+    head_lr_factor: 10 # [ViLT]
+    min_answer_count: 9 # [ViLT]
+    train_splits: [train, val] # [ViLT]
+    # [ours] The paper's "dev set" may be either. `test` gives the file for the test server.
+    splits: [holdout, test]
+  nlvr2:
+    <<: *finetuning
+    data: nlvr2
+    batch_size: 256 # Table 1
+    micro_batch: 32 # Table 1
+    splits: [test1] # section 3.3 says "test"; [ViLT] reports the public test set
+  flickr30k:
+    <<: *finetuning
+    data: flickr30k
+    batch_size: 1024 # Table 1
+    micro_batch: 8 # Table 1
+    negatives: 15 # [ViLT]
+    train_splits: [train, val] # [ViLT]
+    splits: [test] # section 3.3
+    zero_shot: true # [ours] not in the paper; ViLT's own scores give a check on pretraining
+  coco:
+    <<: *finetuning
+    data: coco
+    batch_size: 1024 # [ours] Table 1 has no row for COCO, so as for Flickr30k
+    micro_batch: 8 # [ours] likewise
+    negatives: 15 # [ViLT]
+    train_splits: [train, restval] # [ViLT]
+    splits: [test] # section 3.3
+    zero_shot: true # [ours] as above
+
+grid:
+  strategies: [uniform, whole_word, noun_verb, span, pmi] # section 2.3
+  rates: [0.15, 0.3, 0.45, 0.6, 0.75] # section 4
+  pretrain_seeds: [0] # [ours] section 4 seems to repeat the finetuning only
+  finetune_seeds: [0, 1, 2] # section 4
+
+compute: # changes no run's name
+  accelerator: cuda
+  devices: 8 # Table 3, per node. Accumulation makes up for its other three nodes.
+  micro_batch: 64 # Table 3
+  threads: 96 # section 3.2
+  workers: 10 # [ours] per device

@@ -1,0 +1,70 @@
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from helpers import SCENE_IMAGES, noise_image, tiny_model
+
+from maskmill.data import corpus as corpus_module
+from maskmill.data.corpus import Corpus
+from maskmill.data.images import to_patches
+from maskmill.data.packing import pack_examples
+from maskmill.evaluation.all_pairs import Gallery, PairScorer
+from maskmill.vilt.model import Heads
+
+
+@pytest.fixture
+def corpus(scene_stores):
+    return Corpus(scene_stores["scenes"], ["test"], SCENE_IMAGES)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("batch", [1, 3, 100])
+def test_a_score_is_the_pair_s_own_whatever_its_batch(corpus, batch):
+    model = tiny_model(Heads(rank=True))
+    ids, lengths = corpus.texts(np.array([0, 1, 2, 3, 4, 5, 6, 0]))
+    images = [to_patches(noise_image(*size), SCENE_IMAGES) for size in ((32, 32), (90, 50))]
+    scores = PairScorer(model, ids, lengths, batch).scores(images)
+    alone = [
+        [
+            model.match_scores(model.pooled(pack_examples(ids[[n]], lengths[[n]], [image]))).item()
+            for n in range(8)
+        ]
+        for image in images
+    ]
+    assert scores.dtype == np.float32
+    np.testing.assert_allclose(scores, alone, atol=1e-5)
+    assert (scores[:, 0] == scores[:, 7]).all()
+
+
+def test_each_image_is_decoded_and_embedded_once(corpus, tmp_path):
+    model = tiny_model(Heads(rank=True))
+    with (
+        patch.object(corpus_module, "decode", wraps=corpus_module.decode) as decode,
+        patch.object(model.transformer, "embed", wraps=model.transformer.embed) as embed,
+        patch("maskmill.evaluation.all_pairs.pairs_per_batch", return_value=7),
+    ):
+        Gallery(corpus, tmp_path, images_per_shard=5).score(model)
+    assert (decode.call_count, embed.call_count) == (12, 12)
+
+
+def test_ranks_share_the_shards_and_a_stopped_job_keeps_its_own(corpus, tmp_path):
+    model = tiny_model(Heads(rank=True))
+    whole, shared = (
+        Gallery(corpus, tmp_path / "a"),
+        Gallery(corpus, tmp_path / "b", images_per_shard=5),
+    )
+    whole.score(model)
+    shared.score(model, rank=0, ranks=2)
+    written = {path: path.stat().st_mtime_ns for path in (tmp_path / "b").iterdir()}
+    assert len(written) == 2
+    shared.score(model)
+    assert {path: path.stat().st_mtime_ns for path in written} == written
+    assert [len(block) for block in shared.blocks()] == [5, 5, 2]
+    assert (np.vstack(list(shared.blocks())) == np.vstack(list(whole.blocks()))).all()
+
+
+def test_a_study_may_score_each_image_s_first_captions(corpus, tmp_path):
+    gallery = Gallery(corpus, tmp_path, captions_per_image=2)
+    assert gallery.image_of.tolist() == np.repeat(np.arange(12), 2).tolist()
+    assert [name[-2:] for name in corpus.values("id", gallery.captions)] == ["#0", "#1"] * 12

@@ -1,0 +1,146 @@
+"""A few photographs with made-up labels, in the official layouts of the real data sets."""
+
+import io
+import itertools
+import json
+import tarfile
+import zipfile
+
+from helpers import SHARED, encoded, noise_image
+from PIL import Image
+
+CAPTIONS = ("A dog runs on the grass .", "Two children ride a surfboard .", "A man in a red hat .")
+
+
+def photographs(real=True):
+    """JPEG files of mixed shapes: real ones where the tests have them, else noise."""
+    shapes = itertools.cycle([(160, 120), (100, 150), (128, 128)])
+    path = SHARED / "flickr8k/Flickr8k_Dataset.zip"
+    if real and path.exists():
+        with zipfile.ZipFile(path) as photos:
+            for name, shape in zip(photos.namelist(), shapes, strict=False):
+                yield encoded(Image.open(photos.open(name)).resize(shape), "JPEG")
+    for seed, shape in enumerate(shapes):
+        yield encoded(noise_image(*shape, seed), "JPEG")
+
+
+def write_zip(path, members):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(
+                name, content if isinstance(content, bytes | str) else json.dumps(content)
+            )
+
+
+def write_tar(path, members):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w") as archive:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+
+
+def flickr8k(folder, **changed):
+    """`changed` replaces or adds members of the photos' zip. None removes one."""
+    splits = {"train": range(4), "dev": range(4, 6), "test": range(6, 8)}
+    lines = [f"{n}.jpg#{k}\t{text}" for n in range(8) for k, text in enumerate(CAPTIONS)]
+    text = {
+        f"Flickr_8k.{s}Images.txt": "".join(f"{n}.jpg\n" for n in ns) for s, ns in splits.items()
+    }
+    text["Flickr8k.token.txt"] = "\n".join([*lines, "9.jpg.1#0\tIt has no photo ."])
+    write_zip(folder / "Flickr8k_text.zip", text)
+    photos = dict(zip(map(str, range(8)), photographs(real=False), strict=False)) | changed
+    members = {
+        f"Flicker8k_Dataset/{n}.jpg": photo for n, photo in photos.items() if photo is not None
+    }
+    write_zip(
+        folder / "Flickr8k_Dataset.zip", members | {"__MACOSX/Flicker8k_Dataset/._0.jpg": b""}
+    )
+
+
+def _karpathy(names, splits):
+    return {
+        "images": [
+            {
+                "filename": name,
+                "cocoid": n,
+                "split": split,
+                "sentences": [{"raw": CAPTIONS[n % 3], "sentid": n}],
+            }
+            for n, (name, split) in enumerate(zip(names, splits, strict=True))
+        ]
+    }
+
+
+def _coco_and_vqa(data, photos):
+    folders = {"train2014": [0, 1], "val2014": [2, 3, 4, 5], "test2015": [6]}
+    names = []
+    for folder, ids in folders.items():
+        files = [f"COCO_{folder}_{n:012d}.jpg" for n in ids]
+        write_zip(data / f"coco/{folder}.zip", {f"{folder}/{file}": next(photos) for file in files})
+        names += files
+        part = folder[:-4].title()
+        asked = [{"question_id": 10 + n, "image_id": n, "question": "What is it?"} for n in ids]
+        name = f"v2_OpenEnded_mscoco_{folder}_questions.json"
+        write_zip(data / f"vqa2/v2_Questions_{part}_mscoco.zip", {name: {"questions": asked}})
+        crowd = [{"answer": answer} for answer in ["dog"] * 5 + ["hat"] * 5]
+        given = [
+            {
+                "question_id": 10 + n,
+                "answers": crowd,
+                "multiple_choice_answer": ("dog", "hat")[n % 2],
+            }
+            for n in ids
+        ]
+        if part != "Test":
+            name = f"v2_mscoco_{folder}_annotations.json"
+            write_zip(
+                data / f"vqa2/v2_Annotations_{part}_mscoco.zip", {name: {"annotations": given}}
+            )
+    splits = ["train", "train", "restval", "val", "test", "test"]
+    write_zip(
+        data / "coco/caption_datasets.zip", {"dataset_coco.json": _karpathy(names[:6], splits)}
+    )
+
+
+def _visual_genome(data, photos):
+    """Image 2 is a COCO training image, 3 one of its val images and 4 one of its test images."""
+    folder, coco_ids = data / "visual_genome", {1: None, 2: 0, 3: 3, 4: 4}
+    write_zip(folder / "images.zip", {f"VG_100K/{n}.jpg": next(photos) for n in (1, 3)})
+    write_zip(folder / "images2.zip", {f"VG_100K_2/{n}.jpg": next(photos) for n in (2, 4)})
+    images = [{"image_id": n, "coco_id": coco_id} for n, coco_id in coco_ids.items()]
+    write_zip(folder / "image_data.json.zip", {"image_data.json": images})
+    phrases = ("a dog", "a dog ", "")
+    regions = [
+        {
+            "regions": [
+                {"region_id": 10 * n + k, "image_id": n, "phrase": p} for k, p in enumerate(phrases)
+            ]
+        }
+        for n in coco_ids
+    ]
+    (folder / "region_descriptions.json").write_text(json.dumps(regions))
+
+
+def paper(data):
+    photos = photographs()
+    _coco_and_vqa(data, photos)
+    _visual_genome(data, photos)
+    for name in ("sbu", "cc3m"):
+        for n in range(2):
+            members = {"000.jpg": next(photos), "000.txt": CAPTIONS[n].encode(), "000.json": b"{}"}
+            write_tar(data / f"{name}/{name}-shards/{n:05d}.tar", members)
+    names = [f"{n}.jpg" for n in range(4)]
+    write_zip(data / "flickr30k/flickr30k-images.zip", {name: next(photos) for name in names})
+    described = _karpathy(names, ["train", "val", "test", "test"])
+    (data / "flickr30k/dataset_flickr30k.json").write_text(json.dumps(described))
+    for split in ("train", "dev", "test1"):
+        pictures = [f"{split}/{split}-7-{pair}-img{n}.png" for pair in (0, 1) for n in (0, 1)]
+        write_zip(data / f"nlvr2/{split}_img.zip", {name: next(photos) for name in pictures})
+        rows = [
+            {"identifier": f"{split}-7-{pair}-0", "sentence": "Both show dogs.", "label": label}
+            for pair, label in enumerate(("True", "False"))
+        ]
+        (data / f"nlvr2/{split}.json").write_text("\n".join(map(json.dumps, rows)))

@@ -1,0 +1,133 @@
+import numpy as np
+import ot
+import pytest
+import torch
+from helpers import SCENE_IMAGES, noise_image, tiny_model
+from torch.nn import functional as F
+
+from maskmill.data.corpus import Corpus
+from maskmill.data.finetune_batches import FinetuneBatches
+from maskmill.data.images import to_patches
+from maskmill.data.packing import pack_examples
+from maskmill.data.pretrain_batches import Masking, PretrainBatches
+from maskmill.settings import FinetuneSettings, PretrainSettings
+from maskmill.vilt.alignment import alignment_distance, transport_plan
+from maskmill.vilt.losses import finetuning_losses, pretraining_losses
+from maskmill.vilt.model import Heads
+from maskmill.vilt.weights import with_heads
+
+PRETRAINING = Heads(mlm=True, itm=True)
+
+
+def distance(cost, rounds=50):
+    cost = torch.as_tensor(cost, dtype=torch.float32)[None]
+    words, patches = (torch.ones(1, n, dtype=torch.bool) for n in cost.shape[1:])
+    return (cost * transport_plan(cost, words, patches, rounds)).sum().item()
+
+
+@pytest.mark.parametrize(
+    ("cost", "rounds", "expected"),
+    [
+        ([[0.2, 0.9, 0.5], [0.8, 0.1, 0.4]], 1, 0.342433),
+        ([[0.2, 0.9, 0.5], [0.8, 0.1, 0.4]], 50, 0.25),
+        ([[0.5, 0.52, 0.51], [0.53, 0.5, 0.51]], 50, 0.504573),
+    ],
+)
+def test_transport_gives_vilt_s_values(cost, rounds, expected):
+    assert distance(cost, rounds) == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_transport_converges_to_the_exact_solver_s_cost(seed):
+    cost = 2 * np.random.default_rng(seed).random((9, 20))
+    exact = ot.emd2([], [], cost)
+    assert distance(cost) == pytest.approx(exact, abs=0.01)
+    assert distance(cost, 2000) == pytest.approx(exact, abs=1e-4)
+
+
+def test_alignment_ignores_padding_and_has_no_gradient_through_the_plan():
+    torch.manual_seed(0)
+    x, y = torch.randn(2, 5, 8, requires_grad=True), torch.randn(2, 6, 8)
+    words, patches = torch.arange(5) < torch.tensor([[3], [0]]), torch.arange(6).expand(2, 6) < 4
+    padded = alignment_distance(x, y, words, patches)
+    cost = 1 - F.cosine_similarity(x[0, :3, None], y[0, None, :4], dim=2)
+    plan = transport_plan(cost.detach()[None], words[:1, :3], patches[:1, :4])[0]
+    expected = (cost * plan).sum()
+    assert padded.tolist() == pytest.approx([expected.item(), 0], abs=1e-6)
+    torch.testing.assert_close(*(torch.autograd.grad(v, x)[0] for v in (padded.sum(), expected)))
+
+
+def pretrain_step(store, rate, parts=(slice(0, 6),)):
+    corpus = Corpus(store, ["train"], SCENE_IMAGES)
+    batches = PretrainBatches([corpus], Masking("uniform", rate), PretrainSettings(batch_size=6), 0)
+    return batches.step(0, list(parts))[0]
+
+
+def test_the_pretraining_loss_equals_one_worked_out_pair_by_pair(scene_stores):
+    model, (batch,) = tiny_model(PRETRAINING), pretrain_step(scene_stores["scenes"], 0.4)
+    pairs, states = batch.inputs.pairs, model(batch.inputs)
+    sequences = states.tensor_split(pairs.starts[1:])
+    mlm = F.cross_entropy(model.mlm_score(states[batch.read[: len(batch.labels)]]), batch.labels)
+    itm = alignment = 0
+    for sequence, match in zip(sequences[6:], batch.matches, strict=True):
+        itm += F.cross_entropy(model.itm_score["fc"](model.pool(sequence[0])), match) / 6
+        # [CLS], the words, [SEP], the class token and four patches.
+        cost = 1 - F.cosine_similarity(sequence[1:-6, None], sequence[None, -4:], dim=2)
+        alignment += distance(cost.detach()) * (1 if match else -1) / 6
+    losses = pretraining_losses(model, batch, 0.1)
+    assert losses["alignment"].item() == pytest.approx(alignment, abs=1e-6)
+    assert losses["loss"].item() == pytest.approx((mlm + itm).item() + 0.1 * alignment, abs=1e-5)
+
+
+def test_micro_batch_losses_add_up_to_the_whole_step_s(scene_stores):
+    model, store = tiny_model(PRETRAINING), scene_stores["scenes"]
+    parts = pretrain_step(store, 0.15, [slice(n, n + 1) for n in range(6)])
+    assert len({len(part.labels) for part in parts}) > 1
+    whole = pretraining_losses(model, *pretrain_step(store, 0.15), 0.1)
+    for name, value in whole.items():
+        total = sum(pretraining_losses(model, part, 0.1)[name] for part in parts)
+        assert total.item() == pytest.approx(value.item(), abs=1e-4)
+
+
+def test_with_nothing_selected_mlm_is_zero_and_every_parameter_gets_a_gradient(scene_stores):
+    model = tiny_model(PRETRAINING)
+    losses = pretraining_losses(model, *pretrain_step(scene_stores["scenes"], 0), 0.1)
+    losses["loss"].backward()
+    assert losses["mlm"].item() == 0
+    assert all(p.grad is not None and p.grad.isfinite().all() for p in model.parameters())
+
+
+def test_the_question_loss_sums_over_answers_and_averages_over_questions(scene_stores):
+    answers = ("red", "square", "upper left")
+    corpus = Corpus(scene_stores["scene_questions"], ["train"], SCENE_IMAGES)
+    batches = FinetuneBatches(corpus, "questions", FinetuneSettings(batch_size=4), 0, answers)
+    (batch,), model = batches.step(0, [slice(0, 4)])[0], tiny_model(Heads(answers=answers))
+    assert batch.targets.sum(dim=1).tolist() == [1] * 4
+    p = model.class_logits(batch.inputs).sigmoid()
+    expected = -torch.where(batch.targets > 0, p, 1 - p).log().sum() / 4
+    assert finetuning_losses(model, batch)["loss"].item() == pytest.approx(
+        expected.item(), abs=1e-5
+    )
+
+
+def test_a_pair_s_state_does_not_depend_on_the_shapes_beside_it():
+    model, ids = tiny_model(PRETRAINING), np.random.default_rng(0).integers(5, 40, (3, 9))
+    images = [
+        to_patches(noise_image(*size), SCENE_IMAGES) for size in ((32, 32), (90, 50), (8, 99))
+    ]
+    lengths = np.array([9, 3, 5])
+    assert len({image.shape for image in images}) == 3
+    alone = [model.pooled(pack_examples(ids[[n]], lengths[[n]], [images[n]])) for n in range(3)]
+    torch.testing.assert_close(model.pooled(pack_examples(ids, lengths, images)), torch.cat(alone))
+
+
+def test_new_heads_start_from_the_parent_where_vilt_s_do():
+    parent = tiny_model(PRETRAINING)
+    ranker = with_heads(parent, Heads(rank=True), 1, 0.0)
+    assert torch.equal(ranker.rank_output.weight[0], parent.itm_score["fc"].weight[1])
+    assert torch.equal(ranker.pooler["dense"].weight, parent.pooler["dense"].weight)
+    first, second = (with_heads(parent, Heads(statement_images=2), seed, 0.0) for seed in (1, 2))
+    assert torch.equal(
+        first.token_type_embeddings.weight, parent.token_type_embeddings.weight[[0, 1, 1]]
+    )
+    assert not torch.equal(first.nlvr2_classifier[0].weight, second.nlvr2_classifier[0].weight)

@@ -1,0 +1,208 @@
+"""Our model at base size against transformers' ViLT and ViT, and timm's ViT."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers import noise_image
+
+from maskmill.data.images import to_patches
+from maskmill.data.packing import pack, pack_examples, pack_images, pack_pairs
+from maskmill.data.pretrain_batches import PretrainBatch
+from maskmill.errors import InputError
+from maskmill.settings import ImageSettings, ModelSettings, TextSettings
+from maskmill.vilt.encoder import to_board
+from maskmill.vilt.losses import pretraining_losses
+from maskmill.vilt.model import HEAD_MODULES, Blueprint, Heads, Vilt
+from maskmill.vilt.names import to_transformers
+from maskmill.vilt.vit import load_vit
+
+pytestmark = pytest.mark.slow
+BASE, PIXELS = ModelSettings(), ImageSettings()
+IMAGES = [noise_image(640, 480, 1), noise_image(120, 900, 2)]
+LENGTHS = np.array([11, 6])
+REAL = torch.arange(11) < torch.tensor(LENGTHS)[:, None]
+IDS = torch.randint(999, 30522, (2, 11), generator=torch.Generator().manual_seed(0)) * REAL
+ANSWERS = tuple(map(str, range(3129)))
+
+
+def build(heads, model=BASE, images=PIXELS):
+    return Vilt(Blueprint(model, images, TextSettings(), 30522, 3 * images.patch**2, heads))
+
+
+def shaken(model):
+    """With biases of 0 and gains of 1, two swapped ones would go unseen."""
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for parameter in model.initialise(0).parameters():
+            if parameter.ndim == 1:
+                parameter += 0.05 * torch.randn_like(parameter)
+    return model.eval()
+
+
+@pytest.fixture(scope="module")
+def ours():
+    return shaken(build(Heads(mlm=True, itm=True, rank=True, answers=ANSWERS)))
+
+
+def theirs(kind, model, **config):
+    with torch.device("meta"):
+        oracle = kind(transformers.ViltConfig(tie_word_embeddings=False, **config))
+    state = to_transformers(model.state_dict())
+    oracle.load_state_dict({name: state[name] for name in oracle.state_dict()}, assign=True)
+    text = oracle.vilt.embeddings.text_embeddings
+    text.position_ids, text.token_type_ids = torch.arange(40)[None], torch.zeros(1, 40).long()
+    # Its config has one epsilon, and ViLT has two.
+    for name, module in oracle.named_modules():
+        if name.endswith(("layernorm_before", "layernorm_after", "vilt.layernorm")):
+            module.eps = 1e-6
+    return oracle.eval()
+
+
+def their_inputs(images=IMAGES):
+    pixels = transformers.ViltImageProcessorPil()(images, return_tensors="pt")
+    return {"input_ids": IDS, "attention_mask": REAL.long(), **pixels}
+
+
+def our_inputs(images=IMAGES):
+    return pack_examples(IDS.numpy(), LENGTHS, [to_patches(image, PIXELS) for image in images])
+
+
+def close(a, b, tolerance=1e-5):
+    torch.testing.assert_close(a, b, atol=tolerance, rtol=0)
+
+
+def test_the_parameter_counts_are_the_paper_s():
+    with torch.device("meta"):
+        sizes = {n: p.numel() for n, p in build(Heads(mlm=True, itm=True)).named_parameters()}
+    assert sum(sizes.values()) == 135_660_092
+    assert sum(s for name, s in sizes.items() if not name.startswith(HEAD_MODULES)) == 111_595_008
+
+
+@torch.no_grad()
+def test_text_states_pooler_and_mlm_logits(ours):
+    oracle, inputs = theirs(transformers.ViltForMaskedLM, ours), our_inputs()
+    expected = oracle.vilt(**their_inputs())
+    states = to_board(ours(inputs), inputs.pairs.slots, inputs.pairs.occupied)[:, :11][REAL]
+    close(states, expected.last_hidden_state[:, :11][REAL])
+    close(ours.pooled(inputs), expected.pooler_output)
+    close(ours.mlm_score(states), oracle(**their_inputs()).logits[REAL])
+
+
+@torch.no_grad()
+def test_retrieval_logits(ours):
+    oracle = theirs(transformers.ViltForImageAndTextRetrieval, ours)
+    close(ours.match_scores(ours.pooled(our_inputs())), oracle(**their_inputs()).logits[:, 0])
+
+
+@torch.no_grad()
+def test_question_logits(ours):
+    oracle = theirs(transformers.ViltForQuestionAnswering, ours, num_labels=3129)
+    close(ours.class_logits(our_inputs()), oracle(**their_inputs()).logits)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("each", [1, 2])
+def test_statement_logits(each):
+    model, images = (
+        shaken(build(Heads(statement_images=each))),
+        [*IMAGES, *IMAGES[::-1]][: 2 * each],
+    )
+    kind = transformers.ViltForImagesAndTextClassification
+    oracle = theirs(kind, model, num_images=each, modality_type_vocab_size=1 + each)
+    inputs = their_inputs(images)
+    for name in ("pixel_values", "pixel_mask"):
+        inputs[name] = inputs[name].unflatten(0, (2, each))
+    close(model.class_logits(our_inputs(images)), oracle(**inputs).logits)
+
+
+def test_the_gradients_of_the_mlm_loss(ours):
+    oracle = theirs(transformers.ViltForMaskedLM, ours)
+    labels = torch.full((2, 11), -100)
+    labels[0, 2], labels[0, 7], labels[1, 3] = 2000, 3000, 4000
+    expected = oracle(**their_inputs(), labels=labels).loss
+    expected.backward()
+
+    patches = [to_patches(image, PIXELS) for image in IMAGES]
+    twice = np.array([0, 1, 0, 1])
+    inputs = pack(IDS.numpy(), LENGTHS, patches, twice, twice)
+    starts = inputs.pairs.starts
+    rest = torch.arange(starts[2], len(inputs.pairs.slots))
+    read = torch.cat([torch.tensor([2, 7, starts[1] + 3]), rest])
+    batch = PretrainBatch(inputs, read, labels[labels > 0], torch.tensor([1, 0]), 2, 3)
+    loss = pretraining_losses(ours, batch, 0)["mlm"]
+    loss.backward()
+
+    close(loss, expected)
+    gradients = {n: p.grad for n, p in ours.named_parameters() if p.grad is not None}
+    gradients = to_transformers(gradients)
+    wanted = {n: p.grad for n, p in oracle.named_parameters() if p.grad is not None}
+    assert gradients.keys() == wanted.keys()
+    assert max(gradient.abs().max() for gradient in wanted.values()) > 0.1
+    for name, gradient in wanted.items():
+        close(gradients[name], gradient, 1e-4)
+
+
+def without_text(model, image):
+    """The transformer's states for an image alone, and that image as a ViT takes it."""
+    patches = to_patches(image, model.blueprint.images)
+    first = np.array([0])
+    pairs = pack_pairs(first, np.array([patches[..., 0].size]), first, first)
+    states = model.eval().transformer(model.transformer.embed(pack_images([patches])), pairs)
+    return states, torch.tensor(np.array(image), dtype=states.dtype).permute(2, 0, 1)[
+        None
+    ] / 127.5 - 1
+
+
+@torch.no_grad()
+def test_real_vit_weights_give_the_source_model_s_states(hub_file):
+    name = "google/vit-base-patch16-224"
+    folder = [hub_file(name, file) for file in ("config.json", "model.safetensors")][0].parent
+    model = build(Heads(), images=ImageSettings(224, 16))
+    load_vit(model, folder)
+    # In fp32, rounding alone moves these weights' states by 2e-4.
+    states, pixels = without_text(model.double(), noise_image(224, 224))
+    source = transformers.ViTModel.from_pretrained(folder, add_pooling_layer=False).double().eval()
+    # The converted config says 1e-12. The weights were trained with 1e-6, which ViLT keeps.
+    as_converted = source(pixels).last_hidden_state[0]
+    for module in source.modules():
+        if isinstance(module, torch.nn.LayerNorm):
+            module.eps = 1e-6
+    expected = source(pixels).last_hidden_state[0]
+    close(states, expected, 1e-8)
+    close(states, as_converted, 5e-3)
+
+
+@pytest.fixture(scope="module")
+def timm_vit(tmp_path_factory):
+    import timm
+
+    torch.manual_seed(0)
+    source, folder = (
+        timm.create_model("vit_base_patch32_384").eval(),
+        tmp_path_factory.mktemp("vit"),
+    )
+    timm.models._hub.save_for_hf(source, folder, safe_serialization=True)
+    return source, folder
+
+
+@torch.no_grad()
+def test_timm_s_layout_gives_timm_s_states(timm_vit):
+    source, folder = timm_vit
+    model = build(Heads())
+    load_vit(model, folder)
+    states, pixels = without_text(model, noise_image(384, 384))
+    close(states, source.forward_features(pixels)[0])
+
+
+@pytest.mark.parametrize(
+    ("settings", "told"),
+    [
+        (ModelSettings(layers=1), "blocks.1.norm1.weight is not part of the model"),
+        (ModelSettings(layers=13), "blocks.12.norm1.weight is missing"),
+        (ModelSettings(layers=1, heads=8), "Set model.heads to 12"),
+    ],
+)
+def test_vit_weights_that_do_not_fit_are_refused(timm_vit, settings, told):
+    with pytest.raises(InputError, match=told):
+        load_vit(build(Heads(), settings), timm_vit[1])
