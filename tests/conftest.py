@@ -1,4 +1,6 @@
 import importlib.util
+import os
+import sys
 
 import pytest
 from helpers import SHARED, build_store
@@ -48,3 +50,11 @@ def scene_stores(tmp_path_factory):
         name: build_store(tmp_path_factory.mktemp(name), name, sizes=sizes)
         for name in ("scenes", "scene_questions", "scene_pairs")
     }
+
+
+@pytest.fixture(autouse=True)
+def _torch_threads():
+    """Training in this process sets torch's thread count, which would slow the later tests."""
+    yield
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(min(8, os.cpu_count()))

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -115,8 +116,6 @@ class Workspace:
     """A copy of the workflow, in which Snakemake runs as a user would run it."""
 
     def __init__(self, folder):
-        import shutil
-
         self.folder = folder
         for name in ("workflow", "profiles", "config", "notebooks", "envs"):
             shutil.copytree(ROOT / name, folder / name)

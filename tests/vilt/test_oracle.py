@@ -157,7 +157,8 @@ def without_text(model, image):
 @torch.no_grad()
 def test_real_vit_weights_give_the_source_model_s_states(hub_file):
     name = "google/vit-base-patch16-224"
-    folder = [hub_file(name, file) for file in ("config.json", "model.safetensors")][0].parent
+    hub_file(name, "config.json")
+    folder = hub_file(name, "model.safetensors").parent
     model = build(Heads(), images=ImageSettings(224, 16))
     load_vit(model, folder)
     # In fp32, rounding alone moves these weights' states by 2e-4.

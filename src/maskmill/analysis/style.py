@@ -63,7 +63,7 @@ def strategy_style(strategy: str, bar: bool = False) -> dict[str, str]:
     return style | {"marker": marker, "linestyle": "-" if base == strategy else "--"}
 
 
-def measure_label(task: str, split: str, metric: str, separator: str = "\n") -> str:
+def measure_label(task: str, split: str, metric: str, *, separator: str = "\n") -> str:
     name = re.sub(r"^(image|text)_r(\d+)$", r"\1 R@\2", metric)
     return f"{task} ({split}){separator}{name}"
 

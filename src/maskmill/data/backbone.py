@@ -22,7 +22,7 @@ class Backbone:
     def __init__(self, settings: BackboneSettings, models: Path | None = None) -> None:
         import timm
 
-        folder = [hub.locate(settings.name, file, models) for file in hub.NETWORK_FILES][0].parent
+        folder = hub.network_folder(settings.name, models)
         self.settings = settings
         try:
             self._network = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
@@ -42,7 +42,9 @@ class Backbone:
     def features(self, images: Sequence[Image.Image]) -> NDArray[np.float16]:
         """(images, grid, grid, width): each image squashed to a square, each cell standardised."""
         side, known = self.settings.size, self._network.pretrained_cfg
-        pixels = np.stack([i.resize((side, side), Image.Resampling.BICUBIC) for i in images])
+        pixels = np.stack(
+            [np.asarray(i.resize((side, side), Image.Resampling.BICUBIC)) for i in images]
+        )
         scaled = ((pixels / 255 - known["mean"]) / known["std"]).astype(np.float32)
         maps = self._network.forward_features(torch.from_numpy(scaled).permute(0, 3, 1, 2))
         cells = F.adaptive_avg_pool2d(maps, self.settings.grid).permute(0, 2, 3, 1)

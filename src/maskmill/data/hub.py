@@ -29,6 +29,11 @@ def locate(name: str, file: str, models: Path | None = None) -> Path:
         ) from None
 
 
+def network_folder(name: str, models: Path | None = None) -> Path:
+    config, _ = (locate(name, file, models) for file in NETWORK_FILES)
+    return config.parent
+
+
 def fetch(name: str, file: str, models: Path) -> None:
     found, place = locate(name, file, models), models / name / file
     if found != place:

@@ -136,7 +136,7 @@ def write_store(
                 name: [getattr(example, name) for example in chunk]
                 for name in ("id", "answers", "consensus", "label", "group")
             } | {"text": texts, "split": [source.splits.index(e.split) for e in chunk]}
-            matrices = {
+            matrices: dict[str, np.ndarray] = {
                 "images": np.array(
                     [[images.rows[p.key] for p in example.pictures] for example in chunk], np.int32
                 ),

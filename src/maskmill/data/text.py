@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +31,7 @@ class WordPieces:
     def __init__(self, definition: str, origin: str = "the tokenizer") -> None:
         self.definition = definition
         try:
-            self._tokenizer = Tokenizer.from_str(definition)
+            self._tokenizer: Any = Tokenizer.from_str(definition)
         except Exception as error:  # The library raises no narrower type.
             raise InputError(f"{origin}: not a tokenizer.json ({error}). Get it again.") from None
         ids = [self._tokenizer.token_to_id(token) for token in SPECIAL_TOKENS]

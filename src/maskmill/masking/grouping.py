@@ -38,8 +38,8 @@ class Grouper:
     def group(self, captions: Sequence[Sequence[str]]) -> NDArray[np.int64]:
         """(captions, words): each word's group number from 0, and -1 beyond a caption's end."""
         lengths = np.array([len(caption) for caption in captions], np.int64)
-        exists = np.arange(lengths.max(initial=1)) < lengths[:, None]
-        words = np.full(exists.shape, self._unknown)
+        exists: NDArray[np.bool_] = np.arange(lengths.max(initial=1)) < lengths[:, None]
+        words: NDArray[np.int64] = np.full(exists.shape, self._unknown)
         words[exists] = [self._numbers.get(w, self._unknown) for c in captions for w in c]
         taken, opens = np.zeros_like(exists), np.ones_like(exists)
         for length in (n for n in self._tries if n <= words.shape[1]):

@@ -11,7 +11,7 @@ from maskmill.errors import MaskmillError
 
 
 def run_notebook(source: Path, study_dir: Path) -> None:
-    """The executed copy runs in its own folder, on relative paths, so it reruns wherever it goes."""
+    """The executed copy runs in its own folder, on relative paths, so it reruns anywhere."""
     executed = study_dir.absolute() / "notebooks" / source.name
     executed.parent.mkdir(parents=True, exist_ok=True)
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from maskmill.errors import MaskmillError
 from maskmill.files import lease, write_json
@@ -47,7 +48,7 @@ def _launch_ranks(devices: int) -> None:
 
 
 def _one(folder: Path, places: Places, compute: ComputeSettings) -> None:
-    recipe: PretrainRecipe | FinetuneRecipe = read_spec(folder, PretrainRecipe, FinetuneRecipe)
+    recipe: Any = read_spec(folder, PretrainRecipe, FinetuneRecipe)
 
     from maskmill.stages import finetune, pretrain
     from maskmill.training import hardware

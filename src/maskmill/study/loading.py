@@ -158,7 +158,8 @@ def _nearest(error: ErrorDetails) -> str:
 
 def load_study(path: Path, shelf: Path) -> Study:
     """Read and check a study. One error lists every problem found."""
-    layers, merged = _layers(path, shelf), {}
+    layers = _layers(path, shelf)
+    merged: dict[str, Any] = {}
     for layer in reversed(layers):
         merged = _merge(merged, layer.values)
     try:

@@ -156,12 +156,14 @@ class Plan:
         return [str(folder) for folder in dict.fromkeys(folders)]
 
     def score_inputs(self, config: str | None = None) -> list[str]:
-        """The receipts of one config's finetunes, or of all, and any scores entered by hand."""
+        """The receipts of one config's runs, or of all, and any scores entered by hand."""
         cells = self.configs[config] if config else self.cells
         folders = {self.places.folder(cell.recipe) for cell in cells}
         receipts = [
             r for r, job in self.jobs.items() if self.places.folder(job[0].recipe) in folders
         ]
+        parents = (cell.recipe.parent for cell in cells)
+        receipts += dict.fromkeys(self.places.receipt(p) for p in parents if isinstance(p, Recipe))
         entered = [f / ENTERED_FILE for f in sorted(folders) if (f / ENTERED_FILE).exists()]
         return [str(path) for path in (*receipts, *entered)]
 
@@ -241,6 +243,6 @@ def _caveats(plan: Plan) -> list[str]:
     for name, task in study.tasks.items():
         if task.captions_per_image:
             caveats.append(
-                f"{name} scores only the first {task.captions_per_image} captions of each image."
+                f"The task {name} scores only {task.captions_per_image} of each image's captions."
             )
     return caveats

@@ -33,9 +33,9 @@ class _Section(BaseModel):
 
 class Grid(_Section):
     strategies: tuple[Literal[STRATEGY_NAMES], ...] = ("uniform",)  # type: ignore[valid-type]
-    rates: tuple[Rate, ...] = Field((0.15, 0.6), min_length=1)
-    pretrain_seeds: tuple[Seed, ...] = Field((0,), min_length=1)
-    finetune_seeds: tuple[Seed, ...] = Field((0,), min_length=1)
+    rates: tuple[Rate, ...] = Field(default=(0.15, 0.6), min_length=1)
+    pretrain_seeds: tuple[Seed, ...] = Field(default=(0,), min_length=1)
+    finetune_seeds: tuple[Seed, ...] = Field(default=(0,), min_length=1)
     shuffled_control: bool = False
     imported: tuple[Name, ...] = ()
 

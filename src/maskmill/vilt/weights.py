@@ -52,13 +52,16 @@ def load_model(path: Path) -> tuple[Vilt, WordPieces]:
     state, facts = load_tensors(path, "weights")
     known = facts["blueprint"]
     backbone = known["images"].pop("backbone", None)
+    heads: dict[str, Any] = {
+        k: tuple(v) if isinstance(v, list) else v for k, v in known["heads"].items()
+    }
     blueprint = Blueprint(
         ModelSettings(**known["model"]),
         ImageSettings(**known["images"], backbone=backbone and BackboneSettings(**backbone)),
         TextSettings(**known["text"]),
         known["vocabulary"],
         known["patch_width"],
-        Heads(**{k: tuple(v) if isinstance(v, list) else v for k, v in known["heads"].items()}),
+        Heads(**heads),
     )
     model = Vilt(blueprint)
     load_strictly(model, state, path)

@@ -53,6 +53,6 @@ NLVR = Source(
     "statements",
     _read_single,
     splits=("train", "dev", "hidden", "test"),
-    files={"release": File(("nlvr.zip", "../nlvr1/nlvr.zip"))},
+    files={"release": File(("nlvr.zip", "nlvr1/nlvr.zip"))},
     obtain="https://github.com/lil-lab/nlvr (zip its nlvr folder)",
 )

@@ -1,0 +1,95 @@
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+from scipy import stats
+
+from maskmill import analysis
+from maskmill.errors import InputError
+
+HEADER = "strategy,rate,pretrain_seed,finetune_seed,task,split,metric,value"
+
+
+@pytest.fixture
+def scores_of(tmp_path):
+    def load(*rows, header=HEADER):
+        (tmp_path / "scores.csv").write_text("\n".join([header, *rows]))
+        return analysis.load_scores(tmp_path / "scores.csv")
+
+    return load
+
+
+def cell(rate, values, strategy="uniform", seed=0, split="test"):
+    return [f"{strategy},{rate},{seed},{n},vqa,{split},accuracy,{v}" for n, v in enumerate(values)]
+
+
+def test_a_gain_and_its_error_are_welch_s(scores_of):
+    (gain,) = analysis.rate_gain(
+        scores_of(*cell(0.15, [1, 2, 3]), *cell(0.6, [2, 4, 6])), 0.15, 0.6
+    ).itertuples()
+    assert (gain.gain, gain.se, gain.n) == pytest.approx((2, 1.291, 3), abs=1e-3)
+    assert gain.gain / gain.se == pytest.approx(
+        stats.ttest_ind([2, 4, 6], [1, 2, 3], equal_var=False)[0]
+    )
+    assert gain.noise == "finetuning noise only"
+
+
+def test_pretraining_seeds_are_the_replicates_where_there_are_several(scores_of):
+    means = analysis.cell_means(scores_of(*cell(0.6, [0, 1, 2]), *cell(0.6, [5], seed=1)))
+    assert means[["mean", "se", "n", "noise"]].to_numpy().tolist() == [
+        [3, 2, 2, "pretraining seeds"]
+    ]
+
+
+def test_splits_are_not_pooled_one_run_has_no_error_and_no_cell_is_invented(scores_of):
+    scores = scores_of(
+        *cell(0.15, [1]),
+        *cell(0.6, [3]),
+        *cell(0.15, [10], split="dev"),
+        *cell(0.6, [40], split="dev"),
+        *cell(0.15, [1, 1], "span"),
+        *cell(0.6, [1, 3], "span"),
+        *cell(0.6, [9], "pmi"),
+    )
+    gains = analysis.rate_gain(scores, 0.15, 0.6)
+    assert analysis.gain_table(gains).to_dict() == {
+        "Uniform": {"vqa (test) accuracy": "2.00", "vqa (dev) accuracy": "30.00"},
+        "Span": {"vqa (test) accuracy": "1.00 ± 1.00", "vqa (dev) accuracy": "not run"},
+    }
+    assert analysis.error_note(gains).endswith(
+        "finetuning noise only (n = 2). A single run has none."
+    )
+
+
+def test_a_study_without_the_paper_s_rates_is_compared_at_its_extremes(scores_of):
+    scores = scores_of(*cell(0.1, [1]), *cell(0.6, [1]), *cell(0.9, [1]))
+    assert analysis.compared_rates(scores, 0.15, 0.6) == (0.1, 0.9)
+    assert analysis.compared_rates(scores, 0.1, 0.6) == (0.1, 0.6)
+
+
+def test_names_stay_text(scores_of):
+    scores = scores_of("NA,0.6,0,,007,null,accuracy,1")
+    assert scores.loc[0, ["strategy", "task", "split"]].tolist() == ["NA", "007", "null"]
+    assert pd.isna(scores.loc[0, "finetune_seed"])
+
+
+@pytest.mark.parametrize(
+    ("rows", "told"),
+    [
+        (cell(60, [1]), "line 2: rate is 60"),
+        (cell(0.6, [1, "n/a"]), "line 3: value is 'n/a'"),
+        (cell(0.6, [""]), "line 2: value is ''"),
+        (cell(0.6, ["1,5"]), "line 2: 9 cells"),
+        (cell(0.6, [1]) + cell("0.60", [2]), "line 3: repeats the measurement of line 2"),
+    ],
+)
+def test_a_faulty_row_is_named(scores_of, rows, told):
+    with pytest.raises(InputError, match=told):
+        scores_of(*rows)
+
+
+def test_planning_and_analysis_load_no_torch():
+    modules = "maskmill.analysis, maskmill.study.workflow, maskmill.cli"
+    code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

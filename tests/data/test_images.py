@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+import transformers
+from helpers import encoded, noise_image
+from PIL import Image
+
+from maskmill.data.augment import OPERATIONS, rand_augment
+from maskmill.data.images import decode, resized_shape, to_patches
+from maskmill.settings import ImageSettings
+
+
+@pytest.mark.parametrize(
+    ("given", "resized", "patches"),
+    [
+        ((640, 480), (512, 384), 192),
+        ((640, 427), (576, 384), 216),
+        ((500, 334), (544, 384), 204),
+        ((1920, 1080), (608, 352), 209),
+        ((800, 500), (608, 384), 228),
+        ((100, 100), (384, 384), 144),
+        ((1000, 50), (608, 32), 19),
+        ((1000, 49), (608, 32), 19),
+    ],
+)
+def test_vilt_s_resize(given, resized, patches):
+    assert resized_shape(*given, 384, 32) == resized
+    assert resized_shape(*given[::-1], 384, 32) == resized[::-1]
+    assert to_patches(Image.new("RGB", given), ImageSettings())[..., 0].size == patches
+
+
+@pytest.mark.parametrize("size", [(500, 334), (77, 300)])
+def test_patches_hold_the_pixels_of_transformers_processor(size):
+    image = noise_image(*size)
+    pixels = transformers.ViltImageProcessorPil()(image, return_tensors="pt").pixel_values[0]
+    expected = pixels.unfold(1, 32, 32).unfold(2, 32, 32).permute(1, 2, 0, 3, 4).flatten(2)
+    np.testing.assert_allclose(to_patches(image, ImageSettings()) / 127.5 - 1, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("mode", "grey"), [("L", 100), ("RGBA", (100, 100, 100, 255)), ("I;16", 100 << 8)]
+)
+def test_other_modes_become_rgb(mode, grey):
+    assert decode(encoded(Image.new(mode, (4, 4), grey))).getpixel((0, 0)) == (100, 100, 100)
+
+
+def ramp(operation):
+    image = Image.fromarray(np.arange(256, dtype=np.uint8)[None]).convert("RGB")
+    return np.asarray(OPERATIONS[operation](image, 1))[0, :, 0].astype(int)
+
+
+def test_randaugment_s_tone_curves():
+    values = np.arange(256)
+    added = np.minimum(values + 33, 255)
+    assert len(OPERATIONS) == 14
+    assert (ramp("posterize") == np.where(values < 128, 0, 128)).all()
+    assert (ramp("solarize") == np.where(values < 77, values, 255 - values)).all()
+    assert (ramp("solarize_add") == np.where(added < 128, added, 255 - added)).all()
+    assert abs(ramp("brightness") - 0.64 * values).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("operation", "moved"),
+    [
+        ("translate_x", (70, 100)),
+        ("translate_y", (100, 70)),
+        ("shear_x", (91, 100)),
+        ("shear_y", (100, 91)),
+    ],
+)
+def test_randaugment_s_geometry(operation, moved):
+    image = Image.new("RGB", (200, 200))
+    image.putpixel((100, 100), (255, 255, 255))
+    assert OPERATIONS[operation](image, 1).getbbox()[:2] == moved
+
+
+def test_randaugment_draws_twice_with_replacement_and_a_coin_each():
+    image, which = Image.new("RGB", (100, 10), "white"), 12.5 / 14
+    assert rand_augment(image, np.array([which, 0.1, which, 0.1])).getbbox() == (0, 0, 40, 10)
+    assert rand_augment(image, np.array([which, 0.1, which, 0.9])).getbbox() == (30, 0, 100, 10)

@@ -1,0 +1,136 @@
+import numpy as np
+import pytest
+import stand_ins
+from helpers import build_store
+
+from maskmill.data.arrow import Matrix, matrix_column
+from maskmill.data.sources import SOURCES, scene_language
+from maskmill.data.sources.base import Reading
+from maskmill.errors import InputError
+
+
+def generated(name, **sizes):
+    return list(SOURCES[name].read(Reading({}, {"train": 300, "dev": 50, "test": 50} | sizes)))
+
+
+def column(store, name, *splits):
+    return store.values(name, store.rows(splits))
+
+
+def test_no_held_out_scene_is_in_any_scene_source_s_training():
+    splits = {}
+    for name in ("scenes", "scene_questions", "scene_pairs"):
+        for example in generated(name):
+            for picture in example.pictures:
+                assert splits.setdefault(picture.read(), example.split) == example.split
+
+
+def test_the_scenes_vocabulary_and_tags_cover_their_text(scene_stores):
+    for store in scene_stores.values():
+        rows = store.rows(["train"])
+        pieces = store.tokenizer.pieces(np.unique(store.token_ids[rows]))
+        assert "[UNK]" not in pieces
+        assert any(piece.startswith("##") for piece in pieces)
+        words = {w for text in store.values("text", rows) for w in store.tokenizer.words(text)}
+        assert words <= scene_language.TAGS.keys()
+
+
+def test_a_statement_s_text_alone_says_nothing_of_its_label():
+    balance = {}
+    for example in generated("scene_pairs"):
+        balance[example.text] = balance.get(example.text, 0) + 2 * example.label - 1
+    assert set(balance.values()) == {0}
+
+
+def test_statements_are_labelled_by_what_their_pictures_hold():
+    from maskmill.data.sources.scenes import scenes_of
+
+    held = {
+        s.picture.key: {f"a {t.colour} {t.shape}." for t in s.things} for s in scenes_of("test", 50)
+    }
+    for example in (e for e in generated("scene_pairs") if e.split == "test"):
+        having = [any(map(example.text.endswith, held[p.key])) for p in example.pictures]
+        assert example.label == (all if example.text.startswith("Both") else any)(having)
+
+
+def test_flickr8k_is_read_from_its_zips(tmp_path):
+    stand_ins.flickr8k(tmp_path)
+    store = build_store(tmp_path / "store", "flickr8k", tmp_path)
+    assert (store.facts["texts"], store.image_count) == ({"train": 12, "dev": 6, "test": 6}, 8)
+    assert store.facts["skipped"] == {"captions of photos in no split": 1}
+    assert column(store, "text", "test") == list(stand_ins.CAPTIONS) * 2
+
+
+@pytest.mark.parametrize("fault", [None, b"<html>"])
+def test_a_bad_image_is_counted_in_training_and_refused_in_evaluation(tmp_path, fault):
+    stand_ins.flickr8k(tmp_path, **{"0": fault})
+    facts = build_store(tmp_path / "a", "flickr8k", tmp_path).facts
+    assert (facts["texts"]["train"], list(facts["broken_images"])) == (9, ["0.jpg"])
+    stand_ins.flickr8k(tmp_path, **{"7": fault})
+    with pytest.raises(InputError, match=r"7\.jpg, an image of the test split"):
+        build_store(tmp_path / "b", "flickr8k", tmp_path)
+    assert list((tmp_path / "b").iterdir()) == []
+
+
+def test_an_error_page_is_not_taken_for_a_zip(tmp_path):
+    stand_ins.flickr8k(tmp_path)
+    (tmp_path / "Flickr8k_text.zip").write_text("<html>404</html>")
+    with pytest.raises(InputError, match=r"Flickr8k_text\.zip: not a readable archive"):
+        build_store(tmp_path / "store", "flickr8k", tmp_path)
+
+
+@pytest.fixture(scope="module")
+def paper_data(tmp_path_factory):
+    stand_ins.paper(data := tmp_path_factory.mktemp("data"))
+    return data
+
+
+def test_visual_genome_loses_coco_s_evaluation_images_and_repeated_phrases(paper_data, tmp_path):
+    store = build_store(tmp_path, "visual_genome", paper_data)
+    assert column(store, "id", "train") == ["10", "20"]
+    assert store.facts["skipped"] == {
+        "images in COCO's val or test split": 2,
+        "repeated captions of an image": 2,
+        "empty texts": 2,
+    }
+
+
+def test_the_vqa_holdout_is_fixed_and_the_test_split_has_no_answers(paper_data, tmp_path):
+    store = build_store(tmp_path, "vqa2", paper_data, {"holdout": 1})
+    assert store.facts["texts"] == {"train": 2, "val": 3, "holdout": 1, "test": 1}
+    # Of the val images 2 to 5, "4" has the lowest SHA-256.
+    assert column(store, "id", "holdout") == ["14"]
+    assert column(store, "answers", "test") == [[]]
+
+
+def test_nlvr2_keeps_left_before_right_and_groups_by_sentence(paper_data, tmp_path):
+    store = build_store(tmp_path, "nlvr2", paper_data)
+    assert column(store, "images", "train") == [[0, 1], [2, 3]]
+    assert column(store, "label", "test1") == [1, 0]
+    assert column(store, "group", "test1") == ["test1-7-0"] * 2
+
+
+def test_shards_with_equal_member_names_keep_their_own_images(paper_data, tmp_path):
+    assert build_store(tmp_path, "cc3m", paper_data).image_count == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "counts"),
+    [
+        ("daquar", {"dev": 0}, {"train": 6795, "dev": 0, "test": 5673}),
+        ("nlvr", {}, {"train": 0, "dev": 989, "hidden": 985, "test": 990}),
+    ],
+)
+def test_real_data_has_its_published_counts(real_data, tmp_path, name, sizes, counts):
+    store = build_store(tmp_path, name, real_data, sizes)
+    assert store.facts["texts"] == counts
+    assert not any("image1" in text for text in column(store, "text", "test"))
+
+
+def test_rows_are_gathered_across_arrow_s_chunks():
+    import pyarrow as pa
+
+    whole = np.arange(30).reshape(10, 3)
+    matrix = Matrix(pa.chunked_array([matrix_column(part) for part in np.split(whole, [4, 5])]))
+    rows = np.array([9, 0, 4, 3, 5, 9])
+    assert (matrix[rows] == whole[rows]).all()

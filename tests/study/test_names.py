@@ -1,0 +1,116 @@
+import json
+from collections import Counter
+
+import pytest
+from helpers import SHELF, write_study
+
+from maskmill.errors import InputError
+from maskmill.files import read_json
+from maskmill.study.plan import Plan
+from maskmill.study.recipes import FinetuneRecipe, PretrainRecipe, read_spec, write_spec
+
+BOTH = "grid: {strategies: [uniform, pmi]}\n"
+
+
+def plan_of(tmp_path, text):
+    return Plan.from_config(
+        {"study": write_study(tmp_path, BOTH + text), "results": tmp_path}, SHELF
+    )
+
+
+def renamed(tmp_path, text):
+    """The labels of the runs that `text` gives new names."""
+    before = {run.name for run in plan_of(tmp_path, "").runs}
+    return {run.label for run in plan_of(tmp_path, text).runs if run.name not in before}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "title: Another\nnote: A note",
+        "compute: {devices: 2, micro_batch: 2, workers: 3, threads: 4, group_finetunes: false}",
+        "tasks: {pairs: {micro_batch: 1, negatives: 3, min_answer_count: 2}}",
+        "tasks: {pairs: {head_lr_factor: 1, train_splits: [train], text_only: false}}",
+        "pretrain: {steps: 4, epochs: 99, corruption: {mask: 0.80}}",
+        "datasets: {mine: {source: scenes, sizes: {test: 12, dev: 10, train: 40}}}\n"
+        "pretrain: {data: [mine]}",
+        "tasks: {pairs: null, mine: {data: pairs, steps: 3, batch_size: 4, lr: 0.002}}",
+    ],
+)
+def test_what_cannot_change_a_result_renames_nothing(tmp_path, text):
+    assert renamed(tmp_path, text) == set()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "pretrain: {lr: 0.1}",
+        "model: {dropout: 0.5}",
+        "text: {max_tokens: 20}",
+        "images: {size: 48}",
+        "datasets: {scenes: {revision: 2}}",
+    ],
+)
+def test_a_change_to_pretraining_renames_every_run(tmp_path, text):
+    assert len(renamed(tmp_path, text)) == len(plan_of(tmp_path, "").runs)
+
+
+def test_a_narrow_change_renames_only_what_it_reaches(tmp_path):
+    assert {label[:3] for label in renamed(tmp_path, "pmi: {score: levine}")} == {"pmi"}
+    assert {label.split("-")[3] for label in renamed(tmp_path, "tasks: {pairs: {lr: 1}}")} == {
+        "scene_pairs"
+    }
+
+
+def test_released_names_do_not_change():
+    """If this fails, users' finished runs would be trained again. See recipes.py."""
+    found = {
+        study: [run.name for run in Plan.from_config({"study": study}, SHELF).runs[:2]]
+        for study in ("demo", "flickr8k", "paper")
+    }
+    assert found == {
+        "demo": ["uniform-0.15-p0-78ee06cbcc", "uniform-0.15-p0-scenes-f0-d1df8c14f2"],
+        "flickr8k": ["uniform-0.15-p0-a4251628e1", "uniform-0.15-p0-flickr8k-f0-2718d682ac"],
+        "paper": ["uniform-0.15-p0-64e8bbdc3d", "uniform-0.15-p0-vqa2-f0-8433952746"],
+    }
+
+
+def test_the_paper_study_has_the_paper_s_grid_and_tables():
+    plan = Plan.from_config({"study": "paper"}, SHELF)
+    study, finetuned = plan.study, Counter(c.task for c in plan.cells if c.recipe.seed is not None)
+    assert sum(isinstance(run, PretrainRecipe) for run in plan.runs) == 25
+    assert finetuned == dict.fromkeys(["vqa", "nlvr2", "flickr30k", "coco"], 75)
+    batches = {name: (task.micro_batch, task.batch_size) for name, task in study.tasks.items()}
+    assert batches == {
+        "vqa": (128, 1024),
+        "nlvr2": (32, 256),
+        "flickr30k": (8, 1024),
+        "coco": (8, 1024),
+    }
+    assert all(
+        task.augment and task.total_steps(task.batch_size) == 10 for task in study.tasks.values()
+    )
+    assert (study.pretrain.batch_size, study.pretrain.warmup * study.pretrain.steps) == (4096, 2500)
+
+
+def test_pretraining_seeds_and_matched_forms_are_axes(tmp_path):
+    study = write_study(
+        tmp_path, "grid: {strategies: [span, span_matched], pretrain_seeds: [0, 7]}"
+    )
+    runs = Plan.from_config({"study": study}, SHELF).runs
+    found = {(r.strategy, r.matched, r.seed) for r in runs if isinstance(r, PretrainRecipe)}
+    assert found == {("span", matched, seed) for matched in (False, True) for seed in (0, 7)}
+
+
+def test_a_spec_reads_back_as_its_recipe_and_an_edited_one_is_refused(tmp_path):
+    for recipe in plan_of(tmp_path, "").runs:
+        write_spec(folder := tmp_path / recipe.name, recipe)
+        assert read_spec(folder, PretrainRecipe, FinetuneRecipe) == recipe
+    spec = json.loads((folder / "spec.json").read_text())
+    spec["recipe"]["seed"] = 99
+    (folder / "spec.json").write_text(json.dumps(spec))
+    with pytest.raises(InputError, match="edited"):
+        read_spec(folder, FinetuneRecipe)
+    (folder / "spec.json").write_text(json.dumps(spec | {"version": 99}))
+    with pytest.raises(InputError, match="Upgrade"):
+        read_json(folder / "spec.json", "spec")

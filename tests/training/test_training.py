@@ -1,0 +1,235 @@
+"""Real runs through `maskmill train`, on a study of seconds."""
+
+import csv
+import itertools
+import json
+import shutil
+import subprocess
+import sys
+from unittest.mock import patch
+
+import pytest
+import torch
+from helpers import SHELF, maskmill, tiny_model, write_study
+from safetensors.torch import load_file
+
+from maskmill.files import lease
+from maskmill.settings import FinetuneSettings
+from maskmill.stages import pretrain
+from maskmill.study.plan import Plan
+from maskmill.study.recipes import PmiRecipe, StoreRecipe
+from maskmill.training.optimiser import lr_factor, make_optimiser
+from maskmill.vilt.model import Heads
+
+STUDY = """
+pretrain: {steps: 5, max_patches: 3}
+tasks: {retrieval: {augment: true}, pairs: {augment: true}}
+grid: {finetune_seeds: [0]}
+"""
+
+
+def prepare(folder, text):
+    """A results folder with its data built and its specs written, and its runs in order."""
+    plan = Plan.from_config(
+        {"study": write_study(folder, text), "results": folder / "results"}, SHELF
+    )
+    plan.refresh()
+    plan.write_specs()
+    for place, recipe in plan.recipes.items():
+        if command := {StoreRecipe: "store", PmiRecipe: "pmi-groups"}.get(type(recipe)):
+            assert maskmill(command, place, "--cache", plan.places.cache).code == 0
+    return plan.places.results, [run.name for run in plan.runs]
+
+
+def copy_of(prepared, folder):
+    shutil.copytree(prepared[0], folder)
+    return [folder / "runs" / name for name in prepared[1]]
+
+
+def train(*arguments):
+    outcome = maskmill("train", *arguments, "--accelerator", "cpu")
+    assert outcome.code == 0, outcome.err
+
+
+def result(run):
+    return json.loads((run / "result.json").read_text())
+
+
+def curves(run):
+    return list(csv.DictReader((run / "curves.csv").read_text().splitlines()))
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    return prepare(tmp_path_factory.mktemp("study"), STUDY)
+
+
+@pytest.fixture(scope="module")
+def reference(prepared, tmp_path_factory):
+    train(*(runs := copy_of(prepared, tmp_path_factory.mktemp("reference") / "results")))
+    return runs
+
+
+def telling_weights(run):
+    """Without those that a softmax ignores: their gradient is rounding, which Adam scales up."""
+    weights = load_file(run / "weights.safetensors")
+    weights.pop("rank_output.bias", None)
+    for name in (name for name in weights if name.endswith("qkv.bias")):
+        weights[name] = weights[name].view(3, -1)[[0, 2]]
+    return weights
+
+
+def assert_alike(runs, reference):
+    for run, expected in zip(runs, reference, strict=True):
+        if (expected / "weights.safetensors").exists():
+            wanted = telling_weights(expected)
+            gaps = torch.cat(
+                [(w - wanted[name]).abs().ravel() for name, w in telling_weights(run).items()]
+            )
+            # Adam also scales up the rounding in the odd gradient that happens to be near 0.
+            assert gaps.mean() < 1e-6
+            assert gaps.max() < 5e-4
+            # Adam would hide a gradient that is wrong by a constant factor.
+            for column in ("loss", "gradient_norm"):
+                ours, theirs = ([float(row[column]) for row in curves(r)] for r in (run, expected))
+                assert ours == pytest.approx(theirs, rel=1e-3)
+        assert result(run).get("scores") == result(expected).get("scores")
+
+
+def test_training_moves_the_weights_far_more_than_the_tolerance_above(reference):
+    before, after = (telling_weights(run)["pooler.dense.weight"] for run in reference[:2])
+    assert (before - after).abs().mean() > 5e-4
+
+
+@pytest.mark.parametrize("options", [("--micro-batch", 1), ("--micro-batch", 2, "--workers", 2)])
+def test_micro_batches_and_workers_change_nothing(prepared, reference, tmp_path, options):
+    train(*(runs := copy_of(prepared, tmp_path / "results")), *options)
+    assert_alike(runs, reference)
+
+
+@pytest.mark.slow
+def test_two_processes_give_the_weights_and_scores_of_one(prepared, reference, tmp_path):
+    runs = copy_of(prepared, tmp_path / "results")
+    options = ["--devices", "2", "--micro-batch", "1", "--workers", "1", "--accelerator", "cpu"]
+    command = [sys.executable, "-m", "maskmill", "train", *runs, *options]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert result(runs[0])["provenance"]["compute"]["devices"] == 2
+    assert (
+        result(runs[0])["training"]["realised_rate"]
+        == result(reference[0])["training"]["realised_rate"]
+    )
+    assert_alike(runs, reference)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_a_gpu_follows_the_cpu_s_losses(prepared, reference, tmp_path):
+    runs = copy_of(prepared, tmp_path / "results")
+    outcome = maskmill("train", *runs, "--accelerator", "cuda")
+    assert outcome.code == 0, outcome.err
+    ours, theirs = ([float(row["loss"]) for row in curves(r[0])] for r in (runs, reference))
+    assert ours == pytest.approx(theirs, rel=0.05)
+
+
+def nan_at(step):
+    real, calls = pretrain.pretraining_losses, itertools.count()
+
+    def losses(*arguments, **options):
+        found = real(*arguments, **options)
+        return found | {"loss": found["loss"] * (torch.nan if next(calls) == step else 1)}
+
+    return patch.object(pretrain, "pretraining_losses", losses)
+
+
+def test_a_nan_keeps_the_last_good_checkpoint_and_resuming_from_it_is_exact(tmp_path):
+    prepared = prepare(tmp_path, STUDY + "model: {dropout: 0.2}")
+    unbroken, broken = (copy_of(prepared, tmp_path / name)[0] for name in "ab")
+    train(unbroken)
+    with nan_at(3):
+        outcome = maskmill("train", broken, "--checkpoint-minutes", 0, "--accelerator", "cpu")
+    assert outcome.code == 1
+    assert "step 3, where the loss is nan" in outcome.err
+    assert not any(
+        (broken / name).exists() for name in ("result.json", "receipt", "weights.safetensors")
+    )
+    assert all(
+        tensor.isfinite().all() for tensor in load_file(broken / "resume.safetensors").values()
+    )
+    states = maskmill("status", tmp_path / "study.yaml", "--results", tmp_path / "b", "--json").json
+    assert [run["state"] for run in states["runs"][:2]] == ["failed", "waiting"]
+
+    with nan_at(3):  # Steps 2, 3 and 4 are left, so a fourth would mean that it began again.
+        train(broken)
+    assert result(broken)["weights_sha256"] == result(unbroken)["weights_sha256"]
+    assert (
+        result(broken)["training"]["realised_rate"] == result(unbroken)["training"]["realised_rate"]
+    )
+    assert [row["loss"] for row in curves(broken)] == [row["loss"] for row in curves(unbroken)]
+    assert "failed" in (broken / "log.txt").read_text()
+
+
+def test_curves_go_to_csv_tensorboard_and_a_named_logger(prepared, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run = copy_of(prepared, tmp_path / "results")[0]
+    arguments = {"save_dir": str(tmp_path), "name": "{run}"}
+    train(
+        run,
+        "--logger",
+        json.dumps({"path": "pytorch_lightning.loggers.CSVLogger", "arguments": arguments}),
+    )
+    rates = [float(row["realised_rate"]) for row in curves(run)]
+    events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("realised_rate")
+    named = csv.DictReader((tmp_path / run.name / "version_0/metrics.csv").read_text().splitlines())
+    assert len(rates) == 5
+    assert [event.value for event in events] == pytest.approx(rates)
+    assert [float(row["realised_rate"]) for row in named] == pytest.approx(rates)
+
+
+def test_two_jobs_never_write_one_run(prepared, tmp_path):
+    run = copy_of(prepared, tmp_path / "results")[0]
+    with lease(run):
+        outcome = maskmill("train", run)
+    assert (outcome.code, "another job is writing" in outcome.err) == (1, True)
+
+
+def test_changed_weights_or_data_are_reported_and_never_mixed_in(prepared, reference, tmp_path):
+    results = shutil.copytree(reference[0].parent.parent, tmp_path / "results")
+    parent, child = (results / "runs" / name for name in prepared[1][:2])
+
+    def gathering():
+        return maskmill(
+            "scores", results / "study/study.json", results / "runs", tmp_path / "a.csv"
+        )
+
+    assert gathering().code == 0
+    finished = (child / "result.json").read_text()
+    for old, told in (
+        ('"fingerprint": "', "saw different data"),
+        ('"parent_sha256": "', "from other weights"),
+    ):
+        (child / "result.json").write_text(finished.replace(old, old + "x"))
+        assert told in gathering().err
+    (child / "result.json").unlink()
+    shutil.copy(child / "weights.safetensors", parent)
+    assert "not the weights that this run ended with" in maskmill("train", child).err
+
+
+def test_the_schedule_rises_from_zero_and_falls_to_it():
+    factors = [lr_factor(step, 25_000, 0.1) for step in (0, 1250, 2500, 13_750, 24_999)]
+    assert factors == pytest.approx([0, 0.5, 1, 0.5, 1 / 22_500])
+
+
+def test_only_heads_get_the_head_s_rate_and_biases_and_gains_do_not_decay():
+    model = tiny_model(Heads(answers=("a", "b")))
+    groups = make_optimiser(model, FinetuneSettings(lr=1.0, head_lr_factor=10)).param_groups
+    of = {p: (group["peak_lr"], group["weight_decay"]) for group in groups for p in group["params"]}
+    assert of[model.vqa_classifier[0].weight] == (10, 0.01)
+    assert of[model.vqa_classifier[1].weight] == (10, 0)
+    assert (
+        of[model.transformer.cls_token]
+        == of[model.text_embeddings.word_embeddings.weight]
+        == (1, 0.01)
+    )
+    assert of[model.pooler["dense"].bias] == of[model.transformer.norm.weight] == (1, 0)

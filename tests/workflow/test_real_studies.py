@@ -1,0 +1,101 @@
+"""The shipped studies for real data, with their counts cut, on stand-in files."""
+
+import json
+
+import pytest
+import stand_ins
+import torch
+from helpers import Workspace, maskmill, noise_image
+from safetensors import safe_open
+
+from maskmill import load
+from maskmill.analysis import load_scores
+from maskmill.vilt.model import HEAD_MODULES
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("bert", "spacy_model")]
+
+FLICKR8K = """
+extends: flickr8k
+pretrain: {steps: 2, batch_size: 4}
+tasks:
+  retrieval: {steps: 2, batch_size: 2}
+  blind: {data: flickr8k, steps: 2, batch_size: 2, text_only: true}
+grid: {strategies: [noun_verb], rates: [0.15], finetune_seeds: [0]}
+"""
+PAPER = """
+extends: paper
+datasets: {vqa2: {sizes: {holdout: 1}}}
+model: {init: null}
+pretrain: {steps: 2, batch_size: 2}
+tasks:
+  vqa: {steps: 2, batch_size: 1, min_answer_count: 1}
+  nlvr2: {steps: 2, batch_size: 1}
+  flickr30k: {steps: 2, batch_size: 1, negatives: 1}
+  coco: {steps: 2, batch_size: 1, negatives: 1}
+grid: {strategies: [pmi], rates: [0.6], finetune_seeds: [0]}
+compute: {accelerator: cpu, devices: 1, workers: 0, micro_batch: 128, group_finetunes: true}
+"""
+
+
+def test_flickr8k_runs_on_a_user_s_own_zips_and_says_what_it_did(tmp_path, hub_file):
+    hub_file("timm/resnet18.a1_in1k", "model.safetensors")
+    space = Workspace(tmp_path)
+    stand_ins.flickr8k(tmp_path / "mine")
+    (tmp_path / "cut.yaml").write_text(FLICKR8K + "compute: {group_finetunes: false}")
+    printed = space.snakemake(study="cut.yaml", data="mine").stdout
+    assert "Flickr8k_text.zip does not have the published checksum" in printed
+    assert len(list((tmp_path / "mine").iterdir())) == 2
+    report = (tmp_path / "results/cut/report.html").read_text()
+    assert "Frozen backbone" in report
+    assert "Not the published files" in report
+
+    runs = load_scores(tmp_path / "results/cut/scores.csv").groupby("task")["run"].first()
+    images = [noise_image(50, 70), noise_image(90, 40, 1)]
+    seeing, blind = (
+        load(tmp_path / "results/runs" / runs[t]).score(images, "a dog")
+        for t in ("retrieval", "blind")
+    )
+    assert seeing[0] != seeing[1]
+    assert blind[0] == blind[1]
+
+    stand_ins.flickr8k(tmp_path / "mine", **{"0": None})
+    done = space.snakemake(study="cut.yaml", data="mine", check=False)
+    assert (done.returncode, "`revision: 2`" in done.stdout) == (2, True)
+
+
+def test_the_paper_s_model_takes_steps_in_pretraining_and_all_four_tasks(tmp_path):
+    space, runs = Workspace(tmp_path), tmp_path / "results/runs"
+    stand_ins.paper(tmp_path / "data")
+    (tmp_path / "cut.yaml").write_text(PAPER)
+    space.snakemake("results/cut/scores.csv", study="cut.yaml")
+
+    scores = load_scores(tmp_path / "results/cut/scores.csv")
+    assert set(zip(scores["task"], scores["split"], strict=True)) == {
+        ("vqa", "holdout"),
+        ("nlvr2", "test1"),
+        *((task + how, "test") for task in ("flickr30k", "coco") for how in ("", "_zero_shot")),
+    }
+    finetuned = scores.dropna(subset="finetune_seed").groupby("task")["run"].first()
+    with safe_open(runs / scores["pretrain_run"][0] / "weights.safetensors", "pt") as file:
+        names = [name for name in file.offset_keys() if not name.startswith(HEAD_MODULES)]
+        assert sum(file.get_tensor(name).numel() for name in names) == 111_595_008
+        first_layer = file.get_tensor("transformer.patch_embed.proj.weight")
+    for run in finetuned:
+        with safe_open(runs / run / "weights.safetensors", "pt") as file:
+            moved = file.get_tensor("transformer.patch_embed.proj.weight") - first_layer
+        assert 5e-5 < torch.median(moved.abs()) < 1e-3
+
+    vqa = runs / finetuned["vqa"]
+    (submitted,) = json.loads((vqa / "predictions-test.json").read_text())
+    assert submitted in ({"question_id": 16, "answer": answer} for answer in ("dog", "hat"))
+    assert maskmill("enter", vqa, "--split", "holdout", "--value", 50).code == 2
+    assert maskmill("enter", vqa, "--split", "test-dev", "--value", 61.5).code == 0
+    assert space.jobs("results/cut/scores.csv", study="cut.yaml") == ["scores"]
+    scores = load_scores(tmp_path / "results/cut/scores.csv")
+    assert scores[scores["split"] == "test-dev"][["task", "value"]].to_numpy().tolist() == [
+        ["vqa", 61.5]
+    ]
+    for weights in runs.glob(
+        "*/weights.safetensors"
+    ):  # pytest keeps its folders, and these are large.
+        weights.unlink()

@@ -1,0 +1,134 @@
+"""The real DAG on a study of seconds. Each test leaves the workspace finished."""
+
+import json
+import re
+import shutil
+
+import nbformat
+import papermill
+import pytest
+from helpers import Workspace, maskmill, write_study
+
+from maskmill.analysis import load_scores
+
+pytestmark = pytest.mark.slow
+ANALYSIS = ["notebook_figure1", "notebook_figure2", "notebook_table4", "report", "scores"]
+ONE_CONFIG = ["config_scores", "finetune_group", "pretrain"]
+
+
+@pytest.fixture(scope="module")
+def space(tmp_path_factory):
+    space = Workspace(tmp_path_factory.mktemp("a user's folder"))
+    write_study(space.folder, "grid: {shuffled_control: true}")
+    space.out = space.folder / "results/study"
+    space.first = space.snakemake(study="study.yaml").stdout
+    return space
+
+
+def jobs(space, *arguments):
+    return space.jobs(*arguments, study="study.yaml")
+
+
+def edit_grid(space, text):
+    write_study(space.folder, f"grid: {{shuffled_control: true, {text}}}")
+
+
+def trained(space):
+    return {
+        p: p.stat().st_mtime_ns for p in space.folder.glob("results/runs/*/weights.safetensors")
+    }
+
+
+def test_one_command_ends_in_the_report(space):
+    scores, controls = (load_scores(space.out / name) for name in ("scores.csv", "controls.csv"))
+    assert set(scores["task"]) == {"retrieval", "retrieval_zero_shot", "questions", "pairs"}
+    assert set(scores["strategy"]) == {"pmi"}
+    assert controls["run"].str.startswith("shuffled-uniform-0.15").all()
+    assert scores["realised_rate"].between(0.05, 0.3).all()
+    assert re.search(r"study \[[#.]+\] \d+/13 runs done", space.first)
+    report = (space.out / "report.html").read_text()
+    assert "A &lt;b&gt;tiny&lt;/b&gt; study &amp; 100% $x$" in report
+    assert "say nothing about the papers" in report
+    assert report.count('src="data:image/png') == 2
+    assert not re.search(r'(src|href)="http', report)
+
+
+def test_a_second_run_does_nothing(space):
+    assert jobs(space) == []
+
+
+def test_editing_a_notebook_reruns_it_and_the_report_that_shows_it(space):
+    path = space.folder / "notebooks/figure2.ipynb"
+    notebook = nbformat.read(path, 4)
+    notebook.cells.append(nbformat.v4.new_code_cell("print('<i>mine', 6 * 7)"))
+    nbformat.write(notebook, path)
+    assert jobs(space) == ["notebook_figure2", "report"]
+    assert "&lt;i&gt;mine 42" in (space.out / "report.html").read_text()
+
+
+def test_adding_a_rate_runs_that_config_and_the_analysis_and_it_can_be_asked_for_alone(space):
+    before = trained(space)
+    edit_grid(space, "rates: [0.15, 0.6, 0.75]")
+    assert jobs(space, "--dry-run") == sorted(2 * ONE_CONFIG + ANALYSIS)
+    assert jobs(space, "results/study/configs/pmi-0.6.csv") == ONE_CONFIG
+    one = load_scores(space.out / "configs/pmi-0.6.csv")
+    assert (set(one["rate"]), one["run"].nunique()) == ({0.6}, 7)
+    edit_grid(space, "rates: [0.15, 0.6]")
+    assert jobs(space) == ANALYSIS
+    assert set(load_scores(space.out / "scores.csv")["rate"]) == {0.15, 0.6}
+    assert "pmi" in (space.out / "tables/table4.csv").read_text()
+    assert before.items() < trained(space).items()
+
+
+def test_losing_the_cache_or_editing_a_rule_reruns_nothing(space):
+    cache, rule = space.folder / "results/cache", space.folder / "workflow/rules/pretrain.smk"
+    cache.rename(cache.with_name("away"))
+    rule.write_text(rule.read_text().replace("maskmill train", "maskmill  train"))
+    assert jobs(space) == []
+    cache.with_name("away").rename(cache)
+
+
+def test_forcing_a_training_rule_trains_nothing_again(space):
+    before, target = trained(space), "results/study/configs/pmi-0.15.csv"
+    assert jobs(space, target, "--forcerun", "pretrain", "finetune_group") == ONE_CONFIG
+    assert trained(space) == before
+    jobs(space)
+
+
+def test_a_removed_run_is_made_again_with_the_same_scores(space):
+    before = (space.out / "scores.csv").read_text()
+    shutil.rmtree(next(space.folder.glob("results/runs/pmi-0.15-p0-scene_pairs-f1-*")))
+    assert jobs(space, "results/study/scores.csv") == ["finetune_group", "scores"]
+    assert (space.out / "scores.csv").read_text() == before
+    jobs(space)
+
+
+def test_the_notebook_on_using_a_model_runs(space):
+    folder = space.folder / "notebooks"
+    executed = papermill.execute_notebook(
+        folder / "use_a_model.ipynb",
+        None,
+        {"study_dir": str(space.out), "strategy": "pmi", "rate": 0.15},
+        cwd=folder,
+    )
+    answer, judged = "".join(o.text for o in executed.cells[-1].outputs).splitlines()
+    assert re.fullmatch(r"\['[a-z ]+'\]", answer)
+    assert len(json.loads(judged)) == 2
+
+
+def test_an_exported_model_is_imported_and_finetuned_to_the_same_scores(space):
+    runs = space.folder / "results/runs"
+    ours = load_scores(space.out / "configs/pmi-0.15.csv")
+    assert maskmill("export", runs / ours["pretrain_run"][0], space.folder / "hf").code == 0
+    assert maskmill("import", space.folder / "hf", runs / "theirs").code == 0
+    text = "grid: {strategies: [], imported: [theirs]}\ntasks: {pairs: null, questions: null}"
+    write_study(space.folder, text, "imported")
+    space.snakemake(study="imported.yaml")
+    theirs = load_scores(space.folder / "results/imported/scores.csv")
+    assert (
+        theirs["value"].tolist() == ours[ours["task"].str.startswith("retrieval")]["value"].tolist()
+    )
+    write_study(space.folder, text + "\nmodel: {layers: 3}", "imported")
+    assert (
+        "needs model.layers to be 2" in space.snakemake(study="imported.yaml", check=False).stdout
+    )
