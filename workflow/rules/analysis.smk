@@ -58,7 +58,7 @@ for notebook_name, products in NOTEBOOKS.items():
         log:
             LOGS / plan.name / f"{notebook_name}.log",
         conda:
-            "maskmill"
+            CONDA
         params:
             study=subpath(input.scores, parent=True),
         shell:
