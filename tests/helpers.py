@@ -137,4 +137,4 @@ class Workspace:
     def jobs(self, *arguments, **config):
         """The rules that run, sorted, once per job."""
         printed = self.snakemake(*arguments, **config).stdout
-        return sorted(re.findall(r"^(?:local)?rule (\w+):$", printed, re.MULTILINE))
+        return sorted(re.findall(r"^(?:local)?rule (?!all:)(\w+):$", printed, re.MULTILINE))

@@ -122,11 +122,12 @@ def test_two_processes_give_the_weights_and_scores_of_one(prepared, reference, t
     assert_alike(runs, reference)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-def test_a_gpu_follows_the_cpu_s_losses(prepared, reference, tmp_path):
+@pytest.mark.parametrize("accelerator", ["cpu", "cuda"])
+def test_mixed_precision_follows_the_losses_of_fp32(prepared, reference, tmp_path, accelerator):
+    if accelerator == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
     runs = copy_of(prepared, tmp_path / "results")
-    outcome = maskmill("train", *runs, "--accelerator", "cuda")
+    outcome = maskmill("train", *runs, "--accelerator", accelerator, "--precision", "bf16-mixed")
     assert outcome.code == 0, outcome.err
     ours, theirs = ([float(row["loss"]) for row in curves(r[0])] for r in (runs, reference))
     assert ours == pytest.approx(theirs, rel=0.05)

@@ -1,6 +1,7 @@
 """Devices, precision and processes."""
 
 import os
+from datetime import timedelta
 
 import torch
 
@@ -48,7 +49,9 @@ def join_ranks(compute: ComputeSettings) -> None:
         on_gpu = accelerator(compute) == "cuda"
         if on_gpu:
             torch.cuda.set_device(device(compute))
-        torch.distributed.init_process_group("nccl" if on_gpu else "gloo")
+        # One rank may wait hours for another's share of the scoring. torchrun sees to dead ones.
+        backend = "nccl" if on_gpu else "gloo"
+        torch.distributed.init_process_group(backend, timeout=timedelta(days=1))
 
 
 def barrier() -> None:
