@@ -68,6 +68,13 @@ def test_a_study_without_the_paper_s_rates_is_compared_at_its_extremes(scores_of
     assert analysis.compared_rates(scores, 0.1, 0.6) == (0.1, 0.6)
 
 
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+def test_a_spreadsheet_s_copy_reads_like_the_original(scores_of, delimiter):
+    rows = cell(0.6, [1.5, 2])
+    header, *saved = ((row + ",").replace(",", delimiter) for row in (HEADER.upper(), *rows))
+    assert scores_of(*saved, "", header=header).equals(scores_of(*rows))
+
+
 def test_names_stay_text(scores_of):
     scores = scores_of("NA,0.6,0,,007,null,accuracy,1")
     assert scores.loc[0, ["strategy", "task", "split"]].tolist() == ["NA", "007", "null"]
@@ -79,9 +86,11 @@ def test_names_stay_text(scores_of):
     [
         (cell(60, [1]), "line 2: rate is 60"),
         (cell(0.6, [1, "n/a"]), "line 3: value is 'n/a'"),
-        (cell(0.6, [""]), "line 2: value is ''"),
+        (cell(0.6, [""]), "line 2: value is empty"),
+        (cell("", [1]), "line 2: rate is empty"),
+        (cell("NaN", [1]), "line 2: rate is 'NaN'"),
         (cell(0.6, ["1,5"]), "line 2: 9 cells"),
-        (cell(0.6, [1]) + cell("0.60", [2]), "line 3: repeats the measurement of line 2"),
+        (cell(0.6, [1]) + cell("0.60", [2]), "line 3: repeats line 2's measurement"),
     ],
 )
 def test_a_faulty_row_is_named(scores_of, rows, told):

@@ -20,6 +20,8 @@ def load(tmp_path, text):
         ("grid:\n  rates:\n    - 0.15\n    - 60", "line 5: grid.rates[1]", "Did you mean 0.6?"),
         ("grid: {rates: [60%]}", "grid.rates[0]", "Did you mean 0.6?"),
         ("grid: {rates: ['0,6']}", "grid.rates[0]", "Did you mean 0.6?"),
+        ("grid: {rates: ['0.6']}", "grid.rates[0]", "without quotes"),
+        ("title:", "line 2: title", "has no value"),
         ("grid: {rates: [true]}", "grid.rates[0]", "valid number"),
         ("grid: {rates: [.nan]}", "grid.rates[0]", "finite"),
         ("grid: {rates: 0.6}", "grid.rates", "[0.6]"),

@@ -20,15 +20,28 @@ _HEADLINE = ("accuracy", "image_r1", "text_r1")
 
 
 def _number(text: str, column: str, where: str) -> float:
+    """An empty cell is NaN."""
     try:
         number = float(text) if text else math.nan
     except ValueError:
-        number = math.inf
-    if math.isinf(number) or (column == "value" and math.isnan(number)):
+        number = math.nan
+    if text and not math.isfinite(number):
         raise InputError(f"{where}: {column} is {text!r}. Write a number, such as 0.15 or 42.5.")
     if column == "rate" and (number < 0 or number > 1):
         raise InputError(f"{where}: rate is {text}. Write it from 0 to 1, such as 0.6 for 60%.")
     return number
+
+
+def _row(header: list[str], cells: list[str], where: str) -> dict[str, Any]:
+    if len(cells) != len(header):
+        raise InputError(f"{where}: {len(cells)} cells for {len(header)} columns. Mend the row.")
+    typed = {name: cell for name, cell in zip(header, cells, strict=True) if name}
+    # Only an imported model has no rate, and it has no pretraining seed either.
+    for name in ("strategy", "task", "metric", "value", *["rate"] * bool(typed["pretrain_seed"])):
+        if not typed[name]:
+            raise InputError(f"{where}: {name} is empty. Fill it in, or remove the row.")
+    numbers = {name: _number(cell, name, where) for name, cell in typed.items() if name in _NUMBERS}
+    return typed | numbers | {"split": typed.get("split") or "unstated"}
 
 
 def load_scores(path: str | Path) -> pd.DataFrame:
@@ -36,33 +49,25 @@ def load_scores(path: str | Path) -> pd.DataFrame:
     path = Path(path)
     if not path.exists():
         raise InputError(f"{path}: no such file. Run the study first: `./run` makes the demo's.")
-    reader = csv.reader(io.StringIO(read_text(path)))
+    text = read_text(path)
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter)
     filled = ([cell.strip() for cell in row] for row in reader if any(map(str.strip, row)))
-    header = next(filled, [])
+    header = [name.lower().replace(" ", "_") for name in next(filled, [])]
     if lacking := [column for column in _REQUIRED if column not in header]:
         raise InputError(
-            f"{path}, line {reader.line_num}: the header lacks {', '.join(lacking)}. It must be "
-            "the first line, with commas between the names."
+            f"{path}, line {max(1, reader.line_num)}: the header lacks {', '.join(lacking)}. "
+            "It must be the first line: remove any above it."
         )
     rows = []
     line_of: dict[tuple[str, ...], int] = {}
     for cells in filled:
         where = f"{path}, line {reader.line_num}"
-        if len(cells) != len(header):
-            raise InputError(
-                f"{where}: {len(cells)} cells for {len(header)} columns. Mend the row."
-            )
-        row = {"split": "unstated"} | {
-            name: _number(cell, name, where) if name in _NUMBERS else cell
-            for name, cell in zip(header, cells, strict=True)
-        }
+        rows.append(row := _row(header, cells, where))
         key = tuple(str(row[name]) for name in ("strategy", "rate", *_SEEDS, *MEASURE))
         if line_of.setdefault(key, reader.line_num) != reader.line_num:
-            raise InputError(
-                f"{where}: repeats the measurement of line {line_of[key]}. Remove one."
-            )
-        rows.append(row)
-    return pd.DataFrame(rows, columns=list(dict.fromkeys([*header, "split"])))
+            raise InputError(f"{where}: repeats line {line_of[key]}'s measurement. Remove one.")
+    return pd.DataFrame(rows, columns=list(dict.fromkeys([*filter(None, header), "split"])))
 
 
 def headline(rows: pd.DataFrame) -> pd.DataFrame:

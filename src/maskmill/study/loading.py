@@ -129,12 +129,14 @@ def _explain(error: ErrorDetails) -> str:
         return str(context["error"])
     if kind == "missing":
         return "this key is required. Add it, or extend a study that has it."
+    if value is None:
+        return "this has no value. Give it one, or remove the line."
     if kind == "too_short":
         return "this is empty. Give it at least one entry."
     if kind == "string_pattern_mismatch":
         return f"{value!r} cannot be a name. Use letters, digits, '_', '-' and '.'."
     if kind == "tuple_type":
-        return f"{value!r} is not a list. Write it in brackets: [{'' if value is None else value}]."
+        return f"{value!r} is not a list. Write it in brackets: [{value}]."
     if kind in ("dict_type", "dataclass_type", "model_type"):
         return f"expected indented `key: value` lines here, and found {value!r}."
     return f"{value!r} is not valid: {error['msg'].replace('Input', 'it')}.{_nearest(error)}"
@@ -153,7 +155,8 @@ def _nearest(error: ErrorDetails) -> str:
         value /= 100
     elif (value := context.get("ge", context.get("le"))) is None:
         return ""
-    return f" Did you mean {value:g}?"
+    unquoted = " Write it without quotes." if error["input"] == f"{value:g}" else ""
+    return f" Did you mean {value:g}?{unquoted}"
 
 
 def load_study(path: Path, shelf: Path) -> Study:
