@@ -188,6 +188,25 @@ def test_curves_go_to_csv_tensorboard_and_a_named_logger(prepared, tmp_path):
     assert [float(row["realised_rate"]) for row in named] == pytest.approx(rates)
 
 
+def test_pretraining_starts_from_the_study_s_vit_with_its_positions_resized(tmp_path):
+    import transformers
+
+    shape = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vit = transformers.ViTModel(
+        transformers.ViTConfig(intermediate_size=32, image_size=64, **shape)
+    )
+    vit.save_pretrained(tmp_path / "results/cache/models/our/vit")
+    results, names = prepare(tmp_path, "model: {init: our/vit}\npretrain: {lr: 1e-12}")
+    train(results / "runs" / names[0])
+    weights, theirs = load_file(results / "runs" / names[0] / "weights.safetensors"), vit.embeddings
+    torch.testing.assert_close(
+        weights["transformer.patch_embed.proj.weight"], theirs.patch_embeddings.projection.weight
+    )
+    # The class token's, and the corners of the 4 x 4 grid.
+    corners = theirs.position_embeddings[:, [0, 1, 4, 13, 16]]
+    torch.testing.assert_close(weights["transformer.pos_embed"], corners)
+
+
 def test_two_jobs_never_write_one_run(prepared, tmp_path):
     run = copy_of(prepared, tmp_path / "results")[0]
     with lease(run):

@@ -36,10 +36,9 @@ def _blocks(path: Path) -> list[dict[str, Any]]:
     return blocks
 
 
-def _score_table(scores: pd.DataFrame) -> dict[str, Any] | None:
-    if scores.empty:
-        return None
-    means = cell_means(scores.fillna({"rate": -1}))  # An imported model has no rate.
+def _score_table(scores: pd.DataFrame) -> Markup:
+    """One task's scores: a row per config under the baseline, and a column per measure."""
+    means = cell_means(scores)
     labels = [
         strategy_label(strategy) + (f" {rate:g}" if rate >= 0 else "")
         for strategy, rate in zip(means["strategy"], means["rate"], strict=True)
@@ -50,7 +49,15 @@ def _score_table(scores: pd.DataFrame) -> dict[str, Any] | None:
         for _, row in scores.dropna(subset="baseline").drop_duplicates(MEASURE).iterrows()
     }
     table.insert(0, "Baseline", [baselines.get(measure, "") for measure in table.index])
-    return {"html": Markup(table.to_html(border=0)), "note": error_note(means)}
+    return Markup(table.T.to_html(border=0))
+
+
+def _score_tables(path: Path) -> dict[str, Any]:
+    scores = load_scores(path).fillna({"rate": -1})  # An imported model has no rate.
+    return {
+        "tables": [_score_table(rows) for _, rows in scores.groupby("task", sort=False)],
+        "note": error_note(cell_means(scores)),
+    }
 
 
 def write_report(study_dir: Path, notebooks: Sequence[Path]) -> None:
@@ -63,8 +70,8 @@ def write_report(study_dir: Path, notebooks: Sequence[Path]) -> None:
         study=read_json(study_dir / "study.json", "manifest"),
         facts=read_json(study_dir / "facts.json", "manifest"),
         notebooks=[_blocks(path) for path in notebooks],
-        scores=_score_table(load_scores(study_dir / "scores.csv")),
-        controls=_score_table(load_scores(study_dir / "controls.csv")),
+        scores=_score_tables(study_dir / "scores.csv"),
+        controls=_score_tables(study_dir / "controls.csv"),
     )
     with atomic(study_dir / "report.html") as partial:
         partial.write_text(page, encoding="utf-8")

@@ -28,6 +28,8 @@ def use_style() -> None:
         {
             "figure.dpi": 130,
             "figure.constrained_layout.use": True,
+            "figure.constrained_layout.hspace": 0.08,
+            "figure.constrained_layout.wspace": 0.06,
             "savefig.dpi": 200,
             "font.size": 8,
             "axes.titlesize": 8,
@@ -59,7 +61,7 @@ def strategy_style(strategy: str, bar: bool = False) -> dict[str, str]:
     colour, marker = _LOOKS[base][1:] if base in _LOOKS else spare
     style = {"label": strategy_label(strategy), "color": colour}
     if bar:
-        return style | {"edgecolor": "white", "hatch": "" if base == strategy else "////"}
+        return style | {"hatchcolor": "white", "hatch": "" if base == strategy else "////"}
     return style | {"marker": marker, "linestyle": "-" if base == strategy else "--"}
 
 
