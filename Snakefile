@@ -4,7 +4,7 @@ from pathlib import Path
 
 from snakemake.utils import min_version
 
-from maskmill.study.workflow import open_plan, start
+from maskmill.study.workflow import DOWNLOADABLE, find_img2dataset, open_plan, start, study_flags
 
 min_version("9.27")
 
@@ -18,10 +18,12 @@ plan = open_plan(config, ROOT / "config/studies", workflow.is_main_process)
 places = plan.places
 LOGS = places.results / "logs"
 CONDA = str(ROOT / "envs/conda.yaml")
+IMG2DATASET = find_img2dataset(config, ROOT)
 
 
 wildcard_constraints:
     name="[^/]+",
+    source="[^/]+",
 
 
 rule all:
@@ -33,6 +35,7 @@ rule all:
     default_target: True
 
 
+include: "workflow/rules/fetch.smk"
 include: "workflow/rules/data.smk"
 include: "workflow/rules/pretrain.smk"
 include: "workflow/rules/finetune.smk"
@@ -40,7 +43,7 @@ include: "workflow/rules/analysis.smk"
 
 
 onstart:
-    start(plan)
+    start(plan, workflow.dag.needrun_jobs())
 
 
 onsuccess:

@@ -1,4 +1,4 @@
-# Written by `python envs/pins.py --write` from pyproject.toml. Do not edit.
+# Written by `python envs/pins.py --write`. Do not edit.
 name: maskmill
 channels: [conda-forge, nodefaults]
 dependencies:
@@ -22,6 +22,8 @@ dependencies:
       - "asttokens==3.0.2"
       - "async-lru==2.5.0"
       - "attrs==26.1.0"
+      - "av==18.1.1 ; python_full_version < '3.12'"
+      - "av==19.1.0 ; python_full_version >= '3.12'"
       - "babel==2.19.0"
       - "beautifulsoup4==4.15.0"
       - "blis==1.3.4"
@@ -69,6 +71,7 @@ dependencies:
       - "humanfriendly==10.1"
       - "hypothesis==6.177.3"
       - "idna==3.22"
+      - "ijson==3.6.0"
       - "immutables==0.21"
       - "import-linter==2.18"
       - "iniconfig==2.3.1"

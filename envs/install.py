@@ -1,4 +1,8 @@
-"""Build .venv from the pinned requirements, and add spaCy's model. Standard library only."""
+"""Build an environment from its pins. Standard library only.
+
+python envs/install.py               .venv, with maskmill and spaCy's model
+python envs/install.py img2dataset   .venv-img2dataset
+"""
 
 import hashlib
 import importlib.util
@@ -30,11 +34,11 @@ def create(venv: Path) -> bool:
     )
 
 
-def install_packages(venv: Path) -> None:
+def install_packages(venv: Path, pins: Path, *project: Path) -> None:
     """Install again whenever the pins change or the folder moves."""
     python, stamp = venv / "bin/python", venv / "maskmill-pins"
-    pins = ROOT / "envs/requirements.txt"
-    digest = hashlib.sha256(pins.read_bytes() + (ROOT / "pyproject.toml").read_bytes())
+    described = (pins, *(folder / "pyproject.toml" for folder in project))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in described))
     wanted = f"{ROOT}\n{digest.hexdigest()}\n"
     found = stamp.read_text() if stamp.exists() else ""
     if found == wanted and python.exists():
@@ -47,7 +51,7 @@ def install_packages(venv: Path) -> None:
         (usable or create(venv))
         # The pins are complete, so there is nothing for pip to resolve.
         and succeeds(*pip, "install", "--quiet", "--no-deps", "--requirement", pins)
-        and succeeds(*pip, "install", "--quiet", "--no-deps", "--editable", ROOT)
+        and all(succeeds(*pip, "install", "--quiet", "--no-deps", "--editable", p) for p in project)
     ):
         sys.exit("Error: the install failed, for the reason above. Run ./run again to go on.")
     stamp.write_text(wanted)
@@ -90,5 +94,8 @@ def install_model(venv: Path) -> None:
 
 
 if __name__ == "__main__":
-    install_packages(ROOT / ".venv")
-    install_model(ROOT / ".venv")
+    if sys.argv[1:] == ["img2dataset"]:
+        install_packages(ROOT / ".venv-img2dataset", ROOT / "envs/img2dataset.txt")
+    else:
+        install_packages(ROOT / ".venv", ROOT / "envs/requirements.txt", ROOT)
+        install_model(ROOT / ".venv")

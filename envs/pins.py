@@ -15,7 +15,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).resolve().parent.parent
-HEADER = "# Written by `python envs/pins.py --write` from pyproject.toml. Do not edit.\n"
+HEADER = "# Written by `python envs/pins.py --write`. Do not edit.\n"
+# It needs pandas 2, so it has an environment of its own. It imports wandb, which we never enable.
+IMG2DATASET = "img2dataset==1.47.0\nwandb<0.23"
 PLATFORMS = {
     "Linux": {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"},
     "macOS": {"sys_platform": "darwin", "platform_system": "Darwin", "platform_machine": "arm64"},
@@ -77,15 +79,23 @@ def problems(root: Path = ROOT) -> list[str]:
     return found
 
 
-def write(uv_arguments: list[str]) -> None:
-    path = ROOT / "envs/requirements.txt"
+def _resolve(path: Path, arguments: list[str], wanted: str = "") -> list[str]:
     # uv keeps the versions that the file already has, where it can.
-    resolve = ["uv", "pip", "compile", "pyproject.toml", "--extra", "dev", "--universal"]
-    style = ["--python-version", "3.11", "--no-header", "--no-annotate", "--quiet"]
-    subprocess.run([*resolve, *style, "-o", path, *uv_arguments], cwd=ROOT, check=True)
+    resolve = ["uv", "pip", "compile", *arguments, "--universal", "--python-version", "3.11"]
+    style = ["--no-header", "--no-annotate", "--quiet", "-o", str(path)]
+    subprocess.run([*resolve, *style], input=wanted, text=True, cwd=ROOT, check=True)
     pins = pin_lines(path.read_text())
     path.write_text(HEADER + "".join(f"{pin}\n" for pin in pins))
+    return pins
+
+
+def write(uv_arguments: list[str]) -> None:
+    ours = ["pyproject.toml", "--extra", "dev", *uv_arguments]
+    pins = _resolve(ROOT / "envs/requirements.txt", ours)
     (ROOT / "envs/conda.yaml").write_text(conda_file(pins))
+    # It asks for the dataclasses backport, which Python 3.11 cannot install.
+    crawler = ["-", "--no-emit-package", "dataclasses", *uv_arguments]
+    _resolve(ROOT / "envs/img2dataset.txt", crawler, IMG2DATASET)
 
 
 if __name__ == "__main__":

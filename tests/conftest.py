@@ -3,8 +3,9 @@ import os
 import sys
 
 import pytest
-from helpers import SHARED, build_store
+from helpers import ROOT, SHARED, build_store
 from hypothesis import settings
+from loopback import serving
 
 from maskmill.data.hub import load_tokenizer, locate
 from maskmill.errors import InputError
@@ -34,6 +35,20 @@ def bert(hub_file):
 def spacy_model():
     if importlib.util.find_spec("en_core_web_sm") is None:
         pytest.skip("spaCy's en_core_web_sm is not installed")
+
+
+@pytest.fixture(scope="session")
+def img2dataset():
+    if not (ROOT / ".venv-img2dataset/maskmill-pins").exists():
+        pytest.skip("img2dataset is not installed: run `python envs/install.py img2dataset`")
+    return str(ROOT / ".venv-img2dataset/bin/img2dataset")
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("no_proxy", f"127.0.0.1,{os.environ.get('no_proxy', '')}")
+    with serving() as running:
+        yield running
 
 
 @pytest.fixture(scope="session")

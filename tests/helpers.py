@@ -16,11 +16,14 @@ import numpy as np
 from PIL import Image
 
 from maskmill.cli import main
+from maskmill.data.fetching.locations import locate
 from maskmill.data.hub import load_tokenizer
+from maskmill.data.preparing.finishing import finish
+from maskmill.data.preparing.index import Index, write_index
+from maskmill.data.preparing.parts import PartWriter, Preparing
 from maskmill.data.sources import SOURCES
-from maskmill.data.sources.base import Reading, find_file
+from maskmill.data.sources.base import Reading
 from maskmill.data.store import Store
-from maskmill.data.store_writer import write_store
 from maskmill.data.tags import load_tagger
 from maskmill.settings import ImageSettings, ModelSettings, TextSettings
 
@@ -56,13 +59,24 @@ def write_study(folder, extra="", name="study"):
     return folder / f"{name}.yaml"
 
 
-def build_store(folder, name, data=None, sizes=None, tokenizer=None):
+def build_store(folder, name, data=None, sizes=None, paths=None, **options):
+    """A store of a published source in `data`, or of a user's `paths`."""
     source = SOURCES[name]
-    paths = {role: find_file(data, name, file) for role, file in source.files.items()}
-    reading = Reading(paths, source.sizes | (sizes or {}))
-    pieces = tokenizer or load_tokenizer("scenes")
-    write_store(folder, source, reading, pieces, load_tagger("scenes"), 32, {})
+    paths = paths or {role: locate(data, name, f, {}).path for role, f in source.files.items()}
+    reading = Reading(paths, source.sizes | (sizes or {}), **options)
+    job = Preparing(
+        folder, source, reading, load_tokenizer("scenes"), lambda: load_tagger("scenes"), 32
+    )
+    write_index(folder / "index.sqlite", source, reading)
+    writer = PartWriter(job, index := Index(folder / "index.sqlite"))
+    for part in writer.parts:
+        writer.write(*part)
+    finish(job, index, {"coverage": None})
     return Store(folder)
+
+
+def column(store, name, *splits):
+    return store.values(name, store.rows(splits))
 
 
 def tiny_model(heads, settings=TINY, images=SCENE_IMAGES, seed=0):
@@ -122,7 +136,8 @@ class Workspace:
         shutil.copy(ROOT / "Snakefile", folder)
 
     def snakemake(self, *arguments, check=True, env=None, **config):
-        settings = ["--config", *(f"{key}={value}" for key, value in config.items())]
+        typed = {k: json.dumps(v) if isinstance(v, dict) else v for k, v in config.items()}
+        settings = ["--config", *(f"{key}={value}" for key, value in typed.items())]
         done = subprocess.run(
             [sys.executable, "-m", "snakemake", *map(str, arguments), "--cores", "2", *settings],
             cwd=self.folder,

@@ -6,6 +6,7 @@ import json
 import tarfile
 import zipfile
 
+import av
 from helpers import SHARED, encoded, noise_image
 from PIL import Image
 
@@ -65,10 +66,10 @@ def _karpathy(names, splits):
         "images": [
             {
                 "filename": name,
-                "cocoid": n,
                 "split": split,
                 "sentences": [{"raw": CAPTIONS[n % 3], "sentid": n}],
             }
+            | ({"cocoid": n, "filepath": name.split("_")[1]} if "COCO" in name else {})
             for n, (name, split) in enumerate(zip(names, splits, strict=True))
         ]
     }
@@ -100,9 +101,9 @@ def _coco_and_vqa(data, photos):
                 data / f"vqa2/v2_Annotations_{part}_mscoco.zip", {name: {"annotations": given}}
             )
     splits = ["train", "train", "restval", "val", "test", "test"]
-    write_zip(
-        data / "coco/caption_datasets.zip", {"dataset_coco.json": _karpathy(names[:6], splits)}
-    )
+    flickr = _karpathy([f"{n}.jpg" for n in range(4)], ["train", "val", "test", "test"])
+    members = {"dataset_coco.json": _karpathy(names[:6], splits), "dataset_flickr30k.json": flickr}
+    write_zip(data / "coco/caption_datasets.zip", members)
 
 
 def _visual_genome(data, photos):
@@ -121,7 +122,7 @@ def _visual_genome(data, photos):
         }
         for n in coco_ids
     ]
-    (folder / "region_descriptions.json").write_text(json.dumps(regions))
+    write_zip(folder / "region_descriptions.json.zip", {"region_descriptions.json": regions})
 
 
 def paper(data):
@@ -134,8 +135,6 @@ def paper(data):
             write_tar(data / f"{name}/{name}-shards/{n:05d}.tar", members)
     names = [f"{n}.jpg" for n in range(4)]
     write_zip(data / "flickr30k/flickr30k-images.zip", {name: next(photos) for name in names})
-    described = _karpathy(names, ["train", "val", "test", "test"])
-    (data / "flickr30k/dataset_flickr30k.json").write_text(json.dumps(described))
     for split in ("train", "dev", "test1"):
         pictures = [f"{split}/{split}-7-{pair}-img{n}.png" for pair in (0, 1) for n in (0, 1)]
         write_zip(data / f"nlvr2/{split}_img.zip", {name: next(photos) for name in pictures})
@@ -144,3 +143,38 @@ def paper(data):
             for pair, label in enumerate(("True", "False"))
         ]
         (data / f"nlvr2/{split}.json").write_text("\n".join(map(json.dumps, rows)))
+
+
+def winoground(data):
+    photos, captions = photographs(real=False), ("a mug in some grass", "some grass in a mug")
+    cases = [
+        {"id": n}
+        | {f"caption_{k}": captions[k] for k in (0, 1)}
+        | {f"image_{k}": f"ex_{n}_img_{k}" for k in (0, 1)}
+        for n in (0, 1)
+    ]
+    names = [f"images/ex_{n}_img_{k}.png" for n in (0, 1) for k in (0, 1)]
+    write_zip(data / "winoground/images.zip", {name: next(photos) for name in names})
+    (data / "winoground/examples.jsonl").write_text("\n".join(map(json.dumps, cases)))
+
+
+def clip():
+    """Eight frames, each 30 levels brighter than the last."""
+    content = io.BytesIO()
+    with av.open(content, "w", format="mp4") as container:
+        stream = container.add_stream("mpeg4", rate=4, width=32, height=32)
+        for n in range(8):
+            frame = av.VideoFrame.from_image(Image.new("RGB", (32, 32), (30 * n,) * 3))
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return content.getvalue()
+
+
+def msrvtt(data):
+    """video1 is broken, and video2 is the test split."""
+    videos = {f"MSRVTT/videos/all/video{n}.mp4": b"cut" if n == 1 else clip() for n in range(3)}
+    write_zip(data / "msrvtt/MSRVTT.zip", videos)
+    sentences = [{"video_id": f"video{n}", "sen_id": n, "caption": "a clip"} for n in range(3)]
+    tested = 'key,vid_key,video_id,sentence\nret0,msr2,video2,"a clip, brightening"\n'
+    members = {"MSRVTT_data.json": {"sentences": sentences}, "MSRVTT_JSFUSION_test.csv": tested}
+    write_zip(data / "msrvtt/msrvtt_data.zip", {f"msrvtt_data/{n}": m for n, m in members.items()})

@@ -25,7 +25,7 @@ def test_every_study_in_the_docs_is_valid(tmp_path, text):
 
 def test_every_key_and_source_is_documented():
     sections = (
-        *(settings.DatasetSettings, settings.TextSettings, settings.ImageSettings),
+        *(schema.DatasetSection, settings.TextSettings, settings.ImageSettings),
         *(settings.BackboneSettings, settings.ModelSettings, settings.PmiSettings),
         *(schema.PretrainSection, schema.TaskSection, schema.ComputeSection),
     )

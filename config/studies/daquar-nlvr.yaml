@@ -7,6 +7,9 @@ datasets:
   daquar: {source: daquar}
   nlvr: {source: nlvr}
 
+# As in flickr8k. The tasks' images are still checked against the pretraining data.
+pretrain: {keep_out: []}
+
 tasks:
   retrieval: null
   daquar: &daquar {data: daquar, epochs: 6, batch_size: 64, lr: 1.0e-3, min_answer_count: 3, head_lr_factor: 10}

@@ -6,8 +6,8 @@ title: Uniform masking in vision-language pretraining, at the paper's scale
 datasets: # sections 3.2 and 3.3; docs/data.md says where their files go
   coco: {source: coco}
   visual_genome: {source: visual_genome}
-  sbu: {source: sbu}
-  cc3m: {source: cc3m}
+  sbu: {source: sbu, min_coverage: 0.5} # [ours] with half the links dead, it is another corpus
+  cc3m: {source: cc3m, min_coverage: 0.5} # [ours] likewise
   flickr30k: {source: flickr30k}
   vqa2: {source: vqa2, sizes: {holdout: 1000}} # [ViLT] holds out 1,000 val images
   nlvr2: {source: nlvr2}
@@ -37,6 +37,8 @@ pmi:
 
 pretrain:
   data: [visual_genome, coco, sbu, cc3m] # section 3.2
+  # [ours] The paper names no such step. Listed here, so that a change of tasks renames no run.
+  keep_out: [flickr30k, vqa2, nlvr2]
   batch_size: 4096 # Table 3
   # [ViLT] Table 3 says 10 epochs, as does ViLT's recipe, whose code then runs 25,000 steps
   # (10.4 epochs). A fixed count also keeps dead image links from shortening the run.

@@ -2,6 +2,8 @@
 
 import codecs
 import hashlib
+import io
+import itertools
 import json
 import os
 import re
@@ -10,7 +12,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
@@ -21,7 +23,10 @@ WEIGHTS_FILE = "weights.safetensors"
 FORMATS = {
     "study": 1,
     "spec": 1,
+    "download": 1,
+    "crawl": 1,
     "store": 1,
+    "screen": 1,
     "features": 1,
     "pmi": 1,
     "groups": 1,
@@ -83,6 +88,8 @@ def read_json(path: Path, kind: str) -> dict[str, Any]:
 def parse_json(text: str, where: str) -> Any:
     try:
         return json.loads(text)
+    except RecursionError:
+        raise InputError(f"{where}: this JSON is nested too deeply. Check the file.") from None
     except json.JSONDecodeError as error:
         raise InputError(
             f"{where}: not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}). "
@@ -115,24 +122,41 @@ def read_captions(path: Path) -> list[str]:
 
 
 def decode(content: bytes, where: str) -> str:
-    """Text as editors save it (UTF-8, UTF-16 with a BOM, Windows-1252), with \\n line ends."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    """Text as editors save it, with \\n line ends."""
+    return re.sub(
+        r"\r\n?", "\n", content.decode(encoding_of(io.BytesIO(content), where), "replace")
+    )
+
+
+def encoding_of(file: IO[bytes], where: str) -> str:
+    """UTF-8, UTF-16 or Windows-1252, decided on the whole file, which is read in pieces."""
+    chunk, encoding = file.read(1 << 20), "utf-8-sig"
+    if chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = "utf-16"
-    elif b"\0" in content:
-        raise InputError(f"{where}: this is not text (it holds NUL bytes). Save it as UTF-8.")
-    else:
-        encoding = "utf-8-sig"
+    elif re.match(rb"([\t-~]\0){4}", chunk):
+        encoding = "utf-16-le"
+    decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
+    line, first_bad, real_utf8 = 1, 0, False
     try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        problem = f"{where}, line {line}: not valid {encoding.removesuffix('-sig').upper()}"
-        # A file with real UTF-8 sequences in it is damaged, not in another encoding.
-        if encoding == "utf-16" or not content.decode("utf-8", "ignore").isascii():
-            raise InputError(f"{problem}. Mend that line, or save the file as UTF-8.") from None
-        warn(f"{problem}, so the file is read as Windows-1252.")
-        text = content.decode("cp1252", "replace")
-    return re.sub(r"\r\n?", "\n", text)
+        for piece in itertools.chain([chunk], iter(lambda: file.read(1 << 20), b"")):
+            text = decoder.decode(piece, final=len(piece) < 1 << 20)
+            if "\0" in text:
+                raise InputError(f"{where}: not text (it holds NUL bytes). Save it as UTF-8.")
+            if not text.isascii():
+                real_utf8 = real_utf8 or bool(re.search("[^\0-\x7f\udc80-\udcff]", text))
+                if not first_bad and (bad := re.search("[\udc80-\udcff]", text)):
+                    first_bad = line + text.count("\n", 0, bad.start())
+            line += text.count("\n")
+    except UnicodeDecodeError:
+        first_bad = line
+    if not first_bad:
+        return encoding
+    problem = f"{where}, line {first_bad}: not valid {'UTF-16' if '16' in encoding else 'UTF-8'}"
+    # A file with real UTF-8 sequences in it is damaged, not in another encoding.
+    if "16" in encoding or real_utf8:
+        raise InputError(f"{problem}. Mend that line, or save the file as UTF-8.")
+    warn(f"{problem}, so the file is read as Windows-1252.")
+    return "cp1252"
 
 
 def checksum(path: Path, algorithm: str = "sha256") -> str:

@@ -45,9 +45,11 @@ def plain(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class DatasetSettings:
-    source: str
+    source: str = "captions"
     revision: int = count(1)
     sizes: dict[str, int] = field(default_factory=dict)
+    format: str | None = opt_in(None)
+    columns: dict[str, str] | None = opt_in(None)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from helpers import encoded, noise_image
 from PIL import Image
 
 from maskmill.data.augment import OPERATIONS, rand_augment
-from maskmill.data.images import decode, resized_shape, to_patches
+from maskmill.data.images import Unreadable, decode, resized_shape, to_patches
 from maskmill.settings import ImageSettings
 
 
@@ -37,10 +37,49 @@ def test_patches_hold_the_pixels_of_transformers_processor(size):
 
 
 @pytest.mark.parametrize(
-    ("mode", "grey"), [("L", 100), ("RGBA", (100, 100, 100, 255)), ("I;16", 100 << 8)]
+    ("mode", "value", "kind", "colour"),
+    [
+        ("L", 100, "JPEG", (100, 100, 100)),
+        ("1", 1, "PNG", (255, 255, 255)),
+        ("CMYK", (0, 255, 255, 0), "JPEG", (255, 0, 0)),
+        ("RGBA", (10, 20, 30, 255), "PNG", (10, 20, 30)),
+        ("RGBA", (0, 0, 0, 0), "PNG", (255, 255, 255)),
+        ("LA", (0, 128), "PNG", (127, 127, 127)),
+        ("I;16", 100 << 8, "PNG", (100, 100, 100)),
+        ("I;16B", 100 << 8, "TIFF", (100, 100, 100)),
+        ("I", 100 << 8, "TIFF", (100, 100, 100)),
+        ("F", 0.4, "TIFF", (102, 102, 102)),
+    ],
 )
-def test_other_modes_become_rgb(mode, grey):
-    assert decode(encoded(Image.new(mode, (4, 4), grey))).getpixel((0, 0)) == (100, 100, 100)
+def test_other_modes_become_rgb(mode, value, kind, colour):
+    image = decode(encoded(Image.new(mode, (8, 8), value), kind))
+    assert (image.mode, image.getpixel((0, 0))) == ("RGB", pytest.approx(colour, abs=1))
+
+
+def test_a_palette_s_colours_and_its_transparent_entry():
+    image = Image.frombytes("P", (2, 1), b"\0\1")
+    image.putpalette([9, 8, 7, 0, 0, 0])
+    assert np.asarray(decode(encoded(image, transparency=1))).tolist() == [[[9, 8, 7], [255] * 3]]
+
+
+def test_exif_turns_a_photo_upright():
+    image, exif = Image.new("L", (32, 16)), Image.Exif()
+    image.paste(255, (0, 0, 16, 16))
+    exif[274] = 6  # The stored left edge is the top.
+    upright = decode(encoded(image, "JPEG", exif=exif))
+    assert (upright.size, upright.getpixel((8, 4))) == ((16, 32), (255, 255, 255))
+
+
+@pytest.mark.parametrize("size", [(1, 1), (5000, 1), (1, 5000)])
+def test_a_very_thin_image_keeps_a_row_of_patches(size):
+    patches = to_patches(decode(encoded(Image.new("RGB", size, "white"))), ImageSettings())
+    assert (patches.size > 0, patches.min()) == (True, 255)
+
+
+@pytest.mark.parametrize("side", [10_001, 60_000])
+def test_too_many_pixels_are_refused_from_the_header_alone(side):
+    with pytest.raises(Unreadable, match="100,000,000 pixels"):
+        decode(f"P5 {side} {side} 255 ".encode())
 
 
 def ramp(operation):

@@ -1,9 +1,10 @@
+import shutil
+
 import numpy as np
 import pytest
 import stand_ins
-from helpers import build_store
+from helpers import build_store, column
 
-from maskmill.data.arrow import Matrix, matrix_column
 from maskmill.data.sources import SOURCES, scene_language
 from maskmill.data.sources.base import Reading
 from maskmill.errors import InputError
@@ -13,16 +14,13 @@ def generated(name, **sizes):
     return list(SOURCES[name].read(Reading({}, {"train": 300, "dev": 50, "test": 50} | sizes)))
 
 
-def column(store, name, *splits):
-    return store.values(name, store.rows(splits))
-
-
 def test_no_held_out_scene_is_in_any_scene_source_s_training():
     splits = {}
     for name in ("scenes", "scene_questions", "scene_pairs"):
+        read = SOURCES[name].images(Reading({}, {}))
         for example in generated(name):
             for picture in example.pictures:
-                assert splits.setdefault(picture.read(), example.split) == example.split
+                assert splits.setdefault(read(picture), example.split) == example.split
 
 
 def test_the_scenes_vocabulary_and_tags_cover_their_text(scene_stores):
@@ -46,10 +44,10 @@ def test_statements_are_labelled_by_what_their_pictures_hold():
     from maskmill.data.sources.scenes import scenes_of
 
     held = {
-        s.picture.key: {f"a {t.colour} {t.shape}." for t in s.things} for s in scenes_of("test", 50)
+        s.picture: {f"a {t.colour} {t.shape}." for t in s.things} for s in scenes_of("test", 50)
     }
     for example in (e for e in generated("scene_pairs") if e.split == "test"):
-        having = [any(map(example.text.endswith, held[p.key])) for p in example.pictures]
+        having = [any(map(example.text.endswith, held[p])) for p in example.pictures]
         assert example.label == (all if example.text.startswith("Both") else any)(having)
 
 
@@ -65,11 +63,12 @@ def test_flickr8k_is_read_from_its_zips(tmp_path):
 def test_a_bad_image_is_counted_in_training_and_refused_in_evaluation(tmp_path, fault):
     stand_ins.flickr8k(tmp_path, **{"0": fault})
     facts = build_store(tmp_path / "a", "flickr8k", tmp_path).facts
-    assert (facts["texts"]["train"], list(facts["broken_images"])) == (9, ["0.jpg"])
+    assert (facts["texts"]["train"], facts["broken_images"]) == (9, 1)
+    assert '"name": "0.jpg"' in (tmp_path / "a/rejected.jsonl").read_text()
     stand_ins.flickr8k(tmp_path, **{"7": fault})
-    with pytest.raises(InputError, match=r"7\.jpg, an image of the test split"):
+    with pytest.raises(InputError, match=r"line 22: 7\.jpg is an evaluation image"):
         build_store(tmp_path / "b", "flickr8k", tmp_path)
-    assert list((tmp_path / "b").iterdir()) == []
+    assert not (tmp_path / "b/store.json").exists()
 
 
 def test_an_error_page_is_not_taken_for_a_zip(tmp_path):
@@ -127,10 +126,28 @@ def test_real_data_has_its_published_counts(real_data, tmp_path, name, sizes, co
     assert not any("image1" in text for text in column(store, "text", "test"))
 
 
-def test_rows_are_gathered_across_arrow_s_chunks():
-    import pyarrow as pa
+def test_winoground_pairs_each_caption_with_its_own_image_first(tmp_path):
+    stand_ins.winoground(tmp_path)
+    store = build_store(tmp_path / "store", "winoground", tmp_path)
+    assert column(store, "text", "test")[:2] == ["a mug in some grass", "some grass in a mug"]
+    assert column(store, "images", "test") == [[0, 1], [1, 0], [2, 3], [3, 2]]
+    assert column(store, "group", "test") == ["0", "0", "1", "1"]
 
-    whole = np.arange(30).reshape(10, 3)
-    matrix = Matrix(pa.chunked_array([matrix_column(part) for part in np.split(whole, [4, 5])]))
-    rows = np.array([9, 0, 4, 3, 5, 9])
-    assert (matrix[rows] == whole[rows]).all()
+
+def test_msrvtt_keeps_its_test_clips_out_of_training_and_they_decode(tmp_path):
+    from maskmill.data.video import frames
+
+    stand_ins.msrvtt(tmp_path)
+    store = build_store(tmp_path / "store", "msrvtt", tmp_path)
+    assert column(store, "text", "test") == ["a clip, brightening"]
+    assert (column(store, "id", "train"), store.facts["broken_images"]) == (["0"], 1)
+    greys = [frame.getpixel((0, 0))[0] for frame in frames(store.image(0), 2)]
+    assert greys == pytest.approx([2 * 30, 6 * 30], abs=6)
+
+
+def test_unpacked_folders_give_the_same_store_as_their_zips(paper_data, tmp_path):
+    for path in paper_data.glob("coco/*.zip"):
+        shutil.unpack_archive(path, tmp_path / "coco")
+    stores = [build_store(tmp_path / d.name, "coco", d) for d in (paper_data, tmp_path)]
+    assert stores[0].facts["fingerprint"] == stores[1].facts["fingerprint"]
+    assert stores[0].facts["texts"] == {"train": 2, "restval": 1, "val": 1, "test": 2}

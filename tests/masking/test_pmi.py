@@ -1,18 +1,40 @@
 import itertools
 import math
 from collections import Counter
+from functools import partial
+from unittest.mock import patch
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskmill.data.pmi_files import read_table, survey, token_groups, write_table
-from maskmill.masking.grouping import Grouper
-from maskmill.masking.pmi import LENGTHS, Ngrams, PmiTable, build_table, score_ngrams
+from maskmill.data.lexicon import Lexicon
+from maskmill.data.pmi_files import read_table, token_groups, write_table
+from maskmill.data.text import WordPieces
+from maskmill.masking import pmi
+from maskmill.masking.grouping import Grouper, group_numbers, grouped_words
+from maskmill.masking.pmi import LENGTHS, Ngrams, PmiTable, score_ngrams
+from maskmill.masking.words import Words
 from maskmill.settings import PmiSettings
 
 CORPORA = st.lists(st.lists(st.sampled_from("abcd"), max_size=9), min_size=1, max_size=25)
+
+
+def build_table(captions, settings):
+    # In blocks of a few words, so that n-grams cross their borders.
+    with patch.object(pmi, "blocks", partial(pmi.blocks, step=7)):
+        return pmi.build_table(Words.of(captions), settings)
+
+
+def joined(table, captions):
+    words = Words.of(captions)
+    return words.stream, Grouper(table, words.vocabulary).joined(words.stream)
+
+
+def group(table, captions):
+    return group_numbers(*joined(table, captions), max(map(len, captions)))
 
 
 def table_of(*ngrams):
@@ -99,14 +121,14 @@ def test_by_default_an_ngram_must_be_seen_more_than_ten_times():
     ],
 )
 def test_groups_are_longest_first_then_leftmost(ngrams, caption, groups):
-    assert Grouper(table_of(*ngrams)).group([caption.split()]).tolist() == [groups]
+    assert group(table_of(*ngrams), [caption.split()]).tolist() == [groups]
 
 
 @given(CORPORA, CORPORA)
 def test_grouping_a_batch_equals_grouping_by_hand(corpus, captions):
     table = build_table(corpus, PmiSettings(min_count=1, keep_fraction=0.5))
     known = {ngram for k in LENGTHS for ngram in table.spell(k)}
-    for caption, row in zip(captions, Grouper(table).group(captions), strict=True):
+    for caption, row in zip(captions, group(table, captions), strict=True):
         owner = list(range(len(caption)))
         free = set(owner)
         for k, start in itertools.product(LENGTHS[::-1], range(len(caption))):
@@ -119,12 +141,26 @@ def test_grouping_a_batch_equals_grouping_by_hand(corpus, captions):
 
 def test_pieces_share_their_word_s_group_and_truncated_words_match_nothing():
     word_ids = np.array([[-1, 0, 0, 1, 2, -1]], np.int8)
-    groups = token_groups(Grouper(table_of("a b", "b c d")), [list("abcd")], word_ids)
+    grouper = Grouper(table_of("a b", "b c d"), "abcd")
+    groups = token_groups(grouper, Words.of(["abcd"]).stream, word_ids)
     assert groups.tolist() == [[-1, 0, 0, 0, 1, -1]]
 
 
-def test_coverage_is_the_share_of_words_in_an_ngram():
-    assert survey(Grouper(table_of("a b")), [list("abc"), list("cc")])["coverage"] == 2 / 5
+def test_coverage_counts_the_words_in_an_ngram():
+    assert grouped_words(*joined(table_of("a b"), ["abc", "", "ca", "bab"])).tolist() == [
+        2,
+        0,
+        0,
+        2,
+    ]
+
+
+@given(st.lists(st.text(" aAΣéİ\u0301.'-\t\x0b\xa0中\u200b", max_size=12), min_size=1, max_size=6))
+def test_the_lexicon_cuts_texts_as_the_tokenizer_does(texts):
+    words_of = WordPieces.from_pieces(()).words
+    lexicon, expected = Lexicon(words_of), Words.of(map(words_of, texts))
+    assert lexicon.number(pa.array(texts)).tolist() == expected.stream.tolist()
+    assert lexicon.vocabulary == expected.vocabulary
 
 
 def test_a_table_says_when_it_is_empty_or_was_not_cut():

@@ -71,7 +71,7 @@ def test_released_names_do_not_change():
     assert found == {
         "demo": ["uniform-0.15-p0-78ee06cbcc", "uniform-0.15-p0-scenes-f0-d1df8c14f2"],
         "flickr8k": ["uniform-0.15-p0-a4251628e1", "uniform-0.15-p0-flickr8k-f0-2718d682ac"],
-        "paper": ["uniform-0.15-p0-64e8bbdc3d", "uniform-0.15-p0-vqa2-f0-8433952746"],
+        "paper": ["uniform-0.15-p0-914ceecd0b", "uniform-0.15-p0-vqa2-f0-9d25218a7c"],
     }
 
 

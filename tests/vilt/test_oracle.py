@@ -199,7 +199,7 @@ def test_timm_s_layout_gives_timm_s_states(timm_vit):
 @pytest.mark.parametrize(
     ("settings", "told"),
     [
-        (ModelSettings(layers=1), "blocks.1.norm1.weight is not part of the model"),
+        (ModelSettings(layers=1), "blocks.1.attn.proj.bias is not part of the model"),
         (ModelSettings(layers=13), "blocks.12.norm1.weight is missing"),
         (ModelSettings(layers=1, heads=8), "Set model.heads to 12"),
     ],

@@ -24,7 +24,14 @@ grid: {strategies: [noun_verb], rates: [0.15], finetune_seeds: [0]}
 """
 PAPER = """
 extends: paper
-datasets: {vqa2: {sizes: {holdout: 1}}}
+datasets:
+  vqa2: {sizes: {holdout: 1}, jobs: 1}
+  sbu: &cut {min_coverage: 0, jobs: 1}
+  cc3m: *cut
+  coco: &alone {jobs: 1}
+  visual_genome: *alone
+  flickr30k: *alone
+  nlvr2: *alone
 model: {init: null}
 pretrain: {steps: 2, batch_size: 2}
 tasks:

@@ -46,12 +46,14 @@ def test_a_missing_tagger(space):
     assert "python -m spacy download en_core_web_sm" in told
 
 
-def test_the_paper_study_plans_without_its_data_and_names_every_missing_file(space):
+def test_the_paper_study_plans_without_its_data_and_names_every_missing_file(space, server):
     jobs = space.jobs("--dry-run", study="paper")
     assert (jobs.count("pretrain"), jobs.count("finetune")) == (25, 300 + 50)
-    told = refusal(space, study="paper")
-    for path in ("coco/train2014.zip", "nlvr2/test1_img.zip", "cc3m/cc3m-shards"):
+    told = refusal(space, study="paper", mirrors=server.mirrors)
+    for path in ("flickr30k/flickr30k-images.zip", "nlvr2/test1_img.zip"):
         assert f"data/{path}" in told
+    assert "Ask for the images with the form at https://" in told
+    assert server.requests == []
 
 
 def test_flickr8k_s_zips_are_downloaded_only_if_absent(space):

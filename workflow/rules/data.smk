@@ -1,40 +1,47 @@
-rule fetch:
-    """Everything that the unfinished runs still need from the network."""
+rule prepare:
+    """Every data set that the study declares, and a notebook with their counts and samples."""
     input:
-        plan.downloads(),
+        plan.out / "notebooks/data.ipynb",
 
 
-rule download:
-    """One file of a data source."""
+rule index:
+    """One pass over a large data set's text, which numbers it for the jobs that share the rest."""
+    input:
+        lambda w: plan.needs(places.cache / "stores" / w.name),
     output:
-        places.data / "{source,[^/]+}" / "{name}.zip",
+        touch(places.cache / "stores/{name}/jobs/indexed"),
     log:
-        LOGS / "download/{source}-{name}.log",
-    conda:
-        CONDA
-    shell:
-        "maskmill download {output:q} > {log:q} 2>&1"
-
-
-rule download_model:
-    """One file of a tokenizer or a pretrained network."""
-    output:
-        places.models / "{model}" / "{name}",
-    log:
-        LOGS / "download/{model}/{name}.log",
+        LOGS / "store/{name}-index.log",
     conda:
         CONDA
     params:
-        models=lambda _: places.models,
+        folder=subpath(output[0], ancestor=2),
     shell:
-        "maskmill download-model {wildcards.model:q} {wildcards.name:q} {params.models:q}"
-        " > {log:q} 2>&1"
+        "maskmill store {params.folder:q} --index-only > {log:q} 2>&1"
+
+
+rule store_parts:
+    """One job's share of checking the images, and of tokenizing and tagging the text."""
+    input:
+        rules.index.output,
+    output:
+        touch(places.cache / "stores/{name}/jobs/{job}"),
+    log:
+        LOGS / "store/{name}-{job}.log",
+    wildcard_constraints:
+        job=r"\d+-of-\d+",
+    conda:
+        CONDA
+    params:
+        folder=subpath(output[0], ancestor=2),
+    shell:
+        "maskmill store {params.folder:q} --job {wildcards.job} > {log:q} 2>&1"
 
 
 rule store:
-    """A data set as memory-mapped Arrow, with its text tokenized and tagged."""
+    """A data set as memory-mapped Arrow. It does whatever the rules above have not."""
     input:
-        lambda w: plan.needs(places.cache / "stores" / w.name),
+        lambda w: plan.store_inputs(places.cache / "stores" / w.name),
     output:
         places.cache / "stores/{name}/store.json",
     log:
@@ -43,11 +50,43 @@ rule store:
         CONDA
     params:
         folder=subpath(output[0], parent=True),
-        data=lambda _: places.data,
-        cache=lambda _: places.cache,
     shell:
-        "maskmill store {params.folder:q} --data {params.data:q} --cache {params.cache:q}"
-        " > {log:q} 2>&1"
+        "maskmill store {params.folder:q} > {log:q} 2>&1"
+
+
+rule screen:
+    """The pretraining examples whose images no task is scored on."""
+    input:
+        lambda w: plan.needs(places.cache / "screens" / w.name),
+    output:
+        places.cache / "screens/{name}/screen.json",
+    log:
+        LOGS / "store/{name}.log",
+    conda:
+        CONDA
+    params:
+        folder=subpath(output[0], parent=True),
+    shell:
+        "maskmill screen {params.folder:q} > {log:q} 2>&1"
+
+
+rule notebook_data:
+    """Each data set's counts and samples, and the ViLEM supplement's Table 1."""
+    input:
+        plan.prepared(),
+        source=ROOT / "notebooks/data.ipynb",
+        manifest=plan.out / "data.json",
+    output:
+        plan.out / "notebooks/data.ipynb",
+        plan.out / "tables/vilem_table1.csv",
+    log:
+        LOGS / plan.name / "data.log",
+    conda:
+        CONDA
+    params:
+        study=subpath(input.manifest, parent=True),
+    shell:
+        "maskmill notebook {input.source:q} {params.study:q} > {log:q} 2>&1"
 
 
 rule features:

@@ -1,5 +1,6 @@
 """What the notebooks import. No torch."""
 
+from maskmill.analysis.datasets import StudyData
 from maskmill.analysis.scores import caveats, describe, headline, load_scores
 from maskmill.analysis.statistics import cell_means, compared_rates, error_note, rate_gain
 from maskmill.analysis.style import (
@@ -12,6 +13,7 @@ from maskmill.analysis.style import (
 from maskmill.analysis.tables import gain_table
 
 __all__ = [
+    "StudyData",
     "caveats",
     "cell_means",
     "compared_rates",

@@ -1,21 +1,23 @@
 """Reading scores.csv."""
 
-import csv
-import io
 import math
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from maskmill.data.formats.delimited import find_header, plain_name, read_rows
+from maskmill.data.formats.documents import Document
 from maskmill.errors import InputError
-from maskmill.files import read_json, read_text
+from maskmill.files import read_json
 
 # What is measured. Splits are never pooled, so the split is part of it.
 MEASURE = ["task", "split", "metric"]
 _SEEDS = ["pretrain_seed", "finetune_seed"]
 _REQUIRED = ("strategy", "rate", *_SEEDS, "task", "metric", "value")
-_NUMBERS = ("rate", *_SEEDS, "value", "baseline", "queries", "realised_rate")
+_FRACTIONS = ("rate", "value", "baseline", "realised_rate")
+_NUMBERS = (*_FRACTIONS, *_SEEDS, "queries")
 _HEADLINE = ("accuracy", "image_r1", "text_r1")
 
 
@@ -32,10 +34,10 @@ def _number(text: str, column: str, where: str) -> float:
     return number
 
 
-def _row(header: list[str], cells: list[str], where: str) -> dict[str, Any]:
-    if len(cells) != len(header):
-        raise InputError(f"{where}: {len(cells)} cells for {len(header)} columns. Mend the row.")
-    typed = {name: cell for name, cell in zip(header, cells, strict=True) if name}
+def _row(header: list[str], cells: list[str], where: str, decimal_comma: bool) -> dict[str, Any]:
+    typed = {name: cell for name, cell in zip_longest(header, cells, fillvalue="") if name}
+    if decimal_comma:  # A score is under 1,000, so a comma in one is no thousands mark.
+        typed |= {n: typed[n].replace(",", ".") for n in _FRACTIONS if n in typed}
     # Only an imported model has no rate, and it has no pretraining seed either.
     for name in ("strategy", "task", "metric", "value", *["rate"] * bool(typed["pretrain_seed"])):
         if not typed[name]:
@@ -49,24 +51,24 @@ def load_scores(path: str | Path) -> pd.DataFrame:
     path = Path(path)
     if not path.exists():
         raise InputError(f"{path}: no such file. Run the study first: `./run` makes the demo's.")
-    text = read_text(path)
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter)
-    filled = ([cell.strip() for cell in row] for row in reader if any(map(str.strip, row)))
-    header = [name.lower().replace(" ", "_") for name in next(filled, [])]
-    if lacking := [column for column in _REQUIRED if column not in header]:
+    document = Document.at(path)
+    found = find_header(document, lambda names: len({*map(plain_name, names)} & {*_REQUIRED}))
+    header = [plain_name(name) for name in found.names] if found else []
+    if (lacking := [column for column in _REQUIRED if column not in header]) or not found:
         raise InputError(
-            f"{path}, line {max(1, reader.line_num)}: the header lacks {', '.join(lacking)}. "
-            "It must be the first line: remove any above it."
+            f"{path}, line {found.line if found else 1}: the header lacks {', '.join(lacking)}. "
+            "Add or rename those columns."
         )
+    if twice := [name for name in header if name and header.count(name) > 1]:
+        raise InputError(f"{path}, line {found.line}: two columns are {twice[0]}. Remove one.")
     rows = []
-    line_of: dict[tuple[str, ...], int] = {}
-    for cells in filled:
-        where = f"{path}, line {reader.line_num}"
-        rows.append(row := _row(header, cells, where))
+    place_of: dict[tuple[str, ...], str] = {}
+    for where, cells in read_rows(document, found):
+        rows.append(row := _row(header, cells, where, decimal_comma=found.delimiter != ","))
         key = tuple(str(row[name]) for name in ("strategy", "rate", *_SEEDS, *MEASURE))
-        if line_of.setdefault(key, reader.line_num) != reader.line_num:
-            raise InputError(f"{where}: repeats line {line_of[key]}'s measurement. Remove one.")
+        if (first := place_of.setdefault(key, where)) != where:
+            line = first.rpartition(", ")[2]
+            raise InputError(f"{where}: repeats {line}'s measurement. Remove one.")
     return pd.DataFrame(rows, columns=list(dict.fromkeys([*filter(None, header), "split"])))
 
 

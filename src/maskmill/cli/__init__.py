@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from maskmill.cli import models, steps, text
+from maskmill.cli import data, models, steps, text
 from maskmill.errors import MaskmillError
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
 )
 for _commands in (text, models, steps):
     app.add_typer(_commands.app)
+app.add_typer(data.app, name="data")
 
 
 def main() -> None:

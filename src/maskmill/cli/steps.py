@@ -1,6 +1,7 @@
 """The commands that the workflow's rules call. Type one to rerun or debug a job by hand."""
 
 import json
+import re
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,20 +9,48 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from maskmill.cli.options import Cache, Data, Threads
+from maskmill.cli.options import Cache, Threads
+from maskmill.errors import InputError
 from maskmill.settings import ComputeSettings, LoggerSettings
 
 app = typer.Typer()
 step = partial(app.command, rich_help_panel="Workflow steps")
 Folder = Annotated[Path, Argument(help="A folder with a spec.json.")]
+Job = Annotated[str | None, Option(help="Do only this share, such as 2-of-8. Default: all of it.")]
+
+
+def _share(job: str | None) -> tuple[int, int] | None:
+    if job is None:
+        return None
+    if not (found := re.fullmatch(r"(\d+)-of-(\d+)", job)) or not 0 < int(found[1]) <= int(
+        found[2]
+    ):
+        raise InputError(f"--job {job}: write it as 2-of-8.")
+    return int(found[1]), int(found[2])
 
 
 @step()
-def download(path: Path) -> None:
+def download(path: Path, url: str) -> None:
     """Download one file of a data source."""
     from maskmill.stages.fetch import fetch_file
 
-    fetch_file(path)
+    fetch_file(path, url)
+
+
+@step()
+def link_list(listing: Path, shards: Path) -> None:
+    """Cut a list of URLs into the pieces that become `shards`."""
+    from maskmill.data.fetching.crawl import Crawl
+
+    Crawl(shards).split_list(listing)
+
+
+@step()
+def crawl(shards: Path, img2dataset: str, job: Job = None, min_coverage: float = 0.0) -> None:
+    """Get the images of a list of URLs."""
+    from maskmill.stages.fetch import crawl_list
+
+    crawl_list(shards, img2dataset, _share(job), min_coverage)
 
 
 @step()
@@ -33,12 +62,26 @@ def download_model(name: str, file: str, models: Path) -> None:
 
 
 @step()
-def store(folder: Folder, data: Data = Path("data"), cache: Cache = None) -> None:
-    """Prepare a data set."""
+def store(
+    folder: Folder,
+    cache: Cache = None,
+    job: Job = None,
+    index_only: Annotated[bool, Option("--index-only", help="Stop after the index.")] = False,
+) -> None:
+    """Prepare a data set. What an earlier attempt finished is kept."""
     from maskmill.stages.store import build_store
     from maskmill.study.places import Places
 
-    build_store(folder, Places.of(data, cache=cache))
+    build_store(folder, Places.of(cache=cache or folder.parent.parent), _share(job), index_only)
+
+
+@step()
+def screen(folder: Folder, cache: Cache = None) -> None:
+    """Find the evaluation images in the pretraining data."""
+    from maskmill.stages.screen import build_screen
+    from maskmill.study.places import Places
+
+    build_screen(folder, Places.of(cache=cache or folder.parent.parent))
 
 
 @step()

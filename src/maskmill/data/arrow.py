@@ -1,7 +1,9 @@
-"""Memory-mapped Arrow files that carry a format stamp."""
+"""Memory-mapped files, most of them Arrow with a format stamp."""
 
+import ctypes
 import json
-from collections.abc import Iterator
+import mmap
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,42 @@ from numpy.typing import NDArray
 from maskmill.errors import InputError
 from maskmill.files import atomic, check_stamp, stamp
 
+# Files that are this large together give their pages back after each read.
+RESIDENT_BYTES = 256 << 20
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+class Mapped:
+    def __init__(self, path: Path) -> None:
+        try:
+            with pa.memory_map(str(path)) as file:
+                self.buffer = file.read_buffer()
+        except OSError:
+            raise InputError(f"{path}: no such file. Check the path, or build it again.") from None
+
+    def release(self) -> None:
+        """Pages that a process has read count as its memory, which would grow to the corpus's
+        size and get a job killed. Released, they stay in the system's cache."""
+        _madvise(self.buffer.address, self.buffer.size, mmap.MADV_DONTNEED)
+
+
+class MappedTable(Mapped):
+    """An Arrow file, mapped and not read, and the facts written with it."""
+
+    def __init__(self, path: Path, kind: str) -> None:
+        super().__init__(path)
+        try:
+            self.table = pa.ipc.open_file(self.buffer).read_all()
+        except (OSError, pa.ArrowInvalid):
+            raise InputError(
+                f"{path}: not a maskmill {kind} file, or cut off. "
+                "Check the path, or build it again."
+            ) from None
+        facts = json.loads((self.table.schema.metadata or {}).get(b"maskmill", b"{}"))
+        self.facts = check_stamp(facts, kind, path)
+        self.release()
+
 
 @contextmanager
 def table_writer(path: Path, kind: str, schema: pa.Schema, **facts: Any) -> Iterator[Any]:
@@ -21,31 +59,23 @@ def table_writer(path: Path, kind: str, schema: pa.Schema, **facts: Any) -> Iter
         yield writer
 
 
-def open_table(path: Path, kind: str) -> tuple[pa.Table, dict[str, Any]]:
-    """The table, mapped and not read, and the facts written with it."""
-    try:
-        table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
-    except (OSError, pa.ArrowInvalid):
-        problem = f"not a maskmill {kind} file, or cut off" if path.exists() else "no such file"
-        raise InputError(f"{path}: {problem}. Check the path, or build it again.") from None
-    facts = json.loads((table.schema.metadata or {}).get(b"maskmill", b"{}"))
-    return table, check_stamp(facts, kind, path)
-
-
 def matrix_column(matrix: NDArray) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
 
 
 class Matrix:
-    """A column of equally long lists, indexed like a 2-D array.
+    """A column of equally long lists, through several files, indexed like a 2-D array.
 
     Arrow's own `take` joins the chunks first, which would copy the whole column into memory.
     """
 
-    def __init__(self, column: pa.ChunkedArray) -> None:
-        self.width: int = column.type.list_size
-        self.chunks = [c.flatten().to_numpy().reshape(-1, self.width) for c in column.chunks]
+    def __init__(self, files: Sequence[MappedTable], name: str) -> None:
+        self.width: int = files[0].table[name].type.list_size
+        pieces = [(file, chunk) for file in files for chunk in file.table[name].chunks]
+        self.chunks = [chunk.values.to_numpy().reshape(-1, self.width) for _, chunk in pieces]
         self._starts = np.cumsum([0] + [len(chunk) for chunk in self.chunks])
+        large = sum(file.buffer.size for file in files) > RESIDENT_BYTES
+        self._to_release = [file for file, _ in pieces] if large else None
 
     def __getitem__(self, rows: NDArray[np.integer]) -> NDArray:
         taken = np.empty((len(rows), self.width), self.chunks[0].dtype)
@@ -53,4 +83,6 @@ class Matrix:
         for chunk in np.unique(chunk_of):
             inside = chunk_of == chunk
             taken[inside] = self.chunks[chunk][rows[inside] - self._starts[chunk]]
+            if self._to_release:
+                self._to_release[chunk].release()
         return taken

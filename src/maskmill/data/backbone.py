@@ -57,12 +57,15 @@ def write_features(path: Path, store: Store, backbone: Backbone) -> None:
     )
     with table_writer(path, "features", schema, fingerprint=store.facts["fingerprint"]) as writer:
         for chunk in _pieces(range(store.image_count), 4096):
-            cells = [
-                backbone.features([decode(store.image(row)) for row in rows])
-                for rows in _pieces(chunk, 32)
-            ]
+            cells = [backbone.features(_images(store, rows)) for rows in _pieces(chunk, 32)]
             flat = np.concatenate(cells).reshape(len(chunk), -1)
             writer.write_batch(pa.record_batch([matrix_column(flat)], schema=schema))
+
+
+def _images(store: Store, numbers: range) -> list[Image.Image]:
+    """A broken image keeps its number, and no example uses it."""
+    contents = map(store.image, numbers)
+    return [decode(content) if content else Image.new("RGB", (1, 1)) for content in contents]
 
 
 def _pieces(rows: range, size: int) -> list[range]:

@@ -1,15 +1,16 @@
 """The examples of some splits of a store, with their images as the model takes them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from maskmill.data.arrow import Matrix, open_table
+from maskmill.data.arrow import MappedTable, Matrix
 from maskmill.data.augment import rand_augment
 from maskmill.data.images import PatchGrid, decode, to_patches
+from maskmill.data.leaks import screened
 from maskmill.data.pmi_files import read_groups
 from maskmill.data.store import Store
 from maskmill.masking.draws import permutation
@@ -24,6 +25,7 @@ class Corpus:
     """Examples are numbered from 0, in the store's order.
 
     features, groups: the folders with the backbone's features and the PMI groups, if used.
+    screen: the folder that says which examples of the training splits may be pretrained on.
     shuffled: give every text the images of another example, the same ones in every epoch.
     text_only: give every image no patches.
     """
@@ -37,20 +39,21 @@ class Corpus:
         groups: Path | None = None,
         shuffled: bool = False,
         text_only: bool = False,
+        screen: Path | None = None,
     ) -> None:
-        self._arguments = (store, splits, images, features, groups, shuffled, text_only)
+        self._arguments = (store, splits, images, features, groups, shuffled, text_only, screen)
         self.store, self._settings, self._text_only = store, images, text_only
-        self.rows = store.rows(splits)
-        self.image_rows = store.image_rows[self.rows]
+        self.selection = screened(screen, store) if screen else store.select(splits)
+        self.rows, self.image_rows = self.selection.rows, self.selection.images
         if shuffled:
             self.image_rows = self.image_rows[permutation(len(self.rows), 0, 0, "control")]
         self.groups = read_groups(groups, store) if groups else None
         self._features = None
         self.patch_width = 3 * images.patch**2
         if features:
-            table, facts = open_table(features / FEATURES_FILE, "features")
-            store.check_origin(features, facts["fingerprint"])
-            self._features = Matrix(table["cells"])
+            file = MappedTable(features / FEATURES_FILE, "features")
+            store.check_origin(features, file.facts["fingerprint"])
+            self._features = Matrix([file], "cells")
             self.patch_width = self._features.width // images.grid**2
         small = store.image_count * 5 * images.size**2 <= _CACHE_BYTES
         self._decoded: dict[int, PatchGrid] | None = {} if small else None
@@ -68,6 +71,10 @@ class Corpus:
 
     def values(self, column: str, examples: NDArray[np.integer] | None = None) -> list[Any]:
         return self.store.values(column, self.rows if examples is None else self.rows[examples])
+
+    def each(self, column: str) -> Iterator[Any]:
+        """A column's values without holding them all."""
+        return self.store.each(column, self.rows)
 
     def patches(
         self, image_rows: NDArray[np.integer], augment: NDArray[np.float64] | None = None

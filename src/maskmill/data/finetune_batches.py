@@ -36,13 +36,14 @@ class FinetuneBatches:
     ) -> None:
         self._corpus, self._kind, self._settings = corpus, kind, settings
         self._classes = {answer: number for number, answer in enumerate(answers)}
-        self._usable = np.arange(len(corpus))
+        self._usable: NDArray[np.int64] | None = None
         if kind == "captions":
             require_two_images(corpus.image_rows[:, 0], corpus.store.folder)
         if kind == "questions":
-            given = corpus.values("answers")
+            given = corpus.each("answers")
             self._usable = np.flatnonzero([bool(soft_targets(a, self._classes)) for a in given])
-        self.stream = Stream(len(self._usable), settings.batch_size, seed)
+        size = len(corpus if self._usable is None else self._usable)
+        self.stream = Stream(size, settings.batch_size, seed)
 
     def _targets(self, examples: NDArray[np.int64]) -> Tensor:
         if self._kind == "statements":
@@ -74,4 +75,6 @@ class FinetuneBatches:
 
     def step(self, step: int, parts: list[slice]) -> tuple[list[FinetuneBatch], dict[str, int]]:
         places, draws = self.stream.step(step)
-        return [self._micro_batch(self._usable[places[part]], draws[part]) for part in parts], {}
+        examples = places if self._usable is None else self._usable[places]
+        self._corpus.selection.release()
+        return [self._micro_batch(examples[part], draws[part]) for part in parts], {}

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+from maskmill.data.fetching.integrity import write_record
 from maskmill.data.sources import scene_language
 from maskmill.data.text import WordPieces
 from maskmill.errors import InputError
@@ -39,6 +40,7 @@ def fetch(name: str, file: str, models: Path) -> None:
     if found != place:
         with atomic(place) as partial:
             shutil.copyfile(found, partial)
+            write_record(place, partial, f"Hugging Face: {name}")
 
 
 def load_tokenizer(name: str, models: Path | None = None) -> WordPieces:

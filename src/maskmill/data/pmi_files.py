@@ -1,8 +1,7 @@
 """A PMI table on disk, and the PMI groups of a store's captions."""
 
 import hashlib
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +9,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from maskmill.data.arrow import Matrix, matrix_column, open_table, table_writer
+from maskmill.data.arrow import MappedTable, Matrix, matrix_column, table_writer
+from maskmill.data.lexicon import Lexicon
 from maskmill.data.store import Store
 from maskmill.masking.captions import per_token
-from maskmill.masking.grouping import Grouper, count_grouped
+from maskmill.masking.grouping import Grouper, group_numbers, grouped_words
 from maskmill.masking.pmi import LENGTHS, Ngrams, PmiTable
+from maskmill.masking.words import Stream, Words, bounds, take
 
 TABLE_FILE = "table.arrow"
 _SCHEMA = pa.schema(
@@ -31,7 +32,8 @@ def write_table(path: Path, table: PmiTable, **facts: Any) -> None:
 
 
 def read_table(path: Path) -> PmiTable:
-    stored, facts = open_table(path, "pmi")
+    file = MappedTable(path, "pmi")
+    stored, facts = file.table, file.facts
     numbers: dict[str, int] = {}
     ngrams = {}
     for length in LENGTHS:
@@ -44,48 +46,65 @@ def read_table(path: Path) -> PmiTable:
     return PmiTable(list(numbers), ngrams)
 
 
-def survey(grouper: Grouper, captions: Iterable[Sequence[str]]) -> dict[str, Any]:
-    """The corpus's hash, and its coverage: the share of words that are in a group of several."""
-    digest, grouped, words, stream = hashlib.sha256(), 0, 0, iter(captions)
-    while chunk := list(itertools.islice(stream, 20_000)):
-        digest.update("".join(" ".join(caption) + "\n" for caption in chunk).encode())
-        # Alike lengths go together, or one very long line would widen every row.
-        for _, alike in itertools.groupby(sorted(chunk, key=len), lambda c: len(c).bit_length()):
-            grouped += count_grouped(grouper.group(list(alike)))
-        words += sum(map(len, chunk))
-    return {"corpus_sha256": digest.hexdigest(), "coverage": grouped / max(1, words)}
+def corpus_hash(corpus: Words) -> str:
+    digest = hashlib.sha256("\n".join(corpus.vocabulary).encode())
+    digest.update(corpus.stream.data)
+    return digest.hexdigest()
 
 
 def token_groups(
-    grouper: Grouper, words: Sequence[Sequence[str]], word_ids: NDArray[np.int8]
+    grouper: Grouper,
+    stream: Stream,
+    word_ids: NDArray[np.int8],
+    joined: NDArray[np.bool_] | None = None,
 ) -> NDArray[np.int8]:
-    """Each token's group number. Words lost to truncation take no part."""
-    kept = word_ids.max(axis=1).astype(int) + 1
-    groups = grouper.group([caption[:n] for caption, n in zip(words, kept, strict=True)])
+    """Each token's group number. Words lost to truncation take no part.
+
+    `joined` is the grouper's for the whole captions, if it is at hand.
+    """
+    kept, width = word_ids.max(axis=1).astype(int) + 1, word_ids.shape[1]
+    groups = group_numbers(stream, grouper.joined(stream) if joined is None else joined, width)
+    if len(cut := np.flatnonzero(kept < bounds(stream)[1])):
+        shortened = take(stream, cut, kept[cut])
+        groups[cut] = group_numbers(shortened, grouper.joined(shortened), width)
     return per_token(groups, word_ids, fill=-1).astype(np.int8)
 
 
-def store_words(store: Store, splits: Sequence[str]) -> Iterator[list[str]]:
-    wanted = np.zeros(sum(store.facts["texts"].values()), bool)
-    wanted[store.rows(splits)] = True
-    texts = itertools.chain.from_iterable(store.chunks("text"))
-    return map(store.tokenizer.words, itertools.compress(texts, wanted))
+class StoreWords:
+    """A store's captions as words, part by part, and which of them are in `splits`."""
+
+    def __init__(self, store: Store, splits: Sequence[str], lexicon: Lexicon) -> None:
+        self.store, self.streams = store, []
+        for part in store.text_parts:
+            self.streams.append(lexicon.number(part.table["text"].chunk(0)))
+            part.release()
+        wanted, step = np.zeros(store.layout["texts"], bool), store.layout["texts_per_part"]
+        wanted[store.rows(splits)] = True
+        self.counted = np.split(wanted, range(step, len(wanted), step))
+
+    def training(self) -> list[Stream]:
+        return [take(s, rows) for s, rows in zip(self.streams, self.counted, strict=True)]
+
+    def write_groups(self, folder: Path, grouper: Grouper) -> int:
+        """Return how many words of the counted captions are in a group of several."""
+        store, grouped = self.store, 0
+        schema = pa.schema({"group_ids": pa.list_(pa.int8(), store.word_ids.width)})
+        path, fingerprint = _groups_path(folder, store), store.facts["fingerprint"]
+        with table_writer(path, "groups", schema, fingerprint=fingerprint) as writer:
+            for number, stream in enumerate(self.streams):
+                joined = grouper.joined(stream)
+                grouped += int(grouped_words(stream, joined)[self.counted[number]].sum())
+                groups = token_groups(grouper, stream, store.word_ids.chunks[number], joined)
+                writer.write_batch(pa.record_batch([matrix_column(groups)], schema=schema))
+                store.text_parts[number].release()
+        return grouped
 
 
 def _groups_path(folder: Path, store: Store) -> Path:
     return folder / f"groups-{store.folder.name}.arrow"
 
 
-def write_groups(folder: Path, store: Store, grouper: Grouper) -> None:
-    schema = pa.schema({"group_ids": pa.list_(pa.int8(), store.word_ids.width)})
-    path, fingerprint = _groups_path(folder, store), store.facts["fingerprint"]
-    with table_writer(path, "groups", schema, fingerprint=fingerprint) as writer:
-        for texts, word_ids in zip(store.chunks("text"), store.word_ids.chunks, strict=True):
-            groups = token_groups(grouper, [store.tokenizer.words(t) for t in texts], word_ids)
-            writer.write_batch(pa.record_batch([matrix_column(groups)], schema=schema))
-
-
 def read_groups(folder: Path, store: Store) -> Matrix:
-    table, facts = open_table(_groups_path(folder, store), "groups")
-    store.check_origin(folder, facts["fingerprint"])
-    return Matrix(table["group_ids"])
+    file = MappedTable(_groups_path(folder, store), "groups")
+    store.check_origin(folder, file.facts["fingerprint"])
+    return Matrix([file], "group_ids")

@@ -91,6 +91,7 @@ class PretrainBatches:
                 groups[here] = corpus.groups[rows]
             true[here] = image_of[own]
             wrong[here] = image_of[other_examples(image_of, own, draws[here], 1)[:, 0]]
+            corpus.selection.release()
         lengths = (words >= 0).sum(axis=1) + 2
         clean, words, classes, groups = (
             matrix[:, : lengths.max()] for matrix in (clean, words, classes, groups)

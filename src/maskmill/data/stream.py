@@ -6,7 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskmill.errors import InputError
-from maskmill.masking.draws import Draws, permutation
+from maskmill.masking.draws import Draws, permutation, shuffled
+
+# The order of a longer stream is computed place by place, so it takes no memory.
+_SORTED_UP_TO = 1 << 20
 
 
 class Stream:
@@ -21,10 +24,15 @@ class Stream:
         epochs, places = np.divmod(step * self.batch_size + np.arange(self.batch_size), self.size)
         examples = np.empty(self.batch_size, np.int64)
         for epoch in np.unique(epochs).tolist():
-            if epoch != self._epoch:
-                self._epoch, self._order = epoch, permutation(self.size, self.seed, epoch, "order")
-            examples[epochs == epoch] = self._order[places[epochs == epoch]]
+            examples[epochs == epoch] = self._at(epoch, places[epochs == epoch])
         return examples, Draws.keyed(self.seed, epochs, examples)
+
+    def _at(self, epoch: int, places: NDArray[np.int64]) -> NDArray[np.int64]:
+        if self.size > _SORTED_UP_TO:
+            return shuffled(places, self.size, self.seed, epoch)
+        if epoch != self._epoch:
+            self._epoch, self._order = epoch, permutation(self.size, self.seed, epoch, "order")
+        return self._order[places]
 
 
 @dataclass(frozen=True)
@@ -82,5 +90,5 @@ def other_examples(
 
 
 def require_two_images(image_of: NDArray[np.integer], where: object) -> None:
-    if (image_of == image_of[0]).all():
+    if image_of[-1] == image_of[0] and (image_of == image_of[0]).all():
         raise InputError(f"{where}: matching needs at least two training images, and this has one.")

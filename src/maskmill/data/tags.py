@@ -15,6 +15,8 @@ from maskmill.masking.captions import class_number
 # For each text, its words as (first character, one past the last, universal tag).
 Tagged = list[tuple[int, int, str]]
 Tagger = Callable[[Sequence[str]], Iterable[Tagged]]
+# The characters after the last kept token that the tagger sees: far more than its window.
+_CONTEXT = 400
 
 
 def require_tagger(name: str) -> None:
@@ -33,10 +35,13 @@ def load_tagger(name: str) -> Tagger:
     import spacy
 
     pipeline = spacy.load(name, exclude=["parser", "ner", "lemmatizer"])
-    return lambda texts: (
-        [(word.idx, word.idx + len(word), word.pos_) for word in document]
-        for document in pipeline.pipe(texts, batch_size=256)
-    )
+
+    def tag(texts: Sequence[str]) -> Iterable[Tagged]:
+        with pipeline.memory_zone():  # Or its vocabulary would grow with the corpus.
+            for document in pipeline.pipe(texts, batch_size=256):
+                yield [(word.idx, word.idx + len(word), word.pos_) for word in document]
+
+    return tag
 
 
 def _tag_scenes(texts: Sequence[str]) -> Iterable[Tagged]:
@@ -53,7 +58,10 @@ def token_classes(
     The tagger and the tokenizer cut text differently, so their words cannot be paired by number.
     """
     classes = np.full(offsets.shape, -1, np.int8)
-    for row, words in enumerate(tagger(texts)):
+    ends = (offsets.max(axis=1) + _CONTEXT).tolist()
+    for row, words in enumerate(
+        tagger([text[:end] for text, end in zip(texts, ends, strict=True)])
+    ):
         starts = [start for start, _, _ in words]
         for column, offset in enumerate(offsets[row].tolist()):
             if offset >= 0:

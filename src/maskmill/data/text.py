@@ -79,7 +79,8 @@ class WordPieces:
             np.full(shape, -1, np.int32),
             np.zeros(len(texts), np.int64),
         )
-        for row, tokens in enumerate(self._tokenizer.encode_batch(list(texts))):
+        batches = (list(texts[start : start + 1000]) for start in range(0, len(texts), 1000))
+        for row, tokens in enumerate(t for b in batches for t in self._tokenizer.encode_batch(b)):
             end = encoded.lengths[row] = len(tokens)
             encoded.token_ids[row, :end] = tokens.ids
             encoded.word_ids[row, 1 : end - 1] = tokens.word_ids[1:-1]

@@ -1,6 +1,7 @@
 """Scoring a model on one split, whatever its task."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -43,7 +44,7 @@ def evaluate(
         return _retrieval(gallery)
     assert training is not None
     classes = predict_classes(model, corpus, *ranks).tolist()
-    ids = [int(id_) if id_.isdigit() else id_ for id_ in corpus.values("id")]
+    ids = [int(id_) if re.fullmatch("0|[1-9][0-9]*", id_) else id_ for id_ in corpus.values("id")]
     if heads.answers:
         answers = [heads.answers[number] for number in classes]
         # The format that VQA's test server takes.
@@ -75,14 +76,14 @@ def _questions(predicted: list[str], corpus: Corpus, training: Corpus) -> Scores
     truth = corpus.values("answers")
     if not all(truth):  # Only a test server has these answers.
         return []
-    commonest = normalise(Counter(training.values("consensus")).most_common(1)[0][0])
+    commonest = normalise(Counter(training.each("consensus")).most_common(1)[0][0])
     value, baseline = (question_accuracy(p, truth) for p in (predicted, [commonest] * len(truth)))
     return _rows({"accuracy": value}, {"accuracy": baseline}, {"accuracy": len(truth)})
 
 
 def _statements(predicted: list[int], corpus: Corpus, training: Corpus) -> Scores:
     labels, groups = corpus.values("label"), corpus.values("group")
-    commonest = Counter(training.values("label")).most_common(1)[0][0]
+    commonest = Counter(training.each("label")).most_common(1)[0][0]
     values = statement_scores(predicted, labels, groups)
     baselines = statement_scores([commonest] * len(labels), labels, groups)
     return _rows(values, baselines, {"accuracy": len(labels), "consistency": len(set(groups))})

@@ -45,6 +45,23 @@ class Draws:
         return (self.uniform(purpose, columns) * np.asarray(limit)).astype(np.int64)
 
 
+def shuffled(places: NDArray[np.int64], size: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    """Those places of a permutation of `size` numbers, without holding the rest.
+
+    A Feistel network permutes the next power of four. What lands beyond `size` goes round again.
+    """
+    bits = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
+    low, keys = (np.uint64(1) << bits) - np.uint64(1), Draws.keyed(seed, epoch, np.arange(8)).keys
+    values, going = places.astype(np.uint64), np.ones(len(places), bool)
+    while going.any():
+        left, right = values[going] >> bits, values[going] & low
+        for key in keys[:, None]:
+            left, right = right, left ^ (_mix(key, right) & low)
+        values[going] = left << bits | right
+        going = values >= size
+    return values.astype(np.int64)
+
+
 def permutation(size: int, seed: int, epoch: int, purpose: str) -> NDArray[np.int64]:
     draws = Draws.keyed(seed, epoch, np.arange(size)).uniform(purpose, 1)[:, 0]
     return np.argsort(draws, kind="stable")

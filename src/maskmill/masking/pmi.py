@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
 
+from maskmill.masking.words import Words, blocks, bounds
 from maskmill.settings import PmiSettings
 
 LENGTHS = (2, 3, 4, 5)
@@ -61,49 +61,65 @@ def score_ngrams(log_p: Callable[[int, int], Floats], length: int, score: str) -
     return log_p(0, length) - (products.min(axis=0) if score == "paper" else products.max(axis=0))
 
 
-def _flatten(captions: Iterable[Sequence[str]]) -> tuple[list[str], NDArray[np.int32], NDArray]:
-    """The sorted vocabulary; all words' places in it, with -1 after each caption; the lengths."""
-    seen: dict[str, int] = {}
-    stream, lengths = array("i"), array("i")
-    for caption in captions:
-        stream.extend([seen.setdefault(word, len(seen)) for word in caption])
-        stream.append(-1)
-        lengths.append(len(caption))
-    vocabulary = sorted(seen)
-    renumber = np.full(len(seen) + 1, -1, np.int32)
-    renumber[[seen[word] for word in vocabulary]] = np.arange(len(seen))
-    return vocabulary, renumber[np.asarray(stream, np.int32)], np.asarray(lengths, np.int64)
+def _frequent(
+    shorter: NDArray[np.int32], words: NDArray[np.int32], k: int, size: int, least: int
+) -> tuple[NDArray[np.int32], NDArray[np.int64], NDArray[np.int64]]:
+    """Count the k-grams, given the numbers of the frequent (k - 1)-grams at each place.
+
+    Returns the same for k, and each frequent k-gram's count and one of its places.
+    """
+    # Both (k - 1)-grams inside a frequent k-gram are frequent, and in one caption.
+    possible = (shorter[:-1] >= 0) & (shorter[1:] >= 0)
+
+    def keys_by_block() -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:
+        for block in blocks(len(possible)):
+            starts = block.start + np.flatnonzero(possible[block])
+            yield starts, shorter[starts].astype(np.int64) * size + words[starts + k - 1]
+
+    keys, filled = np.empty(possible.sum(), np.int64), 0
+    for _, some in keys_by_block():
+        keys[filled : filled + len(some)] = some
+        filled += len(some)
+    keys.sort()
+    # In sorted keys, a frequent one is the same `least` - 1 places further on.
+    repeats = keys[least - 1 :] == keys[: max(0, len(keys) - least + 1)]
+    repeats[1:] &= keys[1 : len(repeats)] != keys[: max(0, len(repeats) - 1)]
+    frequent = keys[firsts := np.flatnonzero(repeats)]
+    counts = np.searchsorted(keys, frequent, side="right") - firsts
+    del keys, repeats
+    at, place = np.full(len(words), -1, np.int32), np.empty(len(frequent), np.int64)
+    for starts, some in keys_by_block() if len(frequent) else ():
+        numbers = np.searchsorted(frequent, some).clip(max=len(frequent) - 1)
+        found = frequent[numbers] == some
+        at[starts[found]], place[numbers[found]] = numbers[found], starts[found]
+    return at, counts, place
 
 
-def build_table(captions: Iterable[Sequence[str]], settings: PmiSettings) -> PmiTable:
-    """Count, score, rank and cut the n-grams of `captions`, each a list of lower-cased words."""
-    vocabulary, words, lengths = _flatten(captions)
-    counts = np.bincount(words[words >= 0], minlength=len(vocabulary))
+def build_table(corpus: Words, settings: PmiSettings) -> PmiTable:
+    """Count, score, rank and cut the n-grams of `corpus`, whose words are lower-cased."""
+    stream, least, lengths = corpus.stream, max(1, settings.min_count), bounds(corpus.stream)[1]
+    seen = np.zeros(len(corpus.vocabulary) + 1, np.int64)
+    for block in blocks(len(stream)):
+        seen += np.bincount(stream[block] + 1, minlength=len(seen))
+    kept = sorted(np.flatnonzero(seen[1:] >= least).tolist(), key=corpus.vocabulary.__getitem__)
+    renumber = np.full(len(seen), -1, np.int32)  # END finds the last entry.
+    renumber[kept] = np.arange(len(kept))
     # at[k][i] numbers the k-gram that starts at word i, and is -1 if that one is too rare.
-    at = {1: np.where(np.append(counts, -1)[words] >= settings.min_count, words, -1)}
-    log_p = {1: np.log(counts / max(1, lengths.sum()))}
+    at = {1: renumber[stream]}
+    log_p = {1: np.log(seen[1:][kept] / max(1, lengths.sum()))}
     ngrams = {}
     for k in LENGTHS:
-        # Both (k - 1)-grams inside a frequent k-gram are frequent, and in one caption.
-        starts = np.flatnonzero((at[k - 1][:-1] >= 0) & (at[k - 1][1:] >= 0))
-        keys = at[k - 1][starts].astype(np.int64) * len(vocabulary) + words[starts + k - 1]
-        _, first, which, counts = np.unique(
-            keys, return_index=True, return_inverse=True, return_counts=True
-        )
-        frequent = counts >= settings.min_count
-        at[k] = np.full(len(words), -1, np.int32)
-        at[k][starts] = np.where(frequent, frequent.cumsum() - 1, -1)[which]
-        first, counts = starts[first[frequent]], counts[frequent]
+        at[k], counts, place = _frequent(at[k - 1], at[1], k, len(kept), least)
         log_p[k] = np.log(counts / max(1, (lengths - k + 1).clip(min=0).sum()))
 
-        def part(start: int, stop: int, first: NDArray = first) -> Floats:
-            return log_p[stop - start][at[stop - start][first + start]]
+        def part(start: int, stop: int, place: NDArray = place) -> Floats:
+            return log_p[stop - start][at[stop - start][place + start]]
 
         scores = score_ngrams(part, k, settings.score)
         # N-grams are numbered in lexical order and lexsort is stable, which settles last ties.
         ranked = np.lexsort((-counts, -scores.round(9)))
         keep = math.ceil(len(ranked) * Fraction(str(settings.keep_fraction)))
         best = ranked[: min(keep, settings.max_per_length)]
-        spelled = words[first[best, None] + np.arange(k)]
+        spelled = at[1][place[best, None] + np.arange(k)]
         ngrams[k] = Ngrams(spelled, counts[best], scores[best], candidates=len(ranked))
-    return PmiTable(vocabulary, ngrams)
+    return PmiTable([corpus.vocabulary[word] for word in kept], ngrams)

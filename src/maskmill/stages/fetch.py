@@ -1,16 +1,31 @@
-"""Downloading one file of a source."""
+"""Getting a source's files: one download, or the images of a list of URLs."""
 
 from pathlib import Path
 
-from maskmill.data.download import download
-from maskmill.data.sources import SOURCES
+from maskmill.data.fetching.crawl import CRAWL_FILE, Crawl
+from maskmill.data.fetching.download import download
+from maskmill.data.fetching.locations import Located, known_files
 from maskmill.errors import InputError, suggest
+from maskmill.study.progress import Reporter
 
 
-def fetch_file(path: Path) -> None:
-    """The file's name says what to download."""
-    known = {f.names[0]: f for source in SOURCES.values() for f in source.files.values() if f.url}
-    if path.name not in known:
-        raise InputError(f"{path}: no source has such a file. {suggest(path.name, known)}")
+def fetch_file(path: Path, url: str) -> None:
+    """The path's last two parts say which file it is."""
+    known, key = dict(known_files()), "/".join(path.parts[-2:])
+    if key not in known:
+        raise InputError(f"{path}: no source has such a file. {suggest(key, known)}")
     if not path.exists():
-        download(known[path.name], path)
+        download(Located(key, known[key], path, url))
+
+
+def crawl_list(shards: Path, program: str, share: tuple[int, int] | None, least: float) -> None:
+    crawl = Crawl(shards)
+    if (shards / CRAWL_FILE).exists():
+        return
+    if share:
+        crawl.gather(*share, program, least, Reporter(crawl.work, "crawling (shards)"))
+        return
+    facts = crawl.close(program, least)
+    print(f"{shards}: {facts['images']:,} of {facts['listed']:,} listed images.")
+    for reason, count in facts["dead"].items():
+        print(f"  {count:,} x {reason}")

@@ -58,7 +58,7 @@ def _heads(recipe: FinetuneRecipe, training: Corpus) -> Heads:
     if source.kind == "statements":
         return Heads(statement_images=source.pictures)
     least = recipe.settings.min_answer_count
-    if not (answers := answer_classes(filter(None, training.values("consensus")), least)):
+    if not (answers := answer_classes(filter(None, training.each("consensus")), least)):
         raise InputError(
             f"{recipe.store.label}: no answer occurs {least} times in the training splits. "
             "Lower this task's min_answer_count."

@@ -29,8 +29,8 @@ def open_corpus(
 
 def describe_data(*stores: Store) -> dict[str, Any]:
     """What a result records of its data, so that it can be told without the cache."""
-    kept = ("fingerprint", "texts", "images", "skipped", "unofficial_files")
-    return {store.folder.name: {key: store.facts[key] for key in kept} for store in stores}
+    kept = ("fingerprint", "texts", "images", "skipped", "unofficial_files", "coverage")
+    return {store.folder.name: {key: store.facts.get(key) for key in kept} for store in stores}
 
 
 def fit(job: Job, tokenizer: WordPieces) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from maskmill.files import read_captions
 from maskmill.masking import Captions, Draws, corrupt, select
 from maskmill.masking.grouping import Grouper
 from maskmill.masking.strategies import MATCHED_SUFFIX, check_rate, find_strategy
+from maskmill.masking.words import Words
 from maskmill.settings import TextSettings
 
 
@@ -34,8 +35,9 @@ def mask_file(
         tagger = load_tagger("scenes" if tokenizer == "scenes" else TextSettings.tagger)
         classes = token_classes(texts, encoded.offsets, tagger)
     if strategy.needs_groups and pmi:
-        words = [pieces.words(text) for text in texts]
-        groups = token_groups(Grouper(read_table(pmi)), words, encoded.word_ids)
+        words = Words.of(map(pieces.words, texts))
+        grouper = Grouper(read_table(pmi), words.vocabulary)
+        groups = token_groups(grouper, words.stream, encoded.word_ids)
     captions = Captions(encoded.word_ids, classes, groups)
     draws = Draws.keyed(seed, 0, np.arange(len(texts)))
     selected = select(captions, name, rate, draws, matched)

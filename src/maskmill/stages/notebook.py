@@ -9,11 +9,15 @@ from traitlets.config import Config
 
 from maskmill.errors import MaskmillError
 
+# A notebook is given those that its parameters cell has.
+_PLACES = {"scores_path": "../scores.csv", "data_path": "../data.json", "out_dir": ".."}
+
 
 def run_notebook(source: Path, study_dir: Path) -> None:
     """The executed copy runs in its own folder, on relative paths, so it reruns anywhere."""
     executed = study_dir.absolute() / "notebooks" / source.name
     executed.parent.mkdir(parents=True, exist_ok=True)
+    declared = papermill.inspect_notebook(source.absolute())
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"
     # Over TCP, kernels that start at the same moment sometimes pick the same port. A socket's
     # path must be short, so it goes in /tmp and not in $TMPDIR.
@@ -22,7 +26,7 @@ def run_notebook(source: Path, study_dir: Path) -> None:
             papermill.execute_notebook(
                 source.absolute(),
                 executed,
-                parameters={"scores_path": "../scores.csv", "out_dir": ".."},
+                parameters={name: value for name, value in _PLACES.items() if name in declared},
                 kernel_name="python3",
                 cwd=executed.parent,
                 progress_bar=False,

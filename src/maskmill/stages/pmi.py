@@ -1,16 +1,23 @@
 """Building a PMI table: for a study from its stores, or from any text file."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from maskmill.data.pmi_files import TABLE_FILE, store_words, survey, write_groups, write_table
+import numpy as np
+import pyarrow as pa
+
+from maskmill.data.formats.documents import Document
+from maskmill.data.lexicon import Lexicon
+from maskmill.data.pmi_files import TABLE_FILE, StoreWords, corpus_hash, write_table
 from maskmill.data.store import Store
 from maskmill.data.text import WordPieces
 from maskmill.errors import InputError
 from maskmill.files import lease, read_captions, warn
-from maskmill.masking.grouping import Grouper
-from maskmill.masking.pmi import LENGTHS, build_table
+from maskmill.masking.grouping import Grouper, grouped_words
+from maskmill.masking.pmi import LENGTHS, PmiTable, build_table
+from maskmill.masking.words import END, Words
 from maskmill.settings import PmiSettings, plain
 from maskmill.study.places import Places
 from maskmill.study.recipes import PmiRecipe, read_spec
@@ -18,44 +25,64 @@ from maskmill.study.recipes import PmiRecipe, read_spec
 _TOP = 20
 
 
+def _write(
+    path: Path, table: PmiTable, corpus: Words, grouped: int, settings: PmiSettings, splitter: str
+) -> float:
+    """Return the coverage: the share of words that are in a group of several."""
+    facts: dict[str, Any] = {
+        "corpus_sha256": corpus_hash(corpus),
+        "coverage": grouped / max(1, int((corpus.stream != END).sum())),
+        "settings": plain(settings),
+        "tokenizer": splitter,
+        "caveat": table.caveat(),
+    }
+    write_table(path, table, **facts)
+    if facts["caveat"]:
+        warn(facts["caveat"])
+    return facts["coverage"]
+
+
 def build_study_table(folder: Path, places: Places) -> None:
     recipe = read_spec(folder, PmiRecipe)
     stores = [Store(places.folder(store)) for store in recipe.stores]
-
-    def training_captions() -> Iterator[list[str]]:
-        for store, declared in zip(stores, recipe.stores, strict=True):
-            yield from store_words(store, declared.source.train_splits)
-
     with lease(folder):
-        table = build_table(training_captions(), recipe.settings)
-        grouper = Grouper(table)
-        for store in stores:
-            write_groups(folder, store, grouper)
-        facts = survey(grouper, training_captions()) | {
-            "settings": plain(recipe.settings),
-            "tokenizer": recipe.stores[0].text.tokenizer,
-            "caveat": table.caveat(),
-        }
-        write_table(folder / TABLE_FILE, table, **facts)
-    print(f"The table's n-grams cover {facts['coverage']:.1%} of the words.")
-    if facts["caveat"]:
-        warn(facts["caveat"])
+        lexicon = Lexicon(stores[0].tokenizer.words)
+        texts = [
+            StoreWords(store, declared.source.train_splits, lexicon)
+            for store, declared in zip(stores, recipe.stores, strict=True)
+        ]
+        corpus = Words(lexicon.vocabulary, np.concatenate([s for t in texts for s in t.training()]))
+        table = build_table(corpus, recipe.settings)
+        grouper = Grouper(table, corpus.vocabulary)
+        grouped = sum(words.write_groups(folder, grouper) for words in texts)
+        splitter = recipe.stores[0].text.tokenizer
+        coverage = _write(folder / TABLE_FILE, table, corpus, grouped, recipe.settings, splitter)
+    print(f"The table's n-grams cover {coverage:.1%} of the words.")
+
+
+def _caption_batches(path: Path) -> Iterator[pa.Array]:
+    if path.is_file():
+        captions = filter(None, map(str.strip, Document.at(path).raw_lines()))
+    else:  # A pipe can be read only once, and telling the encoding takes a pass of its own.
+        captions = filter(None, read_captions(path))
+    while batch := list(itertools.islice(captions, 100_000)):
+        yield pa.array(batch)
 
 
 def build_file_table(path: Path, out: Path, settings: PmiSettings) -> dict[str, Any]:
     if out.is_dir() or (out.exists() and path.exists() and out.samefile(path)):
         raise InputError(f"--out {out}: this is a folder, or the captions. Name a new file.")
     # Cutting text into words needs no vocabulary, so nothing is downloaded.
-    captions = list(map(WordPieces.from_pieces(()).words, read_captions(path)))
-    table = build_table(captions, settings)
-    facts = survey(Grouper(table), captions) | {
-        "settings": plain(settings),
-        "tokenizer": "BERT's uncased word splitter",
-        "caveat": table.caveat(),
-    }
-    write_table(out, table, **facts)
-    if facts["caveat"]:
-        warn(facts["caveat"])
+    lexicon = Lexicon(WordPieces.from_pieces(()).words)
+    if not (streams := [lexicon.number(batch) for batch in _caption_batches(path)]):
+        raise InputError(f"{path}: there is no text. Give one caption per line.")
+    ends = np.cumsum([len(stream) for stream in streams])
+    corpus = Words(lexicon.vocabulary, np.concatenate(streams))
+    streams = np.split(corpus.stream, ends[:-1])  # Views, so that the copies go.
+    table = build_table(corpus, settings)
+    grouper = Grouper(table, corpus.vocabulary)
+    grouped = sum(int(grouped_words(s, grouper.joined(s)).sum()) for s in streams)
+    coverage = _write(out, table, corpus, grouped, settings, "BERT's uncased word splitter")
     top = [
         {"ngram": ngram, "length": length, "count": int(count), "score": float(score)}
         for length, kept in table.ngrams.items()
@@ -64,4 +91,5 @@ def build_file_table(path: Path, out: Path, settings: PmiSettings) -> dict[str, 
         )
     ]
     sizes = {str(length): len(table.ngrams[length].counts) for length in LENGTHS}
-    return {"coverage": facts["coverage"], "captions": len(captions), "ngrams": sizes, "top": top}
+    captions = int((corpus.stream == END).sum())
+    return {"coverage": coverage, "captions": captions, "ngrams": sizes, "top": top}

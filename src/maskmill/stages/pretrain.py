@@ -4,9 +4,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from maskmill.data.arrow import open_table
+from maskmill.data.arrow import MappedTable
+from maskmill.data.leaks import SCREEN_FILE
 from maskmill.data.pmi_files import TABLE_FILE
 from maskmill.data.pretrain_batches import Masking, PretrainBatches
+from maskmill.files import read_json
 from maskmill.settings import ComputeSettings
 from maskmill.stages.fit import describe_data, fit, open_corpus
 from maskmill.study.places import Places
@@ -22,6 +24,7 @@ def run(
     folder: Path, recipe: PretrainRecipe, places: Places, compute: ComputeSettings
 ) -> dict[str, Any]:
     settings, groups = recipe.settings, places.folder(recipe.pmi) if recipe.pmi else None
+    screen = places.folder(recipe.screen) if recipe.screen else None
     corpora = [
         open_corpus(
             places,
@@ -30,6 +33,7 @@ def run(
             recipe.images,
             groups=groups,
             shuffled=recipe.shuffled,
+            screen=screen,
         )
         for store in recipe.stores
     ]
@@ -52,9 +56,11 @@ def run(
 
     losses = partial(pretraining_losses, alignment_weight=settings.alignment_weight)
     inputs = {"data": describe_data(*(corpus.store for corpus in corpora))}
+    if screen:
+        inputs["screen"] = {screen.name: read_json(screen / SCREEN_FILE, "screen")["stores"]}
     report = Reporter(folder, "training")
     result = fit(Job(folder, model, batches, losses, settings, compute, inputs, report), tokenizer)
     if groups:
-        facts = open_table(groups / TABLE_FILE, "pmi")[1]
+        facts = MappedTable(groups / TABLE_FILE, "pmi").facts
         result["pmi"] = {"coverage": facts["coverage"], "caveat": facts["caveat"]}
     return result

@@ -72,7 +72,9 @@ def gather(manifest: Path, runs: Path, out: Path, whole_study: bool) -> None:
             for name, result in results.items()
             if "realised_rate" in result.get("training", {})
         }
-        facts = {"data": data, "pretraining": pretraining}
+        screens = [result.get("inputs", {}).get("screen", {}) for result in results.values()]
+        leaks = next((stores for screen in screens for stores in screen.values()), {})
+        facts = {"data": data, "pretraining": pretraining, "leaks": leaks}
         write_json(out.with_name("facts.json"), "manifest", facts)
     _write_csv(out, rows)
 

@@ -1,33 +1,107 @@
 """Preparing one data set: images checked, text tokenized and tagged."""
 
+import json
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+from filelock import FileLock
+
+from maskmill.data.fetching.crawl import CRAWL_FILE, require_coverage
+from maskmill.data.fetching.integrity import is_published
+from maskmill.data.formats.archives import outer_file
 from maskmill.data.hub import load_tokenizer
-from maskmill.data.sources.base import Reading
-from maskmill.data.store_writer import write_store
+from maskmill.data.preparing.finishing import finish
+from maskmill.data.preparing.index import Index, write_index
+from maskmill.data.preparing.parts import PartWriter, Preparing
+from maskmill.data.store import REJECTED_FILE, STORE_FILE
 from maskmill.data.tags import load_tagger
 from maskmill.errors import InputError
-from maskmill.files import lease
+from maskmill.files import lease, read_json
+from maskmill.study.datasets import WHEREABOUTS_FILE, reading_of
 from maskmill.study.places import Places
-from maskmill.study.preflight import file_sizes, missing_files, unofficial_files
+from maskmill.study.preflight import file_sizes
+from maskmill.study.progress import PROGRESS_FILE, Reporter
 from maskmill.study.recipes import StoreRecipe, read_spec
 
+_INDEX_FILE = "index.sqlite"
 
-def build_store(folder: Path, places: Places) -> None:
+
+def _signature(paths: dict[str, Path]) -> str:
+    """It changes when a file is replaced or a folder gains one, and not when they move."""
+    stats = {role: outer_file(path).stat() for role, path in paths.items()}
+    return json.dumps({role: (stat.st_size, int(stat.st_mtime)) for role, stat in stats.items()})
+
+
+def _index(job: Preparing) -> Index:
+    path, signature = job.folder / "jobs" / _INDEX_FILE, _signature(job.reading.paths)
+    path.parent.mkdir(exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists() or Index(path).signature != signature:
+            for left_by_a_crash in path.parent.glob(".*.partial"):
+                left_by_a_crash.unlink()
+            write_index(path, job.source, job.reading, signature)
+        return Index(path)
+
+
+def _coverage(job: Preparing, index: Index, least: float) -> dict[str, Any] | None:
+    if not job.source.links:
+        return None
+    shards, listed = job.reading.paths["shards"], job.source.links.listed
+    if (shards / CRAWL_FILE).exists():
+        listed = read_json(shards / CRAWL_FILE, "crawl")["listed"]
+    require_coverage(shards, index.image_count, listed, least)
+    return {"images": index.image_count, "listed": listed}
+
+
+def build_store(
+    folder: Path, places: Places, share: tuple[int, int] | None = None, index_only: bool = False
+) -> None:
+    """With a `share`, (k, n), write every nth part. Without, whatever is left and the rest."""
     recipe = read_spec(folder, StoreRecipe)
-    if missing := missing_files(recipe, places, downloadable=False):
-        raise InputError(missing)
-    tagger = load_tagger(recipe.text.tagger) if recipe.tagged else None
-    tokenizer = load_tokenizer(recipe.text.tokenizer, places.models)
-    reading = Reading(places.source_files(recipe), recipe.dataset.sizes)
-    origin = {
-        "files": file_sizes(recipe, places),
-        "unofficial_files": [path.name for path in unofficial_files(recipe, places)],
-    }
-    with lease(folder):
-        facts = write_store(
-            folder, recipe.source, reading, tokenizer, tagger, recipe.text.max_tokens, origin
+    if (folder / STORE_FILE).exists():
+        return
+    whereabouts = read_json(folder / WHEREABOUTS_FILE, "manifest")
+    paths = {role: Path(path) for role, path in whereabouts["paths"].items()}
+    if absent := [str(path) for path in paths.values() if not outer_file(path).exists()]:
+        raise InputError(
+            f"{', '.join(absent)}: not there. Run the workflow, which says what to do."
         )
+    job = Preparing(
+        folder,
+        recipe.source,
+        reading_of(recipe, paths),
+        load_tokenizer(recipe.text.tokenizer, places.models),
+        partial(load_tagger, recipe.text.tagger) if recipe.tagged else None,
+        recipe.text.max_tokens,
+    )
+    index = _index(job)
+    coverage = _coverage(job, index, whereabouts["min_coverage"])
+    if index_only:
+        return
+    writer, report = PartWriter(job, index), Reporter(folder, "preparing (parts)")
+    first, step = share or (1, 1)
+    for what, number in writer.parts[first - 1 :: step]:
+        if writer.write(what, number):
+            report(len(list(folder.glob("parts/*.arrow"))), len(writer.parts))
+    if not share:
+        _finish(job, index, recipe, coverage)
+
+
+def _finish(job: Preparing, index: Index, recipe: StoreRecipe, coverage: Any) -> None:
+    paths = job.reading.paths
+    unofficial = [
+        paths[role].name
+        for role, file in recipe.source.files.items()
+        if file.checksum
+        and paths[role].name == file.names[0]
+        and not is_published(file, paths[role])
+    ]
+    origin = {"files": file_sizes(paths), "unofficial_files": unofficial, "coverage": coverage}
+    with lease(job.folder):
+        facts = finish(job, index, origin)
+    for spent in (job.folder / "jobs" / _INDEX_FILE, job.folder / PROGRESS_FILE):
+        spent.unlink(missing_ok=True)
     print(f"{recipe.label}: {facts['images']} images; texts by split: {facts['texts']}")
     for reason, count in facts["skipped"].items():
-        print(f"Left out: {count} {reason}")
+        print(f"Left out: {count} {reason}. See {job.folder / REJECTED_FILE}.")

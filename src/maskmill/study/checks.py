@@ -4,11 +4,13 @@ import math
 import re
 from collections.abc import Iterator
 
+from maskmill.data.formats.detection import FORMATS
 from maskmill.data.sources import SOURCES
+from maskmill.data.sources.own import NEEDS, roles_of
 from maskmill.data.stream import Layout
 from maskmill.errors import InputError, suggest
 from maskmill.settings import TrainSettings
-from maskmill.study.schema import Study, TaskSection
+from maskmill.study.schema import DatasetSection, Study, TaskSection
 
 Place = tuple[str | int, ...]
 Problems = Iterator[tuple[Place, str]]
@@ -42,13 +44,33 @@ def _datasets(study: Study) -> Problems:
             hint = suggest(dataset.source, SOURCES)
             yield ("datasets", name, "source"), f"{dataset.source!r} is not a source. {hint}"
             continue
-        source = SOURCES[dataset.source]
-        for split, size in dataset.sizes.items():
-            place = ("datasets", name, "sizes", split)
-            if split not in source.sizes:
-                yield place, f"{dataset.source} has no such size. {suggest(split, source.sizes)}"
-            elif size < 0:
-                yield place, f"{size} is negative. Give a number of images."
+        yield from ((("datasets", name, *place), text) for place, text in _dataset(dataset))
+
+
+def _dataset(dataset: DatasetSection) -> Problems:
+    source = SOURCES[dataset.source]
+    sizes = source.held_out_splits if source.own else source.sizes
+    for split, size in dataset.sizes.items():
+        if split not in sizes:
+            yield ("sizes", split), f"{dataset.source} has no such size. {suggest(split, sizes)}"
+        elif size < 0:
+            yield ("sizes", split), f"{size} is negative. Give a number of images."
+    if dataset.min_coverage and not source.links:
+        yield ("min_coverage",), f"this is for lists of URLs, not {dataset.source}. Remove it."
+    if not source.own:
+        for key in (k for k in ("path", "images", "format", "columns") if getattr(dataset, k)):
+            told = (
+                f"this is for your own data: {', '.join(NEEDS)}. Point to {dataset.source}'s files"
+            )
+            yield (key,), f"{told} with `mirrors` in the workflow's config."
+        return
+    if not dataset.path:
+        yield ("path",), "give the path of your table, folder or shards, or name another `source`."
+    if dataset.format and dataset.format not in FORMATS:
+        yield ("format",), f"{dataset.format!r} is not a format. {suggest(dataset.format, FORMATS)}"
+    roles = roles_of(dataset.source)
+    for role in (role for role in dataset.columns or () if role not in roles):
+        yield ("columns", role), f"{dataset.source} has no such role. {suggest(role, roles)}"
 
 
 def _model(study: Study) -> Problems:
@@ -116,6 +138,10 @@ def _pretrain(study: Study) -> Problems:
         if name not in captions:
             hint = suggest(name, captions)
             yield ("pretrain", "data", n), f"{name!r} is not a data set of captions. {hint}"
+    for n, name in enumerate(pretrain.keep_out or ()):
+        if name not in study.datasets:
+            hint = suggest(name, study.datasets)
+            yield ("pretrain", "keep_out", n), f"{name!r} is not in datasets. {hint}"
     if not math.isclose(total := sum(vars(pretrain.corruption).values()), 1):
         yield ("pretrain", "corruption"), f"mask, random and keep add up to {total:g}. Make it 1."
     yield from ((("pretrain", *place), text) for place, text in _training(pretrain, study, None))
@@ -127,6 +153,9 @@ def _task(study: Study, task: TaskSection) -> Problems:
         return
     name = study.datasets[task.data].source
     source = SOURCES[name]
+    if source.kind in ("contrasts", "clips"):
+        yield ("data",), f"{name} can be fetched and prepared, but no task scores it. Remove this."
+        return
     for key in ("train_splits", "splits"):
         yield from _repeats((key,), getattr(task, key))
         for n, split in enumerate(getattr(task, key)):

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from maskmill.data.sources import SOURCES
 from maskmill.errors import InputError
 from maskmill.files import read_json
 from maskmill.masking.strategies import MATCHED_SUFFIX, STRATEGIES
@@ -21,6 +20,7 @@ from maskmill.study.recipes import (
 )
 from maskmill.study.schema import Study, TaskSection, settings_of
 
+Stores = dict[str, StoreRecipe]  # by the study's names for them
 # Fixed, so that editing the grid never retrains the control.
 _CONTROL_CONFIG = ("uniform", 0.15)
 # The settings that a kind of task reads, besides those that all do.
@@ -36,10 +36,16 @@ class Cell:
     micro_batch: int | None
 
 
-def _store(study: Study, name: str) -> StoreRecipe:
-    dataset = study.datasets[name]
-    sizes = SOURCES[dataset.source].sizes | dataset.sizes
-    return StoreRecipe(replace(dataset, sizes=sizes), study.text)
+def _held_out(study: Study, stores: Stores) -> tuple[StoreRecipe, ...]:
+    """The other data sets whose evaluation images pretraining must not see."""
+    names, trained = study.pretrain.keep_out, [stores[name] for name in study.pretrain.data]
+    if all(store.source.generated for store in trained):
+        return ()
+    listed = [
+        stores[n] for n in ([t.data for t in study.tasks.values()] if names is None else names)
+    ]
+    others = {s.name: s for s in listed if s not in trained and not s.source.generated}
+    return tuple(others[name] for name in sorted(others))
 
 
 def _images(study: Study) -> ImageSettings:
@@ -50,9 +56,9 @@ def _features_version(study: Study) -> int | None:
     return FeaturesRecipe.recipe_version if study.images.backbone else None
 
 
-def _pretraining(study: Study, arm: str, rate: float, seed: int) -> PretrainRecipe:
+def _pretraining(study: Study, named: Stores, arm: str, rate: float, seed: int) -> PretrainRecipe:
     strategy = arm.removesuffix(MATCHED_SUFFIX)
-    stores = tuple(_store(study, name) for name in study.pretrain.data)
+    stores = tuple(named[name] for name in study.pretrain.data)
     return PretrainRecipe(
         strategy,
         rate,
@@ -63,6 +69,7 @@ def _pretraining(study: Study, arm: str, rate: float, seed: int) -> PretrainReci
         model=study.model,
         settings=settings_of(study.pretrain, PretrainSettings),
         pmi=PmiRecipe(stores, study.pmi) if STRATEGIES[strategy].needs_groups else None,
+        held_out=_held_out(study, named),
         features_version=_features_version(study),
     )
 
@@ -87,12 +94,12 @@ def _imported(study: Study, name: str, places: Places) -> Imported:
     return Imported(name, result["weights_sha256"])
 
 
-def _parents(study: Study, places: Places) -> Iterator[PretrainRecipe | Imported]:
+def _parents(study: Study, stores: Stores, places: Places) -> Iterator[PretrainRecipe | Imported]:
     grid = study.grid
     for seed, arm, rate in itertools.product(grid.pretrain_seeds, grid.strategies, grid.rates):
-        yield _pretraining(study, arm, rate, seed)
+        yield _pretraining(study, stores, arm, rate, seed)
     if grid.shuffled_control:
-        yield replace(_pretraining(study, *_CONTROL_CONFIG, seed=0), shuffled=True)
+        yield replace(_pretraining(study, stores, *_CONTROL_CONFIG, seed=0), shuffled=True)
     yield from (_imported(study, name, places) for name in grid.imported)
 
 
@@ -108,10 +115,12 @@ def _finetune_settings(task: TaskSection, store: StoreRecipe) -> FinetuneSetting
     return replace(settings, train_splits=train_splits, splits=tuple(sorted(task.splits)), **unread)
 
 
-def expand(study: Study, places: Places) -> list[Cell]:
+def expand(study: Study, stores: Stores, places: Places) -> list[Cell]:
     cells = []
-    for parent, (name, task) in itertools.product(_parents(study, places), study.tasks.items()):
-        store = _store(study, task.data)
+    for parent, (name, task) in itertools.product(
+        _parents(study, stores, places), study.tasks.items()
+    ):
+        store = stores[task.data]
         settings = _finetune_settings(task, store)
         recipe = FinetuneRecipe(
             parent,

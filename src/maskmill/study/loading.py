@@ -1,5 +1,7 @@
 """Reading a study file and those it extends, with errors that point at the line."""
 
+import itertools
+import os
 import re
 import typing
 from dataclasses import dataclass, fields, is_dataclass
@@ -10,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, YAMLError
 
+from maskmill.data.formats.archives import outer_file
 from maskmill.errors import InputError, suggest
 from maskmill.files import FORMATS, read_text
 from maskmill.study.checks import Place, problems
@@ -49,7 +52,18 @@ def _parse(path: Path) -> _Layer:
         ) from None
     if not isinstance(values, dict):
         raise InputError(f"{path}: a study is a YAML mapping. Start with `extends: demo`.")
+    _anchor_paths(values.get("datasets"), path.parent)
     return _Layer(path, values, marked)
+
+
+def _anchor_paths(datasets: Any, folder: Path) -> None:
+    """A data set's paths start beside the file that gives them, if they are there."""
+    sections = datasets.values() if isinstance(datasets, dict) else ()
+    for section, key in itertools.product(sections, ("path", "images")):
+        if isinstance(section, dict) and isinstance(section.get(key), str):
+            section[key] = os.path.expanduser(section[key].replace("\\", "/"))  # noqa: PTH111
+            if outer_file(folder / section[key]).exists():
+                section[key] = str((folder / section[key]).absolute())
 
 
 def _layers(path: Path, shelf: Path) -> list[_Layer]:

@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from maskmill.data.sources.base import find_file
 from maskmill.study.recipes import (
+    AuditRecipe,
     FeaturesRecipe,
     FinetuneRecipe,
     Imported,
     PmiRecipe,
     PretrainRecipe,
     Recipe,
+    ScreenRecipe,
     StoreRecipe,
 )
 
@@ -20,7 +21,13 @@ ENTERED_FILE = "entered.json"
 # Snakemake deletes the outputs of a job that it thinks failed, so it is told of this one only.
 RECEIPT_FILE = "receipt"
 
-_CACHE_FOLDERS = {StoreRecipe: "stores", FeaturesRecipe: "features", PmiRecipe: "pmi"}
+_CACHE_FOLDERS = {
+    StoreRecipe: "stores",
+    FeaturesRecipe: "features",
+    PmiRecipe: "pmi",
+    ScreenRecipe: "screens",
+    AuditRecipe: "screens",
+}
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,3 @@ class Places:
 
     def receipt(self, recipe: Recipe) -> Path:
         return self.folder(recipe) / RECEIPT_FILE
-
-    def source_files(self, store: StoreRecipe) -> dict[str, Path]:
-        name, files = store.dataset.source, store.source.files
-        return {role: find_file(self.data, name, file) for role, file in files.items()}

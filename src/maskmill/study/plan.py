@@ -2,35 +2,47 @@
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from maskmill.data import hub
 from maskmill.data.corpus import FEATURES_FILE
+from maskmill.data.leaks import SCREEN_FILE
 from maskmill.data.pmi_files import TABLE_FILE
 from maskmill.data.store import STORE_FILE
 from maskmill.errors import InputError, suggest
 from maskmill.files import write_json
 from maskmill.settings import plain
+from maskmill.study.datasets import DataSets
 from maskmill.study.grid import Cell, expand
 from maskmill.study.loading import find_study, load_study
 from maskmill.study.places import ENTERED_FILE, Places
 from maskmill.study.recipes import (
+    AuditRecipe,
     FeaturesRecipe,
     FinetuneRecipe,
     PmiRecipe,
     PretrainRecipe,
     Recipe,
+    ScreenRecipe,
     StoreRecipe,
     features_of,
     write_spec,
 )
 from maskmill.study.schema import Study
 
-_CONFIG_KEYS = ("study", "data", "results", "cache")
-_BUILT = {StoreRecipe: STORE_FILE, FeaturesRecipe: FEATURES_FILE, PmiRecipe: TABLE_FILE}
+_CONFIG_KEYS = ("study", "data", "results", "cache", "mirrors", "img2dataset")
+_BUILT = {
+    StoreRecipe: STORE_FILE,
+    FeaturesRecipe: FEATURES_FILE,
+    PmiRecipe: TABLE_FILE,
+    ScreenRecipe: SCREEN_FILE,
+    AuditRecipe: SCREEN_FILE,
+}
 
 
 def parts_of(recipe: Recipe) -> list[Recipe]:
@@ -39,9 +51,14 @@ def parts_of(recipe: Recipe) -> list[Recipe]:
     match recipe:
         case FinetuneRecipe():
             parts = [recipe.parent, recipe.store, features_of(recipe.store, recipe.images)]
+            parts += [recipe.audit]
         case PretrainRecipe():
             features = [features_of(store, recipe.images) for store in recipe.stores]
-            parts = [*recipe.stores, *features, recipe.pmi]
+            parts = [*recipe.stores, *features, recipe.pmi, recipe.screen]
+        case ScreenRecipe():
+            parts = [*recipe.stores, *recipe.held_out]
+        case AuditRecipe():
+            parts = [recipe.screen, *recipe.screen.stores, recipe.store]
         case PmiRecipe():
             parts = [*recipe.stores]
         case FeaturesRecipe():
@@ -50,15 +67,18 @@ def parts_of(recipe: Recipe) -> list[Recipe]:
 
 
 class Plan:
-    def __init__(self, name: str, study: Study, places: Places) -> None:
+    def __init__(self, name: str, study: Study, places: Places, mirrors: Any = None) -> None:
         self.name, self.study, self.places = name, study, places
         self.out = places.results / name
-        self.cells = expand(study, places)
+        self.data = DataSets(study, places.data, mirrors, memory=self.out / "inputs.json")
+        self.cells = expand(study, self.data.stores, places)
         self.recipes: dict[Path, Recipe] = {}  # by folder; each comes after its parts
         self.configs: dict[str, list[Cell]] = {}
         for cell in self.cells:
             self._add(cell.recipe)
             self.configs.setdefault(cell.recipe.parent.config, []).append(cell)
+        for store in self.data.stores.values():
+            self._add(store)
         self.jobs = self._finetune_jobs()
 
     @classmethod
@@ -67,13 +87,13 @@ class Plan:
         for key, value in config.items():
             if key not in _CONFIG_KEYS:
                 raise InputError(f"--config {key}: unknown key. {suggest(key, _CONFIG_KEYS)}")
-            if re.search("[{}]", str(value)):
+            if key != "mirrors" and re.search("[{}]", str(value)):
                 raise InputError(f"--config {key}: Snakemake cannot use a path with braces in it.")
-        folders = {key: str(value) for key, value in config.items() if value is not None}
-        path = find_study(folders.pop("study", "demo"), shelf)
+        folders = {k: str(config[k]) for k in ("data", "results", "cache") if config.get(k)}
+        path = find_study(str(config.get("study") or "demo"), shelf)
         if path.stem in ("runs", "cache", "logs"):
             raise InputError(f"{path}: results/{path.stem} has another use. Rename the file.")
-        return cls(path.stem, load_study(path, shelf), Places.of(**folders))
+        return cls(path.stem, load_study(path, shelf), Places.of(**folders), config.get("mirrors"))
 
     def _add(self, recipe: Recipe) -> None:
         if self.places.folder(recipe) not in self.recipes:
@@ -121,24 +141,42 @@ class Plan:
                 waiting += parts_of(recipe)
         return list(found.values())
 
-    def to_fetch(self, recipe: Recipe) -> list[str]:
-        """Only what is absent: a file that Snakemake is told of, it may delete and fetch again."""
-        paths: list[Path] = []
+    def model_files(self, recipe: Recipe) -> list[Path]:
         name, files = None, hub.NETWORK_FILES
-        if isinstance(recipe, StoreRecipe):
-            found = self.places.source_files(recipe)
-            paths = [found[role] for role, file in recipe.source.files.items() if file.url]
-            if recipe.text.tokenizer != "scenes":
-                paths += [self.places.models / recipe.text.tokenizer / hub.TOKENIZER_FILE]
-        elif isinstance(recipe, FeaturesRecipe):
+        if isinstance(recipe, StoreRecipe) and recipe.text.tokenizer != "scenes":
+            return [self.places.models / recipe.text.tokenizer / hub.TOKENIZER_FILE]
+        if isinstance(recipe, FeaturesRecipe):
             name = recipe.backbone.name
         elif isinstance(recipe, PretrainRecipe):
             name = recipe.model.init
-        paths += [self.places.models / name / file for file in files] if name else []
-        return [str(path) for path in paths if not path.exists()]
+        return [self.places.models / name / file for file in files] if name else []
+
+    def to_fetch(self, recipe: Recipe) -> list[str]:
+        """Only what is absent: a file that Snakemake is told of, it may delete and fetch again."""
+        paths = [path for path in self.model_files(recipe) if not path.exists()]
+        paths += self.data.of(recipe).to_fetch() if isinstance(recipe, StoreRecipe) else []
+        return [str(path) for path in paths]
+
+    def unprepared(self) -> list[Recipe]:
+        """What is left to do, with every data set that the study declares, used or not."""
+        declared = [data.store for data in self.data.sets.values() if not self.done(data.store)]
+        return self.to_do() + declared
 
     def downloads(self) -> list[str]:
-        return sorted({path for recipe in self.to_do() for path in self.to_fetch(recipe)})
+        return sorted({path for recipe in self.unprepared() for path in self.to_fetch(recipe)})
+
+    def prepared(self) -> list[str]:
+        """Every declared data set's store, and the screen that pretraining reads."""
+        screens = [r for r in self.recipes.values() if isinstance(r, ScreenRecipe | AuditRecipe)]
+        return [str(self.output(r)) for r in (*self.data.stores.values(), *screens)]
+
+    def store_inputs(self, folder: Path) -> list[str]:
+        """With one job, a store's rule does it all. With more, it follows theirs."""
+        needed, recipe = self.needs(folder), self.recipes[folder]
+        assert isinstance(recipe, StoreRecipe)
+        if (jobs := self.data.of(recipe).jobs) == 1 or self.done(recipe):
+            return needed
+        return needed + [str(folder / f"jobs/{n}-of-{jobs}") for n in range(1, jobs + 1)]
 
     def needs(self, *folders: str | Path) -> list[str]:
         """The inputs of the jobs for `folders`. What is done needs nothing, so never reruns."""
@@ -149,7 +187,13 @@ class Plan:
             if not self.done(recipe := self.recipes[folder]):
                 needed += [str(self.output(part)) for part in parts_of(recipe)]
                 needed += self.to_fetch(recipe)
+                if isinstance(recipe, PretrainRecipe):  # A leak is told before days are spent.
+                    needed += [str(self.output(audit)) for audit in self._audits]
         return list(dict.fromkeys(needed))
+
+    @cached_property
+    def _audits(self) -> list[AuditRecipe]:
+        return [recipe for recipe in self.recipes.values() if isinstance(recipe, AuditRecipe)]
 
     def job_folders(self, receipt: str | Path) -> list[str]:
         folders = [self.places.folder(cell.recipe) for cell in self.jobs[Path(receipt)]]
@@ -192,6 +236,8 @@ class Plan:
     def refresh(self) -> None:
         """Bring the files that decide what reruns in line with the study and the run folders."""
         write_json(self.out / "study.json", "manifest", self._manifest(self.cells))
+        self.data.remember()
+        write_json(self.out / "data.json", "manifest", self._data_manifest())
         for config, cells in self.configs.items():
             manifest = {"runs": self._manifest(cells)["runs"]}
             write_json(self.out / "configs" / f".{config}.json", "manifest", manifest)
@@ -204,8 +250,19 @@ class Plan:
                 self.places.receipt(recipe).unlink(missing_ok=True)
 
     def write_specs(self) -> None:
-        for recipe in self.to_do():
+        built = [r for r in self.recipes.values() if type(r) in _BUILT and not self.done(r)]
+        for recipe in self.to_do() + built:
             write_spec(self.places.folder(recipe), recipe)
+            if isinstance(recipe, StoreRecipe):
+                self.data.of(recipe).write_whereabouts(self.places.folder(recipe))
+
+    def _data_manifest(self) -> dict[str, Any]:
+        def place(recipe: Recipe) -> str:
+            return os.path.relpath(self.places.folder(recipe), self.out)
+
+        sets = {n: {"source": s.label, "store": place(s)} for n, s in self.data.stores.items()}
+        screens = [place(r) for r in self.recipes.values() if isinstance(r, ScreenRecipe)]
+        return {"datasets": sets, "screen": next(iter(screens), None)}
 
     def _manifest(self, cells: list[Cell]) -> dict[str, Any]:
         runs = []

@@ -1,71 +1,158 @@
 """What must be in place before any job starts."""
 
 import importlib.util
+import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from maskmill.data.download import matches
+from maskmill.data.fetching.integrity import is_published, record_path, verify
+from maskmill.data.formats.archives import outer_file
+from maskmill.data.preparing.parts import short_hash
 from maskmill.data.store import STORE_FILE
 from maskmill.data.tags import require_tagger
 from maskmill.errors import InputError
 from maskmill.files import read_json, warn
-from maskmill.study.places import Places
+from maskmill.settings import plain
+from maskmill.study.datasets import DataSet, reading_of
+from maskmill.study.places import RESULT_FILE
 from maskmill.study.plan import Plan
-from maskmill.study.recipes import StoreRecipe
+from maskmill.study.recipes import SPEC_FILE, PretrainRecipe
+
+# A larger file is hashed by the job that prepares it, and not on a login node.
+_QUICK_TO_HASH = 2 << 30
+# Pretraining that took longer than this is not repeated without the user's word.
+_PRECIOUS_SECONDS = 3600
 
 
-def missing_files(store: StoreRecipe, places: Places, downloadable: bool = True) -> str | None:
-    source, found = store.source, places.source_files(store)
-    absent = [
-        f"  {found[role]}" + "".join(f" or {name}" for name in file.names[1:])
-        for role, file in source.files.items()
-        if not found[role].exists() and not (downloadable and file.url)
-    ]
-    if not absent:
+def missing_files(data: DataSet) -> str | None:
+    """The files that no rule can fetch, with where to ask for them and where to put them."""
+    if data.store.source.own:
+        absent = [str(path) for path in data.paths.values() if not outer_file(path).exists()]
+        return f"{data.name} lacks {' and '.join(absent)}. Check its paths." if absent else None
+    lacking = [file for file in data.wanted() if not file.present and not file.url]
+    if not lacking:
         return None
-    origin = f"They come from {source.obtain}." if source.obtain else "The workflow fetches them."
-    listed = "\n".join(absent)
-    return f"{store.label} lacks these files:\n{listed}\n{origin} data=DIR names another folder."
+    listed = "\n".join(
+        f"  {file.path}"
+        + (
+            ", which `mirrors` names"
+            if file.named
+            else "".join(f" or {n}" for n in file.file.names[1:2])
+        )
+        for file in lacking
+    )
+    ask = f"{data.store.source.obtain}. " if not all(file.named for file in lacking) else ""
+    return (
+        f"{data.name} lacks these files:\n{listed}\n{ask}Put them there, or say where they are "
+        "with data=DIR or `mirrors`."
+    )
 
 
-def unofficial_files(store: StoreRecipe, places: Places) -> list[Path]:
-    """The user's own files whose checksum is not the published one."""
-    found = places.source_files(store)
-    return [
-        found[role]
-        for role, file in store.source.files.items()
-        if file.md5 and found[role].is_file() and not matches(file, found[role])
-    ]
+def file_sizes(paths: dict[str, Path]) -> dict[str, list[str | int]]:
+    return {role: [p.name, p.stat().st_size] for role, p in paths.items() if p.is_file()}
 
 
-def file_sizes(store: StoreRecipe, places: Places) -> dict[str, list[str | int]]:
-    found = places.source_files(store)
-    return {role: [p.name, p.stat().st_size] for role, p in found.items() if p.is_file()}
-
-
-def _changed_files(store: StoreRecipe, places: Places) -> Iterator[str]:
-    built_from = read_json(places.folder(store) / STORE_FILE, "store")["files"]
-    for role, (name, size) in file_sizes(store, places).items():
-        if role in built_from and built_from[role][0] == name and built_from[role][1] != size:
-            yield (
-                f"{places.source_files(store)[role]} is not the file that {places.folder(store)} "
-                f"was built from. To use it, set `revision: {store.dataset.revision + 1}` on this "
-                "data set in the study, which makes new runs and keeps the old ones."
-            )
+def _changed_files(data: DataSet, folder: Path) -> Iterator[Path]:
+    facts, source = read_json(folder / STORE_FILE, "store"), data.store.source
+    if not source.own:
+        for role, (name, size) in file_sizes(data.paths).items():
+            built_from = facts["files"].get(role, [None])
+            if built_from[0] == name and built_from[1] != size:
+                yield data.paths[role]
+    elif not missing_files(data) and data.paths["table"].suffix != ".parquet":
+        # The run's name covers the table and not the images, so a few of those are compared.
+        table = data.paths["table"]
+        if "images" in data.paths or not (table.is_dir() or table.suffix in (".tar", ".zip")):
+            read = source.images(reading_of(data.store, data.paths))
+            for name, digest in facts["probes"].items():
+                try:
+                    if short_hash(read(name)) != digest:
+                        yield data.paths.get("images", table.parent) / name
+                        return
+                except FileNotFoundError:  # The store has them, so they may have been removed.
+                    return
 
 
 def check_sources(plan: Plan) -> None:
     """Refuse to pass off runs on one version of a file as runs on another."""
-    stores = [r for r in plan.recipes.values() if isinstance(r, StoreRecipe) and plan.done(r)]
-    if changed := [text for store in stores for text in _changed_files(store, plan.places)]:
+    changed = [
+        f"{path} is not the file that {plan.places.folder(data.store)} was built from. To use it, "
+        f"set `revision: {data.store.dataset.revision + 1}` on the data set {data.name} in the "
+        "study, which makes new runs and keeps the old ones."
+        for data in plan.data.sets.values()
+        if plan.done(data.store)
+        for path in _changed_files(data, plan.places.folder(data.store))
+    ]
+    if changed:
         raise InputError("\n".join(changed))
 
 
-def preflight(plan: Plan) -> None:
-    """Name all that is missing in one error."""
-    stores = [recipe for recipe in plan.to_do() if isinstance(recipe, StoreRecipe)]
-    problems = [text for store in stores if (text := missing_files(store, plan.places))]
-    for tagger in {store.text.tagger for store in stores if store.tagged}:
+def _cut_copies(data: DataSet) -> Iterator[str]:
+    for file in data.wanted():
+        recorded = file.path.is_file() and record_path(file.path).exists()
+        if recorded and (fault := verify(file.path, quick=True)):
+            yield (
+                f"{file.path}: {fault}. Copy it again. If you replaced it on purpose, remove "
+                f"{record_path(file.path).name}."
+            )
+
+
+def _cannot_download(plan: Plan, outputs: set[Path]) -> Iterator[str]:
+    files = {f.path: f for d in plan.data.sets.values() for f in d.downloads() if f.path in outputs}
+    if files and not shutil.which("curl"):
+        yield "Downloading needs curl. Install it."
+    for folder in {path.parent for path in files}:
+        existing = next(p for p in (folder, *folder.absolute().parents) if p.exists())
+        if not os.access(existing, os.W_OK):
+            yield (
+                f"{folder} lacks files and cannot be written to. Give data=DIR a folder of your "
+                "own, and name the read-only one in `mirrors`."
+            )
+
+
+def _repeated_pretraining(plan: Plan, outputs: set[Path]) -> Iterator[str]:
+    """Left to its default, `keep_out` follows the tasks, so a new task renames the pretraining."""
+    seconds, earlier = 0.0, []
+    for run in plan.runs if plan.study.pretrain.keep_out is None else ():
+        if isinstance(run, PretrainRecipe) and plan.output(run) in outputs and not plan.done(run):
+            for result in plan.places.runs.glob(f"{run.label}-{'?' * 10}/{RESULT_FILE}"):
+                twin = read_json(result.with_name(SPEC_FILE), "spec")["recipe"]
+                if twin | {"held_out": []} == plain(run) | {"held_out": []}:
+                    seconds += read_json(result, "result")["training"]["seconds"]
+                    earlier = twin.get("held_out", [])
+    if seconds > _PRECIOUS_SECONDS:
+        then = [name for name, store in plan.data.stores.items() if plain(store) in earlier]
+        now = list(dict.fromkeys(task.data for task in plan.study.tasks.values()))
+        reuse = (
+            f"Set pretrain.keep_out to [{', '.join(then)}] to use them, with a check for leaks. "
+        )
+        if len(then) < len(earlier):
+            reuse = "To use them, declare those data sets as they were, and list them in keep_out. "
+        yield (
+            f"Finished pretraining runs ({seconds / 3600:.1f} hours) differ from this study's "
+            f"only in whose evaluation images they kept out. {reuse}Set pretrain.keep_out to "
+            f"[{', '.join(now)}] to pretrain again."
+        )
+
+
+def _unofficial(data: DataSet) -> Iterator[Path]:
+    for located in data.files.values():
+        file, path = located.file, located.path
+        if file.checksum and path.name == file.names[0] and path.is_file():
+            quick = path.stat().st_size != file.size or path.stat().st_size < _QUICK_TO_HASH
+            if quick and not is_published(file, path):
+                yield path
+
+
+def preflight(plan: Plan, outputs: set[Path]) -> None:
+    """Name in one error all that the jobs with these `outputs` lack."""
+    sets = [d for d in plan.data.sets.values() if not plan.done(d.store)]
+    preparing = [data for data in sets if plan.output(data.store) in outputs]
+    problems = [*filter(None, map(missing_files, preparing)), *_cannot_download(plan, outputs)]
+    problems += [text for data in preparing for text in _cut_copies(data)]
+    problems += _repeated_pretraining(plan, outputs)
+    for tagger in {data.store.text.tagger for data in preparing if data.store.tagged}:
         try:
             require_tagger(tagger)
         except InputError as error:
@@ -75,8 +162,10 @@ def preflight(plan: Plan) -> None:
         if not package or importlib.util.find_spec(package) is None:
             problems.append(f"compute.loggers: {logger.path} is in no installed package.")
     if problems:
-        raise InputError("\n".join([f"The study {plan.name} cannot start.", *problems]))
-    for path in (path for store in stores for path in unofficial_files(store, plan.places)):
+        raise InputError(
+            "\n".join([f"The study {plan.name} cannot start.", *dict.fromkeys(problems)])
+        )
+    for path in dict.fromkeys(path for data in preparing for path in _unofficial(data)):
         warn(
             f"{path} does not have the published checksum. It is used as it is, so scores may "
             "differ from those on the official file."

@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -11,6 +12,7 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
+from maskmill.data.fetching.download import Download
 from maskmill.study.plan import Plan
 
 PROGRESS_FILE = "progress.json"
@@ -64,16 +66,38 @@ def run_states(plan: Plan) -> list[RunState]:
     return states
 
 
+def data_states(plan: Plan) -> list[RunState]:
+    """The downloads, crawls and stores that are under way."""
+    states = []
+    for data in (data for data in plan.data.sets.values() if not plan.done(data.store)):
+        for file in data.downloads():
+            with suppress(OSError):  # It may be finishing at this moment.
+                if received := (coming := Download(file.path)).received:
+                    total = coming.answer.total or file.file.size or received
+                    states.append(
+                        RunState(file.key, "downloading (MB)", received >> 20, max(1, total >> 20))
+                    )
+        for folder in filter(
+            None, (data.crawl and data.crawl.work, plan.places.folder(data.store))
+        ):
+            with suppress(OSError, ValueError):
+                known = json.loads((folder / PROGRESS_FILE).read_text())
+                states.append(RunState(folder.name, **known))
+    return list({state.name: state for state in states}.values())
+
+
 def _bar(done: int, total: int) -> str:
-    filled = 16 * done // total
+    filled = min(16, 16 * done // total)
     return f"[{'#' * filled}{'.' * (16 - filled)}] {done}/{total}"
 
 
-def render(name: str, states: list[RunState], hide: tuple[str, ...] = ()) -> Group:
+def render(
+    name: str, states: list[RunState], data: list[RunState], hide: tuple[str, ...] = ()
+) -> Group:
     finished = sum(run.state == "done" for run in states)
     table = Table(box=None, show_header=False)
     table.add_column(overflow="fold")
-    for run in (run for run in states if run.state not in hide):
+    for run in (run for run in data + states if run.state not in hide):
         left = (
             ""
             if run.seconds_left is None
@@ -93,7 +117,7 @@ def show_progress(plan: Plan) -> None:
         console.width = console.width if console.is_terminal else 120
         while True:
             time.sleep(min(600, max(10, (time.monotonic() - started) / 40)))
-            if (states := run_states(plan)) != shown:
-                console.print(render(plan.name, shown := states, ("done", "waiting", "stopped")))
+            if (states := (run_states(plan), data_states(plan))) != shown:
+                console.print(render(plan.name, *(shown := states), ("done", "waiting", "stopped")))
 
     threading.Thread(target=watch, daemon=True).start()

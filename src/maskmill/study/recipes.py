@@ -50,6 +50,7 @@ class Recipe:
 class StoreRecipe(Recipe):
     dataset: DatasetSettings
     text: TextSettings
+    content: str | None = opt_in(None)  # a digest of the user's own table
     recipe_version: int = 1
 
     @property
@@ -92,6 +93,31 @@ class PmiRecipe(Recipe):
 
 
 @dataclass(frozen=True)
+class ScreenRecipe(Recipe):
+    """The training examples of `stores` without any evaluation image of them or of `held_out`."""
+
+    stores: tuple[StoreRecipe, ...]
+    held_out: tuple[StoreRecipe, ...]
+    recipe_version: int = 1
+
+    @property
+    def label(self) -> str:
+        return "screen"
+
+
+@dataclass(frozen=True)
+class AuditRecipe(Recipe):
+    """The check that a screen lets through no evaluation image of a store that it does not know."""
+
+    screen: ScreenRecipe
+    store: StoreRecipe
+
+    @property
+    def label(self) -> str:
+        return f"audit-{self.store.label}"
+
+
+@dataclass(frozen=True)
 class PretrainRecipe(Recipe):
     strategy: str
     rate: float
@@ -103,8 +129,15 @@ class PretrainRecipe(Recipe):
     settings: PretrainSettings
     pmi: PmiRecipe | None = opt_in(None)
     shuffled: bool = opt_in(False)
+    held_out: tuple[StoreRecipe, ...] = opt_in(())
     features_version: int | None = opt_in(None)
     recipe_version: int = 1
+
+    @cached_property
+    def screen(self) -> ScreenRecipe | None:
+        """Generated scenes need none: each belongs to one split."""
+        generated = all(store.source.generated for store in self.stores)
+        return None if generated else ScreenRecipe(self.stores, self.held_out)
 
     @property
     def arm(self) -> str:
@@ -151,6 +184,17 @@ class FinetuneRecipe(Recipe):
     @property
     def shuffled(self) -> bool:
         return isinstance(self.parent, PretrainRecipe) and self.parent.shuffled
+
+    @property
+    def audit(self) -> AuditRecipe | None:
+        screen = self.parent.screen if isinstance(self.parent, PretrainRecipe) else None
+        if (
+            not screen
+            or self.store.source.generated
+            or self.store in screen.stores + screen.held_out
+        ):
+            return None
+        return AuditRecipe(screen, self.store)
 
     @property
     def label(self) -> str:

@@ -17,6 +17,7 @@ from maskmill.settings import (
     TextSettings,
     TrainSettings,
     count,
+    share,
 )
 
 STRATEGY_NAMES = (*STRATEGIES, *(name + MATCHED_SUFFIX for name in STRATEGIES))
@@ -41,8 +42,17 @@ class Grid(_Section):
 
 
 @dataclass(frozen=True)
+class DatasetSection(DatasetSettings):
+    path: str | None = None
+    images: str | None = None
+    jobs: int | None = count(None, most=1000)
+    min_coverage: float = share(0.0)
+
+
+@dataclass(frozen=True)
 class PretrainSection(PretrainSettings):
     data: tuple[str, ...] = ()
+    keep_out: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,7 @@ class Study(_Section):
     version: Literal[1] = 1
     title: str = ""
     note: str = ""
-    datasets: dict[Name, DatasetSettings]
+    datasets: dict[Name, DatasetSection]
     text: TextSettings = TextSettings()
     images: ImageSettings = ImageSettings()
     model: ModelSettings = ModelSettings()

@@ -1,41 +1,34 @@
 """What every data source declares and yields."""
 
-import io
-import tarfile
-import zipfile
-import zlib
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, Literal
 
+from maskmill.data.formats.archives import Archive, read_first
+from maskmill.data.formats.rows import as_text, as_texts
 from maskmill.errors import InputError
-from maskmill.files import decode, parse_json
 
-Kind = Literal["captions", "questions", "statements"]
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp")
-
-
-@dataclass(frozen=True)
-class Picture:
-    key: str
-    read: Callable[[], bytes]
+Kind = Literal["captions", "questions", "statements", "contrasts", "clips"]
+ReadImage = Callable[[str], bytes]  # raises FileNotFoundError for an image that is not there
+_LABELS = dict.fromkeys(("true", "1", "yes"), 1) | dict.fromkeys(("false", "0", "no"), 0)
 
 
 @dataclass(frozen=True)
 class Example:
     id: str
-    split: str
+    split: str  # empty where the data names no splits
     text: str
-    pictures: tuple[Picture, ...]
+    pictures: tuple[str, ...]  # names, of which each image has one within its source
     # Questions: every answer given, and the one that counts towards the answer classes.
     answers: tuple[str, ...] = ()
     consensus: str = ""
     # Statements: 1 if true, and the group whose members must all be right to be consistent.
     label: int = -1
     group: str = ""
+    # The first picture's ids in other data sets, such as coco:391895 or flickr:1000092795.
+    aliases: tuple[str, ...] = ()
+    place: str = ""  # for messages
 
 
 @dataclass(frozen=True)
@@ -44,99 +37,83 @@ class File:
 
     names: tuple[str, ...]
     url: str | None = None
-    md5: str | None = None
-    # The source whose folder holds the file, if that is not the one that reads it.
-    home: str | None = None
+    checksum: str | None = None  # as published: sha256:HEX or md5:HEX
+    size: int | None = None
+    home: str | None = None  # the source in whose folder it belongs, if several read it
+
+
+@dataclass(frozen=True)
+class Links:
+    """A source whose images must be gathered from a list of URLs."""
+
+    file: File
+    listed: int  # the published list's length
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What a reader is given. It adds what it leaves out to `skipped`, by reason."""
+    """What a reader is given. It tells `reject` the reason and place of what it leaves out."""
 
     paths: dict[str, Path]
     sizes: dict[str, int]
-    skipped: Counter[str] = field(default_factory=Counter)
+    format: str | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+    text_only: bool = False  # no image will be looked for
+    reject: Callable[[str, str], None] = lambda reason, place: None
 
 
 @dataclass(frozen=True)
 class Source:
     kind: Kind
     read: Callable[[Reading], Iterator[Example]]
+    images: Callable[[Reading], ReadImage]
     splits: tuple[str, ...]
     train_splits: tuple[str, ...] = ("train",)
     files: dict[str, File] = field(default_factory=dict)
-    obtain: str = ""  # where to get the files that have no URL
+    obtain: str = ""  # how to get the files that have no URL
+    links: Links | None = None
     sizes: dict[str, int] = field(default_factory=dict)  # what a study may set, with defaults
     pictures: int = 1
+    jobs: int = 1  # how many share the preparing
     generated: bool = False
+    own: bool = False  # the study names the files
+
+    @property
+    def held_out_splits(self) -> tuple[str, ...]:
+        return tuple(split for split in self.splits if split not in self.train_splits)
 
 
-def find_file(data: Path, source: str, file: File) -> Path:
-    """Where `file` is, in `data`/`source` or in `data` itself; if nowhere, where it belongs."""
-    folder = data / (file.home or source)
-    places = [parent / name for parent in (folder, data) for name in file.names]
-    return next((place for place in places if place.exists()), places[0])
+def images_in(*roles: str) -> Callable[[Reading], ReadImage]:
+    """Images by name, from the first of these files that has them."""
+
+    def opened(reading: Reading) -> ReadImage:
+        archives = [Archive(reading.paths[role]) for role in roles]
+        return lambda name: read_first(name, *archives)
+
+    return opened
 
 
-class Archive:
-    """The files in a zip, a tar or a folder, by base name. Nothing is unpacked to disk."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        members: dict[str, Callable[[], bytes]]
-        if path.is_dir():
-            members = {p.relative_to(path).as_posix(): p.read_bytes for p in path.rglob("*.*")}
-        elif path.suffix == ".tar":
-            tar = self._guard(tarfile.open, path)
-            files = [member for member in self._guard(tar.getmembers) if member.isfile()]
-            members = {m.name: partial(_read_member, tar, m) for m in files}
-        else:
-            zipped = self._guard(zipfile.ZipFile, path)
-            members = {name: partial(zipped.read, name) for name in zipped.namelist()}
-        self._members = {
-            PurePosixPath(name).name: read
-            for name, read in sorted(members.items(), key=lambda item: item[0])
-            if "__MACOSX" not in name and not PurePosixPath(name).name.startswith("._")
-        }
-
-    def _guard(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            return action(*arguments)
-        except (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error) as error:
-            raise InputError(
-                f"{self.path}: not a readable archive ({str(error).splitlines()[0]}). It may be "
-                "cut off, or an error page: remove it and get it again."
-            ) from None
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._members)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._members
-
-    def read(self, name: str) -> bytes:
-        return self._guard(self._members[name])
-
-    def text(self, name: str) -> str:
-        if name not in self:
-            raise InputError(f"{self.path}: holds no {name}. Check that it is the right file.")
-        return decode(self.read(name), f"{self.path}: {name}")
-
-    def json(self, name: str) -> Any:
-        return parse_json(self.text(name), f"{self.path}: {name}")
+def example_of(place: str, row: dict[str, Any], split: str, **changed: Any) -> Example:
+    """The example in a format's row, which has one text."""
+    answers = (
+        tuple(filter(None, as_texts(row["answer"], "answer", place))) if "answer" in row else ()
+    )
+    values = {
+        "id": as_text(row.get("id"), "id", place),
+        "pictures": tuple(as_text(row[r], r, place) for r in ("image", "image2") if r in row),
+        "answers": answers,
+        "consensus": row.get("consensus") or max(answers, key=answers.count, default=""),
+        "label": _label(row["label"], place) if "label" in row else -1,
+        "group": as_text(row.get("group"), "group", place),
+        "aliases": row.get("aliases", ()),
+    } | changed
+    if "text" not in values:
+        values["text"] = as_text(row["text"], "text", place)
+    return Example(split=split, place=place, **values)
 
 
-def _read_member(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
-    return (tar.extractfile(member) or io.BytesIO()).read()
-
-
-def picture(name: str, *archives: Archive) -> Picture:
-    """The image `name`, from the first archive that has it. It is read only when needed."""
-
-    def read() -> bytes:
-        for archive in archives:
-            if name in archive:
-                return archive.read(name)
-        raise FileNotFoundError(f"it is not in {' or '.join(str(a.path) for a in archives)}")
-
-    return Picture(name, read)
+def _label(value: Any, place: str) -> int:
+    text = as_text(value, "label", place)
+    if (label := _LABELS.get(text.lower().removesuffix(".0"))) is None:
+        raise InputError(f"{place}: the label is {text!r}. Write true or false, or 1 or 0.")
+    return label

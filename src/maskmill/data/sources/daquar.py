@@ -3,17 +3,14 @@
 import hashlib
 import re
 from collections.abc import Iterator
-from pathlib import PurePosixPath
 
-from maskmill.data.sources.base import Archive, Example, File, Reading, Source, picture
+from maskmill.data.sources.base import Example, File, Reading, Source, images_in
 from maskmill.errors import InputError
 from maskmill.files import lines, read_text
 
 
 def _read(reading: Reading) -> Iterator[Example]:
     paths = reading.paths
-    photos = Archive(paths["photos"])
-    file_of = {PurePosixPath(name).stem: name for name in photos}
     split_of = {
         name: split for split in ("train", "test") for _, name in lines(read_text(paths[split]))
     }
@@ -31,18 +28,18 @@ def _read(reading: Reading) -> Iterator[Example]:
                 "in `image12`, with its answer on the next line. Mend or remove the pair."
             )
         if named[0] not in split_of:
-            reading.skipped["questions about images in no split"] += 1
+            reading.reject("questions about images in no split", f"{paths['pairs']}, line {number}")
             continue
         # The number would tell a text-only model which picture it is.
         text = re.sub(r"image\d+", "image", question)
         answer = ", ".join(sorted(part.strip() for part in rows[place + 1][1].split(",")))
-        photo = picture(file_of.get(named[0], named[0]), photos)
-        yield Example(str(place // 2), split_of[named[0]], text, (photo,), (answer,), answer)
+        yield Example(str(place // 2), split_of[named[0]], text, (named[0],), (answer,), answer)
 
 
 DAQUAR = Source(
     "questions",
     _read,
+    images_in("photos"),
     splits=("train", "dev", "test"),
     files={
         "photos": File(("nyu_depth_images.tar", "images.zip")),
@@ -50,6 +47,6 @@ DAQUAR = Source(
         "train": File(("train.txt", "train_images_list.txt")),
         "test": File(("test.txt", "test_images_list.txt")),
     },
-    obtain="http://datasets.d2.mpi-inf.mpg.de/mateusz14visual-turing/",
+    obtain="Get them from http://datasets.d2.mpi-inf.mpg.de/mateusz14visual-turing/",
     sizes={"dev": 80},
 )

@@ -2,35 +2,36 @@
 
 from collections.abc import Iterator
 
-from maskmill.data.sources.base import Archive, Example, File, Reading, Source, picture
+from maskmill.data.formats.archives import Archive
+from maskmill.data.sources.base import Example, File, Reading, Source, images_in
 from maskmill.errors import InputError
-from maskmill.files import lines
 
 _MIRROR = "https://github.com/jbrownlee/Datasets/releases/download/Flickr8k"
 _SPLITS = ("train", "dev", "test")
 
 
 def _read(reading: Reading) -> Iterator[Example]:
-    text, photos = Archive(reading.paths["text"]), Archive(reading.paths["photos"])
+    text = Archive(reading.paths["text"])
     split_of = {
         name: split
         for split in _SPLITS
-        for _, name in lines(text.text(f"Flickr_8k.{split}Images.txt"))
+        for _, name in text.document(f"Flickr_8k.{split}Images.txt").lines()
     }
     described = set()
-    for number, line in lines(text.text("Flickr8k.token.txt")):
-        key, tab, caption = line.partition("\t")
+    for place, line in text.document("Flickr8k.token.txt").lines():
+        key, _, caption = line.partition("\t")
         name, mark, _ = key.partition("#")
-        if not (tab and mark):
+        if not mark:
             raise InputError(
-                f"{text.path}: Flickr8k.token.txt, line {number}: expected `photo.jpg#0`, a tab "
-                f"and a caption, but found {line[:60]!r}. Mend or remove that line."
+                f"{place}: expected `photo.jpg#0`, a tab and a caption, but found {line[:60]!r}. "
+                "Mend or remove that line."
             )
         if name in split_of:
             described.add(name)
-            yield Example(key, split_of[name], caption, (picture(name, photos),))
+            aliases = (f"flickr:{name.partition('_')[0]}",)
+            yield Example(key, split_of[name], caption, (name,), aliases=aliases, place=place)
         else:
-            reading.skipped["captions of photos in no split"] += 1
+            reading.reject("captions of photos in no split", place)
     if silent := sorted(split_of.keys() - described):
         raise InputError(
             f"{text.path}: Flickr8k.token.txt has no caption for {len(silent)} listed photos, "
@@ -38,16 +39,24 @@ def _read(reading: Reading) -> Iterator[Example]:
         )
 
 
-def _zip(name: str, md5: str) -> File:
-    return File((name,), f"{_MIRROR}/{name}", md5)
+def _zip(name: str, md5: str, size: int, *folders: str) -> File:
+    return File((name, *folders), f"{_MIRROR}/{name}", f"md5:{md5}", size)
 
 
 FLICKR8K = Source(
     "captions",
     _read,
+    images_in("photos"),
     _SPLITS,
     files={
-        "photos": _zip("Flickr8k_Dataset.zip", "f18a1e2920de5bd84dae7cf08ec78978"),
-        "text": _zip("Flickr8k_text.zip", "bf6c1abcb8e4a833b7f922104de18627"),
+        "photos": _zip(
+            "Flickr8k_Dataset.zip",
+            "f18a1e2920de5bd84dae7cf08ec78978",
+            1115419746,
+            "Flicker8k_Dataset",
+        ),
+        "text": _zip(
+            "Flickr8k_text.zip", "bf6c1abcb8e4a833b7f922104de18627", 2340801, "Flickr8k_text"
+        ),
     },
 )

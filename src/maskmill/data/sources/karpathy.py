@@ -3,48 +3,69 @@
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from maskmill.data.sources.base import Archive, Example, File, Reading, Source, picture
-from maskmill.files import parse_json, read_text
+from maskmill.data.formats import layouts
+from maskmill.data.formats.archives import document_in
+from maskmill.data.formats.rows import Row
+from maskmill.data.sources.base import Example, File, Reading, Source, example_of, images_in
 
-_SPLITS_URL = "https://cs.stanford.edu/people/karpathy/deepimagesent/caption_datasets.zip"
-COCO_SPLITS = File(("dataset_coco.json", "caption_datasets.zip"), home="coco")
+# Bytes and SHA-256, as TensorFlow Datasets records them.
+_COCO_ZIPS = {
+    "train2014": (13510573713, "ede4087e640bddba550e090eae701092534b554b42b05ac33f0300b984b31775"),
+    "val2014": (6645013297, "fe9be816052049c34717e077d9e34aa60814a55679f804cd043e3cbee3b9fde0"),
+    "test2015": (13270587935, "1a2aa896b81140a850a78fa8bff07d455698d2abf364ff05721763458a8101ca"),
+}
+
+
+def splits_file(dataset: str) -> File:
+    return File(
+        ("caption_datasets.zip", f"dataset_{dataset}.json"),
+        "https://cs.stanford.edu/people/karpathy/deepimagesent/caption_datasets.zip",
+        "sha256:4cfd70132527b80933105e5829dc9034eaab9573482e2e680abbab6130244817",
+        36745453,
+        home="coco",
+    )
 
 
 def coco_images(folder: str) -> File:
-    return File((f"{folder}.zip", folder), home="coco")
+    size, digest = _COCO_ZIPS[folder]
+    url = f"http://images.cocodataset.org/zips/{folder}.zip"
+    return File((f"{folder}.zip", folder), url, f"sha256:{digest}", size, home="coco")
 
 
-def karpathy_images(path: Path, dataset: str) -> list[dict[str, Any]]:
-    if path.suffix == ".zip":
-        return Archive(path).json(f"dataset_{dataset}.json")["images"]
-    return parse_json(read_text(path), str(path))["images"]
+def karpathy_rows(path: Path, dataset: str) -> Iterator[Row]:
+    return layouts.karpathy(document_in(path, f"dataset_{dataset}.json"))
 
 
 def _read(dataset: str, reading: Reading) -> Iterator[Example]:
-    archives = [Archive(path) for role, path in reading.paths.items() if role != "splits"]
-    for image in karpathy_images(reading.paths["splits"], dataset):
-        photo = picture(image["filename"], *archives)
-        for sentence in image["sentences"]:
-            yield Example(str(sentence["sentid"]), image["split"], sentence["raw"], (photo,))
+    for place, row in karpathy_rows(reading.paths["splits"], dataset):
+        name = row["image"].rpartition("/")[2]
+        aliases = row["aliases"] if dataset == "coco" else (f"flickr:{name.partition('.')[0]}",)
+        yield example_of(place, row, str(row["split"]), pictures=(name,), aliases=aliases)
 
 
 COCO = Source(
     "captions",
     partial(_read, "coco"),
+    images_in("train", "val"),
     splits=("train", "restval", "val", "test"),
     train_splits=("train", "restval"),
-    files={"splits": COCO_SPLITS, "train": coco_images("train2014"), "val": coco_images("val2014")},
-    obtain=f"http://images.cocodataset.org/zips/ and {_SPLITS_URL}",
+    files={
+        "splits": splits_file("coco"),
+        "train": coco_images("train2014"),
+        "val": coco_images("val2014"),
+    },
+    jobs=8,
 )
 FLICKR30K = Source(
     "captions",
     partial(_read, "flickr30k"),
+    images_in("photos"),
     splits=("train", "val", "test"),
     files={
-        "splits": File(("dataset_flickr30k.json", "caption_datasets.zip")),
-        "photos": File(("flickr30k-images.zip", "flickr30k-images")),
+        "splits": splits_file("flickr30k"),
+        "photos": File(("flickr30k-images.zip", "flickr30k-images", "flickr30k_images")),
     },
-    obtain=f"the form at https://forms.illinois.edu/sec/229675 and {_SPLITS_URL}",
+    obtain="Ask for the photographs with the form at https://forms.illinois.edu/sec/229675",
+    jobs=2,
 )

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from PIL import Image, ImageDraw
 
-from maskmill.data.sources.base import Example, Picture, Reading, Source
+from maskmill.data.sources.base import Example, ReadImage, Reading, Source
 from maskmill.data.sources.scene_language import COLOURS, CORNERS, SHAPES, SIZES
 from maskmill.errors import InputError
 from maskmill.masking.draws import Draws, permutation
@@ -44,8 +44,8 @@ class Scene:
         return iter(Draws.keyed(0, 0, [self.number]).uniform(purpose, 32)[0].tolist())
 
     @property
-    def picture(self) -> Picture:
-        return Picture(f"scene-{self.number}.png", partial(draw, self))
+    def picture(self) -> str:
+        return f"scene-{self.number}.png"
 
 
 def _pick(options: tuple[T, ...] | list[T], draws: Iterator[float]) -> T:
@@ -93,6 +93,11 @@ def draw(scene: Scene) -> bytes:
     encoded = io.BytesIO()
     image.save(encoded, "PNG")
     return encoded.getvalue()
+
+
+def _images(_: Reading) -> ReadImage:
+    scenes = {scene.picture: scene for scene in _all_scenes()}
+    return lambda name: draw(scenes[name])
 
 
 def _relation(one: Thing, other: Thing) -> str:
@@ -174,6 +179,6 @@ def _statements(reading: Reading) -> Iterator[Example]:
 _generated = partial(
     Source, splits=SPLITS, sizes={"train": 4000, "dev": 100, "test": 100}, generated=True
 )
-CAPTIONS = _generated("captions", _captions)
-QUESTIONS = _generated("questions", _questions)
-PAIRS = _generated("statements", _statements, pictures=2)
+CAPTIONS = _generated("captions", _captions, _images)
+QUESTIONS = _generated("questions", _questions, _images)
+PAIRS = _generated("statements", _statements, _images, pictures=2)

@@ -1,48 +1,55 @@
 """Visual Genome's region phrases (Krishna et al., 2017), each with its whole image."""
 
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
-from maskmill.data.sources.base import Archive, Example, File, Reading, Source, picture
-from maskmill.data.sources.karpathy import COCO, COCO_SPLITS, karpathy_images
-from maskmill.files import parse_json, read_text
+from maskmill.data.formats import layouts
+from maskmill.data.formats.archives import document_in
+from maskmill.data.sources.base import Example, File, Reading, Source, example_of, images_in
+from maskmill.data.sources.karpathy import COCO, karpathy_rows, splits_file
 
-
-def _records(path: Path) -> list[dict[str, Any]]:
-    if path.suffix == ".zip":
-        return Archive(path).json(path.stem)
-    return parse_json(read_text(path), str(path))
+_IMAGES = "https://cs.stanford.edu/people/rak248/VG_100K_2"
+_TEXTS = "https://homes.cs.washington.edu/~ranjay/visualgenome/data/dataset"
 
 
 def _read(reading: Reading) -> Iterator[Example]:
     paths = reading.paths
-    # About half of these images are COCO's, and some of those are its evaluation images.
+    # About half of these images are COCO's. Its evaluation images go whatever else a study holds.
     evaluated = {
-        image["cocoid"]
-        for image in karpathy_images(paths["coco_splits"], "coco")
-        if image["split"] not in COCO.train_splits
+        alias
+        for _, row in karpathy_rows(paths["coco_splits"], "coco")
+        for alias in row["aliases"]
+        if row["split"] in COCO.held_out_splits
     }
-    leaked = {i["image_id"] for i in _records(paths["image_data"]) if i["coco_id"] in evaluated}
-    reading.skipped["images in COCO's val or test split"] = len(leaked)
-    archives = Archive(paths["images"]), Archive(paths["images2"])
-    for image in _records(paths["regions"]):
-        for region in image["regions"]:
-            if region["image_id"] not in leaked:
-                photo = picture(f"{region['image_id']}.jpg", *archives)
-                yield Example(str(region["region_id"]), "train", region["phrase"], (photo,))
+    aliases, leaked = {}, set()
+    for place, image in document_in(paths["image_data"], "image_data.json").records():
+        name = f"{image['image_id']}.jpg"
+        ids = {site: image.get(f"{site}_id") for site in ("coco", "flickr")}
+        aliases[name] = tuple(f"{site}:{n}" for site, n in ids.items() if n is not None)
+        if evaluated.intersection(aliases[name]):
+            leaked.add(name)
+            reading.reject("images in COCO's val or test split", place)
+    for place, row in layouts.visual_genome(
+        document_in(paths["regions"], "region_descriptions.json")
+    ):
+        if row["image"] not in leaked:
+            yield example_of(place, row, "train", aliases=aliases.get(row["image"], ()))
+
+
+def _text(name: str) -> File:
+    return File((f"{name}.zip", name), f"{_TEXTS}/{name}.zip")
 
 
 VISUAL_GENOME = Source(
     "captions",
     _read,
+    images_in("images", "images2"),
     splits=("train",),
     files={
-        "images": File(("images.zip", "VG_100K")),
-        "images2": File(("images2.zip", "VG_100K_2")),
-        "image_data": File(("image_data.json.zip", "image_data.json")),
-        "regions": File(("region_descriptions.json.zip", "region_descriptions.json")),
-        "coco_splits": COCO_SPLITS,
+        "images": File(("images.zip", "VG_100K"), f"{_IMAGES}/images.zip"),
+        "images2": File(("images2.zip", "VG_100K_2"), f"{_IMAGES}/images2.zip"),
+        "image_data": _text("image_data.json"),
+        "regions": _text("region_descriptions.json"),
+        "coco_splits": splits_file("coco"),
     },
-    obtain="https://homes.cs.washington.edu/~ranjay/visualgenome/",
+    jobs=16,
 )

@@ -3,11 +3,15 @@
 import hashlib
 from collections.abc import Iterator
 
-from maskmill.data.sources.base import Archive, Example, File, Reading, Source, picture
+from maskmill.data.formats import layouts
+from maskmill.data.formats.archives import document_in
+from maskmill.data.sources.base import Example, File, Reading, Source, example_of, images_in
 from maskmill.data.sources.karpathy import coco_images
 from maskmill.errors import InputError
 
 _FOLDERS = {"train": "train2014", "val": "val2014", "test": "test2015"}
+_QUESTIONS = "v2_OpenEnded_mscoco_{}_questions.json"
+_ANSWERS = "v2_mscoco_{}_annotations.json"
 
 
 def _holdout(image_ids: set[int], size: int) -> set[int]:
@@ -17,41 +21,44 @@ def _holdout(image_ids: set[int], size: int) -> set[int]:
 
 def _read(reading: Reading) -> Iterator[Example]:
     for part, folder in _FOLDERS.items():
-        photos = Archive(reading.paths[f"{part} images"])
-        asked = Archive(reading.paths[f"{part} questions"])
-        questions = asked.json(f"v2_OpenEnded_mscoco_{folder}_questions.json")["questions"]
-        answered = {}
+        asked = document_in(reading.paths[f"{part} questions"], _QUESTIONS.format(folder))
+        given, held_out = None, set()
         if part != "test":
-            given = Archive(reading.paths[f"{part} answers"])
-            for row in given.json(f"v2_mscoco_{folder}_annotations.json")["annotations"]:
-                crowd = tuple(answer["answer"] for answer in row["answers"])
-                answered[row["question_id"]] = (crowd, row["multiple_choice_answer"])
-        size = reading.sizes["holdout"] if part == "val" else 0
-        held_out = _holdout({question["image_id"] for question in questions}, size)
-        for question in questions:
-            number, image = question["question_id"], question["image_id"]
-            if part != "test" and number not in answered:
+            given = document_in(reading.paths[f"{part} answers"], _ANSWERS.format(folder))
+        if part == "val":
+            image_ids = {question["image_id"] for _, question in asked.records("questions")}
+            held_out = _holdout(image_ids, reading.sizes["holdout"])
+        for place, row in layouts.vqa(asked, given):
+            if given and "answer" not in row:
                 raise InputError(
-                    f"{given.path}: has no answers to question {number}. Use the questions and "
+                    f"{given.name}: has no answers to question {row['id']}. Use the questions and "
                     "annotations of one release."
                 )
-            yield Example(
-                str(number),
+            image = row["image_id"]
+            yield example_of(
+                place,
+                row,
                 "holdout" if image in held_out else part,
-                question["question"],
-                (picture(f"COCO_{folder}_{image:012d}.jpg", photos),),
-                *answered.get(number, ((), "")),
+                pictures=(f"COCO_{folder}_{image:012d}.jpg",),
+                aliases=(f"coco:{image}",),
             )
+
+
+def _zip(what: str, part: str, member: str) -> File:
+    name = f"v2_{what}_{part.title()}_mscoco.zip"
+    url = f"https://s3.amazonaws.com/cvmlp/vqa/mscoco/vqa/{name}"
+    return File((name, member.format(_FOLDERS[part])), url)
 
 
 VQA2 = Source(
     "questions",
     _read,
+    images_in(*(f"{part} images" for part in _FOLDERS)),
     splits=("train", "val", "holdout", "test"),
     train_splits=("train", "val"),
     files={f"{part} images": coco_images(folder) for part, folder in _FOLDERS.items()}
-    | {f"{p} questions": File((f"v2_Questions_{p.title()}_mscoco.zip",)) for p in _FOLDERS}
-    | {f"{p} answers": File((f"v2_Annotations_{p.title()}_mscoco.zip",)) for p in ("train", "val")},
-    obtain="https://s3.amazonaws.com/cvmlp/vqa/mscoco/vqa/ and http://images.cocodataset.org/zips/",
+    | {f"{part} questions": _zip("Questions", part, _QUESTIONS) for part in _FOLDERS}
+    | {f"{part} answers": _zip("Annotations", part, _ANSWERS) for part in ("train", "val")},
     sizes={"holdout": 1000},
+    jobs=8,
 )

@@ -1,0 +1,20 @@
+"""What one loader worker does in the paper's pretraining, as one of 32 ranks.
+
+python benchmarks/loader.py STORE SCREEN PMI STEPS
+"""
+
+import sys
+from pathlib import Path
+
+from maskmill.data.corpus import Corpus
+from maskmill.data.pretrain_batches import Masking, PretrainBatches
+from maskmill.data.store import Store
+from maskmill.data.stream import Layout
+from maskmill.settings import ImageSettings, PretrainSettings
+
+if __name__ == "__main__":
+    store, screen, groups = map(Path, sys.argv[1:4])
+    corpus = Corpus(Store(store), ["train"], ImageSettings(), groups=groups, screen=screen)
+    batches = PretrainBatches([corpus], Masking("pmi", 0.6), PretrainSettings(), seed=0)
+    for step in range(int(sys.argv[4])):
+        batches.step(step, Layout(4096, ranks=32, micro_batch=64).micro_batches(rank=0))

@@ -1,0 +1,107 @@
+"""What a study's prepared data sets hold."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from maskmill.data.images import decode
+from maskmill.data.leaks import SCREEN_FILE
+from maskmill.data.store import STORE_FILE, Store
+from maskmill.files import read_json
+
+_PUBLISHED = Path(__file__).with_name("published")
+
+
+@dataclass(frozen=True)
+class Sample:
+    images: list[Image.Image]  # a video gives three frames
+    text: str
+
+
+class StudyData:
+    """The data sets in a study's `data.json`. Those that are not prepared are in `unprepared`."""
+
+    def __init__(self, path: str | Path) -> None:
+        path = Path(path)
+        manifest = read_json(path, "manifest") if path.exists() else {"datasets": {}}
+        self._sources = {name: entry["source"] for name, entry in manifest["datasets"].items()}
+        folders = {name: path.parent / e["store"] for name, e in manifest["datasets"].items()}
+        self._stores = {n: Store(f) for n, f in folders.items() if (f / STORE_FILE).exists()}
+        self.prepared = list(self._stores)
+        self.unprepared = [name for name in folders if name not in self._stores]
+        screen = path.parent / (manifest.get("screen") or "") / SCREEN_FILE
+        self._screened = read_json(screen, "screen")["stores"] if screen.exists() else {}
+        self._name_of = {folder.name: name for name, folder in folders.items()}
+
+    def counts(self) -> pd.DataFrame:
+        rows = [
+            (name, split, store.facts["images_by_split"][split], texts)
+            for name, store in self._stores.items()
+            for split, texts in store.facts["texts"].items()
+            if texts
+        ]
+        return pd.DataFrame(rows, columns=["data set", "split", "images", "texts"])
+
+    def left_out(self) -> pd.DataFrame:
+        rows = []
+        for name, store in self._stores.items():
+            if coverage := store.facts["coverage"]:
+                dead = coverage["listed"] - coverage["images"]
+                rows.append((name, dead, f"dead links, of {coverage['listed']:,} on its list"))
+            rows += [(name, count, reason) for reason, count in store.facts["skipped"].items()]
+        return pd.DataFrame(rows, columns=["data set", "count", "what"])
+
+    def leaks(self) -> pd.DataFrame:
+        """The evaluation images that were found in the pretraining data, and kept out."""
+        rows = [
+            (self._name_of[store], self._name_of[other], found["by_id"], found["by_content"])
+            for store, facts in self._screened.items()
+            for other, found in facts["found"].items()
+        ]
+        return pd.DataFrame(rows, columns=["found in", "held out by", "by id", "by content"])
+
+    def samples(self, name: str, count: int) -> list[Sample]:
+        """Evenly spaced through the first split that has any."""
+        store = self._stores[name]
+        split = next(split for split, texts in store.facts["texts"].items() if texts)
+        chosen = store.select([split]).matrix
+        chosen = chosen[np.unique(np.linspace(0, len(chosen) - 1, count).astype(int))]
+        columns = (store.values(column, chosen[:, 0]) for column in ("text", "consensus", "label"))
+        return [
+            Sample(
+                [image for number in numbers for image in _pictures(store, number)],
+                text + (f" [{answer}]" if answer else f" [{bool(label)}]" * (label >= 0)),
+            )
+            for numbers, text, answer, label in zip(chosen[:, 1:].tolist(), *columns, strict=True)
+        ]
+
+    def vilem_table1(self) -> pd.DataFrame:
+        """The pretraining corpora as published, beside what this study would pretrain on."""
+        rows = []
+        for row in pd.read_csv(_PUBLISHED / "vilem_table1_pretrain_data.csv").itertuples():
+            source = {"vg": "visual_genome"}.get(str(row.dataset), row.dataset)
+            stores = (s for name, s in self._stores.items() if self._sources[name] == source)
+            ours = self._training(store) if (store := next(stores, None)) else (None, None)
+            rows.append((source, row.images_printed, ours[0], row.texts_printed, ours[1]))
+        names = [
+            f"{what} ({whose})" for what in ("images", "texts") for whose in ("published", "ours")
+        ]
+        table = pd.DataFrame(rows, columns=["data set", *names])
+        return table.astype(dict.fromkeys(names[1::2], "Int64"))
+
+    def _training(self, store: Store) -> tuple[Any, Any]:
+        if screened := self._screened.get(store.folder.name):
+            return screened["images"], screened["texts"]
+        return store.facts["training_images"], store.facts["training_texts"]
+
+
+def _pictures(store: Store, number: int) -> list[Image.Image]:
+    if store.facts["kind"] != "clips":
+        return [decode(store.image(number))]
+    from maskmill.data.video import frames
+
+    return frames(store.image(number), 3)

@@ -1,0 +1,91 @@
+"""Commands that look at data without training."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from maskmill.cli.options import Cache, Data, Json, Results
+from maskmill.errors import InputError
+
+app = typer.Typer(help="Check a data set, or verify fetched files.", no_args_is_help=True)
+
+
+def _pairs(flag: str, given: list[str] | None) -> dict[str, str]:
+    if wrong := [text for text in given or () if "=" not in text]:
+        raise InputError(f"{flag} {wrong[0]}: write it as KEY=VALUE.")
+    return dict(text.split("=", 1) for text in given or ())
+
+
+def _print_check(found: dict[str, Any]) -> None:
+    columns = ", ".join(f"{role}: {' + '.join(names)}" for role, names in found["columns"].items())
+    print(f"Format:   {found['format']}" + (f" ({columns})" if columns else ""))
+    print(f"Source:   {found['source']}")
+    print(f"Images:   {found['images']}" + ("" if found["images_read"] else " (named, not read)"))
+    splits = ", ".join(f"{split} {count}" for split, count in found["splits"].items())
+    print(f"Texts:    {found['texts']}" + (f" ({splits})" if splits else ""))
+    print(f"Rejected: {found['rejected']}")
+    for reason, count in found["reasons"].items():
+        print(f"  {count} {reason}")
+    for reject in found["rejects"]:
+        print(f"    {reject['place']}: {reject['reason']}")
+    print("Examples:")
+    for example in found["examples"]:
+        more = "".join(f" -> {example[key]!r}" for key in ("answer", "label") if key in example)
+        print(f"  {' + '.join(example['images'])}: {example['text']!r}{more}")
+
+
+@app.command()
+def check(
+    path: Annotated[Path, Argument(help="A table, a folder, shards, or a published set's folder.")],
+    images: Annotated[
+        Path | None, Option(help="A folder or an archive. Without it, only the text is read.")
+    ] = None,
+    format_: Annotated[str | None, Option("--format", help="Default: told from the file.")] = None,
+    source: Annotated[
+        str | None, Option(help="captions, questions, statements or statement_pairs.")
+    ] = None,
+    column: Annotated[list[str] | None, Option(help="ROLE=NAME, such as text=alt.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Read a data set as a study would. Print its format, counts, rejects and first examples."""
+    from maskmill.stages.check import check_data
+
+    found = check_data(path, images, format_, source, _pairs("--column", column))
+    if as_json:
+        print(json.dumps(found))
+    else:
+        _print_check(found)
+    if found["problems"]:
+        raise InputError("\n".join(f"{path}: {problem}" for problem in found["problems"]))
+
+
+@app.command()
+def verify(
+    study: Annotated[str, Argument(help="A study's name or path.")] = "demo",
+    data: Data = Path("data"),
+    results: Results = Path("results"),
+    cache: Cache = None,
+    mirror: Annotated[list[str] | None, Option(help="KEY=PLACE, as in `mirrors`.")] = None,
+    quick: Annotated[bool, Option("--quick", help="Compare sizes, and hash nothing.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Check that a study's fetched files are all there and unchanged, as after a copy."""
+    from maskmill.stages.verify import verify_study
+    from maskmill.study.plan import Plan
+
+    config = {"study": study, "data": data, "results": results, "cache": cache}
+    plan = Plan.from_config(
+        config | {"mirrors": _pairs("--mirror", mirror)}, Path("config/studies")
+    )
+    found = verify_study(plan, quick)
+    if as_json:
+        print(json.dumps(found))
+    for file in () if as_json else found["files"]:
+        print(f"{file['state']:<10}{file['path']}" + f": {file['remark']}" * bool(file["remark"]))
+    sys.stdout.flush()
+    if not found["ok"]:
+        raise InputError("\n".join(["Not all of the data is in place.", *found["advice"]]))

@@ -1,0 +1,145 @@
+"""A file on disk or inside an archive, read as text or JSON without holding it in memory."""
+
+import gzip
+import io
+import re
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+import ijson
+
+from maskmill.data import limits
+from maskmill.errors import InputError
+from maskmill.files import encoding_of, parse_json
+
+# What a damaged or encrypted archive raises, when it is opened or while it is read.
+DAMAGED = (
+    *(EOFError, zlib.error, zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile),
+    NotImplementedError,
+)
+
+
+def is_web_page(start: bytes) -> bool:
+    opening = rb"(\xef\xbb\xbf)?\s*<(!doctype|!--|html|head|body|h1|title|\?xml|error)"
+    return bool(re.match(opening, start, re.IGNORECASE))
+
+
+class _Utf8:
+    """The JSON parser takes UTF-8 alone."""
+
+    def __init__(self, text: IO[str]) -> None:
+        self._text = text
+
+    def read(self, size: int) -> bytes:
+        return self._text.read(size).encode()
+
+
+@dataclass(frozen=True)
+class Document:
+    name: str  # for messages; it ends with the file's own name
+    open: Callable[[], IO[bytes]]
+
+    @classmethod
+    def at(cls, path: Path) -> "Document":
+        if path.suffix.lower() == ".gz":
+            return cls(str(path), lambda: gzip.open(path))  # type: ignore[arg-type,return-value]
+        return cls(str(path), lambda: path.open("rb"))
+
+    @contextmanager
+    def _bytes(self) -> Iterator[IO[bytes]]:
+        try:
+            with self.open() as file:
+                yield file
+        except DAMAGED as error:
+            raise InputError(f"{self.name}: damaged or cut off ({error}). Get it again.") from None
+
+    def start(self, size: int = 512) -> bytes:
+        with self._bytes() as file:
+            return file.read(size)
+
+    @cached_property
+    def encoding(self) -> str:
+        if is_web_page(self.start()):
+            raise InputError(f"{self.name}: this is a web page, not data. Get the file again.")
+        with self._bytes() as file:
+            return encoding_of(file, self.name)
+
+    @contextmanager
+    def text(self) -> Iterator[IO[str]]:
+        encoding = self.encoding
+        with self._bytes() as file:
+            yield io.TextIOWrapper(file, encoding, "replace")
+
+    def raw_lines(self) -> Iterator[str]:
+        """Every line, ending in \\n whatever the file has."""
+        with self.text() as text:
+            read = iter(lambda: text.readline(limits.LINE_CHARACTERS), "")
+            for number, line in enumerate(read, start=1):
+                if len(line) == limits.LINE_CHARACTERS:
+                    raise InputError(
+                        f"{self.name}, line {number}: over the limit of "
+                        f"{limits.LINE_CHARACTERS:,} characters. Put one record on each line."
+                    )
+                yield line
+
+    def lines(self) -> Iterator[tuple[str, str]]:
+        """The lines that are not blank, stripped, each after its place for messages."""
+        for number, line in enumerate(self.raw_lines(), start=1):
+            if line := line.strip():
+                yield f"{self.name}, line {number}", line
+
+    def json_lines(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        for place, line in self.lines():
+            yield place, _record(place, parse_json(line.removeprefix("\ufeff"), place))
+
+    def json(self, parser: Callable[..., Iterator[Any]], *arguments: str) -> Iterator[Any]:
+        """What one of ijson's parsers yields."""
+        with self.text() as text:
+            try:
+                yield from parser(_Utf8(text), *arguments, use_float=True)
+            except (ijson.JSONError, UnicodeError) as error:
+                detail = error.args[0] if error.args else ""
+                detail = detail.decode(errors="replace") if isinstance(detail, bytes) else detail
+                found = " ".join(str(detail).replace("(right here) ------^", "").split())
+                raise InputError(
+                    f"{self.name}: not valid JSON ({found}). Mend it there, or if it is cut off, "
+                    "get it again."
+                ) from None
+
+    def records(self, under: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+        """The objects in the list at the top of the file, or in the one `under` a key."""
+        items = self.json(ijson.items, f"{under}.item" if under else "item")
+        for number, item in enumerate(items):
+            place = f"{self.name}, {under or 'record '}[{number}]"
+            yield place, _record(place, item)
+
+
+class _Record(dict[str, Any]):
+    """A JSON object that says where it is when it lacks a key."""
+
+    place: str
+
+    def __missing__(self, key: str) -> Any:
+        has = ", ".join(self) or "none"
+        raise InputError(f"{self.place}: there is no key {key!r} (it has {has}). Add it.")
+
+
+def _record(place: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"{place}: expected a JSON object, found {str(value)[:40]!r}. Mend it.")
+    record = _Record(value)
+    record.place = place
+    return record
+
+
+def inner_records(place: str, record: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    if not isinstance(record[key], list):
+        raise InputError(f"{place}: {key} must be a list. Mend it.")
+    return [_record(place, value) for value in record[key]]

@@ -1,0 +1,39 @@
+"""MSR-VTT (Xu et al., 2016) in the 1k-A split of Yu et al. (2018). Its pictures are videos."""
+
+from collections.abc import Iterator
+
+from maskmill.data.formats.archives import Archive
+from maskmill.data.formats.tabular import Wanted, delimited
+from maskmill.data.sources.base import Example, File, Reading, Source, example_of, images_in
+
+
+def _read(reading: Reading) -> Iterator[Example]:
+    files = Archive(reading.paths["splits"])
+    tested = set()
+    for place, row in delimited(files.document("MSRVTT_JSFUSION_test.csv"), Wanted()).rows:
+        tested.add(video := row["image"])
+        yield example_of(place, row, "test", id=video, pictures=(f"{video}.mp4",))
+    # The 9,000 training clips of this split are simply all the others.
+    for place, line in files.document("MSRVTT_data.json").records("sentences"):
+        if (video := line["video_id"]) not in tested:
+            row = {"id": line["sen_id"], "image": f"{video}.mp4", "text": line["caption"]}
+            yield example_of(place, row, "train")
+
+
+MSRVTT = Source(
+    "clips",
+    _read,
+    images_in("videos"),
+    splits=("train", "test"),
+    files={
+        "videos": File(
+            ("MSRVTT.zip", "MSRVTT"),
+            "https://www.robots.ox.ac.uk/~maxbain/frozen-in-time/data/MSRVTT.zip",
+        ),
+        "splits": File(
+            ("msrvtt_data.zip", "msrvtt_data"),
+            "https://github.com/ArrowLuo/CLIP4Clip/releases/download/v0.0/msrvtt_data.zip",
+        ),
+    },
+    jobs=2,
+)

@@ -1,0 +1,41 @@
+import json
+from pathlib import Path
+
+import pytest
+from helpers import build_store, column, encoded, noise_image
+
+from maskmill.data.fetching import crawl
+from maskmill.data.images import decode
+from maskmill.errors import InputError
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_list_becomes_shards_and_poor_ones_are_tried_again(
+    server, img2dataset, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(crawl, "ROWS_PER_SHARD", 3)
+    photos = [encoded(noise_image(800, 500, n), "JPEG") for n in range(6)]
+    server.files |= {"/0": photos[0], "/1": b"<html>", "/2": photos[2], "/3": photos[3]}
+    server.faults |= {"/0": ["redirect"], "/2": [429]}
+    (secret := tmp_path / "secret.jpg").write_bytes(photos[5])
+    rows = [f'"caption {n}\t{server.url}/{n}' for n in range(6)] + [f"local\t{secret.as_uri()}"]
+    (tmp_path / "list.tsv").write_text("\n".join(rows))
+    work = crawl.Crawl(tmp_path / "cc3m/cc3m-shards")
+    work.split_list(tmp_path / "list.tsv")
+
+    with pytest.raises(InputError, match=r"3 of the 7 listed images are here \(42.9%\)"):
+        work.close(img2dataset, 0.5)
+    assert not work.shards.exists()
+
+    server.files["/4"] = photos[4]
+    server.requests.clear()
+    work.gather(1, 1, img2dataset, 0.5, lambda *_: None)
+    facts = work.close(img2dataset, 0.5)
+    assert {path for path, _ in server.requests} == {"/3", "/4", "/5"}
+    assert (facts["images"], sum(facts["dead"].values())) == (4, 2)
+    assert len(json.loads(Path(work.shards, "crawl.json").read_text())["shards"]) == 2
+
+    store = build_store(tmp_path / "store", "cc3m", tmp_path)
+    assert column(store, "text", "train") == [f'"caption {n}' for n in (0, 2, 3, 4)]
+    assert decode(store.image(0)).size == (614, 384)

@@ -1,0 +1,124 @@
+# The only rules that use the network.
+
+
+rule fetch:
+    """Get every file that the study's data sets and models still need, and list what is lacking."""
+    input:
+        plan.downloads(),
+    log:
+        LOGS / plan.name / "fetch.log",
+    conda:
+        CONDA
+    params:
+        study=lambda _: study_flags(config, ROOT / "config/studies"),
+    shell:
+        "maskmill data verify {params.study:q} --quick 2> {log:q}"
+
+
+rule verify:
+    """Hash every fetched file, as after a copy to another machine."""
+    log:
+        LOGS / plan.name / "verify.log",
+    conda:
+        CONDA
+    params:
+        study=lambda _: study_flags(config, ROOT / "config/studies"),
+    shell:
+        "maskmill data verify {params.study:q} 2> {log:q}"
+
+
+rule download:
+    """One file of a data source."""
+    output:
+        places.data / "{file}",
+    log:
+        LOGS / "download/{file}.log",
+    wildcard_constraints:
+        file=DOWNLOADABLE,
+    conda:
+        CONDA
+    params:
+        url=lambda _, output: plan.data.url_of(output[0]),
+    shell:
+        "maskmill download {output:q} {params.url:q} > {log:q} 2>&1"
+
+
+rule download_model:
+    """One file of a tokenizer or a pretrained network."""
+    output:
+        places.models / "{model}" / "{name}",
+    log:
+        LOGS / "download/{model}/{name}.log",
+    conda:
+        CONDA
+    params:
+        models=lambda _: places.models,
+    shell:
+        "maskmill download-model {wildcards.model:q} {wildcards.name:q} {params.models:q}"
+        " > {log:q} 2>&1"
+
+
+rule install_img2dataset:
+    """Its pins clash with ours, so it gets an environment of its own."""
+    output:
+        ROOT / ".venv-img2dataset/maskmill-pins",
+    log:
+        LOGS / "download/img2dataset.log",
+    conda:
+        CONDA
+    params:
+        script=lambda _: ROOT / "envs/install.py",
+    shell:
+        "python {params.script:q} img2dataset > {log:q} 2>&1"
+
+
+rule link_list:
+    """A list of URLs, in pieces of one shard each."""
+    input:
+        lambda w: [file.path for file in plan.data.crawling(w.source).downloads()],
+    output:
+        places.data / "{source}/{source}-links/links.json",
+    log:
+        LOGS / "download/{source}/links.log",
+    conda:
+        CONDA
+    params:
+        listing=lambda w: plan.data.crawling(w.source).links.path,
+        shards=lambda w: plan.data.crawling(w.source).paths["shards"],
+    shell:
+        "maskmill link-list {params.listing:q} {params.shards:q} > {log:q} 2>&1"
+
+
+rule crawl:
+    """One job's share of a list's images."""
+    input:
+        rules.link_list.output,
+        [] if config.get("img2dataset") else rules.install_img2dataset.output,
+    output:
+        touch(places.data / "{source}/{source}-links/{job}"),
+    log:
+        LOGS / "download/{source}/crawl-{job}.log",
+    wildcard_constraints:
+        job=r"\d+-of-\d+",
+    conda:
+        CONDA
+    params:
+        flags=lambda w: plan.data.crawling(w.source).crawl_flags(IMG2DATASET),
+    shell:
+        "maskmill crawl {params.flags:q} --job {wildcards.job} > {log:q} 2>&1"
+
+
+rule shards:
+    """A list's shards, put in place if enough of its links were alive."""
+    input:
+        lambda w: plan.data.crawling(w.source).crawl_receipts(),
+    output:
+        places.data / "{source}/{source}-shards/crawl.json",
+    log:
+        LOGS / "download/{source}/coverage.log",
+    conda:
+        CONDA
+    params:
+        flags=lambda w: plan.data.crawling(w.source).crawl_flags(IMG2DATASET),
+    shell:
+        "maskmill crawl {params.flags:q} > {log:q} 2>&1"
