@@ -4,7 +4,16 @@ from pathlib import Path
 
 from snakemake.utils import min_version
 
-from maskmill.study.workflow import DOWNLOADABLE, find_img2dataset, open_plan, start, study_flags
+from maskmill.cluster.requests import Requests
+from maskmill.study.notebooks import NOTEBOOKS
+from maskmill.workflow import (
+    DOWNLOADABLE,
+    adapt_executor,
+    find_img2dataset,
+    open_plan,
+    start,
+    study_flags,
+)
 
 min_version("9.27")
 
@@ -19,6 +28,12 @@ places = plan.places
 LOGS = places.results / "logs"
 CONDA = str(ROOT / "envs/conda.yaml")
 IMG2DATASET = find_img2dataset(config, ROOT)
+STUDY_FLAGS = study_flags(config, ROOT / "config/studies") if workflow.is_main_process else []
+ask = Requests(plan)
+adapt_executor(plan, workflow)
+
+if plan.on_slurm and not workflow.is_main_process:
+    shell.prefix(ask.shell_prefix())
 
 
 wildcard_constraints:
@@ -31,10 +46,11 @@ rule all:
     input:
         plan.out / "report.html",
         plan.out / "scores.csv",
-        [plan.out / "configs" / f"{name}.csv" for name in plan.configs],
+        [plan.out / f"{name}.csv" for name in plan.slices if name.startswith("configs/")],
     default_target: True
 
 
+include: "workflow/rules/common.smk"
 include: "workflow/rules/fetch.smk"
 include: "workflow/rules/data.smk"
 include: "workflow/rules/pretrain.smk"
@@ -43,7 +59,7 @@ include: "workflow/rules/analysis.smk"
 
 
 onstart:
-    start(plan, workflow.dag.needrun_jobs())
+    start(plan, workflow)
 
 
 onsuccess:

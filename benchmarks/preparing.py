@@ -19,7 +19,7 @@ from typing import Any
 from maskmill.data.hub import TOKENIZER_FILE, fetch
 from maskmill.settings import TextSettings
 from maskmill.study.places import Places
-from maskmill.study.plan import Plan
+from maskmill.study.plan import Plan, Setting
 from maskmill.study.recipes import PretrainRecipe
 from maskmill.study.schema import Study
 
@@ -57,7 +57,7 @@ def plan_in(folder: Path, tagger: str) -> Plan:
             "grid": {"strategies": ["pmi"]},
         }
     )
-    plan = Plan("big", study, Places.of(results=folder / "results"))
+    plan = Plan("big", study, Setting(Places.of(results=folder / "results")))
     plan.write_specs()
     fetch(study.text.tokenizer, TOKENIZER_FILE, plan.places.models)
     return plan

@@ -1,8 +1,11 @@
 # Override any of these with `--config key=value`.
 
 study: demo # a name in config/studies, or the path of a YAML file
-data: data # the sources' files; written to only by downloads
-results: results # runs, scores, figures and reports
-cache: null # prepared data and downloaded models; null means <results>/cache
-mirrors: {} # other URLs or local paths for the sources' files; see docs/fetching.md
-img2dataset: null # a program of your own; null installs one when a list of URLs needs it
+site: slurm/site.yaml # the cluster, and where things go on it
+
+# A null takes the site file's value, and failing that the one in brackets.
+data: null # the sources' files; written to only by downloads [data]
+results: null # runs, scores, figures and reports [results]
+cache: null # prepared data, downloaded models and resume checkpoints [<results>/cache]
+mirrors: null # other URLs or local paths for the sources' files; see docs/fetching.md
+img2dataset: null # a program of your own [one is installed when a list of URLs needs it]

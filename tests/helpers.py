@@ -131,7 +131,7 @@ class Workspace:
 
     def __init__(self, folder):
         self.folder = folder
-        for name in ("workflow", "profiles", "config", "notebooks", "envs"):
+        for name in ("workflow", "profiles", "config", "notebooks", "envs", "slurm"):
             shutil.copytree(ROOT / name, folder / name)
         shutil.copy(ROOT / "Snakefile", folder)
 

@@ -43,6 +43,7 @@ pretrain:
   # [ViLT] Table 3 says 10 epochs, as does ViLT's recipe, whose code then runs 25,000 steps
   # (10.4 epochs). A fixed count also keeps dead image links from shortening the run.
   steps: 25000
+  devices: 32 # Table 3: 4 nodes of 8
   warmup: 0.1 # Table 3: 2,500 steps, then linear decay
   lr: 1.0e-4 # Table 3
   weight_decay: 0.01 # Table 3
@@ -97,7 +98,7 @@ grid:
 
 compute: # changes no run's name
   accelerator: cuda
-  devices: 8 # Table 3, per node. Accumulation makes up for its other three nodes.
+  devices: 8 # section 3.3, for finetuning. With fewer GPUs, accumulation makes up the batch.
   micro_batch: 64 # Table 3
   threads: 96 # section 3.2
   workers: 10 # [ours] per device

@@ -2,8 +2,10 @@
 
 # Runs are named by their settings, so an edit to a rule or a parameter must not redo them.
 rerun-triggers: [mtime]
-# Safe, because a training job's only output is a receipt.
-rerun-incomplete: true
+# Every output appears whole or not at all, so one whose job outlived Snakemake is good.
+ignore-incomplete: true
+# Snakemake's lock outlives a killed Snakemake. maskmill holds one of its own, which does not.
+nolock: true
 keep-going: true
 show-failed-logs: true
 # The default scheduler calls a solver that has no build for Apple silicon.

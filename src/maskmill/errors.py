@@ -16,6 +16,12 @@ class InputError(MaskmillError, ValueError):
     exit_code = 2
 
 
+class Stopped(MaskmillError):
+    """A job was told to end, and has saved its work."""
+
+    exit_code = 75  # EX_TEMPFAIL
+
+
 def suggest(wrong: object, valid: Iterable[str]) -> str:
     """Name the nearest valid value, if one is near, and list them all."""
     names = list(valid)

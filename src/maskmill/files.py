@@ -1,6 +1,7 @@
 """Reading and writing files so that a crash never leaves half of one."""
 
 import codecs
+import errno
 import hashlib
 import io
 import itertools
@@ -18,10 +19,12 @@ from filelock import FileLock, Timeout
 
 from maskmill.errors import InputError, MaskmillError
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 WEIGHTS_FILE = "weights.safetensors"
 # The version of each stored format that this release writes. Readers take any up to it.
 FORMATS = {
     "study": 1,
+    "site": 1,
     "spec": 1,
     "download": 1,
     "crawl": 1,
@@ -65,6 +68,11 @@ def atomic(path: Path) -> Iterator[Path]:
         with partial.open("rb") as written:
             os.fsync(written.fileno())
         partial.replace(path)
+    except OSError as error:
+        # A failed write names no file, and the partial one's name would only confuse.
+        if error.errno in DISK_FULL or error.filename == str(partial):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
@@ -164,15 +172,19 @@ def checksum(path: Path, algorithm: str = "sha256") -> str:
         return hashlib.file_digest(file, algorithm).hexdigest()
 
 
+class Busy(MaskmillError):
+    """Another process holds the lease."""
+
+
 @contextmanager
-def lease(folder: Path) -> Iterator[None]:
+def lease(folder: Path, wait: bool = False) -> Iterator[None]:
     """Be the only writer of `folder`. The system frees the lease when its holder dies."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lease")
     try:
-        lock.acquire(timeout=0)
+        lock.acquire(timeout=-1 if wait else 0, poll_interval=0.5)
     except Timeout:
-        raise MaskmillError(
+        raise Busy(
             f"{folder}: another job is writing here. Wait for it to end, or stop it."
         ) from None
     try:

@@ -157,8 +157,8 @@ class LoggerSettings:
 
 
 @dataclass(frozen=True)
-class ComputeSettings:
-    """How runs are carried out. None of it is part of a run's name."""
+class ComputeWishes:
+    """How a study would have its runs carried out. None of it is part of a run's name."""
 
     devices: int = count(1)
     threads: int = count(1)
@@ -168,3 +168,11 @@ class ComputeSettings:
     precision: Literal["auto", "32-true", "bf16-mixed"] = "auto"
     checkpoint_minutes: float = number(10.0, ge=0)
     loggers: tuple[LoggerSettings, ...] = ()
+
+
+@dataclass(frozen=True)
+class ComputeSettings(ComputeWishes):
+    """What one job was given."""
+
+    nodes: int = 1
+    keep_finetuned_weights: bool = True

@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from maskmill.files import lease
 from maskmill.settings import FinetuneSettings
 from maskmill.stages import pretrain
+from maskmill.study.manifests import write_manifests
 from maskmill.study.plan import Plan
 from maskmill.study.recipes import PmiRecipe, StoreRecipe
 from maskmill.training.optimiser import lr_factor, make_optimiser
@@ -33,7 +34,7 @@ def prepare(folder, text):
     plan = Plan.from_config(
         {"study": write_study(folder, text), "results": folder / "results"}, SHELF
     )
-    plan.refresh()
+    write_manifests(plan)
     plan.write_specs()
     for place, recipe in plan.recipes.items():
         if command := {StoreRecipe: "store", PmiRecipe: "pmi-groups"}.get(type(recipe)):
@@ -155,7 +156,8 @@ def test_a_nan_keeps_the_last_good_checkpoint_and_resuming_from_it_is_exact(tmp_
         (broken / name).exists() for name in ("result.json", "receipt", "weights.safetensors")
     )
     assert all(
-        tensor.isfinite().all() for tensor in load_file(broken / "resume.safetensors").values()
+        tensor.isfinite().all()
+        for tensor in load_file(next(tmp_path.glob("b/cache/runs/*/resume.safetensors"))).values()
     )
     states = maskmill("status", tmp_path / "study.yaml", "--results", tmp_path / "b", "--json").json
     assert [run["state"] for run in states["runs"][:2]] == ["failed", "waiting"]

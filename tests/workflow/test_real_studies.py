@@ -33,7 +33,7 @@ datasets:
   flickr30k: *alone
   nlvr2: *alone
 model: {init: null}
-pretrain: {steps: 2, batch_size: 2}
+pretrain: {steps: 2, batch_size: 2, devices: 1}
 tasks:
   vqa: {steps: 2, batch_size: 1, min_answer_count: 1}
   nlvr2: {steps: 2, batch_size: 1}

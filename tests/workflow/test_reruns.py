@@ -13,7 +13,7 @@ from maskmill.analysis import load_scores
 
 pytestmark = pytest.mark.slow
 ANALYSIS = ["notebook_figure1", "notebook_figure2", "notebook_table4", "report", "scores"]
-ONE_CONFIG = ["config_scores", "finetune_group", "pretrain"]
+ONE_CONFIG = ["finetune_group", "pretrain", "slice_scores"]
 
 
 @pytest.fixture(scope="module")

@@ -1,20 +1,13 @@
-# Each notebook in notebooks/, in the report's order, with the files that it writes.
-NOTEBOOKS = {
-    "figure1": ["figures/figure1.png", "figures/figure1.pdf"],
-    "figure2": ["figures/figure2.png", "figures/figure2.pdf"],
-    "table4": ["tables/table4.csv"],
-}
-
-
-rule config_scores:
-    """The scores of one config, over all tasks and seeds."""
+rule slice_scores:
+    """The scores of one config, one task or one seed."""
     input:
-        runs=lambda w: plan.score_inputs(w.name),
-        manifest=plan.out / "configs/.{name}.json",
+        runs=lambda w: plan.score_inputs(f"{w.kind}/{w.name}"),
+        manifest=plan.out / "{kind}/.{name}.json",
     output:
-        plan.out / "configs/{name}.csv",
+        plan.out / "{kind,configs|tasks|seeds}/{name}.csv",
     log:
-        LOGS / plan.name / "configs/{name}.log",
+        LOGS / plan.name / "{kind}/{name}.log",
+    localrule: True
     conda:
         CONDA
     params:
@@ -34,6 +27,7 @@ rule scores:
         facts=plan.out / "facts.json",
     log:
         LOGS / plan.name / "scores.log",
+    localrule: True
     conda:
         CONDA
     params:
@@ -57,6 +51,7 @@ for notebook_name, products in NOTEBOOKS.items():
             [plan.out / product for product in products],
         log:
             LOGS / plan.name / f"{notebook_name}.log",
+        localrule: True
         conda:
             CONDA
         params:
@@ -76,9 +71,24 @@ rule report:
         plan.out / "report.html",
     log:
         LOGS / plan.name / "report.log",
+    localrule: True
     conda:
         CONDA
     params:
         study=subpath(output[0], parent=True),
     shell:
         "maskmill report {params.study:q} {input.notebooks:q} > {log:q} 2>&1"
+
+
+rule partial:
+    """A report on the runs that have finished, in a folder of its own. It trains nothing."""
+    log:
+        LOGS / plan.name / "partial.log",
+    localrule: True
+    conda:
+        CONDA
+    params:
+        notebooks=lambda _: ROOT / "notebooks",
+        study=lambda _: STUDY_FLAGS,
+    shell:
+        "maskmill partial {params.notebooks:q} {params.study:q} 2> {log:q}"

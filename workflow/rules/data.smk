@@ -14,6 +14,8 @@ rule index:
         LOGS / "store/{name}-index.log",
     conda:
         CONDA
+    resources:
+        **ask.cpu(),
     params:
         folder=subpath(output[0], ancestor=2),
     shell:
@@ -32,6 +34,8 @@ rule store_parts:
         job=r"\d+-of-\d+",
     conda:
         CONDA
+    resources:
+        **ask.cpu(),
     params:
         folder=subpath(output[0], ancestor=2),
     shell:
@@ -48,6 +52,8 @@ rule store:
         LOGS / "store/{name}.log",
     conda:
         CONDA
+    resources:
+        **ask.cpu(),
     params:
         folder=subpath(output[0], parent=True),
     shell:
@@ -64,6 +70,8 @@ rule screen:
         LOGS / "store/{name}.log",
     conda:
         CONDA
+    resources:
+        **ask.cpu(),
     params:
         folder=subpath(output[0], parent=True),
     shell:
@@ -81,6 +89,7 @@ rule notebook_data:
         plan.out / "tables/vilem_table1.csv",
     log:
         LOGS / plan.name / "data.log",
+    localrule: True
     conda:
         CONDA
     params:
@@ -100,6 +109,8 @@ rule features:
     conda:
         CONDA
     threads: 8
+    resources:
+        **ask.cpu(),
     params:
         folder=subpath(output[0], parent=True),
         cache=lambda _: places.cache,
@@ -118,6 +129,8 @@ rule pmi:
         LOGS / "pmi/{name}.log",
     conda:
         CONDA
+    resources:
+        **ask.cpu(memory_gb=16),
     params:
         folder=subpath(output[0], parent=True),
         cache=lambda _: places.cache,

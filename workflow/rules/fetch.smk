@@ -1,4 +1,4 @@
-# The only rules that use the network.
+# The only rules that use the network. They never go to a compute node, which may have none.
 
 
 rule fetch:
@@ -7,10 +7,11 @@ rule fetch:
         plan.downloads(),
     log:
         LOGS / plan.name / "fetch.log",
+    localrule: True
     conda:
         CONDA
     params:
-        study=lambda _: study_flags(config, ROOT / "config/studies"),
+        study=lambda _: STUDY_FLAGS,
     shell:
         "maskmill data verify {params.study:q} --quick 2> {log:q}"
 
@@ -19,10 +20,11 @@ rule verify:
     """Hash every fetched file, as after a copy to another machine."""
     log:
         LOGS / plan.name / "verify.log",
+    localrule: True
     conda:
         CONDA
     params:
-        study=lambda _: study_flags(config, ROOT / "config/studies"),
+        study=lambda _: STUDY_FLAGS,
     shell:
         "maskmill data verify {params.study:q} 2> {log:q}"
 
@@ -35,6 +37,7 @@ rule download:
         LOGS / "download/{file}.log",
     wildcard_constraints:
         file=DOWNLOADABLE,
+    localrule: True
     conda:
         CONDA
     params:
@@ -49,6 +52,7 @@ rule download_model:
         places.models / "{model}" / "{name}",
     log:
         LOGS / "download/{model}/{name}.log",
+    localrule: True
     conda:
         CONDA
     params:
@@ -64,6 +68,7 @@ rule install_img2dataset:
         ROOT / ".venv-img2dataset/maskmill-pins",
     log:
         LOGS / "download/img2dataset.log",
+    localrule: True
     conda:
         CONDA
     params:
@@ -80,6 +85,7 @@ rule link_list:
         places.data / "{source}/{source}-links/links.json",
     log:
         LOGS / "download/{source}/links.log",
+    localrule: True
     conda:
         CONDA
     params:
@@ -100,6 +106,7 @@ rule crawl:
         LOGS / "download/{source}/crawl-{job}.log",
     wildcard_constraints:
         job=r"\d+-of-\d+",
+    localrule: True
     conda:
         CONDA
     params:
@@ -116,6 +123,7 @@ rule shards:
         places.data / "{source}/{source}-shards/crawl.json",
     log:
         LOGS / "download/{source}/coverage.log",
+    localrule: True
     conda:
         CONDA
     params:

@@ -8,29 +8,39 @@ rule finetune:
         LOGS / "train/{name}.log",
     wildcard_constraints:
         name=r"[^/]+-(f\d+|zero_shot)-[0-9a-f]{10}",
+    priority: lambda wildcards: -plan.rank(receipt_of(wildcards))
     conda:
         CONDA
     threads: plan.study.compute.threads
+    resources:
+        **ask.training(receipt_of),
     params:
-        folder=subpath(output[0], parent=True),
+        launcher=lambda _, output: ask.launcher(output[0]),
+        folders=lambda _, output: plan.job_folders(output[0]),
         flags=lambda _, output: plan.compute_flags(output[0]),
     shell:
-        "maskmill train {params.folder:q} --threads {threads} {params.flags:q} > {log:q} 2>&1"
+        "{params.launcher:q} maskmill train {params.folders:q} --threads {threads} {params.flags:q}"
+        " > {log:q} 2>&1"
 
 
 rule finetune_group:
     """All unfinished finetunes of one pretrained model in one job, to start Python once."""
     input:
-        lambda w: plan.needs(*plan.job_folders(places.runs / w.name / f"finetunes-{w.job}")),
+        lambda w: plan.needs(*plan.job_folders(group_receipt_of(w))),
     output:
         touch(places.runs / "{name}/finetunes-{job,[0-9a-f]+}"),
     log:
         LOGS / "train/{name}-finetunes-{job}.log",
+    priority: lambda wildcards: -plan.rank(group_receipt_of(wildcards))
     conda:
         CONDA
     threads: plan.study.compute.threads
+    resources:
+        **ask.training(group_receipt_of),
     params:
+        launcher=lambda _, output: ask.launcher(output[0]),
         folders=lambda _, output: plan.job_folders(output[0]),
         flags=lambda _, output: plan.compute_flags(output[0]),
     shell:
-        "maskmill train {params.folders:q} --threads {threads} {params.flags:q} > {log:q} 2>&1"
+        "{params.launcher:q} maskmill train {params.folders:q} --threads {threads} {params.flags:q}"
+        " > {log:q} 2>&1"

@@ -9,13 +9,16 @@ rule pretrain:
         LOGS / "train/{name}.log",
     wildcard_constraints:
         name=r"[^/]+-p\d+-[0-9a-f]{10}",
-    # Ahead of finetuning, so that the long jobs do not end up running alone.
-    priority: 1
+    priority: lambda wildcards: -plan.rank(receipt_of(wildcards))
     conda:
         CONDA
     threads: plan.study.compute.threads
+    resources:
+        **ask.training(receipt_of),
     params:
-        folder=subpath(output[0], parent=True),
-        flags=lambda _: plan.compute_flags(),
+        launcher=lambda _, output: ask.launcher(output[0]),
+        folders=lambda _, output: plan.job_folders(output[0]),
+        flags=lambda _, output: plan.compute_flags(output[0]),
     shell:
-        "maskmill train {params.folder:q} --threads {threads} {params.flags:q} > {log:q} 2>&1"
+        "{params.launcher:q} maskmill train {params.folders:q} --threads {threads} {params.flags:q}"
+        " > {log:q} 2>&1"

@@ -1,11 +1,13 @@
 """The `maskmill` command. Each command imports its stage when it runs, to start quickly."""
 
+import io
 import sys
 
 import typer
 
-from maskmill.cli import data, models, steps, text
+from maskmill.cli import data, models, steps, studies, text
 from maskmill.errors import MaskmillError
+from maskmill.files import DISK_FULL
 
 app = typer.Typer(
     help="Rerun, check and extend studies of masking in vision-language pretraining.",
@@ -13,18 +15,27 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _commands in (text, models, steps):
+for _commands in (text, studies, models, steps):
     app.add_typer(_commands.app)
 app.add_typer(data.app, name="data")
 
 
 def main() -> None:
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # A user's text may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="maskmill")
     except MaskmillError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
     except OSError as error:
+        if error.errno in DISK_FULL:
+            where = f"{error.filename}: " if error.filename else ""
+            fix = "Free some space and run the same command, which goes on from what was saved."
+            print(f"Error: {where}{error.strerror}. {fix}", file=sys.stderr)
+            sys.exit(1)
         if error.filename is None:
             raise
         print(f"Error: {error.filename}: {error.strerror}. Check that path.", file=sys.stderr)

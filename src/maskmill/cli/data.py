@@ -8,16 +8,20 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from maskmill.cli.options import Cache, Data, Json, Results
+from maskmill.cli.options import (
+    Cache,
+    Data,
+    Json,
+    Mirrors,
+    Results,
+    SiteFile,
+    Study,
+    open_study,
+    pairs,
+)
 from maskmill.errors import InputError
 
 app = typer.Typer(help="Check a data set, or verify fetched files.", no_args_is_help=True)
-
-
-def _pairs(flag: str, given: list[str] | None) -> dict[str, str]:
-    if wrong := [text for text in given or () if "=" not in text]:
-        raise InputError(f"{flag} {wrong[0]}: write it as KEY=VALUE.")
-    return dict(text.split("=", 1) for text in given or ())
 
 
 def _print_check(found: dict[str, Any]) -> None:
@@ -54,7 +58,7 @@ def check(
     """Read a data set as a study would. Print its format, counts, rejects and first examples."""
     from maskmill.stages.check import check_data
 
-    found = check_data(path, images, format_, source, _pairs("--column", column))
+    found = check_data(path, images, format_, source, pairs("--column", column))
     if as_json:
         print(json.dumps(found))
     else:
@@ -65,23 +69,19 @@ def check(
 
 @app.command()
 def verify(
-    study: Annotated[str, Argument(help="A study's name or path.")] = "demo",
-    data: Data = Path("data"),
-    results: Results = Path("results"),
+    study: Study = None,
+    site: SiteFile = None,
+    data: Data = None,
+    results: Results = None,
     cache: Cache = None,
-    mirror: Annotated[list[str] | None, Option(help="KEY=PLACE, as in `mirrors`.")] = None,
+    mirror: Mirrors = None,
     quick: Annotated[bool, Option("--quick", help="Compare sizes, and hash nothing.")] = False,
     as_json: Json = False,
 ) -> None:
     """Check that a study's fetched files are all there and unchanged, as after a copy."""
     from maskmill.stages.verify import verify_study
-    from maskmill.study.plan import Plan
 
-    config = {"study": study, "data": data, "results": results, "cache": cache}
-    plan = Plan.from_config(
-        config | {"mirrors": _pairs("--mirror", mirror)}, Path("config/studies")
-    )
-    found = verify_study(plan, quick)
+    found = verify_study(open_study(study, site, data, results, cache, mirror), quick)
     if as_json:
         print(json.dumps(found))
     for file in () if as_json else found["files"]:

@@ -1,39 +1,17 @@
 """Commands that work on a study's runs and their models."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 from typer import Argument, Option
 
-from maskmill.cli.options import Data, Json, Results
+from maskmill.cli.options import Json
 from maskmill.settings import TextSettings
 
 app = typer.Typer()
 Run = Annotated[Path, Argument(help="A run's folder, under results/runs.")]
-
-
-@app.command()
-def status(
-    study: Annotated[str, Argument(help="A study's name or path.")] = "demo",
-    results: Results = Path("results"),
-    data: Data = Path("data"),
-    as_json: Json = False,
-) -> None:
-    """List a study's runs, and how far each has come."""
-    from maskmill.study.plan import Plan
-    from maskmill.study.progress import data_states, render, run_states
-
-    config = {"study": study, "results": results, "data": data}
-    plan = Plan.from_config(config, Path("config/studies"))
-    states = run_states(plan)
-    if as_json:
-        print(json.dumps({"runs": [asdict(state) for state in states]}))
-    else:
-        Console().print(render(plan.name, states, data_states(plan)))
 
 
 @app.command()

@@ -1,12 +1,46 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
+
+from maskmill.errors import InputError
+
+if TYPE_CHECKING:
+    from maskmill.study.plan import Plan
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
-Data = Annotated[Path, Option(help="The folder with the sources' files.")]
-Results = Annotated[Path, Option(help="The folder with the runs and the studies' results.")]
+Study = Annotated[str | None, Argument(help="A study's name or path. Default: the config's.")]
+SiteFile = Annotated[Path | None, Option(help="A site file. Default: slurm/site.yaml.")]
+Data = Annotated[Path | None, Option(help="The folder with the sources' files.")]
+Results = Annotated[Path | None, Option(help="The folder with the runs and the studies' results.")]
 Cache = Annotated[Path | None, Option(help="Prepared data. Default: cache, in the results.")]
+Mirrors = Annotated[list[str] | None, Option(help="KEY=PLACE, as in `mirrors`.")]
 Threads = Annotated[int, Option(min=1, help="CPU threads, over all devices.")]
+
+
+def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
+    if wrong := [text for text in given or () if "=" not in text]:
+        raise InputError(f"{flag} {wrong[0]}: write it as KEY=VALUE.")
+    return dict(text.split("=", 1) for text in given or ())
+
+
+def open_study(
+    study: str | None,
+    site: Path | None,
+    data: Path | None,
+    results: Path | None,
+    cache: Path | None = None,
+    mirrors: list[str] | None = None,
+) -> "Plan":
+    """The study as Snakemake would see it from this folder, given the same values."""
+    from maskmill.study.loading import read_mapping
+    from maskmill.study.plan import Plan
+
+    path = Path("config/config.yaml")
+    given = {"study": study, "site": site, "data": data, "results": results, "cache": cache}
+    typed = {k: v for k, v in (given | {"mirrors": pairs("--mirror", mirrors)}).items() if v}
+    return Plan.from_config(
+        (read_mapping(path) if path.exists() else {}) | typed, Path("config/studies")
+    )

@@ -108,21 +108,24 @@ def train(
     cache: Cache = None,
     threads: Threads = 1,
     devices: Annotated[int, Option(min=1)] = 1,
+    nodes: Annotated[int, Option(min=1, help="How many machines the devices are on.")] = 1,
     workers: Annotated[int, Option(min=0)] = 0,
     micro_batch: Annotated[int | None, Option(min=1)] = None,
     accelerator: Literal["auto", "cpu", "cuda"] = "auto",
     precision: Literal["auto", "32-true", "bf16-mixed"] = "auto",
     checkpoint_minutes: Annotated[float, Option(min=0)] = ComputeSettings.checkpoint_minutes,
     logger: Annotated[list[str] | None, Option(help="JSON with `path` and `arguments`.")] = None,
+    discard_finetuned: Annotated[bool, Option("--discard-finetuned", help="Once scored.")] = False,
+    srun: Annotated[bool, Option("--srun", help="srun starts one process per device.")] = False,
+    wait: Annotated[bool, Option("--wait", help="Wait for another job in the folder.")] = False,
 ) -> None:
     """Pretrain, or finetune and score, as each folder's spec.json says."""
     from maskmill.stages.runs import carry_out
 
     loggers = tuple(LoggerSettings(**json.loads(text)) for text in logger or ())
-    compute = ComputeSettings(
-        devices, threads, workers, micro_batch, accelerator, precision, checkpoint_minutes, loggers
-    )
-    carry_out(folders, cache, compute)
+    how = (devices, threads, workers, micro_batch, accelerator, precision, checkpoint_minutes)
+    compute = ComputeSettings(*how, loggers, nodes, keep_finetuned_weights=not discard_finetuned)
+    carry_out(folders, cache, compute, srun, wait)
 
 
 @step()

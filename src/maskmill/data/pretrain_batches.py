@@ -12,7 +12,7 @@ from torch import Tensor
 from maskmill.data.corpus import Corpus
 from maskmill.data.packing import Inputs, pack, patch_counts
 from maskmill.data.stream import Stream, other_examples, require_two_images
-from maskmill.masking import Captions, Draws, corrupt, select
+from maskmill.masking import WORD_CLASSES, Captions, Draws, corrupt, select
 from maskmill.masking.draws import permutation
 from maskmill.settings import PretrainSettings
 
@@ -48,6 +48,7 @@ class _Drawn:
     shown_images: NDArray[np.int64]
     matches: NDArray[np.bool_]
     draws: Draws
+    classes: NDArray
 
 
 class PretrainBatches:
@@ -101,7 +102,9 @@ class PretrainBatches:
         shares = self._settings.corruption
         corrupted = corrupt(clean, selected, draws, self._mask_id, self._ordinary_ids, shares)
         images = [np.stack([corpus_of, row], 1) for row in (true, np.where(matches, true, wrong))]
-        return _Drawn(clean, corrupted, selected, lengths, images[0], images[1], matches, draws)
+        return _Drawn(
+            clean, corrupted, selected, lengths, images[0], images[1], matches, draws, classes
+        )
 
     def _micro_batch(self, drawn: _Drawn, part: slice) -> PretrainBatch:
         wanted = np.concatenate([drawn.true_images[part], drawn.shown_images[part]])
@@ -144,4 +147,7 @@ class PretrainBatches:
             "maskable": int((drawn.lengths - 2).sum()),
             "unmasked_captions": int((~drawn.selected.any(axis=1)).sum()),
         }
+        for what, tokens in (("all", drawn.classes >= 0), ("selected", drawn.selected)):
+            by_class = np.bincount(drawn.classes[tokens], minlength=len(WORD_CLASSES)).tolist()
+            counts |= {f"{what} {name}": n for name, n in zip(WORD_CLASSES, by_class, strict=True)}
         return [self._micro_batch(drawn, part) for part in parts], counts

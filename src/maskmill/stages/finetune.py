@@ -1,8 +1,6 @@
 """Finetuning a pretrained model on one task with one seed, and scoring it."""
 
-import shutil
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from maskmill.data.answers import answer_classes
@@ -12,10 +10,8 @@ from maskmill.data.store import Store
 from maskmill.errors import InputError
 from maskmill.evaluation.tasks import evaluate
 from maskmill.files import WEIGHTS_FILE, checksum, read_json
-from maskmill.settings import ComputeSettings
-from maskmill.stages.fit import describe_data, fit, open_corpus
+from maskmill.stages.fit import Run, describe_data, fit, open_corpus
 from maskmill.study.places import RESULT_FILE, Places
-from maskmill.study.progress import Reporter
 from maskmill.study.recipes import FinetuneRecipe, Imported
 from maskmill.training import hardware
 from maskmill.training.loop import Job
@@ -66,35 +62,42 @@ def _heads(recipe: FinetuneRecipe, training: Corpus) -> Heads:
     return Heads(answers=answers)
 
 
-def run(
-    folder: Path, recipe: FinetuneRecipe, places: Places, compute: ComputeSettings
-) -> dict[str, Any]:
-    settings, store = recipe.settings, Store(places.folder(recipe.store))
+def corpus_of(run: Run, recipe: FinetuneRecipe, splits: tuple[str, ...], **options: Any) -> Corpus:
+    text_only = recipe.settings.text_only
+    return open_corpus(
+        run.places, recipe.store, splits, recipe.images, text_only=text_only, **options
+    )
 
-    def corpus(splits: tuple[str, ...], shuffled: bool = False) -> Corpus:
-        options = {"shuffled": shuffled, "text_only": settings.text_only}
-        return open_corpus(places, recipe.store, splits, recipe.images, **options)
 
-    scored = {split: corpus((split,)) for split in settings.splits}  # An empty one fails now.
-    model, parent_sha256 = _open_parent(recipe, places, store)
+def job_of(run: Run, recipe: FinetuneRecipe, parent: Vilt, inputs: Any) -> tuple[Job, Corpus]:
+    """The job, and the corpus that it trains on."""
+    assert recipe.seed is not None
+    settings = recipe.settings
+    training = corpus_of(run, recipe, settings.train_splits, shuffled=recipe.shuffled)
+    heads = replace(_heads(recipe, training), text_only=settings.text_only)
+    model = with_heads(parent, heads, recipe.seed, recipe.dropout)
+    kind = recipe.store.source.kind
+    batches = FinetuneBatches(training, kind, settings, recipe.seed, heads.answers)
+    return run.job(model, batches, finetuning_losses, settings, inputs), training
+
+
+def run(run: Run, recipe: FinetuneRecipe) -> dict[str, Any]:
+    settings, store, compute = recipe.settings, Store(run.places.folder(recipe.store)), run.compute
+    scored = {s: corpus_of(run, recipe, (s,)) for s in settings.splits}  # An empty one fails now.
+    model, parent_sha256 = _open_parent(recipe, run.places, store)
     inputs = {"data": describe_data(store), "parent_sha256": parent_sha256}
     result: dict[str, Any] = {"inputs": inputs}
     training = None
     if recipe.seed is not None:
-        training = corpus(settings.train_splits, recipe.shuffled)
-        heads = replace(_heads(recipe, training), text_only=settings.text_only)
-        model = with_heads(model, heads, recipe.seed, recipe.dropout)
-        kind, report = recipe.store.source.kind, Reporter(folder, "training")
-        batches = FinetuneBatches(training, kind, settings, recipe.seed, heads.answers)
-        job = Job(folder, model, batches, finetuning_losses, settings, compute, inputs, report)
-        result = fit(job, store.tokenizer)
-        model, _ = load_model(folder / WEIGHTS_FILE)
+        job, training = job_of(run, recipe, model, inputs)
+        home = run.folder if compute.keep_finetuned_weights else run.scratch
+        result = fit(job, store.tokenizer, home)
+        model, _ = load_model(home / WEIGHTS_FILE)
     elif not (model.blueprint.heads.itm or model.blueprint.heads.rank):
         raise InputError(f"{recipe.parent.name} has no matching head. Set zero_shot to false.")
 
     # Shards are kept by the weights that made them, so none is ever used for other weights.
-    shards = folder / "scoring" / result.get("weights_sha256", parent_sha256)[:16]
-    ranks = hardware.rank(), compute.devices
+    shards = run.scratch / "scoring" / result.get("weights_sha256", parent_sha256)[:16]
     model.to(hardware.device(compute))
     result["scores"] = [
         {"split": split, **score}
@@ -105,12 +108,10 @@ def run(
             training,
             settings.captions_per_image,
             shards / split,
-            folder / f"predictions-{split}.json",
-            ranks,
-            Reporter(folder, "scoring"),
+            run.folder / f"predictions-{split}.json",
+            (hardware.rank(), compute.devices),
+            run.meter.reporter("scoring"),
         )
     ]
-    hardware.barrier()
-    if hardware.rank() == 0:
-        shutil.rmtree(shards.parent, ignore_errors=True)
+    hardware.barrier()  # The leader is about to remove the shards.
     return result

@@ -1,22 +1,65 @@
 """What pretraining and finetuning share: opening data, and training to a weights file."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from maskmill.data.corpus import Corpus
 from maskmill.data.store import Store
 from maskmill.data.text import WordPieces
 from maskmill.files import WEIGHTS_FILE, checksum, read_json, write_json
-from maskmill.settings import ImageSettings
+from maskmill.masking import WORD_CLASSES
+from maskmill.settings import ComputeSettings, ImageSettings
 from maskmill.study.places import Places
+from maskmill.study.progress import LOG_FILE, Meter
 from maskmill.study.recipes import StoreRecipe, features_of
 from maskmill.training import hardware
 from maskmill.training.loop import Job, masking_shares, train
-from maskmill.training.resume import RESUME_FILE
+from maskmill.training.resume import PREVIOUS_FILE, RESUME_FILE
 from maskmill.vilt.model import Vilt
 from maskmill.vilt.weights import save_model
 
 TRAINED_FILE = "trained.json"
+
+
+@dataclass(frozen=True)
+class Run:
+    """One attempt at a run."""
+
+    folder: Path
+    scratch: Path
+    places: Places
+    compute: ComputeSettings
+    meter: Meter
+
+    def note(self, message: str) -> None:
+        """Snakemake deletes its own log before each attempt. The run's log keeps them all."""
+        if self.meter.writes:
+            with suppress(OSError), (self.folder / LOG_FILE).open("a") as log:
+                print(datetime.now(UTC).isoformat(timespec="seconds"), message, file=log)
+
+    def job(self, model: Vilt, batches: Any, losses: Any, settings: Any, inputs: Any) -> Job:
+        def report(step: int, steps: int) -> None:
+            if not begun:
+                begun.append(step)
+                self.note(f"training from step {step - 1} of {steps}")
+            show(step, steps)
+
+        show, begun = self.meter.reporter("training"), list[int]()
+        return Job(
+            self.folder,
+            self.scratch,
+            model,
+            batches,
+            losses,
+            settings,
+            self.compute,
+            inputs,
+            report,
+        )
 
 
 def open_corpus(
@@ -33,21 +76,34 @@ def describe_data(*stores: Store) -> dict[str, Any]:
     return {store.folder.name: {key: store.facts.get(key) for key in kept} for store in stores}
 
 
-def fit(job: Job, tokenizer: WordPieces) -> dict[str, Any]:
-    """Train, unless that is done, and return the facts of the training. The last step's weights
-    are the run's: no checkpoint is ever picked by a score."""
-    folder = job.folder
-    if not ((folder / TRAINED_FILE).exists() and (folder / WEIGHTS_FILE).exists()):
-        progress = train(job)
-        if hardware.rank() == 0:
-            assert isinstance(job.model, Vilt)
-            save_model(folder / WEIGHTS_FILE, job.model, tokenizer)
-            examples = progress.step * job.settings.batch_size
-            facts = {"steps": progress.step, "examples": examples, "seconds": progress.seconds}
-            facts |= masking_shares(progress.counts, examples) if progress.counts else {}
-            sha256 = checksum(folder / WEIGHTS_FILE)
-            trained = {"training": facts, "inputs": job.inputs, "weights_sha256": sha256}
-            write_json(folder / TRAINED_FILE, "result", trained)
-            (folder / RESUME_FILE).unlink(missing_ok=True)
-        hardware.barrier()
-    return read_json(folder / TRAINED_FILE, "result")
+def _word_classes(counts: dict[str, int]) -> dict[str, dict[str, int]]:
+    kinds = ("all", "selected")
+    return {
+        name: {kind: counts.get(f"{kind} {name}", 0) for kind in kinds} for name in WORD_CLASSES
+    }
+
+
+def fit(job: Job, tokenizer: WordPieces, home: Path) -> dict[str, Any]:
+    """Train, unless that is done, and return the facts of the training. The weights go in `home`.
+
+    The last step's weights are the run's: no checkpoint is ever picked by a score.
+    """
+    trained: dict[str, Any] = {}
+    if hardware.from_leader((home / TRAINED_FILE).exists() and (home / WEIGHTS_FILE).exists()):
+        return read_json(home / TRAINED_FILE, "result")
+    progress = train(job)
+    if hardware.rank() == 0:
+        assert isinstance(job.model, Vilt)
+        save_model(home / WEIGHTS_FILE, job.model, tokenizer)
+        examples = progress.step * job.settings.batch_size
+        facts: dict[str, Any] = {"steps": progress.step, "examples": examples}
+        facts["seconds"] = progress.seconds
+        if progress.counts:
+            facts |= masking_shares(progress.counts, examples)
+            facts["word_classes"] = _word_classes(progress.counts)
+        sha256 = checksum(home / WEIGHTS_FILE)
+        trained = {"training": facts, "inputs": job.inputs, "weights_sha256": sha256}
+        write_json(home / TRAINED_FILE, "result", trained)
+        for name in (RESUME_FILE, PREVIOUS_FILE):
+            (job.scratch / name).unlink(missing_ok=True)
+    return hardware.from_leader(trained)

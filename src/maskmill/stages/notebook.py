@@ -8,6 +8,7 @@ import papermill
 from traitlets.config import Config
 
 from maskmill.errors import MaskmillError
+from maskmill.files import atomic
 
 # A notebook is given those that its parameters cell has.
 _PLACES = {"scores_path": "../scores.csv", "data_path": "../data.json", "out_dir": ".."}
@@ -21,11 +22,11 @@ def run_notebook(source: Path, study_dir: Path) -> None:
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"
     # Over TCP, kernels that start at the same moment sometimes pick the same port. A socket's
     # path must be short, so it goes in /tmp and not in $TMPDIR.
-    with tempfile.TemporaryDirectory(dir="/tmp") as sockets:
+    with tempfile.TemporaryDirectory(dir="/tmp") as sockets, atomic(executed) as partial:
         try:
             papermill.execute_notebook(
                 source.absolute(),
-                executed,
+                partial,
                 parameters={name: value for name, value in _PLACES.items() if name in declared},
                 kernel_name="python3",
                 cwd=executed.parent,

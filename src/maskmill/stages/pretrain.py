@@ -1,52 +1,45 @@
 """Pretraining ViLT with one masking strategy at one rate."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from maskmill.data.arrow import MappedTable
 from maskmill.data.leaks import SCREEN_FILE
 from maskmill.data.pmi_files import TABLE_FILE
 from maskmill.data.pretrain_batches import Masking, PretrainBatches
-from maskmill.files import read_json
-from maskmill.settings import ComputeSettings
-from maskmill.stages.fit import describe_data, fit, open_corpus
-from maskmill.study.places import Places
-from maskmill.study.progress import Reporter
+from maskmill.data.store import Store
+from maskmill.evaluation.image_use import masked_accuracy
+from maskmill.files import WEIGHTS_FILE, read_json
+from maskmill.stages.fit import Run, describe_data, fit, open_corpus
 from maskmill.study.recipes import PretrainRecipe
+from maskmill.training import hardware
 from maskmill.training.loop import Job
 from maskmill.vilt.losses import pretraining_losses
 from maskmill.vilt.model import Blueprint, Heads, Vilt
 from maskmill.vilt.vit import load_vit
+from maskmill.vilt.weights import load_model
+
+# Every model is also probed under these same masks, so that models can be compared.
+_COMMON_MASKING = Masking("uniform", 0.15)
 
 
-def run(
-    folder: Path, recipe: PretrainRecipe, places: Places, compute: ComputeSettings
-) -> dict[str, Any]:
-    settings, groups = recipe.settings, places.folder(recipe.pmi) if recipe.pmi else None
-    screen = places.folder(recipe.screen) if recipe.screen else None
+def job_of(run: Run, recipe: PretrainRecipe) -> Job:
+    places, settings = run.places, recipe.settings
+    groups, screen = (places.folder(part) if part else None for part in (recipe.pmi, recipe.screen))
+    options = {"groups": groups, "shuffled": recipe.shuffled, "screen": screen}
     corpora = [
-        open_corpus(
-            places,
-            store,
-            store.source.train_splits,
-            recipe.images,
-            groups=groups,
-            shuffled=recipe.shuffled,
-            screen=screen,
-        )
+        open_corpus(places, store, store.source.train_splits, recipe.images, **options)
         for store in recipe.stores
     ]
     masking = Masking(recipe.strategy, recipe.rate, recipe.matched)
     batches = PretrainBatches(corpora, masking, settings, recipe.seed)
 
-    tokenizer = corpora[0].store.tokenizer
     predicted = batches.corpus_tokens() if settings.mlm_vocabulary == "corpus" else ()
     blueprint = Blueprint(
         recipe.model,
         recipe.images,
         recipe.stores[0].text,
-        tokenizer.size,
+        corpora[0].store.tokenizer.size,
         corpora[0].patch_width,
         Heads(mlm=True, mlm_tokens=predicted, itm=True),
     )
@@ -58,9 +51,31 @@ def run(
     inputs = {"data": describe_data(*(corpus.store for corpus in corpora))}
     if screen:
         inputs["screen"] = {screen.name: read_json(screen / SCREEN_FILE, "screen")["stores"]}
-    report = Reporter(folder, "training")
-    result = fit(Job(folder, model, batches, losses, settings, compute, inputs, report), tokenizer)
-    if groups:
-        facts = MappedTable(groups / TABLE_FILE, "pmi").facts
+    return run.job(model, batches, losses, settings, inputs)
+
+
+def _image_use(run: Run, recipe: PretrainRecipe) -> list[dict[str, Any]]:
+    """On the first development split among the corpora. A test split is never used for this."""
+    places = run.places
+    for store in recipe.stores:
+        counts = Store(places.folder(store)).facts["texts"]
+        if split := next((s for s in ("dev", "val") if counts.get(s)), None):
+            groups = places.folder(recipe.pmi) if recipe.pmi else None
+            corpus = open_corpus(places, store, (split,), recipe.images, groups=groups)
+            model = load_model(run.folder / WEIGHTS_FILE)[0].to(hardware.device(run.compute))
+            own = Masking(recipe.strategy, recipe.rate, recipe.matched)
+            return [
+                {"masks": name, "split": f"{store.label} {split}", **found}
+                for name, masking in (("own", own), ("common", _COMMON_MASKING))
+                if (found := masked_accuracy(model, corpus, masking))
+            ]
+    return []
+
+
+def run(run: Run, recipe: PretrainRecipe) -> dict[str, Any]:
+    tokenizer = Store(run.places.folder(recipe.stores[0])).tokenizer
+    result = fit(job_of(run, recipe), tokenizer, run.folder)
+    if recipe.pmi:
+        facts = MappedTable(run.places.folder(recipe.pmi) / TABLE_FILE, "pmi").facts
         result["pmi"] = {"coverage": facts["coverage"], "caveat": facts["caveat"]}
-    return result
+    return result | {"image_use": _image_use(run, recipe) if hardware.rank() == 0 else []}

@@ -6,95 +6,115 @@ Nothing heavy is imported until a run turns out to be unfinished.
 import importlib.metadata
 import os
 import platform
-import sys
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from maskmill.errors import MaskmillError
-from maskmill.files import lease, write_json
+from maskmill.cluster import slurm
+from maskmill.errors import Stopped
+from maskmill.files import Busy, lease, write_json, write_text
 from maskmill.settings import ComputeSettings, plain
+from maskmill.stages.launch import own_gpus, start_local_ranks, take_slurm_rank
 from maskmill.study.places import RECEIPT_FILE, RESULT_FILE, Places
-from maskmill.study.progress import PROGRESS_FILE, mark_failed
+from maskmill.study.progress import PROGRESS_FILE, Meter, mark
 from maskmill.study.recipes import FinetuneRecipe, PretrainRecipe, read_spec
+from maskmill.training import stopping
 
 _RECORDED_PACKAGES = ("maskmill", "torch", "pytorch-lightning", "numpy", "pillow")
 
 
-def carry_out(folders: Sequence[Path], cache: Path | None, compute: ComputeSettings) -> None:
+def carry_out(
+    folders: Sequence[Path], cache: Path | None, compute: ComputeSettings, srun: bool, wait: bool
+) -> None:
+    """srun: this process is one of the ranks that srun started."""
+    stopping.heed_warning()
     folders = [folder.absolute() for folder in folders]
     unfinished = [folder for folder in folders if not (folder / RESULT_FILE).exists()]
-    if unfinished and compute.devices > 1 and "RANK" not in os.environ:
-        _launch_ranks(compute.devices)
-    else:
-        for folder in unfinished:
-            _one(folder, Places.of(results=folder.parent.parent, cache=cache), compute)
-    for folder in folders:
+    if srun:
+        take_slurm_rank(compute)
+    is_rank = "RANK" in os.environ
+    with own_gpus(compute) if unfinished and not is_rank else nullcontext():
+        if unfinished and compute.devices > 1 and not is_rank:
+            start_local_ranks(compute.devices)
+        else:
+            for folder in unfinished:
+                _one(folder, Places.of(results=folder.parent.parent, cache=cache), compute, wait)
+    for folder in folders if os.environ.get("RANK", "0") == "0" else ():
         (folder / RECEIPT_FILE).touch()
 
 
-def _launch_ranks(devices: int) -> None:
-    """Run this same command once per device."""
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.run import main as torchrun
+@contextmanager
+def sole_writer(folder: Path, wait: bool = False) -> Iterator[None]:
+    """The lease, and for file systems whose locks do not reach other nodes, Slurm's word too."""
+    owner, ours = folder / ".slurm-job", os.environ.get("SLURM_JOB_ID", "")
+    with lease(folder, wait):
+        while (other := owner.read_text() if owner.exists() else ours) != ours:
+            if not slurm.is_running(other):
+                break
+            if not wait:
+                raise Busy(
+                    f"{folder}: Slurm job {other} is writing here. Wait for it, or cancel it."
+                )
+            time.sleep(5)
+        if ours:
+            write_text(owner, ours)
+        try:
+            yield
+        finally:
+            owner.unlink(missing_ok=True)
 
-    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    try:
-        torchrun([*local, f"--nproc-per-node={devices}", "-m", "maskmill", *sys.argv[1:]])
-    except ChildFailedError:
-        raise MaskmillError("One of this job's processes failed. Its message is above.") from None
 
-
-def _one(folder: Path, places: Places, compute: ComputeSettings) -> None:
+def _one(folder: Path, places: Places, compute: ComputeSettings, wait: bool) -> None:
     recipe: Any = read_spec(folder, PretrainRecipe, FinetuneRecipe)
+    meter = Meter(folder, compute.devices)
 
     from maskmill.stages import finetune, pretrain
+    from maskmill.stages.fit import Run
     from maskmill.training import hardware
 
     hardware.join_ranks(compute)
     leader = hardware.rank() == 0
-    with lease(folder) if leader else nullcontext():
-        hardware.barrier()
-        if (folder / RESULT_FILE).exists():  # Another job has finished it in the meantime.
+    with sole_writer(folder, wait) if leader else nullcontext():
+        # Another job may have finished it in the meantime.
+        going = leader and not (folder / RESULT_FILE).exists()
+        if not (scratch := hardware.from_leader(going and places.scratch(folder, create=True))):
             return
-        note = _logger(folder, leader)
-        note(f"started on {compute.devices} device(s)")
+        meter.writes = leader
+        run = Run(folder, scratch, places, compute, meter)
+        run.note(f"started on {compute.devices} device(s) of {compute.nodes} node(s)")
         try:
-            if isinstance(recipe, PretrainRecipe):
-                result = pretrain.run(folder, recipe, places, compute)
-            else:
-                result = finetune.run(folder, recipe, places, compute)
+            stage: Any = pretrain if isinstance(recipe, PretrainRecipe) else finetune
+            result = stage.run(run, recipe)
         except BaseException as error:
-            note(f"failed: {str(error) or type(error).__name__}")
-            mark_failed(folder)
+            state = "stopped" if isinstance(error, Stopped | KeyboardInterrupt) else "failed"
+            run.note(f"{state}: {str(error) or type(error).__name__}")
+            mark(folder, state)
             raise
+        finally:
+            meter.tick(now=True)
         if leader:
-            provenance = {
-                "finished": _now(),
-                "machine": f"{platform.system()} {platform.machine()}",
-                "packages": {p: importlib.metadata.version(p) for p in _RECORDED_PACKAGES},
-                "compute": {k: v for k, v in plain(compute).items() if k != "loggers"}
-                | {"accelerator": hardware.accelerator(compute)}
-                | {"precision": hardware.precision(compute)},
-            }
+            provenance = _provenance(compute) | {"device_seconds": meter.total()}
             write_json(folder / RESULT_FILE, "result", result | {"provenance": provenance})
-            (folder / PROGRESS_FILE).unlink(missing_ok=True)
-            note("finished")
+            with suppress(OSError):
+                (folder / PROGRESS_FILE).unlink()
+            shutil.rmtree(scratch, ignore_errors=True)
+            run.note("finished")
         hardware.barrier()
 
 
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
+def _provenance(compute: ComputeSettings) -> dict[str, Any]:
+    from maskmill.training import hardware
 
-
-def _logger(folder: Path, leader: bool) -> Callable[[str], None]:
-    """Snakemake deletes its own log before each attempt. The run's log keeps them all."""
-
-    def note(message: str) -> None:
-        if leader:
-            with (folder / "log.txt").open("a") as log:
-                print(_now(), message, file=log)
-
-    return note
+    return {
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "machine": f"{platform.system()} {platform.machine()}",
+        "packages": {name: importlib.metadata.version(name) for name in _RECORDED_PACKAGES},
+        "compute": {key: value for key, value in plain(compute).items() if key != "loggers"}
+        | {"accelerator": hardware.accelerator(compute), "precision": hardware.precision(compute)},
+        "device": hardware.device_name(compute),
+        "visible_gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
+    }

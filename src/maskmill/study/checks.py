@@ -9,8 +9,7 @@ from maskmill.data.sources import SOURCES
 from maskmill.data.sources.own import NEEDS, roles_of
 from maskmill.data.stream import Layout
 from maskmill.errors import InputError, suggest
-from maskmill.settings import TrainSettings
-from maskmill.study.schema import DatasetSection, Study, TaskSection
+from maskmill.study.schema import DatasetSection, PretrainSection, Study, TaskSection
 
 Place = tuple[str | int, ...]
 Problems = Iterator[tuple[Place, str]]
@@ -24,7 +23,7 @@ def problems(study: Study) -> Problems:
         return
     yield from _model(study)
     yield from _grid(study)
-    if study.grid.strategies or study.grid.shuffled_control:
+    if study.grid.strategies or study.grid.include or study.grid.shuffled_control:
         yield from _pretrain(study)
     for name, task in study.tasks.items():
         yield from ((("tasks", name, *place), text) for place, text in _task(study, task))
@@ -110,8 +109,9 @@ def _grid(study: Study) -> Problems:
     grid = study.grid
     for key in ("strategies", "rates", "pretrain_seeds", "finetune_seeds", "imported"):
         yield from _repeats(("grid", key), getattr(grid, key))
-    if not grid.strategies and not grid.imported:
+    if not (grid.strategies or grid.imported or grid.include):
         yield ("grid", "strategies"), "there is nothing to run. Name a strategy, such as uniform."
+    yield from _cells(study)
     sources = [
         study.datasets[t.data].source for t in study.tasks.values() if t.data in study.datasets
     ]
@@ -119,11 +119,28 @@ def _grid(study: Study) -> Problems:
         yield ("grid", "shuffled_control"), "the control needs a retrieval task. Set it to false."
 
 
-def _training(settings: TrainSettings, study: Study, micro_batch: int | None) -> Problems:
+def _cells(study: Study) -> Problems:
+    grid = study.grid
+    axes = {"strategy": grid.strategies, "rate": grid.rates, "task": tuple(study.tasks)}
+    axes |= {"pretrain_seed": grid.pretrain_seeds, "finetune_seed": grid.finetune_seeds}
+    for key in ("exclude", "include"):
+        for n, cells in enumerate(getattr(grid, key)):
+            if not (given := cells.model_dump(exclude_none=True)):
+                yield ("grid", key, n), "this names no cell. Give a strategy, rate, task or seed."
+            for axis, values in given.items():
+                # Excluding what is not there is a slip that would leave the cell in.
+                for value in values if key == "exclude" or axis == "task" else ():
+                    if value not in axes[axis]:
+                        hint = suggest(value, map(str, axes[axis]))
+                        yield ("grid", key, n, axis), f"{value} is not in this study. {hint}"
+
+
+def _training(settings: PretrainSection | TaskSection, study: Study) -> Problems:
     if settings.steps is None and settings.epochs is None:
         yield ("steps",), "neither steps nor epochs is set. Set one."
     try:
-        Layout(settings.batch_size, study.compute.devices, micro_batch or study.compute.micro_batch)
+        devices = settings.devices or study.compute.devices
+        Layout(settings.batch_size, devices, settings.micro_batch or study.compute.micro_batch)
     except InputError as error:
         yield ("batch_size",), str(error)
 
@@ -144,7 +161,7 @@ def _pretrain(study: Study) -> Problems:
             yield ("pretrain", "keep_out", n), f"{name!r} is not in datasets. {hint}"
     if not math.isclose(total := sum(vars(pretrain.corruption).values()), 1):
         yield ("pretrain", "corruption"), f"mask, random and keep add up to {total:g}. Make it 1."
-    yield from ((("pretrain", *place), text) for place, text in _training(pretrain, study, None))
+    yield from ((("pretrain", *place), text) for place, text in _training(pretrain, study))
 
 
 def _task(study: Study, task: TaskSection) -> Problems:
@@ -175,4 +192,4 @@ def _task(study: Study, task: TaskSection) -> Problems:
                 yield (key,), f"this is for retrieval, and {name} holds {source.kind}. Remove it."
     if task.augment and study.images.backbone:
         yield ("augment",), "a frozen backbone's features are computed once. Set it to false."
-    yield from _training(task, study, task.micro_batch)
+    yield from _training(task, study)

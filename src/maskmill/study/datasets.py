@@ -23,9 +23,9 @@ _BYTES_PER_JOB = {"text": 10 << 20, "images": 2 << 30}
 _MOST_JOBS = 32
 
 
-def reading_of(store: StoreRecipe, paths: dict[str, Path]) -> Reading:
+def reading_of(store: StoreRecipe, paths: dict[str, Path], text_only: bool = False) -> Reading:
     dataset = store.dataset
-    return Reading(paths, dataset.sizes, dataset.format, dataset.columns or {})
+    return Reading(paths, dataset.sizes, dataset.format, dataset.columns or {}, text_only)
 
 
 @dataclass(frozen=True)
@@ -103,12 +103,18 @@ def _measure(path: Path, known: dict[str, Any] | None) -> dict[str, Any]:
 
 
 class DataSets:
-    """`memory` keeps the digests of the user's tables, so finished runs outlast those files."""
+    """`memory` keeps the digests of the user's tables, so finished runs outlast those files.
 
-    def __init__(self, study: Study, data: Path, mirrors: Any, memory: Path) -> None:
+    frozen: the `tables` of an earlier instance, to be taken as they are.
+    """
+
+    def __init__(
+        self, study: Study, data: Path, mirrors: Any, memory: Path, frozen: Any = None
+    ) -> None:
         self._study, self._data, self._mirrors = study, data, check_mirrors(mirrors)
         self._memory = memory
-        self._known = read_json(memory, "manifest")["tables"] if memory.exists() else {}
+        self._frozen = frozen is not None
+        self.tables = frozen or (read_json(memory, "manifest")["tables"] if memory.exists() else {})
         self.sets = {name: self._open(name, section) for name, section in study.datasets.items()}
         self.stores = {name: dataset.store for name, dataset in self.sets.items()}
         self._by_store: dict[str, DataSet] = {}
@@ -137,19 +143,19 @@ class DataSets:
         return DataSet(name, store, files, links, paths, section.jobs or jobs, section.min_coverage)
 
     def _measured(self, name: str, path: Path) -> dict[str, Any]:
-        known = self._known.get(name)
-        if outer_file(path).exists():
-            self._known[name] = _measure(path, known)
+        known = self.tables.get(name)
+        if outer_file(path).exists() and not self._frozen:
+            self.tables[name] = _measure(path, known)
         elif not known or known["file"] != path.name:
             raise InputError(
                 f"datasets.{name}.path: there is no {path} beside the study file, in {self._data} "
                 "or in this folder. Check the path."
             )
-        return self._known[name]
+        return self.tables[name]
 
     def remember(self) -> None:
-        if self._known:
-            write_json(self._memory, "manifest", {"tables": self._known})
+        if self.tables:
+            write_json(self._memory, "manifest", {"tables": self.tables})
 
     def of(self, store: StoreRecipe) -> DataSet:
         return self._by_store[store.name]

@@ -3,12 +3,14 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from maskmill.errors import InputError
 from maskmill.files import read_json
 from maskmill.masking.strategies import MATCHED_SUFFIX, STRATEGIES
 from maskmill.settings import FinetuneSettings, ImageSettings, PretrainSettings, plain
 from maskmill.study.checks import ZERO_SHOT_SUFFIX
+from maskmill.study.hardware import Demand
 from maskmill.study.places import RESULT_FILE, Places
 from maskmill.study.recipes import (
     FeaturesRecipe,
@@ -18,7 +20,7 @@ from maskmill.study.recipes import (
     PretrainRecipe,
     StoreRecipe,
 )
-from maskmill.study.schema import Study, TaskSection, settings_of
+from maskmill.study.schema import Cells, PretrainSection, Study, TaskSection, settings_of
 
 Stores = dict[str, StoreRecipe]  # by the study's names for them
 # Fixed, so that editing the grid never retrains the control.
@@ -33,7 +35,12 @@ class Cell:
 
     task: str
     recipe: FinetuneRecipe
-    micro_batch: int | None
+    demand: Demand
+
+
+def demand_of(study: Study, stage: str, section: PretrainSection | TaskSection) -> Demand:
+    micro_batch = section.micro_batch or study.compute.micro_batch
+    return Demand(stage, section.batch_size, section.devices or study.compute.devices, micro_batch)
 
 
 def _held_out(study: Study, stores: Stores) -> tuple[StoreRecipe, ...]:
@@ -94,13 +101,46 @@ def _imported(study: Study, name: str, places: Places) -> Imported:
     return Imported(name, result["weights_sha256"])
 
 
-def _parents(study: Study, stores: Stores, places: Places) -> Iterator[PretrainRecipe | Imported]:
+def _chosen(study: Study) -> Iterator[tuple[str, float, int, str, int]]:
+    """(strategy, rate, pretraining seed, task, finetuning seed) of the grid without its excluded
+    cells, and then of the included ones. A cell may come twice."""
     grid = study.grid
-    for seed, arm, rate in itertools.product(grid.pretrain_seeds, grid.strategies, grid.rates):
-        yield _pretraining(study, stores, arm, rate, seed)
+
+    def combinations(cells: Cells) -> Iterator[dict[str, Any]]:
+        axes = {
+            "pretrain_seed": cells.pretrain_seed or grid.pretrain_seeds,
+            "strategy": cells.strategy or grid.strategies,
+            "rate": cells.rate or grid.rates,
+            "task": cells.task or tuple(study.tasks),
+            "finetune_seed": cells.finetune_seed or grid.finetune_seeds,
+        }
+        return (
+            dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())
+        )
+
+    excluded = [cells.model_dump(exclude_none=True) for cells in grid.exclude]
+    kept = (
+        cell
+        for cell in combinations(Cells())
+        if not any(all(cell[axis] in values for axis, values in rule.items()) for rule in excluded)
+    )
+    for c in itertools.chain(kept, *map(combinations, grid.include)):
+        yield c["strategy"], c["rate"], c["pretrain_seed"], c["task"], c["finetune_seed"]
+
+
+def _seeds(study: Study, stores: Stores, places: Places) -> Iterator[tuple[Any, str, list[int]]]:
+    """(parent, task, finetuning seeds)"""
+    grid, seeds = study.grid, dict[tuple[str, float, int], dict[str, dict[int, None]]]()
+    for arm, rate, seed, task, finetune_seed in _chosen(study):
+        seeds.setdefault((arm, rate, seed), {}).setdefault(task, {})[finetune_seed] = None
+    for config, by_task in seeds.items():
+        parent = _pretraining(study, stores, *config)
+        yield from ((parent, task, list(chosen)) for task, chosen in by_task.items())
+    others: list[Any] = [_imported(study, name, places) for name in grid.imported]
     if grid.shuffled_control:
-        yield replace(_pretraining(study, stores, *_CONTROL_CONFIG, seed=0), shuffled=True)
-    yield from (_imported(study, name, places) for name in grid.imported)
+        others.insert(0, replace(_pretraining(study, stores, *_CONTROL_CONFIG, 0), shuffled=True))
+    for parent, task in itertools.product(others, study.tasks):
+        yield parent, task, list(grid.finetune_seeds)
 
 
 def _finetune_settings(task: TaskSection, store: StoreRecipe) -> FinetuneSettings:
@@ -117,9 +157,8 @@ def _finetune_settings(task: TaskSection, store: StoreRecipe) -> FinetuneSetting
 
 def expand(study: Study, stores: Stores, places: Places) -> list[Cell]:
     cells = []
-    for parent, (name, task) in itertools.product(
-        _parents(study, stores, places), study.tasks.items()
-    ):
+    for parent, name, seeds in _seeds(study, stores, places):
+        task = study.tasks[name]
         store = stores[task.data]
         settings = _finetune_settings(task, store)
         recipe = FinetuneRecipe(
@@ -133,12 +172,13 @@ def expand(study: Study, stores: Stores, places: Places) -> list[Cell]:
         )
         if recipe.shuffled and store.source.kind != "captions":
             continue
-        micro_batch = task.micro_batch or study.compute.micro_batch
-        for seed in study.grid.finetune_seeds:
-            cells.append(Cell(name, replace(recipe, seed=seed), micro_batch))
+        demand = demand_of(study, f"tasks.{name}", task)
+        cells += [Cell(name, replace(recipe, seed=seed), demand) for seed in seeds]
         if task.zero_shot:
             kept = ("splits", "captions_per_image", "text_only")
             scoring = FinetuneSettings(**{key: getattr(settings, key) for key in kept})
             untrained = replace(recipe, settings=scoring)
-            cells.append(Cell(name + ZERO_SHOT_SUFFIX, untrained, None))
+            cells.append(Cell(name + ZERO_SHOT_SUFFIX, untrained, demand))
+    if not any(not cell.recipe.shuffled for cell in cells):
+        raise InputError("grid.exclude: it leaves nothing to run. Remove an entry.")
     return cells

@@ -17,9 +17,11 @@ from maskmill.errors import InputError, suggest
 from maskmill.files import FORMATS, read_text
 from maskmill.study.checks import Place, problems
 from maskmill.study.schema import Study
+from maskmill.study.site import Site
 
 # The mappings of names, from which a null removes an inherited entry.
 _NAMED = ("datasets", "tasks")
+M = typing.TypeVar("M", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def find_study(name: str, shelf: Path, beside: Path = Path()) -> Path:
     raise InputError(f"{name!r} is neither a file nor a study in {shelf}. {hint}")
 
 
-def _parse(path: Path) -> _Layer:
+def _parse(path: Path, example: str = "extends: demo") -> _Layer:
     text = read_text(path)
     try:
         values, marked = YAML(typ="safe", pure=True).load(text), YAML().load(text)
@@ -51,7 +53,7 @@ def _parse(path: Path) -> _Layer:
             "and quote text that holds a colon."
         ) from None
     if not isinstance(values, dict):
-        raise InputError(f"{path}: a study is a YAML mapping. Start with `extends: demo`.")
+        raise InputError(f"{path}: expected `key: value` lines, such as `{example}`.")
     _anchor_paths(values.get("datasets"), path.parent)
     return _Layer(path, values, marked)
 
@@ -115,9 +117,9 @@ def _where(layers: list[_Layer], place: Place) -> str:
     return f"{where}: {dotted.removeprefix('.')}"
 
 
-def _keys_at(place: Place) -> list[str]:
+def _keys_at(place: Place, root: type[BaseModel]) -> list[str]:
     """The keys that the mapping at `place` may have."""
-    kind: Any = Study
+    kind: Any = root
     for step in place:
         if typing.get_origin(kind) in (dict, tuple):
             kind = typing.get_args(kind)[typing.get_origin(kind) is dict]
@@ -130,12 +132,13 @@ def _keys_at(place: Place) -> list[str]:
     return [*kind.model_fields, *(["extends"] if kind is Study else [])]
 
 
-def _explain(error: ErrorDetails) -> str:
+def _explain(error: ErrorDetails, root: type[BaseModel]) -> str:
     value, kind, context = error["input"], error["type"], error.get("ctx", {})
     if kind in ("extra_forbidden", "unexpected_keyword_argument"):
-        return f"unknown key. {suggest(error['loc'][-1], _keys_at(error['loc'][:-1]))}"
+        return f"unknown key. {suggest(error['loc'][-1], _keys_at(error['loc'][:-1], root))}"
     if error["loc"] == ("version",):
-        return f"this release reads study files up to version {FORMATS['study']}. Upgrade maskmill."
+        name = root.__name__.lower()
+        return f"this release reads {name} files up to version {FORMATS[name]}. Upgrade maskmill."
     if kind == "literal_error":
         valid = re.findall(r"'(.*?)'", context["expected"])
         return f"{value!r} is not valid. {suggest(value, valid)}"
@@ -173,20 +176,36 @@ def _nearest(error: ErrorDetails) -> str:
     return f" Did you mean {value:g}?{unquoted}"
 
 
+def _refusal(layers: list[_Layer], found: list[tuple[Place, str]]) -> InputError:
+    return InputError("\n".join(f"{_where(layers, place)}: {text}" for place, text in found))
+
+
+def _validated(root: type[M], values: dict[str, Any], layers: list[_Layer]) -> M:
+    try:
+        return root.model_validate(values)
+    except ValidationError as failure:
+        # pydantic also calls a list too short when it has refused its entries.
+        errors = [e for e in failure.errors() if e["type"] != "too_short" or not e["input"]]
+        found = [(tuple(s for s in e["loc"] if s != "[key]"), _explain(e, root)) for e in errors]
+        raise _refusal(layers, found) from None
+
+
 def load_study(path: Path, shelf: Path) -> Study:
     """Read and check a study. One error lists every problem found."""
     layers = _layers(path, shelf)
     merged: dict[str, Any] = {}
     for layer in reversed(layers):
         merged = _merge(merged, layer.values)
-    try:
-        study = Study.model_validate(merged)
-    except ValidationError as failure:
-        errors = failure.errors()
-        # pydantic also calls a list too short when it has refused its entries.
-        errors = [e for e in errors if e["type"] != "too_short" or not e["input"]]
-        found = [(tuple(s for s in e["loc"] if s != "[key]"), _explain(e)) for e in errors]
-    else:
-        if not (found := list(problems(study))):
-            return study
-    raise InputError("\n".join(f"{_where(layers, place)}: {text}" for place, text in found))
+    study = _validated(Study, merged, layers)
+    if found := list(problems(study)):
+        raise _refusal(layers, found)
+    return study
+
+
+def load_site(path: Path) -> Site:
+    layer = _parse(path, "partition: gpu")
+    return _validated(Site, {k: v for k, v in layer.values.items() if v is not None}, [layer])
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    return _parse(path, "study: demo").values

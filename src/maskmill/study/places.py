@@ -1,8 +1,10 @@
 """Where things are. No path is part of a recipe, so any of these folders may move."""
 
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+from maskmill.files import write_text
 from maskmill.study.recipes import (
     AuditRecipe,
     FeaturesRecipe,
@@ -20,6 +22,7 @@ RESULT_FILE = "result.json"
 ENTERED_FILE = "entered.json"
 # Snakemake deletes the outputs of a job that it thinks failed, so it is told of this one only.
 RECEIPT_FILE = "receipt"
+_SCRATCH_FILE = ".scratch"
 
 _CACHE_FOLDERS = {
     StoreRecipe: "stores",
@@ -58,6 +61,14 @@ class Places:
         if isinstance(recipe, PretrainRecipe | FinetuneRecipe | Imported):
             return self.runs / recipe.name
         return self.cache / _CACHE_FOLDERS[type(recipe)] / recipe.name
+
+    def scratch(self, run: Path, create: bool = False) -> Path | None:
+        """Where an unfinished run keeps its checkpoints. The folder has a random part, so that a
+        run that is redone, or one of the same name in other results, never resumes from it."""
+        token = run / _SCRATCH_FILE
+        if create and not token.exists():
+            write_text(token, uuid.uuid4().hex[:8])
+        return self.cache / "runs" / f"{run.name}.{token.read_text()}" if token.exists() else None
 
     def finished(self, recipe: Recipe | Imported) -> bool:
         return (self.folder(recipe) / RESULT_FILE).exists()

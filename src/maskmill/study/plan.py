@@ -1,26 +1,32 @@
-"""A study as the workflow sees it: its jobs, what each still needs, and its manifests."""
+"""A study as the workflow sees it: its jobs, and what each still needs."""
 
 import hashlib
 import json
-import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from maskmill.data import hub
 from maskmill.data.corpus import FEATURES_FILE
+from maskmill.data.fetching.locations import check_mirrors
 from maskmill.data.leaks import SCREEN_FILE
 from maskmill.data.pmi_files import TABLE_FILE
 from maskmill.data.store import STORE_FILE
 from maskmill.errors import InputError, suggest
-from maskmill.files import write_json
-from maskmill.settings import plain
+from maskmill.files import read_json, write_json
+from maskmill.settings import ComputeSettings, plain
+from maskmill.study.cache import forget_if_holed
 from maskmill.study.datasets import DataSets
-from maskmill.study.grid import Cell, expand
-from maskmill.study.loading import find_study, load_study
-from maskmill.study.places import ENTERED_FILE, Places
+from maskmill.study.grid import Cell, demand_of, expand
+from maskmill.study.hardware import Demand, on_the_cluster, on_this_machine
+from maskmill.study.loading import find_study, load_site, load_study
+from maskmill.study.order import ranks
+from maskmill.study.places import ENTERED_FILE, RECEIPT_FILE, Places
 from maskmill.study.recipes import (
     AuditRecipe,
     FeaturesRecipe,
@@ -34,8 +40,10 @@ from maskmill.study.recipes import (
     write_spec,
 )
 from maskmill.study.schema import Study
+from maskmill.study.site import Site
 
-_CONFIG_KEYS = ("study", "data", "results", "cache", "mirrors", "img2dataset")
+_CONFIG_KEYS = ("study", "data", "results", "cache", "mirrors", "img2dataset", "site", "slurm")
+_USUAL_SITE = "slurm/site.yaml"
 _BUILT = {
     StoreRecipe: STORE_FILE,
     FeaturesRecipe: FEATURES_FILE,
@@ -66,34 +74,71 @@ def parts_of(recipe: Recipe) -> list[Recipe]:
     return [part for part in parts if isinstance(part, Recipe)]
 
 
+@dataclass(frozen=True)
+class Setting:
+    """Where and on what a study runs."""
+
+    places: Places
+    site: Site = field(default_factory=Site)
+    site_file: str = "the site file"
+    mirrors: Any = None
+    on_slurm: bool = False
+
+
+def _setting(config: Mapping[str, Any]) -> Setting:
+    for key, value in config.items():
+        if key not in _CONFIG_KEYS:
+            raise InputError(f"--config {key}: unknown key. {suggest(key, _CONFIG_KEYS)}")
+        if key != "mirrors" and re.search("[{}]", str(value)):
+            raise InputError(f"--config {key}: Snakemake cannot use a path with braces in it.")
+    site_file = Path(str(config.get("site") or _USUAL_SITE)).expanduser()
+    usual = site_file == Path(_USUAL_SITE)
+    site = (
+        load_site(site_file) if config.get("site") and (site_file.exists() or not usual) else Site()
+    )
+    given = {key: config.get(key) or getattr(site, key) for key in ("data", "results", "cache")}
+    places = Places.of(**{key: str(folder) for key, folder in given.items() if folder})
+    mirrors = check_mirrors(site.mirrors) | check_mirrors(config.get("mirrors"))
+    return Setting(places, site, str(site_file), mirrors, bool(config.get("slurm")))
+
+
 class Plan:
-    def __init__(self, name: str, study: Study, places: Places, mirrors: Any = None) -> None:
-        self.name, self.study, self.places = name, study, places
-        self.out = places.results / name
-        self.data = DataSets(study, places.data, mirrors, memory=self.out / "inputs.json")
-        self.cells = expand(study, self.data.stores, places)
+    def __init__(self, name: str, study: Study, setting: Setting, tables: Any = None) -> None:
+        self.name, self.study, self._setting = name, study, setting
+        self.places, self.site, self.site_file = setting.places, setting.site, setting.site_file
+        self.on_slurm, self.out = setting.on_slurm, setting.places.results / name
+        self.data = DataSets(
+            study, self.places.data, setting.mirrors, self.out / "inputs.json", tables
+        )
+        self.cells = expand(study, self.data.stores, self.places)
         self.recipes: dict[Path, Recipe] = {}  # by folder; each comes after its parts
-        self.configs: dict[str, list[Cell]] = {}
-        for cell in self.cells:
-            self._add(cell.recipe)
-            self.configs.setdefault(cell.recipe.parent.config, []).append(cell)
-        for store in self.data.stores.values():
-            self._add(store)
-        self.jobs = self._finetune_jobs()
+        for recipe in (*(cell.recipe for cell in self.cells), *self.data.stores.values()):
+            self._add(recipe)
+        self.runs = [recipe for recipe in self.recipes.values() if type(recipe) not in _BUILT]
+        self.slices = _slices(self.cells)
+        self._alone = {self.places.receipt(cell.recipe): [cell] for cell in self.cells}
+        self.jobs = self._groups() if study.compute.group_finetunes else self._alone
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], shelf: Path) -> "Plan":
         """`config` is Snakemake's: the study's name or path, and where things go."""
-        for key, value in config.items():
-            if key not in _CONFIG_KEYS:
-                raise InputError(f"--config {key}: unknown key. {suggest(key, _CONFIG_KEYS)}")
-            if key != "mirrors" and re.search("[{}]", str(value)):
-                raise InputError(f"--config {key}: Snakemake cannot use a path with braces in it.")
-        folders = {k: str(config[k]) for k in ("data", "results", "cache") if config.get(k)}
-        path = find_study(str(config.get("study") or "demo"), shelf)
-        if path.stem in ("runs", "cache", "logs"):
+        setting, path = _setting(config), find_study(str(config.get("study") or "demo"), shelf)
+        if path.stem in ("runs", "cache", "logs", "set-aside"):
             raise InputError(f"{path}: results/{path.stem} has another use. Rename the file.")
-        return cls(path.stem, load_study(path, shelf), Places.of(**folders), config.get("mirrors"))
+        return cls(path.stem, load_study(path, shelf), setting)
+
+    def freeze(self, path: Path) -> None:
+        """Write what `thaw` needs to make this same plan, whatever is edited meanwhile."""
+        frozen = {"name": self.name, "tables": self.data.tables}
+        frozen["study"] = self.study.model_dump(mode="json")
+        frozen["setting"] = TypeAdapter(Setting).dump_python(self._setting, mode="json")
+        write_json(path, "manifest", frozen)
+
+    @classmethod
+    def thaw(cls, path: Path) -> "Plan":
+        frozen = read_json(path, "manifest")
+        setting = TypeAdapter(Setting).validate_python(frozen["setting"])
+        return cls(frozen["name"], Study.model_validate(frozen["study"]), setting, frozen["tables"])
 
     def _add(self, recipe: Recipe) -> None:
         if self.places.folder(recipe) not in self.recipes:
@@ -101,23 +146,55 @@ class Plan:
                 self._add(part)
             self.recipes[self.places.folder(recipe)] = recipe
 
-    def _finetune_jobs(self) -> dict[Path, list[Cell]]:
-        """By receipt. A job is one run, or with `group_finetunes` all those of one parent."""
-        if not self.study.compute.group_finetunes:
-            return {self.places.receipt(cell.recipe): [cell] for cell in self.cells}
-        groups: dict[tuple[Path, int | None], list[Cell]] = {}
+    def _groups(self) -> dict[Path, list[Cell]]:
+        """By receipt: the finetunes of one parent that ask for the same hardware."""
+        groups: dict[tuple[Any, ...], list[Cell]] = {}
         for cell in self.cells:
-            key = self.places.folder(cell.recipe.parent), cell.micro_batch
+            # With several devices, the batch size decides how many of them can be used.
+            layout = cell.demand.devices > 1 and cell.demand.batch_size, cell.demand.micro_batch
+            key = self.places.folder(cell.recipe.parent), cell.demand.devices, *layout
             groups.setdefault(key, []).append(cell)
         jobs = {}
-        for (parent, _), cells in groups.items():
+        for (parent, *_), cells in groups.items():
             names = " ".join(sorted(cell.recipe.name for cell in cells))
             jobs[parent / f"finetunes-{hashlib.sha256(names.encode()).hexdigest()[:10]}"] = cells
         return jobs
 
-    @property
-    def runs(self) -> list[Recipe]:
-        return [recipe for recipe in self.recipes.values() if type(recipe) not in _BUILT]
+    def _cells_of(self, receipt: Path) -> list[Cell]:
+        return self.jobs.get(receipt) or self._alone.get(receipt, [])
+
+    def runs_of(self, receipt: Path) -> list[Recipe]:
+        """The runs of the job with this output, if it is a training job."""
+        if cells := self._cells_of(receipt):
+            return list({cell.recipe.name: cell.recipe for cell in cells}.values())
+        recipe = self.recipes.get(receipt.parent)
+        return (
+            [recipe] if isinstance(recipe, PretrainRecipe) and receipt.name == RECEIPT_FILE else []
+        )
+
+    def demand(self, receipt: Path) -> Demand:
+        cells = self._cells_of(receipt)
+        return cells[0].demand if cells else demand_of(self.study, "pretrain", self.study.pretrain)
+
+    def compute(self, receipt: Path) -> ComputeSettings:
+        wished = asdict(self.study.compute) | {"loggers": self.study.compute.loggers}
+        del wished["group_finetunes"]
+        compute = ComputeSettings(**wished, keep_finetuned_weights=self.site.keep_finetuned_weights)
+        if self.on_slurm:
+            return on_the_cluster(self.demand(receipt), compute, self.site)
+        return on_this_machine(self.demand(receipt), compute)
+
+    def rank(self, receipt: Path) -> int:
+        """A job's place in the order, from 0."""
+        return self._ranks.get(self.runs_of(receipt)[0].name, 0) if self.runs_of(receipt) else 0
+
+    @cached_property
+    def _ranks(self) -> dict[str, int]:
+        return ranks(self.runs)
+
+    def used(self) -> list[Recipe]:
+        """The runs, and all that they read."""
+        return self._reach(lambda recipe: True)
 
     def output(self, recipe: Recipe) -> Path:
         """The file that stands for this recipe in the DAG."""
@@ -132,11 +209,14 @@ class Plan:
 
     def to_do(self) -> list[Recipe]:
         """The unfinished runs, and the unbuilt things that they need."""
+        return self._reach(lambda recipe: not self.done(recipe))
+
+    def _reach(self, wanted: Callable[[Recipe], bool]) -> list[Recipe]:
         found: dict[Path, Recipe] = {}
-        waiting = self.runs
+        waiting = list(self.runs)
         while waiting:
             recipe = waiting.pop()
-            if self.places.folder(recipe) not in found and not self.done(recipe):
+            if self.places.folder(recipe) not in found and wanted(recipe):
                 found[self.places.folder(recipe)] = recipe
                 waiting += parts_of(recipe)
         return list(found.values())
@@ -196,16 +276,15 @@ class Plan:
         return [recipe for recipe in self.recipes.values() if isinstance(recipe, AuditRecipe)]
 
     def job_folders(self, receipt: str | Path) -> list[str]:
-        folders = [self.places.folder(cell.recipe) for cell in self.jobs[Path(receipt)]]
-        return [str(folder) for folder in dict.fromkeys(folders)]
+        return [str(self.places.folder(run)) for run in self.runs_of(Path(receipt))]
 
-    def score_inputs(self, config: str | None = None) -> list[str]:
-        """The receipts of one config's runs, or of all, and any scores entered by hand."""
-        cells = self.configs[config] if config else self.cells
+    def score_inputs(self, name: str | None = None) -> list[str]:
+        """The receipts of one slice's runs, or of all, and any scores entered by hand."""
+        cells = self.slices[name] if name else self.cells
         folders = {self.places.folder(cell.recipe) for cell in cells}
-        receipts = [
-            r for r, job in self.jobs.items() if self.places.folder(job[0].recipe) in folders
-        ]
+        # A group would run more than one task or one seed.
+        jobs = self._alone if name and not name.startswith("configs/") else self.jobs
+        receipts = [r for r, job in jobs.items() if self.places.folder(job[0].recipe) in folders]
         parents = (cell.recipe.parent for cell in cells)
         receipts += dict.fromkeys(self.places.receipt(p) for p in parents if isinstance(p, Recipe))
         entered = [f / ENTERED_FILE for f in sorted(folders) if (f / ENTERED_FILE).exists()]
@@ -213,41 +292,36 @@ class Plan:
 
     def check_targets(self, arguments: Iterable[str]) -> None:
         for path in map(Path, arguments):
-            if path.parent == self.out / "configs" and path.stem not in self.configs:
-                hint = suggest(path.stem, self.configs)
-                raise InputError(f"{path}: the study {self.name} has no such config. {hint}")
+            kind = path.parent.name
+            if path.parent.parent == self.out and kind in ("configs", "tasks", "seeds"):
+                valid = [n.partition("/")[2] for n in self.slices if n.startswith(f"{kind}/")]
+                if path.stem not in valid:
+                    hint = suggest(path.stem, valid)
+                    raise InputError(
+                        f"{path}: the study {self.name} has no such {kind[:-1]}. {hint}"
+                    )
 
-    def compute_flags(self, receipt: str | None = None) -> list[str]:
-        compute = self.study.compute
-        job = self.jobs.get(Path(receipt)) if receipt else None
-        values = {
-            "cache": self.places.cache,
-            "devices": compute.devices,
-            "workers": compute.workers,
-            "micro-batch": job[0].micro_batch if job else compute.micro_batch,
-            "accelerator": compute.accelerator,
-            "precision": compute.precision,
-            "checkpoint-minutes": compute.checkpoint_minutes,
-        }
-        words = [w for key, v in values.items() if v is not None for w in (f"--{key}", str(v))]
-        words += [w for logger in compute.loggers for w in ("--logger", json.dumps(plain(logger)))]
-        return words
+    def compute_flags(self, receipt: str | Path) -> list[str]:
+        values = asdict(compute := self.compute(Path(receipt)))
+        del values["loggers"], values["keep_finetuned_weights"]
+        if not self.on_slurm:
+            del values["threads"]  # Snakemake says how many the job has got.
+        words = [f"--{key.replace('_', '-')}={v}" for key, v in values.items() if v is not None]
+        words += [f"--logger={json.dumps(plain(logger))}" for logger in compute.loggers]
+        words += ["--discard-finetuned"] * (not compute.keep_finetuned_weights)
+        return [*words, f"--cache={self.places.cache}", "--wait", *["--srun"] * self.on_slurm]
 
     def refresh(self) -> None:
-        """Bring the files that decide what reruns in line with the study and the run folders."""
-        write_json(self.out / "study.json", "manifest", self._manifest(self.cells))
+        """Bring the files that decide what reruns in line with the run folders and the cache."""
         self.data.remember()
-        write_json(self.out / "data.json", "manifest", self._data_manifest())
-        for config, cells in self.configs.items():
-            manifest = {"runs": self._manifest(cells)["runs"]}
-            write_json(self.out / "configs" / f".{config}.json", "manifest", manifest)
-        # A receipt must not outlive its run, as when someone removes a run to redo it.
-        for receipt, cells in self.jobs.items():
-            if not all(self.done(cell.recipe) for cell in cells):
+        for recipe in (recipe for recipe in self.recipes.values() if type(recipe) in _BUILT):
+            forget_if_holed(recipe, self.output(recipe))
+        # A receipt must not outlive its run. A finished run must not wait for GPUs to get one.
+        for receipt in {*self.jobs, *map(self.places.receipt, self.runs)}:
+            if not all(map(self.done, self.runs_of(receipt))):
                 receipt.unlink(missing_ok=True)
-        for recipe in self.runs:
-            if not self.done(recipe):
-                self.places.receipt(recipe).unlink(missing_ok=True)
+            elif not receipt.exists() and receipt.parent.exists():
+                receipt.touch()
 
     def write_specs(self) -> None:
         built = [r for r in self.recipes.values() if type(r) in _BUILT and not self.done(r)]
@@ -256,50 +330,16 @@ class Plan:
             if isinstance(recipe, StoreRecipe):
                 self.data.of(recipe).write_whereabouts(self.places.folder(recipe))
 
-    def _data_manifest(self) -> dict[str, Any]:
-        def place(recipe: Recipe) -> str:
-            return os.path.relpath(self.places.folder(recipe), self.out)
 
-        sets = {n: {"source": s.label, "store": place(s)} for n, s in self.data.stores.items()}
-        screens = [place(r) for r in self.recipes.values() if isinstance(r, ScreenRecipe)]
-        return {"datasets": sets, "screen": next(iter(screens), None)}
-
-    def _manifest(self, cells: list[Cell]) -> dict[str, Any]:
-        runs = []
-        for cell in cells:
-            recipe, parent = cell.recipe, cell.recipe.parent
-            ours = parent if isinstance(parent, PretrainRecipe) else None
-            runs.append(
-                {
-                    "strategy": ours.arm if ours else parent.name,
-                    "rate": ours.rate if ours else None,
-                    "pretrain_seed": ours.seed if ours else None,
-                    "finetune_seed": recipe.seed,
-                    "task": cell.task,
-                    "run": recipe.name,
-                    "pretrain_run": parent.name,
-                    "control": recipe.shuffled,
-                }
-            )
-        title = self.study.title or self.name
-        return {"name": self.name, "title": title, "caveats": _caveats(self), "runs": runs}
-
-
-def _caveats(plan: Plan) -> list[str]:
-    """What a reader of this study's numbers must be told. Worked out, so never out of date."""
-    study, caveats = plan.study, [plan.study.note] if plan.study.note else []
-    if any(cell.recipe.store.source.generated for cell in plan.cells):
-        caveats.append(
-            "Generated scenes: these scores test the pipeline and say nothing about the papers."
-        )
-    if backbone := study.images.backbone:
-        caveats.append(
-            f"Frozen backbone: the {backbone.grid} x {backbone.grid} feature grid of "
-            f"{backbone.name} stands in for image patches, unlike in the paper's ViLT."
-        )
-    for name, task in study.tasks.items():
-        if task.captions_per_image:
-            caveats.append(
-                f"The task {name} scores only {task.captions_per_image} of each image's captions."
-            )
-    return caveats
+def _slices(cells: list[Cell]) -> dict[str, list[Cell]]:
+    """The parts of a study that can be asked for alone, such as configs/uniform-0.6."""
+    slices: dict[str, list[Cell]] = {}
+    for cell in cells:
+        parent, seed = cell.recipe.parent, cell.recipe.seed
+        names = [f"configs/{parent.config}"]
+        if not cell.recipe.shuffled:
+            names += [f"tasks/{cell.task}", *[f"seeds/f{seed}"] * (seed is not None)]
+            names += [f"seeds/p{parent.seed}"] if isinstance(parent, PretrainRecipe) else []
+        for name in names:
+            slices.setdefault(name, []).append(cell)
+    return slices

@@ -145,13 +145,13 @@ def _unofficial(data: DataSet) -> Iterator[Path]:
                 yield path
 
 
-def preflight(plan: Plan, outputs: set[Path]) -> None:
-    """Name in one error all that the jobs with these `outputs` lack."""
+def preflight(plan: Plan, outputs: set[Path], more: list[str]) -> None:
+    """Name in one error all that the jobs with these `outputs` lack, and `more` problems."""
     sets = [d for d in plan.data.sets.values() if not plan.done(d.store)]
     preparing = [data for data in sets if plan.output(data.store) in outputs]
     problems = [*filter(None, map(missing_files, preparing)), *_cannot_download(plan, outputs)]
     problems += [text for data in preparing for text in _cut_copies(data)]
-    problems += _repeated_pretraining(plan, outputs)
+    problems += [*_repeated_pretraining(plan, outputs), *more]
     for tagger in {data.store.text.tagger for data in preparing if data.store.tagged}:
         try:
             require_tagger(tagger)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from maskmill.masking.strategies import MATCHED_SUFFIX, STRATEGIES, check_rate
 from maskmill.settings import (
-    ComputeSettings,
+    ComputeWishes,
     DatasetSettings,
     FinetuneSettings,
     ImageSettings,
@@ -32,13 +32,33 @@ class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
+def _listed(value: Any) -> Any:
+    return value if value is None or isinstance(value, list | tuple) else [value]
+
+
+Strategy: Any = Literal[STRATEGY_NAMES]
+_ONE_OR_MORE = BeforeValidator(_listed)
+
+
+class Cells(_Section):
+    """Every combination of these. Each key takes one value or a list."""
+
+    strategy: Annotated[tuple[Strategy, ...] | None, _ONE_OR_MORE] = None
+    rate: Annotated[tuple[Rate, ...] | None, _ONE_OR_MORE] = None
+    pretrain_seed: Annotated[tuple[Seed, ...] | None, _ONE_OR_MORE] = None
+    finetune_seed: Annotated[tuple[Seed, ...] | None, _ONE_OR_MORE] = None
+    task: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
+
+
 class Grid(_Section):
-    strategies: tuple[Literal[STRATEGY_NAMES], ...] = ("uniform",)  # type: ignore[valid-type]
+    strategies: tuple[Strategy, ...] = ("uniform",)
     rates: tuple[Rate, ...] = Field(default=(0.15, 0.6), min_length=1)
     pretrain_seeds: tuple[Seed, ...] = Field(default=(0,), min_length=1)
     finetune_seeds: tuple[Seed, ...] = Field(default=(0,), min_length=1)
     shuffled_control: bool = False
     imported: tuple[Name, ...] = ()
+    exclude: tuple[Cells, ...] = ()
+    include: tuple[Cells, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -53,17 +73,20 @@ class DatasetSection(DatasetSettings):
 class PretrainSection(PretrainSettings):
     data: tuple[str, ...] = ()
     keep_out: tuple[str, ...] | None = None
+    devices: int | None = count(None)
+    micro_batch: int | None = count(None)
 
 
 @dataclass(frozen=True)
 class TaskSection(FinetuneSettings):
     data: str = ""
     zero_shot: bool = False
+    devices: int | None = count(None)
     micro_batch: int | None = count(None)
 
 
 @dataclass(frozen=True)
-class ComputeSection(ComputeSettings):
+class ComputeSection(ComputeWishes):
     group_finetunes: bool = False
 
 

@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from typing import Any
 
 import torch
 
@@ -14,10 +15,10 @@ def accelerator(compute: ComputeSettings) -> str:
         compute.accelerator == "auto" and not torch.cuda.is_available()
     ):
         return "cpu"
-    if torch.cuda.device_count() < compute.devices:
+    if torch.cuda.device_count() < (wanted := compute.devices // compute.nodes):
         raise InputError(
-            f"compute.devices is {compute.devices}, and torch sees {torch.cuda.device_count()} "
-            "GPUs. Lower it, or set compute.accelerator to cpu."
+            f"This job needs {wanted} GPUs here, and torch sees {torch.cuda.device_count()}. Check "
+            "the driver and CUDA_VISIBLE_DEVICES, or set compute.accelerator to cpu."
         )
     return "cuda"
 
@@ -40,6 +41,12 @@ def device(compute: ComputeSettings) -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
 
 
+def device_name(compute: ComputeSettings) -> str:
+    if accelerator(compute) == "cuda":
+        return torch.cuda.get_device_name(device(compute))
+    return f"CPU process of {max(1, compute.threads // compute.devices)} thread(s)"
+
+
 def join_ranks(compute: ComputeSettings) -> None:
     """Meet the other processes of this job, if it has any."""
     torch.set_num_threads(max(1, compute.threads // compute.devices))
@@ -49,9 +56,16 @@ def join_ranks(compute: ComputeSettings) -> None:
         on_gpu = accelerator(compute) == "cuda"
         if on_gpu:
             torch.cuda.set_device(device(compute))
-        # One rank may wait hours for another's share of the scoring. torchrun sees to dead ones.
+        # One rank may wait hours for another's share of the scoring. Its launcher ends dead jobs.
         backend = "nccl" if on_gpu else "gloo"
         torch.distributed.init_process_group(backend, timeout=timedelta(days=1))
+
+
+def from_leader(value: Any) -> Any:
+    values = [value]
+    if torch.distributed.is_initialized():
+        torch.distributed.broadcast_object_list(values)
+    return values[0]
 
 
 def barrier() -> None:

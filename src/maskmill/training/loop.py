@@ -12,18 +12,18 @@ from typing import Any, Protocol
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from pytorch_lightning.strategies import DDPStrategy
-from pytorch_lightning.utilities.exceptions import SIGTERMException
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from maskmill.data.stream import Layout, Stream
-from maskmill.errors import MaskmillError
+from maskmill.errors import MaskmillError, Stopped
+from maskmill.files import warn
 from maskmill.masking import Draws
 from maskmill.settings import ComputeSettings, TrainSettings
-from maskmill.training import hardware
+from maskmill.training import hardware, stopping
 from maskmill.training.curves import CurveFile, make_loggers
 from maskmill.training.optimiser import lr_factor, make_optimiser
 from maskmill.training.resume import RESUME_FILE, Progress, load_resume, save_resume
@@ -40,7 +40,8 @@ class Batches(Protocol):
 
 @dataclass(frozen=True)
 class Job:
-    folder: Path
+    folder: Path  # for the curves
+    scratch: Path  # for the checkpoints
     model: torch.nn.Module
     batches: Batches
     losses: Callable[[Any, Any], dict[str, Tensor]]  # (model, micro-batch), with a key "loss"
@@ -71,7 +72,7 @@ class _Module(pl.LightningModule):
         super().__init__()
         self.automatic_optimization = False
         self.job, self.model = job, job.model.train()
-        self.progress, self._optimiser_state = load_resume(job.folder, job.model, job.inputs)
+        self.progress, self._optimiser_state = load_resume(job.scratch, job.model, job.inputs)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         self._optimiser = make_optimiser(self.model, self.job.settings)
@@ -81,12 +82,14 @@ class _Module(pl.LightningModule):
         return self._optimiser
 
     def on_train_start(self) -> None:
+        stopping.heed_termination()  # In place of Lightning's handler, which exits with 0.
         self._clock = self._saved = time.monotonic()
         if self.trainer.is_global_zero:
             self._curves = CurveFile(self.job.folder / "curves.csv", self.progress.step)
 
     def _accumulate(self, micro_batches: list[Any]) -> dict[str, float]:
-        """Add up the global batch's gradients. Return its losses, the same on every rank."""
+        """Add up the global batch's gradients. Return its losses, the same on every rank, and as
+        `stop` how many ranks have been told to stop."""
         strategy, step = self.trainer.strategy, self.progress.step
         first = self.global_rank * len(micro_batches)
         places = range(first, first + len(micro_batches))
@@ -100,8 +103,10 @@ class _Module(pl.LightningModule):
                 # DDP averages the ranks' gradients, and these shares must be summed.
                 self.manual_backward(losses["loss"] * self.trainer.world_size)
             shares.append(torch.stack([value.detach().float() for value in losses.values()]))
-        totals = strategy.reduce(torch.stack(shares).sum(dim=0), reduce_op="sum")
-        return dict(zip(losses, totals.tolist(), strict=True))
+        sums = torch.stack(shares).sum(dim=0)
+        told = sums.new_tensor([stopping.requested.is_set()])
+        totals = strategy.reduce(torch.cat([sums, told]), reduce_op="sum")
+        return dict(zip([*losses, "stop"], totals.tolist(), strict=True))
 
     def training_step(self, batch: Step) -> None:
         job, progress, (micro_batches, counts) = self.job, self.progress, batch
@@ -112,9 +117,14 @@ class _Module(pl.LightningModule):
             raise self._diverged(row)
         # Saved before the update, when these weights have just proved to give a finite loss.
         due = time.monotonic() - self._saved >= 60 * job.compute.checkpoint_minutes
-        if due and self.trainer.is_global_zero:
-            save_resume(job.folder, self.model, self._optimiser, progress, job.inputs)
-            self._saved = time.monotonic()
+        if row.pop("stop"):
+            self._save()
+            hardware.barrier()  # The first rank to exit ends the others.
+            raise Stopped(
+                f"{job.folder}: stopped at step {progress.step}. The same command goes on."
+            )
+        if due:
+            self._save()
         factor = lr_factor(progress.step, job.steps, job.settings.warmup)
         for group in self._optimiser.param_groups:
             group["lr"] = group["peak_lr"] * factor
@@ -122,8 +132,18 @@ class _Module(pl.LightningModule):
         self._optimiser.zero_grad()
         self._record(row | {"lr": job.settings.lr * factor}, counts)
 
+    def _save(self) -> None:
+        job, self._saved = self.job, time.monotonic()
+        if self.trainer.is_global_zero:
+            try:
+                save_resume(job.scratch, self.model, self._optimiser, self.progress, job.inputs)
+            except OSError as error:  # To end here would lose what only memory holds.
+                warn(
+                    f"{job.scratch}: no checkpoint at step {self.progress.step} ({error.strerror})."
+                )
+
     def _diverged(self, row: dict[str, float]) -> MaskmillError:
-        checkpoint = self.job.folder / RESUME_FILE
+        checkpoint = self.job.scratch / RESUME_FILE
         kept = f"The last good checkpoint is kept: {checkpoint}. " if checkpoint.exists() else ""
         return MaskmillError(
             f"{self.job.folder}: training stopped at step {self.progress.step}, where the loss is "
@@ -171,6 +191,7 @@ def train(job: Job) -> Progress:
         sampler=range(module.progress.step, job.steps),
         collate_fn=_unchanged,  # type: ignore[arg-type]
         num_workers=compute.workers,
+        worker_init_fn=stopping.outlast_signals,
         pin_memory=hardware.accelerator(compute) == "cuda",
     )
     logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
@@ -179,10 +200,11 @@ def train(job: Job) -> Progress:
     alone = compute.devices == 1
     trainer = pl.Trainer(
         accelerator=hardware.accelerator(compute),
-        devices=compute.devices,
+        devices=compute.devices // compute.nodes,
+        num_nodes=compute.nodes,
         strategy="auto" if alone else DDPStrategy(broadcast_buffers=False),
         # Or Lightning would take its ranks from any Slurm allocation that it happens to be in.
-        plugins=[LightningEnvironment()] if alone else None,
+        plugins=[LightningEnvironment() if alone else TorchElasticEnvironment()],
         precision=hardware.precision(compute),  # type: ignore[arg-type]
         logger=make_loggers(job.folder, compute.loggers, module.progress.step),
         max_epochs=1,
@@ -191,12 +213,8 @@ def train(job: Job) -> Progress:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    try:
+    with stopping.termination_restored():
         trainer.fit(module, loader)
-    except SIGTERMException:  # Left alone, it would end the process with exit code 0.
-        raise MaskmillError(
-            f"{job.folder}: stopped at step {module.progress.step}. Run the same command to go on."
-        ) from None
     if not all(parameter.isfinite().all() for parameter in job.model.parameters()):
         raise MaskmillError(f"{job.folder}: the last step broke the weights. Lower the lr.")
     return module.progress

@@ -1,5 +1,6 @@
-"""The checkpoint from which an unfinished run goes on."""
+"""The checkpoints from which an unfinished run goes on: the newest, and the one before it."""
 
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,12 @@ from typing import Any
 import torch
 
 from maskmill.errors import InputError
-from maskmill.vilt.weights import State, load_strictly, load_tensors, save_tensors
+from maskmill.files import check_stamp, parse_json, warn, write_text
+from maskmill.vilt.weights import State, load_strictly, read_safetensors, save_tensors
 
 RESUME_FILE = "resume.safetensors"
+PREVIOUS_FILE = "resume-previous.safetensors"
+STEP_FILE = "step"  # of the newest, for those who watch without torch
 
 
 @dataclass
@@ -17,6 +21,13 @@ class Progress:
     step: int = 0  # the next one to take
     seconds: float = 0.0
     counts: dict[str, int] = field(default_factory=dict)  # summed over the steps taken
+
+
+def _crc(tensors: State) -> int:
+    crc = 0
+    for name in sorted(tensors):
+        crc = zlib.crc32(tensors[name].numpy().tobytes(), crc)
+    return crc
 
 
 def save_resume(
@@ -29,22 +40,43 @@ def save_resume(
     tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
     for number, state in optimiser.state_dict()["state"].items():
         tensors |= {f"optimiser/{number}/{name}": tensor for name, tensor in state.items()}
-    facts = {"progress": vars(progress), "inputs": inputs}
+    tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
+    facts = {"progress": vars(progress), "inputs": inputs, "crc": _crc(tensors)}
+    for left_by_a_crash in folder.glob(".*.partial"):
+        left_by_a_crash.unlink()
+    if (folder / RESUME_FILE).exists():
+        (folder / RESUME_FILE).replace(folder / PREVIOUS_FILE)
     save_tensors(folder / RESUME_FILE, "resume", tensors, facts)
+    write_text(folder / STEP_FILE, str(progress.step))
+
+
+def _read(path: Path) -> tuple[State, dict[str, Any]] | None:
+    try:
+        tensors, metadata = read_safetensors(path)
+        stamped = parse_json(metadata.get("maskmill", ""), str(path))
+    except InputError:
+        return None
+    facts = check_stamp(stamped, "resume", path)  # One from a newer release is not damaged.
+    return (tensors, facts) if facts["crc"] == _crc(tensors) else None
 
 
 def load_resume(
     folder: Path, model: torch.nn.Module, inputs: dict[str, Any]
 ) -> tuple[Progress, dict[int, State]]:
-    """Put the checkpoint's weights, if there is one, into `model`. Return the optimiser's state."""
-    path = folder / RESUME_FILE
-    if not path.exists():
+    """Put the newest sound checkpoint's weights into `model`. Return the optimiser's state."""
+    for path in (p for name in (RESUME_FILE, PREVIOUS_FILE) if (p := folder / name).exists()):
+        if found := _read(path):
+            break
+        warn(f"{path} is damaged, so the run goes on from an earlier step.")
+        if path.name == RESUME_FILE:  # Or the next save would put it in the sound one's place.
+            path.unlink(missing_ok=True)
+    else:
         return Progress(), {}
-    tensors, facts = load_tensors(path, "resume")
+    tensors, facts = found
     if facts["inputs"] != inputs:
         raise InputError(
             f"{path}: this run began on other data or another parent than it finds now. "
-            "Restore those, or remove this file to train from the start."
+            f"Restore those, or remove {folder} to train from the start."
         )
     weights: State = {}
     optimiser: dict[int, State] = {}

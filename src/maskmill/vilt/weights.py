@@ -1,6 +1,8 @@
 """A model in one safetensors file, with its blueprint, answer list and tokenizer inside."""
 
 import json
+import os
+import re
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -35,7 +37,12 @@ def read_safetensors(path: Path) -> tuple[State, dict[str, str]]:
 def save_tensors(path: Path, kind: str, tensors: State, facts: dict[str, Any]) -> None:
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with atomic(path) as partial:
-        save_file(tensors, partial, {"maskmill": json.dumps(stamp(kind) | facts)})
+        try:
+            save_file(tensors, partial, {"maskmill": json.dumps(stamp(kind) | facts)})
+        except SafetensorError as error:
+            if not (found := re.search(r"os error (\d+)", str(error))):
+                raise
+            raise OSError(int(found[1]), os.strerror(int(found[1])), str(path)) from None
 
 
 def load_tensors(path: Path, kind: str) -> tuple[State, dict[str, Any]]:

@@ -1,0 +1,3 @@
+# What the profile changes in config/config.yaml.
+study: paper
+slurm: true

@@ -1,0 +1,153 @@
+"""Commands that look at a whole study, or steer it."""
+
+import json
+import os
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from typer import Argument, Option
+
+from maskmill.cli.options import Cache, Data, Json, Mirrors, Results, SiteFile, Study, open_study
+
+app = typer.Typer()
+_PASSED_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+
+def _amount(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 or not value else f"{value:.3g}"
+
+
+def _print_plan(found: dict[str, Any]) -> None:
+    names = {"runs": "runs", "eflop": "EFLOP", "gpu_hours": "GPU-hours", "disk_gb": "GB kept"}
+    table = Table("stage", box=None, pad_edge=False)
+    for name in names.values():
+        table.add_column(name, justify="right")
+        table.add_column("left", justify="right", style="cyan")
+    for row in (*found["stages"], found | {"stage": "all"}):
+        cells = (_amount(row[key + part]) for key in names for part in ("", "_left"))
+        table.add_row(Text(row["stage"]), *cells)
+    print(f"{found['study']} on {found['device']}")
+    Console(width=120).print(table)
+    print(
+        f"Spent so far: {_amount(found['gpu_hours_spent'])} GPU-hours. The cache takes "
+        f"{_amount(found['stores_gb'])} GB of prepared data, and "
+        f"{_amount(found['checkpoints_gb_per_running_job'])} GB per running job. The sources' own "
+        "files take about as much as the prepared data."
+    )
+    print("Assumptions:", *found["assumptions"], sep="\n- ")
+
+
+@app.command()
+def plan(
+    study: Study = None,
+    gpu: Annotated[str | None, Option(help="Default: the site's GPU type, or a100.")] = None,
+    calibrate: Annotated[bool, Option("--calibrate", help="Time real steps here.")] = False,
+    site: SiteFile = None,
+    data: Data = None,
+    results: Results = None,
+    cache: Cache = None,
+    as_json: Json = False,
+) -> None:
+    """Estimate a study's runs, FLOPs, GPU-hours and disk, by stage, and what is left of them."""
+    from maskmill.stages.estimate import estimate
+
+    found = estimate(open_study(study, site, data, results, cache), gpu, calibrate)
+    print(json.dumps(found)) if as_json else _print_plan(found)
+
+
+@app.command()
+def status(
+    study: Study = None,
+    site: SiteFile = None,
+    data: Data = None,
+    results: Results = None,
+    cache: Cache = None,
+    as_json: Json = False,
+) -> None:
+    """List a study's runs with their state, step, time left and log, and the hours spent."""
+    from maskmill.cluster import slurm
+    from maskmill.study.progress import data_states, render, run_states
+
+    opened = open_study(study, site, data, results, cache)
+    jobs = slurm.jobs(slurm.tag(opened.places.results))
+    alive = None if jobs is None else {j.comment: (j.id, j.state) for j in jobs if j.alive}
+    states = run_states(opened, alive)
+    hours = sum(state.device_hours for state in states)
+    if as_json:
+        print(json.dumps({"runs": [asdict(state) for state in states], "device_hours": hours}))
+        return
+    Console(width=max(200, Console().width)).print(
+        render(opened.name, states, data_states(opened), detailed=True), soft_wrap=True
+    )
+    print(f"Spent: {_amount(hours)} device-hours.")
+
+
+@app.command()
+def redo(
+    run: Annotated[Path, Argument(help="A run's folder, under results/runs.")],
+    as_json: Json = False,
+) -> None:
+    """Set a run and its finetunes aside, so that the workflow trains them again."""
+    from maskmill.stages.redo import set_aside
+
+    moved = set_aside(run)
+    told = f"Moved {len(moved)} run(s) to {moved[0].parent}. Run the study to train them again."
+    print(json.dumps({"set_aside": list(map(str, moved))}) if as_json else told)
+
+
+@app.command(context_settings=_PASSED_ON)
+def submit(context: typer.Context) -> None:
+    """Run `snakemake --profile slurm`, with any further arguments, as a job that renews itself."""
+    from maskmill.cluster.driver import SUBMIT_VARIABLE
+
+    os.environ[SUBMIT_VARIABLE] = "1"
+    os.execv(sys.executable, [sys.executable, "-m", "snakemake", "--profile=slurm", *context.args])
+
+
+@app.command()
+def cancel(
+    study: Study = None,
+    site: SiteFile = None,
+    data: Data = None,
+    results: Results = None,
+    as_json: Json = False,
+) -> None:
+    """End a study's Slurm jobs, and the job that `maskmill submit` made. No run is lost."""
+    from maskmill.cluster import driver
+
+    opened = open_study(study, site, data, results)
+    count = driver.cancel(opened, {recipe.name for recipe in opened.recipes.values()})
+    print(json.dumps({"cancelled": count}) if as_json else f"Cancelled {count} job(s).")
+
+
+@app.command(rich_help_panel="Workflow steps")
+def drive(
+    arguments: list[str], generation: int = 1, sbatch: Annotated[list[str] | None, Option()] = None
+) -> None:
+    """Queue a successor, and run Snakemake. This is the job that `submit` makes."""
+    from maskmill.cluster import driver
+
+    sys.exit(driver.drive(sbatch or (), generation, arguments))
+
+
+@app.command(rich_help_panel="Workflow steps")
+def partial(
+    notebooks: Path,
+    study: Study = None,
+    site: SiteFile = None,
+    data: Data = None,
+    results: Results = None,
+    cache: Cache = None,
+    mirror: Mirrors = None,
+) -> None:
+    """Analyse the runs that have finished."""
+    from maskmill.stages.partial import analyse_finished
+
+    opened = open_study(study, site, data, results, cache, mirror)
+    print(f"Wrote {analyse_finished(opened, notebooks)}")

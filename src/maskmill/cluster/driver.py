@@ -1,0 +1,78 @@
+"""Snakemake as a small Slurm job, for login nodes that kill long processes.
+
+Each driver first queues its successor, which starts only if this one ends without having
+cancelled it: at its time limit, when pre-empted, or when its node dies.
+"""
+
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from maskmill.cluster import slurm
+from maskmill.cluster.requests import cpu_request, sbatch_options
+from maskmill.errors import InputError, MaskmillError
+from maskmill.study.plan import Plan
+
+# Set, it makes the workflow send its own command line to the queue, once the preflight has passed.
+SUBMIT_VARIABLE = "MASKMILL_SUBMIT"
+_MOST_DRIVERS = 500
+
+
+def _name(plan: Plan) -> str:
+    return f"{slurm.tag(plan.places.results)}-driver-{plan.name}"
+
+
+def _sbatch(options: Sequence[str], generation: int, arguments: Sequence[str], *more: str) -> str:
+    given = [f"--generation={generation}", *(f"--sbatch={option}" for option in options)]
+    command = shlex.join([sys.executable, "-m", "maskmill", "drive", *given, "--", *arguments])
+    done = slurm.ask("sbatch", "--parsable", *options, *more, f"--wrap=exec {command}")
+    if done.returncode:
+        raise MaskmillError(f"Slurm refused the job that runs Snakemake: {done.stderr.strip()}")
+    return done.stdout.strip().partition(";")[0]
+
+
+def submit(plan: Plan, arguments: Sequence[str]) -> str:
+    if alive := [j.id for j in slurm.jobs(_name(plan)) or () if j.alive and j.name == _name(plan)]:
+        raise InputError(
+            f"Snakemake already runs {plan.name} as job {alive[0]}. To change it, first run "
+            f"`scancel --name {_name(plan)}`, which leaves the training jobs alive."
+        )
+    (log := plan.places.results / "logs" / plan.name / "snakemake.log").parent.mkdir(
+        parents=True, exist_ok=True
+    )
+    options = [
+        *sbatch_options(cpu_request(plan.site, 4) | {"tasks": 1, "cpus_per_task": 2}),
+        *(f"--job-name={_name(plan)}", f"--output={log.absolute()}", "--open-mode=append"),
+        *("--no-requeue", "--export=ALL"),
+    ]
+    del os.environ[SUBMIT_VARIABLE]
+    return f"Snakemake runs as job {_sbatch(options, 1, arguments)}. Its log is {log}."
+
+
+def drive(options: Sequence[str], generation: int, arguments: Sequence[str]) -> int:
+    own = os.environ["SLURM_JOB_ID"]
+    for name in [name for name in os.environ if name.startswith("SLURM_") and name != "SLURM_CONF"]:
+        del os.environ[name]  # Or the jobs that we submit would inherit this one's layout.
+    successor = None
+    if generation < _MOST_DRIVERS:
+        successor = _sbatch(options, generation + 1, arguments, f"--dependency=afterany:{own}")
+    code = subprocess.run([sys.executable, "-m", "snakemake", *arguments], check=False).returncode
+    # Killed by a signal, or ending because Slurm has told it to: the successor takes over.
+    ending = slurm.ask("squeue", f"--jobs={own}", "--noheader", "--format=%T").stdout.strip()
+    if successor and (code == 0 or (code > 0 and ending == "RUNNING")):
+        slurm.ask("scancel", successor)
+    return code
+
+
+def cancel(plan: Plan, labels: set[str]) -> int:
+    """End the drivers, then the jobs whose comment has one of `labels`. Return how many."""
+    if (known := slurm.jobs(slurm.tag(plan.places.results))) is None:
+        raise MaskmillError("Slurm does not answer. Run this on a login node.")
+    alive = [job for job in known if job.alive]
+    drivers = [job for job in alive if job.name == _name(plan)]
+    workers = [job for job in alive if any(label in job.comment for label in labels)]
+    for job in [*sorted(drivers, key=lambda job: job.state != "PENDING"), *workers]:
+        slurm.ask("scancel", job.id)
+    return len(drivers) + len(workers)

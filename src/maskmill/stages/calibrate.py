@@ -1,0 +1,179 @@
+"""Timing a few real steps of each kind of run on the device at hand."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maskmill.errors import InputError
+from maskmill.evaluation.all_pairs import PairScorer
+from maskmill.evaluation.classify import predict_classes
+from maskmill.stages import finetune, pretrain
+from maskmill.stages.features import build_features
+from maskmill.stages.fit import Run
+from maskmill.stages.pmi import build_study_table
+from maskmill.stages.screen import build_screen
+from maskmill.stages.store import build_store
+from maskmill.study.cost import Timer, Work
+from maskmill.study.plan import Plan, parts_of
+from maskmill.study.preflight import missing_files
+from maskmill.study.progress import Meter
+from maskmill.study.recipes import (
+    FeaturesRecipe,
+    FinetuneRecipe,
+    PmiRecipe,
+    PretrainRecipe,
+    Recipe,
+    StoreRecipe,
+    write_spec,
+)
+from maskmill.training import hardware
+from maskmill.training.loop import Job, train
+
+_SECONDS, _LEAST_STEPS = 4.0, 4
+_SCORED_EXAMPLES, _SCORED_CAPTIONS = 256, 1000
+
+
+class _Enough(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Speed:
+    setup: float
+    per_item: float
+    per_pass: float = 0.0
+
+
+def _build(plan: Plan, recipe: Recipe) -> None:
+    """Whatever data this run reads, as the workflow would make it."""
+    for part in (p for p in parts_of(recipe) if not isinstance(p, PretrainRecipe)):
+        if plan.done(part):
+            continue
+        _build(plan, part)
+        write_spec(folder := plan.places.folder(part), part)
+        data = plan.data.of(part) if isinstance(part, StoreRecipe) else None
+        if plan.to_fetch(part) or (data and (missing_files(data) or data.jobs > 1)):
+            raise InputError(
+                f"--calibrate times real data, and {part.label} is not ready. First run "
+                f"`snakemake fetch prepare --cores all --config study={plan.name}`."
+            )
+        if data:
+            data.write_whereabouts(folder)
+            build_store(folder, plan.places)
+        elif isinstance(part, FeaturesRecipe):
+            build_features(folder, plan.places, plan.study.compute.threads)
+        else:
+            (build_study_table if isinstance(part, PmiRecipe) else build_screen)(
+                folder, plan.places
+            )
+
+
+def _time_training(make: Callable[[], Job]) -> tuple[Job, _Speed]:
+    started, stamps = time.monotonic(), list[float]()
+
+    def report(*_: int) -> None:
+        stamps.append(time.monotonic())
+        if len(stamps) > _LEAST_STEPS and stamps[-1] - stamps[0] > _SECONDS:
+            raise _Enough
+
+    job = make()
+    with suppress(_Enough):
+        train(replace(job, report=report))
+    steady = np.diff(stamps[len(stamps) // 3 :]).mean()
+    setup = stamps[len(stamps) // 3] - started - steady * (len(stamps) // 3 + 1)
+    return job, _Speed(max(0.0, setup), steady / job.settings.batch_size)
+
+
+class _Calibration:
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        self._plan, self._folder, self._speeds = plan, folder, dict[Any, _Speed]()
+        first = next(run for run in plan.runs if isinstance(run, PretrainRecipe))
+        self._parent = replace(first, model=replace(first.model, init=None))
+
+    def _run(self, recipe: Any) -> tuple[Run, Any]:
+        """One device takes one micro-batch per step, for as many steps as there is time."""
+        compute = self._plan.compute(self._plan.places.receipt(recipe))
+        threads = max(1, compute.threads // compute.devices)
+        alone = replace(compute, devices=1, nodes=1, threads=threads, loggers=())
+        hardware.join_ranks(alone)
+        self.compute = alone
+        size = min(recipe.settings.batch_size // compute.devices, compute.micro_batch or 1 << 30)
+        settings = replace(recipe.settings, batch_size=size, steps=10_000)
+        folder = Path(tempfile.mkdtemp(dir=self._folder))
+        run = Run(folder, folder, self._plan.places, alone, Meter(folder, 1))
+        return run, replace(recipe, settings=settings)
+
+    def _pretraining(self, recipe: PretrainRecipe) -> _Speed:
+        run, cut = self._run(recipe)
+        cut = replace(cut, model=self._parent.model)
+        return _time_training(lambda: pretrain.job_of(run, cut))[1]
+
+    def _finetuning(self, recipe: FinetuneRecipe) -> _Speed:
+        run, cut = self._run(recipe)
+        _build(self._plan, self._parent)
+        model: Any = pretrain.job_of(run, self._parent).model
+        speed = _Speed(0, 0)
+        if recipe.seed is not None:
+            job, speed = _time_training(lambda: finetune.job_of(run, cut, model, {})[0])
+            model = job.model
+        corpus = finetune.corpus_of(run, cut, cut.settings.splits[:1])
+        model.to(hardware.device(run.compute)).eval()
+        started, passes = time.monotonic(), 0
+        if recipe.store.source.kind == "captions":
+            captions = np.arange(min(len(corpus), _SCORED_CAPTIONS))
+            scorer, images = PairScorer(model, *corpus.texts(captions)), corpus.image_rows[:, 0]
+            while time.monotonic() - started < _SECONDS / 2:
+                passes += scorer.scores(
+                    corpus.patches(images[: 1 + passes // len(captions)][-8:])
+                ).size
+        else:
+            ranks = max(1, len(corpus) // _SCORED_EXAMPLES)
+            corpus.rows, corpus.image_rows = corpus.rows[::ranks], corpus.image_rows[::ranks]
+            passes = len(predict_classes(model, corpus)) * recipe.store.source.pictures
+        return replace(speed, per_pass=(time.monotonic() - started) / passes)
+
+    def speed(self, run: Any) -> _Speed:
+        """Runs that differ only in their seed, rate or parent share one measurement."""
+        if isinstance(run, PretrainRecipe):
+            key: Any = run.arm
+        else:
+            key = (run.store.name, repr(run.settings), run.seed is None)
+        if key not in self._speeds:
+            _build(self._plan, run)
+            timed: Any = self._pretraining if isinstance(run, PretrainRecipe) else self._finetuning
+            self._speeds[key] = timed(run)
+        return self._speeds[key]
+
+
+def _start_up() -> float:
+    started = time.monotonic()
+    subprocess.run([sys.executable, "-c", "import maskmill.stages.finetune"], check=True)
+    return time.monotonic() - started
+
+
+def calibrate(plan: Plan) -> tuple[Timer, str]:
+    """A timer, and the name of the device that it was measured on."""
+    if not any(isinstance(run, PretrainRecipe) for run in plan.runs):
+        raise InputError("--calibrate needs a study that pretrains. Add a strategy to its grid.")
+    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
+        calibration = _Calibration(plan, Path(scratch))
+        speeds = {run.name: calibration.speed(run) for run in plan.runs}
+    start_up = _start_up()
+    shares = {
+        run.name: 1 / len(plan.runs_of(job)) for job in plan.jobs for run in plan.runs_of(job)
+    }
+
+    def seconds(run: Any, work: Work) -> float:
+        speed, devices = speeds[run.name], plan.compute(plan.places.receipt(run)).devices
+        waiting = devices * (speed.setup + start_up * shares.get(run.name, 1))
+        return waiting + work.items * speed.per_item + work.passes * speed.per_pass
+
+    return seconds, hardware.device_name(calibration.compute)

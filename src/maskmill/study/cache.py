@@ -1,0 +1,34 @@
+"""Is a folder of the cache still whole? A purge of scratch space takes single files."""
+
+from pathlib import Path
+
+from maskmill.data.store import STORE_FILE, part_path, rows_path
+from maskmill.files import read_json
+from maskmill.study.recipes import PmiRecipe, Recipe, ScreenRecipe, StoreRecipe
+
+
+def _needed(recipe: Recipe, folder: Path) -> list[Path]:
+    if isinstance(recipe, PmiRecipe):
+        return [folder / f"groups-{store.name}.arrow" for store in recipe.stores]
+    if isinstance(recipe, ScreenRecipe):
+        return [folder / f"rows-{store.name}.i32" for store in recipe.stores]
+    if not isinstance(recipe, StoreRecipe):
+        return []
+    layout = read_json(folder / STORE_FILE, "store")["layout"]
+    parts = [
+        part_path(folder, what, number)
+        for what in ("texts", "images")
+        for number in range(-(-layout[what] // layout[f"{what}_per_part"]))
+    ]
+    return [
+        *parts,
+        folder / "tokenizer.json",
+        *(rows_path(folder, s) for s in recipe.source.splits),
+    ]
+
+
+def forget_if_holed(recipe: Recipe, marker: Path) -> None:
+    """Remove the file that says that it is built, so that the workflow fills the holes."""
+    if marker.exists() and not all(path.exists() for path in _needed(recipe, marker.parent)):
+        for path in (marker, *marker.parent.glob("jobs/*-of-*"), marker.parent / "jobs/indexed"):
+            path.unlink(missing_ok=True)

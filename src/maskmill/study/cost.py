@@ -1,0 +1,146 @@
+"""What a study costs in arithmetic, device time and disk."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from maskmill.errors import InputError, suggest
+from maskmill.study.plan import Plan
+from maskmill.study.recipes import FinetuneRecipe, PretrainRecipe, Recipe, StoreRecipe
+from maskmill.study.sizes import Size, size_of
+
+# Dense peak TFLOP/s from NVIDIA's data sheets: in the precision that training uses (bf16, or fp32
+# where there is none), and in fp32, which scoring uses.
+GPUS = {
+    "a100": (312, 19.5),
+    "h100": (989, 67),
+    "h200": (989, 67),
+    "l40s": (362, 91.6),
+    "a40": (150, 37.4),
+    "a6000": (155, 38.7),
+    "rtx4090": (165, 82.6),
+    "l4": (121, 30.3),
+    "v100": (15.7, 15.7),
+    "t4": (8.1, 8.1),
+}
+TRAINING_SHARE, SCORING_SHARE = 0.4, 0.7  # of the peak; assumed
+_BERT_VOCABULARY, _SCENE_VOCABULARY = 30_522, 100
+
+
+@dataclass(frozen=True)
+class Work:
+    """One run's. An item is a training example; a pass is one text with one image, scored."""
+
+    items: float
+    training_flop: float
+    passes: float
+    scoring_flop: float
+
+
+Timer = Callable[[Any, Work], float]  # (recipe, its work) -> device-seconds
+
+
+def by_data_sheet(gpu: str) -> Timer:
+    if gpu not in GPUS:
+        raise InputError(f"--gpu {gpu}: not known. {suggest(gpu, GPUS)} Or use --calibrate.")
+    training, scoring = GPUS[gpu][0] * TRAINING_SHARE, GPUS[gpu][1] * SCORING_SHARE
+    return lambda _, work: (work.training_flop / training + work.scoring_flop / scoring) / 1e12
+
+
+class Cost:
+    """counting: read a user's unprepared table to count it."""
+
+    def __init__(self, plan: Plan, counting: bool = True) -> None:
+        self.plan, self._model, self._counting = plan, plan.study.model, counting
+        scenes = plan.study.text.tokenizer == "scenes"
+        self._vocabulary = _SCENE_VOCABULARY if scenes else _BERT_VOCABULARY
+        self._size_named = cache(self._measure)
+
+    def _measure(self, name: str) -> Size:
+        data = self.plan.data.sets[name]
+        folder = self.plan.places.folder(data.store)
+        return size_of(data, folder, self.plan.study.images, self._counting)
+
+    def size(self, store: StoreRecipe) -> Size:
+        return self._size_named(self.plan.data.of(store).name)
+
+    def forward(self, tokens: float) -> float:
+        """FLOPs of one sequence through the blocks, with no padding."""
+        width, ratio = self._model.width, self._model.mlp_ratio
+        return self._model.layers * tokens * width * ((8 + 4 * ratio) * width + 4 * tokens)
+
+    def _embedding(self, patches: float) -> float:
+        return 2 * patches * 3 * self.plan.study.images.patch**2 * self._model.width
+
+    def work(self, run: Recipe) -> Work:
+        if isinstance(run, PretrainRecipe):
+            return self._pretraining(run)
+        assert isinstance(run, FinetuneRecipe)
+        settings, size, source = run.settings, self.size(run.store), run.store.source
+        patches = 0 if settings.text_only else size.patches
+        each, embedding = self.forward(size.tokens + patches + 1), self._embedding(patches)
+        items, passes = 0, size.texts(settings.splits) * source.pictures
+        if run.seed is not None:
+            items = settings.total_steps(size.texts(settings.train_splits)) * settings.batch_size
+        per_item = source.pictures * (each + embedding)
+        if source.kind == "captions":
+            per_item, most = per_item + settings.negatives * each, settings.captions_per_image
+            galleries = [size.splits.get(split, (0, 0)) for split in settings.splits]
+            passes = sum(n * min(texts, n * (most or texts)) for n, texts in galleries)
+        return Work(items, 3 * items * per_item, passes, passes * each)
+
+    def _pretraining(self, run: PretrainRecipe) -> Work:
+        sizes = [(self.size(s), self.size(s).texts(s.source.train_splits)) for s in run.stores]
+        texts, settings, width = sum(n for _, n in sizes), run.settings, self._model.width
+        tokens = sum(size.tokens * n for size, n in sizes) / max(1, texts)
+        patches = sum(size.patches * n for size, n in sizes) / max(1, texts)
+        head = run.rate * (tokens - 2) * 2 * width * (width + self._vocabulary)
+        both_passes = 2 * self.forward(tokens + min(patches, settings.max_patches) + 1)
+        items = settings.total_steps(texts) * settings.batch_size
+        # Half of the captions are also shown with a wrong image.
+        return Work(items, 3 * items * (both_passes + head + 1.5 * self._embedding(patches)), 0, 0)
+
+    @property
+    def weight_bytes(self) -> float:
+        width, ratio = self._model.width, self._model.mlp_ratio
+        blocks = self._model.layers * (4 + 2 * ratio) * width**2
+        return 4 * (blocks + self._vocabulary * width + self._embedding(1) / 2 + 2 * width**2)
+
+    def lasting_bytes(self, run: Recipe) -> float:
+        """What a run leaves in the results."""
+        if isinstance(run, FinetuneRecipe):
+            kept = run.seed is not None and self.plan.site.keep_finetuned_weights
+            return 1e6 + kept * self.weight_bytes
+        return 5e6 + self.weight_bytes + 4 * self._vocabulary * self._model.width
+
+    def store_bytes(self, store: StoreRecipe) -> float:
+        size = self.size(store)
+        return size.image_bytes + size.texts(store.source.splits) * (
+            7 * store.text.max_tokens + 120
+        )
+
+    @property
+    def checkpoint_bytes(self) -> float:
+        """Of one unfinished run: two checkpoints, each with AdamW's two moments."""
+        return 6 * (self.weight_bytes + 4 * self._vocabulary * self._model.width)
+
+    def stages(self, timer: Timer) -> list[dict[str, Any]]:
+        """A row per stage, each with its total and what is left."""
+        plan = self.plan
+        task_of = {cell.recipe.name: cell.task for cell in reversed(plan.cells)}
+        rows: dict[str, dict[str, Any]] = {}
+        for run in plan.runs:
+            work, left = self.work(run), not plan.done(run)
+            stage = task_of.get(run.name, "pretraining")
+            costs = {
+                "runs": 1,
+                "eflop": (work.training_flop + work.scoring_flop) / 1e18,
+                "gpu_hours": timer(run, work) / 3600,
+                "disk_gb": self.lasting_bytes(run) / 1e9,
+            }
+            row = rows.setdefault(stage, {"stage": stage})
+            for key, value in costs.items():
+                row[key] = row.get(key, 0) + value
+                row[f"{key}_left"] = row.get(f"{key}_left", 0) + left * value
+        return list(rows.values())

@@ -1,0 +1,119 @@
+"""What the Snakefile calls. Bad input ends Snakemake with a message and exit code 2."""
+
+import os
+import re
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from maskmill.cluster import driver, executor, slurm
+from maskmill.cluster.checks import cluster_problems
+from maskmill.data.fetching.locations import known_files
+from maskmill.errors import InputError, MaskmillError
+from maskmill.files import Busy, lease
+from maskmill.study.loading import find_study
+from maskmill.study.manifests import write_manifests
+from maskmill.study.plan import Plan
+from maskmill.study.preflight import check_sources, preflight
+from maskmill.study.progress import progress_mark, show_progress
+
+DOWNLOADABLE = "|".join(sorted({re.escape(key) for key, _ in known_files()}))
+# A queued job reads the Snakefile again when it starts. It finds here the study and the site as
+# they were at its submission, whatever has been edited since.
+_LAUNCH_VARIABLE = "MASKMILL_LAUNCH"
+_READING_RULES = {"partial", "verify"}
+_held = ExitStack()  # The study's lease, until this process ends.
+
+
+@contextmanager
+def _no_traceback() -> Iterator[None]:
+    try:
+        yield
+    except MaskmillError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise SystemExit(error.exit_code) from None
+    except OSError as error:
+        print(f"Error: {error.filename}: {error.strerror}. Check that folder.", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+def open_plan(config: Mapping[str, Any], shelf: Path, main_process: bool) -> Plan:
+    # Jobs then find this environment's `maskmill`, whether or not it is activated.
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    with _no_traceback():
+        if not main_process and _LAUNCH_VARIABLE in os.environ:
+            return Plan.thaw(Path(os.environ[_LAUNCH_VARIABLE]))
+        plan = Plan.from_config(config, shelf)
+        if main_process:
+            plan.check_targets(sys.argv[1:])
+            plan.refresh()
+            check_sources(plan)
+            write_manifests(plan)
+    return plan
+
+
+def find_img2dataset(config: Mapping[str, Any], root: Path) -> str:
+    """The one that the config names, or else our own, which a rule installs when it is needed."""
+    named = config.get("img2dataset")
+    program = shutil.which(os.path.expanduser(named)) if named else None  # noqa: PTH111
+    with _no_traceback():
+        if named and not program:
+            raise InputError(f"--config img2dataset: {named} is not a program. Check the path.")
+    return str(Path(program).absolute() if program else root / ".venv-img2dataset/bin/img2dataset")
+
+
+def study_flags(config: Mapping[str, Any], shelf: Path) -> list[str]:
+    """The workflow's config, as the arguments of a command that takes a study."""
+    words = [str(find_study(str(config.get("study") or "demo"), shelf))]
+    words += [f"--{k}={config[k]}" for k in ("site", "data", "results", "cache") if config.get(k)]
+    return words + [f"--mirror={key}={to}" for key, to in (config.get("mirrors") or {}).items()]
+
+
+def _hold(plan: Plan) -> None:
+    try:
+        _held.enter_context(lease(plan.out / ".workflow"))
+    except Busy:
+        raise InputError(
+            f"{plan.out}: another Snakemake is running this study. Wait for it, or stop it. "
+            "`maskmill status` and the target `partial` work meanwhile."
+        ) from None
+
+
+def start(plan: Plan, workflow: Any) -> None:
+    """Called when there are jobs to run, before the first one. A dry run never gets here."""
+    jobs = list(workflow.dag.needrun_jobs())
+    if {job.rule.name for job in jobs} <= _READING_RULES:
+        return
+    outputs = {Path(output) for job in jobs for output in job.output}
+    queues = not all(job.is_local for job in jobs)
+    with _no_traceback():
+        if plan.on_slurm != workflow.non_local_exec:
+            raise InputError(
+                "Use Slurm through `--profile slurm` alone. A `--configfile` replaces the "
+                "profile's, so name that one too: `--configfile slurm/study.yaml yours.yaml`."
+            )
+        preflight(plan, outputs, list(cluster_problems(plan, outputs, queues)))
+        if driver.SUBMIT_VARIABLE in os.environ:
+            print(driver.submit(plan, sys.argv[1:]))
+            raise SystemExit(0)
+        _hold(plan)
+        plan.write_specs()
+        if plan.on_slurm:
+            launch = (
+                plan.places.results / "logs" / plan.name / f"launch-{uuid.uuid4().hex[:8]}.json"
+            )
+            plan.freeze(launch)
+            os.environ[_LAUNCH_VARIABLE] = str(launch.absolute())
+    show_progress(plan)
+
+
+def adapt_executor(plan: Plan, workflow: Any) -> None:
+    """Called as the Snakefile is read, which is before Snakemake makes its executor."""
+    if plan.on_slurm and workflow.is_main_process:
+        executor.adapt(
+            slurm.tag(plan.places.results), plan.site, lambda output: progress_mark(plan, output)
+        )

@@ -1,0 +1,114 @@
+"""Every fault once, on one two-node run. `./run test -m faults` takes a quarter of an hour."""
+
+import os
+import re
+import shutil
+import signal
+import sys
+
+import pytest
+
+pytestmark = [pytest.mark.slow, pytest.mark.faults]
+
+
+def test_a_run_outlasts_every_fault(cluster):
+    cluster.study(steps=499, devices=2)  # Under 500, every step reaches the brake.
+    cluster.site(limit="3m")
+    (cluster.folder / "scratch/runs").mkdir(parents=True)
+    cluster.run("mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", "scratch/runs")
+    cluster.run(*cluster.on_slurm("results=calm"))
+    (cluster.folder / "brake").touch()
+
+    def job():
+        return cluster.pretraining()["slurm_job"]
+
+    def steps():
+        return [int(step) for step in re.findall(r"training from step (\d+)", cluster.run_log())]
+
+    # Snakemake dies, and the same command adopts the job.
+    running = cluster.start(*cluster.on_slurm())
+    at, first_job = cluster.training(), job()
+    running.kill()
+    running.wait()
+    running = cluster.start(*cluster.on_slurm())
+    cluster.until(lambda: f"still alive as SLURM job {first_job}" in running.log.read_text())
+    running.kill()
+    running.wait()
+
+    # From here on Snakemake is a job too, under the same time limit.
+    assert "Snakemake runs as job" in cluster.maskmill("submit", "--config", "study=study.yaml")
+    assert "already runs" in cluster.maskmill("submit", "--config", "study=study.yaml", code=2)
+
+    # The time limit: the job is warned, saves, and loses no step.
+    at = cluster.training(at)
+    assert re.findall(r"stopped at step (\d+)", cluster.run_log()) == [str(steps()[1])]
+
+    for mode in ("REQUEUE", "CANCEL"):
+        cluster.run("scontrol", "update", "PartitionName=main", f"PreemptMode={mode}")
+        cluster.preempt()
+        at = cluster.training(at)
+
+    os.kill(at[0], signal.SIGKILL)
+    at = cluster.training(at)
+
+    # A full disk, and then scancel, so that not even the last save succeeds.
+    cluster.run("sh", "-c", "cat /dev/zero > scratch/runs/filler; true")
+    cluster.run(
+        "sh",
+        "-c",
+        "while sleep 0.1; do cat /dev/zero >> scratch/runs/filler; "
+        "grep -q 'No space left' results/logs/train/* && break; done 2>/dev/null",
+    )
+    cluster.run("scancel", job())
+    cluster.run("rm", "scratch/runs/filler")
+    at = cluster.training(at)
+
+    # A checkpoint cut in half.
+    cluster.run("scontrol", "update", "PartitionName=main", "State=DOWN")
+    cluster.run("scancel", cancelled := job())
+    cluster.until(lambda: f"{cancelled} CANCELLED" in cluster.jobs_seen("%i %T"))
+    cluster.run("sh", "-c", "truncate --size=9000 scratch/runs/*/resume.safetensors")
+    cluster.run("scontrol", "update", "PartitionName=main", "State=UP")
+    cluster.training(at)
+    assert any("is damaged" in p.read_text() for p in cluster.folder.glob("results/logs/train/*"))
+
+    (cluster.folder / "brake").unlink()
+    cluster.until(lambda: not cluster.run("squeue", "--noheader"), seconds=900)
+    assert cluster.outcome() == cluster.outcome("calm")
+    assert len(steps()) >= 7
+    assert steps() == sorted(set(steps()))
+    drivers = [job for job in cluster.jobs_seen("%j %T") if "-driver-" in job]
+    assert drivers[0].endswith("TIMEOUT")
+    assert [job.split()[1] for job in drivers[-2:]] == ["COMPLETED", "CANCELLED"]
+
+    # Scratch is purged.
+    cluster.run("umount", "scratch/runs")
+    shutil.rmtree(cluster.folder / "scratch")
+    assert "Nothing to be done" in cluster.run(*cluster.on_slurm())
+
+
+def test_a_job_without_progress_is_left_and_the_others_finish(cluster):
+    cluster.study(steps=5, devices=1, rates=(0.15, 0.6))
+    cluster.run(
+        *cluster.on_slurm()[:3], "results/study/configs/span-0.6.csv", *cluster.on_slurm()[3:]
+    )
+    (spec,) = cluster.folder.glob("results/runs/span-0.15-p0-??????????/spec.json")
+    spec.write_text("{")
+    cluster.study(steps=5, devices=1, rates=(0.15, 0.6, 0.75))
+    assert "no progress in 3 attempts" in cluster.run(*cluster.on_slurm(), code=1)
+    assert sum(f"pretrain_wildcards_{spec.parent.name}" in job for job in cluster.jobs_seen()) == 3
+    assert (cluster.folder / "results/study/configs/span-0.75.csv").exists()
+    cluster.run(*cluster.on_slurm()[:3], "partial", *cluster.on_slurm()[3:])
+    assert (
+        "2 of 6 scored runs" in (cluster.folder / "results/study/partial/report.html").read_text()
+    )
+
+
+def test_cancel_ends_the_driver_and_its_jobs(cluster):
+    cluster.study(steps=499, devices=1)
+    (cluster.folder / "brake").touch()
+    cluster.run(sys.executable, "-m", "maskmill", "submit", "--config", "study=study.yaml")
+    cluster.training()
+    assert "Cancelled 3 job(s)" in cluster.maskmill("cancel", "study.yaml")
+    cluster.until(lambda: not cluster.run("squeue", "--noheader"))
+    assert cluster.pretraining()["state"] == "stopped"

@@ -1,0 +1,63 @@
+"""`snakemake --profile slurm` on a real Slurm."""
+
+import json
+import re
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+def test_one_process_gives_the_same_scores_with_and_without_slurm(cluster):
+    cluster.study(steps=10, devices=1)
+    running = cluster.start(*cluster.on_slurm())
+    cluster.until(lambda: cluster.jobs_seen())
+    # Queued jobs go by the study and the site as they were.
+    for name in ("study.yaml", "slurm/site.yaml"):
+        (cluster.folder / name).rename(cluster.folder / f"{name}.away")
+    assert running.wait(timeout=900) == 0, running.log.read_text()
+    for name in ("study.yaml", "slurm/site.yaml"):
+        (cluster.folder / f"{name}.away").rename(cluster.folder / name)
+
+    asked = [re.sub(r"_wildcards\S+|gres[:/]", "", job) for job in cluster.jobs_seen("%k %b %D")]
+    assert asked == ["rule_store N/A 1", "rule_pretrain gpu:1 1", "rule_finetune_group gpu:1 1"]
+    assert (cluster.folder / "setup.txt").read_text().endswith(" it ran\n")
+    cluster.snakemake(study="study.yaml", results="local", cache="other", env=cluster.env)
+    assert cluster.outcome() == cluster.outcome("local")
+
+
+def test_two_nodes_go_on_after_a_preemption_to_the_weights_of_an_unbroken_run(cluster):
+    cluster.study(steps=200, devices=2)
+    (cluster.folder / "brake").touch()
+    running = cluster.start(*cluster.on_slurm())
+    cluster.training()
+    shown = cluster.pretraining()
+    assert (shown["state"], shown["total"], bool(shown["slurm_job"])) == ("training", 200, True)
+    assert "another Snakemake is running" in cluster.run(*cluster.on_slurm(), code=2)
+    cluster.preempt()
+    (cluster.folder / "brake").unlink()
+    assert running.wait(timeout=900) == 0, running.log.read_text()
+
+    assert cluster.jobs_seen("%T %D")[1] == "PREEMPTED 2"
+    first, again = map(int, re.findall(r"training from step (\d+)", cluster.run_log()))
+    assert (first, again > 5, "of 2 node(s)" in cluster.run_log()) == (0, True, True)
+    cluster.snakemake(study="study.yaml", results="local", env=cluster.env)
+    assert cluster.outcome() == cluster.outcome("local")
+    assert json.loads(cluster.maskmill("status", "study.yaml", "--json"))["device_hours"] > 0
+
+
+def test_the_preflight_names_everything_at_once_and_queues_nothing(cluster):
+    site = cluster.folder / "slurm/site.yaml"
+    site.write_text("partition: mian\ngpus_per_node: 2\npretrain_gpus: 3\ncache: small")
+    (cluster.folder / "small").mkdir()
+    cluster.run("mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", "small")
+    told = cluster.run(*cluster.on_slurm()[:5], code=2)
+    for part in (
+        *("The study paper cannot start", "data/nlvr2/train_img.zip", "model.safetensors"),
+        *("Did you mean 'main'?", "Set pretrain_gpus in the site file to 2 or 4", "small: about"),
+    ):
+        assert part in told
+    cluster.study(steps=10, devices=1)
+    site.write_text("gpu_type: h100")
+    assert "Slurm would refuse the training jobs" in cluster.run(*cluster.on_slurm(), code=2)
+    assert cluster.jobs_seen() == []
