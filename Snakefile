@@ -5,7 +5,6 @@ from pathlib import Path
 from snakemake.utils import min_version
 
 from maskmill.cluster.requests import Requests
-from maskmill.study.notebooks import NOTEBOOKS
 from maskmill.workflow import (
     DOWNLOADABLE,
     adapt_executor,

@@ -26,6 +26,7 @@ from maskmill.data.sources.base import Reading
 from maskmill.data.store import Store
 from maskmill.data.tags import load_tagger
 from maskmill.settings import ImageSettings, ModelSettings, TextSettings
+from maskmill.study.notebooks import SHIPPED
 
 ROOT = Path(__file__).resolve().parent.parent
 SHELF = ROOT / "config/studies"
@@ -50,11 +51,15 @@ tasks:
   pairs: {steps: 3, batch_size: 4}
 grid: {strategies: [pmi], rates: [0.15], finetune_seeds: [0, 1], shuffled_control: false}
 """
+# Each notebook takes seconds, so most tests keep three.
+FEW_NOTEBOOKS = (
+    f"notebooks: {json.dumps(dict.fromkeys(SHIPPED.keys() - {'figure1', 'figure2', 'table4'}))}\n"
+)
 
 
 def write_study(folder, extra="", name="study"):
     """The tiny study, with `extra` laid over it."""
-    (folder / "tiny.yaml").write_text(TINY_STUDY)
+    (folder / "tiny.yaml").write_text(TINY_STUDY + FEW_NOTEBOOKS)
     (folder / f"{name}.yaml").write_text(f"extends: tiny\n{extra}\n")
     return folder / f"{name}.yaml"
 

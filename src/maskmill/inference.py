@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from maskmill.data.backbone import Backbone
-from maskmill.data.images import UNREADABLE, PatchGrid, decode, to_patches, to_rgb
+from maskmill.data.images import PatchGrid, Unreadable, decode, to_patches, to_rgb
 from maskmill.data.packing import Inputs, pack_examples, to_device
 from maskmill.data.text import Encoded
 from maskmill.errors import InputError
@@ -27,8 +27,8 @@ def _listed(items: Picture | Sequence[Picture]) -> list:
 def _open(image: Picture) -> Image.Image:
     try:
         return to_rgb(image) if isinstance(image, Image.Image) else decode(Path(image).read_bytes())
-    except UNREADABLE as error:
-        reason = getattr(error, "strerror", None) or "it does not decode"
+    except (OSError, Unreadable) as error:
+        reason = getattr(error, "strerror", None) or error
         raise InputError(f"{image}: not a readable image ({reason}). Check the file.") from None
 
 

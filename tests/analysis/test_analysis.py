@@ -89,7 +89,7 @@ def test_names_stay_text(scores_of):
         (cell(0.6, [""]), "line 2: value is empty"),
         (cell("", [1]), "line 2: rate is empty"),
         (cell("NaN", [1]), "line 2: rate is 'NaN'"),
-        (cell(0.6, ["1,5"]), "line 2: 9 cells"),
+        (cell(0.6, ["1,5"]), "line 2: 9 cells under 8"),
         (cell(0.6, [1]) + cell("0.60", [2]), "line 3: repeats line 2's measurement"),
     ],
 )
@@ -99,6 +99,6 @@ def test_a_faulty_row_is_named(scores_of, rows, told):
 
 
 def test_planning_and_analysis_load_no_torch():
-    modules = "maskmill.analysis, maskmill.study.workflow, maskmill.cli"
+    modules = "maskmill.analysis, maskmill.workflow, maskmill.cli"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

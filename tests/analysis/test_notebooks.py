@@ -1,32 +1,136 @@
-import itertools
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import nbformat
 import pandas as pd
+import planted
 import pytest
 from helpers import ROOT, maskmill
 from PIL import Image
 
+from maskmill import analysis
+from maskmill.study.notebooks import SHIPPED
+
 pytestmark = pytest.mark.slow
+NASTY = "=<b>_a&b%$x$|\\"
+NO_TORCH = "import sys\nassert 'torch' not in sys.modules"
 
 
-@pytest.mark.parametrize("name", ["figure1", "figure2", "table4"])
-def test_a_notebook_recovers_planted_gains_from_a_grid_with_a_hole(tmp_path, name):
-    planted = {"uniform": 2, "span_matched": -1, "$my_own^": 5, "pmi": None}
-    rows = [
-        (strategy, rate, 0, seed, "vqa", "accuracy", 50 + seed + (gain or 0) * (rate == 0.6))
-        for (strategy, gain), rate, seed in itertools.product(planted.items(), (0.15, 0.6), (0, 1))
-        if gain or rate == 0.15
-    ]
-    columns = ["strategy", "rate", "pretrain_seed", "finetune_seed", "task", "metric", "value"]
-    pd.DataFrame(rows, columns=columns).to_csv(tmp_path / "scores.csv", index=False)
-    outcome = maskmill("notebook", ROOT / f"notebooks/{name}.ipynb", tmp_path)
+def colours(path):
+    return {rgba[:3] for _, rgba in Image.open(path).getcolors(10**6)}
+
+
+def compiles(folder):
+    tables = "".join(f"\\input{{{p.name}}}\\clearpage\n" for p in folder.glob("*.tex"))
+    page = f"\\documentclass{{article}}\\begin{{document}}\n{tables}\\end{{document}}"
+    (folder / "all.latex").write_text(page)
+    command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "all.latex"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stdout[-2000:]
+
+
+def test_analyze_recovers_effects_planted_in_the_whole_grid(tmp_path):
+    planted.grid(planted.story, sd=0.01).drop(columns="split").to_csv(
+        tmp_path / "a.csv", index=False
+    )
+    found = maskmill("analyze", tmp_path / "a.csv", "--out", out := tmp_path / "out", "--json").json
+    table = pd.read_csv(out / "tables/table4.csv")
+    for rows in (pd.DataFrame(found["gains"]), table[table["source"] == "ours"]):
+        expected = [planted.gain(r.strategy, r.task, r.metric) for r in rows.itertuples()]
+        starts = rows["strategy"].map(lambda s: planted.story(s, 0.15, "vqa", "accuracy"))
+        assert (len(rows), (rows["gain"] + starts - expected).abs().max() < 0.04) == (70, True)
+    assert (
+        table.query("source == 'published' and task == 'vqa' and strategy == 'uniform'")[
+            "gain"
+        ].item()
+        == 1.64
+    )
+    shares = pd.read_csv(out / "tables/table2.csv").query("source == 'ours'").groupby("rate")
+    assert shares["competitiveness"].mean().tolist() == pytest.approx([0.5, 1], abs=0.02)
+    verdicts = pd.read_csv(out / "tables/claims.csv")["verdict"].tolist()
+    assert verdicts == [row["verdict"] for row in found["claims"]]
+    assert verdicts.count("supported") == 13
+    for name in ("figure1", "figure2", "figure3"):
+        assert {(213, 94, 0), (204, 121, 167)} <= colours(out / f"figures/{name}.png")
+    report = (out / "report.html").read_text()
+    assert report.index("supported") < report.index("data:image/png")
+    assert not re.search(r'(src|href)="http', report)
+
+
+def test_one_seed_a_hole_and_awkward_names(tmp_path):
+    scores = planted.grid(
+        planted.story, finetunes=1, measures=planted.MEASURES[:1], rates=(0.3, 0.75)
+    )
+    scores = scores.query("strategy != 'pmi' or rate == 0.3").replace(
+        {"uniform": NASTY, "vqa": "_é中"}
+    )
+    scores.to_csv(tmp_path / "a.csv", index=False, sep=";", decimal=",")
+    outcome = maskmill(
+        "analyze", tmp_path / "a.csv", "--out", out := tmp_path / "out", "--focus", NASTY
+    )
     assert outcome.code == 0, outcome.err
-    if name == "table4":
-        table = pd.read_csv(tmp_path / "tables/table4.csv").set_index("strategy")
-        assert table["gain"].to_dict() == {s: gain for s, gain in planted.items() if gain}
-        assert set(table["se"]) == {0.7071}
-    else:
-        colours = {
-            rgba[:3] for _, rgba in Image.open(tmp_path / f"figures/{name}.png").getcolors(10**6)
-        }
-        assert {(213, 94, 0), (204, 121, 167)} <= colours  # Uniform's and span's.
-        assert ((86, 180, 233) in colours) == (name == "figure2")  # PMI has one rate, so no gain.
+    table = pd.read_csv(out / "tables/table4.csv")
+    assert table["strategy"].tolist() == [f"'{NASTY}", "whole_word", "noun_verb", "span"]
+    assert table["se"].isna().all()
+    assert (86, 180, 233) in colours(out / "figures/figure2.png") - colours(
+        out / "figures/figure1.png"
+    )
+    report = (out / "report.html").read_text()
+    assert ("<b>_a" in report, "Not run: pmi at 0.75" in report) == (False, True)
+    assert "=&lt;b&gt;\\_a&amp;b%\\$x\\$\\|\\\\" in (out / "tables/table4.md").read_text()
+    if not shutil.which("pdflatex"):
+        pytest.skip("pdflatex is not installed")
+    compiles(out / "tables")
+
+
+def execute(path, parameters=""):
+    """In a Python of its own, with its code cells as one script. Return what it printed."""
+    cells = [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    script = "\n".join([cells[0], parameters, *cells[1:], NO_TORCH * (path.stem in SHIPPED)])
+    command = [sys.executable, "-c", f"import matplotlib; matplotlib.use('agg')\n{script}"]
+    done = subprocess.run(command, cwd=path.parent, capture_output=True, text=True)
+    assert done.returncode == 0, f"{path.name}\n{done.stderr}"
+    return done.stdout
+
+
+def test_every_notebook_runs_in_a_fresh_clone_and_the_analysis_without_torch(tmp_path):
+    for folder in ("notebooks", "results/reference"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    paths = sorted(tmp_path.glob("notebooks/*.ipynb"))
+    with ThreadPoolExecutor(8) as pool:
+        printed = dict(zip((path.stem for path in paths), pool.map(execute, paths), strict=True))
+    assert "./run --config study=demo-wide" in printed["figure1"]
+    assert ("./run prepare" in printed["data"], "`./run`" in printed["use_a_model"]) == (True, True)
+    out = tmp_path / "results/by-hand"
+    assert all((out / product).exists() for products in SHIPPED.values() for product in products)
+    hidden = pd.read_csv(out / "figures/word_classes.csv").query("rate == 0.15")
+    shares = (
+        (hidden["selected"] / hidden["tokens"])
+        .groupby([hidden["strategy"], hidden["word_class"]])
+        .mean()
+    )
+    assert shares["uniform"].tolist() == pytest.approx([0.15] * len(shares["uniform"]), abs=0.01)
+    assert (shares["noun_verb", "NOUN"] > 0.4, shares["noun_verb", "OTHER"]) == (True, 0)
+    if shutil.which("pdflatex"):
+        compiles(out / "tables")
+
+
+def test_the_published_numbers_need_no_scores(tmp_path):
+    shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
+    for name in ("figure1", "table2", "table4", "claims"):
+        execute(tmp_path / f"notebooks/{name}.ipynb", "published_only = True")
+    tables = tmp_path / "results/by-hand/tables"
+    assert "| vqa (published) accuracy | 1.64 ± 0.46 |" in (tables / "table4.md").read_text()
+    assert "| 0.33 (36 pairs" in (tables / "table2.md").read_text()
+
+
+def test_the_playground_shows_five_strategies_and_keeps_a_caption_text():
+    playground = analysis.Playground()
+    masks = playground.masks("a navy blue square and a red ring", 0.15)
+    assert list(masks) == list(planted.STRATEGIES)
+    assert masks["span"][1] > 0.25 > playground.masks("a navy blue square", 0.15, True)["span"][1]
+    assert "<script" not in playground.html("<script>", 1)
+    assert playground.html("", 0.5).count("<tr>") == 6

@@ -40,7 +40,8 @@ compute:
 class Cluster(Workspace):
     def __init__(self, folder, state):
         super().__init__(folder)
-        self._prefix, self.started = [SCRIPT, "exec", state], []
+        # The script enters the cluster's mounts but not its working folder, so we go there again.
+        self._prefix, self.started = [SCRIPT, "exec", state, "env", f"--chdir={folder}"], []
         tests = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
         self.env = os.environ | {"PYTHONPATH": tests}
         self.site()

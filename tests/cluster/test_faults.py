@@ -14,8 +14,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.faults]
 def test_a_run_outlasts_every_fault(cluster):
     cluster.study(steps=499, devices=2)  # Under 500, every step reaches the brake.
     cluster.site(limit="3m")
-    (cluster.folder / "scratch/runs").mkdir(parents=True)
-    cluster.run("mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", "scratch/runs")
+    small, logs = cluster.folder / "scratch/runs", cluster.folder / "results/logs/train"
+    small.mkdir(parents=True)
+    cluster.run("mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", small)
     cluster.run(*cluster.on_slurm("results=calm"))
     (cluster.folder / "brake").touch()
 
@@ -52,25 +53,23 @@ def test_a_run_outlasts_every_fault(cluster):
     at = cluster.training(at)
 
     # A full disk, and then scancel, so that not even the last save succeeds.
-    cluster.run("sh", "-c", "cat /dev/zero > scratch/runs/filler; true")
-    cluster.run(
-        "sh",
-        "-c",
-        "while sleep 0.1; do cat /dev/zero >> scratch/runs/filler; "
-        "grep -q 'No space left' results/logs/train/* && break; done 2>/dev/null",
-    )
+    def disk_is_full():
+        cluster.run("sh", "-c", 'head -c 4M /dev/zero >> "$0"; true', small / "filler")
+        return any("No space left" in log.read_text() for log in logs.iterdir())
+
+    cluster.until(disk_is_full, seconds=60)
     cluster.run("scancel", job())
-    cluster.run("rm", "scratch/runs/filler")
+    cluster.run("rm", small / "filler")
     at = cluster.training(at)
 
     # A checkpoint cut in half.
     cluster.run("scontrol", "update", "PartitionName=main", "State=DOWN")
     cluster.run("scancel", cancelled := job())
     cluster.until(lambda: f"{cancelled} CANCELLED" in cluster.jobs_seen("%i %T"))
-    cluster.run("sh", "-c", "truncate --size=9000 scratch/runs/*/resume.safetensors")
+    cluster.run("sh", "-c", 'truncate --size=9000 "$0"/*/resume.safetensors', small)
     cluster.run("scontrol", "update", "PartitionName=main", "State=UP")
     cluster.training(at)
-    assert any("is damaged" in p.read_text() for p in cluster.folder.glob("results/logs/train/*"))
+    assert any("is damaged" in p.read_text() for p in logs.iterdir())
 
     (cluster.folder / "brake").unlink()
     cluster.until(lambda: not cluster.run("squeue", "--noheader"), seconds=900)
@@ -82,7 +81,7 @@ def test_a_run_outlasts_every_fault(cluster):
     assert [job.split()[1] for job in drivers[-2:]] == ["COMPLETED", "CANCELLED"]
 
     # Scratch is purged.
-    cluster.run("umount", "scratch/runs")
+    cluster.run("umount", small)
     shutil.rmtree(cluster.folder / "scratch")
     assert "Nothing to be done" in cluster.run(*cluster.on_slurm())
 

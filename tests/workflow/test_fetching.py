@@ -12,7 +12,7 @@ import time
 import pandas as pd
 import pytest
 import stand_ins
-from helpers import Workspace, encoded, maskmill, noise_image
+from helpers import FEW_NOTEBOOKS, Workspace, encoded, maskmill, noise_image
 
 from maskmill.analysis import StudyData, load_scores
 from maskmill.data.fetching.locations import known_files
@@ -130,7 +130,8 @@ def test_a_killed_fetch_goes_on(tmp_path, server):
     assert fetched.read_bytes() == server.files["/Flickr8k_Dataset.zip"]
 
 
-OWN = """
+OWN = (
+    """
 datasets:
   photos: {path: captions.csv, images: photos}
   asked: {source: questions, path: asked.jsonl, images: photos, columns: {text: q}}
@@ -145,6 +146,8 @@ tasks:
 grid: {rates: [0.15]}
 compute: {group_finetunes: true}
 """
+    + FEW_NOTEBOOKS
+)
 
 
 def test_a_study_on_own_data_keeps_its_tasks_images_out_and_follows_its_tables(tmp_path):

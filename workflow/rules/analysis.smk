@@ -37,36 +37,41 @@ rule scores:
         " > {log:q} 2>&1"
 
 
-for notebook_name, products in NOTEBOOKS.items():
+NOTEBOOKS = plan.notebooks(ROOT / "notebooks")
+
+for each in NOTEBOOKS:
 
     rule:
         name:
-            f"notebook_{notebook_name}"
+            f"notebook_{each.name}"
         input:
-            source=ROOT / f"notebooks/{notebook_name}.ipynb",
-            scores=plan.out / "scores.csv",
+            rules.scores.output,
+            source=each.source,
+            parameters=plan.out / f"notebooks/.{each.name}.json",
             manifest=plan.out / "study.json",
         output:
-            plan.out / f"notebooks/{notebook_name}.ipynb",
-            [plan.out / product for product in products],
+            plan.out / f"notebooks/{each.name}.ipynb",
+            [plan.out / product for product in each.products],
         log:
-            LOGS / plan.name / f"{notebook_name}.log",
+            LOGS / plan.name / f"{each.name}.log",
         localrule: True
         conda:
             CONDA
         params:
-            study=subpath(input.scores, parent=True),
+            study=subpath(input.manifest, parent=True),
+            name=each.name,
         shell:
-            "maskmill notebook {input.source:q} {params.study:q} > {log:q} 2>&1"
+            "maskmill notebook {input.source:q} {params.study:q} --name {params.name:q}"
+            " > {log:q} 2>&1"
 
 
 rule report:
     """One page with every notebook's output, which opens offline."""
     input:
         rules.scores.output,
-        [plan.out / product for products in NOTEBOOKS.values() for product in products],
-        manifest=plan.out / "study.json",
-        notebooks=[plan.out / f"notebooks/{name}.ipynb" for name in NOTEBOOKS],
+        [plan.out / product for each in NOTEBOOKS for product in each.products],
+        manifests=[plan.out / "study.json", plan.out / ".report.json"],
+        notebooks=[plan.out / f"notebooks/{each.name}.ipynb" for each in NOTEBOOKS],
     output:
         plan.out / "report.html",
     log:
@@ -88,7 +93,6 @@ rule partial:
     conda:
         CONDA
     params:
-        notebooks=lambda _: ROOT / "notebooks",
         study=lambda _: STUDY_FLAGS,
     shell:
-        "maskmill partial {params.notebooks:q} {params.study:q} 2> {log:q}"
+        "maskmill partial {params.study:q} 2> {log:q}"

@@ -1,31 +1,58 @@
 """What the notebooks import. No torch."""
 
+from maskmill.analysis.competition import competitiveness
 from maskmill.analysis.datasets import StudyData
-from maskmill.analysis.scores import caveats, describe, headline, load_scores
-from maskmill.analysis.statistics import cell_means, compared_rates, error_note, rate_gain
-from maskmill.analysis.style import (
-    measure_label,
-    save_figure,
-    strategy_label,
-    strategy_style,
-    use_style,
+from maskmill.analysis.exports import save_figure, save_table
+from maskmill.analysis.facts import RunFacts, batch_sizes, pretraining_settings
+from maskmill.analysis.judging import comparable_tasks, judge_claims, published_claims
+from maskmill.analysis.layout import legend, nudge, panels, rate_axis
+from maskmill.analysis.paper import CREDIT, published_competitiveness, published_gains
+from maskmill.analysis.playground import Playground
+from maskmill.analysis.scores import caveats, describe, headline, load_scores, study_of
+from maskmill.analysis.statistics import (
+    cell_means,
+    compared_rates,
+    error_note,
+    noise_parts,
+    rate_gain,
 )
-from maskmill.analysis.tables import gain_table
+from maskmill.analysis.style import measure_label, strategy_label, strategy_style, use_style
+from maskmill.analysis.tables import beside_published, competitiveness_table, gain_table
 
 __all__ = [
+    "CREDIT",
+    "Playground",
+    "RunFacts",
     "StudyData",
+    "batch_sizes",
+    "beside_published",
     "caveats",
     "cell_means",
+    "comparable_tasks",
     "compared_rates",
+    "competitiveness",
+    "competitiveness_table",
     "describe",
     "error_note",
     "gain_table",
     "headline",
+    "judge_claims",
+    "legend",
     "load_scores",
     "measure_label",
+    "noise_parts",
+    "nudge",
+    "panels",
+    "pretraining_settings",
+    "published_claims",
+    "published_competitiveness",
+    "published_gains",
+    "rate_axis",
     "rate_gain",
     "save_figure",
+    "save_table",
     "strategy_label",
     "strategy_style",
+    "study_of",
     "use_style",
 ]

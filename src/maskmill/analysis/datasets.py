@@ -8,12 +8,11 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from maskmill.analysis import paper
 from maskmill.data.images import decode
 from maskmill.data.leaks import SCREEN_FILE
 from maskmill.data.store import STORE_FILE, Store
 from maskmill.files import read_json
-
-_PUBLISHED = Path(__file__).with_name("published")
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ class StudyData:
     def vilem_table1(self) -> pd.DataFrame:
         """The pretraining corpora as published, beside what this study would pretrain on."""
         rows = []
-        for row in pd.read_csv(_PUBLISHED / "vilem_table1_pretrain_data.csv").itertuples():
+        for row in pd.read_csv(paper.FOLDER / "vilem_table1_pretrain_data.csv").itertuples():
             source = {"vg": "visual_genome"}.get(str(row.dataset), row.dataset)
             stores = (s for name, s in self._stores.items() if self._sources[name] == source)
             ours = self._training(store) if (store := next(stores, None)) else (None, None)

@@ -10,11 +10,14 @@ import pandas as pd
 from markupsafe import Markup
 from nbconvert.filters import markdown2html
 
-from maskmill.analysis.scores import MEASURE, load_scores
+from maskmill.analysis.scores import MEASURE, describe, load_scores, study_of
 from maskmill.analysis.statistics import cell_means, error_note
 from maskmill.analysis.style import measure_label, strategy_label
 from maskmill.analysis.tables import spread_table
 from maskmill.files import atomic, read_json
+
+_NO_STUDY = {"title": "Masking scores", "caveats": []}
+_NO_FACTS: dict[str, Any] = {"data": {}, "pretraining": {}, "leaks": {}}
 
 
 def _blocks(path: Path) -> list[dict[str, Any]]:
@@ -36,6 +39,17 @@ def _blocks(path: Path) -> list[dict[str, Any]]:
     return blocks
 
 
+def _section(path: Path, study_dir: Path) -> dict[str, Any]:
+    """With the runs that its figure was drawn from, if it has saved those."""
+    drawn_from, runs = study_dir / "figures" / f"{path.stem}.csv", []
+    if drawn_from.exists():
+        rows = pd.read_csv(drawn_from, dtype=str, keep_default_na=False)
+        keys = ["strategy", "rate", "pretrain_seed", "finetune_seed", "task"]
+        named = rows[["run"] if "run" in rows else [key for key in keys if key in rows]]
+        runs = [" ".join(row) for row in named.drop_duplicates().to_numpy()]
+    return {"name": path.stem, "blocks": _blocks(path), "runs": runs}
+
+
 def _score_table(scores: pd.DataFrame) -> Markup:
     """One task's scores: a row per config under the baseline, and a column per measure."""
     means = cell_means(scores)
@@ -53,6 +67,8 @@ def _score_table(scores: pd.DataFrame) -> Markup:
 
 
 def _score_tables(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {"tables": []}
     scores = load_scores(path).fillna({"rate": -1})  # An imported model has no rate.
     return {
         "tables": [_score_table(rows) for _, rows in scores.groupby("task", sort=False)],
@@ -66,10 +82,12 @@ def write_report(study_dir: Path, notebooks: Sequence[Path]) -> None:
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
+    facts = study_dir / "facts.json"
     page = environment.get_template("report.html.jinja").render(
-        study=read_json(study_dir / "study.json", "manifest"),
-        facts=read_json(study_dir / "facts.json", "manifest"),
-        notebooks=[_blocks(path) for path in notebooks],
+        study=_NO_STUDY | study_of(study_dir / "scores.csv"),
+        summary=describe(study_dir / "scores.csv").split("\n")[1:],
+        facts=_NO_FACTS | (read_json(facts, "manifest") if facts.exists() else {}),
+        notebooks=[_section(path, study_dir) for path in notebooks],
         scores=_score_tables(study_dir / "scores.csv"),
         controls=_score_tables(study_dir / "controls.csv"),
     )

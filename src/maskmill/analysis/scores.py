@@ -1,7 +1,8 @@
 """Reading scores.csv."""
 
 import math
-from itertools import zip_longest
+import re
+from itertools import product, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,10 @@ _SEEDS = ["pretrain_seed", "finetune_seed"]
 _REQUIRED = ("strategy", "rate", *_SEEDS, "task", "metric", "value")
 _FRACTIONS = ("rate", "value", "baseline", "realised_rate")
 _NUMBERS = (*_FRACTIONS, *_SEEDS, "queries")
-_HEADLINE = ("accuracy", "image_r1", "text_r1")
+_KNOWN = re.compile(
+    "(uniform|whole_word|noun_verb|span|pmi)(_matched)?|vqa|nlvr2|flickr30k|coco|accuracy"
+    r"|(image|text)_r\d+"
+)
 
 
 def _number(text: str, column: str, where: str) -> float:
@@ -42,6 +46,9 @@ def _row(header: list[str], cells: list[str], where: str, decimal_comma: bool) -
     for name in ("strategy", "task", "metric", "value", *["rate"] * bool(typed["pretrain_seed"])):
         if not typed[name]:
             raise InputError(f"{where}: {name} is empty. Fill it in, or remove the row.")
+    for name in ("strategy", "task", "metric"):  # `Whole Word` and `Image R@1` are ours.
+        if _KNOWN.fullmatch(plain := re.sub(r"[ -]+", "_", typed[name].lower()).replace("@", "")):
+            typed[name] = plain
     numbers = {name: _number(cell, name, where) for name, cell in typed.items() if name in _NUMBERS}
     return typed | numbers | {"split": typed.get("split") or "unstated"}
 
@@ -72,24 +79,42 @@ def load_scores(path: str | Path) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=list(dict.fromkeys([*filter(None, header), "split"])))
 
 
-def headline(rows: pd.DataFrame) -> pd.DataFrame:
-    """The rows of the paper's main figures: accuracy and R@1, of finetuned models."""
-    return rows[rows["metric"].isin(_HEADLINE) & ~rows["task"].str.endswith("_zero_shot")]
+def is_headline(task: str, metric: str) -> bool:
+    """The paper's main figures have accuracy and R@1 of finetuned models. A metric that we do not
+    know is taken to be a main one."""
+    minor = re.fullmatch(r"(image|text)_r(5|10)|consistency", metric)
+    return not minor and not task.endswith("_zero_shot")
 
 
-def _study(scores_path: str | Path) -> dict[str, Any]:
+def headline(rows: pd.DataFrame, main: bool = True) -> pd.DataFrame:
+    """The rows of the paper's main figures, or with `main` false all the others."""
+    chosen = [is_headline(*cell) == main for cell in zip(rows["task"], rows["metric"], strict=True)]
+    return rows.loc[chosen]
+
+
+def study_of(scores_path: str | Path) -> dict[str, Any]:
+    """The study.json beside these scores, if there is one."""
     manifest = Path(scores_path).with_name("study.json")
     return read_json(manifest, "manifest") if manifest.exists() else {}
 
 
 def caveats(scores_path: str | Path) -> list[str]:
-    """What a reader of these scores must be told, from the study.json beside them."""
-    return _study(scores_path).get("caveats", [])
+    """What a reader of these scores must be told."""
+    return study_of(scores_path).get("caveats", [])
 
 
 def describe(scores_path: str | Path) -> str:
-    """The study's title, its numbers of seeds, and its caveats."""
-    scores, title = load_scores(scores_path), _study(scores_path).get("title", str(scores_path))
+    """The study's title, its numbers of seeds, the holes in its grid, and its caveats."""
+    scores, study = load_scores(scores_path), study_of(scores_path)
     pretraining, finetuning = (scores[seed].nunique() for seed in _SEEDS)
-    seeds = f"Seeds: {pretraining} for pretraining, {finetuning} for finetuning."
-    return "\n".join([title, seeds, *caveats(scores_path)])
+    told = [study.get("title", Path(scores_path).name), *filter(None, [study.get("made_by")])]
+    told.append(f"Seeds: n = {pretraining} for pretraining, n = {finetuning} for finetuning.")
+    graded = scores.dropna(subset="rate")
+    axes = [graded[name].unique().tolist() for name in ("strategy", "rate", "task")]
+    there = set(zip(graded["strategy"], graded["rate"], graded["task"], strict=True))
+    holes: dict[str, list[str]] = {}
+    for strategy, rate, task in (cell for cell in product(*axes) if cell not in there):
+        holes.setdefault(f"{strategy} at {rate:g}", []).append(task)
+    named = [c + f" ({', '.join(tasks)})" * (tasks != axes[2]) for c, tasks in holes.items()]
+    told += [f"Not run: {'; '.join(named)}."] * bool(holes)
+    return "\n".join([*told, *study.get("caveats", [])])

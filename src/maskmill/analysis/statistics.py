@@ -1,27 +1,36 @@
-"""Means, gains and their standard errors.
+"""Tables of means, gains and noise."""
 
-A replicate is a pretraining seed, with its finetuning seeds averaged. Where a cell has one
-pretraining seed, the finetuning seeds stand in, and the error leaves out pretraining noise.
-"""
+import math
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from maskmill.analysis.estimates import ONE_RUN, Estimate
+from maskmill.analysis.replicates import Cells
 from maskmill.analysis.scores import MEASURE
 
-_CELL = [*MEASURE, "strategy", "rate"]
-BOTH_NOISES, FINETUNING_NOISE, ONE_RUN = "pretraining seeds", "finetuning noise only", "one run"
+_DESCRIBED = ["se", "ci_low", "ci_high", "n", "noise"]
+
+
+def _described(estimate: Estimate) -> tuple[Any, ...]:
+    return estimate.value, estimate.se, *estimate.interval(), estimate.n, estimate.noise
 
 
 def cell_means(scores: pd.DataFrame) -> pd.DataFrame:
-    """Per measure, strategy and rate: `mean`, `se` (NaN if n is 1), `n`, and which `noise`."""
-    rows = []
-    for cell, runs in scores.groupby(_CELL, sort=False):
-        by_seed = runs.groupby("pretrain_seed", dropna=False)["value"].mean()
-        values = by_seed if len(by_seed) > 1 else runs["value"]
-        noise = BOTH_NOISES if len(by_seed) > 1 else FINETUNING_NOISE if len(runs) > 1 else ONE_RUN
-        rows.append((*cell, values.mean(), values.sem(), len(values), noise))
-    return pd.DataFrame(rows, columns=[*_CELL, "mean", "se", "n", "noise"])
+    """Per measure, strategy and rate: `mean`, `se`, the 95% interval, `n`, and which `noise`."""
+    cells = Cells(scores)
+    rows = [
+        (*measure, *config, *_described(estimate))
+        for measure, configs in cells.runs.items()
+        for config in configs
+        if (estimate := cells.contrast(measure, {config: 1}))
+    ]
+    means = pd.DataFrame(rows, columns=[*MEASURE, "strategy", "rate", "mean", *_DESCRIBED])
+    if "realised_rate" not in scores:
+        return means.assign(realised_rate=math.nan)
+    realised = scores.groupby(["strategy", "rate"])["realised_rate"].mean()
+    return means.join(realised, on=["strategy", "rate"])
 
 
 def compared_rates(scores: pd.DataFrame, low: float, high: float) -> tuple[float, float]:
@@ -32,24 +41,44 @@ def compared_rates(scores: pd.DataFrame, low: float, high: float) -> tuple[float
     return rates[0], rates[-1]
 
 
-def rate_gain(scores: pd.DataFrame, low: float, high: float) -> pd.DataFrame:
-    """Per measure and strategy that has both rates: the `gain` in points, `se`, `n` and `noise`.
-
-    The two cells are taken as independent: se = sqrt(se_low^2 + se_high^2).
-    """
-    means, keys = cell_means(scores), [*MEASURE, "strategy"]
-    both = means[means["rate"] == low].merge(means[means["rate"] == high], on=keys)
-    # A gain's error says no more than that of its weaker cell.
-    order = [ONE_RUN, FINETUNING_NOISE, BOTH_NOISES]
-    weaker = [
-        min(pair, key=order.index) for pair in zip(both["noise_x"], both["noise_y"], strict=True)
+def rate_gain(
+    scores: pd.DataFrame, low: float, high: float, paired: bool | None = None
+) -> pd.DataFrame:
+    """Per measure and strategy that has both rates: the `gain` in points, described as in
+    `cell_means`, its two-sided `p`, and whether the runs were `paired` by seed."""
+    cells = Cells(scores, paired)
+    rows = [
+        (*measure, strategy, *_described(gain), gain.p, gain.paired)
+        for measure in cells.runs
+        for strategy in cells.strategies
+        if low != high
+        and (gain := cells.contrast(measure, {(strategy, high): 1, (strategy, low): -1}))
     ]
-    return both[keys].assign(
-        gain=both["mean_y"] - both["mean_x"],
-        se=np.hypot(both["se_x"].astype(float), both["se_y"].astype(float)),
-        n=np.minimum(both["n_x"], both["n_y"]),
-        noise=weaker,
-    )
+    return pd.DataFrame(rows, columns=[*MEASURE, "strategy", "gain", *_DESCRIBED, "p", "paired"])
+
+
+def noise_parts(scores: pd.DataFrame) -> pd.DataFrame:
+    """Per measure, the standard deviation that finetuning adds and the one that pretraining adds.
+
+    A one-way analysis of variance in each cell, pooled. Each is NaN unless its seed was varied.
+    """
+    rows = []
+    for measure, configs in Cells(scores).runs.items():
+        cells = [[[*runs.values()] for runs in cell.values()] for cell in configs.values()]
+        groups = [group for cell in cells for group in cell]
+        within_df = sum(len(group) - 1 for group in groups)
+        within = sum(np.var(g) * len(g) for g in groups) / within_df if within_df else math.nan
+        # The variance of a pretraining run's mean has some of the finetuning noise in it.
+        excess = [
+            (len(c) - 1, np.var([*map(np.mean, c)], ddof=1) - np.mean([within / len(g) for g in c]))
+            for c in cells
+            if len(c) > 1
+        ]
+        between = (
+            sum(df * v for df, v in excess) / sum(df for df, _ in excess) if excess else np.nan
+        )
+        rows.append((*measure, math.sqrt(within), float(np.sqrt(np.maximum(0, between)))))
+    return pd.DataFrame(rows, columns=[*MEASURE, "finetuning_sd", "pretraining_sd"])
 
 
 def error_note(rows: pd.DataFrame) -> str:
@@ -60,5 +89,6 @@ def error_note(rows: pd.DataFrame) -> str:
     ]
     single = " A single run has none." if (rows["noise"] == ONE_RUN).any() else ""
     if not kinds:
-        return "No errors are shown: each cell has one run." if single else ""
-    return f"Errors are one standard error: {'; '.join(kinds)}.{single}"
+        return "No errors are shown: each cell has one run (n = 1)." if single else ""
+    paired = ", paired by seed" if "paired" in rows and rows["paired"].any() else ""
+    return f"Errors are one standard error{paired}: {'; '.join(kinds)}.{single}"

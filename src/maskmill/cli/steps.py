@@ -142,16 +142,26 @@ def scores(
 
 
 @step()
-def notebook(source: Path, study_dir: Path) -> None:
-    """Run a notebook on a study's scores."""
+def notebook(
+    source: Path,
+    study_dir: Path,
+    name: Annotated[str | None, Option(help="Its name in the study. Default: the file's.")] = None,
+) -> None:
+    """Run a notebook on a study's scores, with the parameters that the study gives it."""
+    from maskmill.files import read_json
     from maskmill.stages.notebook import run_notebook
+    from maskmill.study.notebooks import Notebook
 
-    run_notebook(source, study_dir)
+    path = study_dir / "notebooks" / f".{name or source.stem}.json"
+    given = read_json(path, "manifest") if path.exists() else {"shared": {}, "own": {}}
+    run_notebook(
+        Notebook(name or source.stem, source, (), given["shared"], given["own"]), study_dir
+    )
 
 
 @step()
-def report(study_dir: Path, notebooks: list[Path]) -> None:
+def report(study_dir: Path, notebooks: Annotated[list[Path] | None, Argument()] = None) -> None:
     """Join a study's executed notebooks into report.html."""
     from maskmill.analysis.report import write_report
 
-    write_report(study_dir, notebooks)
+    write_report(study_dir, notebooks or ())

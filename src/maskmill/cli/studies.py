@@ -89,6 +89,33 @@ def status(
 
 
 @app.command()
+def analyze(
+    scores: Annotated[Path, Argument(help="A scores.csv, from maskmill or any other code.")],
+    out: Annotated[Path, Option(help="The folder for the figures, tables and report.")],
+    focus: Annotated[str | None, Option(help="Held against the others. Default: uniform.")] = None,
+    low: Annotated[float, Option(min=0, max=1)] = 0.15,
+    high: Annotated[float, Option(min=0, max=1)] = 0.6,
+    margin: Annotated[float, Option(help="Of equivalence, in points.")] = 0.5,
+    paired: Annotated[
+        bool | None,
+        Option(help="Equal seeds share first weights and data order. Default: ours do."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Rebuild the paper's figures and tables from a table of scores, and judge its claims."""
+    from maskmill.stages.analyse import analyse_scores
+
+    given = {"low": low, "high": high, "focus": focus, "margin": margin, "paired": paired}
+    found = analyse_scores(scores, out, given)
+    if as_json:
+        print(json.dumps(found))
+        return
+    for row in found["claims"]:
+        print(f"{row['id']:<4}{row['verdict']:<14}{row['claim']}" + " (analogue)" * row["analogue"])
+    print(f"Wrote {found['report']}")
+
+
+@app.command()
 def redo(
     run: Annotated[Path, Argument(help="A run's folder, under results/runs.")],
     as_json: Json = False,
@@ -138,7 +165,6 @@ def drive(
 
 @app.command(rich_help_panel="Workflow steps")
 def partial(
-    notebooks: Path,
     study: Study = None,
     site: SiteFile = None,
     data: Data = None,
@@ -147,7 +173,7 @@ def partial(
     mirror: Mirrors = None,
 ) -> None:
     """Analyse the runs that have finished."""
-    from maskmill.stages.partial import analyse_finished
+    from maskmill.stages.analyse import analyse_finished
 
     opened = open_study(study, site, data, results, cache, mirror)
-    print(f"Wrote {analyse_finished(opened, notebooks)}")
+    print(f"Wrote {analyse_finished(opened)}")

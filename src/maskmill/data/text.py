@@ -34,13 +34,14 @@ class WordPieces:
             self._tokenizer: Any = Tokenizer.from_str(definition)
         except Exception as error:  # The library raises no narrower type.
             raise InputError(f"{origin}: not a tokenizer.json ({error}). Get it again.") from None
-        ids = [self._tokenizer.token_to_id(token) for token in SPECIAL_TOKENS]
+        ids: list[Any] = [self._tokenizer.token_to_id(token) for token in SPECIAL_TOKENS]
         if None in ids or self._tokenizer.encode("").ids != ids[2:4]:
             raise InputError(
                 f"{origin}: maskmill needs a BERT-style tokenizer, with "
                 f"{', '.join(SPECIAL_TOKENS)}. Use one such as google-bert/bert-base-uncased."
             )
-        self.pad_id, self.mask_id = ids[0], ids[4]
+        self.pad_id: int = ids[0]
+        self.mask_id: int = ids[4]
         self.size: int = self._tokenizer.get_vocab_size()
         self._tokenizer.no_padding()
 

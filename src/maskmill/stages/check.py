@@ -44,7 +44,7 @@ def _published(path: Path, format_: str | None) -> tuple[str, dict[str, Path]] |
 
 
 def _broken(index: Index, source: Source, reading: Reading) -> tuple[NDArray[np.bool_], list[Any]]:
-    broken, listed, read = np.zeros(index.image_count, bool), [], source.images(reading)
+    broken, listed, read = np.zeros(index.image_count, bool), list[Any](), source.images(reading)
     for number, (name, _) in enumerate(index.images(0, index.image_count)):
         if problem := inspect(name, read, video=source.kind == "clips")["problem"]:
             broken[number] = True

@@ -7,34 +7,52 @@ from pathlib import Path
 import papermill
 from traitlets.config import Config
 
-from maskmill.errors import MaskmillError
-from maskmill.files import atomic
+from maskmill.errors import InputError, MaskmillError, suggest
+from maskmill.files import atomic, parse_json, read_text
+from maskmill.study.notebooks import Notebook
 
-# A notebook is given those that its parameters cell has.
 _PLACES = {"scores_path": "../scores.csv", "data_path": "../data.json", "out_dir": ".."}
 
 
-def run_notebook(source: Path, study_dir: Path) -> None:
-    """The executed copy runs in its own folder, on relative paths, so it reruns anywhere."""
-    executed = study_dir.absolute() / "notebooks" / source.name
-    executed.parent.mkdir(parents=True, exist_ok=True)
+def _parameters(notebook: Notebook) -> dict[str, object]:
+    source = notebook.source
+    content = parse_json(read_text(source), str(source))
+    if not isinstance(content, dict) or "cells" not in content:
+        raise InputError(f"{source}: not a notebook. Name an .ipynb file.")
     declared = papermill.inspect_notebook(source.absolute())
+    tagged = any("parameters" in c.get("metadata", {}).get("tags", ()) for c in content["cells"])
+    for name in (name for name in notebook.own if tagged and name not in declared):
+        raise InputError(f"{source}: its parameters cell has no {name}. {suggest(name, declared)}")
+    given = {k: v for k, v in (_PLACES | notebook.shared).items() if k in declared or not tagged}
+    return given | notebook.own
+
+
+def run_notebook(notebook: Notebook, study_dir: Path) -> None:
+    """The executed copy runs in its own folder, on relative paths, so it reruns anywhere."""
+    executed = study_dir.absolute() / "notebooks" / f"{notebook.name}.ipynb"
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"
     # Over TCP, kernels that start at the same moment sometimes pick the same port. A socket's
     # path must be short, so it goes in /tmp and not in $TMPDIR.
-    with tempfile.TemporaryDirectory(dir="/tmp") as sockets, atomic(executed) as partial:
+    with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
+        source, written = Path(scratch, "source.ipynb"), Path(scratch, executed.name)
+        parameters = _parameters(notebook)
+        source.write_text(read_text(notebook.source), encoding="utf-8")
+        executed.parent.mkdir(parents=True, exist_ok=True)
         try:
             papermill.execute_notebook(
-                source.absolute(),
-                partial,
-                parameters={name: value for name, value in _PLACES.items() if name in declared},
+                source,
+                written,
+                parameters=parameters,
                 kernel_name="python3",
+                language="python",
                 cwd=executed.parent,
                 progress_bar=False,
-                config=Config({"KernelManager": {"transport": "ipc", "ip": f"{sockets}/kernel"}}),
+                config=Config({"KernelManager": {"transport": "ipc", "ip": f"{scratch}/kernel"}}),
             )
         except papermill.PapermillExecutionError as error:
             raise MaskmillError(
-                f"{source}, cell {error.cell_index}: {error.ename}: {error.evalue}\n"
+                f"{notebook.source}, cell {error.cell_index}: {error.ename}: {error.evalue}\n"
                 f"The cell:\n{error.source}"
             ) from None
+        with atomic(executed) as partial:
+            partial.write_bytes(written.read_bytes())

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ SCORE_COLUMNS = (
     *("strategy", "rate", "pretrain_seed", "finetune_seed", "task", "split", "metric", "value"),
     *("baseline", "queries", "realised_rate", "run", "pretrain_run"),
 )
+_CURVE_POINTS = 50
 Row = dict[str, Any]
 
 
@@ -49,6 +51,30 @@ def _shared_data(results: dict[str, Row], runs: Path) -> dict[str, Row]:
     return data
 
 
+def _curves(folder: Path) -> dict[str, list[float]]:
+    """Means over at most _CURVE_POINTS stretches of steps."""
+    if not (folder / "curves.csv").exists():
+        return {}
+    with (folder / "curves.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    size = -(-len(rows) // _CURVE_POINTS) or 1
+    stretches = [rows[start : start + size] for start in range(0, len(rows), size)]
+    means = {
+        key: [round(statistics.fmean(float(row[key]) for row in some), 3) for some in stretches]
+        for key in ("mlm", "itm", "itm_accuracy")
+    }
+    return means | {"step": [int(some[-1]["step"]) + 1 for some in stretches]}
+
+
+def _cost(provenance: Row) -> Row:
+    hours = round(provenance["device_seconds"] / 3600, 6)
+    return {
+        "hours": hours,
+        "devices": provenance["compute"]["devices"],
+        "device": provenance["device"],
+    }
+
+
 def gather(manifest: Path, runs: Path, out: Path, whole_study: bool) -> None:
     """Write `out`. For a whole study, controls go apart, so that no mean ever includes them."""
     listed = read_json(manifest, "manifest")["runs"]
@@ -68,13 +94,21 @@ def gather(manifest: Path, runs: Path, out: Path, whole_study: bool) -> None:
         _write_csv(out.with_name("controls.csv"), [row for row in rows if row["control"]])
         rows = [row for row in rows if not row["control"]]
         pretraining = {
-            name: result["training"] | {"pmi": result.get("pmi")}
+            name: result["training"]
+            | {
+                "pmi": result.get("pmi"),
+                "image_use": result["image_use"],
+                "curves": _curves(runs / name),
+            }
             for name, result in results.items()
             if "realised_rate" in result.get("training", {})
         }
         screens = [result.get("inputs", {}).get("screen", {}) for result in results.values()]
-        leaks = next((stores for screen in screens for stores in screen.values()), {})
+        leaks: Row = next((stores for screen in screens for stores in screen.values()), {})
         facts = {"data": data, "pretraining": pretraining, "leaks": leaks}
+        facts["costs"] = {
+            n: _cost(r["provenance"]) for n, r in results.items() if "provenance" in r
+        }
         write_json(out.with_name("facts.json"), "manifest", facts)
     _write_csv(out, rows)
 

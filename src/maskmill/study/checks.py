@@ -3,12 +3,14 @@
 import math
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from maskmill.data.formats.detection import FORMATS
 from maskmill.data.sources import SOURCES
 from maskmill.data.sources.own import NEEDS, roles_of
 from maskmill.data.stream import Layout
 from maskmill.errors import InputError, suggest
+from maskmill.study.notebooks import SHIPPED
 from maskmill.study.schema import DatasetSection, PretrainSection, Study, TaskSection
 
 Place = tuple[str | int, ...]
@@ -23,6 +25,7 @@ def problems(study: Study) -> Problems:
         return
     yield from _model(study)
     yield from _grid(study)
+    yield from _analysis(study)
     if study.grid.strategies or study.grid.include or study.grid.shuffled_control:
         yield from _pretrain(study)
     for name, task in study.tasks.items():
@@ -117,6 +120,26 @@ def _grid(study: Study) -> Problems:
     ]
     if grid.shuffled_control and all(SOURCES[source].kind != "captions" for source in sources):
         yield ("grid", "shuffled_control"), "the control needs a retrieval task. Set it to false."
+
+
+def _analysis(study: Study) -> Problems:
+    analysis, grid = study.analysis, study.grid
+    arms = [*grid.strategies, *(s for cells in grid.include for s in cells.strategy or ())]
+    if "focus" in analysis.model_fields_set and analysis.focus not in arms:
+        yield (
+            ("analysis", "focus"),
+            f"{analysis.focus!r} is not run. {suggest(analysis.focus, arms)}",
+        )
+    if analysis.low >= analysis.high:
+        yield ("analysis", "low"), f"{analysis.low:g} is not under high. Swap them."
+    for name, notebook in study.notebooks.items():
+        if not (notebook and notebook.path) and name not in SHIPPED:
+            hint = suggest(name, SHIPPED)
+            yield ("notebooks", name), f"give your notebook's `path`, or name one of ours. {hint}"
+        elif name == "data":
+            yield ("notebooks", name), "the target `prepare` has this name. Choose another."
+        elif notebook and notebook.path and not Path(notebook.path).is_file():
+            yield ("notebooks", name, "path"), f"there is no {notebook.path} beside this file."
 
 
 def _cells(study: Study) -> Problems:

@@ -132,7 +132,8 @@ class DataSets:
             settings_of(section, DatasetSettings), sizes=source.sizes | section.sizes
         )
         files = {r: locate(self._data, section.source, f, mirrors) for r, f in source.files.items()}
-        links = source.links and locate(self._data, section.source, source.links.file, mirrors)
+        listed = source.links
+        links = locate(self._data, section.source, listed.file, mirrors) if listed else None
         paths, content, jobs = {role: file.path for role, file in files.items()}, None, source.jobs
         if source.own:
             given = {"table": section.path, "images": section.images}

@@ -54,13 +54,14 @@ def _parse(path: Path, example: str = "extends: demo") -> _Layer:
         ) from None
     if not isinstance(values, dict):
         raise InputError(f"{path}: expected `key: value` lines, such as `{example}`.")
-    _anchor_paths(values.get("datasets"), path.parent)
+    for named in ("datasets", "notebooks"):
+        _anchor_paths(values.get(named), path.parent)
     return _Layer(path, values, marked)
 
 
-def _anchor_paths(datasets: Any, folder: Path) -> None:
-    """A data set's paths start beside the file that gives them, if they are there."""
-    sections = datasets.values() if isinstance(datasets, dict) else ()
+def _anchor_paths(named: Any, folder: Path) -> None:
+    """The paths of a data set or a notebook start beside the file that gives them, if they are there."""
+    sections = named.values() if isinstance(named, dict) else ()
     for section, key in itertools.product(sections, ("path", "images")):
         if isinstance(section, dict) and isinstance(section.get(key), str):
             section[key] = os.path.expanduser(section[key].replace("\\", "/"))  # noqa: PTH111

@@ -1,12 +1,16 @@
 """What the analysis is told of a study: its runs, its data and its caveats."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from maskmill.files import write_json
-from maskmill.study.grid import Cell
+from maskmill.settings import ImageSettings
+from maskmill.study.grid import Cell, demand_of
 from maskmill.study.plan import Plan
 from maskmill.study.recipes import PretrainRecipe, Recipe, ScreenRecipe
+
+_CORPORA = {"visual_genome", "coco", "sbu", "cc3m"}
 
 
 def _entry(cell: Cell) -> dict[str, Any]:
@@ -44,6 +48,54 @@ def _caveats(plan: Plan) -> list[str]:
     return caveats
 
 
+def _comparable(plan: Plan) -> list[str]:
+    """The tasks that are the paper's, on a model of the paper's size and its four corpora."""
+    study, sources = plan.study, {name: store.label for name, store in plan.data.stores.items()}
+    model, corpora = study.model, {sources[name] for name in study.pretrain.data}
+    if (model.width, model.layers, study.images, corpora) != (768, 12, ImageSettings(), _CORPORA):
+        return []
+    return [n for n, task in study.tasks.items() if sources[task.data] == {"vqa": "vqa2"}.get(n, n)]
+
+
+def _settings(plan: Plan) -> dict[str, Any]:
+    """As the study asks for them, under the names of the paper's Tables 1 and 3."""
+
+    def batches(section: Any) -> dict[str, Any]:
+        demand = demand_of(study, "", section)
+        share = demand.batch_size // demand.devices
+        per_gpu = min(share, demand.micro_batch or share)
+        return {"effective_batch_size": demand.batch_size, "per_gpu_batch_size": per_gpu}
+
+    study = plan.study
+    model, images, pretrain = study.model, study.images, study.pretrain
+    backbone, devices = images.backbone, demand_of(study, "", pretrain).devices
+    pretraining = batches(pretrain) | {
+        "num_gpus_per_node": f"{devices} in all",
+        "num_nodes": "as the site has them",
+        "image_transform": f"frozen {backbone.name}" if backbone else "pixelbert",
+        "image_size": backbone.size if backbone else images.size,
+        "patch_size": None if backbone else images.patch,
+        "max_text_len": study.text.max_tokens,
+        "tokenizer": study.text.tokenizer,
+        "vit_architecture": model.init or "random weights",
+        "hidden_size": model.width,
+        "num_heads": model.heads,
+        "num_layers": model.layers,
+        "mlp_ratio": model.mlp_ratio,
+        "drop_rate": model.dropout,
+        "optim_type": "adamw",
+        "learning_rate": pretrain.lr,
+        "weight_decay": pretrain.weight_decay,
+        "decay_power": 1,
+        "max_epoch": f"{pretrain.steps} steps" if pretrain.steps else pretrain.epochs,
+        "warmup_steps": int(pretrain.warmup * pretrain.steps)
+        if pretrain.steps
+        else f"{pretrain.warmup:.0%}",
+        "lr_mult": 1,
+    }
+    return {"pretraining": pretraining, "tasks": {n: batches(t) for n, t in study.tasks.items()}}
+
+
 def study_manifest(plan: Plan, finished_only: bool = False) -> dict[str, Any]:
     runs, missing, caveats = list[Any](), list[Any](), _caveats(plan)
     for cell in plan.cells:
@@ -51,7 +103,11 @@ def study_manifest(plan: Plan, finished_only: bool = False) -> dict[str, Any]:
     if missing:
         caveats.append(f"Unfinished: {len(missing)} of {len(plan.cells)} scored runs are missing.")
     named = {"name": plan.name, "title": plan.study.title or plan.name}
-    return named | {"caveats": caveats, "runs": runs, "missing": missing}
+    kinds = {
+        name: plan.data.stores[task.data].source.kind for name, task in plan.study.tasks.items()
+    }
+    described = {"kinds": kinds, "comparable": _comparable(plan), "settings": _settings(plan)}
+    return named | described | {"caveats": caveats, "runs": runs, "missing": missing}
 
 
 def _data_manifest(plan: Plan) -> dict[str, Any]:
@@ -67,6 +123,11 @@ def write_manifests(plan: Plan) -> None:
     """Each is rewritten only if it changes, since their dates decide what reruns."""
     write_json(plan.out / "study.json", "manifest", study_manifest(plan))
     write_json(plan.out / "data.json", "manifest", _data_manifest(plan))
+    notebooks = plan.notebooks(Path())
+    for notebook in notebooks:
+        given = {"shared": notebook.shared, "own": notebook.own, "file": notebook.source.name}
+        write_json(plan.out / "notebooks" / f".{notebook.name}.json", "manifest", given)
+    write_json(plan.out / ".report.json", "manifest", {"notebooks": [n.name for n in notebooks]})
     for name, cells in plan.slices.items():
         kind, _, own = name.partition("/")
         write_json(plan.out / kind / f".{own}.json", "manifest", {"runs": [*map(_entry, cells)]})

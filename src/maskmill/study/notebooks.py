@@ -1,7 +1,49 @@
-"""The notebooks that analyse a study, in the report's order, with the files that each writes."""
+"""The notebooks that analyse a study."""
 
-NOTEBOOKS = {
-    "figure1": ["figures/figure1.png", "figures/figure1.pdf"],
-    "figure2": ["figures/figure2.png", "figures/figure2.pdf"],
-    "table4": ["tables/table4.csv"],
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+def _figure(name: str) -> tuple[str, ...]:
+    return tuple(f"figures/{name}.{kind}" for kind in ("png", "pdf"))
+
+
+def _table(name: str) -> tuple[str, ...]:
+    return tuple(f"tables/{name}.{kind}" for kind in ("csv", "md", "tex"))
+
+
+# Those in notebooks/, in the report's order, with the files that each writes.
+SHIPPED = {
+    "claims": _table("claims"),
+    **{name: _figure(name) for name in ("figure1", "figure2", "figure3", "figure4")},
+    **{name: _table(name) for name in ("table1", "table2", "table3", "table4")},
+    **{name: _figure(name) for name in ("realised_rate", "word_classes", "image_use", "curves")},
+    "cost": _table("cost"),
 }
+# These read what a run of ours records besides its scores.
+NEED_OUR_RUNS = ("table1", "table3", "word_classes", "image_use", "curves", "cost")
+
+
+@dataclass(frozen=True)
+class Notebook:
+    """shared: values for whichever of these parameters it has. own: values that it must take."""
+
+    name: str
+    source: Path
+    products: tuple[str, ...] = ()
+    shared: dict[str, Any] = field(default_factory=dict)
+    own: dict[str, Any] = field(default_factory=dict)
+
+
+def notebooks_of(sections: dict[str, Any], shared: dict[str, Any], shelf: Path) -> list[Notebook]:
+    """The shipped ones that a study has not set to null, then its own."""
+    found = []
+    for name in dict.fromkeys([*SHIPPED, *sections]):
+        if name not in sections:
+            found.append(Notebook(name, shelf / f"{name}.ipynb", SHIPPED[name], shared))
+        elif section := sections[name]:
+            source = Path(section.path) if section.path else shelf / f"{name}.ipynb"
+            products = () if section.path else SHIPPED[name]
+            found.append(Notebook(name, source, products, shared, section.parameters))
+    return found

@@ -25,6 +25,7 @@ from maskmill.study.datasets import DataSets
 from maskmill.study.grid import Cell, demand_of, expand
 from maskmill.study.hardware import Demand, on_the_cluster, on_this_machine
 from maskmill.study.loading import find_study, load_site, load_study
+from maskmill.study.notebooks import Notebook, notebooks_of
 from maskmill.study.order import ranks
 from maskmill.study.places import ENTERED_FILE, RECEIPT_FILE, Places
 from maskmill.study.recipes import (
@@ -123,7 +124,7 @@ class Plan:
     def from_config(cls, config: Mapping[str, Any], shelf: Path) -> "Plan":
         """`config` is Snakemake's: the study's name or path, and where things go."""
         setting, path = _setting(config), find_study(str(config.get("study") or "demo"), shelf)
-        if path.stem in ("runs", "cache", "logs", "set-aside"):
+        if path.stem in ("runs", "cache", "logs", "set-aside", "reference", "by-hand"):
             raise InputError(f"{path}: results/{path.stem} has another use. Rename the file.")
         return cls(path.stem, load_study(path, shelf), setting)
 
@@ -191,6 +192,9 @@ class Plan:
     @cached_property
     def _ranks(self) -> dict[str, int]:
         return ranks(self.runs)
+
+    def notebooks(self, shelf: Path) -> list[Notebook]:
+        return notebooks_of(self.study.notebooks, self.study.analysis.model_dump(), shelf)
 
     def used(self) -> list[Recipe]:
         """The runs, and all that they read."""

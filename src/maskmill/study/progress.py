@@ -166,7 +166,7 @@ def data_states(plan: Plan) -> list[RunState]:
                         RunState(file.key, "downloading (MB)", received >> 20, max(1, total >> 20))
                     )
         for folder in filter(
-            None, (data.crawl and data.crawl.work, plan.places.folder(data.store))
+            None, (data.crawl.work if data.crawl else None, plan.places.folder(data.store))
         ):
             with suppress(OSError, ValueError):
                 known = json.loads((folder / PROGRESS_FILE).read_text())

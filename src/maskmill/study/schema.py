@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 from maskmill.masking.strategies import MATCHED_SUFFIX, STRATEGIES, check_rate
 from maskmill.settings import (
@@ -90,6 +90,18 @@ class ComputeSection(ComputeWishes):
     group_finetunes: bool = False
 
 
+class Analysis(_Section):
+    focus: str = "uniform"
+    low: Rate = 0.15
+    high: Rate = 0.6
+    margin: float = Field(default=0.5, strict=True, gt=0, lt=100)
+
+
+class NotebookSection(_Section):
+    path: str | None = None
+    parameters: dict[str, JsonValue] = Field(default_factory=dict)
+
+
 class Study(_Section):
     version: Literal[1] = 1
     title: str = ""
@@ -103,6 +115,8 @@ class Study(_Section):
     tasks: dict[Name, TaskSection] = Field(min_length=1)
     grid: Grid = Grid()
     compute: ComputeSection = ComputeSection()
+    analysis: Analysis = Analysis()
+    notebooks: dict[Name, NotebookSection | None] = Field(default_factory=dict)
 
 
 def settings_of(section: Any, kind: type) -> Any:

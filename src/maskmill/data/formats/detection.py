@@ -42,6 +42,8 @@ def _json_lines_format(document: Document) -> str | None:
     try:
         first = json.loads(head[0])
     except (ValueError, RecursionError):
+        if head[0].lstrip().startswith("["):
+            return None
         return "jsonl" if document.name.lower().endswith((".jsonl", ".ndjson")) else None
     if not isinstance(first, dict):
         return None
@@ -95,6 +97,8 @@ def _document(document: Document, path: Path, format_: str | None, wanted: Wante
         opening = text.read(4096).lstrip()[:1]
     if not opening:
         raise InputError(f"{document.name}: the file is empty. Check that it is the right one.")
+    if opening in "`/#" and document.name.lower().endswith((".json", ".jsonl")):
+        raise InputError(f"{document.name}, line 1: JSON has no comments or fences. Remove them.")
     is_json = opening in "[{" and not document.name.lower().endswith((".csv", ".tsv"))
     if format_ in _DELIMITED or not (format_ or is_json):
         return tabular.delimited(document, wanted)

@@ -38,8 +38,7 @@ def karpathy(document: Document) -> Iterator[Row]:
         shared = {"image": f"{folder}{image['filename']}", "split": image.get("split")}
         shared["aliases"] = (f"coco:{image['cocoid']}",) if "cocoid" in image else ()
         for sentence in inner_records(place, image, "sentences"):
-            text = sentence["raw"] if "tokens" not in sentence else sentence.get("raw")
-            text = " ".join(map(str, sentence["tokens"])) if text is None else text
+            text = sentence.get("raw") or " ".join(map(str, sentence.get("tokens") or ()))
             yield place, shared | {"id": sentence.get("sentid"), "text": text}
 
 

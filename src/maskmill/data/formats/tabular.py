@@ -76,13 +76,20 @@ def _names_a_picture(cell: str) -> bool:
     return is_image(cell.strip(' "')) or bool(_URL.fullmatch(cell.strip()))
 
 
+def _unquoted(cell: str) -> str:
+    """A cell as a spreadsheet quotes it, if it has been through one."""
+    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', cell.strip())
+    return quoted[1].replace('""', '"') if quoted else cell
+
+
 def _tab_pairs(document: Document, picture_first: bool) -> Iterator[Row]:
-    """Conceptual Captions and Flickr's token files. A quote in them is text."""
+    """Conceptual Captions and Flickr's token files. A stray quote in them is text."""
     for place, line in document.lines():
         if picture_first:
             picture, _, text = line.partition("\t")
         else:
             text, _, picture = line.rpartition("\t")
+        picture, text = _unquoted(picture), _unquoted(text)
         named = is_image(picture) or _URL.fullmatch(picture)
         yield place, {"image": picture if named else re.sub(r"#\d+$", "", picture), "text": text}
 
@@ -94,7 +101,9 @@ def _without_header(document: Document, wanted: Wanted) -> Table | None:
         return None
     if _TOKEN_KEY.match(line):
         return Table("flickr_token", _tab_pairs(document, picture_first=True))
-    if line.count("\t") == 1 and any(urls := [_URL.fullmatch(c) for c in line.split("\t")]):
+    if line.count("\t") == 1 and any(
+        urls := [_URL.fullmatch(_unquoted(c)) for c in line.split("\t")]
+    ):
         return Table("url_list", _tab_pairs(document, picture_first=bool(urls[0])))
     for mark in sorted((mark for mark in DELIMITERS if mark in line), key=line.index):
         header = Header(
@@ -138,9 +147,9 @@ def delimited(document: Document, wanted: Wanted) -> Table:
         if table := _without_header(document, wanted):
             return table
         header = header or find_header(document, lambda names: min(2, sum(map(bool, names))) // 2)
-    if not header:
+    if not header or any(map(_names_a_picture, header.names)):
         raise InputError(
             f"{document.name}: there is no header. Start with a line that names the columns, such "
-            "as `image,caption`. For plain captions, use `maskmill mask` or `maskmill pmi`."
+            "as `image,caption`."
         )
     return _with_header(document, header, wanted)

@@ -132,9 +132,9 @@ class _Finisher:
         }
 
     def list_rejects(self, rejects: IO[str]) -> None:
-        for reason, place in self.index.rejected():
+        for reason, where in self.index.rejected():
             self.skipped[reason] += 1
-            _list(rejects, reason, place)
+            _list(rejects, reason, where)
         for start in range(0, len(self.broken), parts.IMAGES_PER_PART):
             table = self._image_part(start).select(["name", "problem"])
             for place in np.flatnonzero(self.broken[start : start + table.num_rows]).tolist():

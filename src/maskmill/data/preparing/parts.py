@@ -114,7 +114,8 @@ class PartWriter:
         return True
 
     def _image_batches(self, listed: list[tuple[str, str]]) -> Iterator[list[dict[str, Any]]]:
-        batch, size, video = [], 0, self._job.source.kind == "clips"
+        batch: list[dict[str, Any]] = []
+        size, video = 0, self._job.source.kind == "clips"
         for name, aliases in listed:
             batch.append(inspect(name, self._images(), video) | {"aliases": aliases})
             if (size := size + batch[-1]["size"]) > _BYTES_PER_BATCH:

@@ -1,0 +1,121 @@
+"""Writing tables and figures. Whatever a name or a caption holds, it stays text."""
+
+import csv
+import re
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from maskmill.files import atomic
+
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    "\n": " ",
+}
+_PROSE_FROM = 45  # A column with a cell this long wraps.
+_NUMBER = r"[-+]?[\d.,]+(e[-+]?\d+)?( ± [\d.]+)?( \(.*\))?"
+
+
+def _write(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would take it for a formula."""
+    risky = isinstance(cell, str) and cell[:1] in tuple("=+-@\t\r")
+    return f"'{cell}" if risky and not re.fullmatch(r"-[\d.]+( ± [\d.]+)?", cell) else cell
+
+
+def write_csv(rows: pd.DataFrame, path: Path) -> None:
+    safe = rows.round(4).map(_inert).rename(columns=_inert)
+    _write(path, safe.to_csv(index=False, lineterminator="\n", quoting=csv.QUOTE_MINIMAL))
+
+
+def _latex_text(text: str) -> str:
+    """pdfLaTeX stops at most characters beyond Latin-1, so those are written as their code."""
+    escaped = (
+        _LATEX.get(c, c if c.isascii() or "À" <= c <= "ÿ" else f"U+{ord(c):04X}") for c in text
+    )
+    return re.sub(r"^-(?=\d)", "$-$", "".join(c for c in escaped if c.isprintable()))
+
+
+def to_latex(cells: list[list[str]], caption: str) -> str:
+    """A table that needs no package."""
+    columns = list(zip(*cells, strict=True))
+    prose = [max(map(len, column)) > _PROSE_FROM for column in columns]
+    layout = "".join(
+        f"p{{{0.6 / sum(prose):.2f}\\linewidth}}"
+        if wraps
+        else "r"
+        if any(re.fullmatch(_NUMBER, cell) for cell in column[1:])
+        else "l"
+        for column, wraps in zip(columns, prose, strict=True)
+    )
+    header, *rows = (" & ".join(map(_latex_text, row)) + r" \\" for row in cells)
+    lines = [r"\begin{table*}", r"\centering\scriptsize", f"\\caption{{{_latex_text(caption)}}}"]
+    lines += [f"\\begin{{tabular}}{{{layout}}}", r"\hline", header, r"\hline", *rows, r"\hline"]
+    return "\n".join([*lines, r"\end{tabular}", r"\end{table*}", ""])
+
+
+def _markdown_text(text: str) -> str:
+    entities = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "\n": " "}
+    return "".join(entities.get(c, f"\\{c}" if c in "\\`*_[]|$~#" else c) for c in text)
+
+
+def to_markdown(cells: list[list[str]], caption: str) -> str:
+    header, *rows = (f"| {' | '.join(map(_markdown_text, row))} |" for row in cells)
+    return "\n".join([_markdown_text(caption), "", header, "|---" * len(cells[0]) + "|", *rows, ""])
+
+
+def save_table(
+    table: pd.DataFrame,
+    out_dir: str | Path,
+    name: str,
+    notes: Sequence[str] = (),
+    rows: pd.DataFrame | None = None,
+) -> pd.DataFrame:
+    """Write tables/`name` as Markdown, LaTeX and CSV, and return `table`. The `notes` are its
+    caption. The CSV has `rows`, the same numbers in tidy form, if they are given."""
+    flat = table if isinstance(table.index, pd.RangeIndex) else table.rename_axis("").reset_index()
+    flat = flat if len(flat.columns) else pd.DataFrame(columns=["nothing was run"])
+    cells = [list(map(str, flat.columns)), *flat.astype("string").fillna("").to_numpy().tolist()]
+    caption, path = " ".join(filter(None, notes)), Path(out_dir) / "tables" / name
+    _write(path.with_name(f"{name}.md"), to_markdown(cells, caption))
+    _write(path.with_name(f"{name}.tex"), to_latex(cells, caption))
+    write_csv(flat if rows is None else rows, path.with_name(f"{name}.csv"))
+    return table
+
+
+def save_figure(
+    figure: Figure,
+    out_dir: str | Path,
+    name: str,
+    notes: Sequence[str] = (),
+    runs: pd.DataFrame | None = None,
+) -> None:
+    """Write figures/`name` as PNG and PDF. The `notes` go on the figure, so they travel with it.
+
+    `runs`, the rows that it was drawn from, go beside it as `name`.csv, and into the report.
+    """
+    width = int(figure.get_figwidth() * 21)
+    if text := "\n".join(textwrap.fill(note, width) for note in notes if note):
+        figure.text(0.01, -0.01, text, va="top", fontsize=6, color="#555555", parse_math=False)
+    folder = Path(out_dir) / "figures"
+    for kind in ("png", "pdf"):
+        with atomic(folder / f"{name}.{kind}") as partial:
+            figure.savefig(partial, format=kind, bbox_inches="tight")
+    if runs is not None:
+        write_csv(runs, folder / f"{name}.csv")

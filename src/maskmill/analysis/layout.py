@@ -1,0 +1,53 @@
+"""The scaffolding that the notebooks' figures share. What is drawn stays in the notebooks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+COLUMN, PAGE = 3.4, 7.0  # inches, in a paper with two columns
+
+
+def panels(count: int, empty: str = "Nothing was run for this figure") -> tuple[Figure, list[Axes]]:
+    """Up to three panels a row, on a page's width, or one on a column's. With none, `empty` shows."""
+    columns = 2 if count == 4 else max(1, min(3, count))
+    lines = max(1, -(-count // columns))
+    width = COLUMN if columns == 1 else PAGE if columns == 3 else 5.4
+    figure, grid = plt.subplots(lines, columns, figsize=(width, 1.9 * lines + 0.5), squeeze=False)
+    for axes in grid.flat[count:]:
+        axes.set_axis_off()
+    if not count:
+        figure.set_figheight(0.6)
+        figure.text(0.5, 0.5, empty, ha="center", va="center", wrap=True)
+    return figure, list(grid.flat[:count])
+
+
+def legend(figure: Figure) -> None:
+    """One legend above all panels, with each label once."""
+    entries: dict[str, Any] = {}
+    for axes in figure.axes:
+        entries |= {
+            label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+        }
+    if entries:
+        fitting = max(1, int(figure.get_figwidth() / (0.45 + 0.05 * max(map(len, entries)))))
+        columns = -(-len(entries) // -(-len(entries) // fitting))
+        figure.legend(entries.values(), entries, loc="outside upper center", ncols=columns)
+
+
+def rate_axis(
+    axes: Axes, rates: Sequence[float] | None, label: str = "Nominal masking rate"
+) -> None:
+    if rates is not None and len(ticks := sorted(set(rates))):
+        axes.set_xticks(ticks[:: 1 + len(ticks) // 7])
+        axes.set_xlim(ticks[0] - 0.07, ticks[-1] + 0.07)
+    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.set_xlabel(label)
+
+
+def nudge(name: str, names: Sequence[str]) -> float:
+    """A small sideways shift, so that one line's error bars do not hide another's."""
+    return 0.006 * (list(names).index(name) - (len(names) - 1) / 2)
