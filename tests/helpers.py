@@ -140,11 +140,18 @@ class Workspace:
             shutil.copytree(ROOT / name, folder / name)
         shutil.copy(ROOT / "Snakefile", folder)
 
-    def snakemake(self, *arguments, check=True, env=None, **config):
+    def snakemake(self, *arguments, check=True, env=None, cores=2, **config):
         typed = {k: json.dumps(v) if isinstance(v, dict) else v for k, v in config.items()}
         settings = ["--config", *(f"{key}={value}" for key, value in typed.items())]
         done = subprocess.run(
-            [sys.executable, "-m", "snakemake", *map(str, arguments), "--cores", "2", *settings],
+            [
+                sys.executable,
+                "-m",
+                "snakemake",
+                *map(str, arguments),
+                f"--cores={cores}",
+                *settings,
+            ],
             cwd=self.folder,
             env=os.environ | (env or {}),
             stdout=subprocess.PIPE,

@@ -6,9 +6,12 @@ import pytest
 from helpers import ROOT, SHELF
 
 from maskmill import settings
+from maskmill.data.formats.detection import FORMATS
 from maskmill.data.sources import SOURCES
 from maskmill.study import schema
 from maskmill.study.loading import load_study
+from maskmill.study.notebooks import SHIPPED
+from maskmill.study.site import Site
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -31,7 +34,14 @@ def test_every_key_and_source_is_documented():
     )
     keys = {f.name for section in sections for f in fields(section)} | {*schema.Grid.model_fields}
     assert keys <= set(re.findall(r"(\w+)`", (ROOT / "docs/studies.md").read_text()))
-    assert SOURCES.keys() <= set(re.findall(r"`(\w+)`", (ROOT / "docs/data.md").read_text()))
+    for names, pages in (
+        (SOURCES, ("data", "own-data")),
+        (FORMATS, ("own-data",)),
+        (Site.model_fields, ("cluster",)),
+        (SHIPPED, ("analysis",)),
+    ):
+        text = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
+        assert set(names) <= set(re.findall(r"`(\w+)`", text))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -40,7 +50,9 @@ def test_links_lead_somewhere(page):
         assert (page.parent / file).exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                heading.lower().replace(",", "").replace(" ", "-") for heading in headings
+            ]
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.name)

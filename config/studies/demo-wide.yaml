@@ -1,7 +1,7 @@
 # The demo with uniform at all five rates and rate-matched spans. Its results are in
 # results/reference, and are what the notebooks show until you point them at your own.
 extends: demo
-title: Masking strategies on generated scenes (reference results)
+title: Masking strategies on generated scenes, from ./run --config study=demo-wide
 
 grid:
   include:

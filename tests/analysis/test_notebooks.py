@@ -114,6 +114,8 @@ def test_every_notebook_runs_in_a_fresh_clone_and_the_analysis_without_torch(tmp
     )
     assert shares["uniform"].tolist() == pytest.approx([0.15] * len(shares["uniform"]), abs=0.01)
     assert (shares["noun_verb", "NOUN"] > 0.4, shares["noun_verb", "OTHER"]) == (True, 0)
+    probed = pd.read_csv(out / "figures/image_use.csv")
+    assert (probed["true_image"] > probed["other_image"]).all()
     if shutil.which("pdflatex"):
         compiles(out / "tables")
 

@@ -3,19 +3,28 @@
 import csv
 import itertools
 import json
+import os
+import re
+import resource
 import shutil
+import signal
 import subprocess
 import sys
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
-from helpers import SHELF, maskmill, tiny_model, write_study
+from helpers import SCENE_IMAGES, SHELF, maskmill, tiny_model, write_study
 from safetensors.torch import load_file
 
+from maskmill.data.corpus import Corpus
+from maskmill.data.packing import pack_examples
+from maskmill.data.pretrain_batches import Masking
+from maskmill.evaluation.image_use import masked_accuracy
 from maskmill.files import lease
 from maskmill.settings import FinetuneSettings
-from maskmill.stages import pretrain
+from maskmill.stages import calibrate, pretrain
 from maskmill.study.manifests import write_manifests
 from maskmill.study.plan import Plan
 from maskmill.study.recipes import PmiRecipe, StoreRecipe
@@ -255,3 +264,110 @@ def test_only_heads_get_the_head_s_rate_and_biases_and_gains_do_not_decay():
         == (1, 0.01)
     )
     assert of[model.pooler["dense"].bias] == of[model.transformer.norm.weight] == (1, 0)
+
+
+def signalled_at(step, number):
+    real, calls = pretrain.pretraining_losses, itertools.count()
+
+    def losses(*arguments, **options):
+        if next(calls) == step:
+            os.kill(os.getpid(), number)
+        return real(*arguments, **options)
+
+    return patch.object(pretrain, "pretraining_losses", losses)
+
+
+def started_from(run):
+    return [int(n) for n in re.findall(r"training from step (\d+)", (run / "log.txt").read_text())]
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
+def test_a_signal_saves_and_exits_with_an_error(prepared, reference, tmp_path, number):
+    run = copy_of(prepared, tmp_path / "results")[0]
+    with signalled_at(2, number):
+        assert maskmill("train", run, "--accelerator", "cpu").code == 75
+    train(run)
+    assert started_from(run) == [0, 2]
+    assert result(run)["weights_sha256"] == result(reference[0])["weights_sha256"]
+    assert list(tmp_path.glob("results/cache/runs/*")) == []
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[:999], lambda b: b[:-64] + bytes(64)], ids=["cut", "zeros"]
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(prepared, reference, tmp_path, damage):
+    run = copy_of(prepared, tmp_path / "results")[0]
+    with signalled_at(3, signal.SIGUSR1):
+        maskmill("train", run, "--accelerator", "cpu", "--checkpoint-minutes", 0)
+    (newest,) = tmp_path.glob("results/cache/runs/*/resume.safetensors")
+    newest.write_bytes(damage(newest.read_bytes()))
+    train(run)
+    assert started_from(run) == [0, 2]
+    assert result(run)["weights_sha256"] == result(reference[0])["weights_sha256"]
+
+
+def test_a_full_disk_is_told_and_the_same_command_goes_on(prepared, reference, tmp_path):
+    run, limits = (
+        copy_of(prepared, tmp_path / "results")[0],
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    with signalled_at(1, signal.SIGUSR1):
+        maskmill("train", run, "--accelerator", "cpu")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        outcome = maskmill("train", run, "--accelerator", "cpu", "--checkpoint-minutes", 0)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "no checkpoint at step 4" in outcome.err
+    assert (outcome.code, "weights.safetensors: File too large. Free" in outcome.err) == (1, True)
+    train(run)
+    assert started_from(run) == [0, 1, 1]
+    assert result(run)["weights_sha256"] == result(reference[0])["weights_sha256"]
+
+
+def test_finetuned_weights_need_not_be_kept(prepared, reference, tmp_path):
+    train(*(runs := copy_of(prepared, tmp_path / "results")[:2]), "--discard-finetuned")
+    assert list(tmp_path.rglob("weights.safetensors")) == [runs[0] / "weights.safetensors"]
+    assert result(runs[1])["scores"] == result(reference[1])["scores"]
+
+
+def test_redo_sets_a_run_and_its_finetunes_aside(reference, tmp_path):
+    runs = shutil.copytree(reference[0].parent, tmp_path / "results/runs")
+    with lease(runs / reference[1].name):
+        assert "another job is writing" in maskmill("redo", runs / reference[0].name).err
+    assert len(maskmill("redo", runs / reference[1].name, "--json").json["set_aside"]) == 1
+    assert len(maskmill("redo", runs / reference[0].name, "--json").json["set_aside"]) == 4
+    assert (
+        list(runs.iterdir()),
+        len(list(tmp_path.glob("results/set-aside/*/*/result.json"))),
+    ) == ([], 5)
+
+
+def test_the_probe_of_image_use_agrees_with_filling_one_caption_s_masks_at_a_time(scene_stores):
+    corpus = Corpus(scene_stores["scenes"], ["dev"], SCENE_IMAGES)
+    model = tiny_model(
+        Heads(mlm=True, mlm_tokens=tuple(np.unique(corpus.texts(np.arange(3))[0])[3:6].tolist()))
+    ).eval()
+    right = tokens = 0
+    for n in range(len(corpus)):
+        clean, lengths = corpus.texts(np.array([n]))
+        hidden, words = clean.copy(), slice(1, lengths[0] - 1)
+        hidden[0, words] = corpus.store.tokenizer.mask_id
+        inputs = pack_examples(hidden, lengths, corpus.patches(corpus.image_rows[n]))
+        guessed = model.mlm_score.tokens[model.mlm_score(model(inputs)[words]).argmax(dim=1)]
+        right, tokens = right + (guessed.numpy() == clean[0, words]).sum(), tokens + lengths[0] - 2
+    found = masked_accuracy(model, corpus, Masking("uniform", 1.0))
+    assert (found["true_image"], found["tokens"]) == pytest.approx((100 * right / tokens, tokens))
+    assert found["true_image"] > 0
+
+
+def test_calibration_times_each_stage_of_a_study(tmp_path, monkeypatch):
+    monkeypatch.setattr(calibrate, "_SECONDS", 0.05)
+    plan = ("plan", write_study(tmp_path), "--results", tmp_path / "results", "--json")
+    timed, assumed = maskmill(*plan, "--calibrate").json, maskmill(*plan).json
+    assert (timed["eflop"], timed["device"][:3]) == (assumed["eflop"], "CPU")
+    assert all(
+        t["gpu_hours"] > a["gpu_hours"]
+        for t, a in zip(timed["stages"], assumed["stages"], strict=True)
+    )
+    assert not (tmp_path / "results/runs").exists()

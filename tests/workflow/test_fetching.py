@@ -123,7 +123,6 @@ def test_a_killed_fetch_goes_on(tmp_path, server):
         os.killpg(running.pid, signal.SIGKILL)
         running.wait()
     assert "downloading" in shown
-    space.snakemake("--unlock", study="cut.yaml")
     space.snakemake("fetch", study="cut.yaml", mirrors=mirrors)
     assert [start > 0 for path, start in server.requests if "Dataset" in path] == [False, True]
     fetched = tmp_path / "data/flickr8k/Flickr8k_Dataset.zip"

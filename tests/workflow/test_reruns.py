@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import subprocess
 
 import nbformat
 import papermill
@@ -10,6 +11,7 @@ import pytest
 from helpers import Workspace, maskmill, write_study
 
 from maskmill.analysis import load_scores
+from maskmill.study.notebooks import SHIPPED
 
 pytestmark = pytest.mark.slow
 ANALYSIS = ["notebook_figure1", "notebook_figure2", "notebook_table4", "report", "scores"]
@@ -101,6 +103,47 @@ def test_a_removed_run_is_made_again_with_the_same_scores(space):
     assert jobs(space, "results/study/scores.csv") == ["finetune_group", "scores"]
     assert (space.out / "scores.csv").read_text() == before
     jobs(space)
+
+
+def test_one_task_or_one_seed_can_be_asked_for_and_a_partial_report_marks_the_rest(space):
+    edit_grid(space, "rates: [0.15, 0.6], finetune_seeds: [0, 1, 2]")
+    assert jobs(space, "results/study/seeds/f2.csv", "--dry-run") == [
+        *6 * ["finetune"],
+        "slice_scores",
+    ]
+    assert jobs(space, "results/study/tasks/pairs.csv") == ["finetune", "finetune", "slice_scores"]
+    assert jobs(space, "partial") == ["partial"]
+    report = (space.out / "partial/report.html").read_text()
+    assert "Unfinished: 5 of 24 scored runs are missing" in report
+    edit_grid(space, "rates: [0.15, 0.6]")
+
+
+def test_a_purge_of_single_files_is_mended_and_a_moved_folder_trains_nothing(space, tmp_path):
+    moved = Workspace(tmp_path)
+    for name in ("results", "study.yaml", "tiny.yaml"):
+        subprocess.run(["cp", "-R", space.folder / name, tmp_path], check=True)
+    for part in tmp_path.glob("results/cache/stores/scene_pairs-*/parts/texts-*"):
+        part.unlink()
+    maskmill("redo", next(tmp_path.glob("results/runs/pmi-0.15-p0-scene_pairs-f0-*")))
+    ran = moved.jobs("results/study/scores.csv", study="study.yaml")
+    assert ran == ["finetune_group", "scores", "store"]
+    assert (tmp_path / "results/study/scores.csv").read_text() == (
+        space.out / "scores.csv"
+    ).read_text()
+
+
+def test_an_own_notebook_joins_with_its_parameters_and_all_run_at_once(space):
+    cells = ["scores_path = None\nword = 'a'", "print(word, len(open(scores_path).read()) > 0)"]
+    cells = [nbformat.v4.new_code_cell(cell) for cell in cells]
+    cells[0].metadata["tags"] = ["parameters"]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), space.folder / "my notebook.ipynb")
+    listed = {name: {} for name in SHIPPED} | {"mine": {"path": "my notebook.ipynb"}}
+    for word in ("first", "$(second) <i>"):
+        listed["mine"]["parameters"] = {"word": word}
+        write_study(space.folder, f"notebooks: {json.dumps(listed)}", "own")
+        ran = space.jobs(study="own.yaml", cores=8)
+    assert ran == ["notebook_mine", "report"]
+    assert "$(second) &lt;i&gt; True" in (space.folder / "results/own/report.html").read_text()
 
 
 def test_the_notebook_on_using_a_model_runs(space):

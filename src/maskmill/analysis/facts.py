@@ -28,7 +28,7 @@ class RunFacts:
         ]
 
     def word_classes(self) -> pd.DataFrame:
-        """Per pretraining run and word class, how many `tokens` it saw and how many it `selected`."""
+        """Per pretraining run and word class, the `tokens` that it saw and those `selected`."""
         rows = [
             (*config, name, counts["all"], counts["selected"])
             for config, facts in self._pretraining

@@ -12,7 +12,7 @@ COLUMN, PAGE = 3.4, 7.0  # inches, in a paper with two columns
 
 
 def panels(count: int, empty: str = "Nothing was run for this figure") -> tuple[Figure, list[Axes]]:
-    """Up to three panels a row, on a page's width, or one on a column's. With none, `empty` shows."""
+    """Three panels a row at a page's width, or one at a column's. With none, `empty` shows."""
     columns = 2 if count == 4 else max(1, min(3, count))
     lines = max(1, -(-count // columns))
     width = COLUMN if columns == 1 else PAGE if columns == 3 else 5.4

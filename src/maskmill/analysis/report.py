@@ -58,6 +58,8 @@ def _score_table(scores: pd.DataFrame) -> Markup:
         for strategy, rate in zip(means["strategy"], means["rate"], strict=True)
     ]
     table = spread_table(means, "mean", labels)
+    if "baseline" not in scores:
+        return Markup(table.T.to_html(border=0))
     baselines = {
         measure_label(*row[MEASURE], separator=" "): f"{row['baseline']:.2f}"
         for _, row in scores.dropna(subset="baseline").drop_duplicates(MEASURE).iterrows()

@@ -107,7 +107,7 @@ def describe(scores_path: str | Path) -> str:
     """The study's title, its numbers of seeds, the holes in its grid, and its caveats."""
     scores, study = load_scores(scores_path), study_of(scores_path)
     pretraining, finetuning = (scores[seed].nunique() for seed in _SEEDS)
-    told = [study.get("title", Path(scores_path).name), *filter(None, [study.get("made_by")])]
+    told = [study.get("title", Path(scores_path).name)]
     told.append(f"Seeds: n = {pretraining} for pretraining, n = {finetuning} for finetuning.")
     graded = scores.dropna(subset="rate")
     axes = [graded[name].unique().tolist() for name in ("strategy", "rate", "task")]

@@ -75,7 +75,8 @@ def status(
     from maskmill.study.progress import data_states, render, run_states
 
     opened = open_study(study, site, data, results, cache)
-    jobs = slurm.jobs(slurm.tag(opened.places.results))
+    on_slurm = any(opened.places.results.glob("logs/*/launch-*.json"))
+    jobs = slurm.jobs(slurm.tag(opened.places.results)) if on_slurm else None
     alive = None if jobs is None else {j.comment: (j.id, j.state) for j in jobs if j.alive}
     states = run_states(opened, alive)
     hours = sum(state.device_hours for state in states)

@@ -60,7 +60,7 @@ def _parse(path: Path, example: str = "extends: demo") -> _Layer:
 
 
 def _anchor_paths(named: Any, folder: Path) -> None:
-    """The paths of a data set or a notebook start beside the file that gives them, if they are there."""
+    """A data set's or a notebook's paths start beside the file that gives them, if there."""
     sections = named.values() if isinstance(named, dict) else ()
     for section, key in itertools.product(sections, ("path", "images")):
         if isinstance(section, dict) and isinstance(section.get(key), str):

@@ -1,0 +1,177 @@
+"""What is asked of a cluster, and in what order. No Slurm is needed."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT, SHELF, Workspace, maskmill, write_study
+
+from maskmill.cluster.executor import Attempts
+from maskmill.cluster.requests import sbatch_options, training_request
+from maskmill.errors import InputError
+from maskmill.study.loading import load_site
+from maskmill.study.plan import Plan
+from maskmill.study.recipes import FinetuneRecipe, PretrainRecipe
+
+
+def plan_of(tmp_path, study="paper", site="partition: gpu", slurm=True):
+    (tmp_path / "site.yaml").write_text(site)
+    config = {"study": study, "site": tmp_path / "site.yaml", "results": tmp_path, "slurm": slurm}
+    return Plan.from_config(config, SHELF)
+
+
+def first_jobs(plan):
+    return [plan.places.receipt(run) for run in plan.runs[:2]]
+
+
+def test_the_paper_pretrains_on_four_nodes_of_eight_and_finetunes_on_one(tmp_path):
+    plan = plan_of(tmp_path, site="account: 1234\ngpu_type: a100\ntime_limit: 1-00:00:00")
+    asked = [sbatch_options(training_request(plan.site, plan.compute(j))) for j in first_jobs(plan)]
+    common = {"--account=1234", "--gres=gpu:a100:8", "--ntasks-per-node=8", "--time=1440"}
+    assert common | {"--nodes=4", "--ntasks=32", "--signal=USR1@300"} <= set(asked[0])
+    assert common | {"--nodes=1", "--ntasks=8"} <= set(asked[1])
+
+
+def test_the_site_changes_the_layout_and_no_name(tmp_path):
+    usual, other = plan_of(tmp_path), plan_of(tmp_path, site="gpus_per_node: 4\npretrain_gpus: 8")
+    assert [run.name for run in usual.runs] == [run.name for run in other.runs]
+    compute = other.compute(first_jobs(other)[0])
+    assert (compute.devices, compute.nodes) == (8, 2)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "devices"), [("0", [1, 1]), ("0,1,2", [2, 2]), ("0,1,2,3,4,5,6,7", [8, 8])]
+)
+def test_a_machine_with_fewer_gpus_runs_the_same_study(tmp_path, monkeypatch, gpus, devices):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
+    plan = plan_of(tmp_path, slurm=False)
+    assert [plan.compute(job).devices for job in first_jobs(plan)] == devices
+
+
+CLAIM = """
+import os, sys
+from maskmill.settings import ComputeSettings
+from maskmill.stages.launch import own_gpus
+with own_gpus(ComputeSettings(devices=2)):
+    print(os.environ["CUDA_VISIBLE_DEVICES"], flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_jobs_on_one_machine_get_gpus_of_their_own_and_wait_for_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7,9")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    jobs, claimed = [], []
+    try:
+        for number in range(3):
+            jobs.append(subprocess.Popen([sys.executable, "-c", CLAIM], **pipes))
+            if number == 2:
+                jobs[0].kill()
+            claimed.append(set(jobs[-1].stdout.readline().strip().split(",")))
+    finally:
+        for job in jobs:
+            job.kill()
+            job.communicate()
+    assert claimed[:2] == [{"4", "5"}, {"6", "7"}]
+    assert (len(claimed[2]), claimed[2] <= {"4", "5", "9"}) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        ("partiton: gpu", "line 1: partiton: unknown key. Did you mean 'partition'?"),
+        ("time_limit: 4:00", "not a clear duration"),
+        ("time_limit: 240", "not a clear duration"),
+        ("gpus_per_node: 0", "line 1: gpus_per_node"),
+        ("account: a; rm x", "line 1: account"),
+        ("\ncache: $NO_SUCH_PLACE/x", "line 2: cache: the variable NO_SUCH_PLACE is not set"),
+        ("version: 2", "site files up to version 1"),
+    ],
+)
+def test_a_faulty_site_file(tmp_path, text, told):
+    with pytest.raises(InputError, match=told.replace("?", r"\?")):
+        plan_of(tmp_path, site=text)
+
+
+def test_the_shipped_site_file_has_the_defaults():
+    site = load_site(ROOT / "slurm/site.yaml")
+    assert site == type(site)()
+
+
+def test_progress_buys_attempts_and_preemption_costs_little():
+    attempts = Attempts(mark=0)
+    assert all(attempts.go_on(step, "TIMEOUT", 3) for step in range(1, 100))
+    assert all(attempts.go_on(99, "PREEMPTED", 3) for _ in range(10))
+    assert [attempts.go_on(99, "FAILED", 3) for _ in range(2)] == [True, False]
+
+
+def test_whole_comparisons_come_first(tmp_path):
+    plan = plan_of(tmp_path)
+    order = sorted(plan.runs, key=lambda run: plan.rank(plan.places.receipt(run)))
+    rates = [getattr(run, "parent", run).rate for run in order]
+    assert (set(rates[:150]), set(rates[150:225]), set(rates[-75:])) == ({0.15, 0.6}, {0.3}, {0.75})
+    assert all(isinstance(run, PretrainRecipe) for run in order[:10])
+
+
+def test_paper_lite_is_a_part_of_paper_for_about_1500_hours(tmp_path):
+    lite, whole = ({run.name for run in plan_of(tmp_path, s).runs} for s in ("paper-lite", "paper"))
+    assert lite < whole
+    assert maskmill("plan", SHELF / "paper-lite.yaml", "--json").json["gpu_hours"] == pytest.approx(
+        1500, rel=0.1
+    )
+
+
+def test_the_plan_s_arithmetic(tmp_path):
+    found = maskmill("plan", SHELF / "paper.yaml", "--results", tmp_path, "--json").json
+    assert (found["pretrain_runs"], found["finetune_runs"]) == (25, 300)
+    eflop = {row["stage"]: row["eflop"] for row in found["stages"]}
+    # By hand: 12 x (24 n d^2 + 4 n^2 d) a sequence, three times over for training.
+    forward = 12 * (24 * 208 * 768**2 + 4 * 208**2 * 768) / 1e18
+    assert eflop["pretraining"] == pytest.approx(25 * 25_000 * 4096 * 2 * 3 * forward, rel=0.04)
+    assert eflop["coco"] == pytest.approx(75 * (5.67e6 * 16 * 3 + 125e6) * forward, rel=0.02)
+    assert "Did you mean 'h100'" in maskmill("plan", SHELF / "paper.yaml", "--gpu", "h10").err
+
+
+def test_single_cells_are_left_out_added_or_given_more_seeds(tmp_path):
+    text = """grid:
+      strategies: [uniform, span]
+      rates: [0.15, 0.6]
+      exclude: [{strategy: span, rate: 0.6}, {task: [pairs, questions]}]
+      include: [{strategy: uniform, rate: 0.6, task: retrieval, finetune_seed: [1, 5]}, {strategy: pmi, rate: 0.9, task: pairs, pretrain_seed: 3}]
+    """  # noqa: E501
+    runs = plan_of(tmp_path, write_study(tmp_path, text)).runs
+    labels = {r.label for r in runs if isinstance(r, FinetuneRecipe) and r.seed is not None}
+    assert labels == {
+        *(
+            f"{c}-p0-scenes-f{n}"
+            for c in ("uniform-0.15", "uniform-0.6", "span-0.15")
+            for n in (0, 1)
+        ),
+        *("uniform-0.6-p0-scenes-f5", "pmi-0.9-p3-scene_pairs-f0", "pmi-0.9-p3-scene_pairs-f1"),
+    }
+    with pytest.raises(InputError, match=r"grid.exclude\[0\].rate: 0.3 is not in this study"):
+        plan_of(tmp_path, write_study(tmp_path, "grid: {exclude: [{rate: 0.3}]}"))
+
+
+@pytest.mark.slow
+def test_the_profile_keeps_the_paper_study_when_other_config_is_typed(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "snakemake",
+        "--profile",
+        "slurm",
+        "-n",
+        "--config",
+        "results=r",
+    ]
+    done = subprocess.run(command, cwd=Workspace(tmp_path).folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads((tmp_path / "r/paper/study.json").read_text())["name"] == "paper"
+    jobs = re.split(r"(?m)^(?=(?:local)?rule )", done.stdout)
+    assert {"gres=gpu:8" in job for job in jobs if "rule pretrain:" in job} == {True}
+    assert {"gres=" in job for job in jobs if "rule store" in job or "rule pmi" in job} == {False}
+    assert {"cpus_per_task=8" in job for job in jobs if "rule finetune:" in job} == {True}
