@@ -1,5 +1,6 @@
 """The masking paper's claims M1 to M18, as tests. G is a gain, and C is competitiveness."""
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -51,15 +52,12 @@ class Question:
         return f"{measure_label(*measure, separator=' ')}" + f", {detail}" * bool(detail)
 
     def gains(self, measures: Sequence[Measure], least_errors: float = 0) -> list[Part]:
-        cells = [
-            (m, s, self.evidence.gain(m, {s: 1}))
-            for m in measures
-            for s in self.evidence.strategies
-        ]
-        return [
-            [positive(self.label(m, s), g, g and g.value > (least_errors and least_errors * g.se))]
-            for m, s, g in cells
-        ]
+        parts: list[Part] = []
+        for measure, strategy in itertools.product(measures, self.evidence.strategies):
+            gain = self.evidence.gain(measure, {strategy: 1})
+            holds = gain.value > least_errors * gain.se if gain and least_errors else None
+            parts.append([positive(self.label(measure, strategy), gain, holds)])
+        return parts
 
     def lead(self, measure: Measure, rival: str, sign: int = 1) -> tuple[str, Estimate | None]:
         gap = self.evidence.gain(measure, {self.focus: sign, rival: -sign})

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -61,7 +61,7 @@ def competition_in(cells: Cells, measure: Measure, rate: float, focus: str) -> C
     grouped = any(len(runs) > 1 for runs in configs.values())
     others = [u for c in configs if c[0] != focus for u in cells.units(measure, c, grouped)]
     found = compete(cells.units(measure, (focus, rate), grouped), others)
-    return Competition(**vars(found) | {"noise": BOTH_NOISES if grouped else FINETUNING_NOISE})
+    return replace(found, noise=BOTH_NOISES) if grouped else found
 
 
 def competitiveness(scores: pd.DataFrame, focus: str = "uniform") -> pd.DataFrame:

@@ -16,6 +16,7 @@ from maskmill.analysis.verdicts import CONTRADICTED, INCONCLUSIVE, NOT_TESTABLE,
 
 _SEED_COUNTS = (3, 4, 5, 6, 8, 10, 12, 15, 20, 25, 30, 40, 50, 75, 100, 150, 200, 300, 500, 1000)
 _OF_THE_PAPER_S_TASKS = ("M6", "M7", "M8", "M9", "M18")
+_ABOUT_ERRORS = ("M2", "M3")
 _NAMED = 3
 
 
@@ -60,6 +61,8 @@ def _row(claim: Claim, question: Question, analogue: bool) -> dict[str, Any]:
     on_means = {SUPPORTED: "holds", CONTRADICTED: "fails"}.get(findings.verdict(by_means=True), "")
     rates = {"low": f"{evidence.low:.0%}", "high": f"{evidence.high:.0%}"}
     noises = sorted({test.noise for test in findings.tests})
+    if ONE_RUN in noises and claim.id in _ABOUT_ERRORS:
+        on_means = ""
     return {
         "id": claim.id,
         "claim": claim.text.format(focus=question.focus, **rates),

@@ -29,7 +29,8 @@ def _print_plan(found: dict[str, Any]) -> None:
     for name in names.values():
         table.add_column(name, justify="right")
         table.add_column("left", justify="right", style="cyan")
-    for row in (*found["stages"], found | {"stage": "all"}):
+    rows: list[Any] = [*found["stages"], found | {"stage": "all"}]
+    for row in rows:
         cells = (_amount(row[key + part]) for key in names for part in ("", "_left"))
         table.add_row(Text(row["stage"]), *cells)
     print(f"{found['study']} on {found['device']}")

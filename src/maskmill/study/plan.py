@@ -178,7 +178,9 @@ class Plan:
         return cells[0].demand if cells else demand_of(self.study, "pretrain", self.study.pretrain)
 
     def compute(self, receipt: Path) -> ComputeSettings:
-        wished = asdict(self.study.compute) | {"loggers": self.study.compute.loggers}
+        wished: dict[str, Any] = asdict(self.study.compute) | {
+            "loggers": self.study.compute.loggers
+        }
         del wished["group_finetunes"]
         compute = ComputeSettings(**wished, keep_finetuned_weights=self.site.keep_finetuned_weights)
         if self.on_slurm:

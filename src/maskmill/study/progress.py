@@ -149,7 +149,11 @@ def run_states(plan: Plan, alive: dict[str, tuple[str, str]] | None = None) -> l
                 _known(folder, RESULT_FILE).get("training", {}).get("steps", 0)
             )
         log = str(folder / LOG_FILE) if (folder / LOG_FILE).exists() else None
-        more = {"device_hours": hours_spent(folder), "log": log, "slurm_job": job and job[0]}
+        more: dict[str, Any] = {
+            "device_hours": hours_spent(folder),
+            "log": log,
+            "slurm_job": job and job[0],
+        }
         states.append(RunState(run.name, **known, **more))
     return states
 
