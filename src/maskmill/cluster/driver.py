@@ -6,6 +6,7 @@ cancelled it: at its time limit, when pre-empted, or when its node dies.
 
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -58,7 +59,10 @@ def drive(options: Sequence[str], generation: int, arguments: Sequence[str]) -> 
     successor = None
     if generation < _MOST_DRIVERS:
         successor = _sbatch(options, generation + 1, arguments, f"--dependency=afterany:{own}")
-    code = subprocess.run([sys.executable, "-m", "snakemake", *arguments], check=False).returncode
+    with subprocess.Popen([sys.executable, "-m", "snakemake", *arguments]) as snakemake:
+        # On SIGTERM it would wait for its jobs, and keep the study from its successor meanwhile.
+        signal.signal(signal.SIGTERM, lambda *_: snakemake.kill())
+        code = snakemake.wait()
     # Killed by a signal, or ending because Slurm has told it to: the successor takes over.
     ending = slurm.ask("squeue", f"--jobs={own}", "--noheader", "--format=%T").stdout.strip()
     if successor and (code == 0 or (code > 0 and ending == "RUNNING")):
