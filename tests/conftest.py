@@ -78,3 +78,10 @@ def _torch_threads():
     yield
     if "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(min(8, os.cpu_count()))
+
+
+@pytest.fixture(scope="session")
+def tiny_bert(hub_file):
+    for file in ("config.json", "model.safetensors", "vocab.txt"):
+        hub_file(name := "google/bert_uncased_L-2_H-128_A-2", file)
+    return name

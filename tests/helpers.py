@@ -43,10 +43,15 @@ datasets:
   questions: {sizes: {train: 40, dev: 10, test: 12}}
   pairs: {sizes: {train: 40, dev: 10, test: 12}}
 model: {width: 16, heads: 2}
+vilem:
+  image: {width: 16, heads: 2}
+  text: {width: 16, heads: 2}
+  queue: 12
+  pretrain: {steps: 4, batch_size: 8}
 pmi: {min_count: 3}
 pretrain: {steps: 4, batch_size: 8}
 tasks:
-  retrieval: {steps: 3, batch_size: 4}
+  retrieval: {steps: 3, batch_size: 4, vilem: {steps: 3, batch_size: 4}}
   questions: {steps: 3, batch_size: 4, min_answer_count: 1}
   pairs: {steps: 3, batch_size: 4}
 grid: {strategies: [pmi], rates: [0.15], finetune_seeds: [0, 1], shuffled_control: false}

@@ -34,7 +34,9 @@ def test_every_key_and_source_is_documented():
     )
     keys = {f.name for section in sections for f in fields(section)} | {*schema.Grid.model_fields}
     assert keys <= set(re.findall(r"(\w+)`", (ROOT / "docs/studies.md").read_text()))
+    of_vilem = (schema.VilemSection, schema.VilemTaskSection, schema.RerankSection)
     for names, pages in (
+        ([f.name for section in of_vilem for f in fields(section)], ("vilem", "studies")),
         (SOURCES, ("data", "own-data")),
         (FORMATS, ("own-data",)),
         (Site.model_fields, ("cluster",)),

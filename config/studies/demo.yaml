@@ -10,6 +10,17 @@ text: {tokenizer: scenes, tagger: scenes, max_tokens: 32}
 images: {size: 32, patch: 16}
 # At ViLT's init_std of 0.02, a model this narrow stays at chance on matching for all its steps.
 model: {width: 48, layers: 2, heads: 3, mlp_ratio: 2, dropout: 0.0, init_std: 0.15}
+# For ViLEM's arms, and for `rerank`.
+vilem:
+  image: {size: 32, patch: 16, width: 48, layers: 1, heads: 3, mlp_ratio: 2}
+  text: {width: 48, layers: 2, heads: 3, mlp_ratio: 2}
+  embedding: 48
+  dropout: 0.0
+  init_std: 0.1
+  momentum: 0.9
+  queue: 128
+  pretrain: {steps: 1000, batch_size: 32, lr: 4.0e-3, warmup: 0.1, image_lr_factor: 1}
+editor: google/bert_uncased_L-2_H-128_A-2
 pmi: {keep_fraction: 0.25}
 
 pretrain: {data: [scenes], steps: 1500, batch_size: 32, lr: 5.0e-3}
@@ -23,6 +34,7 @@ tasks:
     lr: 1.0e-3
     captions_per_image: 3
     zero_shot: true
+    vilem: {steps: 100, batch_size: 32, lr: 5.0e-4}
   questions: {data: questions, steps: 250, batch_size: 32, lr: 4.0e-3}
   pairs: {data: pairs, steps: 200, batch_size: 32, lr: 2.0e-3}
 

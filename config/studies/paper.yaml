@@ -30,6 +30,14 @@ model:
   # older weights, which google/vit-base-patch32-384 probably holds.
   init: timm/vit_base_patch32_384.augreg_in21k_ft_in1k
 
+# For `rerank`, and for vilem-paper. We have only ViLEM's supplement: docs/vilem.md gives the
+# origin of these values, and of the defaults that are not repeated here.
+vilem:
+  image: {init: timm/vit_base_patch16_224.augreg2_in21k_ft_in1k, size: 256, patch: 16}
+  text: {init: google-bert/bert-base-uncased}
+  pretrain: {batch_size: 2048, epochs: 20, augment: true, devices: 32, micro_batch: 64}
+editor: google-bert/bert-base-uncased
+
 pmi:
   score: paper # section 2.3
   max_per_length: 800000 # section 2.3
@@ -80,6 +88,7 @@ tasks:
     train_splits: [train, val] # [ViLT]
     splits: [test] # section 3.3
     zero_shot: true # [ours] not in the paper; ViLT's own scores give a check on pretraining
+    vilem: {epochs: 10, size: 384, augment: true, micro_batch: 32} # for ViLEM alone
   coco:
     <<: *finetuning
     data: coco
@@ -89,6 +98,7 @@ tasks:
     train_splits: [train, restval] # [ViLT]
     splits: [test] # section 3.3
     zero_shot: true # [ours] as above
+    vilem: {epochs: 5, size: 384, augment: true, micro_batch: 32} # for ViLEM alone
 
 grid:
   strategies: [uniform, whole_word, noun_verb, span, pmi] # section 2.3

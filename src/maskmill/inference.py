@@ -11,11 +11,12 @@ from PIL import Image
 from maskmill.data.backbone import Backbone
 from maskmill.data.images import PatchGrid, Unreadable, decode, to_patches, to_rgb
 from maskmill.data.packing import Inputs, pack_examples, to_device
+from maskmill.data.squares import to_squares
 from maskmill.data.text import Encoded
 from maskmill.errors import InputError
 from maskmill.evaluation.all_pairs import PairScorer, pairs_per_batch
 from maskmill.files import WEIGHTS_FILE
-from maskmill.vilt.weights import load_model
+from maskmill.vilt.weights import is_dual, load_model
 
 Picture = str | Path | Image.Image
 
@@ -142,3 +143,33 @@ class Predictor:
             list(zip(self._tokenizer.pieces(ids), row, strict=True))
             for ids, row in zip(head.tokens[classes].tolist(), probabilities.tolist(), strict=True)
         ]
+
+
+class DualPredictor:
+    """What `maskmill.load` returns for ViLEM or its baseline."""
+
+    def __init__(self, run: Path, device: str = "cpu") -> None:
+        from maskmill.vilem.weights import load_dual
+
+        model, self._tokenizer = load_dual(run / WEIGHTS_FILE)
+        self._model = model.to(device)
+
+    def score(
+        self, images: Picture | Sequence[Picture], texts: str | Sequence[str]
+    ) -> NDArray[np.float32]:
+        """An images x texts array of cosines: the higher, the better the match."""
+        from maskmill.evaluation.embedding import BATCH, embed_images, embed_texts
+
+        model, images, texts = self._model, _listed(images), _listed(texts)
+        if not (images and texts):
+            return np.empty((len(images), len(texts)), np.float32)
+        encoded = self._tokenizer.encode(texts, model.blueprint.text.max_tokens)
+        parts = (
+            map(_open, images[start : start + BATCH]) for start in range(0, len(images), BATCH)
+        )
+        seen = embed_images(model, (to_squares(p, model.blueprint.model.image.size) for p in parts))
+        return seen @ embed_texts(model, encoded.token_ids, encoded.lengths).T
+
+
+def open_run(run: Path, device: str) -> Predictor | DualPredictor:
+    return (DualPredictor if is_dual(run / WEIGHTS_FILE) else Predictor)(run, device)

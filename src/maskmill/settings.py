@@ -102,11 +102,12 @@ class PmiSettings:
 
 @dataclass(frozen=True)
 class CorruptionSettings:
-    """The shares of selected tokens that become [MASK], a random token, or stay."""
+    """The shares of selected tokens that become [MASK] or a random token, stay, or are edited."""
 
     mask: float = share(0.8)
     random: float = share(0.1)
     keep: float = share(0.1)
+    edit: float = opt_in(0.0, strict=True, ge=0, le=1)  # one of a frozen BERT's candidates
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,58 @@ class FinetuneSettings(TrainSettings):
     min_answer_count: int = count(9)
     captions_per_image: int | None = opt_in(None, strict=True, ge=1)
     text_only: bool = opt_in(False)
+
+
+@dataclass(frozen=True)
+class EncoderSettings:
+    init: str | None = None
+    width: int = count(768)
+    layers: int = count(12)
+    heads: int = count(12)
+    mlp_ratio: int = count(4)
+
+
+@dataclass(frozen=True)
+class ImageEncoderSettings(EncoderSettings):
+    size: int = count(256)
+    patch: int = count(16)
+    frozen: bool = False
+
+    @property
+    def grid(self) -> int:
+        return self.size // self.patch
+
+
+@dataclass(frozen=True)
+class VilemSettings:
+    image: ImageEncoderSettings = ImageEncoderSettings()
+    text: EncoderSettings = EncoderSettings()
+    fusion_layers: int | None = count(None)
+    embedding: int = count(256)
+    dropout: float = number(0.1, ge=0, lt=1)
+    init_std: float = number(0.02, gt=0)
+    temperature: float = number(0.07, ge=0.001, le=0.5)
+    momentum: float = number(0.995, ge=0, lt=1)
+    queue: int = count(65_536, least=0)
+    distillation: float = share(0.4)
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        """For each of the first text layers, the image block (from 1) whose patches it reads."""
+        layers = self.fusion_layers or max(1, self.text.layers // 2)
+        return tuple(-(-n * self.image.layers // layers) for n in range(1, layers + 1))
+
+
+@dataclass(frozen=True)
+class VilemTraining(TrainSettings):
+    batch_size: int = count(2048)
+    epochs: int | None = count(20)
+    lr: float = number(2e-4, gt=0)
+    warmup: float = share(0.025)
+    weight_decay: float = number(0.02, ge=0)
+    beta2: float = number(0.999, ge=0, lt=1)
+    image_lr_factor: float = number(0.5, gt=0)
+    augment: bool = False
 
 
 @dataclass(frozen=True)

@@ -116,6 +116,7 @@ def test_every_notebook_runs_in_a_fresh_clone_and_the_analysis_without_torch(tmp
     assert (shares["noun_verb", "NOUN"] > 0.4, shares["noun_verb", "OTHER"]) == (True, 0)
     probed = pd.read_csv(out / "figures/image_use.csv")
     assert (probed["true_image"] > probed["other_image"]).all()
+    assert (208, 0, 0) in colours(out / "figures/vilem_figure4.png")  # the true image's frame
     if shutil.which("pdflatex"):
         compiles(out / "tables")
 

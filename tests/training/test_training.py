@@ -15,7 +15,8 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from helpers import SCENE_IMAGES, SHELF, maskmill, tiny_model, write_study
+from helpers import SCENE_IMAGES, maskmill, tiny_model, write_study
+from runs import copy_of, curves, prepare, result, train
 from safetensors.torch import load_file
 
 from maskmill.data.corpus import Corpus
@@ -25,9 +26,6 @@ from maskmill.evaluation.image_use import masked_accuracy
 from maskmill.files import lease
 from maskmill.settings import FinetuneSettings
 from maskmill.stages import calibrate, pretrain
-from maskmill.study.manifests import write_manifests
-from maskmill.study.plan import Plan
-from maskmill.study.recipes import PmiRecipe, StoreRecipe
 from maskmill.training.optimiser import lr_factor, make_optimiser
 from maskmill.vilt.model import Heads
 
@@ -36,37 +34,6 @@ pretrain: {steps: 5, max_patches: 3}
 tasks: {retrieval: {augment: true}, pairs: {augment: true}}
 grid: {finetune_seeds: [0]}
 """
-
-
-def prepare(folder, text):
-    """A results folder with its data built and its specs written, and its runs in order."""
-    plan = Plan.from_config(
-        {"study": write_study(folder, text), "results": folder / "results"}, SHELF
-    )
-    write_manifests(plan)
-    plan.write_specs()
-    for place, recipe in plan.recipes.items():
-        if command := {StoreRecipe: "store", PmiRecipe: "pmi-groups"}.get(type(recipe)):
-            assert maskmill(command, place, "--cache", plan.places.cache).code == 0
-    return plan.places.results, [run.name for run in plan.runs]
-
-
-def copy_of(prepared, folder):
-    shutil.copytree(prepared[0], folder)
-    return [folder / "runs" / name for name in prepared[1]]
-
-
-def train(*arguments):
-    outcome = maskmill("train", *arguments, "--accelerator", "cpu")
-    assert outcome.code == 0, outcome.err
-
-
-def result(run):
-    return json.loads((run / "result.json").read_text())
-
-
-def curves(run):
-    return list(csv.DictReader((run / "curves.csv").read_text().splitlines()))
 
 
 @pytest.fixture(scope="module")

@@ -99,7 +99,7 @@ def test_every_source_is_fetched_copied_verified_and_prepared_offline(
     assert set(data.prepared) == {n for n, s in SOURCES.items() if s.files} - {"daquar", "nlvr"}
     leaks = data.leaks().set_index(["found in", "held out by"])
     assert (leaks.loc["coco", "vqa2"].tolist(), leaks.to_numpy().sum()) == ([1, 0], 1)
-    table = pd.read_csv(tmp_path / "results/cut/tables/vilem_table1.csv").set_index("data set")
+    table = pd.read_csv(tmp_path / "results/cut/tables/corpora.csv").set_index("data set")
     assert table.loc["coco"].tolist() == ["113K", 2, "567K", 2]
     assert (tmp_path / "results/cut/notebooks/data.ipynb").read_text().count("image/png") == 11
 

@@ -1,6 +1,7 @@
 """The shipped studies for real data, with their counts cut, on stand-in files."""
 
 import json
+import shutil
 
 import pytest
 import stand_ins
@@ -42,6 +43,42 @@ tasks:
 grid: {strategies: [pmi], rates: [0.6], finetune_seeds: [0]}
 compute: {accelerator: cpu, devices: 1, workers: 0, micro_batch: 128, group_finetunes: true}
 """
+VILEM = """
+extends: vilem-paper
+datasets:
+  <<: {visual_genome: null, sbu: null, cc3m: null, cc12m: null, coco: null}
+  flickr30k: {jobs: 1}
+  msrvtt: {jobs: 1}
+pretrain: {data: [flickr30k]}
+vilem:
+  image: {init: google/vit-base-patch16-224}
+  more_data: []
+  pretrain: {steps: 2, batch_size: 2, devices: 1}
+tasks: {coco: null, flickr30k: {zero_shot: false, vilem: {steps: 2, batch_size: 1}}}
+grid: {strategies: [vilem], rates: [0.8], include: []}
+compute: {accelerator: cpu, devices: 1, workers: 0, group_finetunes: true}
+"""
+
+
+def test_vilem_at_full_size_takes_steps_from_real_encoders(tmp_path, hub_file):
+    source = hub_file("google/vit-base-patch16-224", "model.safetensors")
+    hub_file("google-bert/bert-base-uncased", "model.safetensors")
+    for make in (stand_ins.paper, stand_ins.winoground, stand_ins.msrvtt):
+        make(tmp_path / "data")
+    (tmp_path / "cut.yaml").write_text(VILEM)
+    Workspace(tmp_path).snakemake("results/cut/scores.csv", study="cut.yaml")
+    scores = load_scores(tmp_path / "results/cut/scores.csv").groupby("task").first()
+    assert set(scores.index) == {"flickr30k", "winoground", "msrvtt"}
+    with safe_open(source, "pt") as file:
+        before = file.get_tensor("vit.encoder.layer.0.output.dense.weight")
+    for run, patches in (("pretrain_run", 16**2), ("run", 24**2)):
+        folder = tmp_path / "results/runs" / scores.loc["flickr30k", run]
+        with safe_open(folder / "weights.safetensors", "pt") as file:
+            assert file.get_tensor("image_encoder.vit.pos_embed").shape == (1, 1 + patches, 768)
+            after = file.get_tensor("image_encoder.vit.blocks.0.mlp.fc2.weight")
+        assert 1e-6 < torch.median((after - before).abs()) < 1e-3
+        before = after
+    shutil.rmtree(tmp_path / "results")  # pytest keeps its folders, and this one is large.
 
 
 def test_flickr8k_runs_on_a_user_s_own_zips_and_says_what_it_did(tmp_path, hub_file):

@@ -86,7 +86,7 @@ rule notebook_data:
         manifest=plan.out / "data.json",
     output:
         plan.out / "notebooks/data.ipynb",
-        plan.out / "tables/vilem_table1.csv",
+        plan.out / "tables/corpora.csv",
     log:
         LOGS / plan.name / "data.log",
     localrule: True
@@ -99,7 +99,7 @@ rule notebook_data:
 
 
 rule features:
-    """A frozen backbone's feature grid for every image of a store."""
+    """A frozen network's outputs for every image of a store."""
     input:
         lambda w: plan.needs(places.cache / "features" / w.name),
     output:
@@ -117,6 +117,28 @@ rule features:
     shell:
         "maskmill features {params.folder:q} --cache {params.cache:q} --threads {threads}"
         " > {log:q} 2>&1"
+
+
+rule edits:
+    """A frozen BERT's candidates for every word of a store."""
+    input:
+        lambda w: plan.needs(places.cache / "edits" / w.name),
+    output:
+        places.cache / "edits/{name}/edits.json",
+    log:
+        LOGS / "edits/{name}.log",
+    conda:
+        CONDA
+    threads: min(8, plan.study.compute.threads)
+    resources:
+        **ask.one_device(),
+    params:
+        folder=subpath(output[0], parent=True),
+        cache=lambda _: places.cache,
+        accelerator=plan.study.compute.accelerator,
+    shell:
+        "maskmill edits {params.folder:q} --cache {params.cache:q} --threads {threads}"
+        " --accelerator {params.accelerator} > {log:q} 2>&1"
 
 
 rule pmi:

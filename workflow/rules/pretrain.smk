@@ -1,5 +1,5 @@
 rule pretrain:
-    """Pretrain ViLT with one masking strategy at one rate."""
+    """Pretrain ViLT or ViLEM with one strategy at one rate."""
     input:
         lambda w: plan.needs(places.runs / w.name),
     output:

@@ -1,5 +1,6 @@
 """What the notebooks import. No torch."""
 
+from maskmill.analysis import vilem
 from maskmill.analysis.competition import competitiveness
 from maskmill.analysis.datasets import StudyData
 from maskmill.analysis.exports import save_figure, save_table
@@ -18,6 +19,7 @@ from maskmill.analysis.statistics import (
 )
 from maskmill.analysis.style import measure_label, strategy_label, strategy_style, use_style
 from maskmill.analysis.tables import beside_published, competitiveness_table, gain_table
+from maskmill.analysis.vilem_claims import judge_vilem_claims, published_vilem_claims
 
 __all__ = [
     "CREDIT",
@@ -37,6 +39,7 @@ __all__ = [
     "gain_table",
     "headline",
     "judge_claims",
+    "judge_vilem_claims",
     "legend",
     "load_scores",
     "measure_label",
@@ -47,6 +50,7 @@ __all__ = [
     "published_claims",
     "published_competitiveness",
     "published_gains",
+    "published_vilem_claims",
     "rate_axis",
     "rate_gain",
     "save_figure",
@@ -55,4 +59,5 @@ __all__ = [
     "strategy_style",
     "study_of",
     "use_style",
+    "vilem",
 ]

@@ -33,7 +33,7 @@ def _seeds_needed(claim: Claim, question: Question, findings: Findings) -> str:
     return f"over {_SEED_COUNTS[-1]}"
 
 
-def _numbers(findings: Findings, verdict: str) -> str:
+def numbers_of(findings: Findings, verdict: str) -> str:
     if not (tests := findings.tests):
         return findings.why_not
     (holding, failing), (true, false) = findings.on_means(), findings.shown()
@@ -69,7 +69,7 @@ def _row(claim: Claim, question: Question, analogue: bool) -> dict[str, Any]:
         "verdict": verdict,
         "analogue": analogue and claim.id not in _OF_THE_PAPER_S_TASKS,
         "on_means": on_means,
-        "numbers": _numbers(findings, verdict),
+        "numbers": numbers_of(findings, verdict),
         "n": min((test.n for test in findings.tests), default=0),
         "noise": ONE_RUN if ONE_RUN in noises else " and ".join(noises),
         "seeds_needed": _seeds_needed(claim, question, findings) if verdict == INCONCLUSIVE else "",

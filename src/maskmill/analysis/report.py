@@ -64,7 +64,9 @@ def _score_table(scores: pd.DataFrame) -> Markup:
         measure_label(*row[MEASURE], separator=" "): f"{row['baseline']:.2f}"
         for _, row in scores.dropna(subset="baseline").drop_duplicates(MEASURE).iterrows()
     }
-    table.insert(0, "Baseline", [baselines.get(measure, "") for measure in table.index])
+    table.insert(
+        0, "By chance or majority", [baselines.get(measure, "") for measure in table.index]
+    )
     return Markup(table.T.to_html(border=0))
 
 

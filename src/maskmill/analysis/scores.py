@@ -82,7 +82,7 @@ def load_scores(path: str | Path) -> pd.DataFrame:
 def is_headline(task: str, metric: str) -> bool:
     """The paper's main figures have accuracy and R@1 of finetuned models. A metric that we do not
     know is taken to be a main one."""
-    minor = re.fullmatch(r"(image|text)_r(5|10)|consistency", metric)
+    minor = re.fullmatch(r"(image|text)_r(5|10)|consistency|r_sum|detection_ap.*", metric)
     return not minor and not task.endswith("_zero_shot")
 
 
@@ -109,7 +109,11 @@ def describe(scores_path: str | Path) -> str:
     pretraining, finetuning = (scores[seed].nunique() for seed in _SEEDS)
     told = [study.get("title", Path(scores_path).name)]
     told.append(f"Seeds: n = {pretraining} for pretraining, n = {finetuning} for finetuning.")
-    graded = scores.dropna(subset="rate")
+    # ViLEM's arms and tasks form no grid, so nothing counts as a hole beside them.
+    of_vilem = scores["strategy"].str.startswith("vilem").any()
+    graded = scores.iloc[:0] if of_vilem else scores.dropna(subset="rate")
+    if absent := study.get("missing") if of_vilem else None:
+        told.append(f"Not run: {'; '.join(dict.fromkeys(run['pretrain_run'] for run in absent))}.")
     axes = [graded[name].unique().tolist() for name in ("strategy", "rate", "task")]
     there = set(zip(graded["strategy"], graded["rate"], graded["task"], strict=True))
     holes: dict[str, list[str]] = {}

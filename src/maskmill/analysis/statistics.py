@@ -27,7 +27,7 @@ def cell_means(scores: pd.DataFrame) -> pd.DataFrame:
         if (estimate := cells.contrast(measure, {config: 1}))
     ]
     means = pd.DataFrame(rows, columns=[*MEASURE, "strategy", "rate", "mean", *_DESCRIBED])
-    if "realised_rate" not in scores:
+    if "realised_rate" not in scores or means.empty:
         return means.assign(realised_rate=math.nan)
     realised = scores.groupby(["strategy", "rate"])["realised_rate"].mean()
     return means.join(realised, on=["strategy", "rate"])

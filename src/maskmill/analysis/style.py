@@ -15,6 +15,11 @@ _LOOKS = {
     "noun_verb": ("Noun-verb", "#009E73", "^"),
     "span": ("Span", "#CC79A7", "D"),
     "pmi": ("PMI", "#56B4E9", "v"),
+    "uniform_edited": ("Uniform, BERT's edits", "#E69F00", "P"),
+    "vilem": ("ViLEM", "#332288", "h"),
+    "vilem_baseline": ("Baseline", "#000000", "X"),
+    "vilem_no_function_words": ("ViLEM, no prepositions or articles", "#44AA99", "<"),
+    "vilem_no_synonyms": ("ViLEM, no synonyms", "#882255", ">"),
 }
 _SPARE_COLOURS = ("#E69F00", "#000000", "#888888", "#332288", "#999933", "#882255", "#44AA99")
 _SPARE_MARKERS = "PX*hp<>"
@@ -72,6 +77,12 @@ def strategy_style(strategy: str, bar: bool = False) -> dict[str, str]:
     return style | {"marker": marker, "linestyle": "-" if base == strategy else "--"}
 
 
+def metric_label(metric: str) -> str:
+    return (
+        "R@S" if metric == "r_sum" else re.sub(r"^(image|text|video)_r(\d+)$", r"\1 R@\2", metric)
+    )
+
+
 def measure_label(task: str, split: str, metric: str, *, separator: str = "\n") -> str:
-    name = re.sub(r"^(image|text)_r(\d+)$", r"\1 R@\2", metric)
+    name = metric_label(metric)
     return f"{task}{f' ({split})' * (split != 'unstated')}{separator}{name}"

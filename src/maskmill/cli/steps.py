@@ -94,6 +94,21 @@ def features(folder: Folder, cache: Cache = None, threads: Threads = 1) -> None:
 
 
 @step()
+def edits(
+    folder: Folder,
+    cache: Cache = None,
+    threads: Threads = 1,
+    accelerator: Literal["auto", "cpu", "cuda"] = "auto",
+) -> None:
+    """Have a frozen BERT propose other words for every word of a data set."""
+    from maskmill.stages.edits import build_edits
+    from maskmill.study.places import Places
+
+    compute = ComputeSettings(threads=threads, accelerator=accelerator)
+    build_edits(folder, Places.of(cache=cache), compute)
+
+
+@step()
 def pmi_groups(folder: Folder, cache: Cache = None) -> None:
     """Build a study's PMI table, and group its captions."""
     from maskmill.stages.pmi import build_study_table

@@ -70,6 +70,33 @@ def mask(
 
 
 @app.command()
+def edit(
+    captions: Captions,
+    rate: Annotated[float, Option(help="Each word's chance, from 0 to 1.")] = 0.15,
+    function_words: Annotated[bool, Option(help="Edit articles and prepositions too.")] = True,
+    synonyms: Annotated[bool, Option(help="Let a word become its synonym.")] = True,
+    seed: Annotated[int, Option(min=0, max=2**31 - 1)] = 0,
+    editor: Annotated[str, Option(help="A BERT on Hugging Face.")] = TextSettings.tokenizer,
+    as_json: Json = False,
+) -> None:
+    """Show the wrong words that ViLEM would be given, and how many are synonyms."""
+    from maskmill.masking.editing import Editing
+    from maskmill.stages.edits import edit_file
+
+    result = edit_file(captions, Editing(rate, function_words, synonyms), seed, editor)
+    if as_json:
+        print(json.dumps(result))
+        return
+    console = Console(soft_wrap=True, highlight=False)
+    for caption in result["captions"]:
+        console.print(_coloured(caption))
+    console.print(
+        f"\n{result['edits']} edits, in {result['realised_rate']:.1%} of the tokens. "
+        f"{result['synonym_rate']:.1%} of them are synonyms by WordNet."
+    )
+
+
+@app.command()
 def pmi(
     captions: Captions,
     out: Annotated[Path, Option(help="Where to write the table (an Arrow file).")],

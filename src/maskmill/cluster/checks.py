@@ -11,7 +11,7 @@ from maskmill.errors import suggest
 from maskmill.study.cost import Cost
 from maskmill.study.hardware import layout_problem
 from maskmill.study.plan import Plan
-from maskmill.study.recipes import StoreRecipe
+from maskmill.study.recipes import EditsRecipe, StoreRecipe
 
 _RUNS_AT_ONCE = 20  # assumed, for the room that their checkpoints take
 
@@ -68,6 +68,8 @@ def _room(plan: Plan, outputs: set[Path], receipts: list[Path]) -> Iterator[str]
         for s in stores
         if plan.output(s) in outputs
     )
+    edits = [r for r in plan.recipes.values() if isinstance(r, EditsRecipe)]
+    prepared += sum(cost.edits_bytes(r.store) for r in edits if plan.output(r) in outputs)
     needs = {
         places.results: sum(map(cost.lasting_bytes, runs)),
         places.cache: prepared + min(_RUNS_AT_ONCE, len(receipts)) * cost.checkpoint_bytes,

@@ -62,6 +62,11 @@ class Requests:
         request = cpu_request(self._site, memory_gb) if self._plan.on_slurm else {}
         return {key: value for key, value in request.items() if value is not None}
 
+    def one_device(self) -> dict[str, Any]:
+        compute = ComputeSettings(accelerator=self._plan.study.compute.accelerator)
+        request = training_request(self._site, compute) if self._plan.on_slurm else {}
+        return {key: value for key, value in request.items() if value is not None}
+
     def training(self, receipt_of: Callable[[Any], Path]) -> dict[str, Any]:
         """`receipt_of` gives a job's output from its wildcards."""
 

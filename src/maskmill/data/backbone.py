@@ -1,6 +1,6 @@
 """A frozen timm network whose feature grid stands in for an image's patches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -51,13 +51,15 @@ class Backbone:
         return F.layer_norm(cells, (self.width,)).half().numpy()
 
 
-def write_features(path: Path, store: Store, backbone: Backbone) -> None:
-    schema = pa.schema(
-        {"cells": pa.list_(pa.float16(), backbone.settings.grid**2 * backbone.width)}
-    )
-    with table_writer(path, "features", schema, fingerprint=store.facts["fingerprint"]) as writer:
-        for chunk in _pieces(range(store.image_count), 4096):
-            cells = [backbone.features(_images(store, rows)) for rows in _pieces(chunk, 32)]
+def write_features(
+    path: Path, store: Store, encode: Callable[[Sequence[Image.Image]], NDArray[np.float16]]
+) -> None:
+    one = encode([Image.new("RGB", (1, 1))])[0]
+    schema = pa.schema({"cells": pa.list_(pa.float16(), one.size)})
+    facts = {"fingerprint": store.facts["fingerprint"], "shape": one.shape}
+    with table_writer(path, "features", schema, **facts) as writer:
+        for chunk in _pieces(range(store.image_count), max(32, min(4096, 2**27 // one.size))):
+            cells = [encode(_images(store, rows)) for rows in _pieces(chunk, 32)]
             flat = np.concatenate(cells).reshape(len(chunk), -1)
             writer.write_batch(pa.record_batch([matrix_column(flat)], schema=schema))
 

@@ -10,6 +10,7 @@ from maskmill.errors import InputError
 from maskmill.files import atomic, read_text
 
 TOKENIZER_FILE = "tokenizer.json"
+VOCABULARY_FILE = "vocab.txt"
 NETWORK_FILES = ("config.json", "model.safetensors")
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from maskmill.data.corpus import Corpus
+from maskmill.data.editing.cache import Edits
 from maskmill.data.packing import Inputs, pack, patch_counts
 from maskmill.data.stream import Stream, other_examples, require_two_images
 from maskmill.masking import WORD_CLASSES, Captions, Draws, corrupt, select
@@ -52,11 +53,17 @@ class _Drawn:
 
 
 class PretrainBatches:
-    """The corpora end to end, shuffled together."""
+    """The corpora end to end, shuffled together. `edits` has each one's, if tokens are edited."""
 
     def __init__(
-        self, corpora: Sequence[Corpus], masking: Masking, settings: PretrainSettings, seed: int
+        self,
+        corpora: Sequence[Corpus],
+        masking: Masking,
+        settings: PretrainSettings,
+        seed: int,
+        edits: Sequence[Edits] = (),
     ) -> None:
+        self._edits = edits
         for corpus in corpora:
             require_two_images(corpus.image_rows[:, 0], corpus.store.folder)
         self._corpora, self._masking, self._settings = corpora, masking, settings
@@ -73,6 +80,17 @@ class PretrainBatches:
                 words = corpus.store.word_ids[rows] >= 0
                 seen.update(np.unique(corpus.store.token_ids[rows][words]).tolist())
         return tuple(sorted(seen))
+
+    def _edited(self, examples: NDArray[np.int64], selected: NDArray, draws: Draws) -> NDArray:
+        """The captions with a wrong word for each selected token that has one."""
+        spare = self._corpora[0].store.token_ids.width - selected.shape[1]
+        wanted = np.pad(selected, ((0, 0), (0, spare)))
+        edited = np.empty(wanted.shape, np.int64)
+        for corpus, edits, start in zip(self._corpora, self._edits, self._starts, strict=False):
+            here = (start <= examples) & (examples < start + len(corpus))
+            rows = corpus.rows[examples[here] - start]
+            edited[here] = edits.replace(rows, wanted[here], draws[here]).token_ids
+        return edited[:, : selected.shape[1]]
 
     def _draw(self, step: int) -> _Drawn:
         examples, draws = self.stream.step(step)
@@ -100,7 +118,10 @@ class PretrainBatches:
         captions = Captions(words, classes, None if self._corpora[0].groups is None else groups)
         selected = select(captions, masking.strategy, masking.rate, draws, masking.matched)
         shares = self._settings.corruption
-        corrupted = corrupt(clean, selected, draws, self._mask_id, self._ordinary_ids, shares)
+        edited = self._edited(examples, selected, draws) if shares.edit else None
+        corrupted = corrupt(
+            clean, selected, draws, self._mask_id, self._ordinary_ids, shares, edited
+        )
         images = [np.stack([corpus_of, row], 1) for row in (true, np.where(matches, true, wrong))]
         return _Drawn(
             clean, corrupted, selected, lengths, images[0], images[1], matches, draws, classes

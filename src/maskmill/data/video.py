@@ -1,6 +1,8 @@
-"""Decoding a video file."""
+"""Decoding and encoding a video file."""
 
 import io
+from collections.abc import Sequence
+from typing import Any
 
 import av
 import numpy as np
@@ -24,3 +26,14 @@ def frames(content: bytes, count: int) -> list[Image.Image]:
             return [taken[number] for number in wanted]
     except (av.FFmpegError, IndexError, KeyError):
         raise Unreadable("it does not decode" if content else "it is empty") from None
+
+
+def encode(images: Sequence[Image.Image]) -> bytes:
+    """An MP4 in lossless H.264, at 8 frames a second. The same frames give the same bytes."""
+    content = io.BytesIO()
+    with av.open(content, "w", format="mp4", options={"fflags": "bitexact"}) as container:
+        stream: Any = container.add_stream("libx264rgb", 8, {"qp": "0", "threads": "1"})
+        (stream.width, stream.height), stream.pix_fmt = images[0].size, "rgb24"
+        for frame in (*map(av.VideoFrame.from_image, images), None):
+            container.mux(stream.encode(frame))
+    return content.getvalue()

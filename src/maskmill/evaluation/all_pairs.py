@@ -63,6 +63,21 @@ class PairScorer:
         return torch.cat(blocks, dim=1).float().cpu().numpy()[:, self._column_of.ravel()]
 
 
+def sparse_scores(
+    model: Vilt,
+    token_ids: NDArray,
+    lengths: NDArray,
+    images: Sequence[PatchGrid],
+    wanted: NDArray[np.bool_],
+) -> NDArray[np.float32]:
+    """(images, captions), with NaN for the pairs that are not `wanted`."""
+    scores = np.full(wanted.shape, np.nan, np.float32)
+    for row, image, some in zip(scores, images, wanted, strict=True):
+        if some.any():
+            row[some] = PairScorer(model, token_ids[some], lengths[some]).scores([image])[0]
+    return scores
+
+
 class Gallery:
     """A split's images and captions, and the folder that holds their scores so far."""
 
@@ -81,7 +96,7 @@ class Gallery:
         self.image_of = image_of[self.captions].astype(np.int64)
         size = images_per_shard or min(64, max(1, _PAIRS_PER_SHARD // len(self.captions)))
         self._shards = {
-            folder / f"images-{start}-{start + size}.npy": self.images[start : start + size]
+            folder / f"images-{start}-{start + size}.npy": slice(start, start + size)
             for start in range(0, len(self.images), size)
         }
 
@@ -91,16 +106,23 @@ class Gallery:
         rank: int = 0,
         ranks: int = 1,
         report: Callable[[int, int], None] | None = None,
+        wanted: Callable[[slice], NDArray[np.bool_]] | None = None,
     ) -> None:
-        """Write those of this rank's shards that are missing."""
-        scorer = PairScorer(model, *self._corpus.texts(self.captions))
+        """Write those of this rank's shards that are missing. `wanted` picks some images' pairs."""
+        scorer = PairScorer(model, *(texts := self._corpus.texts(self.captions)))
         mine = list(self._shards.items())[rank::ranks]
         for done, (path, rows) in enumerate(mine):
             if report:
                 report(done, len(mine))
             if not path.exists():
+                images = self._corpus.patches(self.images[rows])
+                scores = (
+                    sparse_scores(model, *texts, images, wanted(rows))
+                    if wanted
+                    else scorer.scores(images)
+                )
                 with atomic(path) as partial, partial.open("wb") as file:
-                    np.save(file, scorer.scores(self._corpus.patches(rows)))
+                    np.save(file, scores)
 
     def blocks(self) -> Iterator[NDArray[np.float32]]:
         return (np.load(path) for path in self._shards)

@@ -13,7 +13,7 @@ Ints = NDArray[np.int64]
 
 
 def retrieval_ranks(
-    blocks: Callable[[], Iterable[NDArray[np.float32]]], image_of: Ints
+    blocks: Callable[[], Iterable[NDArray[np.floating]]], image_of: Ints
 ) -> dict[str, Ints]:
     """The rank of the right "image" for each caption, and of the best right "text" for each image.
 
@@ -21,7 +21,7 @@ def retrieval_ranks(
     image_of: each caption's row.
     A rank is 1 + the wrong candidates that score at least as high, so ties lose.
     """
-    true_score = np.empty(len(image_of), np.float32)
+    true_score = np.empty(len(image_of))
     text_ranks, start = [], 0
     for block in blocks():
         if not np.isfinite(block).all():

@@ -16,13 +16,19 @@ def corrupt(
     mask_id: int,
     ordinary_ids: NDArray[np.integer],
     shares: CorruptionSettings = _BERT,
+    edited: NDArray[np.integer] | None = None,
 ) -> NDArray[np.int64]:
     """A copy of `token_ids` (batch, tokens) with each selected token masked, replaced or kept.
 
-    One draw per token decides among the three. Replacements are uniform over `ordinary_ids`.
+    One draw per token decides its fate. Random tokens are uniform over `ordinary_ids`. For the
+    share `edit`, `edited` has each token's wrong word. One that has no other there is masked.
     """
     width = token_ids.shape[1]
     fate = draws.uniform("corruption", width)
     replacement = ordinary_ids[draws.below("replacement", len(ordinary_ids), width)]
     corrupted = np.where(selected & (fate < shares.mask + shares.random), replacement, token_ids)
+    if shares.edit:
+        assert edited is not None
+        other = np.where(edited == token_ids, mask_id, edited)
+        corrupted = np.where(selected & (fate >= 1 - shares.edit), other, corrupted)
     return np.where(selected & (fate < shares.mask), mask_id, corrupted).astype(np.int64)

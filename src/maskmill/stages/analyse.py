@@ -79,7 +79,8 @@ def analyse_scores(path: Path, out: Path, given: dict[str, Any]) -> dict[str, An
     given = given | {"focus": given["focus"] or "uniform"}
     _bring(path, out)
     left_out = () if (out / "facts.json").exists() else NEED_OUR_RUNS
-    report = _run_all(notebooks_of(dict.fromkeys(left_out), given, _shelf()), out)
+    of_vilem = bool(scores["strategy"].str.startswith("vilem").any())
+    report = _run_all(notebooks_of(dict.fromkeys(left_out), given, _shelf(), of_vilem), out)
     low, high = analysis.compared_rates(scores, given["low"], given["high"])
     tables = {
         "gains": analysis.rate_gain(scores, low, high, given["paired"]),
@@ -88,5 +89,9 @@ def analyse_scores(path: Path, out: Path, given: dict[str, Any]) -> dict[str, An
             scores, **given, study=analysis.study_of(out / "scores.csv")
         ),
     }
+    if of_vilem:
+        tables["claims"] = analysis.judge_vilem_claims(
+            analysis.vilem.VilemResults(path), given["margin"]
+        )
     rows = {name: json.loads(table.to_json(orient="records")) for name, table in tables.items()}
     return rows | {"low": low, "high": high, "report": str(report)}

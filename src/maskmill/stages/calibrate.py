@@ -7,14 +7,17 @@ import time
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from maskmill.data.squares import Squares
 from maskmill.errors import InputError
 from maskmill.evaluation.all_pairs import PairScorer
 from maskmill.evaluation.classify import predict_classes
+from maskmill.evaluation.contrasts import joint_contrasts
 from maskmill.stages import finetune, pretrain
 from maskmill.stages.features import build_features
 from maskmill.stages.fit import Run
@@ -26,12 +29,18 @@ from maskmill.study.plan import Plan, parts_of
 from maskmill.study.preflight import missing_files
 from maskmill.study.progress import Meter
 from maskmill.study.recipes import (
+    RUN_RECIPES,
+    EditsRecipe,
     FeaturesRecipe,
     FinetuneRecipe,
     PmiRecipe,
+    Pretraining,
     PretrainRecipe,
     Recipe,
+    StatesRecipe,
     StoreRecipe,
+    VilemRecipe,
+    states_of,
     write_spec,
 )
 from maskmill.training import hardware
@@ -54,7 +63,7 @@ class _Speed:
 
 def _build(plan: Plan, recipe: Recipe) -> None:
     """Whatever data this run reads, as the workflow would make it."""
-    for part in (p for p in parts_of(recipe) if not isinstance(p, PretrainRecipe)):
+    for part in (p for p in parts_of(recipe) if not isinstance(p, RUN_RECIPES)):
         if plan.done(part):
             continue
         _build(plan, part)
@@ -68,7 +77,12 @@ def _build(plan: Plan, recipe: Recipe) -> None:
         if data:
             data.write_whereabouts(folder)
             build_store(folder, plan.places)
-        elif isinstance(part, FeaturesRecipe):
+        elif isinstance(part, EditsRecipe):
+            raise InputError(
+                "--calibrate needs the editor's candidates. First run "
+                f"`snakemake {plan.output(part)} --cores all --config study={plan.name}`."
+            )
+        elif isinstance(part, FeaturesRecipe | StatesRecipe):
             build_features(folder, plan.places, plan.study.compute.threads)
         else:
             (build_study_table if isinstance(part, PmiRecipe) else build_screen)(
@@ -95,8 +109,13 @@ def _time_training(make: Callable[[], Job]) -> tuple[Job, _Speed]:
 class _Calibration:
     def __init__(self, plan: Plan, folder: Path) -> None:
         self._plan, self._folder, self._speeds = plan, folder, dict[Any, _Speed]()
-        first = next(run for run in plan.runs if isinstance(run, PretrainRecipe))
-        self._parent = replace(first, model=replace(first.model, init=None))
+
+    @cached_property
+    def _parent(self) -> PretrainRecipe:
+        first = next((run for run in self._plan.runs if isinstance(run, PretrainRecipe)), None)
+        if first is None:
+            raise InputError("--calibrate needs a ViLT that is pretrained here. Add a strategy.")
+        return replace(first, model=replace(first.model, init=None))
 
     def _run(self, recipe: Any) -> tuple[Run, Any]:
         """One device takes one micro-batch per step, for as many steps as there is time."""
@@ -105,11 +124,14 @@ class _Calibration:
         alone = replace(compute, devices=1, nodes=1, threads=threads, loggers=())
         hardware.join_ranks(alone)
         self.compute = alone
-        size = min(recipe.settings.batch_size // compute.devices, compute.micro_batch or 1 << 30)
-        settings = replace(recipe.settings, batch_size=size, steps=10_000)
+        key = "dual" if getattr(recipe, "dual", None) else "settings"
+        size = min(
+            getattr(recipe, key).batch_size // compute.devices, compute.micro_batch or 1 << 30
+        )
+        settings = replace(getattr(recipe, key), batch_size=size, steps=10_000)
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         run = Run(folder, folder, self._plan.places, alone, Meter(folder, 1))
-        return run, replace(recipe, settings=settings)
+        return run, replace(recipe, **{key: settings})
 
     def _pretraining(self, recipe: PretrainRecipe) -> _Speed:
         run, cut = self._run(recipe)
@@ -134,22 +156,51 @@ class _Calibration:
                 passes += scorer.scores(
                     corpus.patches(images[: 1 + passes // len(captions)][-8:])
                 ).size
+        elif recipe.store.source.kind == "contrasts":
+            passes = joint_contrasts(model, corpus).size
         else:
             ranks = max(1, len(corpus) // _SCORED_EXAMPLES)
             corpus.rows, corpus.image_rows = corpus.rows[::ranks], corpus.image_rows[::ranks]
             passes = len(predict_classes(model, corpus)) * recipe.store.source.pictures
         return replace(speed, per_pass=(time.monotonic() - started) / passes)
 
+    def _dual(self, recipe: Any) -> _Speed:
+        from maskmill.evaluation.embedding import BATCH, embed_images
+        from maskmill.stages import vilem
+
+        run, cut = self._run(recipe)
+        if isinstance(recipe, VilemRecipe):
+            return _time_training(lambda: vilem.pretraining_job(run, cut)[0])[1]
+        job, sources = vilem.pretraining_job(run, recipe.parent)
+        model, speed = job.model.trained().at_size(recipe.images.size), _Speed(0, 0)
+        squares = Squares(sources[0].corpus.store, recipe.images.size)
+        if recipe.seed is not None:
+            job, speed = _time_training(lambda: vilem.finetuning_job(run, cut, model, {})[0])
+            job.model.trained()
+        started, images = time.monotonic(), sources[0].corpus.image_rows[:BATCH, 0]
+        cached = states_of(recipe.store, model.blueprint.model)
+        taken = (sources[0].squares if cached else squares).take(images)
+        embed_images(model.to(hardware.device(run.compute)), [taken])
+        return replace(speed, per_pass=(time.monotonic() - started) / len(images))
+
     def speed(self, run: Any) -> _Speed:
         """Runs that differ only in their seed, rate or parent share one measurement."""
-        if isinstance(run, PretrainRecipe):
+        arm = getattr(run, "parent", run)
+        dual = isinstance(arm, VilemRecipe)
+        if isinstance(run, Pretraining):
             key: Any = run.arm
         else:
-            key = (run.store.name, repr(run.settings), run.seed is None)
+            key = (
+                run.store.name,
+                repr(run.training),
+                run.seed is None,
+                dual and bool(arm.editor),
+                dual,
+            )
         if key not in self._speeds:
             _build(self._plan, run)
             timed: Any = self._pretraining if isinstance(run, PretrainRecipe) else self._finetuning
-            self._speeds[key] = timed(run)
+            self._speeds[key] = (self._dual if dual else timed)(run)
         return self._speeds[key]
 
 
@@ -161,7 +212,7 @@ def _start_up() -> float:
 
 def calibrate(plan: Plan) -> tuple[Timer, str]:
     """A timer, and the name of the device that it was measured on."""
-    if not any(isinstance(run, PretrainRecipe) for run in plan.runs):
+    if not any(isinstance(run, Pretraining) for run in plan.runs):
         raise InputError("--calibrate needs a study that pretrains. Add a strategy to its grid.")
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
         calibration = _Calibration(plan, Path(scratch))

@@ -6,7 +6,7 @@ from typing import Any
 from maskmill.study.cost import GPUS, SCORING_SHARE, TRAINING_SHARE, Cost, by_data_sheet
 from maskmill.study.plan import Plan
 from maskmill.study.progress import hours_spent
-from maskmill.study.recipes import FinetuneRecipe, PretrainRecipe, StoreRecipe
+from maskmill.study.recipes import EditsRecipe, FinetuneRecipe, Pretraining, StoreRecipe
 
 
 def _gpu_of(plan: Plan) -> str:
@@ -41,16 +41,18 @@ def estimate(plan: Plan, gpu: str | None, calibrated: bool) -> dict[str, Any]:
             f"Not prepared yet, so with published or counted sizes, 15 tokens a text and a usual "
             f"image shape: {', '.join(guessed)}."
         )
+    if edits := [recipe.store for recipe in plan.used() if isinstance(recipe, EditsRecipe)]:
+        assumptions.append("The editor's one pass over the captions is left out, but for its disk.")
     finetunes = [run.seed for run in plan.runs if isinstance(run, FinetuneRecipe)]
     totals = {key: sum(row[key] for row in stages) for key in stages[0] if key != "stage"}
     return totals | {
         "study": plan.name,
         "device": device,
-        "pretrain_runs": sum(isinstance(run, PretrainRecipe) for run in plan.runs),
+        "pretrain_runs": sum(isinstance(run, Pretraining) for run in plan.runs),
         "finetune_runs": sum(seed is not None for seed in finetunes),
         "zero_shot_runs": finetunes.count(None),
         "gpu_hours_spent": sum(hours_spent(plan.places.folder(run)) for run in plan.runs),
-        "stores_gb": sum(map(cost.store_bytes, used)) / 1e9,
+        "stores_gb": sum([*map(cost.store_bytes, used), *map(cost.edits_bytes, edits)]) / 1e9,
         "checkpoints_gb_per_running_job": cost.checkpoint_bytes / 1e9,
         "stages": stages,
         "assumptions": assumptions,

@@ -6,13 +6,17 @@ from pathlib import Path
 from maskmill.errors import InputError
 from maskmill.files import WEIGHTS_FILE
 from maskmill.vilt.exporting import export, transformers_classes
-from maskmill.vilt.weights import load_model
+from maskmill.vilt.weights import is_dual, load_model
 
 
 def export_run(run: Path, folder: Path) -> list[str]:
     """Return the names of the transformers classes that load the folder."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder}: exists already. Name a new folder, so nothing is overwritten.")
+    if is_dual(run / WEIGHTS_FILE):
+        raise InputError(
+            f"{run}: transformers has no class for ViLEM. Use it with `maskmill.load`."
+        )
     model, tokenizer = load_model(run / WEIGHTS_FILE)
     if model.blueprint.images.backbone or model.blueprint.heads.text_only:
         raise InputError(

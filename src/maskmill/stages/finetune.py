@@ -1,6 +1,7 @@
 """Finetuning a pretrained model on one task with one seed, and scoring it."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from maskmill.data.answers import answer_classes
@@ -8,42 +9,30 @@ from maskmill.data.corpus import Corpus
 from maskmill.data.finetune_batches import FinetuneBatches
 from maskmill.data.store import Store
 from maskmill.errors import InputError
-from maskmill.evaluation.tasks import evaluate
-from maskmill.files import WEIGHTS_FILE, checksum, read_json
-from maskmill.stages.fit import Run, describe_data, fit, open_corpus
-from maskmill.study.places import RESULT_FILE, Places
-from maskmill.study.recipes import FinetuneRecipe, Imported
+from maskmill.evaluation.contrasts import joint_contrasts
+from maskmill.evaluation.tasks import contrast_rows, evaluate
+from maskmill.files import WEIGHTS_FILE
+from maskmill.stages.examples import contrast_examples
+from maskmill.stages.fit import Run, describe_data, fit, open_corpus, parent_weights
+from maskmill.stages.rerank import rerank
+from maskmill.study.places import Places
+from maskmill.study.recipes import FinetuneRecipe
 from maskmill.training import hardware
 from maskmill.training.loop import Job
 from maskmill.vilt.losses import finetuning_losses
 from maskmill.vilt.model import Heads, Vilt
-from maskmill.vilt.weights import load_model, with_heads
+from maskmill.vilt.weights import load_model, save_model, with_heads
 
 
 def _open_parent(recipe: FinetuneRecipe, places: Places, store: Store) -> tuple[Vilt, str]:
-    folder = places.folder(recipe.parent)
-    result, path = read_json(folder / RESULT_FILE, "result"), folder / WEIGHTS_FILE
-    expected = (
-        recipe.parent.weights_sha256
-        if isinstance(recipe.parent, Imported)
-        else result["weights_sha256"]
-    )
-    if not path.exists() or checksum(path) != expected:
-        raise InputError(
-            f"{path}: missing, or not the weights that this run ended with. Restore the file, or "
-            "move the folder away to train it again."
-        )
-    seen = result.get("inputs", {}).get("data", {}).get(store.folder.name)
-    if seen and seen["fingerprint"] != store.facts["fingerprint"]:
-        raise InputError(
-            f"{store.folder}: holds other data than {folder.name} was pretrained on. Restore the "
-            "data, or raise this data set's `revision` in the study, which makes new runs."
-        )
+    path, expected = parent_weights(recipe, places, store)
     model, tokenizer = load_model(path)
     if tokenizer.pieces(range(tokenizer.size)) != store.tokenizer.pieces(
         range(store.tokenizer.size)
     ):
-        raise InputError(f"{folder}: has another vocabulary than the study. Change text.tokenizer.")
+        raise InputError(
+            f"{path.parent}: has another vocabulary than the study. Change text.tokenizer."
+        )
     return model, expected
 
 
@@ -91,7 +80,7 @@ def run(run: Run, recipe: FinetuneRecipe) -> dict[str, Any]:
     if recipe.seed is not None:
         job, training = job_of(run, recipe, model, inputs)
         home = run.folder if compute.keep_finetuned_weights else run.scratch
-        result = fit(job, store.tokenizer, home)
+        result = fit(job, partial(save_model, model=job.model, tokenizer=store.tokenizer), home)
         model, _ = load_model(home / WEIGHTS_FILE)
     elif not (model.blueprint.heads.itm or model.blueprint.heads.rank):
         raise InputError(f"{recipe.parent.name} has no matching head. Set zero_shot to false.")
@@ -99,19 +88,25 @@ def run(run: Run, recipe: FinetuneRecipe) -> dict[str, Any]:
     # Shards are kept by the weights that made them, so none is ever used for other weights.
     shards = run.scratch / "scoring" / result.get("weights_sha256", parent_sha256)[:16]
     model.to(hardware.device(compute))
-    result["scores"] = [
-        {"split": split, **score}
-        for split, examples in scored.items()
-        for score in evaluate(
-            model,
-            examples,
-            training,
-            settings.captions_per_image,
-            shards / split,
-            run.folder / f"predictions-{split}.json",
-            (hardware.rank(), compute.devices),
-            run.meter.reporter("scoring"),
-        )
-    ]
+    result["scores"] = []
+    for split, examples in scored.items():
+        if recipe.store.source.kind == "contrasts":
+            rows = contrast_rows(pairs := joint_contrasts(model, examples))
+            result.setdefault("examples", {"contrasts": contrast_examples(examples, pairs)})
+        elif recipe.rerank:
+            rows, methods = rerank(run, recipe, model, examples, split, shards / split)
+            result["methods"] = result.get("methods", []) + methods
+        else:
+            rows = evaluate(
+                model,
+                examples,
+                training,
+                settings.captions_per_image,
+                shards / split,
+                run.folder / f"predictions-{split}.json",
+                (hardware.rank(), compute.devices),
+                run.meter.reporter("scoring"),
+            )
+        result["scores"] += [{"split": split, **row} for row in rows]
     hardware.barrier()  # The leader is about to remove the shards.
     return result

@@ -4,6 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import nbformat
 import papermill
 from traitlets.config import Config
 
@@ -14,12 +15,17 @@ from maskmill.study.notebooks import Notebook
 _PLACES = {"scores_path": "../scores.csv", "data_path": "../data.json", "out_dir": ".."}
 
 
-def _parameters(notebook: Notebook) -> dict[str, object]:
+def _copy(notebook: Notebook, copy: Path) -> dict[str, object]:
+    """Write it with our kernel, whichever it names. Return the parameters that it gets."""
     source = notebook.source
     content = parse_json(read_text(source), str(source))
     if not isinstance(content, dict) or "cells" not in content:
         raise InputError(f"{source}: not a notebook. Name an .ipynb file.")
-    declared = papermill.inspect_notebook(source.absolute())
+    kernel = {"name": "python3", "language": "python", "display_name": "Python 3"}
+    read = nbformat.reads(read_text(source), 4)
+    read.metadata["kernelspec"] = kernel
+    nbformat.write(read, copy)
+    declared = papermill.inspect_notebook(copy)
     tagged = any("parameters" in c.get("metadata", {}).get("tags", ()) for c in content["cells"])
     for name in (name for name in notebook.own if tagged and name not in declared):
         raise InputError(f"{source}: its parameters cell has no {name}. {suggest(name, declared)}")
@@ -35,8 +41,7 @@ def run_notebook(notebook: Notebook, study_dir: Path) -> None:
     # path must be short, so it goes in /tmp and not in $TMPDIR.
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
         source, written = Path(scratch, "source.ipynb"), Path(scratch, executed.name)
-        parameters = _parameters(notebook)
-        source.write_text(read_text(notebook.source), encoding="utf-8")
+        parameters = _copy(notebook, source)
         executed.parent.mkdir(parents=True, exist_ok=True)
         try:
             papermill.execute_notebook(

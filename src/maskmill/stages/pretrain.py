@@ -4,20 +4,20 @@ from functools import partial
 from typing import Any
 
 from maskmill.data.arrow import MappedTable
-from maskmill.data.leaks import SCREEN_FILE
+from maskmill.data.editing.cache import EDITS_FILE, Edits
 from maskmill.data.pmi_files import TABLE_FILE
 from maskmill.data.pretrain_batches import Masking, PretrainBatches
 from maskmill.data.store import Store
 from maskmill.evaluation.image_use import masked_accuracy
 from maskmill.files import WEIGHTS_FILE, read_json
-from maskmill.stages.fit import Run, describe_data, fit, open_corpus
+from maskmill.stages.fit import Run, fit, open_corpus, pretraining_inputs
 from maskmill.study.recipes import PretrainRecipe
 from maskmill.training import hardware
 from maskmill.training.loop import Job
 from maskmill.vilt.losses import pretraining_losses
 from maskmill.vilt.model import Blueprint, Heads, Vilt
 from maskmill.vilt.vit import load_vit
-from maskmill.vilt.weights import load_model
+from maskmill.vilt.weights import load_model, save_model
 
 # Every model is also probed under these same masks, so that models can be compared.
 _COMMON_MASKING = Masking("uniform", 0.15)
@@ -32,7 +32,8 @@ def job_of(run: Run, recipe: PretrainRecipe) -> Job:
         for store in recipe.stores
     ]
     masking = Masking(recipe.strategy, recipe.rate, recipe.matched)
-    batches = PretrainBatches(corpora, masking, settings, recipe.seed)
+    edits = [Edits(places.folder(e), c.store) for e, c in zip(recipe.edits, corpora, strict=False)]
+    batches = PretrainBatches(corpora, masking, settings, recipe.seed, edits)
 
     predicted = batches.corpus_tokens() if settings.mlm_vocabulary == "corpus" else ()
     blueprint = Blueprint(
@@ -48,9 +49,7 @@ def job_of(run: Run, recipe: PretrainRecipe) -> Job:
         load_vit(model, places.models / recipe.model.init)
 
     losses = partial(pretraining_losses, alignment_weight=settings.alignment_weight)
-    inputs = {"data": describe_data(*(corpus.store for corpus in corpora))}
-    if screen:
-        inputs["screen"] = {screen.name: read_json(screen / SCREEN_FILE, "screen")["stores"]}
+    inputs = pretraining_inputs([corpus.store for corpus in corpora], screen)
     return run.job(model, batches, losses, settings, inputs)
 
 
@@ -74,7 +73,11 @@ def _image_use(run: Run, recipe: PretrainRecipe) -> list[dict[str, Any]]:
 
 def run(run: Run, recipe: PretrainRecipe) -> dict[str, Any]:
     tokenizer = Store(run.places.folder(recipe.stores[0])).tokenizer
-    result = fit(job_of(run, recipe), tokenizer, run.folder)
+    job = job_of(run, recipe)
+    result = fit(job, partial(save_model, model=job.model, tokenizer=tokenizer), run.folder)
+    del job
+    folders = map(run.places.folder, recipe.edits)
+    result["edits"] = {folder.name: read_json(folder / EDITS_FILE, "edits") for folder in folders}
     if recipe.pmi:
         facts = MappedTable(run.places.folder(recipe.pmi) / TABLE_FILE, "pmi").facts
         result["pmi"] = {"coverage": facts["coverage"], "caveat": facts["caveat"]}

@@ -6,7 +6,14 @@ from pathlib import Path
 
 from maskmill.errors import InputError, suggest
 from maskmill.stages.runs import sole_writer
-from maskmill.study.recipes import SPEC_FILE, FinetuneRecipe, PretrainRecipe, Recipe, read_spec
+from maskmill.study.recipes import (
+    RUN_RECIPES,
+    SPEC_FILE,
+    FinetuneRecipe,
+    Pretraining,
+    Recipe,
+    read_spec,
+)
 
 
 def set_aside(run: Path) -> list[Path]:
@@ -16,11 +23,11 @@ def set_aside(run: Path) -> list[Path]:
         near = suggest(run.name, names).partition(" Valid:")[0] if names else ""
         hint = near if near.startswith("Did") else "`maskmill status` lists the runs."
         raise InputError(f"{run}: not the folder of a run that was trained here. {hint}")
-    recipe: Recipe = read_spec(run, PretrainRecipe, FinetuneRecipe)
+    recipe: Recipe = read_spec(run, *RUN_RECIPES)
     folders = [
         spec.parent
         for spec in sorted(run.parent.glob(f"{recipe.label}-*-*/{SPEC_FILE}"))
-        if isinstance(recipe, PretrainRecipe)
+        if isinstance(recipe, Pretraining)
         and read_spec(spec.parent, FinetuneRecipe).parent.name == recipe.name
     ]
     aside = run.absolute().parent.parent / "set-aside" / f"{datetime.now(UTC):%Y-%m-%dT%H%M%S.%f}"

@@ -21,7 +21,7 @@ from maskmill.settings import ComputeSettings, plain
 from maskmill.stages.launch import own_gpus, start_local_ranks, take_slurm_rank
 from maskmill.study.places import RECEIPT_FILE, RESULT_FILE, Places
 from maskmill.study.progress import PROGRESS_FILE, Meter, mark
-from maskmill.study.recipes import FinetuneRecipe, PretrainRecipe, read_spec
+from maskmill.study.recipes import RUN_RECIPES, FinetuneRecipe, Pretraining, VilemRecipe, read_spec
 from maskmill.training import stopping
 
 _RECORDED_PACKAGES = ("maskmill", "torch", "pytorch-lightning", "numpy", "pillow")
@@ -68,11 +68,22 @@ def sole_writer(folder: Path, wait: bool = False) -> Iterator[None]:
             owner.unlink(missing_ok=True)
 
 
+def _stage_of(recipe: Pretraining | FinetuneRecipe) -> Any:
+    finetuning = isinstance(recipe, FinetuneRecipe)
+    if isinstance(getattr(recipe, "parent", recipe), VilemRecipe):
+        from maskmill.stages import vilem
+
+        return vilem.finetune if finetuning else vilem.pretrain
+    from maskmill.stages import finetune, pretrain
+
+    return finetune.run if finetuning else pretrain.run
+
+
 def _one(folder: Path, places: Places, compute: ComputeSettings, wait: bool) -> None:
-    recipe: Any = read_spec(folder, PretrainRecipe, FinetuneRecipe)
+    recipe: Any = read_spec(folder, *RUN_RECIPES)
     meter = Meter(folder, compute.devices)
 
-    from maskmill.stages import finetune, pretrain
+    stage = _stage_of(recipe)
     from maskmill.stages.fit import Run
     from maskmill.training import hardware
 
@@ -87,8 +98,7 @@ def _one(folder: Path, places: Places, compute: ComputeSettings, wait: bool) -> 
         run = Run(folder, scratch, places, compute, meter)
         run.note(f"started on {compute.devices} device(s) of {compute.nodes} node(s)")
         try:
-            stage: Any = pretrain if isinstance(recipe, PretrainRecipe) else finetune
-            result = stage.run(run, recipe)
+            result = stage(run, recipe)
         except BaseException as error:
             state = "stopped" if isinstance(error, Stopped | KeyboardInterrupt) else "failed"
             run.note(f"{state}: {str(error) or type(error).__name__}")

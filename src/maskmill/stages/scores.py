@@ -51,7 +51,7 @@ def _shared_data(results: dict[str, Row], runs: Path) -> dict[str, Row]:
     return data
 
 
-def _curves(folder: Path) -> dict[str, list[float]]:
+def _curves(folder: Path, *keys: str) -> dict[str, list[float]]:
     """Means over at most _CURVE_POINTS stretches of steps."""
     if not (folder / "curves.csv").exists():
         return {}
@@ -61,7 +61,8 @@ def _curves(folder: Path) -> dict[str, list[float]]:
     stretches = [rows[start : start + size] for start in range(0, len(rows), size)]
     means = {
         key: [round(statistics.fmean(float(row[key]) for row in some), 3) for some in stretches]
-        for key in ("mlm", "itm", "itm_accuracy")
+        for key in keys
+        if rows and key in rows[0]
     }
     return means | {"step": [int(some[-1]["step"]) + 1 for some in stretches]}
 
@@ -72,6 +73,44 @@ def _cost(provenance: Row) -> Row:
         "hours": hours,
         "devices": provenance["compute"]["devices"],
         "device": provenance["device"],
+    }
+
+
+def _of_vilem(listed: list[Row], results: dict[str, Row], runs: Path) -> Row:
+    """Examples hold images, so only one run per strategy and task gives them: the first at its
+    lowest rate."""
+    losses = ("contrastive", "detection", "correction")
+    firsts: dict[tuple[str, str], Row] = {}
+    for entry in sorted(listed, key=lambda entry: entry["rate"] or 0):
+        firsts.setdefault((entry["strategy"], entry["task"]), entry)
+    shown = {e[key] for e in firsts.values() for key in ("run", "pretrain_run")}
+    editors: Row = {}
+    for result in results.values():
+        for name, facts in result.get("edits", {}).items():
+            editors.setdefault(name, facts)
+    trained = (
+        r["training"]["seconds"] * r["provenance"]["compute"]["devices"]
+        for r in results.values()
+        if r.get("edits")
+    )
+    corpora: Row = {}
+    for inputs in (result["inputs"] for result in results.values() if result.get("dual")):
+        screened: Row = next(iter(inputs.get("screen", {}).values()), {})
+        for store, facts in inputs["data"].items():
+            whole = {key: facts[f"training_{key}"] for key in ("images", "texts")}
+            corpora[store] = {key: screened.get(store, whole)[key] for key in whole}
+    return {
+        "corpora": corpora,
+        "dual": {
+            name: result["training"] | {"curves": _curves(runs / name, *losses)}
+            for name, result in results.items()
+            if result.get("dual")
+        },
+        "editing": {"caches": editors, "training_seconds": sum(trained)},
+        "methods": {name: r["methods"] for name, r in results.items() if r.get("methods")},
+        "examples": {
+            n: r["examples"] for n, r in results.items() if n in shown and r.get("examples")
+        },
     }
 
 
@@ -98,14 +137,15 @@ def gather(manifest: Path, runs: Path, out: Path, whole_study: bool) -> None:
             | {
                 "pmi": result.get("pmi"),
                 "image_use": result["image_use"],
-                "curves": _curves(runs / name),
+                "curves": _curves(runs / name, "mlm", "itm", "itm_accuracy"),
             }
             for name, result in results.items()
-            if "realised_rate" in result.get("training", {})
+            if "image_use" in result
         }
         screens = [result.get("inputs", {}).get("screen", {}) for result in results.values()]
         leaks: Row = next((stores for screen in screens for stores in screen.values()), {})
-        facts = {"data": data, "pretraining": pretraining, "leaks": leaks}
+        facts: Row = {"data": data, "pretraining": pretraining, "leaks": leaks}
+        facts |= _of_vilem(listed, results, runs)
         facts["costs"] = {
             n: _cost(r["provenance"]) for n, r in results.items() if "provenance" in r
         }

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from maskmill.data.editing.cache import EDITS_FILE
 from maskmill.data.store import STORE_FILE, part_path, rows_path
 from maskmill.files import read_json
-from maskmill.study.recipes import PmiRecipe, Recipe, ScreenRecipe, StoreRecipe
+from maskmill.study.recipes import EditsRecipe, PmiRecipe, Recipe, ScreenRecipe, StoreRecipe
 
 
 def _needed(recipe: Recipe, folder: Path) -> list[Path]:
@@ -12,16 +13,19 @@ def _needed(recipe: Recipe, folder: Path) -> list[Path]:
         return [folder / f"groups-{store.name}.arrow" for store in recipe.stores]
     if isinstance(recipe, ScreenRecipe):
         return [folder / f"rows-{store.name}.i32" for store in recipe.stores]
+    if isinstance(recipe, EditsRecipe):
+        parts = range(read_json(folder / EDITS_FILE, "edits")["parts"])
+        return [part_path(folder, what, n) for what in ("words", "starts") for n in parts]
     if not isinstance(recipe, StoreRecipe):
         return []
     layout = read_json(folder / STORE_FILE, "store")["layout"]
-    parts = [
+    files = [
         part_path(folder, what, number)
         for what in ("texts", "images")
         for number in range(-(-layout[what] // layout[f"{what}_per_part"]))
     ]
     return [
-        *parts,
+        *files,
         folder / "tokenizer.json",
         *(rows_path(folder, s) for s in recipe.source.splits),
     ]

@@ -10,8 +10,15 @@ from maskmill.data.sources import SOURCES
 from maskmill.data.sources.own import NEEDS, roles_of
 from maskmill.data.stream import Layout
 from maskmill.errors import InputError, suggest
+from maskmill.study.arms import MORE_DATA_SUFFIX, VILEM_ARMS, VILT_ARMS, kinds_for
 from maskmill.study.notebooks import SHIPPED
-from maskmill.study.schema import DatasetSection, PretrainSection, Study, TaskSection
+from maskmill.study.schema import (
+    DatasetSection,
+    PretrainSection,
+    Study,
+    TaskSection,
+    VilemPretrainSection,
+)
 
 Place = tuple[str | int, ...]
 Problems = Iterator[tuple[Place, str]]
@@ -25,8 +32,14 @@ def problems(study: Study) -> Problems:
         return
     yield from _model(study)
     yield from _grid(study)
+    yield from _vilem(study)
     yield from _analysis(study)
-    if study.grid.strategies or study.grid.include or study.grid.shuffled_control:
+    if (
+        study.grid.strategies
+        or study.grid.include
+        or study.grid.shuffled_control
+        or _uses_vilem(study)
+    ):
         yield from _pretrain(study)
     for name, task in study.tasks.items():
         yield from ((("tasks", name, *place), text) for place, text in _task(study, task))
@@ -75,23 +88,74 @@ def _dataset(dataset: DatasetSection) -> Problems:
         yield ("columns", role), f"{dataset.source} has no such role. {suggest(role, roles)}"
 
 
+def _heads(place: Place, width: int, heads: int) -> Problems:
+    if width % heads:
+        fitting = [n for n in range(1, width + 1) if width % n == 0]
+        nearest = min(fitting, key=lambda n: abs(n - heads))
+        yield (*place, "heads"), f"{heads} does not divide width {width}. Use {nearest}."
+
+
+def _size(place: Place, size: int, patch: int) -> Problems:
+    if size % patch:
+        nearest = max(1, round(size / patch)) * patch
+        yield (*place, "size"), f"{size} is no multiple of the patch size. Use {nearest}."
+
+
+def _uses_vilem(study: Study) -> bool:
+    reranks = any(task.rerank for task in study.tasks.values())
+    return reranks or any(arm in VILEM_ARMS for arm in study.grid.arms)
+
+
+def _vilem_training(place: Place, settings: VilemPretrainSection, study: Study) -> Problems:
+    yield from (((*place, *more), text) for more, text in _training(settings, study))
+    if settings.augment and study.vilem and study.vilem.image.frozen:
+        yield (*place, "augment"), "a frozen encoder's states are computed once. Set it to false."
+
+
+def _vilem(study: Study) -> Problems:
+    if not _uses_vilem(study):
+        return
+    if not (vilem := study.vilem):
+        yield ("vilem",), "ViLEM and `rerank` need this section. Extend a shipped study, or add it."
+        return
+    image, text = vilem.image, vilem.text
+    yield from _heads(("vilem", "image"), image.width, image.heads)
+    yield from _heads(("vilem", "text"), text.width, text.heads)
+    yield from _size(("vilem", "image"), image.size, image.patch)
+    yield from _vilem_training(("vilem", "pretrain"), vilem.pretrain, study)
+    if len(vilem.depths) > text.layers:
+        yield ("vilem", "fusion_layers"), f"the text has {text.layers} layers. Use no more."
+    if image.frozen and not image.init:
+        yield ("vilem", "image", "frozen"), "it would stay random. Name its weights in `init`."
+    if text.init and study.text.tokenizer == "scenes":
+        yield ("vilem", "text", "init"), "it needs its own vocabulary. Name it in text.tokenizer."
+    if not vilem.more_data and any(arm.endswith(MORE_DATA_SUFFIX) for arm in study.grid.arms):
+        yield ("vilem", "more_data"), "the grid has an arm with more data. Name that data here."
+    yield from _captions(("vilem", "more_data"), vilem.more_data, study)
+    for n, name in enumerate(vilem.more_data):
+        if name in study.pretrain.data:
+            yield ("vilem", "more_data", n), f"{name} is in pretrain.data already. Remove one."
+    for name, task in study.tasks.items():
+        if task.vilem:
+            place, size = ("tasks", name, "vilem"), task.vilem.size or image.size
+            yield from _vilem_training(place, task.vilem, study)
+            yield from _size(place, size, image.patch) if task.vilem.size else ()
+            if image.frozen and size != image.size:
+                yield (*place, "size"), "a frozen encoder keeps its size. Remove this."
+
+
 def _model(study: Study) -> Problems:
     model, images = study.model, study.images
-    if model.width % model.heads:
-        fitting = [n for n in range(1, model.width + 1) if model.width % n == 0]
-        nearest = min(fitting, key=lambda n: abs(n - model.heads))
-        yield (
-            ("model", "heads"),
-            f"{model.heads} does not divide width {model.width}. Use {nearest}.",
-        )
-    if images.size % images.patch and not images.backbone:
-        nearest = max(1, round(images.size / images.patch)) * images.patch
-        yield ("images", "size"), f"{images.size} is no multiple of the patch size. Use {nearest}."
+    yield from _heads(("model",), model.width, model.heads)
+    yield from () if images.backbone else _size(("images",), images.size, images.patch)
     if images.backbone and model.init:
         yield ("model", "init"), "a ViT's weights take pixels. Remove this, or images.backbone."
     names = {
         ("text", "tokenizer"): study.text.tokenizer,
         ("model", "init"): model.init,
+        ("editor",): study.editor,
+        ("vilem", "image", "init"): study.vilem.image.init if study.vilem else None,
+        ("vilem", "text", "init"): study.vilem.text.init if study.vilem else None,
         ("images", "backbone", "name"): images.backbone.name if images.backbone else None,
     }
     for place, name in names.items():
@@ -123,8 +187,7 @@ def _grid(study: Study) -> Problems:
 
 
 def _analysis(study: Study) -> Problems:
-    analysis, grid = study.analysis, study.grid
-    arms = [*grid.strategies, *(s for cells in grid.include for s in cells.strategy or ())]
+    analysis, arms = study.analysis, study.grid.arms
     if "focus" in analysis.model_fields_set and analysis.focus not in arms:
         yield (
             ("analysis", "focus"),
@@ -158,7 +221,9 @@ def _cells(study: Study) -> Problems:
                         yield ("grid", key, n, axis), f"{value} is not in this study. {hint}"
 
 
-def _training(settings: PretrainSection | TaskSection, study: Study) -> Problems:
+def _training(
+    settings: PretrainSection | TaskSection | VilemPretrainSection, study: Study
+) -> Problems:
     if settings.steps is None and settings.epochs is None:
         yield ("steps",), "neither steps nor epochs is set. Set one."
     try:
@@ -168,22 +233,29 @@ def _training(settings: PretrainSection | TaskSection, study: Study) -> Problems
         yield ("batch_size",), str(error)
 
 
+def _caption_sets(study: Study) -> list[str]:
+    return [n for n, d in study.datasets.items() if SOURCES[d.source].kind == "captions"]
+
+
+def _captions(place: Place, names: tuple[str, ...], study: Study) -> Problems:
+    yield from _repeats(place, names)
+    for n, name in enumerate(names):
+        if name not in (valid := _caption_sets(study)):
+            yield (*place, n), f"{name!r} is not a data set of captions. {suggest(name, valid)}"
+
+
 def _pretrain(study: Study) -> Problems:
     pretrain = study.pretrain
-    captions = [n for n, d in study.datasets.items() if SOURCES[d.source].kind == "captions"]
     if not pretrain.data:
-        yield ("pretrain", "data"), f"name the data to pretrain on. {suggest('', captions)}"
-    yield from _repeats(("pretrain", "data"), pretrain.data)
-    for n, name in enumerate(pretrain.data):
-        if name not in captions:
-            hint = suggest(name, captions)
-            yield ("pretrain", "data", n), f"{name!r} is not a data set of captions. {hint}"
+        hint = suggest("", _caption_sets(study))
+        yield ("pretrain", "data"), f"name the data to pretrain on. {hint}"
+    yield from _captions(("pretrain", "data"), pretrain.data, study)
     for n, name in enumerate(pretrain.keep_out or ()):
         if name not in study.datasets:
             hint = suggest(name, study.datasets)
             yield ("pretrain", "keep_out", n), f"{name!r} is not in datasets. {hint}"
     if not math.isclose(total := sum(vars(pretrain.corruption).values()), 1):
-        yield ("pretrain", "corruption"), f"mask, random and keep add up to {total:g}. Make it 1."
+        yield ("pretrain", "corruption"), f"its shares add up to {total:g}. Make it 1."
     yield from ((("pretrain", *place), text) for place, text in _training(pretrain, study))
 
 
@@ -193,8 +265,10 @@ def _task(study: Study, task: TaskSection) -> Problems:
         return
     name = study.datasets[task.data].source
     source = SOURCES[name]
-    if source.kind in ("contrasts", "clips"):
-        yield ("data",), f"{name} can be fetched and prepared, but no task scores it. Remove this."
+    arms = [*study.grid.arms, *VILT_ARMS[: len(study.grid.imported)]]
+    if arms and not any(source.kind in kinds_for(arm) for arm in arms):
+        able = "vilem" if source.kind == "clips" else "uniform"
+        yield ("data",), f"no model in the grid takes {source.kind}. Add the strategy {able}."
         return
     for key in ("train_splits", "splits"):
         yield from _repeats((key,), getattr(task, key))
@@ -210,7 +284,7 @@ def _task(study: Study, task: TaskSection) -> Problems:
             held_out = suggest("", (s for s in source.splits if s not in trained))
             yield ("splits", n), f"{split!r} is training data, so it cannot be scored. {held_out}"
     if source.kind != "captions":
-        for key in ("zero_shot", "captions_per_image"):
+        for key in ("zero_shot", "captions_per_image", "vilem", "rerank"):
             if getattr(task, key):
                 yield (key,), f"this is for retrieval, and {name} holds {source.kind}. Remove it."
     if task.augment and study.images.backbone:

@@ -6,8 +6,9 @@ from functools import cache
 from typing import Any
 
 from maskmill.errors import InputError, suggest
+from maskmill.study import vilem_cost
 from maskmill.study.plan import Plan
-from maskmill.study.recipes import FinetuneRecipe, PretrainRecipe, Recipe, StoreRecipe
+from maskmill.study.recipes import FinetuneRecipe, PretrainRecipe, Recipe, StoreRecipe, VilemRecipe
 from maskmill.study.sizes import Size, size_of
 
 # Dense peak TFLOP/s from NVIDIA's data sheets: in the precision that training uses (bf16, or fp32
@@ -26,6 +27,7 @@ GPUS = {
 }
 TRAINING_SHARE, SCORING_SHARE = 0.4, 0.7  # of the peak; assumed
 _BERT_VOCABULARY, _SCENE_VOCABULARY = 30_522, 100
+_BYTES_PER_EDITABLE_WORD = 132
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,11 @@ class Cost:
     def work(self, run: Recipe) -> Work:
         if isinstance(run, PretrainRecipe):
             return self._pretraining(run)
+        if isinstance(run, VilemRecipe):
+            return self._dual(run, run, [(s, s.source.train_splits) for s in run.stores])
         assert isinstance(run, FinetuneRecipe)
+        if isinstance(run.parent, VilemRecipe):
+            return self._dual(run, run.parent, [(run.store, run.settings.train_splits)])
         settings, size, source = run.settings, self.size(run.store), run.store.source
         patches = 0 if settings.text_only else size.patches
         each, embedding = self.forward(size.tokens + patches + 1), self._embedding(patches)
@@ -88,7 +94,24 @@ class Cost:
             per_item, most = per_item + settings.negatives * each, settings.captions_per_image
             galleries = [size.splits.get(split, (0, 0)) for split in settings.splits]
             passes = sum(n * min(texts, n * (most or texts)) for n, texts in galleries)
+            if run.rerank and not run.rerank.compare:
+                queries = sum(n + min(texts, n * (most or texts)) for n, texts in galleries)
+                passes = min(passes, run.rerank.k * queries)
         return Work(items, 3 * items * per_item, passes, passes * each)
+
+    def _dual(self, run: Any, arm: VilemRecipe, data: list[tuple[StoreRecipe, Any]]) -> Work:
+        """Here a pass is one image or frame, embedded with its texts."""
+        scored = isinstance(run, FinetuneRecipe)
+        sizes = [(self.size(store), self.size(store).texts(splits)) for store, splits in data]
+        texts, side = sum(n for _, n in sizes), run.images.size if scored else arm.model.image.size
+        tokens = sum(size.tokens * n for size, n in sizes) / texts if texts else sizes[0][0].tokens
+        flops = vilem_cost.Flops(arm, side, tokens, self._vocabulary)
+        settings = run.dual if scored else run.settings
+        items = settings.total_steps(texts) * settings.batch_size if settings else 0
+        splits, size = run.settings.splits if scored else (), sizes[0][0]
+        passes = size.images(splits) * (8 if data[0][0].source.kind == "clips" else 1)
+        scoring = passes * flops.image + size.texts(splits) * flops.text
+        return Work(items, items * flops.training(texts), passes, scoring)
 
     def _pretraining(self, run: PretrainRecipe) -> Work:
         sizes = [(self.size(s), self.size(s).texts(s.source.train_splits)) for s in run.stores]
@@ -109,6 +132,11 @@ class Cost:
 
     def lasting_bytes(self, run: Recipe) -> float:
         """What a run leaves in the results."""
+        if isinstance(arm := getattr(run, "parent", run), VilemRecipe):
+            kept = arm is run or (
+                bool(getattr(run, "dual", None)) and self.plan.site.keep_finetuned_weights
+            )
+            return 1e7 + kept * 4 * vilem_cost.parameters(arm, self._vocabulary)
         if isinstance(run, FinetuneRecipe):
             kept = run.seed is not None and self.plan.site.keep_finetuned_weights
             return 1e6 + kept * self.weight_bytes
@@ -123,16 +151,23 @@ class Cost:
     @property
     def checkpoint_bytes(self) -> float:
         """Of one unfinished run: two checkpoints, each with AdamW's two moments."""
-        return 6 * (self.weight_bytes + 4 * self._vocabulary * self._model.width)
+        duals = (run for run in self.plan.runs if isinstance(run, VilemRecipe))
+        with_momentum = [32 * vilem_cost.parameters(run, self._vocabulary) for run in duals]
+        return max(
+            [6 * (self.weight_bytes + 4 * self._vocabulary * self._model.width), *with_momentum]
+        )
+
+    def edits_bytes(self, store: StoreRecipe) -> float:
+        size = self.size(store)
+        return size.texts(store.source.splits) * (size.tokens - 2) * _BYTES_PER_EDITABLE_WORD
 
     def stages(self, timer: Timer) -> list[dict[str, Any]]:
         """A row per stage, each with its total and what is left."""
         plan = self.plan
-        task_of = {cell.recipe.name: cell.task for cell in reversed(plan.cells)}
         rows: dict[str, dict[str, Any]] = {}
         for run in plan.runs:
             work, left = self.work(run), not plan.done(run)
-            stage = task_of.get(run.name, "pretraining")
+            stage = plan.task_of(run)
             costs = {
                 "runs": 1,
                 "eflop": (work.training_flop + work.scoring_flop) / 1e18,

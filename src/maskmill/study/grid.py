@@ -1,16 +1,25 @@
 """Expanding a study into the recipes of its runs."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from maskmill.errors import InputError
 from maskmill.files import read_json
 from maskmill.masking.strategies import MATCHED_SUFFIX, STRATEGIES
-from maskmill.settings import FinetuneSettings, ImageSettings, PretrainSettings, plain
+from maskmill.settings import (
+    CorruptionSettings,
+    FinetuneSettings,
+    ImageSettings,
+    PretrainSettings,
+    VilemSettings,
+    VilemTraining,
+    plain,
+)
+from maskmill.study.arms import BASELINE, EDITED_SUFFIX, MORE_DATA_SUFFIX, VILEM_ARMS, kinds_for
 from maskmill.study.checks import ZERO_SHOT_SUFFIX
-from maskmill.study.hardware import Demand
+from maskmill.study.hardware import SCORING_STAGE, Demand
 from maskmill.study.places import RESULT_FILE, Places
 from maskmill.study.recipes import (
     FeaturesRecipe,
@@ -18,13 +27,17 @@ from maskmill.study.recipes import (
     Imported,
     PmiRecipe,
     PretrainRecipe,
+    Reranking,
+    StatesRecipe,
     StoreRecipe,
+    VilemRecipe,
 )
-from maskmill.study.schema import Cells, PretrainSection, Study, TaskSection, settings_of
+from maskmill.study.schema import Cells, Study, TaskSection, settings_of
 
 Stores = dict[str, StoreRecipe]  # by the study's names for them
 # Fixed, so that editing the grid never retrains the control.
 _CONTROL_CONFIG = ("uniform", 0.15)
+_SHORTLISTER_RATE = 0.15
 # The settings that a kind of task reads, besides those that all do.
 _OWN_SETTINGS = {"negatives": "captions", "min_answer_count": "questions"}
 
@@ -38,14 +51,16 @@ class Cell:
     demand: Demand
 
 
-def demand_of(study: Study, stage: str, section: PretrainSection | TaskSection) -> Demand:
+def demand_of(study: Study, stage: str, section: Any) -> Demand:
     micro_batch = section.micro_batch or study.compute.micro_batch
     return Demand(stage, section.batch_size, section.devices or study.compute.devices, micro_batch)
 
 
-def _held_out(study: Study, stores: Stores) -> tuple[StoreRecipe, ...]:
+def _held_out(
+    study: Study, stores: Stores, trained: Sequence[StoreRecipe]
+) -> tuple[StoreRecipe, ...]:
     """The other data sets whose evaluation images pretraining must not see."""
-    names, trained = study.pretrain.keep_out, [stores[name] for name in study.pretrain.data]
+    names = study.pretrain.keep_out
     if all(store.source.generated for store in trained):
         return ()
     listed = [
@@ -63,22 +78,55 @@ def _features_version(study: Study) -> int | None:
     return FeaturesRecipe.recipe_version if study.images.backbone else None
 
 
-def _pretraining(study: Study, named: Stores, arm: str, rate: float, seed: int) -> PretrainRecipe:
-    strategy = arm.removesuffix(MATCHED_SUFFIX)
+def _vilt(study: Study, named: Stores, arm: str, rate: float, seed: int) -> PretrainRecipe:
+    masking = arm.removesuffix(EDITED_SUFFIX)
+    strategy, settings = (
+        masking.removesuffix(MATCHED_SUFFIX),
+        settings_of(study.pretrain, PretrainSettings),
+    )
+    if masking != arm:
+        keep = settings.corruption.keep
+        settings = replace(settings, corruption=CorruptionSettings(0.0, 0.0, keep, 1 - keep))
     stores = tuple(named[name] for name in study.pretrain.data)
     return PretrainRecipe(
         strategy,
         rate,
-        matched=strategy != arm,
+        matched=strategy != masking,
         seed=seed,
         stores=stores,
         images=_images(study),
         model=study.model,
-        settings=settings_of(study.pretrain, PretrainSettings),
+        settings=settings,
         pmi=PmiRecipe(stores, study.pmi) if STRATEGIES[strategy].needs_groups else None,
-        held_out=_held_out(study, named),
+        held_out=_held_out(study, named, stores),
         features_version=_features_version(study),
+        edited=masking != arm,
+        editor=study.editor if settings.corruption.edit else None,
     )
+
+
+def _vilem(study: Study, named: Stores, arm: str, rate: float, seed: int) -> VilemRecipe:
+    assert study.vilem is not None
+    variant = arm.removesuffix(MORE_DATA_SUFFIX)
+    names = study.pretrain.data + study.vilem.more_data * (variant != arm)
+    stores = tuple(named[name] for name in names)
+    return VilemRecipe(
+        variant,
+        more_data=variant != arm,
+        rate=rate,
+        seed=seed,
+        stores=stores,
+        model=settings_of(study.vilem, VilemSettings),
+        settings=settings_of(study.vilem.pretrain, VilemTraining),
+        editor=None if variant == BASELINE else study.editor,
+        held_out=_held_out(study, named, stores),
+        states_version=StatesRecipe.recipe_version if study.vilem.image.frozen else None,
+    )
+
+
+def _rate_of(arm: str, rate: float) -> float:
+    """A baseline edits nothing, so it is one run at every rate."""
+    return 0.0 if arm.startswith(BASELINE) else rate
 
 
 def _imported(study: Study, name: str, places: Places) -> Imported:
@@ -132,15 +180,18 @@ def _seeds(study: Study, stores: Stores, places: Places) -> Iterator[tuple[Any, 
     """(parent, task, finetuning seeds)"""
     grid, seeds = study.grid, dict[tuple[str, float, int], dict[str, dict[int, None]]]()
     for arm, rate, seed, task, finetune_seed in _chosen(study):
-        seeds.setdefault((arm, rate, seed), {}).setdefault(task, {})[finetune_seed] = None
+        if stores[study.tasks[task].data].source.kind in kinds_for(arm):
+            by_task = seeds.setdefault((arm, _rate_of(arm, rate), seed), {})
+            by_task.setdefault(task, {})[finetune_seed] = None
     for config, by_task in seeds.items():
-        parent = _pretraining(study, stores, *config)
+        parent = (_vilem if config[0] in VILEM_ARMS else _vilt)(study, stores, *config)
         yield from ((parent, task, list(chosen)) for task, chosen in by_task.items())
     others: list[Any] = [_imported(study, name, places) for name in grid.imported]
     if grid.shuffled_control:
-        others.insert(0, replace(_pretraining(study, stores, *_CONTROL_CONFIG, 0), shuffled=True))
+        others.insert(0, replace(_vilt(study, stores, *_CONTROL_CONFIG, 0), shuffled=True))
     for parent, task in itertools.product(others, study.tasks):
-        yield parent, task, list(grid.finetune_seeds)
+        if stores[study.tasks[task].data].source.kind in kinds_for(_CONTROL_CONFIG[0]):
+            yield parent, task, list(grid.finetune_seeds)
 
 
 def _finetune_settings(task: TaskSection, store: StoreRecipe) -> FinetuneSettings:
@@ -155,30 +206,81 @@ def _finetune_settings(task: TaskSection, store: StoreRecipe) -> FinetuneSetting
     return replace(settings, train_splits=train_splits, splits=tuple(sorted(task.splits)), **unread)
 
 
+def _scoring_only(settings: FinetuneSettings) -> FinetuneSettings:
+    kept = ("splits", "captions_per_image", "text_only")
+    return FinetuneSettings(**{key: getattr(settings, key) for key in kept})
+
+
+def _vilem_cells(
+    study: Study, store: StoreRecipe, parent: VilemRecipe, name: str, seeds: list[int]
+) -> list[Cell]:
+    """A task that does not say how ViLEM is finetuned scores it as it was pretrained."""
+    task, image = study.tasks[name], parent.model.image
+    settings = _finetune_settings(task, store)
+    scoring = replace(_scoring_only(settings), text_only=False)
+    images = ImageSettings(image.size, image.patch)
+    untrained = FinetuneRecipe(parent, store, images, parent.model.dropout, scoring, seed=None)
+    label = name + ZERO_SHOT_SUFFIX * (store.source.kind == "captions")
+    zero_shot = Cell(label, untrained, Demand(SCORING_STAGE, 1, 1, None))
+    if not task.vilem:
+        return [zero_shot]
+    recipe = replace(
+        untrained,
+        images=replace(images, size=task.vilem.size or image.size),
+        settings=replace(scoring, train_splits=settings.train_splits),
+        dual=settings_of(task.vilem, VilemTraining),
+    )
+    demand = demand_of(study, f"tasks.{name}.vilem", task.vilem)
+    cells = [Cell(name, replace(recipe, seed=seed), demand) for seed in seeds]
+    return cells + [zero_shot] * task.zero_shot
+
+
+def shortlisters(study: Study, stores: Stores) -> dict[str, Cell]:
+    """By task with `rerank`: the dual encoder's run, which is the same for the whole grid."""
+    found = {}
+    for name, task in study.tasks.items():
+        if task.rerank:
+            arm = task.rerank.by
+            parent = _vilem(study, stores, arm, _rate_of(arm, _SHORTLISTER_RATE), 0)
+            found[name] = _vilem_cells(study, stores[task.data], parent, name, [0])[0]
+    return found
+
+
+def _vilt_cells(
+    study: Study, stores: Stores, parent: Any, name: str, seeds: list[int]
+) -> list[Cell]:
+    task = study.tasks[name]
+    settings = _finetune_settings(task, store := stores[task.data])
+    recipe = FinetuneRecipe(
+        parent,
+        store,
+        _images(study),
+        study.model.dropout,
+        settings,
+        seed=None,
+        features_version=_features_version(study),
+    )
+    if recipe.shuffled and store.source.kind != "captions":
+        return []
+    # The control must not get the help of a dual encoder that has seen true pairs.
+    if task.rerank and not recipe.shuffled:
+        by = shortlisters(study, stores)[name].recipe
+        recipe = replace(recipe, rerank=Reranking(task.rerank.k, task.rerank.compare, by))
+    untrained = replace(recipe, settings=_scoring_only(settings))
+    if store.source.kind == "contrasts":
+        return [Cell(name, untrained, Demand(SCORING_STAGE, 1, 1, None))]
+    demand = demand_of(study, f"tasks.{name}", task)
+    cells = [Cell(name, replace(recipe, seed=seed), demand) for seed in seeds]
+    return cells + [Cell(name + ZERO_SHOT_SUFFIX, untrained, demand)] * task.zero_shot
+
+
 def expand(study: Study, stores: Stores, places: Places) -> list[Cell]:
     cells = []
     for parent, name, seeds in _seeds(study, stores, places):
-        task = study.tasks[name]
-        store = stores[task.data]
-        settings = _finetune_settings(task, store)
-        recipe = FinetuneRecipe(
-            parent,
-            store,
-            _images(study),
-            study.model.dropout,
-            settings,
-            seed=None,
-            features_version=_features_version(study),
-        )
-        if recipe.shuffled and store.source.kind != "captions":
-            continue
-        demand = demand_of(study, f"tasks.{name}", task)
-        cells += [Cell(name, replace(recipe, seed=seed), demand) for seed in seeds]
-        if task.zero_shot:
-            kept = ("splits", "captions_per_image", "text_only")
-            scoring = FinetuneSettings(**{key: getattr(settings, key) for key in kept})
-            untrained = replace(recipe, settings=scoring)
-            cells.append(Cell(name + ZERO_SHOT_SUFFIX, untrained, demand))
+        if isinstance(parent, VilemRecipe):
+            cells += _vilem_cells(study, stores[study.tasks[name].data], parent, name, seeds)
+        else:
+            cells += _vilt_cells(study, stores, parent, name, seeds)
     if not any(not cell.recipe.shuffled for cell in cells):
         raise InputError("grid.exclude: it leaves nothing to run. Remove an entry.")
     return cells

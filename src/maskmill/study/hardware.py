@@ -11,6 +11,8 @@ from maskmill.errors import InputError
 from maskmill.settings import ComputeSettings
 from maskmill.study.site import Site
 
+SCORING_STAGE = "scoring"  # that one device does alone, whatever the site offers
+
 
 @cache
 def _listed_gpus() -> tuple[str, ...]:
@@ -56,11 +58,17 @@ def on_this_machine(demand: Demand, compute: ComputeSettings) -> ComputeSettings
 
 
 def _site_key(demand: Demand) -> str:
-    return "pretrain_gpus" if demand.stage == "pretrain" else "finetune_gpus"
+    return "pretrain_gpus" if demand.stage.endswith("pretrain") else "finetune_gpus"
+
+
+def _devices(demand: Demand, site: Site) -> int:
+    return (
+        1 if demand.stage == SCORING_STAGE else getattr(site, _site_key(demand)) or demand.devices
+    )
 
 
 def on_the_cluster(demand: Demand, compute: ComputeSettings, site: Site) -> ComputeSettings:
-    devices = getattr(site, _site_key(demand)) or demand.devices
+    devices = _devices(demand, site)
     threads = min(site.cpus_per_gpu, max(1, compute.threads // demand.devices))
     return replace(
         compute,
@@ -76,7 +84,7 @@ def layout_problem(demand: Demand, site: Site) -> str | None:
     def fits(devices: int) -> bool:
         return _divides(demand, devices) and not devices % -(-devices // site.gpus_per_node)
 
-    devices = getattr(site, _site_key(demand)) or demand.devices
+    devices = _devices(demand, site)
     if fits(devices):
         return None
     fitting = [n for n in range(1, demand.batch_size + 1) if fits(n)]

@@ -8,14 +8,14 @@ from maskmill.files import write_json
 from maskmill.settings import ImageSettings
 from maskmill.study.grid import Cell, demand_of
 from maskmill.study.plan import Plan
-from maskmill.study.recipes import PretrainRecipe, Recipe, ScreenRecipe
+from maskmill.study.recipes import Pretraining, Recipe, ScreenRecipe, VilemRecipe
 
 _CORPORA = {"visual_genome", "coco", "sbu", "cc3m"}
 
 
 def _entry(cell: Cell) -> dict[str, Any]:
     recipe, parent = cell.recipe, cell.recipe.parent
-    ours = parent if isinstance(parent, PretrainRecipe) else None
+    ours = parent if isinstance(parent, Pretraining) else None
     return {
         "strategy": ours.arm if ours else parent.name,
         "rate": ours.rate if ours else None,
@@ -35,7 +35,10 @@ def _caveats(plan: Plan) -> list[str]:
         caveats.append(
             "Generated scenes: these scores test the pipeline and say nothing about the papers."
         )
-    if backbone := study.images.backbone:
+    dual = [isinstance(cell.recipe.parent, VilemRecipe) for cell in plan.cells]
+    if any(dual) and study.vilem and study.vilem.image.frozen:
+        caveats.append(f"Frozen image encoder: ViLEM does not train its {study.vilem.image.init}.")
+    if (backbone := study.images.backbone) and not all(dual):
         caveats.append(
             f"Frozen backbone: the {backbone.grid} x {backbone.grid} feature grid of "
             f"{backbone.name} stands in for image patches, unlike in the paper's ViLT."
@@ -44,6 +47,10 @@ def _caveats(plan: Plan) -> list[str]:
         if task.captions_per_image:
             caveats.append(
                 f"The task {name} scores only {task.captions_per_image} of each image's captions."
+            )
+        if task.rerank:
+            caveats.append(
+                f"On the task {name}, ViLT only reorders a dual encoder's best {task.rerank.k}."
             )
     return caveats
 
@@ -54,7 +61,8 @@ def _comparable(plan: Plan) -> list[str]:
     model, corpora = study.model, {sources[name] for name in study.pretrain.data}
     if (model.width, model.layers, study.images, corpora) != (768, 12, ImageSettings(), _CORPORA):
         return []
-    return [n for n, task in study.tasks.items() if sources[task.data] == {"vqa": "vqa2"}.get(n, n)]
+    tasks = {name: task for name, task in study.tasks.items() if not task.rerank}
+    return [n for n, task in tasks.items() if sources[task.data] == {"vqa": "vqa2"}.get(n, n)]
 
 
 def _settings(plan: Plan) -> dict[str, Any]:
@@ -106,7 +114,12 @@ def study_manifest(plan: Plan, finished_only: bool = False) -> dict[str, Any]:
     kinds = {
         name: plan.data.stores[task.data].source.kind for name, task in plan.study.tasks.items()
     }
-    described = {"kinds": kinds, "comparable": _comparable(plan), "settings": _settings(plan)}
+    described: dict[str, Any] = {
+        "kinds": kinds,
+        "comparable": _comparable(plan),
+        "settings": _settings(plan),
+    }
+    described["sources"] = {store.name: store.label for store in plan.data.stores.values()}
     return named | described | {"caveats": caveats, "runs": runs, "missing": missing}
 
 

@@ -14,13 +14,22 @@ def _table(name: str) -> tuple[str, ...]:
 
 
 # Those in notebooks/, in the report's order, with the files that each writes.
-SHIPPED = {
+_OF_MASKING = {
     "claims": _table("claims"),
     **{name: _figure(name) for name in ("figure1", "figure2", "figure3", "figure4")},
     **{name: _table(name) for name in ("table1", "table2", "table3", "table4")},
     **{name: _figure(name) for name in ("realised_rate", "word_classes", "image_use", "curves")},
     "cost": _table("cost"),
 }
+_OF_VILEM = {
+    "vilem_claims": _table("vilem_claims"),
+    **{f"vilem_table{n}": _table(f"vilem_table{n}") for n in (1, 2, 3, 4)},
+    **{f"vilem_figure{n}": _figure(f"vilem_figure{n}") for n in (1, 2, 3, 4)},
+    "bridge": _figure("bridge"),
+    "vilem_training": _figure("vilem_training"),
+    "cost": _OF_MASKING["cost"],
+}
+SHIPPED = _OF_MASKING | _OF_VILEM
 # These read what a run of ours records besides its scores.
 NEED_OUR_RUNS = ("table1", "table3", "word_classes", "image_use", "curves", "cost")
 
@@ -36,10 +45,12 @@ class Notebook:
     own: dict[str, Any] = field(default_factory=dict)
 
 
-def notebooks_of(sections: dict[str, Any], shared: dict[str, Any], shelf: Path) -> list[Notebook]:
-    """The shipped ones that a study has not set to null, then its own."""
+def notebooks_of(
+    sections: dict[str, Any], shared: dict[str, Any], shelf: Path, of_vilem: bool = False
+) -> list[Notebook]:
+    """Its paper's notebooks, but for those that a study has set to null, then those it lists."""
     found = []
-    for name in dict.fromkeys([*SHIPPED, *sections]):
+    for name in dict.fromkeys([*(_OF_VILEM if of_vilem else _OF_MASKING), *sections]):
         if name not in sections:
             found.append(Notebook(name, shelf / f"{name}.ipynb", SHIPPED[name], shared))
         elif section := sections[name]:

@@ -7,13 +7,15 @@ from pathlib import Path
 from maskmill.files import write_text
 from maskmill.study.recipes import (
     AuditRecipe,
+    EditsRecipe,
     FeaturesRecipe,
     FinetuneRecipe,
     Imported,
     PmiRecipe,
-    PretrainRecipe,
+    Pretraining,
     Recipe,
     ScreenRecipe,
+    StatesRecipe,
     StoreRecipe,
 )
 
@@ -27,6 +29,8 @@ _SCRATCH_FILE = ".scratch"
 _CACHE_FOLDERS = {
     StoreRecipe: "stores",
     FeaturesRecipe: "features",
+    StatesRecipe: "features",
+    EditsRecipe: "edits",
     PmiRecipe: "pmi",
     ScreenRecipe: "screens",
     AuditRecipe: "screens",
@@ -58,7 +62,7 @@ class Places:
         return self.cache / "models"
 
     def folder(self, recipe: Recipe | Imported) -> Path:
-        if isinstance(recipe, PretrainRecipe | FinetuneRecipe | Imported):
+        if isinstance(recipe, Pretraining | FinetuneRecipe | Imported):
             return self.runs / recipe.name
         return self.cache / _CACHE_FOLDERS[type(recipe)] / recipe.name
 

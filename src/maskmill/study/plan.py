@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 
 from maskmill.data import hub
 from maskmill.data.corpus import FEATURES_FILE
+from maskmill.data.editing.cache import EDITS_FILE
 from maskmill.data.fetching.locations import check_mirrors
 from maskmill.data.leaks import SCREEN_FILE
 from maskmill.data.pmi_files import TABLE_FILE
@@ -20,9 +21,10 @@ from maskmill.data.store import STORE_FILE
 from maskmill.errors import InputError, suggest
 from maskmill.files import read_json, write_json
 from maskmill.settings import ComputeSettings, plain
+from maskmill.study.arms import VILEM_ARMS
 from maskmill.study.cache import forget_if_holed
 from maskmill.study.datasets import DataSets
-from maskmill.study.grid import Cell, demand_of, expand
+from maskmill.study.grid import Cell, demand_of, expand, shortlisters
 from maskmill.study.hardware import Demand, on_the_cluster, on_this_machine
 from maskmill.study.loading import find_study, load_site, load_study
 from maskmill.study.notebooks import Notebook, notebooks_of
@@ -30,14 +32,19 @@ from maskmill.study.order import ranks
 from maskmill.study.places import ENTERED_FILE, RECEIPT_FILE, Places
 from maskmill.study.recipes import (
     AuditRecipe,
+    EditsRecipe,
     FeaturesRecipe,
     FinetuneRecipe,
     PmiRecipe,
+    Pretraining,
     PretrainRecipe,
     Recipe,
     ScreenRecipe,
+    StatesRecipe,
     StoreRecipe,
+    VilemRecipe,
     features_of,
+    states_of,
     write_spec,
 )
 from maskmill.study.schema import Study
@@ -48,6 +55,8 @@ _USUAL_SITE = "slurm/site.yaml"
 _BUILT = {
     StoreRecipe: STORE_FILE,
     FeaturesRecipe: FEATURES_FILE,
+    StatesRecipe: FEATURES_FILE,
+    EditsRecipe: EDITS_FILE,
     PmiRecipe: TABLE_FILE,
     ScreenRecipe: SCREEN_FILE,
     AuditRecipe: SCREEN_FILE,
@@ -58,19 +67,25 @@ def parts_of(recipe: Recipe) -> list[Recipe]:
     """The recipes whose results this one reads."""
     parts: list[Any] = []
     match recipe:
+        case FinetuneRecipe(parent=VilemRecipe() as arm, store=store):
+            edits = arm.editor and store.tagged and EditsRecipe(store, arm.editor)
+            parts = [arm, store, states_of(store, arm.model), edits, recipe.audit]
         case FinetuneRecipe():
             parts = [recipe.parent, recipe.store, features_of(recipe.store, recipe.images)]
-            parts += [recipe.audit]
+            parts += [recipe.audit, recipe.rerank and recipe.rerank.by]
         case PretrainRecipe():
             features = [features_of(store, recipe.images) for store in recipe.stores]
-            parts = [*recipe.stores, *features, recipe.pmi, recipe.screen]
+            parts = [*recipe.stores, *features, recipe.pmi, recipe.screen, *recipe.edits]
+        case VilemRecipe():
+            states = [states_of(store, recipe.model) for store in recipe.stores]
+            parts = [*recipe.stores, *states, recipe.screen, *recipe.edits]
         case ScreenRecipe():
             parts = [*recipe.stores, *recipe.held_out]
         case AuditRecipe():
             parts = [recipe.screen, *recipe.screen.stores, recipe.store]
         case PmiRecipe():
             parts = [*recipe.stores]
-        case FeaturesRecipe():
+        case FeaturesRecipe() | StatesRecipe() | EditsRecipe():
             parts = [recipe.store]
     return [part for part in parts if isinstance(part, Recipe)]
 
@@ -117,7 +132,12 @@ class Plan:
             self._add(recipe)
         self.runs = [recipe for recipe in self.recipes.values() if type(recipe) not in _BUILT]
         self.slices = _slices(self.cells)
-        self._alone = {self.places.receipt(cell.recipe): [cell] for cell in self.cells}
+        # A shortlister is run even if the grid does not score it.
+        helpers = shortlisters(study, self.data.stores).values()
+        self._helpers = [
+            cell for cell in helpers if self.places.folder(cell.recipe) in self.recipes
+        ]
+        self._alone = {self.places.receipt(c.recipe): [c] for c in (*self._helpers, *self.cells)}
         self.jobs = self._groups() if study.compute.group_finetunes else self._alone
 
     @classmethod
@@ -150,12 +170,15 @@ class Plan:
     def _groups(self) -> dict[Path, list[Cell]]:
         """By receipt: the finetunes of one parent that ask for the same hardware."""
         groups: dict[tuple[Any, ...], list[Cell]] = {}
+        jobs = {}
         for cell in self.cells:
+            if any(cell.recipe == helper.recipe for helper in self._helpers):  # Others wait for it.
+                jobs[self.places.receipt(cell.recipe)] = [cell]
+                continue
             # With several devices, the batch size decides how many of them can be used.
             layout = cell.demand.devices > 1 and cell.demand.batch_size, cell.demand.micro_batch
             key = self.places.folder(cell.recipe.parent), cell.demand.devices, *layout
             groups.setdefault(key, []).append(cell)
-        jobs = {}
         for (parent, *_), cells in groups.items():
             names = " ".join(sorted(cell.recipe.name for cell in cells))
             jobs[parent / f"finetunes-{hashlib.sha256(names.encode()).hexdigest()[:10]}"] = cells
@@ -169,13 +192,14 @@ class Plan:
         if cells := self._cells_of(receipt):
             return list({cell.recipe.name: cell.recipe for cell in cells}.values())
         recipe = self.recipes.get(receipt.parent)
-        return (
-            [recipe] if isinstance(recipe, PretrainRecipe) and receipt.name == RECEIPT_FILE else []
-        )
+        return [recipe] if isinstance(recipe, Pretraining) and receipt.name == RECEIPT_FILE else []
 
     def demand(self, receipt: Path) -> Demand:
-        cells = self._cells_of(receipt)
-        return cells[0].demand if cells else demand_of(self.study, "pretrain", self.study.pretrain)
+        if cells := self._cells_of(receipt):
+            return cells[0].demand
+        if self.study.vilem and isinstance(self.recipes.get(receipt.parent), VilemRecipe):
+            return demand_of(self.study, "vilem.pretrain", self.study.vilem.pretrain)
+        return demand_of(self.study, "pretrain", self.study.pretrain)
 
     def compute(self, receipt: Path) -> ComputeSettings:
         wished: dict[str, Any] = asdict(self.study.compute) | {
@@ -196,7 +220,9 @@ class Plan:
         return ranks(self.runs)
 
     def notebooks(self, shelf: Path) -> list[Notebook]:
-        return notebooks_of(self.study.notebooks, self.study.analysis.model_dump(), shelf)
+        study = self.study
+        of_vilem = any(arm in VILEM_ARMS for arm in study.grid.arms)
+        return notebooks_of(study.notebooks, study.analysis.model_dump(), shelf, of_vilem)
 
     def used(self) -> list[Recipe]:
         """The runs, and all that they read."""
@@ -228,14 +254,21 @@ class Plan:
         return list(found.values())
 
     def model_files(self, recipe: Recipe) -> list[Path]:
-        name, files = None, hub.NETWORK_FILES
+        names: list[str | None] = []
+        files: tuple[str, ...] = hub.NETWORK_FILES
         if isinstance(recipe, StoreRecipe) and recipe.text.tokenizer != "scenes":
             return [self.places.models / recipe.text.tokenizer / hub.TOKENIZER_FILE]
         if isinstance(recipe, FeaturesRecipe):
-            name = recipe.backbone.name
+            names = [recipe.backbone.name]
+        elif isinstance(recipe, StatesRecipe):
+            names = [recipe.image.init]
+        elif isinstance(recipe, EditsRecipe):
+            names, files = [recipe.editor], (*files, hub.VOCABULARY_FILE)
         elif isinstance(recipe, PretrainRecipe):
-            name = recipe.model.init
-        return [self.places.models / name / file for file in files] if name else []
+            names = [recipe.model.init]
+        elif isinstance(recipe, VilemRecipe):
+            names = [recipe.model.image.init, recipe.model.text.init]
+        return [self.places.models / name / file for name in names if name for file in files]
 
     def to_fetch(self, recipe: Recipe) -> list[str]:
         """Only what is absent: a file that Snakemake is told of, it may delete and fetch again."""
@@ -273,13 +306,17 @@ class Plan:
             if not self.done(recipe := self.recipes[folder]):
                 needed += [str(self.output(part)) for part in parts_of(recipe)]
                 needed += self.to_fetch(recipe)
-                if isinstance(recipe, PretrainRecipe):  # A leak is told before days are spent.
+                if isinstance(recipe, Pretraining):  # A leak is told before days are spent.
                     needed += [str(self.output(audit)) for audit in self._audits]
         return list(dict.fromkeys(needed))
 
     @cached_property
     def _audits(self) -> list[AuditRecipe]:
         return [recipe for recipe in self.recipes.values() if isinstance(recipe, AuditRecipe)]
+
+    def task_of(self, run: Recipe) -> str:
+        cells = self._alone.get(self.places.receipt(run))
+        return cells[0].task if cells else "pretraining"
 
     def job_folders(self, receipt: str | Path) -> list[str]:
         return [str(self.places.folder(run)) for run in self.runs_of(Path(receipt))]
@@ -345,7 +382,7 @@ def _slices(cells: list[Cell]) -> dict[str, list[Cell]]:
         names = [f"configs/{parent.config}"]
         if not cell.recipe.shuffled:
             names += [f"tasks/{cell.task}", *[f"seeds/f{seed}"] * (seed is not None)]
-            names += [f"seeds/p{parent.seed}"] if isinstance(parent, PretrainRecipe) else []
+            names += [f"seeds/p{parent.seed}"] if isinstance(parent, Pretraining) else []
         for name in names:
             slices.setdefault(name, []).append(cell)
     return slices

@@ -17,7 +17,7 @@ from maskmill.settings import plain
 from maskmill.study.datasets import DataSet, reading_of
 from maskmill.study.places import RESULT_FILE
 from maskmill.study.plan import Plan
-from maskmill.study.recipes import SPEC_FILE, PretrainRecipe
+from maskmill.study.recipes import SPEC_FILE, Pretraining
 
 # A larger file is hashed by the job that prepares it, and not on a login node.
 _QUICK_TO_HASH = 2 << 30
@@ -115,7 +115,7 @@ def _repeated_pretraining(plan: Plan, outputs: set[Path]) -> Iterator[str]:
     """Left to its default, `keep_out` follows the tasks, so a new task renames the pretraining."""
     seconds, earlier = 0.0, []
     for run in plan.runs if plan.study.pretrain.keep_out is None else ():
-        if isinstance(run, PretrainRecipe) and plan.output(run) in outputs and not plan.done(run):
+        if isinstance(run, Pretraining) and plan.output(run) in outputs and not plan.done(run):
             for result in plan.places.runs.glob(f"{run.label}-{'?' * 10}/{RESULT_FILE}"):
                 twin = read_json(result.with_name(SPEC_FILE), "spec")["recipe"]
                 if twin | {"held_out": []} == plain(run) | {"held_out": []}:

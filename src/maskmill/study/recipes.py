@@ -9,7 +9,7 @@ import operator
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -17,19 +17,25 @@ from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import Source
 from maskmill.errors import InputError
 from maskmill.files import read_json, write_json
+from maskmill.masking.editing import Editing
 from maskmill.masking.strategies import MATCHED_SUFFIX
 from maskmill.settings import (
     BackboneSettings,
     DatasetSettings,
     FinetuneSettings,
+    ImageEncoderSettings,
     ImageSettings,
     ModelSettings,
     PmiSettings,
     PretrainSettings,
     TextSettings,
+    TrainSettings,
+    VilemSettings,
+    VilemTraining,
     opt_in,
     plain,
 )
+from maskmill.study.arms import EDITED_SUFFIX, MORE_DATA_SUFFIX, editing_of
 
 SPEC_FILE = "spec.json"
 
@@ -82,6 +88,38 @@ def features_of(store: StoreRecipe, images: ImageSettings) -> FeaturesRecipe | N
 
 
 @dataclass(frozen=True)
+class StatesRecipe(Recipe):
+    """The outputs of ViLEM's image encoder, where that is frozen."""
+
+    store: StoreRecipe
+    image: ImageEncoderSettings
+    depths: tuple[int, ...]
+    recipe_version: int = 1
+
+    @property
+    def label(self) -> str:
+        return f"{self.store.label}-states"
+
+
+def states_of(store: StoreRecipe, model: VilemSettings) -> StatesRecipe | None:
+    cached = model.image.frozen and store.source.kind == "captions"
+    return StatesRecipe(store, model.image, model.depths) if cached else None
+
+
+@dataclass(frozen=True)
+class EditsRecipe(Recipe):
+    """A fix that changes the candidates must raise the pretraining recipes' versions too."""
+
+    store: StoreRecipe
+    editor: str
+    recipe_version: int = 1
+
+    @property
+    def label(self) -> str:
+        return self.store.label
+
+
+@dataclass(frozen=True)
 class PmiRecipe(Recipe):
     stores: tuple[StoreRecipe, ...]
     settings: PmiSettings
@@ -117,8 +155,41 @@ class AuditRecipe(Recipe):
         return f"audit-{self.store.label}"
 
 
+class Pretraining(Recipe):
+    """What the pretraining recipes of both models have."""
+
+    rate: float
+    seed: int
+    stores: tuple[StoreRecipe, ...]
+    held_out: tuple[StoreRecipe, ...]
+    editor: str | None
+    shuffled: bool = False
+
+    @property
+    def arm(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def edits(self) -> list[EditsRecipe]:
+        return [EditsRecipe(store, self.editor) for store in self.stores] if self.editor else []
+
+    @cached_property
+    def screen(self) -> ScreenRecipe | None:
+        """Generated scenes need none: each belongs to one split."""
+        generated = all(store.source.generated for store in self.stores)
+        return None if generated else ScreenRecipe(self.stores, self.held_out)
+
+    @property
+    def config(self) -> str:
+        return f"{'shuffled-' * self.shuffled}{self.arm}-{str(self.rate).removesuffix('.0')}"
+
+    @property
+    def label(self) -> str:
+        return f"{self.config}-p{self.seed}"
+
+
 @dataclass(frozen=True)
-class PretrainRecipe(Recipe):
+class PretrainRecipe(Pretraining):
     strategy: str
     rate: float
     matched: bool
@@ -131,25 +202,36 @@ class PretrainRecipe(Recipe):
     shuffled: bool = opt_in(False)
     held_out: tuple[StoreRecipe, ...] = opt_in(())
     features_version: int | None = opt_in(None)
+    edited: bool = opt_in(False)
+    editor: str | None = opt_in(None)
     recipe_version: int = 1
-
-    @cached_property
-    def screen(self) -> ScreenRecipe | None:
-        """Generated scenes need none: each belongs to one split."""
-        generated = all(store.source.generated for store in self.stores)
-        return None if generated else ScreenRecipe(self.stores, self.held_out)
 
     @property
     def arm(self) -> str:
-        return self.strategy + MATCHED_SUFFIX * self.matched
+        return self.strategy + MATCHED_SUFFIX * self.matched + EDITED_SUFFIX * self.edited
+
+
+@dataclass(frozen=True)
+class VilemRecipe(Pretraining):
+    variant: str
+    more_data: bool
+    rate: float
+    seed: int
+    stores: tuple[StoreRecipe, ...]
+    model: VilemSettings
+    settings: VilemTraining
+    editor: str | None
+    held_out: tuple[StoreRecipe, ...] = opt_in(())
+    states_version: int | None = opt_in(None)
+    recipe_version: int = 1
 
     @property
-    def config(self) -> str:
-        return f"{'shuffled-' * self.shuffled}{self.arm}-{str(self.rate).removesuffix('.0')}"
+    def arm(self) -> str:
+        return self.variant + MORE_DATA_SUFFIX * self.more_data
 
     @property
-    def label(self) -> str:
-        return f"{self.config}-p{self.seed}"
+    def editing(self) -> Editing | None:
+        return editing_of(self.variant, self.rate)
 
 
 @dataclass(frozen=True)
@@ -169,17 +251,30 @@ class Imported:
 
 
 @dataclass(frozen=True)
+class Reranking:
+    k: int
+    compare: bool
+    by: "FinetuneRecipe"  # the dual encoder's run on the same task
+
+
+@dataclass(frozen=True)
 class FinetuneRecipe(Recipe):
     """Without a seed the parent is scored as it is: zero-shot."""
 
-    parent: PretrainRecipe | Imported
+    parent: PretrainRecipe | VilemRecipe | Imported
     store: StoreRecipe
     images: ImageSettings
     dropout: float
     settings: FinetuneSettings
     seed: int | None
     features_version: int | None = opt_in(None)
+    dual: VilemTraining | None = opt_in(None)  # how a dual encoder is finetuned
+    rerank: Reranking | None = opt_in(None)
     recipe_version: int = 1
+
+    @property
+    def training(self) -> TrainSettings:
+        return self.dual or self.settings
 
     @property
     def shuffled(self) -> bool:
@@ -187,7 +282,7 @@ class FinetuneRecipe(Recipe):
 
     @property
     def audit(self) -> AuditRecipe | None:
-        screen = self.parent.screen if isinstance(self.parent, PretrainRecipe) else None
+        screen = self.parent.screen if isinstance(self.parent, Pretraining) else None
         if (
             not screen
             or self.store.source.generated
@@ -203,6 +298,7 @@ class FinetuneRecipe(Recipe):
         return f"{self.parent.label}-{task}-{how}"
 
 
+RUN_RECIPES: tuple[Any, ...] = (PretrainRecipe, VilemRecipe, FinetuneRecipe)
 R = TypeVar("R", bound=Recipe)
 
 

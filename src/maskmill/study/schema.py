@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
-from maskmill.masking.strategies import MATCHED_SUFFIX, STRATEGIES, check_rate
+from maskmill.masking.strategies import check_rate
 from maskmill.settings import (
     ComputeWishes,
     DatasetSettings,
@@ -16,11 +16,15 @@ from maskmill.settings import (
     PretrainSettings,
     TextSettings,
     TrainSettings,
+    VilemSettings,
+    VilemTraining,
     count,
+    number,
     share,
 )
+from maskmill.study.arms import VILEM_ARMS, VILT_ARMS
 
-STRATEGY_NAMES = (*STRATEGIES, *(name + MATCHED_SUFFIX for name in STRATEGIES))
+STRATEGY_NAMES = (*VILT_ARMS, *VILEM_ARMS)
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
 
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
@@ -60,6 +64,11 @@ class Grid(_Section):
     exclude: tuple[Cells, ...] = ()
     include: tuple[Cells, ...] = ()
 
+    @property
+    def arms(self) -> list[str]:
+        included = (arm for cells in self.include for arm in cells.strategy or ())
+        return list(dict.fromkeys([*self.strategies, *included]))
+
 
 @dataclass(frozen=True)
 class DatasetSection(DatasetSettings):
@@ -78,9 +87,39 @@ class PretrainSection(PretrainSettings):
 
 
 @dataclass(frozen=True)
+class VilemPretrainSection(VilemTraining):
+    devices: int | None = count(None)
+    micro_batch: int | None = count(None)
+
+
+@dataclass(frozen=True)
+class VilemTaskSection(VilemPretrainSection):
+    batch_size: int = count(256)
+    epochs: int | None = count(5)
+    lr: float = number(1e-5, gt=0)
+    image_lr_factor: float = number(1.0, gt=0)
+    size: int | None = count(None)
+
+
+@dataclass(frozen=True)
+class VilemSection(VilemSettings):
+    pretrain: VilemPretrainSection = VilemPretrainSection()
+    more_data: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class RerankSection:
+    k: int = count(128)
+    by: Literal["vilem", "vilem_baseline"] = "vilem_baseline"
+    compare: bool = False
+
+
+@dataclass(frozen=True)
 class TaskSection(FinetuneSettings):
     data: str = ""
     zero_shot: bool = False
+    vilem: VilemTaskSection | None = None
+    rerank: RerankSection | None = None
     devices: int | None = count(None)
     micro_batch: int | None = count(None)
 
@@ -110,6 +149,8 @@ class Study(_Section):
     text: TextSettings = TextSettings()
     images: ImageSettings = ImageSettings()
     model: ModelSettings = ModelSettings()
+    vilem: VilemSection | None = None
+    editor: str = "google-bert/bert-base-uncased"
     pmi: PmiSettings = PmiSettings()
     pretrain: PretrainSection = PretrainSection()
     tasks: dict[Name, TaskSection] = Field(min_length=1)

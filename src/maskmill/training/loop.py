@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import pytorch_lightning as pl
 import torch
@@ -22,7 +22,7 @@ from maskmill.data.stream import Layout, Stream
 from maskmill.errors import MaskmillError, Stopped
 from maskmill.files import warn
 from maskmill.masking import Draws
-from maskmill.settings import ComputeSettings, TrainSettings
+from maskmill.settings import ComputeSettings, TrainSettings, VilemTraining
 from maskmill.training import hardware, stopping
 from maskmill.training.curves import CurveFile, make_loggers
 from maskmill.training.optimiser import lr_factor, make_optimiser
@@ -38,11 +38,20 @@ class Batches(Protocol):
     def step(self, step: int, parts: list[slice]) -> Step: ...
 
 
+@runtime_checkable
+class Stepwise(Protocol):
+    """A model that must see a rank's whole step first. Only `end_step` may change its state."""
+
+    def begin_step(self, batches: list[Any]) -> None: ...
+
+    def end_step(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Job:
     folder: Path  # for the curves
     scratch: Path  # for the checkpoints
-    model: torch.nn.Module
+    model: Any  # a torch module
     batches: Batches
     losses: Callable[[Any, Any], dict[str, Tensor]]  # (model, micro-batch), with a key "loss"
     settings: TrainSettings
@@ -72,6 +81,7 @@ class _Module(pl.LightningModule):
         super().__init__()
         self.automatic_optimization = False
         self.job, self.model = job, job.model.train()
+        self._stepwise = isinstance(job.model, Stepwise)
         self.progress, self._optimiser_state = load_resume(job.scratch, job.model, job.inputs)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -110,6 +120,9 @@ class _Module(pl.LightningModule):
 
     def training_step(self, batch: Step) -> None:
         job, progress, (micro_batches, counts) = self.job, self.progress, batch
+        model: Any = self.model
+        if self._stepwise:
+            model.begin_step(micro_batches)
         row = self._accumulate(micro_batches)
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
         row["gradient_norm"] = torch.nn.utils.get_total_norm(gradients, foreach=True).item()
@@ -125,11 +138,14 @@ class _Module(pl.LightningModule):
             )
         if due:
             self._save()
-        factor = lr_factor(progress.step, job.steps, job.settings.warmup)
+        cosine = isinstance(job.settings, VilemTraining)
+        factor = lr_factor(progress.step, job.steps, job.settings.warmup, cosine)
         for group in self._optimiser.param_groups:
             group["lr"] = group["peak_lr"] * factor
         self.optimizers().step()  # type: ignore[union-attr]
         self._optimiser.zero_grad()
+        if self._stepwise:
+            model.end_step()
         self._record(row | {"lr": job.settings.lr * factor}, counts)
 
     def _save(self) -> None:

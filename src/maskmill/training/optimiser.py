@@ -1,22 +1,29 @@
-"""ViLT's optimiser and learning-rate schedule."""
+"""The optimiser, and the learning rate's schedule."""
 
 import math
 from fractions import Fraction
 
 import torch
 
-from maskmill.settings import FinetuneSettings, TrainSettings
+from maskmill.settings import FinetuneSettings, TrainSettings, VilemTraining
 from maskmill.vilt.model import HEAD_MODULES
+
+
+def _peak(name: str, settings: TrainSettings) -> float:
+    if isinstance(settings, FinetuneSettings) and name.startswith(HEAD_MODULES):
+        return settings.lr * settings.head_lr_factor
+    if isinstance(settings, VilemTraining) and "image_encoder." in name:
+        return settings.lr * settings.image_lr_factor
+    return settings.lr
 
 
 def make_optimiser(model: torch.nn.Module, settings: TrainSettings) -> torch.optim.AdamW:
     """AdamW without decay on biases and LayerNorm gains. Each group notes its `peak_lr`."""
-    head_factor = settings.head_lr_factor if isinstance(settings, FinetuneSettings) else 1.0
     groups: dict[tuple[float, float], list[torch.nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
-        peak = settings.lr * (head_factor if name.startswith(HEAD_MODULES) else 1.0)
-        decay = settings.weight_decay if parameter.ndim > 1 else 0.0
-        groups.setdefault((peak, decay), []).append(parameter)
+        if parameter.requires_grad:
+            decay = settings.weight_decay if parameter.ndim > 1 else 0.0
+            groups.setdefault((_peak(name, settings), decay), []).append(parameter)
     return torch.optim.AdamW(
         [{"params": p, "peak_lr": peak, "weight_decay": d} for (peak, d), p in groups.items()],
         betas=(settings.beta1, settings.beta2),
@@ -25,7 +32,10 @@ def make_optimiser(model: torch.nn.Module, settings: TrainSettings) -> torch.opt
     )
 
 
-def lr_factor(step: int, steps: int, warmup: float) -> float:
-    """Linear from 0 over the first `warmup` share of the steps, then linear down to 0."""
+def lr_factor(step: int, steps: int, warmup: float, cosine: bool = False) -> float:
+    """Linear from 0 over the first `warmup` share of the steps, then down to 0."""
     rise = math.floor(steps * Fraction(str(warmup)))
-    return step / rise if step < rise else (steps - step) / (steps - rise)
+    if step < rise:
+        return step / rise
+    left = (steps - step) / (steps - rise)
+    return (1 - math.cos(math.pi * left)) / 2 if cosine else left

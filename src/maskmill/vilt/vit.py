@@ -1,6 +1,7 @@
 """Starting ViLT's image embedding and transformer from a pretrained ViT."""
 
 import math
+import re
 from pathlib import Path
 
 import torch
@@ -13,15 +14,17 @@ from maskmill.vilt.names import from_transformers
 from maskmill.vilt.weights import State, load_strictly, read_safetensors
 
 # The ImageNet classifier and what feeds it. Anything else that is left over is an error.
-_UNUSED = ("head.", "classifier.", "pooler.")
+_UNUSED = ("head.", "classifier.", "pooler.", "embeddings.mask_token")
 
 
-def _read(folder: Path) -> tuple[State, int]:
-    """A ViT's weights under timm's names, and its number of attention heads."""
+def _read(folder: Path, key: str) -> tuple[State, int]:
     config = parse_json(read_text(folder / "config.json"), str(folder / "config.json"))
-    if config.get("model_type") == "vit":
+    if config.get("model_type") in ("vit", "dinov2"):
         state = from_transformers(read_safetensors(folder / "model.safetensors")[0], folder)
-        renamed = {name.removeprefix("transformer."): tensor for name, tensor in state.items()}
+        renamed = {
+            re.sub(r"layer_scale(\d)\.lambda1", r"ls\1.gamma", name).removeprefix("transformer."): t
+            for name, t in state.items()
+        }
         return renamed, config["num_attention_heads"]
     if str(config.get("architecture")).startswith(("vit_", "deit_")):
         import timm
@@ -30,17 +33,22 @@ def _read(folder: Path) -> tuple[State, int]:
         heads = timm.create_model(f"local-dir:{folder}").blocks[0].attn.num_heads
         return read_safetensors(folder / "model.safetensors")[0], heads
     raise InputError(
-        f"{folder}: model.init must name a ViT in timm's or transformers' layout, "
+        f"{folder}: {key} must name a ViT in timm's or transformers' layout, "
         "such as google/vit-base-patch32-384."
     )
 
 
+def read_vit(folder: Path, key: str) -> tuple[State, int]:
+    """A ViT's weights under timm's names, and its heads. `key` names it in the study."""
+    state, heads = _read(folder, key)
+    return {name: t for name, t in state.items() if not name.startswith(_UNUSED)}, heads
+
+
 def load_vit(model: Vilt, folder: Path) -> None:
     """Fill `model.transformer` from a hub model's folder. Positions are resized if need be."""
-    state, heads = _read(folder)
+    state, heads = read_vit(folder, "model.init")
     if heads != model.blueprint.model.heads:
         raise InputError(f"{folder}: this ViT has {heads} heads. Set model.heads to {heads}.")
-    state = {name: tensor for name, tensor in state.items() if not name.startswith(_UNUSED)}
     if "pos_embed" in state:
         first, rest = state["pos_embed"].split([1, state["pos_embed"].shape[1] - 1], dim=1)
         side, grid = math.isqrt(rest.shape[1]), model.transformer.grid

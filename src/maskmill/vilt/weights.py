@@ -55,6 +55,16 @@ def save_model(path: Path, model: Vilt, tokenizer: WordPieces) -> None:
     save_tensors(path, "weights", model.state_dict(), facts)
 
 
+def is_dual(path: Path) -> bool:
+    """Are these a dual encoder's weights? Only the file's head is read."""
+    try:
+        with safe_open(path, "pt") as file:
+            stamped = json.loads((file.metadata() or {}).get("maskmill", "{}"))
+    except (OSError, SafetensorError):
+        return False
+    return stamped.get("format") == stamp("dual_weights")["format"]
+
+
 def load_model(path: Path) -> tuple[Vilt, WordPieces]:
     state, facts = load_tensors(path, "weights")
     known = facts["blueprint"]

@@ -23,6 +23,8 @@ SOURCES: dict[str, Source] = {
     "scenes": scenes.CAPTIONS,
     "scene_questions": scenes.QUESTIONS,
     "scene_pairs": scenes.PAIRS,
+    "scene_contrasts": scenes.CONTRASTS,
+    "scene_clips": scenes.CLIPS,
     "flickr8k": flickr8k.FLICKR8K,
     "flickr30k": karpathy.FLICKR30K,
     "coco": karpathy.COCO,

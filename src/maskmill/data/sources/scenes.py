@@ -1,13 +1,13 @@
-"""Generated pictures of two coloured shapes, with captions, questions and statements.
+"""Generated pictures of two coloured shapes, with captions, questions and more.
 
-Every possible scene belongs to one split, in all three sources alike. So a held-out scene is
+Every possible scene belongs to one split, in all these sources alike. So a held-out scene is
 seen in no training, not even drawn at another offset.
 """
 
 import io
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import TypeVar
 
@@ -38,7 +38,7 @@ class Thing:
 @dataclass(frozen=True)
 class Scene:
     number: int
-    things: tuple[Thing, Thing]
+    things: tuple[Thing, ...]
 
     def picker(self, purpose: str) -> Iterator[float]:
         return iter(Draws.keyed(0, 0, [self.number]).uniform(purpose, 32)[0].tolist())
@@ -73,9 +73,9 @@ def scenes_of(split: str, count: int) -> list[Scene]:
     return pool[:count]
 
 
-def draw(scene: Scene) -> bytes:
+def _paint(scene: Scene, purpose: str = "offsets") -> Image.Image:
     image = Image.new("RGB", (2 * CELL, 2 * CELL), (128, 128, 128))
-    pen, draws = ImageDraw.Draw(image), scene.picker("offsets")
+    pen, draws = ImageDraw.Draw(image), scene.picker(purpose)
     for thing in scene.things:
         reach, colour = 4 if thing.size == "small" else 7, COLOURS[thing.colour]
         x = thing.corner % 2 * CELL + _pick((7, 8), draws)
@@ -90,14 +90,31 @@ def draw(scene: Scene) -> bytes:
         else:
             pen.rectangle((left, y - 1, right, y + 1), colour)
             pen.rectangle((x - 1, top, x + 1, bottom), colour)
+    return image
+
+
+def draw(scene: Scene) -> bytes:
     encoded = io.BytesIO()
-    image.save(encoded, "PNG")
+    _paint(scene).save(encoded, "PNG")
     return encoded.getvalue()
+
+
+def film(scene: Scene) -> bytes:
+    """An MP4 in which the shapes tremble. Each is alone for a quarter of it."""
+    from maskmill.data.video import encode
+
+    shown = [scene.things[:1]] * 4 + [scene.things] * 8 + [scene.things[1:]] * 4
+    return encode([_paint(Scene(scene.number, s), f"frame {n}") for n, s in enumerate(shown)])
 
 
 def _images(_: Reading) -> ReadImage:
     scenes = {scene.picture: scene for scene in _all_scenes()}
     return lambda name: draw(scenes[name])
+
+
+def _films(_: Reading) -> ReadImage:
+    scenes = {f"{scene.number}.mp4": scene for scene in _all_scenes()}
+    return lambda name: film(scenes[name])
 
 
 def _relation(one: Thing, other: Thing) -> str:
@@ -176,9 +193,45 @@ def _statements(reading: Reading) -> Iterator[Example]:
                 yield Example(f"{group}#{label}", split, text, pair, label=label, group=group)
 
 
+def _swapped(split: str) -> Iterator[tuple[Scene, Scene]]:
+    """Two scenes of one split whose objects have traded colours, or shapes."""
+    pool = {scene.things: scene for scene in scenes_of(split, _HELD_OUT)}
+    for (a, b), scene in pool.items():
+        for trait in ("colour", "shape") if a.shape != b.shape else ():
+            traded = (
+                replace(a, **{trait: getattr(b, trait)}),
+                replace(b, **{trait: getattr(a, trait)}),
+            )
+            if traded in pool and scene.number < pool[traded].number:
+                yield scene, pool[traded]
+
+
+def _contrasts(reading: Reading) -> Iterator[Example]:
+    """As in Winoground, a case's two captions have the same words."""
+    for split, count in reading.sizes.items():
+        if count > len(cases := list(_swapped(split))):
+            raise InputError(f"sizes.{split} is {count}, but there are {len(cases)} such cases.")
+        for number, case in enumerate(cases[:count]):
+            for own, (scene, other) in enumerate((case, case[::-1])):
+                text = "There is a {} and a {}.".format(*scene.things)
+                pictures = scene.picture, other.picture
+                yield Example(
+                    f"{split}-{number}#{own}", split, text, pictures, group=f"{split}-{number}"
+                )
+
+
+def _clips(reading: Reading) -> Iterator[Example]:
+    for split, count in reading.sizes.items():
+        for scene in scenes_of(split, count):
+            yield Example(str(scene.number), split, describe(scene)[0], (f"{scene.number}.mp4",))
+
+
 _generated = partial(
     Source, splits=SPLITS, sizes={"train": 4000, "dev": 100, "test": 100}, generated=True
 )
 CAPTIONS = _generated("captions", _captions, _images)
 QUESTIONS = _generated("questions", _questions, _images)
 PAIRS = _generated("statements", _statements, _images, pictures=2)
+_held_out = partial(_generated, splits=SPLITS[1:], train_splits=(), sizes={"dev": 100, "test": 100})
+CONTRASTS = _held_out("contrasts", _contrasts, _images, pictures=2)
+CLIPS = _held_out("clips", _clips, _films)

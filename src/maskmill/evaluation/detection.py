@@ -1,0 +1,53 @@
+"""How well ViLEM finds edited words, with the caption's own image and with another."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from maskmill.data.stream import other_examples
+from maskmill.data.vilem_batches import Paired
+from maskmill.evaluation.embedding import batches, on_device, text_inputs
+from maskmill.evaluation.tasks import Scores, score_rows
+from maskmill.masking import Draws
+from maskmill.masking.editing import Editing
+from maskmill.vilem.model import DualEncoder
+
+_CAPTIONS = 1000
+_COMMON_EDITING = Editing(0.15)
+
+
+def average_precision(scores: NDArray[np.floating], positive: NDArray[np.bool_]) -> float:
+    """In percent: the mean, over the positives, of the precision among all that score as high."""
+    as_high, positives_as_high = (
+        len(some) - np.searchsorted(np.sort(some), scores[positive])
+        for some in (scores, scores[positive])
+    )
+    return 100 * float((positives_as_high / as_high).mean())
+
+
+@torch.inference_mode()
+def detection_scores(model: DualEncoder, source: Paired) -> Scores:
+    """On the local path, among the words that can be edited. Every model gets the same edits."""
+    corpus, edits, image_of = source.corpus, source.edits, source.corpus.image_rows[:, 0]
+    assert edits is not None
+    examples = np.unique(np.linspace(0, len(corpus) - 1, _CAPTIONS).astype(int))
+    draws, lengths = Draws.keyed(0, 0, examples), corpus.texts(examples)[1]
+    edited = edits.edit(corpus.rows[examples], _COMMON_EDITING, draws)
+    if not edited.changed.any() or (image_of == image_of[0]).all():
+        return []
+    judged, values = edits.eligible(corpus.rows[examples]), {}
+    others = other_examples(image_of, examples, draws, 1)[:, 0]
+    for metric, shown in (("detection_ap", examples), ("detection_ap_shuffled", others)):
+        doubt = np.zeros(judged.shape, np.float32)
+        for part in batches(np.arange(len(examples))):
+            states = model.eval().see(on_device(model, source.squares.take(image_of[shown[part]])))
+            inputs = text_inputs(model, edited.token_ids[part], lengths[part])
+            logits = (
+                model.detect(model.read(inputs[0], inputs[1], states, local=True)).cpu().numpy()
+            )
+            doubt[part, : logits.shape[1]] = logits[..., 0] - logits[..., 1]
+        values[metric] = average_precision(doubt[judged], edited.changed[judged])
+    share = 100 * float(edited.changed[judged].mean())
+    return score_rows(
+        values, dict.fromkeys(values, share), dict.fromkeys(values, int(judged.sum()))
+    )

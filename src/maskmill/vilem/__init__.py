@@ -1,0 +1,1 @@
+"""ViLEM: a dual encoder that also learns to find and correct edited words."""

@@ -1,0 +1,178 @@
+"""ViLEM through `maskmill train`, and through the workflow, on a study of seconds."""
+
+import json
+import shutil
+import subprocess
+import sys
+from unittest.mock import patch
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import SHELF, Workspace, maskmill, noise_image, write_study
+from runs import copy_of, curves, prepare, result, train
+from safetensors.torch import load_file
+
+import maskmill as package
+from maskmill.analysis import load_scores
+from maskmill.errors import InputError
+from maskmill.stages import calibrate
+from maskmill.study.loading import load_study
+from maskmill.study.plan import Plan
+from maskmill.training import stopping
+from maskmill.vilem.learner import Learner
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tiny_bert")]
+ONE = """
+vilem: {pretrain: {steps: 5, augment: true}}
+tasks: {pairs: null, questions: null, retrieval: {zero_shot: false, vilem: {size: 48}}}
+grid: {strategies: [vilem], finetune_seeds: [0]}
+"""
+ALL = """
+datasets:
+  swaps: {source: scene_contrasts, sizes: {dev: 0, test: 4}}
+  clips: {source: scene_clips, sizes: {dev: 0, test: 4}}
+tasks:
+  pairs: null
+  questions: null
+  retrieval: {zero_shot: false, rerank: {k: 3, by: vilem, compare: true}}
+  swaps: {data: swaps}
+  clips: {data: clips}
+grid: {strategies: [vilem, uniform_edited], finetune_seeds: [0]}
+notebooks: {vilem_table2: {}, vilem_figure1: {}}
+"""
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory, tiny_bert):
+    return prepare(tmp_path_factory.mktemp("study"), ONE)
+
+
+@pytest.fixture(scope="module")
+def reference(prepared, tmp_path_factory):
+    train(*(runs := copy_of(prepared, tmp_path_factory.mktemp("reference") / "results")))
+    return runs
+
+
+def test_two_processes_with_accumulation_meet_the_same_negatives(prepared, reference, tmp_path):
+    runs = copy_of(prepared, tmp_path / "results")
+    options = ["--devices=2", "--micro-batch=1", "--workers=1", "--accelerator=cpu"]
+    subprocess.run([sys.executable, "-m", "maskmill", "train", *runs, *options], check=True)
+    for run, alone in zip(runs, reference, strict=True):
+        for key in ("contrastive", "detection", "correction", "gradient_norm"):
+            found, expected = ([float(row[key]) for row in curves(each)] for each in (run, alone))
+            assert found == pytest.approx(expected, rel=1e-3)
+    assert result(runs[1])["scores"][0] == result(reference[1])["scores"][0]
+
+
+def test_a_stopped_run_ends_with_the_same_bits_queue_and_momentum_included(
+    prepared, reference, tmp_path
+):
+    run, end_step, steps = copy_of(prepared, tmp_path / "results")[0], Learner.end_step, []
+
+    def stop_after_three(learner):
+        end_step(learner)
+        steps.append(learner)
+        if len(steps) == 3:
+            stopping.requested.set()
+
+    with patch.object(Learner, "end_step", stop_after_three):
+        assert "stopped at step 3" in maskmill("train", run, "--accelerator=cpu").err
+    train(run)
+    assert result(run)["weights_sha256"] == result(reference[0])["weights_sha256"]
+
+
+def test_mixed_precision_trains(prepared, reference, tmp_path):
+    train(run := copy_of(prepared, tmp_path / "results")[0], "--precision=bf16-mixed")
+    found, expected = (float(curves(each)[0]["loss"]) for each in (run, reference[0]))
+    assert found != expected
+    assert found == pytest.approx(expected, rel=0.02)
+
+
+def test_a_run_is_used_at_its_finetuned_size_and_is_not_exported(reference, tmp_path):
+    assert (
+        load_file(reference[1] / "weights.safetensors")["image_encoder.vit.pos_embed"].shape[1]
+        == 10
+    )
+    scores = package.load(reference[1]).score(
+        [noise_image(40, 9, n) for n in range(3)], ["a ring", "red"]
+    )
+    assert (scores.shape, len(np.unique(scores)), np.abs(scores).max() <= 1) == ((3, 2), 6, True)
+    assert "no class for ViLEM" in maskmill("export", reference[0], tmp_path / "out").err
+
+
+def test_any_vilt_study_can_rerank_and_its_dual_encoder_is_not_scored(tmp_path):
+    text = "tasks: {pairs: null, questions: null, retrieval: {rerank: {k: 2}, zero_shot: false}}"
+    text += "\ngrid: {finetune_seeds: [0]}"
+    results, names = prepare(tmp_path, text)
+    train(*(results / "runs" / name for name in names), "--discard-finetuned")
+    out = results / "study"
+    maskmill("scores", out / "study.json", results / "runs", out / "scores.csv", "--whole-study")
+    assert sum(name.startswith("vilem_baseline-0-p0") for name in names) == 2
+    assert load_scores(out / "scores.csv")["strategy"].tolist() == ["pmi"] * 6
+    assert "only reorders a dual encoder's best 2" in (out / "study.json").read_text()
+    plan = Plan.from_config({"study": tmp_path / "study.yaml", "results": results}, SHELF)
+    with patch.object(calibrate, "_SECONDS", 0.05), patch.object(calibrate, "_start_up", float):
+        timer, _ = calibrate.calibrate(plan)
+    from maskmill.study.cost import Cost
+
+    assert [row["gpu_hours"] > 0 for row in Cost(plan).stages(timer)] == [True, True]
+
+
+def test_the_workflow_goes_from_bert_to_the_report(tmp_path):
+    space, out = Workspace(tmp_path), tmp_path / "results/study"
+    write_study(tmp_path, ALL)
+    assert space.jobs(study="study.yaml").count("edits") == 1
+    metrics = load_scores(out / "scores.csv").groupby(["strategy", "task"])["metric"].agg(set)
+    assert metrics["vilem", "swaps"] == metrics["uniform_edited", "swaps"] > {"group_score"}
+    assert metrics["vilem", "retrieval"] - metrics["uniform_edited", "retrieval"] == {
+        "r_sum",
+        "detection_ap",
+        "detection_ap_shuffled",
+    }
+    assert ("video_medr" in metrics["vilem", "clips"], len(metrics)) == (True, 5)
+    table = pd.read_csv(out / "tables/vilem_table2.csv")
+    assert table["source"].str[:4].tolist() == ["ours"] * 3 + ["publ"] * 3
+    assert "a stand-in for ALBEF" in (out / "report.html").read_text()
+    shutil.rmtree(tmp_path / "results/cache")
+    assert space.jobs(study="study.yaml") == []
+
+
+def test_the_supplement_s_study_plans(tmp_path):
+    names = [
+        run.label
+        for run in Plan.from_config({"study": "vilem-paper", "results": tmp_path}, SHELF).runs
+    ]
+    arms = [
+        *(f"vilem-{rate}" for rate in (0.15, 0.3, 0.45, 0.8)),
+        "vilem_baseline-0",
+        "vilem_baseline_more_data-0",
+    ]
+    arms += [f"vilem_{arm}-0.15" for arm in ("no_function_words", "no_synonyms", "more_data")]
+    assert sorted(n for n in names if n.startswith("vilem") and n.endswith("p0")) == sorted(
+        f"{arm}-p0" for arm in arms
+    )
+    printed = Workspace(tmp_path).snakemake("--dry-run", study="vilem-paper").stdout
+    assert ("cc12m" in printed, "rule edits:" in printed, "nlvr2" in printed) == (True, True, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        ("vilem: null", "need this section"),
+        ("vilem: {image: {frozen: true}}", "it would stay random"),
+        ("vilem: {image: {size: 40}}", "Use 32"),
+        ("vilem: {text: {heads: 5}}", "Use 4"),
+        ("vilem: {fusion_layers: 3}", "has 2 layers"),
+        ("vilem: {pretrain: {micro_batch: 3}}", "2 or 4"),
+        ("vilem: {momentun: 0.9}", "Did you mean 'momentum'"),
+        ("grid: {strategies: [vilem_more_data]}", "Name that data"),
+        ("tasks: {pairs: {rerank: {k: 2}}}", "this is for retrieval"),
+        ("grid: {strategies: [vilem]}", "no model in the grid takes questions"),
+    ],
+)
+def test_a_faulty_study_is_refused(tmp_path, text, told):
+    write_study(tmp_path, "grid: {strategies: [vilem, span]}", "base")
+    (tmp_path / "a.yaml").write_text(f"extends: base\n{text}")
+    with pytest.raises(InputError, match=told):
+        load_study(tmp_path / "a.yaml", SHELF)

@@ -1,0 +1,126 @@
+import numpy as np
+import pytest
+from helpers import SCENE_IMAGES, build_store, column, tiny_model
+from hypothesis import given
+from hypothesis import strategies as st
+
+from maskmill.data.corpus import Corpus
+from maskmill.data.hub import load_tokenizer
+from maskmill.data.video import frames
+from maskmill.evaluation.all_pairs import Gallery
+from maskmill.evaluation.contrasts import contrast_scores, joint_contrasts
+from maskmill.evaluation.detection import average_precision
+from maskmill.evaluation.embedding import embed_clips, embed_images
+from maskmill.evaluation.recall import retrieval_ranks
+from maskmill.evaluation.shortlists import DualScores, Shortlists
+from maskmill.evaluation.tasks import clip_rows
+from maskmill.settings import EncoderSettings, ImageEncoderSettings, TextSettings, VilemSettings
+from maskmill.vilem.model import Blueprint, DualEncoder
+from maskmill.vilt.model import Heads
+
+
+def same(one, other):
+    return all(np.array_equal(one[side], other[side]) for side in ("image", "text"))
+
+
+def test_winoground_s_probes():
+    random = contrast_scores(np.random.default_rng(0).random((40_000, 2)))
+    assert list(random.values()) == pytest.approx([25, 25, 16.7], abs=1)
+    assert set(contrast_scores(np.ones((4, 2))).values()) == {0}
+    # Each image prefers its caption, and both captions prefer the first image.
+    assert list(contrast_scores(np.array([[9, 1], [2, 8]])).values()) == [100, 0, 0]
+
+
+def test_average_precision_and_median_rank():
+    assert average_precision(np.array([4, 3, 2, 1]), np.array([1, 0, 1, 0], bool)) == pytest.approx(
+        250 / 3
+    )
+    assert average_precision(np.zeros(8), np.arange(8) < 2) == 25
+    rows = clip_rows({"image": np.array([1, 2, 12]), "text": np.array([1, 1, 7])}, np.arange(3))
+    found = {row["metric"]: row["value"] for row in rows}
+    assert (found["video_medr"], found["text_medr"], round(found["r_sum"])) == (2, 1, 400)
+
+
+@given(st.integers(0, 10**6), st.integers(1, 14))
+def test_reranking_is_a_sort_of_the_shortlist_and_then_of_the_rest(seed, k):
+    rng, image_of = np.random.default_rng(seed), np.arange(12) // 2
+    dual = DualScores(
+        *(rng.integers(0, 4, (n, 3)).astype(np.float32) for n in (6, 12))
+    )  # with ties
+    joint, first = rng.integers(0, 9, (6, 12)).astype(np.float32), dual.rows(slice(None))
+
+    def ranks(k):
+        lists = Shortlists(dual, k)
+        known = np.where(lists.wanted(slice(None)), joint, np.nan)
+        return lists.ranks(lambda: (known[:4], known[4:]), image_of)
+
+    def naive(first, joint, right):
+        keys = [
+            (1, j) if (first >= f).sum() <= k else (0, f) for f, j in zip(first, joint, strict=True)
+        ]
+        best = max(key for key, own in zip(keys, right, strict=True) if own)
+        return 1 + sum(key >= best and not own for key, own in zip(keys, right, strict=True))
+
+    own = image_of == np.arange(6)[:, None]
+    assert same(
+        ranks(k),
+        {"text": [*map(naive, first, joint, own)], "image": [*map(naive, first.T, joint.T, own.T)]},
+    )
+    assert same(ranks(1), retrieval_ranks(dual.blocks, image_of))
+    assert same(ranks(10**9), retrieval_ranks(lambda: [joint], image_of))
+
+
+def test_a_shortlist_s_pairs_get_the_scores_of_all_pairs_and_no_other_is_scored(
+    scene_stores, tmp_path
+):
+    corpus, model = (
+        Corpus(scene_stores["scenes"], ["test"], SCENE_IMAGES),
+        tiny_model(Heads(rank=True)),
+    )
+    wanted = np.random.default_rng(0).random((12, 60)) < 0.1
+    whole, some = (Gallery(corpus, tmp_path / name, images_per_shard=5) for name in "ab")
+    whole.score(model)
+    some.score(model, wanted=wanted.__getitem__)
+    expected = np.where(wanted, np.vstack([*whole.blocks()]), np.nan)
+    np.testing.assert_allclose(np.vstack([*some.blocks()]), expected, atol=1e-5)
+
+
+def test_swapped_scenes_have_the_same_words_and_vilt_scores_each_with_both_images(tmp_path):
+    from maskmill.evaluation.all_pairs import PairScorer
+
+    store = build_store(tmp_path, "scene_contrasts", sizes={"dev": 1, "test": 100})
+    words = [load_tokenizer("scenes").words(text) for text in column(store, "text", "test")]
+    assert all(
+        a != b and sorted(a) == sorted(b) for a, b in zip(words[::2], words[1::2], strict=True)
+    )
+    corpus, model = Corpus(store, ["dev"], SCENE_IMAGES), tiny_model(Heads(itm=True))
+    grid = PairScorer(model, *corpus.texts(np.arange(2))).scores(
+        corpus.patches(corpus.image_rows[0])
+    )
+    np.testing.assert_allclose(
+        joint_contrasts(model, corpus), [grid[:, 0], grid[::-1, 1]], atol=1e-5
+    )
+
+
+def test_a_clip_is_a_video_file_and_one_frame_equals_image_retrieval(tmp_path):
+    store = build_store(tmp_path, "scene_clips", sizes={"dev": 1, "test": 1})
+    pixels = np.stack(frames(store.image(0), 8))
+    assert [len(np.unique(frame.reshape(-1, 3), axis=0)) for frame in pixels] == [
+        2,
+        2,
+        3,
+        3,
+        3,
+        3,
+        2,
+        2,
+    ]
+    settings = VilemSettings(
+        ImageEncoderSettings(None, 8, 1, 1, size=32), EncoderSettings(None, 8, 1, 1)
+    )
+    model = DualEncoder(Blueprint(settings, TextSettings(), 9, False)).initialise(0)
+    each = embed_images(model, [pixels])
+    np.testing.assert_allclose(embed_clips(model, pixels[:, None]), each, atol=1e-6)
+    np.testing.assert_allclose(
+        embed_clips(model, [pixels])[0], each.sum(0) / np.linalg.norm(each.sum(0)), atol=1e-6
+    )

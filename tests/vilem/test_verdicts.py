@@ -1,0 +1,49 @@
+import numpy as np
+import pandas as pd
+
+from maskmill import analysis
+
+
+def verdicts(tmp_path, seeds, effects):
+    rng = np.random.default_rng(0)
+    rows = [
+        (*config, seed, 0, task, metric, value + rng.normal(0, 0.1))
+        for config, effect in effects.items()
+        for seed in range(seeds)
+        for task, metric, value in (
+            ("coco", "r_sum", 400 + effect),
+            ("swaps", "text_score", 40 + effect),
+        )
+    ]
+    columns = ["strategy", "rate", "pretrain_seed", "finetune_seed", "task", "metric", "value"]
+    pd.DataFrame(rows, columns=columns).to_csv(tmp_path / "a.csv", index=False)
+    judged = analysis.judge_vilem_claims(analysis.vilem.VilemResults(tmp_path / "a.csv"))
+    return "".join(verdict[0] for verdict in judged["verdict"])
+
+
+def test_planted_effects_are_found_only_with_replicates(tmp_path):
+    effects = {
+        ("vilem", 0.15): 0,
+        ("vilem", 0.3): -2,
+        ("vilem", 0.8): -5,
+        ("vilem_baseline", 0): -4,
+    }
+    effects |= {("vilem_no_function_words", 0.15): -3, ("vilem_no_synonyms", 0.15): 1}
+    assert verdicts(tmp_path, 3, effects) == "nnsssns"
+    assert verdicts(tmp_path, 1, effects) == "nniiini"
+    assert (
+        verdicts(tmp_path, 3, {config: -4 * gain for config, gain in effects.items()}) == "nncccnc"
+    )
+
+
+def test_the_published_tables_give_their_own_numbers():
+    judged = analysis.published_vilem_claims().set_index("id")
+    assert "".join(verdict[0] for verdict in judged["verdict"]) == "sisiisn"
+    assert judged["on_means"].tolist() == ["holds", "fails", *["holds"] * 4, ""]
+    for claim, numbers in (
+        ("V1", "64.55 to 7241.38"),
+        ("V2", "3.80 to 10.70"),
+        ("V4", "0.80"),
+        ("V6", "4.19"),
+    ):
+        assert numbers in judged.loc[claim, "numbers"]
