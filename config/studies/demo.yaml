@@ -44,4 +44,4 @@ grid:
   finetune_seeds: [0, 1]
   shuffled_control: true
 
-compute: {accelerator: cpu, group_finetunes: true}
+compute: {accelerator: cpu, group_finetunes: true, group_pretraining: true}

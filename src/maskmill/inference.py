@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from maskmill.data.backbone import Backbone
-from maskmill.data.images import PatchGrid, Unreadable, decode, to_patches, to_rgb
+from maskmill.data.images import PatchGrid, Unreadable, decode, to_rgb
 from maskmill.data.packing import Inputs, pack_examples, to_device
+from maskmill.data.patches import to_patches
 from maskmill.data.squares import to_squares
 from maskmill.data.text import Encoded
 from maskmill.errors import InputError

@@ -6,6 +6,21 @@ A field's metadata holds its bounds, which pydantic enforces. Defaults are the p
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
+# Dense peak TFLOP/s from NVIDIA's data sheets: in the precision that training uses (bf16, or fp32
+# where there is none), and in fp32, which scoring uses.
+GPUS = {
+    "a100": (312, 19.5),
+    "h100": (989, 67),
+    "h200": (989, 67),
+    "l40s": (362, 91.6),
+    "a40": (150, 37.4),
+    "a6000": (155, 38.7),
+    "rtx4090": (165, 82.6),
+    "l4": (121, 30.3),
+    "v100": (15.7, 15.7),
+    "t4": (8.1, 8.1),
+}
+
 
 def count(default: int | None, least: int = 1, most: int | None = None) -> Any:
     return field(default=default, metadata={"strict": True, "ge": least, "le": most})
@@ -74,6 +89,7 @@ class ImageSettings:
     size: int = count(384)
     patch: int = count(32)
     backbone: BackboneSettings | None = opt_in(None)
+    fast_resize: bool = opt_in(False)
 
     @property
     def grid(self) -> int:
@@ -221,6 +237,7 @@ class ComputeWishes:
     precision: Literal["auto", "32-true", "bf16-mixed"] = "auto"
     checkpoint_minutes: float = number(10.0, ge=0)
     loggers: tuple[LoggerSettings, ...] = ()
+    compile: Literal["auto", "on", "off"] = "auto"
 
 
 @dataclass(frozen=True)

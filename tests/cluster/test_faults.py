@@ -1,4 +1,4 @@
-"""Every fault once, on one two-node run. `./run test -m faults` takes a quarter of an hour."""
+"""The long cluster tests: `./run test -m faults` takes a quarter of an hour."""
 
 import os
 import re
@@ -7,6 +7,7 @@ import signal
 import sys
 
 import pytest
+from helpers import write_study
 
 pytestmark = [pytest.mark.slow, pytest.mark.faults]
 
@@ -111,3 +112,16 @@ def test_cancel_ends_the_driver_and_its_jobs(cluster):
     assert "Cancelled 3 job(s)" in cluster.maskmill("cancel", "study.yaml")
     cluster.until(lambda: not cluster.run("squeue", "--noheader"))
     assert cluster.pretraining()["state"] == "stopped"
+
+
+def test_vilem_on_two_nodes_gives_the_scores_that_it_gives_without_slurm(cluster, tiny_bert):
+    text = "vilem: {pretrain: {devices: 2}}\ntasks: {pairs: null, questions: null}\n"
+    text += "grid: {strategies: [vilem], finetune_seeds: [0]}\ncompute: {accelerator: auto}"
+    write_study(cluster.folder, text)
+    assert "not fetched yet" in cluster.run(*cluster.on_slurm(), code=2)
+    cluster.snakemake("fetch", study="study.yaml")
+    cluster.run(*cluster.on_slurm())
+    asked = [re.sub(r"_wildcards\S+|gres[:/]", "", job) for job in cluster.jobs_seen("%k %b %D")]
+    assert asked[1:3] == ["rule_edits gpu:1 1", "rule_pretrain gpu:1 2"]
+    cluster.snakemake(study="study.yaml", results="local")
+    assert cluster.outcome() == cluster.outcome("local")

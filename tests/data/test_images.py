@@ -5,7 +5,8 @@ from helpers import encoded, noise_image
 from PIL import Image
 
 from maskmill.data.augment import OPERATIONS, rand_augment
-from maskmill.data.images import Unreadable, decode, resized_shape, to_patches
+from maskmill.data.images import Unreadable, decode, resized_shape
+from maskmill.data.patches import to_patches
 from maskmill.settings import ImageSettings
 
 

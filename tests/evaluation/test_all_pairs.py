@@ -7,8 +7,8 @@ from helpers import SCENE_IMAGES, noise_image, tiny_model
 
 from maskmill.data import corpus as corpus_module
 from maskmill.data.corpus import Corpus
-from maskmill.data.images import to_patches
 from maskmill.data.packing import pack_examples
+from maskmill.data.patches import to_patches
 from maskmill.evaluation.all_pairs import Gallery, PairScorer
 from maskmill.vilt.model import Heads
 

@@ -207,3 +207,11 @@ def test_corruption_is_80_10_10_and_drawn_per_token():
 
 def test_mask_only_corruption():
     assert (corrupted(CorruptionSettings(1, 0, 0)) == 4).all()
+
+
+@pytest.mark.parametrize("rate", [0, 0.15, 0.6, 1])
+def test_spans_as_bits_are_the_spans_of_a_wide_batch(rate):
+    lengths, draws = np.arange(63).repeat(5)[:, None], Draws.keyed(0, 0, np.arange(315))
+    words = np.where(np.arange(70) < lengths, np.arange(70), -1)
+    narrow, wide = (select(Captions(words[:, :width]), "span", rate, draws) for width in (62, 70))
+    assert (narrow == wide[:, :62]).all()

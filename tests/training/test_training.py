@@ -162,6 +162,10 @@ def test_curves_go_to_csv_tensorboard_and_a_named_logger(prepared, tmp_path):
     events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("realised_rate")
     named = csv.DictReader((tmp_path / run.name / "version_0/metrics.csv").read_text().splitlines())
     assert len(rates) == 5
+    speeds = result(run)["training"]
+    assert speeds["samples_per_second"] == pytest.approx(40 / speeds["seconds"])
+    for row in (speeds, *curves(run)):
+        assert all(0 < float(row[key]) < 1 for key in ("flop_utilisation", "data_wait_share"))
     assert [event.value for event in events] == pytest.approx(rates)
     assert [float(row["realised_rate"]) for row in named] == pytest.approx(rates)
 
@@ -251,7 +255,7 @@ def started_from(run):
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
 def test_a_signal_saves_and_exits_with_an_error(prepared, reference, tmp_path, number):
     run = copy_of(prepared, tmp_path / "results")[0]
-    with signalled_at(2, number):
+    with signalled_at(1, number):  # The ranks agree on it in one step, and stop in the next.
         assert maskmill("train", run, "--accelerator", "cpu").code == 75
     train(run)
     assert started_from(run) == [0, 2]
@@ -264,7 +268,7 @@ def test_a_signal_saves_and_exits_with_an_error(prepared, reference, tmp_path, n
 )
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(prepared, reference, tmp_path, damage):
     run = copy_of(prepared, tmp_path / "results")[0]
-    with signalled_at(3, signal.SIGUSR1):
+    with signalled_at(2, signal.SIGUSR1):
         maskmill("train", run, "--accelerator", "cpu", "--checkpoint-minutes", 0)
     (newest,) = tmp_path.glob("results/cache/runs/*/resume.safetensors")
     newest.write_bytes(damage(newest.read_bytes()))
@@ -278,7 +282,7 @@ def test_a_full_disk_is_told_and_the_same_command_goes_on(prepared, reference, t
         copy_of(prepared, tmp_path / "results")[0],
         resource.getrlimit(resource.RLIMIT_FSIZE),
     )
-    with signalled_at(1, signal.SIGUSR1):
+    with signalled_at(0, signal.SIGUSR1):
         maskmill("train", run, "--accelerator", "cpu")
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
     try:

@@ -1,6 +1,5 @@
 """ViLEM through `maskmill train`, and through the workflow, on a study of seconds."""
 
-import json
 import shutil
 import subprocess
 import sys
@@ -70,13 +69,13 @@ def test_a_stopped_run_ends_with_the_same_bits_queue_and_momentum_included(
 ):
     run, end_step, steps = copy_of(prepared, tmp_path / "results")[0], Learner.end_step, []
 
-    def stop_after_three(learner):
+    def stop_after_two(learner):
         end_step(learner)
         steps.append(learner)
-        if len(steps) == 3:
+        if len(steps) == 2:
             stopping.requested.set()
 
-    with patch.object(Learner, "end_step", stop_after_three):
+    with patch.object(Learner, "end_step", stop_after_two):
         assert "stopped at step 3" in maskmill("train", run, "--accelerator=cpu").err
     train(run)
     assert result(run)["weights_sha256"] == result(reference[0])["weights_sha256"]

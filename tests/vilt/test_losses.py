@@ -7,8 +7,8 @@ from torch.nn import functional as F
 
 from maskmill.data.corpus import Corpus
 from maskmill.data.finetune_batches import FinetuneBatches
-from maskmill.data.images import to_patches
 from maskmill.data.packing import pack_examples
+from maskmill.data.patches import to_patches
 from maskmill.data.pretrain_batches import Masking, PretrainBatches
 from maskmill.settings import FinetuneSettings, PretrainSettings
 from maskmill.vilt.alignment import alignment_distance, transport_plan

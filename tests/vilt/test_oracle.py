@@ -6,12 +6,12 @@ import torch
 import transformers
 from helpers import noise_image
 
-from maskmill.data.images import to_patches
 from maskmill.data.packing import pack, pack_examples, pack_images, pack_pairs
+from maskmill.data.patches import to_patches
 from maskmill.data.pretrain_batches import PretrainBatch
 from maskmill.errors import InputError
 from maskmill.settings import ImageSettings, ModelSettings, TextSettings
-from maskmill.vilt.encoder import to_board
+from maskmill.vilt.kernels import to_board
 from maskmill.vilt.losses import pretraining_losses
 from maskmill.vilt.model import HEAD_MODULES, Blueprint, Heads, Vilt
 from maskmill.vilt.names import to_transformers

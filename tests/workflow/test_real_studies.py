@@ -46,15 +46,16 @@ compute: {accelerator: cpu, devices: 1, workers: 0, micro_batch: 128, group_fine
 VILEM = """
 extends: vilem-paper
 datasets:
-  <<: {visual_genome: null, sbu: null, cc3m: null, cc12m: null, coco: null}
+  <<: {visual_genome: null, sbu: null, cc3m: null, cc12m: null}
+  coco: {jobs: 1}
   flickr30k: {jobs: 1}
   msrvtt: {jobs: 1}
-pretrain: {data: [flickr30k]}
+pretrain: {data: [coco]}
 vilem:
   image: {init: google/vit-base-patch16-224}
   more_data: []
   pretrain: {steps: 2, batch_size: 2, devices: 1}
-tasks: {coco: null, flickr30k: {zero_shot: false, vilem: {steps: 2, batch_size: 1}}}
+tasks: {flickr30k: null, coco: {zero_shot: false, rerank: null, vilem: {steps: 2, batch_size: 1}}}
 grid: {strategies: [vilem], rates: [0.8], include: []}
 compute: {accelerator: cpu, devices: 1, workers: 0, group_finetunes: true}
 """
@@ -68,11 +69,11 @@ def test_vilem_at_full_size_takes_steps_from_real_encoders(tmp_path, hub_file):
     (tmp_path / "cut.yaml").write_text(VILEM)
     Workspace(tmp_path).snakemake("results/cut/scores.csv", study="cut.yaml")
     scores = load_scores(tmp_path / "results/cut/scores.csv").groupby("task").first()
-    assert set(scores.index) == {"flickr30k", "winoground", "msrvtt"}
+    assert set(scores.index) == {"coco", "winoground", "msrvtt"}
     with safe_open(source, "pt") as file:
         before = file.get_tensor("vit.encoder.layer.0.output.dense.weight")
     for run, patches in (("pretrain_run", 16**2), ("run", 24**2)):
-        folder = tmp_path / "results/runs" / scores.loc["flickr30k", run]
+        folder = tmp_path / "results/runs" / scores.loc["coco", run]
         with safe_open(folder / "weights.safetensors", "pt") as file:
             assert file.get_tensor("image_encoder.vit.pos_embed").shape == (1, 1 + patches, 768)
             after = file.get_tensor("image_encoder.vit.blocks.0.mlp.fc2.weight")

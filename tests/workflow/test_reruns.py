@@ -15,13 +15,13 @@ from maskmill.study.notebooks import SHIPPED
 
 pytestmark = pytest.mark.slow
 ANALYSIS = ["notebook_figure1", "notebook_figure2", "notebook_table4", "report", "scores"]
-ONE_CONFIG = ["finetune_group", "pretrain", "slice_scores"]
+ONE_CONFIG = ["finetune_group", "slice_scores"]
 
 
 @pytest.fixture(scope="module")
 def space(tmp_path_factory):
     space = Workspace(tmp_path_factory.mktemp("a user's folder"))
-    write_study(space.folder, "grid: {shuffled_control: true}")
+    write_study(space.folder, "grid: {shuffled_control: true}")  # One job does each config.
     space.out = space.folder / "results/study"
     space.first = space.snakemake(study="study.yaml").stdout
     return space
@@ -92,7 +92,7 @@ def test_losing_the_cache_or_editing_a_rule_reruns_nothing(space):
 
 def test_forcing_a_training_rule_trains_nothing_again(space):
     before, target = trained(space), "results/study/configs/pmi-0.15.csv"
-    assert jobs(space, target, "--forcerun", "pretrain", "finetune_group") == ONE_CONFIG
+    assert jobs(space, target, "--forcerun", "finetune_group") == ONE_CONFIG
     assert trained(space) == before
     jobs(space)
 

@@ -6,7 +6,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 COLUMN, PAGE = 3.4, 7.0  # inches, in a paper with two columns
 
@@ -44,6 +44,8 @@ def rate_axis(
     if rates is not None and len(ticks := sorted(set(rates))):
         axes.set_xticks(ticks[:: 1 + len(ticks) // 7])
         axes.set_xlim(ticks[0] - 0.07, ticks[-1] + 0.07)
+    else:  # Labels have no decimals, so a tick at 2.5% would be misnamed.
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.set_xlabel(label)
 

@@ -130,6 +130,7 @@ def train(
     precision: Literal["auto", "32-true", "bf16-mixed"] = "auto",
     checkpoint_minutes: Annotated[float, Option(min=0)] = ComputeSettings.checkpoint_minutes,
     logger: Annotated[list[str] | None, Option(help="JSON with `path` and `arguments`.")] = None,
+    compile: Literal["auto", "on", "off"] = "auto",
     discard_finetuned: Annotated[bool, Option("--discard-finetuned", help="Once scored.")] = False,
     srun: Annotated[bool, Option("--srun", help="srun starts one process per device.")] = False,
     wait: Annotated[bool, Option("--wait", help="Wait for another job in the folder.")] = False,
@@ -139,7 +140,9 @@ def train(
 
     loggers = tuple(LoggerSettings(**json.loads(text)) for text in logger or ())
     how = (devices, threads, workers, micro_batch, accelerator, precision, checkpoint_minutes)
-    compute = ComputeSettings(*how, loggers, nodes, keep_finetuned_weights=not discard_finetuned)
+    compute = ComputeSettings(
+        *how, loggers, compile, nodes, keep_finetuned_weights=not discard_finetuned
+    )
     carry_out(folders, cache, compute, srun, wait)
 
 

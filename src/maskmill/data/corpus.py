@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from maskmill.data.arrow import MappedTable, Matrix
 from maskmill.data.augment import rand_augment
-from maskmill.data.images import PatchGrid, decode, to_patches
+from maskmill.data.images import PatchGrid, decode
 from maskmill.data.leaks import screened
+from maskmill.data.patches import to_patches
 from maskmill.data.pmi_files import read_groups
-from maskmill.data.store import Store
+from maskmill.data.store import FEATURES_FILE, Store
 from maskmill.masking.draws import permutation
 from maskmill.settings import ImageSettings
 
-FEATURES_FILE = "features.arrow"
 # A corpus whose patches all fit in this much is decoded once per process.
 _CACHE_BYTES = 256 << 20
 

@@ -1,4 +1,4 @@
-"""Decoding, resizing and cutting images as ViLT does."""
+"""Decoding images, and the shape that ViLT gives them."""
 
 import io
 import struct
@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
 from maskmill.data import limits
-from maskmill.settings import ImageSettings
 
 # (rows, columns, values): uint8 pixels in channel, y, x order, or a backbone's float features.
 PatchGrid: TypeAlias = NDArray[np.uint8] | NDArray[np.float16]
@@ -65,12 +64,3 @@ def resized_shape(width: int, height: int, size: int, patch: int) -> tuple[int, 
         scale = longest / max(w, h)
         w, h = w * scale, h * scale
     return max(patch, int(w + 0.5) // patch * patch), max(patch, int(h + 0.5) // patch * patch)
-
-
-def to_patches(image: Image.Image, settings: ImageSettings) -> NDArray[np.uint8]:
-    patch = settings.patch
-    width, height = resized_shape(*image.size, settings.size, patch)
-    pixels = np.asarray(image.resize((width, height), Image.Resampling.BICUBIC))
-    rows, columns = height // patch, width // patch
-    cut = pixels.reshape(rows, patch, columns, patch, 3).transpose(0, 2, 4, 1, 3)
-    return cut.reshape(rows, columns, -1)

@@ -39,6 +39,7 @@ class Pairs(NamedTuple):
     slots: Tensor  # (tokens,): the place on the flattened board
     occupied: Tensor  # (pairs, board width)
     starts: Tensor  # (pairs,): the token at which each sequence begins
+    bounds: Tensor  # (pairs + 1,): the same in int32, and then the number of tokens
     text_width: int
 
 
@@ -102,7 +103,8 @@ def pack_pairs(
     arrays = board[occupied], kinds[occupied], np.flatnonzero(occupied), occupied
     sources, kinds_, slots, mask = map(torch.from_numpy, arrays)
     starts = torch.from_numpy(sizes.cumsum() - sizes)
-    return Pairs(sources, kinds_, slots, mask, starts, tokens.shape[1])
+    bounds = torch.from_numpy(np.append(0, sizes.cumsum()).astype(np.int32))
+    return Pairs(sources, kinds_, slots, mask, starts, bounds, tokens.shape[1])
 
 
 def pack(

@@ -38,7 +38,7 @@ class Masking:
 
 
 @dataclass(frozen=True)
-class _Drawn:
+class Drawn:
     """A global batch before its images are read. Images are (corpus, row in its store)."""
 
     clean: NDArray
@@ -92,7 +92,7 @@ class PretrainBatches:
             edited[here] = edits.replace(rows, wanted[here], draws[here]).token_ids
         return edited[:, : selected.shape[1]]
 
-    def _draw(self, step: int) -> _Drawn:
+    def draw(self, step: int) -> Drawn:
         examples, draws = self.stream.step(step)
         size, masking = len(examples), self._masking
         matches = permutation(size, self.stream.seed, step, "matches") < size // 2
@@ -123,11 +123,11 @@ class PretrainBatches:
             clean, selected, draws, self._mask_id, self._ordinary_ids, shares, edited
         )
         images = [np.stack([corpus_of, row], 1) for row in (true, np.where(matches, true, wrong))]
-        return _Drawn(
+        return Drawn(
             clean, corrupted, selected, lengths, images[0], images[1], matches, draws, classes
         )
 
-    def _micro_batch(self, drawn: _Drawn, part: slice) -> PretrainBatch:
+    def _micro_batch(self, drawn: Drawn, part: slice) -> PretrainBatch:
         wanted = np.concatenate([drawn.true_images[part], drawn.shown_images[part]])
         distinct, image_of = np.unique(wanted, axis=0, return_inverse=True)
         images = [
@@ -162,13 +162,14 @@ class PretrainBatches:
 
         Every rank masks the whole batch, which is cheap and saves exchanging the counts.
         """
-        drawn = self._draw(step)
+        drawn = self.draw(step)
         counts = {
             "selected": int(drawn.selected.sum()),
             "maskable": int((drawn.lengths - 2).sum()),
             "unmasked_captions": int((~drawn.selected.any(axis=1)).sum()),
         }
-        for what, tokens in (("all", drawn.classes >= 0), ("selected", drawn.selected)):
+        tagged = drawn.classes >= 0
+        for what, tokens in (("all", tagged), ("selected", drawn.selected & tagged)):
             by_class = np.bincount(drawn.classes[tokens], minlength=len(WORD_CLASSES)).tolist()
             counts |= {f"{what} {name}": n for name, n in zip(WORD_CLASSES, by_class, strict=True)}
         return [self._micro_batch(drawn, part) for part in parts], counts

@@ -9,9 +9,8 @@ from PIL import Image
 
 from maskmill.data.arrow import MappedTable, Matrix
 from maskmill.data.augment import rand_augment
-from maskmill.data.corpus import FEATURES_FILE
 from maskmill.data.images import decode
-from maskmill.data.store import Store
+from maskmill.data.store import FEATURES_FILE, Store
 
 # Images that all fit in this much are decoded once per process.
 _CACHE_BYTES = 256 << 20

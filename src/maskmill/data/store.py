@@ -21,6 +21,7 @@ from maskmill.errors import InputError
 from maskmill.files import read_json, read_text
 
 STORE_FILE = "store.json"
+FEATURES_FILE = "features.arrow"  # in a folder of its own: a frozen network's outputs
 REJECTED_FILE = "rejected.jsonl"
 ROW_TYPE = np.dtype("<i4")
 

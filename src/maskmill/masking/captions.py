@@ -39,5 +39,6 @@ class Captions:
 
 def per_token(values: NDArray, unit_ids: NDArray[np.integer], fill: int) -> NDArray:
     """Give each token the value of its unit (token, word or group), and `fill` if it has none."""
-    spread = np.take_along_axis(values, unit_ids.clip(min=0).astype(np.intp), axis=1)
+    starts = np.arange(len(values))[:, None] * values.shape[1]
+    spread = values.take(starts + np.maximum(unit_ids, 0))
     return np.where(unit_ids >= 0, spread, fill).astype(values.dtype)

@@ -23,12 +23,14 @@ def corrupt(
     One draw per token decides its fate. Random tokens are uniform over `ordinary_ids`. For the
     share `edit`, `edited` has each token's wrong word. One that has no other there is masked.
     """
-    width = token_ids.shape[1]
-    fate = draws.uniform("corruption", width)
-    replacement = ordinary_ids[draws.below("replacement", len(ordinary_ids), width)]
-    corrupted = np.where(selected & (fate < shares.mask + shares.random), replacement, token_ids)
+    corrupted, (rows, columns) = token_ids.astype(np.int64), np.nonzero(selected)
+    fate, seen = draws.uniform_at("corruption", rows, columns), corrupted[selected]
     if shares.edit:
         assert edited is not None
-        other = np.where(edited == token_ids, mask_id, edited)
-        corrupted = np.where(selected & (fate >= 1 - shares.edit), other, corrupted)
-    return np.where(selected & (fate < shares.mask), mask_id, corrupted).astype(np.int64)
+        other = np.where(edited[selected] == seen, mask_id, edited[selected])
+        seen = np.where(fate >= 1 - shares.edit, other, seen)
+    random = np.flatnonzero((fate >= shares.mask) & (fate < shares.mask + shares.random))
+    drawn = draws.uniform_at("replacement", rows[random], columns[random]) * len(ordinary_ids)
+    seen[random] = ordinary_ids[drawn.astype(np.int64)]
+    corrupted[selected] = np.where(fate < shares.mask, mask_id, seen)
+    return corrupted

@@ -15,9 +15,12 @@ def _mix(state: NDArray[np.uint64], value: ArrayLike) -> NDArray[np.uint64]:
     x = state + (np.atleast_1d(value).astype(np.uint64) + np.uint64(1)) * np.uint64(
         0x9E3779B97F4A7C15
     )
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+    x ^= x >> np.uint64(30)
+    x *= np.uint64(0xBF58476D1CE4E5B9)
+    x ^= x >> np.uint64(27)
+    x *= np.uint64(0x94D049BB133111EB)
+    x ^= x >> np.uint64(31)
+    return x
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,13 @@ class Draws:
 
     def uniform(self, purpose: str, columns: int, start: int = 0) -> NDArray[np.float64]:
         """(examples, columns) on [0, 1). Asking for more columns leaves the first ones alone."""
-        stream = _mix(self.keys, zlib.crc32(purpose.encode()))
-        bits = _mix(stream[:, None], np.arange(start, start + columns))
-        return (bits >> np.uint64(11)) * 2.0**-53
+        rows = np.arange(len(self.keys))[:, None]
+        return self.uniform_at(purpose, rows, np.arange(start, start + columns))
+
+    def uniform_at(self, purpose: str, rows: NDArray, columns: NDArray) -> NDArray[np.float64]:
+        """Those entries of `uniform`, without drawing the others."""
+        bits = _mix(_mix(self.keys, zlib.crc32(purpose.encode()))[rows], columns)
+        return (bits >> np.uint64(11)).view(np.int64) * 2.0**-53  # Signed ones convert faster.
 
     def below(self, purpose: str, limit: ArrayLike, columns: int = 1) -> NDArray[np.int64]:
         """(examples, columns) of whole numbers from 0 to `limit` - 1."""

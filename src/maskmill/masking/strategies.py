@@ -6,10 +6,10 @@ strategy's order and takes the first floor(m * rate + u), with u uniform on [0, 
 expected share of masked tokens is the rate for every caption.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ Picked = NDArray[np.bool_]
 MATCHED_SUFFIX = "_matched"
 # Lengths 1 to 10 follow a geometric law (p = 0.2) conditioned on that range, not clamped to it.
 _SPAN_WEIGHTS = 0.8 ** np.arange(10)
+_SPANS_AT_ONCE = 8
 _SPAN_CDF = _SPAN_WEIGHTS.cumsum()[:-1] / _SPAN_WEIGHTS.sum()
 
 
@@ -35,7 +36,7 @@ class Units:
     ids: NDArray[np.integer]  # (batch, tokens): each token's unit number, or -1
     draws: Draws
 
-    @property
+    @cached_property
     def counts(self) -> Counts:
         return self.ids.max(axis=1, initial=-1).astype(np.int64) + 1
 
@@ -45,20 +46,23 @@ class Units:
         return np.arange(self.ids.shape[1]) < self.counts[:, None]
 
 
-def span_lengths(draws: NDArray[np.float64]) -> Counts:
-    return np.searchsorted(_SPAN_CDF, draws, side="right") + 1
+def span_lengths(draws: NDArray[np.float64]) -> NDArray[np.int16]:
+    return 1 + (draws >= _SPAN_CDF.reshape(-1, *[1] * draws.ndim)).sum(axis=0, dtype=np.int16)
 
 
 def _ceil(counts: Counts, rate: float) -> Counts:
     # Exact, because in floats 25 * 0.28 exceeds 7.
     exact = Fraction(str(rate))
-    return np.array([math.ceil(n * exact) for n in range(counts.max(initial=0) + 1)])[counts]
+    top, bottom = exact.as_integer_ratio()
+    return np.array([-(-n * top // bottom) for n in range(counts.max(initial=0) + 1)])[counts]
 
 
 def _first(units: Units, order: NDArray, budget: Counts) -> Picked:
     """The `budget` units that come first in `order`, leftmost first among equals."""
     by_order = np.argsort(np.where(units.exists, order, np.inf), axis=1, kind="stable")
-    return np.argsort(by_order, axis=1) < budget[:, None]
+    picked = np.empty(order.shape, bool)
+    picked[np.arange(len(order))[:, None], by_order] = np.arange(order.shape[1]) < budget[:, None]
+    return picked
 
 
 def _random_order(units: Units, budget: Counts | None = None) -> NDArray[np.float64]:
@@ -74,22 +78,28 @@ def _class_order(units: Units, budget: Counts) -> NDArray[np.float64]:
     return order
 
 
+def _spans(units: Units, rows: Counts, drawn: int) -> tuple[Counts, Counts]:
+    """(_SPANS_AT_ONCE, rows): the starts and ends of these captions' next spans."""
+    columns, counts = 2 * np.arange(drawn, drawn + _SPANS_AT_ONCE)[:, None], units.counts[rows]
+    places, lengths = units.draws.uniform_at("span", rows, np.stack([columns, columns + 1]))
+    start = (places * counts).astype(np.int64)
+    return start, np.minimum(start + span_lengths(lengths), counts)
+
+
 def _span_order(units: Units, budget: Counts) -> NDArray[np.float64]:
     """Draw spans until `budget` tokens are covered. Give each token its first span's number."""
-    counts, columns = units.counts, np.arange(units.ids.shape[1])
-    order = np.full(units.ids.shape, np.inf)
-    rows = np.flatnonzero(budget > 0)
-    span = 0
-    while rows.size:
-        draws = units.draws[rows].uniform("span", 2, start=2 * span)
-        start = (draws[:, 0] * counts[rows]).astype(np.int64)
-        end = np.minimum(start + span_lengths(draws[:, 1]), counts[rows])
-        inside = (columns >= start[:, None]) & (columns < end[:, None])
-        covered = np.minimum(order[rows], np.where(inside, span, np.inf))
-        order[rows] = covered
-        rows = rows[np.isfinite(covered).sum(axis=1) < budget[rows]]
-        span += 1
-    return order
+    columns = np.arange(units.ids.shape[1], dtype=np.int16)
+    never, rows, drawn = np.iinfo(np.int16).max, np.flatnonzero(budget > 0), 0
+    first = np.full(units.ids.shape, never, np.int16)
+    while rows.size:  # Several spans at a time, and those past the budget are dropped below.
+        start, end = (edge.astype(np.int16) for edge in _spans(units, rows, drawn))
+        outside = (columns < start[..., None]) | (columns >= end[..., None])
+        numbers = np.arange(drawn, drawn := drawn + _SPANS_AT_ONCE, dtype=np.int16)
+        covered = np.maximum(numbers[:, None, None], outside * np.int16(never)).min(axis=0)
+        first[rows] = covered = np.minimum(first[rows], covered)
+        rows = rows[(covered < never).sum(axis=1) < budget[rows]]
+    in_turn = np.pad(np.sort(first, axis=1), ((0, 0), (1, 0)), constant_values=-1)
+    return np.where(first <= np.take_along_axis(in_turn, budget[:, None], axis=1), first, np.inf)
 
 
 def _independently(units: Units, rate: float) -> Picked:
@@ -102,7 +112,19 @@ def _by_class(units: Units, rate: float) -> Picked:
 
 
 def _whole_spans(units: Units, rate: float) -> Picked:
-    return np.isfinite(_span_order(units, _ceil(units.counts, rate)))
+    budget, width = _ceil(units.counts, rate), units.ids.shape[1]
+    if width > 62:
+        return np.isfinite(_span_order(units, budget))
+    # The same, and faster, with a caption's tokens as the bits of one number.
+    covered, rows, drawn = np.zeros(len(budget), np.int64), np.flatnonzero(budget > 0), 0
+    while rows.size:
+        start, end = _spans(units, rows, drawn)
+        unions = np.bitwise_or.accumulate((1 << end) - (1 << start)) | covered[rows]
+        short = (np.bitwise_count(unions) < budget[rows]).sum(axis=0)
+        covered[rows] = unions[np.minimum(short, _SPANS_AT_ONCE - 1), np.arange(len(rows))]
+        rows, drawn = rows[short == _SPANS_AT_ONCE], drawn + _SPANS_AT_ONCE
+    bits = covered.astype("<i8").view(np.uint8).reshape(-1, 8)
+    return np.unpackbits(bits, axis=1, count=width, bitorder="little").view(bool)
 
 
 def _groups(captions: Captions) -> NDArray[np.integer]:

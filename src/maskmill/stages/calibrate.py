@@ -44,7 +44,8 @@ from maskmill.study.recipes import (
     write_spec,
 )
 from maskmill.training import hardware
-from maskmill.training.loop import Job, train
+from maskmill.training.job import Job
+from maskmill.training.loop import train
 
 _SECONDS, _LEAST_STEPS = 4.0, 4
 _SCORED_EXAMPLES, _SCORED_CAPTIONS = 256, 1000

@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from maskmill.study.cost import GPUS, SCORING_SHARE, TRAINING_SHARE, Cost, by_data_sheet
+from maskmill.settings import GPUS
+from maskmill.study.cost import SCORING_SHARE, TRAINING_SHARE, Cost, by_data_sheet
 from maskmill.study.plan import Plan
 from maskmill.study.progress import hours_spent
 from maskmill.study.recipes import EditsRecipe, FinetuneRecipe, Pretraining, StoreRecipe

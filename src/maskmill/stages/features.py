@@ -8,9 +8,8 @@ import torch
 from PIL import Image
 
 from maskmill.data.backbone import Backbone, write_features
-from maskmill.data.corpus import FEATURES_FILE
 from maskmill.data.squares import to_squares
-from maskmill.data.store import Store
+from maskmill.data.store import FEATURES_FILE, Store
 from maskmill.files import lease
 from maskmill.study.places import Places
 from maskmill.study.recipes import FeaturesRecipe, StatesRecipe, read_spec

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from maskmill.data.answers import answer_classes
@@ -18,8 +19,8 @@ from maskmill.stages.rerank import rerank
 from maskmill.study.places import Places
 from maskmill.study.recipes import FinetuneRecipe
 from maskmill.training import hardware
-from maskmill.training.loop import Job
-from maskmill.vilt.losses import finetuning_losses
+from maskmill.training.job import Job
+from maskmill.vilt.losses import finetuning_flops, finetuning_losses
 from maskmill.vilt.model import Heads, Vilt
 from maskmill.vilt.weights import load_model, save_model, with_heads
 
@@ -67,7 +68,38 @@ def job_of(run: Run, recipe: FinetuneRecipe, parent: Vilt, inputs: Any) -> tuple
     model = with_heads(parent, heads, recipe.seed, recipe.dropout)
     kind = recipe.store.source.kind
     batches = FinetuneBatches(training, kind, settings, recipe.seed, heads.answers)
-    return run.job(model, batches, finetuning_losses, settings, inputs), training
+    return run.job(model, batches, finetuning_losses, settings, inputs, finetuning_flops), training
+
+
+def _score(
+    run: Run,
+    recipe: FinetuneRecipe,
+    model: Vilt,
+    scored: dict[str, Corpus],
+    training: Corpus | None,
+    shards: Path,
+) -> dict[str, Any]:
+    result: dict[str, Any] = {"scores": []}
+    for split, examples in scored.items():
+        if recipe.store.source.kind == "contrasts":
+            rows = contrast_rows(pairs := joint_contrasts(model, examples))
+            result.setdefault("examples", {"contrasts": contrast_examples(examples, pairs)})
+        elif recipe.rerank:
+            rows, methods = rerank(run, recipe, model, examples, split, shards / split)
+            result["methods"] = result.get("methods", []) + methods
+        else:
+            rows = evaluate(
+                model,
+                examples,
+                training,
+                recipe.settings.captions_per_image,
+                shards / split,
+                run.folder / f"predictions-{split}.json",
+                (hardware.rank(), run.compute.devices),
+                run.meter.reporter("scoring"),
+            )
+        result["scores"] += [{"split": split, **row} for row in rows]
+    return result
 
 
 def run(run: Run, recipe: FinetuneRecipe) -> dict[str, Any]:
@@ -88,25 +120,7 @@ def run(run: Run, recipe: FinetuneRecipe) -> dict[str, Any]:
     # Shards are kept by the weights that made them, so none is ever used for other weights.
     shards = run.scratch / "scoring" / result.get("weights_sha256", parent_sha256)[:16]
     model.to(hardware.device(compute))
-    result["scores"] = []
-    for split, examples in scored.items():
-        if recipe.store.source.kind == "contrasts":
-            rows = contrast_rows(pairs := joint_contrasts(model, examples))
-            result.setdefault("examples", {"contrasts": contrast_examples(examples, pairs)})
-        elif recipe.rerank:
-            rows, methods = rerank(run, recipe, model, examples, split, shards / split)
-            result["methods"] = result.get("methods", []) + methods
-        else:
-            rows = evaluate(
-                model,
-                examples,
-                training,
-                settings.captions_per_image,
-                shards / split,
-                run.folder / f"predictions-{split}.json",
-                (hardware.rank(), compute.devices),
-                run.meter.reporter("scoring"),
-            )
-        result["scores"] += [{"split": split, **row} for row in rows]
+    with run.meter.scoring():
+        result |= _score(run, recipe, model, scored, training, shards)
     hardware.barrier()  # The leader is about to remove the shards.
     return result

@@ -18,7 +18,8 @@ from maskmill.study.places import RESULT_FILE, Places
 from maskmill.study.progress import LOG_FILE, Meter
 from maskmill.study.recipes import FinetuneRecipe, Imported, StoreRecipe, features_of
 from maskmill.training import hardware
-from maskmill.training.loop import Job, masking_shares, train
+from maskmill.training.job import Job
+from maskmill.training.loop import masking_shares, speeds, train
 from maskmill.training.resume import PREVIOUS_FILE, RESUME_FILE
 
 TRAINED_FILE = "trained.json"
@@ -40,7 +41,9 @@ class Run:
             with suppress(OSError), (self.folder / LOG_FILE).open("a") as log:
                 print(datetime.now(UTC).isoformat(timespec="seconds"), message, file=log)
 
-    def job(self, model: Any, batches: Any, losses: Any, settings: Any, inputs: Any) -> Job:
+    def job(
+        self, model: Any, batches: Any, losses: Any, settings: Any, inputs: Any, flops: Any
+    ) -> Job:
         def report(step: int, steps: int) -> None:
             if not begun:
                 begun.append(step)
@@ -58,6 +61,7 @@ class Run:
             self.compute,
             inputs,
             report,
+            flops,
         )
 
 
@@ -128,12 +132,13 @@ def fit(job: Job, save: Callable[[Path], None], home: Path) -> dict[str, Any]:
     trained: dict[str, Any] = {}
     if hardware.from_leader((home / TRAINED_FILE).exists() and (home / WEIGHTS_FILE).exists()):
         return read_json(home / TRAINED_FILE, "result")
-    progress = train(job)
+    progress, how = train(job)
     if hardware.rank() == 0:
         save(home / WEIGHTS_FILE)
         examples = progress.step * job.settings.batch_size
         facts: dict[str, Any] = {"steps": progress.step, "examples": examples}
         facts["seconds"] = progress.seconds
+        facts |= how | speeds(examples, progress.peak_seconds, progress.waited, progress.seconds)
         if counts := progress.counts:
             facts |= masking_shares(counts, examples)
             if "synonyms" in counts:

@@ -13,8 +13,8 @@ from maskmill.files import WEIGHTS_FILE, read_json
 from maskmill.stages.fit import Run, fit, open_corpus, pretraining_inputs
 from maskmill.study.recipes import PretrainRecipe
 from maskmill.training import hardware
-from maskmill.training.loop import Job
-from maskmill.vilt.losses import pretraining_losses
+from maskmill.training.job import Job
+from maskmill.vilt.losses import pretraining_flops, pretraining_losses
 from maskmill.vilt.model import Blueprint, Heads, Vilt
 from maskmill.vilt.vit import load_vit
 from maskmill.vilt.weights import load_model, save_model
@@ -50,7 +50,7 @@ def job_of(run: Run, recipe: PretrainRecipe) -> Job:
 
     losses = partial(pretraining_losses, alignment_weight=settings.alignment_weight)
     inputs = pretraining_inputs([corpus.store for corpus in corpora], screen)
-    return run.job(model, batches, losses, settings, inputs)
+    return run.job(model, batches, losses, settings, inputs, pretraining_flops)
 
 
 def _image_use(run: Run, recipe: PretrainRecipe) -> list[dict[str, Any]]:
@@ -81,4 +81,5 @@ def run(run: Run, recipe: PretrainRecipe) -> dict[str, Any]:
     if recipe.pmi:
         facts = MappedTable(run.places.folder(recipe.pmi) / TABLE_FILE, "pmi").facts
         result["pmi"] = {"coverage": facts["coverage"], "caveat": facts["caveat"]}
-    return result | {"image_use": _image_use(run, recipe) if hardware.rank() == 0 else []}
+    with run.meter.scoring():
+        return result | {"image_use": _image_use(run, recipe) if hardware.rank() == 0 else []}

@@ -3,10 +3,12 @@
 Nothing heavy is imported until a run turns out to be unfinished.
 """
 
+import gc
 import importlib.metadata
 import os
 import platform
 import shutil
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -83,7 +85,13 @@ def _one(folder: Path, places: Places, compute: ComputeSettings, wait: bool) -> 
     recipe: Any = read_spec(folder, *RUN_RECIPES)
     meter = Meter(folder, compute.devices)
 
+    # The libraries make a million objects that live to the end, so collecting is wasted on them.
+    first = "torch" not in sys.modules
+    gc.disable()
     stage = _stage_of(recipe)
+    if first:
+        gc.freeze()
+    gc.enable()
     from maskmill.stages.fit import Run
     from maskmill.training import hardware
 
@@ -108,6 +116,7 @@ def _one(folder: Path, places: Places, compute: ComputeSettings, wait: bool) -> 
             meter.tick(now=True)
         if leader:
             provenance = _provenance(compute) | {"device_seconds": meter.total()}
+            provenance["scoring_seconds"] = round(meter.scoring_seconds, 2)
             write_json(folder / RESULT_FILE, "result", result | {"provenance": provenance})
             with suppress(OSError):
                 (folder / PROGRESS_FILE).unlink()

@@ -10,7 +10,7 @@ from maskmill.data.corpus import Corpus
 from maskmill.data.editing.cache import Edits
 from maskmill.data.squares import Squares, to_squares
 from maskmill.data.store import Store
-from maskmill.data.vilem_batches import Paired, VilemBatches
+from maskmill.data.vilem_batches import Paired, VilemBatch, VilemBatches
 from maskmill.evaluation import embedding
 from maskmill.evaluation.all_pairs import Gallery
 from maskmill.evaluation.detection import detection_scores
@@ -22,8 +22,9 @@ from maskmill.settings import ImageSettings, VilemSettings
 from maskmill.stages import examples
 from maskmill.stages.fit import Run, describe_data, fit, parent_weights, pretraining_inputs
 from maskmill.study.recipes import EditsRecipe, FinetuneRecipe, StoreRecipe, VilemRecipe, states_of
+from maskmill.study.vilem_cost import Flops
 from maskmill.training import hardware
-from maskmill.training.loop import Job
+from maskmill.training.job import Job
 from maskmill.vilem.learner import Learner
 from maskmill.vilem.model import Blueprint, DualEncoder
 from maskmill.vilem.pretrained import new_model
@@ -47,6 +48,16 @@ def _paired(
     )
 
 
+def _counter(arm: VilemRecipe, batches: VilemBatches) -> Any:
+    def flops(learner: Learner, batch: VilemBatch) -> float:
+        blueprint, examples = learner.online.blueprint, len(batch.ids)
+        tokens = len(batch.words) / examples + 2
+        each = Flops(arm, blueprint.model.image.size, tokens, blueprint.vocabulary)
+        return examples * each.training(batches.stream.size)
+
+    return flops
+
+
 def pretraining_job(run: Run, recipe: VilemRecipe) -> tuple[Job, list[Paired]]:
     settings, screen = recipe.settings, run.places.folder(recipe.screen) if recipe.screen else None
     sources = [
@@ -60,7 +71,9 @@ def pretraining_job(run: Run, recipe: VilemRecipe) -> tuple[Job, list[Paired]]:
     model = new_model(blueprint, recipe.seed, run.places.models)
     learner = Learner(model, batches.stream.size, settings.batch_size)
     inputs = pretraining_inputs([source.corpus.store for source in sources], screen)
-    return run.job(learner, batches, Learner.losses, settings, inputs), sources
+    return run.job(
+        learner, batches, Learner.losses, settings, inputs, _counter(recipe, batches)
+    ), sources
 
 
 def finetuning_job(
@@ -71,7 +84,9 @@ def finetuning_job(
     source = _paired(run, arm, model.blueprint.model, recipe.store, recipe.settings.train_splits)
     batches = VilemBatches([source], arm.editing, settings.batch_size, seed, settings.augment)
     learner = Learner(model, batches.stream.size, settings.batch_size, finetuning=True)
-    return run.job(learner, batches, Learner.losses, settings, inputs), [source]
+    return run.job(learner, batches, Learner.losses, settings, inputs, _counter(arm, batches)), [
+        source
+    ]
 
 
 def _fit(job: Job, sources: list[Paired], home: Path) -> dict[str, Any]:
@@ -149,7 +164,8 @@ def finetune(run: Run, recipe: FinetuneRecipe) -> dict[str, Any]:
     result |= {"scores": [], "examples": {}}
     # A gallery takes a dual encoder minutes, so one rank scores it.
     for split, source in scored.items() if hardware.rank() == 0 else ():
-        rows, shown = _score(run, recipe, model.to(hardware.device(run.compute)), source, split)
+        with run.meter.scoring():
+            rows, shown = _score(run, recipe, model.to(hardware.device(run.compute)), source, split)
         result["scores"] += [{"split": split, **row} for row in rows]
         result["examples"] = shown | result["examples"]
     hardware.barrier()

@@ -6,25 +6,12 @@ from functools import cache
 from typing import Any
 
 from maskmill.errors import InputError, suggest
+from maskmill.settings import GPUS
 from maskmill.study import vilem_cost
 from maskmill.study.plan import Plan
 from maskmill.study.recipes import FinetuneRecipe, PretrainRecipe, Recipe, StoreRecipe, VilemRecipe
 from maskmill.study.sizes import Size, size_of
 
-# Dense peak TFLOP/s from NVIDIA's data sheets: in the precision that training uses (bf16, or fp32
-# where there is none), and in fp32, which scoring uses.
-GPUS = {
-    "a100": (312, 19.5),
-    "h100": (989, 67),
-    "h200": (989, 67),
-    "l40s": (362, 91.6),
-    "a40": (150, 37.4),
-    "a6000": (155, 38.7),
-    "rtx4090": (165, 82.6),
-    "l4": (121, 30.3),
-    "v100": (15.7, 15.7),
-    "t4": (8.1, 8.1),
-}
 TRAINING_SHARE, SCORING_SHARE = 0.4, 0.7  # of the peak; assumed
 _BERT_VOCABULARY, _SCENE_VOCABULARY = 30_522, 100
 _BYTES_PER_EDITABLE_WORD = 132

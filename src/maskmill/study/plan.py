@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -12,12 +13,11 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from maskmill.data import hub
-from maskmill.data.corpus import FEATURES_FILE
 from maskmill.data.editing.cache import EDITS_FILE
 from maskmill.data.fetching.locations import check_mirrors
 from maskmill.data.leaks import SCREEN_FILE
 from maskmill.data.pmi_files import TABLE_FILE
-from maskmill.data.store import STORE_FILE
+from maskmill.data.store import FEATURES_FILE, STORE_FILE
 from maskmill.errors import InputError, suggest
 from maskmill.files import read_json, write_json
 from maskmill.settings import ComputeSettings, plain
@@ -139,6 +139,7 @@ class Plan:
         ]
         self._alone = {self.places.receipt(c.recipe): [c] for c in (*self._helpers, *self.cells)}
         self.jobs = self._groups() if study.compute.group_finetunes else self._alone
+        self._joined = self._joined_parents()
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], shelf: Path) -> "Plan":
@@ -184,13 +185,31 @@ class Plan:
             jobs[parent / f"finetunes-{hashlib.sha256(names.encode()).hexdigest()[:10]}"] = cells
         return jobs
 
+    def _joined_parents(self) -> dict[Path, Recipe]:
+        """By receipt: the pretraining that a group's job does first, where it is its only job."""
+        compute = self.study.compute
+        if not (compute.group_finetunes and compute.group_pretraining) or self.on_slurm:
+            return {}
+        parents = {receipt: cells[0].recipe.parent for receipt, cells in self.jobs.items()}
+        uses = Counter(
+            p.name for p in (*parents.values(), *(h.recipe.parent for h in self._helpers))
+        )
+        joined: dict[Path, Recipe] = {}
+        for receipt, parent in parents.items():
+            if isinstance(parent, Recipe) and uses[parent.name] == 1:
+                demands = self.demand(receipt), self.demand(self.places.receipt(parent))
+                if {(d.devices, d.micro_batch) for d in demands} == {(1, demands[0].micro_batch)}:
+                    joined[receipt] = parent
+        return joined
+
     def _cells_of(self, receipt: Path) -> list[Cell]:
         return self.jobs.get(receipt) or self._alone.get(receipt, [])
 
     def runs_of(self, receipt: Path) -> list[Recipe]:
         """The runs of the job with this output, if it is a training job."""
         if cells := self._cells_of(receipt):
-            return list({cell.recipe.name: cell.recipe for cell in cells}.values())
+            first = [self._joined[receipt]] if receipt in self._joined else []
+            return [*first, *{cell.recipe.name: cell.recipe for cell in cells}.values()]
         recipe = self.recipes.get(receipt.parent)
         return [recipe] if isinstance(recipe, Pretraining) and receipt.name == RECEIPT_FILE else []
 
@@ -205,7 +224,7 @@ class Plan:
         wished: dict[str, Any] = asdict(self.study.compute) | {
             "loggers": self.study.compute.loggers
         }
-        del wished["group_finetunes"]
+        del wished["group_finetunes"], wished["group_pretraining"]
         compute = ComputeSettings(**wished, keep_finetuned_weights=self.site.keep_finetuned_weights)
         if self.on_slurm:
             return on_the_cluster(self.demand(receipt), compute, self.site)
@@ -308,7 +327,8 @@ class Plan:
                 needed += self.to_fetch(recipe)
                 if isinstance(recipe, Pretraining):  # A leak is told before days are spent.
                     needed += [str(self.output(audit)) for audit in self._audits]
-        return list(dict.fromkeys(needed))
+        own = {str(self.output(self.recipes[Path(folder)])) for folder in folders}
+        return [path for path in dict.fromkeys(needed) if path not in own]
 
     @cached_property
     def _audits(self) -> list[AuditRecipe]:
@@ -328,7 +348,8 @@ class Plan:
         # A group would run more than one task or one seed.
         jobs = self._alone if name and not name.startswith("configs/") else self.jobs
         receipts = [r for r, job in jobs.items() if self.places.folder(job[0].recipe) in folders]
-        parents = (cell.recipe.parent for cell in cells)
+        joined = {self._joined[receipt].name for receipt in receipts if receipt in self._joined}
+        parents = (cell.recipe.parent for cell in cells if cell.recipe.parent.name not in joined)
         receipts += dict.fromkeys(self.places.receipt(p) for p in parents if isinstance(p, Recipe))
         entered = [f / ENTERED_FILE for f in sorted(folders) if (f / ENTERED_FILE).exists()]
         return [str(path) for path in (*receipts, *entered)]

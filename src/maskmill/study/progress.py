@@ -4,8 +4,8 @@ import json
 import threading
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -65,6 +65,7 @@ class Meter:
 
     def __init__(self, folder: Path, devices: int) -> None:
         self._folder, self._devices, self.writes = folder, devices, False
+        self.scoring_seconds = 0.0
         self._attempt = uuid.uuid4().hex[:8]
         self._started = self._written = time.monotonic()
 
@@ -80,6 +81,12 @@ class Meter:
 
     def total(self) -> float:
         return sum(self._spent().values())
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self.scoring_seconds += time.monotonic() - started
 
     def reporter(self, phase: str) -> Callable[[int, int], None]:
         reporter = Reporter(self._folder, phase)

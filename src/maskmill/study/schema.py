@@ -127,6 +127,7 @@ class TaskSection(FinetuneSettings):
 @dataclass(frozen=True)
 class ComputeSection(ComputeWishes):
     group_finetunes: bool = False
+    group_pretraining: bool = False
 
 
 class Analysis(_Section):

@@ -1,8 +1,9 @@
 """Training curves: a CSV row per step, TensorBoard, and the study's own Lightning loggers."""
 
 import csv
-import importlib
+import importlib.util
 from pathlib import Path
+from typing import Any
 
 from pytorch_lightning.loggers import Logger, TensorBoardLogger
 
@@ -13,9 +14,10 @@ from maskmill.settings import LoggerSettings
 
 def make_loggers(folder: Path, named: tuple[LoggerSettings, ...], start: int) -> list[Logger]:
     """In a logger's arguments, {run} stands for the run's name and {folder} for its folder."""
-    loggers: list[Logger] = [
-        TensorBoardLogger(folder, "tensorboard", "", default_hp_metric=False, purge_step=start)
-    ]
+    loggers: list[Logger] = []
+    if importlib.util.find_spec("tensorboard"):  # A bare GPU image may lack it.
+        options: dict[str, Any] = {"default_hp_metric": False, "purge_step": start}
+        loggers.append(TensorBoardLogger(folder, "tensorboard", "", **options))
     for logger in named:
         module, _, name = logger.path.rpartition(".")
         arguments = {

@@ -71,3 +71,17 @@ def from_leader(value: Any) -> Any:
 def barrier() -> None:
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
+
+
+def least(value: int) -> int:
+    """Of all ranks."""
+    values = [value] * (
+        torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+    )
+    if len(values) > 1:
+        torch.distributed.all_gather_object(values, value)
+    return min(values)
+
+
+def is_half(compute: ComputeSettings) -> bool:
+    return precision(compute) != "32-true"

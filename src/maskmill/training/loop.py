@@ -4,64 +4,30 @@ import logging
 import math
 import time
 import warnings
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
-from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from maskmill.data.stream import Layout, Stream
+from maskmill.data.stream import Layout
 from maskmill.errors import MaskmillError, Stopped
 from maskmill.files import warn
 from maskmill.masking import Draws
-from maskmill.settings import ComputeSettings, TrainSettings, VilemTraining
-from maskmill.training import hardware, stopping
+from maskmill.settings import VilemTraining
+from maskmill.training import hardware, speed, stopping
+from maskmill.training.adapting import accelerate_job, micro_batch_of
 from maskmill.training.curves import CurveFile, make_loggers
+from maskmill.training.job import Batches, Job, Step, Stepwise
 from maskmill.training.optimiser import lr_factor, make_optimiser
 from maskmill.training.resume import RESUME_FILE, Progress, load_resume, save_resume
 
-Step = tuple[list[Any], dict[str, int]]  # one rank's micro-batches, and counts to be logged
 _LOGGED_POINTS = 250
-
-
-class Batches(Protocol):
-    stream: Stream
-
-    def step(self, step: int, parts: list[slice]) -> Step: ...
-
-
-@runtime_checkable
-class Stepwise(Protocol):
-    """A model that must see a rank's whole step first. Only `end_step` may change its state."""
-
-    def begin_step(self, batches: list[Any]) -> None: ...
-
-    def end_step(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class Job:
-    folder: Path  # for the curves
-    scratch: Path  # for the checkpoints
-    model: Any  # a torch module
-    batches: Batches
-    losses: Callable[[Any, Any], dict[str, Tensor]]  # (model, micro-batch), with a key "loss"
-    settings: TrainSettings
-    compute: ComputeSettings
-    inputs: dict[str, Any]  # fingerprints that a checkpoint must share, to be resumed
-    report: Callable[[int, int], None]  # told (steps taken, steps in all)
-
-    @property
-    def steps(self) -> int:
-        return self.settings.total_steps(self.batches.stream.size)
 
 
 class _Steps(Dataset[Step]):
@@ -74,6 +40,18 @@ class _Steps(Dataset[Step]):
 
 def _unchanged(step: Step) -> Step:
     return step
+
+
+@dataclass(frozen=True)
+class _Taken:
+    """A step whose numbers have not been read yet."""
+
+    reading: speed.Reading
+    counts: dict[str, int]
+    lr: float
+    flops: float
+    seconds: float
+    waited: float
 
 
 class _Module(pl.LightningModule):
@@ -93,18 +71,25 @@ class _Module(pl.LightningModule):
 
     def on_train_start(self) -> None:
         stopping.heed_termination()  # In place of Lightning's handler, which exits with 0.
-        self._clock = self._saved = time.monotonic()
+        self._peak = speed.peak_flops(self.device, hardware.is_half(self.job.compute))
+        self._clock = self._saved = self._returned = time.monotonic()
+        self._step = self.progress.step  # The progress is one step behind.
+        self._pending: _Taken | None = None
         if self.trainer.is_global_zero:
             self._curves = CurveFile(self.job.folder / "curves.csv", self.progress.step)
 
-    def _accumulate(self, micro_batches: list[Any]) -> dict[str, float]:
-        """Add up the global batch's gradients. Return its losses, the same on every rank, and as
-        `stop` how many ranks have been told to stop."""
-        strategy, step = self.trainer.strategy, self.progress.step
+    def _accumulate(self, micro_batches: list[Any]) -> speed.Reading:
+        """Add up the global batch's gradients. The reading has its losses, the same on every rank,
+        and as `stop` how many ranks have been told to stop."""
+        strategy = self.trainer.strategy
         first = self.global_rank * len(micro_batches)
         places = range(first, first + len(micro_batches))
-        seeds = Draws.keyed(self.job.batches.stream.seed, step, places).below("dropout", 2**31)
+        seeds = Draws.keyed(self.job.batches.stream.seed, self._step, places).below(
+            "dropout", 2**31
+        )
         shares = []
+        if self._stepwise:
+            self.model.begin_step(micro_batches)
         for batch, seed in zip(micro_batches, seeds[:, 0].tolist(), strict=True):
             _seed_dropout(self.device, seed)
             waits = isinstance(strategy, DDPStrategy) and batch is not micro_batches[-1]
@@ -114,39 +99,40 @@ class _Module(pl.LightningModule):
                 self.manual_backward(losses["loss"] * self.trainer.world_size)
             shares.append(torch.stack([value.detach().float() for value in losses.values()]))
         sums = torch.stack(shares).sum(dim=0)
-        told = sums.new_tensor([stopping.requested.is_set()])
+        told = sums.new_full((1,), stopping.requested.is_set())
         totals = strategy.reduce(torch.cat([sums, told]), reduce_op="sum")
-        return dict(zip([*losses, "stop"], totals.tolist(), strict=True))
+        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        return speed.Reading([*losses, "stop", "gradient_norm"], torch.cat([totals, norm[None]]))
 
     def training_step(self, batch: Step) -> None:
-        job, progress, (micro_batches, counts) = self.job, self.progress, batch
-        model: Any = self.model
-        if self._stepwise:
-            model.begin_step(micro_batches)
-        row = self._accumulate(micro_batches)
-        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
-        row["gradient_norm"] = torch.nn.utils.get_total_norm(gradients, foreach=True).item()
-        if not math.isfinite(row["loss"] + row["gradient_norm"]):
-            raise self._diverged(row)
-        # Saved before the update, when these weights have just proved to give a finite loss.
-        due = time.monotonic() - self._saved >= 60 * job.compute.checkpoint_minutes
-        if row.pop("stop"):
+        """A step's numbers are read during the next, so the host never waits for an idle device.
+        Only a checkpoint waits for its own step's."""
+        job, (micro_batches, counts) = self.job, batch
+        waited = time.monotonic() - self._returned
+        reading = self._accumulate(micro_batches)
+        stop = self._settle()
+        if stop or time.monotonic() - self._saved >= 60 * job.compute.checkpoint_minutes:
+            self._require_finite(reading.get())  # So a checkpoint's weights give a finite loss.
             self._save()
+        if stop:
             hardware.barrier()  # The first rank to exit ends the others.
-            raise Stopped(
-                f"{job.folder}: stopped at step {progress.step}. The same command goes on."
-            )
-        if due:
-            self._save()
+            raise Stopped(f"{job.folder}: stopped at step {self._step}. The same command goes on.")
         cosine = isinstance(job.settings, VilemTraining)
-        factor = lr_factor(progress.step, job.steps, job.settings.warmup, cosine)
+        factor = lr_factor(self._step, job.steps, job.settings.warmup, cosine)
         for group in self._optimiser.param_groups:
             group["lr"] = group["peak_lr"] * factor
         self.optimizers().step()  # type: ignore[union-attr]
         self._optimiser.zero_grad()
         if self._stepwise:
-            model.end_step()
-        self._record(row | {"lr": job.settings.lr * factor}, counts)
+            self.model.end_step()
+        flops = sum(job.flops(self.model, each) for each in micro_batches)
+        self._step, self._returned = self._step + 1, time.monotonic()
+        seconds, self._clock = self._returned - self._clock, self._returned
+        self._pending = _Taken(reading, counts, job.settings.lr * factor, flops, seconds, waited)
+
+    def on_train_epoch_end(self) -> None:
+        self._settle()
 
     def _save(self) -> None:
         job, self._saved = self.job, time.monotonic()
@@ -158,22 +144,35 @@ class _Module(pl.LightningModule):
                     f"{job.scratch}: no checkpoint at step {self.progress.step} ({error.strerror})."
                 )
 
-    def _diverged(self, row: dict[str, float]) -> MaskmillError:
+    def _require_finite(self, row: dict[str, float]) -> None:
+        if math.isfinite(row["loss"] + row["gradient_norm"]):
+            return
         checkpoint = self.job.scratch / RESUME_FILE
         kept = f"The last good checkpoint is kept: {checkpoint}. " if checkpoint.exists() else ""
-        return MaskmillError(
+        raise MaskmillError(
             f"{self.job.folder}: training stopped at step {self.progress.step}, where the loss is "
             f"{row['loss']:g} and the gradient's norm {row['gradient_norm']:g}. {kept}"
             "Lower the learning rate or lengthen the warm-up, which makes a new run."
         )
 
-    def _record(self, row: dict[str, float], counts: dict[str, int]) -> None:
-        progress, now = self.progress, time.monotonic()
-        progress.seconds, self._clock = progress.seconds + now - self._clock, now
-        for name, count in counts.items():
+    def _settle(self) -> bool:
+        """Check and record the step before. Return whether the ranks agreed in it to stop."""
+        if not (taken := self._pending):
+            return False
+        self._require_finite(row := taken.reading.get())
+        stop, self._pending = row.pop("stop"), None
+        self._record(row | {"lr": taken.lr}, taken)
+        return bool(stop)
+
+    def _record(self, row: dict[str, float], taken: _Taken) -> None:
+        progress, size = self.progress, self.job.settings.batch_size
+        progress.seconds += taken.seconds
+        progress.waited += taken.waited
+        progress.peak_seconds += taken.flops / self._peak
+        for name, count in taken.counts.items():
             progress.counts[name] = progress.counts.get(name, 0) + count
-        if counts:
-            row |= masking_shares(counts, self.job.settings.batch_size)
+        row |= masking_shares(taken.counts, size) if taken.counts else {}
+        row |= speeds(size, taken.flops / self._peak, taken.waited, taken.seconds)
         if self.trainer.is_global_zero:
             self._curves.add({"step": progress.step, **row, "seconds": round(progress.seconds, 2)})
             if progress.step % max(1, self.job.steps // _LOGGED_POINTS) == 0:
@@ -190,6 +189,15 @@ def masking_shares(counts: dict[str, int], captions: int) -> dict[str, float]:
     }
 
 
+def speeds(examples: int, peak_seconds: float, waited: float, seconds: float) -> dict[str, float]:
+    """peak_seconds: what the arithmetic would take at the device's peak."""
+    return {
+        "samples_per_second": examples / seconds,
+        "flop_utilisation": peak_seconds / seconds,
+        "data_wait_share": waited / seconds,
+    }
+
+
 def _seed_dropout(device: torch.device, seed: int) -> None:
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
@@ -197,10 +205,14 @@ def _seed_dropout(device: torch.device, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
 
 
-def train(job: Job) -> Progress:
-    """Train `job.model` in place, from the folder's checkpoint if it has one."""
+def train(job: Job) -> tuple[Progress, dict[str, Any]]:
+    """Train `job.model` in place, from the folder's checkpoint if it has one. Also return how."""
     compute, module = job.compute, _Module(job)
-    layout = Layout(job.settings.batch_size, compute.devices, compute.micro_batch)
+    how = {
+        "accelerations": accelerate_job(job),
+        "micro_batch": (micro_batch := micro_batch_of(job)),
+    }
+    layout = Layout(job.settings.batch_size, compute.devices, micro_batch)
     loader = DataLoader(
         _Steps(job.batches, layout.micro_batches(hardware.rank())),
         batch_size=None,
@@ -233,4 +245,4 @@ def train(job: Job) -> Progress:
         trainer.fit(module, loader)
     if not all(parameter.isfinite().all() for parameter in job.model.parameters()):
         raise MaskmillError(f"{job.folder}: the last step broke the weights. Lower the lr.")
-    return module.progress
+    return module.progress, how

@@ -20,6 +20,8 @@ STEP_FILE = "step"  # of the newest, for those who watch without torch
 class Progress:
     step: int = 0  # the next one to take
     seconds: float = 0.0
+    waited: float = 0.0  # of those seconds, for data
+    peak_seconds: float = 0.0  # that the first rank's arithmetic would take at its peak
     counts: dict[str, int] = field(default_factory=dict)  # summed over the steps taken
 
 

@@ -78,7 +78,8 @@ class Learner(nn.Module):
         return self.online
 
     @torch.no_grad()
-    def begin_step(self, batches: list[VilemBatch]) -> None:
+    def begin_step(self, batches: list[VilemBatch], alone: bool = False) -> None:
+        """alone: for a trial of memory, repeat these keys in place of the other ranks'."""
         slow, own, first = self.momentum, [], batches[0]
         kept = len(batches) == 1 and slow.blueprint.edits
         for batch in batches:
@@ -87,8 +88,10 @@ class Learner(nn.Module):
             own.append(torch.stack(pair))
         self._size = len(first.step_images)
         self._queued = first.step * self._size
+        mine = torch.cat(own, dim=1)
+        every = mine.repeat(1, self._size // mine.shape[1], 1) if alone else _gathered(mine)
         self._keys = _Keys(
-            torch.cat([_gathered(torch.cat(own, dim=1)), self.queue[:, : self._queued]], dim=1),
+            torch.cat([every, self.queue[:, : self._queued]], dim=1),
             torch.cat([first.step_images, self.queued_images[: self._queued]]),
             states if kept else None,
         )

@@ -1,20 +1,19 @@
 """ViLT's embeddings and transformer, on packed tokens. Names follow the original checkpoint."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from maskmill.data.packing import Images, Pairs, Texts
 from maskmill.settings import ImageSettings, ModelSettings
+from maskmill.vilt.kernels import Dropout, board_attention
 
 VIT_EPS, BERT_EPS = 1e-6, 1e-12
-
-
-def to_board(tokens: Tensor, slots: Tensor, occupied: Tensor) -> Tensor:
-    """(tokens, width) -> (pairs, board width, width), with zeros in the free slots."""
-    if len(tokens) != occupied.numel():
-        tokens = tokens.new_zeros(occupied.numel(), tokens.shape[1]).index_copy_(0, slots, tokens)
-    return tokens.view(*occupied.shape, -1)
+# On a CPU the MLP takes its tokens in pieces. Larger activations would miss the cache, and have
+# their pages mapped afresh in every step.
+_CPU_ACTIVATIONS = 1 << 21
 
 
 class TextEmbeddings(nn.Module):
@@ -34,32 +33,36 @@ class Block(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         width, hidden = settings.width, settings.width * settings.mlp_ratio
-        self.heads = settings.heads
+        self.heads, self._rows_in_cache = settings.heads, max(2, _CPU_ACTIVATIONS // hidden)
         self.norm1 = nn.LayerNorm(width, eps=VIT_EPS)
         self.attn = nn.ModuleDict(
             {"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)}
         )
         self.norm2 = nn.LayerNorm(width, eps=VIT_EPS)
         self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, hidden), "fc2": nn.Linear(hidden, width)})
-        self.drop = nn.Dropout(settings.dropout)
+        self.drop = Dropout(settings.dropout)
+        # `accelerate` may put faster ones in their place.
+        self.attend: Any = board_attention
+        self.stages: Any = Block.project, Block.finish
 
-    def forward(self, x: Tensor, pairs: Pairs, read: Tensor | None = None) -> Tensor:
-        """x: (tokens, width). With `read`, only those tokens come out."""
-        board = to_board(self.attn["qkv"](self.norm1(x)), pairs.slots, pairs.occupied)
-        q, k, v = (
-            part.transpose(1, 2) for part in board.unflatten(2, (3, self.heads, -1)).unbind(2)
-        )
-        slots = pairs.slots
-        if read is pairs.starts:
-            q, slots = q[:, :, :1], torch.arange(len(read), device=x.device)
-        elif read is not None:
-            slots = slots.index_select(0, read)
-        mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=pairs.occupied[:, None, None])
-        mixed = mixed.transpose(1, 2).reshape(-1, x.shape[1]).index_select(0, slots)
-        x = x if read is None else x.index_select(0, read)
+    def project(self, x: Tensor) -> Tensor:
+        return self.attn["qkv"](self.norm1(x))
+
+    def finish(self, x: Tensor, mixed: Tensor) -> Tensor:
         x = x + self.drop(self.attn["proj"](mixed))
         hidden = self.drop(F.gelu(self.mlp["fc1"](self.norm2(x))))
         return x + self.drop(self.mlp["fc2"](hidden))
+
+    def forward(self, x: Tensor, pairs: Pairs, read: Tensor | None = None) -> Tensor:
+        """x: (tokens, width). With `read`, only those tokens come out."""
+        project, finish = self.stages
+        mixed = self.attend(project(self, x), self.heads, pairs, read)
+        x = x if read is None else x.index_select(0, read)
+        if not x.is_cpu or len(x) <= self._rows_in_cache:
+            return finish(self, x, mixed)
+        pieces = -(-len(x) // self._rows_in_cache)
+        parts = zip(x.chunk(pieces), mixed.chunk(pieces), strict=True)
+        return torch.cat([finish(self, *part) for part in parts])
 
 
 class Transformer(nn.Module):

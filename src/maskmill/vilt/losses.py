@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from maskmill.data.finetune_batches import FinetuneBatch
 from maskmill.data.pretrain_batches import PretrainBatch
 from maskmill.vilt.alignment import alignment_distance
-from maskmill.vilt.encoder import to_board
+from maskmill.vilt.kernels import to_board
 from maskmill.vilt.model import Vilt
 
 
@@ -48,3 +48,11 @@ def finetuning_losses(model: Vilt, batch: FinetuneBatch) -> dict[str, Tensor]:
         logits = model.class_logits(batch.inputs)
     loss = F.binary_cross_entropy_with_logits if heads.answers else F.cross_entropy
     return {"loss": loss(logits.float(), batch.targets, reduction="sum") / batch.step_examples}
+
+
+def pretraining_flops(model: Vilt, batch: PretrainBatch) -> float:
+    return model.flops(batch.inputs, len(batch.read), len(batch.labels))
+
+
+def finetuning_flops(model: Vilt, batch: FinetuneBatch) -> float:
+    return model.flops(batch.inputs, len(batch.inputs.pairs.starts))

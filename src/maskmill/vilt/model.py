@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from maskmill.data.packing import Inputs, Pairs
 from maskmill.settings import ImageSettings, ModelSettings, TextSettings
 from maskmill.vilt.encoder import BERT_EPS, TextEmbeddings, Transformer
+from maskmill.vilt.kernels import Dropout
 
 HEAD_MODULES = ("mlm_score", "itm_score", "rank_output", "vqa_classifier", "nlvr2_classifier")
 
@@ -73,7 +74,7 @@ class Vilt(nn.Module):
         width = settings.width
         self.text_embeddings = TextEmbeddings(vocabulary, blueprint.text.max_tokens, width)
         self.token_type_embeddings = nn.Embedding(1 + max(1, heads.statement_images), width)
-        self.drop = nn.Dropout(settings.dropout)
+        self.drop = Dropout(settings.dropout)
         self.transformer = Transformer(settings, blueprint.images, blueprint.patch_width)
         self.pooler = nn.ModuleDict({"dense": nn.Linear(width, width)})
         if heads.mlm:
@@ -107,6 +108,19 @@ class Vilt(nn.Module):
         """(tokens, width), or the states of the tokens in `read` alone."""
         text, image = self.text_embeddings(inputs.texts), self.transformer.embed(inputs.images)
         return self.fuse(text, image, inputs.pairs, read)
+
+    def flops(self, inputs: Inputs, read: int, predicted: int = 0) -> float:
+        """Of a forward and backward pass whose last block finishes `read` tokens. Sequences are
+        taken to be equally long, so that only shapes are needed."""
+        settings, tokens = self.blueprint.model, len(inputs.pairs.slots)
+        width, length = settings.width, tokens / len(inputs.pairs.starts)
+        projecting, finishing = (
+            6 * width**2,
+            (2 + 4 * settings.mlp_ratio) * width**2 + 4 * length * width,
+        )
+        total = settings.layers * tokens * (projecting + finishing) - (tokens - read) * finishing
+        total += 2 * predicted * width * (width + len(self.mlm_score.bias)) if predicted else 0
+        return 3 * total + 4 * inputs.images.patches.numel() * width
 
     def pool(self, first_states: Tensor) -> Tensor:
         return torch.tanh(self.pooler["dense"](first_states))

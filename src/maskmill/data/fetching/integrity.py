@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import ijson
-
 from maskmill.data.formats.archives import Archive, is_archive
 from maskmill.data.formats.documents import DAMAGED, Document, is_web_page
 from maskmill.data.sources.base import File
@@ -32,6 +30,8 @@ def damage(path: Path, framed: bool) -> str | None:
 
     framed: the server marked where the file ends, so a cut would have been noticed.
     """
+    import ijson
+
     document = Document(str(path), lambda: path.open("rb"))
     if not (start := document.start()):
         return "it is empty"

@@ -4,8 +4,6 @@ import itertools
 import json
 from pathlib import Path
 
-import ijson
-
 from maskmill.data.formats import bundles, layouts, tabular
 from maskmill.data.formats.archives import TAR_SUFFIXES, Archive, is_archive, is_image, outer_file
 from maskmill.data.formats.documents import Document
@@ -58,7 +56,7 @@ def _json_lines_format(document: Document) -> str | None:
 def _json_layout(document: Document) -> tuple[str, str | None]:
     """The layout, and for plain records the key above them (None where keys are image names)."""
     lists = []
-    for prefix, event, value in document.json(ijson.parse):
+    for prefix, event, value in document.json("parse"):
         if prefix in _SIGNS:
             return _SIGNS[prefix], ""
         if (prefix, event) == ("item", "end_map"):

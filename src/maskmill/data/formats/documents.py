@@ -13,8 +13,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-import ijson
-
 from maskmill.data import limits
 from maskmill.errors import InputError
 from maskmill.files import encoding_of, parse_json
@@ -99,11 +97,13 @@ class Document:
         for place, line in self.lines():
             yield place, _record(place, parse_json(line.removeprefix("\ufeff"), place))
 
-    def json(self, parser: Callable[..., Iterator[Any]], *arguments: str) -> Iterator[Any]:
+    def json(self, parser: str, *arguments: str) -> Iterator[Any]:
         """What one of ijson's parsers yields."""
+        import ijson  # Here, so that a machine that only trains need not have it.
+
         with self.text() as text:
             try:
-                yield from parser(_Utf8(text), *arguments, use_float=True)
+                yield from getattr(ijson, parser)(_Utf8(text), *arguments, use_float=True)
             except (ijson.JSONError, UnicodeError) as error:
                 detail = error.args[0] if error.args else ""
                 detail = detail.decode(errors="replace") if isinstance(detail, bytes) else detail
@@ -115,7 +115,7 @@ class Document:
 
     def records(self, under: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
         """The objects in the list at the top of the file, or in the one `under` a key."""
-        items = self.json(ijson.items, f"{under}.item" if under else "item")
+        items = self.json("items", f"{under}.item" if under else "item")
         for number, item in enumerate(items):
             place = f"{self.name}, {under or 'record '}[{number}]"
             yield place, _record(place, item)

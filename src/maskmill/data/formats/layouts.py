@@ -4,8 +4,6 @@ import itertools
 import sqlite3
 from collections.abc import Iterator
 
-import ijson
-
 from maskmill.data.formats.documents import Document, inner_records
 from maskmill.data.formats.rows import Row, as_text
 from maskmill.errors import InputError
@@ -50,7 +48,7 @@ def visual_genome(document: Document) -> Iterator[Row]:
 
 
 def sbu(document: Document) -> Iterator[Row]:
-    lists = (document.json(ijson.items, f"{key}.item") for key in ("image_urls", "captions"))
+    lists = (document.json("items", f"{key}.item") for key in ("image_urls", "captions"))
     for number, (url, text) in enumerate(itertools.zip_longest(*lists, fillvalue=...)):
         if ... in (url, text):
             raise InputError(
@@ -61,7 +59,7 @@ def sbu(document: Document) -> Iterator[Row]:
 
 def by_image(document: Document) -> Iterator[Row]:
     """{"a.jpg": "a caption", "b.jpg": ["one", "another"]}"""
-    for name, text in document.json(ijson.kvitems, ""):
+    for name, text in document.json("kvitems", ""):
         yield f"{document.name}, {name}", {"image": name, "text": text}
 
 
@@ -71,7 +69,7 @@ def vqa(questions: Document, annotations: Document | None) -> Iterator[Row]:
         # Joined, they take a fifth of the memory.
         crowd = "\0".join(str(given["answer"]) for given in inner_records(place, row, "answers"))
         answered[row["question_id"]] = crowd, row["multiple_choice_answer"]
-    folder = next(questions.json(ijson.items, "data_subtype"), None)
+    folder = next(questions.json("items", "data_subtype"), None)
     for place, question in questions.records("questions"):
         number, image = question["question_id"], question["image_id"]
         official = folder and isinstance(image, int)

@@ -1,0 +1,1 @@
+"""Our speed and memory against transformers' ViLT. docs/performance.md describes each row."""

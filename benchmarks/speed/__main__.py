@@ -1,0 +1,107 @@
+"""`./run bench --out FILE`, or `python -m benchmarks.speed`. A ratio above 1 is in our favour."""
+
+import argparse
+import json
+import os
+import platform
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from . import feeding, material, models
+from .timing import Setup
+
+TARGETS = {"pretrain_demo": 4, "pretrain_base": 1.3, "finetune_base": 1.4, "score_base": 1.4}
+TARGETS |= {"memory_base": 1.4, "masking": 10, "loader": 3, "loader_fast_resize": 3}
+_GPU_TARGETS = TARGETS | {"pretrain_base": 3}
+_ROOT = Path(__file__).resolve().parents[2]
+
+
+def _rows(given: material.Material, setup: Setup) -> dict[str, Callable[[], dict[str, Any]]]:
+    store, gpu = given.mixed, setup.on_gpu
+    return {
+        "pretrain_demo": partial(models.pretrain, store, models.DEMO, 32, setup),
+        "pretrain_base": partial(
+            models.pretrain, store, models.base(setup), 64 if gpu else 8, setup
+        ),
+        "finetune_base": partial(models.finetune, store, 8 if gpu else 2, setup),
+        "score_base": partial(models.score, store, 4, *(256, 128) if gpu else (8, 8), setup),
+        "memory_base": partial(models.memory, store, 64 if gpu else 8, setup),
+        "masking": partial(feeding.masking, store, setup),
+        "loader": partial(feeding.loader, given.even, False, setup),
+        "loader_fast_resize": partial(feeding.loader, given.even, True, setup),
+    }
+
+
+def _flickr8k(parser: argparse.ArgumentParser, named: Path | None) -> Path | None:
+    usual = (
+        _ROOT / "data",
+        Path(os.environ.get("MASKMILL_TEST_DATA", _ROOT.parent / "shared/data")),
+    )
+    for folder in (f for data in ([named] if named else usual) for f in (data / "flickr8k", data)):
+        if all((folder / f"Flickr8k_{name}.zip").is_file() for name in ("text", "Dataset")):
+            return folder
+    if named:
+        parser.error(f"--data {named}: Flickr8k's two zip files are not there.")
+    print("Flickr8k is not here: `./run fetch --config study=flickr8k` gets it, or give --data.")
+    return None
+
+
+def _line(row: dict[str, Any]) -> str:
+    told = {
+        "matmul_share": "{:.0%} of the matmul rate",
+        "slowest": "{}",
+        "cores_per_h100": "{} cores per H100",
+    }
+    notes = "; ".join(text.format(row[key]) for key, text in told.items() if key in row)
+    met = "met" if row["ratio"] >= row["target"] else "NOT MET"
+    return (
+        f"{row['name']:<19}{row['ratio']:6.2f}{row['target']:7g} {met:<8}{row['ours']:11,.2f}"
+        f"{row['peer']:11,.2f} {row['unit']:<15}{notes}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("./run bench", description=__doc__)
+    parser.add_argument("--out", type=Path, help="where to write the JSON")
+    parser.add_argument("--rows", nargs="+", choices=TARGETS, default=list(TARGETS), metavar="NAME")
+    parser.add_argument("--data", type=Path, help="the folder with Flickr8k")
+    parser.add_argument("--cpu", action="store_true", help="even if there is a GPU")
+    parser.add_argument("--small", action="store_true", help="try the rows out on a tiny model")
+    options = parser.parse_args()
+    if options.out and (options.out.is_dir() or not options.out.absolute().parent.is_dir()):
+        parser.error(f"--out {options.out}: name a file in a folder that exists.")
+    device = torch.device("cuda" if torch.cuda.is_available() and not options.cpu else "cpu")
+    setup = Setup(device, 0 if options.small else 8, options.small)
+    torch.set_flush_denormal(True)
+    with tempfile.TemporaryDirectory() as folder:
+        count = 64 if options.small else material.EXAMPLES
+        given = material.prepare(Path(folder), _flickr8k(parser, options.data), count)
+        report: dict[str, Any] = {
+            "device": torch.cuda.get_device_name() if setup.on_gpu else platform.machine() + " CPU",
+            "threads": torch.get_num_threads(),
+            "precision": "bf16, and fp32 for scoring" if setup.on_gpu else "fp32",
+            "peer": f"transformers {transformers.__version__}",
+            "material": given.origin + "; A TINY MODEL, so these are no results" * options.small,
+        }
+        print("; ".join(f"{key}: {value}" for key, value in report.items()))
+        print(f"{'row':<19} ratio target {'':<8}{'ours':>11}{'peer':>11}")
+        rows, report["rows"] = _rows(given, setup), []
+        for name in options.rows:
+            target = (_GPU_TARGETS if setup.on_gpu else TARGETS)[name]
+            report["rows"].append({"name": name, "target": target} | rows[name]())
+            print(_line(report["rows"][-1]), flush=True)
+        if setup.on_gpu or options.small:
+            report["whole_loop"] = feeding.whole_loop(given.mixed, setup)
+            print("The trainer with its loader:", report["whole_loop"])
+    if options.out:
+        options.out.write_text(json.dumps(report, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

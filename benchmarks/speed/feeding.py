@@ -1,0 +1,134 @@
+"""The rows that make batches, on one core, and the real loop with its loader."""
+
+import itertools
+import math
+import os
+import tempfile
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from maskmill.data.corpus import Corpus
+from maskmill.data.images import decode
+from maskmill.data.pretrain_batches import Masking, PretrainBatches
+from maskmill.data.store import Store
+from maskmill.masking import STRATEGIES, WORD_CLASSES, Captions, Draws, corrupt, select
+from maskmill.settings import ComputeSettings, ImageSettings, PretrainSettings
+from maskmill.training.job import Job
+from maskmill.training.loop import train
+from maskmill.vilt.losses import pretraining_flops, pretraining_losses
+from maskmill.vilt.model import Heads
+
+from . import models, peer
+from .timing import Setup, race, require_agreement
+
+H100_SAMPLES_PER_SECOND = 1300  # the aim, not a measurement
+
+
+def masking(store: Store, setup: Setup) -> dict[str, Any]:
+    """Both sides start from tokenized captions. Classes and groups are made up."""
+    rows, pieces = store.rows(["train"])[:256], store.tokenizer
+    tokenizer, texts = peer.tokenizer_of(store), store.values("text", rows)
+    marks = {"return_offsets_mapping": True, "return_special_tokens_mask": True}
+    # Its collator cannot pad offsets, so its captions are padded beforehand, outside the clock.
+    encoded = tokenizer(texts, padding=True, truncation=True, max_length=40, **marks)
+    examples = [{key: values[n] for key, values in encoded.items()} for n in range(len(rows))]
+    ids, words = (
+        m[rows][:, : len(examples[0]["input_ids"])] for m in (store.token_ids, store.word_ids)
+    )
+    captions = Captions(words, np.where(words >= 0, ids % len(WORD_CLASSES), -1), words // 2)
+
+    def ours(strategy: str, rate: float) -> Any:
+        selected = select(captions, strategy, rate, draws := Draws.keyed(0, 0, rows))
+        corrupt(ids, selected, draws, pieces.mask_id, pieces.ordinary_ids)
+        return selected
+
+    found, brief = [], replace(setup, seconds=setup.seconds / 20)
+    for strategy, rate in itertools.product(STRATEGIES, (0.15, 0.6)):
+        shares = {"mask_replace_prob": 1.0, "random_replace_prob": 0.0, "mlm_probability": rate}
+        collator = transformers.DataCollatorForLanguageModeling(
+            tokenizer, whole_word_mask=True, **shares
+        )
+        counts = ours("whole_word", rate).sum(), (collator(examples)["labels"] >= 0).sum()
+        require_agreement("the rate", *(count / (words >= 0).sum() for count in counts), 0.1)
+        row = race(partial(ours, strategy, rate), partial(collator, examples), brief, len(rows))
+        found.append(row | {"slowest": f"{strategy} at {rate}"})
+    return min(found, key=lambda row: row["ratio"]) | {"unit": "captions/s", "batch": len(rows)}
+
+
+def loader(store: Store, fast_resize: bool, setup: Setup) -> dict[str, Any]:
+    """The peer is not even asked to mask. As in ViLT's code, each sample has a wrong image."""
+    settings, size = ImageSettings(fast_resize=fast_resize), 8 if setup.small else 64
+    corpus = Corpus(store, ["train"], settings)
+    batches = PretrainBatches([corpus], Masking("uniform", 0.15), PretrainSettings(size), 0)
+    images = peer.image_processor(settings)
+    processor, steps = (
+        transformers.ViltProcessor(images, peer.tokenizer_of(store)),
+        itertools.count(),
+    )
+
+    def theirs() -> None:
+        own = batches.stream.step(next(steps))[0]
+        true, wrong = (
+            [decode(store.image(n)) for n in numbers.tolist()]
+            for numbers in (own, (own + 1) % len(corpus))
+        )
+        processor(true, corpus.values("text", own), padding=True, return_tensors="pt")
+        images(wrong, return_tensors="pt")
+
+    pixels = images(decode(store.image(0)), return_tensors="pt").pixel_values[0]
+    patches = pixels.unfold(1, 32, 32).unfold(2, 32, 32).permute(1, 2, 0, 3, 4).flatten(2)
+    gap = require_agreement("a pixel", corpus.patches(np.array([0]))[0] / 127.5 - 1, patches, 1e-5)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # as in a loader's worker
+    row = race(lambda: batches.step(next(steps), [slice(size)]), theirs, setup, size)
+    torch.set_num_threads(threads)
+    cores = math.ceil(H100_SAMPLES_PER_SECOND / row["ours"])
+    return row | {
+        "unit": "samples/s/core",
+        "batch": size,
+        "difference": gap,
+        "cores_per_h100": cores,
+    }
+
+
+def whole_loop(store: Store, setup: Setup) -> dict[str, Any]:
+    """The trainer itself, with all three losses, its loader and its own choice of micro-batch."""
+    size, examples, steps = (
+        models.base(setup),
+        256 if setup.on_gpu else 8,
+        60 if setup.on_gpu else 6,
+    )
+    settings, stamps = PretrainSettings(examples, steps), list[float]()
+    batches = PretrainBatches(
+        [Corpus(store, ["train"], size.images)], Masking("uniform", 0.15), settings, 0
+    )
+    compute = ComputeSettings(accelerator="cpu")
+    if setup.on_gpu:
+        compute = ComputeSettings(workers=max(1, len(os.sched_getaffinity(0)) - 1), compile="on")
+    model, losses = (
+        models.new_model(store, size, Heads(mlm=True, itm=True)),
+        partial(pretraining_losses, alignment_weight=0.1),
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        job = Job(
+            Path(folder),
+            Path(folder),
+            model,
+            batches,
+            losses,
+            settings,
+            compute,
+            {},
+            lambda *_: stamps.append(perf_counter()),
+            pretraining_flops,
+        )
+        _, how = train(job)
+    speed = examples * (steps // 2 - 1) / (stamps[-1] - stamps[steps // 2])
+    return how | {"samples_per_second": speed, "workers": compute.workers}

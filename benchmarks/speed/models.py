@@ -1,0 +1,208 @@
+"""The rows that run a model. Both sides start with their batch on the device."""
+
+import resource
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from multiprocessing import get_context
+from typing import Any
+
+import numpy as np
+import torch
+from pytorch_lightning.utilities import move_data_to_device
+from torch.nn import functional as F
+
+from maskmill.data.corpus import Corpus
+from maskmill.data.finetune_batches import FinetuneBatches
+from maskmill.data.pretrain_batches import Masking, PretrainBatches
+from maskmill.data.store import Store
+from maskmill.data.stream import other_examples
+from maskmill.evaluation.all_pairs import PairScorer
+from maskmill.settings import (
+    FinetuneSettings,
+    ImageSettings,
+    ModelSettings,
+    PretrainSettings,
+    TextSettings,
+)
+from maskmill.training.optimiser import make_optimiser
+from maskmill.training.speed import matmul_rate
+from maskmill.vilt.accelerating import accelerate
+from maskmill.vilt.losses import finetuning_losses, pretraining_flops, pretraining_losses
+from maskmill.vilt.model import Blueprint, Heads, Vilt
+
+from . import peer
+from .timing import Setup, Work, race, require_agreement
+
+Row = dict[str, Any]
+_TOLERANCE = 2e-3  # transformers has another LayerNorm epsilon
+
+
+@dataclass(frozen=True)
+class Size:
+    model: ModelSettings
+    images: ImageSettings
+
+
+DEMO = Size(ModelSettings(48, 2, 3, 2, 0.0, 0.15), ImageSettings(32, 16))
+BASE = Size(ModelSettings(), ImageSettings())
+
+
+def base(setup: Setup) -> Size:
+    return DEMO if setup.small else BASE
+
+
+def new_model(store: Store, size: Size, heads: Heads) -> Vilt:
+    shape = store.tokenizer.size, 3 * size.images.patch**2
+    return Vilt(Blueprint(size.model, size.images, TextSettings(), *shape, heads)).initialise(0)
+
+
+def _stepper(model: Any, loss: Callable[[], Any], setup: Setup) -> Work:
+    """Forward, backward and a fused AdamW."""
+    optimiser = make_optimiser(model.train(), PretrainSettings())
+    if isinstance(model, Vilt) and setup.on_gpu:
+        print("In use:", accelerate(model, True, True, "inductor"), file=sys.stderr)
+
+    def step() -> None:
+        optimiser.zero_grad()
+        with setup.autocast():
+            found = loss()
+        found.backward()
+        optimiser.step()
+
+    return step
+
+
+class _Pretraining:
+    """One batch, with the same masks and wrong images on both sides."""
+
+    def __init__(self, store: Store, size: Size, examples: int, most: int, setup: Setup) -> None:
+        settings, self._most = PretrainSettings(examples, max_patches=most), most
+        corpus = Corpus(store, ["train"], size.images)
+        batches = PretrainBatches([corpus], Masking("uniform", 0.15), settings, 0)
+        self._drawn, self._setup = batches.draw(0), setup
+        self._inputs = partial(peer.inputs_of, store, size.images, device=setup.device)
+        self.batch = move_data_to_device(batches.step(0, [slice(examples)])[0][0], setup.device)
+
+    def ours(self, model: Vilt) -> Callable[[], Any]:
+        return lambda: pretraining_losses(model, self.batch, alignment_weight=0)["loss"]
+
+    def peer(self, model: peer.Pretrainer) -> Callable[[], Any]:
+        drawn = self._drawn
+        masked = self._inputs(drawn.corrupted, drawn.true_images[:, 1].tolist())
+        labels = torch.from_numpy(np.where(drawn.selected, drawn.clean, -100))
+        masked["labels"] = labels.to(self._setup.device)
+        clean = self._inputs(drawn.clean, drawn.shown_images[:, 1].tolist())
+        model.model.config.max_image_length = self._most
+        return lambda: model(masked, clean, self.batch.matches)
+
+
+def pretrain(store: Store, size: Size, examples: int, setup: Setup) -> Row:
+    ours = new_model(store, size, Heads(mlm=True, itm=True))
+    theirs = peer.Pretrainer(ours).to(setup.device).eval()
+    ours.to(setup.device).eval()
+    whole = _Pretraining(store, size, 2, 1000, setup)  # No patch is left out at random.
+    with torch.no_grad():
+        gap = require_agreement("the loss", whole.ours(ours)(), whole.peer(theirs)(), _TOLERANCE)
+    work = _Pretraining(store, size, examples, PretrainSettings.max_patches, setup)
+    steps = _stepper(ours, work.ours(ours), setup), _stepper(theirs, work.peer(theirs), setup)
+    row = race(*steps, setup, examples)
+    dtype = torch.bfloat16 if setup.on_gpu else torch.float32
+    flops = pretraining_flops(ours, work.batch) * row["ours"] / examples
+    rate = matmul_rate(setup.device, dtype, torch.get_num_threads())
+    return row | {
+        "unit": "samples/s",
+        "batch": examples,
+        "difference": gap,
+        "matmul_share": flops / rate,
+        "matmul_flops": rate,
+    }
+
+
+def finetune(store: Store, examples: int, setup: Setup) -> Row:
+    size, settings = base(setup), FinetuneSettings(examples)
+    corpus, ours = Corpus(store, ["train"], size.images), new_model(store, size, Heads(rank=True))
+    theirs = peer.model_of(ours, "ViltForImageAndTextRetrieval").to(setup.device).eval()
+    ours.to(setup.device).eval()
+
+    def losses(settings: FinetuneSettings) -> tuple[Callable[[], Any], Callable[[], Any]]:
+        batches = FinetuneBatches(corpus, "captions", settings, 0)
+        batch = move_data_to_device(batches.step(0, [slice(examples)])[0][0], setup.device)
+        own, draws = batches.stream.step(0)
+        wrong = other_examples(corpus.image_rows[:, 0], own, draws, settings.negatives)
+        texts = corpus.texts(np.column_stack([own, wrong]).ravel())[0]
+        images = corpus.image_rows[own, 0].repeat(1 + settings.negatives).tolist()
+        inputs = peer.inputs_of(store, size.images, texts, images, setup.device)
+        return (
+            lambda: finetuning_losses(ours, batch)["loss"],
+            lambda: F.cross_entropy(
+                theirs(**inputs).logits.view(examples, -1).float(), batch.targets
+            ),
+        )
+
+    with torch.no_grad():
+        mine, other = losses(replace(settings, negatives=1))
+        gap = require_agreement("the loss", mine(), other(), _TOLERANCE)
+    mine, other = losses(settings)
+    row = race(_stepper(ours, mine, setup), _stepper(theirs, other, setup), setup, examples)
+    return row | {"unit": "images/s", "batch": examples, "difference": gap}
+
+
+def score(store: Store, images: int, captions: int, batch: int, setup: Setup) -> Row:
+    """In fp32 on both sides. The peer takes the pairs image by image, so it pads no image."""
+    size = base(setup)
+    corpus, ours = Corpus(store, ["train"], size.images), new_model(store, size, Heads(rank=True))
+    theirs = peer.model_of(ours, "ViltForImageAndTextRetrieval").to(setup.device).eval()
+    (ids, lengths), patches = corpus.texts(np.arange(captions)), corpus.patches(np.arange(images))
+    parts = [ids[start : start + batch] for start in range(0, captions, batch)]
+    pairs = [
+        peer.inputs_of(store, size.images, some, [n] * len(some), setup.device)
+        for n in range(images)
+        for some in parts
+    ]
+    found: dict[str, Any] = {}
+
+    def mine() -> None:
+        found["ours"] = PairScorer(ours.to(setup.device), ids, lengths).scores(patches).ravel()
+
+    @torch.inference_mode()
+    def other() -> None:
+        found["peer"] = torch.cat([theirs(**inputs).logits[:, 0] for inputs in pairs]).cpu()
+
+    row = race(mine, other, setup, images * captions)
+    gap = require_agreement("a score", found["ours"], found["peer"], _TOLERANCE)
+    return row | {"unit": "pairs/s", "batch": batch, "difference": gap}
+
+
+def _resident_peak() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+
+
+def _peak(side: str, store: Store, examples: int, setup: Setup, threads: int) -> float:
+    """In a process of its own: the bytes that the model, its optimiser and two steps add."""
+    torch.set_num_threads(threads)
+    work = _Pretraining(store, base(setup), examples, PretrainSettings.max_patches, setup)
+    peer.Pretrainer(new_model(store, DEMO, Heads(mlm=True, itm=True)))  # for its imports
+    before = _resident_peak()
+    model: Any = new_model(store, base(setup), Heads(mlm=True, itm=True))
+    model = (model if side == "ours" else peer.Pretrainer(model)).to(setup.device)
+    step = _stepper(model, getattr(work, side)(model), setup)
+    step()
+    step()
+    return torch.cuda.max_memory_allocated() if setup.on_gpu else _resident_peak() - before
+
+
+def memory(store: Store, examples: int, setup: Setup) -> Row:
+    peaks = {}
+    for side in ("ours", "peer"):
+        # A spawned process would inherit this one's high-water mark.
+        with ProcessPoolExecutor(1, get_context("forkserver")) as pool:
+            peaks[side] = (
+                pool.submit(_peak, side, store, examples, setup, torch.get_num_threads()).result()
+                / 1e9
+            )
+    return peaks | {"ratio": peaks["peer"] / peaks["ours"], "unit": "GB", "batch": examples}

@@ -1,0 +1,204 @@
+"""What a CPU can show of the GPU path. tests/gpu has the rest."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, SCENE_IMAGES, TINY, noise_image, tiny_model
+from pytorch_lightning.utilities import move_data_to_device
+from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+from maskmill.data.corpus import Corpus
+from maskmill.data.finetune_batches import FinetuneBatches
+from maskmill.data.patches import to_patches
+from maskmill.data.pretrain_batches import Masking, PretrainBatches
+from maskmill.errors import InputError
+from maskmill.settings import ComputeSettings, FinetuneSettings, ImageSettings, PretrainSettings
+from maskmill.training.adapting import fitting_micro_batch
+from maskmill.training.job import Job
+from maskmill.training.speed import largest_micro_batch, peak_flops
+from maskmill.vilt import losses
+from maskmill.vilt.accelerating import accelerate
+from maskmill.vilt.kernels import Dropout
+from maskmill.vilt.model import Heads
+
+PRETRAINING = partial(losses.pretraining_losses, alignment_weight=0.1)
+BOTH = Heads(mlm=True, itm=True)
+
+
+@pytest.fixture(scope="module")
+def batches(scene_stores):
+    corpus = Corpus(scene_stores["scenes"], ["train"], SCENE_IMAGES)
+    ranked = FinetuneBatches(corpus, "captions", FinetuneSettings(12, negatives=2), 0)
+    return PretrainBatches([corpus], Masking("uniform", 0.3), PretrainSettings(12), 0), ranked
+
+
+def batch_of(batches, step=0, size=6):
+    return batches.step(step, [slice(size)])[0][0]
+
+
+def flash(q, k, v, bounds, same, longest, _):
+    """What torch's varlen_attn is documented to compute."""
+    assert (bounds.dtype, bounds[-1], bounds.diff().max() <= longest) == (torch.int32, len(q), True)
+    parts = zip(
+        *(t.transpose(0, 1).split(bounds.diff().tolist(), dim=1) for t in (q, k, v)), strict=True
+    )
+    return torch.cat([F.scaled_dot_product_attention(*part) for part in parts], 1).transpose(0, 1)
+
+
+def test_fused_attention_gets_what_its_kernel_needs(batches):
+    for heads, source, loss in (
+        (BOTH, batches[0], PRETRAINING),
+        (Heads(rank=True), batches[1], losses.finetuning_losses),
+    ):
+        expected = loss(model := tiny_model(heads), batch := batch_of(source))
+        with patch("torch.nn.attention.varlen.varlen_attn", side_effect=flash) as kernel:
+            assert accelerate(model, False, True, None) == ["fused attention"]
+            torch.testing.assert_close(loss(model, batch), expected)
+        assert kernel.call_count == 1 + TINY.layers
+
+
+@pytest.mark.parametrize("fault", [RuntimeError("no kernel"), lambda q, *_: q])
+def test_a_kernel_that_fails_or_is_wrong_is_left_out(batches, capsys, fault):
+    expected = PRETRAINING(model := tiny_model(BOTH), batch := batch_of(batches[0]))
+    with patch("torch.nn.attention.varlen.varlen_attn", side_effect=fault):
+        assert accelerate(model, False, True, None) == []
+        assert PRETRAINING(model, batch) == expected
+    assert "goes on without it" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_compiled_blocks_serve_every_shape_and_layer_with_two_graphs(batches):
+    graphs, model = [], tiny_model(BOTH, replace(TINY, layers=3))
+    expected = PRETRAINING(model, batch_of(batches[0]))
+    assert accelerate(model, False, False, lambda graph, _: graphs.append(graph) or graph) == [
+        "torch.compile"
+    ]
+    torch.testing.assert_close(PRETRAINING(model, batch_of(batches[0])), expected)
+    compiled = len(graphs)
+    for step in range(1, 8):
+        PRETRAINING(model, batch_of(batches[0], step, 1 + step))["loss"].backward()
+    assert len(graphs) == compiled <= 4  # Two more may come from the trial.
+
+
+def test_no_loss_asks_the_device_for_a_value(batches):
+    """A tensor on the meta device has no values, so anything that would wait for one raises."""
+    for heads, source, loss in (
+        (BOTH, batches[0], PRETRAINING),
+        (Heads(rank=True), batches[1], losses.finetuning_losses),
+    ):
+        batch = move_data_to_device(batch_of(source), "meta")
+        with patch("torch.autocast"):  # It does not know this device.
+            found = loss(tiny_model(heads).to("meta"), batch)
+        found["loss"].backward()
+        with pytest.raises(RuntimeError):
+            found["loss"].item()
+
+
+def test_dropout_has_its_probability_scale_and_gradient():
+    torch.manual_seed(0)
+    x = torch.ones(501, 401, requires_grad=True)
+    (y := Dropout(0.1)(x)).sum().backward()
+    assert y.unique().tolist() == pytest.approx([0, 1 / 0.9], abs=1e-4)
+    assert [(y.flatten()[n::4] == 0).float().mean().item() for n in range(4)] == pytest.approx(
+        [0.1] * 4, abs=0.005
+    )
+    assert (torch.equal(x.grad, y), Dropout(0.1).eval()(x) is x) == (True, True)
+
+
+def test_the_micro_batch_is_the_largest_divisor_with_room_to_spare():
+    assert largest_micro_batch(96, lambda n: 100 + 10 * n, room=600) == 32  # 48 takes 580
+    assert largest_micro_batch(96, lambda n: n if n < 8 else np.inf, room=1e9) == 6
+    with pytest.raises(InputError, match="Not even one"):
+        largest_micro_batch(96, lambda n: np.inf, room=600)
+
+
+def test_its_trials_are_real_passes_that_leave_no_gradient(batches, tmp_path):
+    model, compute = tiny_model(BOTH), ComputeSettings(accelerator="cpu")
+    job = Job(
+        tmp_path,
+        tmp_path,
+        model,
+        batches[0],
+        PRETRAINING,
+        PretrainSettings(12),
+        compute,
+        {},
+        None,
+        None,
+    )
+
+    def gauge(work):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: saved.append(t.nbytes) or t, lambda t: t
+        ):
+            work()
+        return sum(saved)
+
+    assert 1 < fitting_micro_batch(job, gauge, 1e6) < fitting_micro_batch(job, gauge, 1e9) == 12
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_the_flops_that_utilisation_counts_are_those_that_torch_counts(batches):
+    model, batch = tiny_model(BOTH, replace(TINY, width=128, mlp_ratio=4)), batch_of(batches[0])
+    with FlopCounterMode(display=False) as counter:
+        losses.pretraining_losses(model, batch, 0)["loss"].backward()
+    assert losses.pretraining_flops(model, batch) == pytest.approx(
+        counter.get_total_flops(), rel=0.04
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "peak"),
+    [
+        ("NVIDIA A100-SXM4-80GB", 312),
+        ("NVIDIA L40S", 362),
+        ("NVIDIA L4", 121),
+        ("NVIDIA L40", 0),
+        ("NVIDIA RTX A4000", 0),
+    ],
+)
+def test_a_gpu_s_peak_is_from_its_own_sheet_or_measured(name, peak):
+    with (
+        patch("torch.cuda.get_device_name", return_value=name),
+        patch("maskmill.training.speed.matmul_rate", return_value=0),
+    ):
+        assert peak_flops(torch.device("cuda"), half=True) == peak * 1e12
+
+
+def test_fast_resize_moves_few_pixels_and_those_by_little():
+    image = noise_image(50, 40).resize((640, 427))
+    exact, fast = (
+        to_patches(image, ImageSettings(fast_resize=on)).astype(int) for on in (False, True)
+    )
+    assert (np.abs(exact - fast).max() <= 2, 0 < (exact != fast).mean() < 0.02) == (True, True)
+
+
+@pytest.mark.slow
+def test_the_benchmarks_run_without_the_workflow_s_libraries(tmp_path):
+    absent = ["pydantic", "ijson", "snakemake", "spacy", "av", "ruamel", "tensorboard"]
+    script = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
+    script += "from benchmarks.speed.__main__ import main; main()"
+    rows = [
+        "pretrain_base",
+        "finetune_base",
+        "score_base",
+        "masking",
+        "loader",
+        "loader_fast_resize",
+    ]
+    options = ["--small", "--cpu", "--out", tmp_path / "a.json", "--rows", *rows]
+    subprocess.run([sys.executable, "-c", script, *options], cwd=ROOT, check=True)
+    report = json.loads((tmp_path / "a.json").read_text())
+    assert {row["name"]: row["ratio"] for row in report["rows"]} == {
+        row["name"]: pytest.approx(row["ours"] / row["peer"]) for row in report["rows"]
+    }
+    assert [row["name"] for row in report["rows"]] == rows
