@@ -1,3 +1,6 @@
+RECORD_FLAGS = [f"--record={plan.record.runs}"] if plan.record.names else []
+
+
 rule slice_scores:
     """The scores of one config, one task or one seed."""
     input:
@@ -12,8 +15,10 @@ rule slice_scores:
         CONDA
     params:
         runs=lambda _: places.runs,
+        record=lambda _: RECORD_FLAGS,
     shell:
-        "maskmill scores {input.manifest:q} {params.runs:q} {output:q} > {log:q} 2>&1"
+        "maskmill scores {input.manifest:q} {params.runs:q} {output:q} {params.record:q}"
+        " > {log:q} 2>&1"
 
 
 rule scores:
@@ -32,9 +37,10 @@ rule scores:
         CONDA
     params:
         runs=lambda _: places.runs,
+        record=lambda _: RECORD_FLAGS,
     shell:
         "maskmill scores {input.manifest:q} {params.runs:q} {output.scores:q} --whole-study"
-        " > {log:q} 2>&1"
+        " {params.record:q} > {log:q} 2>&1"
 
 
 NOTEBOOKS = plan.notebooks(ROOT / "notebooks")

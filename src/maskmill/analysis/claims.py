@@ -253,8 +253,16 @@ def _agreeing(first: Test, other: Test) -> Test:
     return replace(other, holds=agree, p_true=p if agree else 1, p_false=1 if agree else p)
 
 
-def _m18(_: Question) -> Findings:
-    return Findings([], why_not="The cause needs an arm that is pretrained without images.")
+def _m18(q: Question) -> Findings:
+    """A higher rate must gain more where MLM sees the image than where it does not."""
+    blind = [arm for arm in q.evidence.arms if arm.endswith("+no_image")]
+    pairs = [(arm.removesuffix("+no_image"), arm) for arm in blind]
+    parts = [
+        [positive(q.label(m, seeing), q.evidence.gain(m, {seeing: 1, arm: -1}))]
+        for m in q.headline
+        for seeing, arm in pairs
+    ]
+    return Findings(parts, why_not="It needs MLM without the image: the arm uniform+no_image.")
 
 
 @dataclass(frozen=True)

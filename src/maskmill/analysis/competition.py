@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from maskmill.analysis.estimates import BOTH_NOISES, FINETUNING_NOISE
 from maskmill.analysis.replicates import Cells, Measure
-from maskmill.analysis.scores import MEASURE
+from maskmill.analysis.scores import MEASURE, contenders
 
 _MOST_SHUFFLES = 20_000
 
@@ -55,7 +55,8 @@ def compete(focus: Sequence[Sequence[float]], others: Sequence[Sequence[float]])
 
 
 def competition_in(cells: Cells, measure: Measure, rate: float, focus: str) -> Competition | None:
-    configs = {c: runs for c, runs in cells.runs.get(measure, {}).items() if c[1] == rate}
+    wanted = [(strategy, rate) for strategy in contenders(cells.strategies, focus)]
+    configs = {c: runs for c, runs in cells.runs.get(measure, {}).items() if c in wanted}
     if (focus, rate) not in configs or len(configs) < 2:
         return None
     grouped = any(len(runs) > 1 for runs in configs.values())

@@ -12,6 +12,7 @@ from maskmill.analysis import paper
 from maskmill.analysis.competition import Competition, chance_tails, competition_in
 from maskmill.analysis.estimates import Estimate, combine
 from maskmill.analysis.replicates import Cells, Config, Measure
+from maskmill.analysis.scores import contenders
 
 # A test whose statistic must be this much larger to pass is passed about 80% of the time.
 _FOR_POWER = (1.96 + 0.84) / 1.96
@@ -23,16 +24,16 @@ class Evidence:
 
     published = False
 
-    def __init__(self, cells: Cells, low: float, high: float) -> None:
+    def __init__(self, cells: Cells, low: float, high: float, focus: str = "") -> None:
         self._cells, self.low, self.high = cells, low, high
         self.measures: list[Measure] = list(cells.runs)
-        self.strategies = cells.strategies
+        self.arms, self.strategies = cells.strategies, contenders(cells.strategies, focus)
         self.seeds: int | None = None
         self._known: dict[object, Estimate | None] = {}
         self._contests: dict[object, Competition | None] = {}
 
     def rates(self, measure: Measure) -> list[float]:
-        return sorted({rate for _, rate in self._cells.runs[measure]})
+        return sorted({rate for s, rate in self._cells.runs[measure] if s in self.strategies})
 
     def strategies_at(self, measure: Measure, *rates: float) -> list[str]:
         configs = self._cells.runs[measure]

@@ -21,10 +21,13 @@ class RunFacts:
         self._facts = read_json(path, "manifest") if path.exists() else {}
         self._entries = [r for r in study_of(scores_path).get("runs", ()) if not r["control"]]
         known = self._facts.get("pretraining", {})
-        configs = {e["pretrain_run"]: e for e in self._entries if e["pretrain_run"] in known}
+        self._parents: dict[str, Any] = {}
+        for entry in self._entries:  # A variant may share the plain arm's, which comes first.
+            self._parents.setdefault(entry["pretrain_run"], entry)
         self._pretraining = [
             ((e["strategy"], e["rate"], e["pretrain_seed"], name), known[name])
-            for name, e in configs.items()
+            for name, e in self._parents.items()
+            if name in known
         ]
 
     def word_classes(self) -> pd.DataFrame:
@@ -58,7 +61,7 @@ class RunFacts:
 
     def costs(self) -> pd.DataFrame:
         """Per run: its `stage`, its `device_hours` over all attempts, and its last `device`."""
-        stages = {e["pretrain_run"]: (e, "pretraining") for e in self._entries}
+        stages = {name: (e, "pretraining") for name, e in self._parents.items()}
         stages |= {e["run"]: (e, e["task"]) for e in self._entries}
         known = self._facts.get("costs", {})
         rows = [

@@ -15,7 +15,7 @@ from maskmill.analysis.statistics import compared_rates
 from maskmill.analysis.verdicts import CONTRADICTED, INCONCLUSIVE, NOT_TESTABLE, SUPPORTED, Findings
 
 _SEED_COUNTS = (3, 4, 5, 6, 8, 10, 12, 15, 20, 25, 30, 40, 50, 75, 100, 150, 200, 300, 500, 1000)
-_OF_THE_PAPER_S_TASKS = ("M6", "M7", "M8", "M9", "M18")
+_OF_THE_PAPER_S_TASKS = ("M6", "M7", "M8", "M9")
 _ABOUT_ERRORS = ("M2", "M3")
 _NAMED = 3
 
@@ -59,6 +59,7 @@ def _row(claim: Claim, question: Question, analogue: bool) -> dict[str, Any]:
     evidence, findings = question.evidence, claim.test(question)
     verdict = findings.verdict(by_means=evidence.published and claim.descriptive)
     on_means = {SUPPORTED: "holds", CONTRADICTED: "fails"}.get(findings.verdict(by_means=True), "")
+    unasked = claim.id == "M18" and not findings.parts
     rates = {"low": f"{evidence.low:.0%}", "high": f"{evidence.high:.0%}"}
     noises = sorted({test.noise for test in findings.tests})
     if ONE_RUN in noises and claim.id in _ABOUT_ERRORS:
@@ -67,7 +68,7 @@ def _row(claim: Claim, question: Question, analogue: bool) -> dict[str, Any]:
         "id": claim.id,
         "claim": claim.text.format(focus=question.focus, **rates),
         "verdict": verdict,
-        "analogue": analogue and claim.id not in _OF_THE_PAPER_S_TASKS,
+        "analogue": analogue and claim.id not in _OF_THE_PAPER_S_TASKS and not unasked,
         "on_means": on_means,
         "numbers": numbers_of(findings, verdict),
         "n": min((test.n for test in findings.tests), default=0),
@@ -98,7 +99,7 @@ def ask(
 ) -> Question:
     if not 0 < margin < math.inf:
         raise ValueError(f"margin is {margin}. Give a positive number of points, such as 0.5.")
-    evidence = Evidence(Cells(scores, paired), *compared_rates(scores, low, high))
+    evidence = Evidence(Cells(scores, paired), *compared_rates(scores, low, high), focus)
     kinds = (study or {}).get("kinds", {"vqa": "questions"})
     asked = [task for task, kind in kinds.items() if kind == "questions"]
     return Question(evidence, focus, margin, asked, comparable_tasks(scores, study))

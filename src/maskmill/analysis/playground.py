@@ -1,6 +1,7 @@
 """Every strategy on one typed caption. It needs no trained model."""
 
 import html
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,10 @@ from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import Reading
 from maskmill.data.tags import load_tagger, token_classes
 from maskmill.errors import InputError
+from maskmill.files import read_json
 from maskmill.masking import STRATEGIES, Captions, Draws, select
 from maskmill.masking.grouping import Grouper
+from maskmill.masking.own import OwnStrategy, bare_code, find_own
 from maskmill.masking.pmi import build_table
 from maskmill.masking.words import Words
 from maskmill.settings import PmiSettings, TextSettings
@@ -21,10 +24,30 @@ _DRAWS = 500
 _HIDDEN = "background:#222;color:#fff;border-radius:3px;padding:1px 3px"
 
 
-class Playground:
-    """`notes` says where its tokenizer, tags and PMI table come from."""
+def _of_studies(results: Path) -> dict[str, OwnStrategy]:
+    """The user's own strategies in the studies that have been started there, as they are now."""
+    return {
+        name: OwnStrategy(name, bare_code(Path(file)), file)
+        for path in sorted(results.glob("*/.strategies.json"))
+        for name, file in read_json(path, "manifest")["files"].items()
+        if Path(file).is_file()
+    }
 
-    def __init__(self, pmi_path: str | Path | None = None) -> None:
+
+class Playground:
+    """`notes` says where its tokenizer, tags and PMI table come from.
+
+    It also shows `strategies`, each `module:function`, and those of the studies in `results`.
+    """
+
+    def __init__(
+        self,
+        pmi_path: str | Path | None = None,
+        strategies: Sequence[str] = (),
+        results: str | Path | None = None,
+    ) -> None:
+        self._own = _of_studies(Path(results)) if results else {}
+        self._own |= {name: find_own(name, [Path(), Path("..")]) for name in strategies}
         try:
             self._tagger = load_tagger(TextSettings.tagger)
             self._pieces = load_tokenizer(TextSettings.tokenizer)
@@ -58,11 +81,12 @@ class Playground:
             Grouper(self._table, words.vocabulary), words.stream, encoded.word_ids
         )
         known = (encoded.word_ids, token_classes([caption], encoded.offsets, self._tagger), groups)
-        captions = Captions(*(np.repeat(matrix, _DRAWS, axis=0) for matrix in known))
+        spelled = self._pieces.spelling[encoded.token_ids]
+        captions = Captions(*(np.repeat(matrix, _DRAWS, axis=0) for matrix in (*known, spelled)))
         tokens, found = self._pieces.pieces(encoded.token_ids[0, real]), {}
-        for name in STRATEGIES:
+        for name in (*STRATEGIES, *self._own):
             draws = Draws.keyed(seed, 0, np.arange(_DRAWS))
-            selected = select(captions, name, rate, draws, matched)[:, real]
+            selected = select(captions, self._own.get(name, name), rate, draws, matched)[:, real]
             shown = list(zip(tokens, selected[0].tolist(), strict=True))
             found[name] = shown, float(selected.sum() / max(1, selected.size))
         return found
@@ -74,6 +98,8 @@ class Playground:
                 f'<span style="{_HIDDEN * hidden}">{html.escape(token)}</span>'
                 for token, hidden in tokens
             )
-            rows.append(f"<tr><td>{name}</td><td>{text}</td><td>{realised:.0%}</td></tr>")
+            rows.append(
+                f"<tr><td>{html.escape(name)}</td><td>{text}</td><td>{realised:.0%}</td></tr>"
+            )
         style = "<style>.masks td, .masks th {text-align: left; padding: 2px 10px}</style>"
         return f'{style}<table class="masks">{"".join(rows)}</table>'

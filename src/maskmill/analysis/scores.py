@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from itertools import product, zip_longest
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from maskmill.data.formats.delimited import find_header, plain_name, read_rows
 from maskmill.data.formats.documents import Document
 from maskmill.errors import InputError
 from maskmill.files import read_json
+from maskmill.masking.strategies import NO_MLM
 
 # What is measured. Splits are never pooled, so the split is part of it.
 MEASURE = ["task", "split", "metric"]
@@ -92,6 +94,13 @@ def headline(rows: pd.DataFrame, main: bool = True) -> pd.DataFrame:
     return rows.loc[chosen]
 
 
+def contenders(strategies: Iterable[str], focus: str = "") -> list[str]:
+    """Those that are compared as masking strategies. No MLM is none, and nor is a variant such as
+    uniform+no_image, unless it is in focus or there are only variants."""
+    masking = [name for name in dict.fromkeys(strategies) if name != NO_MLM]
+    return [name for name in masking if "+" not in name or name == focus] or masking
+
+
 def study_of(scores_path: str | Path) -> dict[str, Any]:
     """The study.json beside these scores, if there is one."""
     manifest = Path(scores_path).with_name("study.json")
@@ -111,7 +120,12 @@ def describe(scores_path: str | Path) -> str:
     told.append(f"Seeds: n = {pretraining} for pretraining, n = {finetuning} for finetuning.")
     # ViLEM's arms and tasks form no grid, so nothing counts as a hole beside them.
     of_vilem = scores["strategy"].str.startswith("vilem").any()
-    graded = scores.iloc[:0] if of_vilem else scores.dropna(subset="rate")
+    graded = (
+        scores.iloc[:0] if of_vilem else scores[scores["strategy"] != NO_MLM].dropna(subset="rate")
+    )
+    rivals = contenders(graded["strategy"])
+    if aside := [name for name in graded["strategy"].unique() if name not in rivals]:
+        told.append(f"Variants, which count as no strategy's rivals: {', '.join(aside)}.")
     if absent := study.get("missing") if of_vilem else None:
         told.append(f"Not run: {'; '.join(dict.fromkeys(run['pretrain_run'] for run in absent))}.")
     axes = [graded[name].unique().tolist() for name in ("strategy", "rate", "task")]

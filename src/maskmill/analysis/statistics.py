@@ -9,6 +9,7 @@ import pandas as pd
 from maskmill.analysis.estimates import ONE_RUN, Estimate
 from maskmill.analysis.replicates import Cells
 from maskmill.analysis.scores import MEASURE
+from maskmill.masking.strategies import NO_MLM
 
 _DESCRIBED = ["se", "ci_low", "ci_high", "n", "noise"]
 
@@ -35,7 +36,7 @@ def cell_means(scores: pd.DataFrame) -> pd.DataFrame:
 
 def compared_rates(scores: pd.DataFrame, low: float, high: float) -> tuple[float, float]:
     """`low` and `high` if the study has both, else its lowest and highest rate."""
-    rates = sorted(scores["rate"].dropna().unique().tolist())
+    rates = sorted(scores["rate"][scores["strategy"] != NO_MLM].dropna().unique().tolist())
     if {low, high} <= set(rates) or len(rates) < 2:
         return low, high
     return rates[0], rates[-1]

@@ -15,6 +15,7 @@ _LOOKS = {
     "noun_verb": ("Noun-verb", "#009E73", "^"),
     "span": ("Span", "#CC79A7", "D"),
     "pmi": ("PMI", "#56B4E9", "v"),
+    "no_mlm": ("No MLM", "#555555", "x"),
     "uniform_edited": ("Uniform, BERT's edits", "#E69F00", "P"),
     "vilem": ("ViLEM", "#332288", "h"),
     "vilem_baseline": ("Baseline", "#000000", "X"),

@@ -35,6 +35,7 @@ def open_study(
     mirrors: list[str] | None = None,
 ) -> "Plan":
     """The study as Snakemake would see it from this folder, given the same values."""
+    from maskmill.stages.workspace import shipped
     from maskmill.study.loading import read_mapping
     from maskmill.study.plan import Plan
 
@@ -42,5 +43,5 @@ def open_study(
     given = {"study": study, "site": site, "data": data, "results": results, "cache": cache}
     typed = {k: v for k, v in (given | {"mirrors": pairs("--mirror", mirrors)}).items() if v}
     return Plan.from_config(
-        (read_mapping(path) if path.exists() else {}) | typed, Path("config/studies")
+        (read_mapping(path) if path.exists() else {}) | typed, shipped("config/studies")
     )

@@ -152,11 +152,12 @@ def scores(
     runs: Path,
     out: Path,
     whole_study: Annotated[bool, Option("--whole-study", help="Also write controls.csv.")] = False,
+    record: Annotated[Path | None, Option(help="The runs of the study's record.")] = None,
 ) -> None:
     """Gather the scores of the runs that a manifest lists."""
     from maskmill.stages.scores import gather
 
-    gather(manifest, runs, out, whole_study)
+    gather(manifest, runs, out, whole_study, record)
 
 
 @step()

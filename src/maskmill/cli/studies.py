@@ -118,6 +118,36 @@ def analyze(
 
 
 @app.command()
+def init(
+    folder: Annotated[Path, Argument(help="It may exist, if it has no workflow in it.")],
+    as_json: Json = False,
+) -> None:
+    """Make a workspace: the workflow, its profiles, the shipped studies and the notebooks."""
+    from maskmill.stages.workspace import create_workspace
+
+    create_workspace(folder)
+    told = f"Made {folder}. In it, `snakemake --cores all` runs the demo."
+    print(json.dumps({"folder": str(folder)}) if as_json else told)
+
+
+@app.command()
+def record(
+    study: Study = None,
+    site: SiteFile = None,
+    data: Data = None,
+    results: Results = None,
+    as_json: Json = False,
+) -> None:
+    """Copy a study's finished runs, without their weights, to the folder in its `record`."""
+    from maskmill.stages.record import record_runs
+
+    opened = open_study(study, site, data, results)
+    names = record_runs(opened)
+    told = f"Recorded {len(names)} run(s) in {opened.study.record}."
+    print(json.dumps({"recorded": names}) if as_json else told)
+
+
+@app.command()
 def redo(
     run: Annotated[Path, Argument(help="A run's folder, under results/runs.")],
     as_json: Json = False,

@@ -40,7 +40,7 @@ def _coloured(caption: dict[str, Any]) -> Text:
 def mask(
     captions: Captions,
     strategy: Annotated[
-        str, Option(help="uniform, whole_word, noun_verb, span or pmi.")
+        str, Option(help="uniform, whole_word, noun_verb, span, pmi or module:function.")
     ] = "uniform",
     rate: Annotated[float, Option(help="From 0 to 1.")] = 0.15,
     matched: Annotated[bool, Option("--matched", help="Use the rate-matched form.")] = False,

@@ -71,7 +71,7 @@ def _room(plan: Plan, outputs: set[Path], receipts: list[Path]) -> Iterator[str]
     edits = [r for r in plan.recipes.values() if isinstance(r, EditsRecipe)]
     prepared += sum(cost.edits_bytes(r.store) for r in edits if plan.output(r) in outputs)
     needs = {
-        places.results: sum(map(cost.lasting_bytes, runs)),
+        places.results: sum(cost.of(run).lasting_bytes(run) for run in runs),
         places.cache: prepared + min(_RUNS_AT_ONCE, len(receipts)) * cost.checkpoint_bytes,
     }
     by_disk, folders = Counter[int](), dict[int, list[Path]]()

@@ -1,7 +1,7 @@
 """Pretraining batches: each caption once corrupted, and once clean with a true or wrong image."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,16 +13,18 @@ from maskmill.data.corpus import Corpus
 from maskmill.data.editing.cache import Edits
 from maskmill.data.packing import Inputs, pack, patch_counts
 from maskmill.data.stream import Stream, other_examples, require_two_images
+from maskmill.data.text import WordPieces
 from maskmill.masking import WORD_CLASSES, Captions, Draws, corrupt, select
 from maskmill.masking.draws import permutation
+from maskmill.masking.strategies import Function
 from maskmill.settings import PretrainSettings
 
 
 class PretrainBatch(NamedTuple):
-    """The first half of the pairs is for MLM, and the second for matching and alignment."""
+    """The pairs for MLM, if there is any, and then those for matching and alignment."""
 
     inputs: Inputs
-    read: Tensor  # the tokens that a loss reads: the selected ones, then all of the second half
+    read: Tensor  # the tokens that a loss reads: the selected ones, then all of the matching pairs
     labels: Tensor  # (selected,): the true token ids
     matches: Tensor  # (examples,): 1 where the image is the caption's own
     # Of the whole optimiser step, so that the micro-batches' losses add up.
@@ -32,9 +34,14 @@ class PretrainBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class Masking:
-    strategy: str
+    strategy: str | Function
     rate: float
     matched: bool = False
+
+    def select(self, captions: Captions, ids: NDArray, pieces: WordPieces, draws: Draws) -> NDArray:
+        if not isinstance(self.strategy, str):
+            captions = replace(captions, tokens=pieces.spelling[ids])
+        return select(captions, self.strategy, self.rate, draws, self.matched)
 
 
 @dataclass(frozen=True)
@@ -69,8 +76,14 @@ class PretrainBatches:
         self._corpora, self._masking, self._settings = corpora, masking, settings
         self._starts = np.cumsum([0] + [len(corpus) for corpus in corpora])
         self.stream = Stream(int(self._starts[-1]), settings.batch_size, seed)
-        tokenizer = corpora[0].store.tokenizer
-        self._mask_id, self._ordinary_ids = tokenizer.mask_id, tokenizer.ordinary_ids
+        self._has_mlm = bool(masking.rate or settings.final_rate)
+
+    def _masking_at(self, step: int) -> Masking:
+        first, last = self._masking.rate, self._settings.final_rate
+        if last is None:
+            return self._masking
+        done = step / max(1, self._settings.total_steps(self.stream.size) - 1)
+        return replace(self._masking, rate=round(first + done * (last - first), 9))
 
     def corpus_tokens(self) -> tuple[int, ...]:
         """The ids of the tokens that the training captions use."""
@@ -94,7 +107,7 @@ class PretrainBatches:
 
     def draw(self, step: int) -> Drawn:
         examples, draws = self.stream.step(step)
-        size, masking = len(examples), self._masking
+        size, pieces = len(examples), self._corpora[0].store.tokenizer
         matches = permutation(size, self.stream.seed, step, "matches") < size // 2
         corpus_of = np.searchsorted(self._starts, examples, side="right") - 1
         shape = (size, self._corpora[0].store.token_ids.width)
@@ -116,11 +129,11 @@ class PretrainBatches:
             matrix[:, : lengths.max()] for matrix in (clean, words, classes, groups)
         )
         captions = Captions(words, classes, None if self._corpora[0].groups is None else groups)
-        selected = select(captions, masking.strategy, masking.rate, draws, masking.matched)
+        selected = self._masking_at(step).select(captions, clean, pieces, draws)
         shares = self._settings.corruption
         edited = self._edited(examples, selected, draws) if shares.edit else None
         corrupted = corrupt(
-            clean, selected, draws, self._mask_id, self._ordinary_ids, shares, edited
+            clean, selected, draws, pieces.mask_id, pieces.ordinary_ids, shares, edited
         )
         images = [np.stack([corpus_of, row], 1) for row in (true, np.where(matches, true, wrong))]
         return Drawn(
@@ -128,29 +141,34 @@ class PretrainBatches:
         )
 
     def _micro_batch(self, drawn: Drawn, part: slice) -> PretrainBatch:
-        wanted = np.concatenate([drawn.true_images[part], drawn.shown_images[part]])
+        passes = [("mlm", drawn.corrupted)] * self._has_mlm + [("itm", drawn.clean)]
+        shown, blind = drawn.shown_images[part], self._has_mlm and not self._settings.mlm_image
+        wanted = np.concatenate([drawn.true_images[part]] * (len(passes) - 1 - blind) + [shown])
         distinct, image_of = np.unique(wanted, axis=0, return_inverse=True)
         images = [
             image
             for number, corpus in enumerate(self._corpora)
             for image in corpus.patches(distinct[distinct[:, 0] == number, 1])
         ]
+        if blind:
+            image_of = np.append(np.full(len(shown), len(images)), image_of)
+            images.append(images[0][:0, :0])
         most, draws = int(patch_counts(images).max()), drawn.draws[part]
-        order = np.concatenate([draws.uniform(f"{use} patches", most) for use in ("mlm", "itm")])
+        order = np.concatenate([draws.uniform(f"{use} patches", most) for use, _ in passes])
         inputs = pack(
-            np.concatenate([drawn.corrupted[part], drawn.clean[part]]),
-            np.tile(drawn.lengths[part], 2),
+            np.concatenate([ids[part] for _, ids in passes]),
+            np.tile(drawn.lengths[part], len(passes)),
             images,
-            text_of=np.arange(len(wanted)),
+            text_of=np.arange(len(order)),
             image_of=image_of.ravel(),
             sample=(self._settings.max_patches, order),
         )
         starts = inputs.pairs.starts.numpy()
         rows, columns = np.nonzero(drawn.selected[part])
-        second_half = np.arange(starts[len(wanted) // 2], len(inputs.pairs.slots))
+        matching = np.arange(starts[-len(shown)], len(inputs.pairs.slots))
         return PretrainBatch(
             inputs,
-            read=torch.from_numpy(np.concatenate([starts[rows] + columns, second_half])),
+            read=torch.from_numpy(np.concatenate([starts[rows] + columns, matching])),
             labels=torch.from_numpy(drawn.clean[part][rows, columns]),
             matches=torch.from_numpy(drawn.matches[part].astype(np.int64)),
             step_examples=len(drawn.lengths),

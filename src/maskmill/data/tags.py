@@ -24,7 +24,8 @@ def require_tagger(name: str) -> None:
         raise InputError(
             f"spaCy's {name} is not installed, and no other tags stand in for it. Run "
             f"`python -m spacy download {name}` in this environment. If that cannot reach GitHub, "
-            "put micromamba or conda on the PATH and run `./run setup`."
+            "put micromamba or conda on the PATH and run `./run setup`, or in a conda "
+            f"environment install conda-forge's spacy-model-{name}."
         )
 
 

@@ -69,6 +69,11 @@ class WordPieces:
             ]
         )
 
+    @cached_property
+    def spelling(self) -> NDArray[np.str_]:
+        """Each token's text, by its id."""
+        return np.array(self.pieces(range(self.size)))
+
     def encode(self, texts: Sequence[str], max_tokens: int, keep_masks: bool = False) -> Encoded:
         """Tokenize and truncate. With `keep_masks`, a typed [MASK] is the mask token."""
         self._tokenizer.encode_special_tokens = not keep_masks

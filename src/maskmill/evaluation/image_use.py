@@ -8,7 +8,7 @@ from maskmill.data.packing import pack_examples, to_device
 from maskmill.data.pretrain_batches import Masking
 from maskmill.data.stream import other_examples
 from maskmill.evaluation.all_pairs import pairs_per_batch
-from maskmill.masking import Captions, Draws, select
+from maskmill.masking import Captions, Draws
 from maskmill.vilt.model import Vilt
 
 _CAPTIONS = 1000
@@ -24,11 +24,10 @@ def masked_accuracy(model: Vilt, corpus: Corpus, masking: Masking) -> dict[str, 
     store, rows, image_of = corpus.store, corpus.rows[examples], corpus.image_rows[:, 0]
     groups = None if corpus.groups is None else corpus.groups[rows]
     captions = Captions(store.word_ids[rows], store.classes[rows], groups)
-    draws = Draws.keyed(0, 0, examples)
-    selected = select(captions, masking.strategy, masking.rate, draws, masking.matched)
+    draws, (clean, lengths) = Draws.keyed(0, 0, examples), corpus.texts(examples)
+    selected = masking.select(captions, clean, store.tokenizer, draws)
     if not selected.any() or (image_of == image_of[0]).all():
         return None
-    clean, lengths = corpus.texts(examples)
     hidden = np.where(selected, store.tokenizer.mask_id, clean)
     shown = {
         "true_image": examples,

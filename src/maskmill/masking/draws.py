@@ -47,6 +47,10 @@ class Draws:
         bits = _mix(_mix(self.keys, zlib.crc32(purpose.encode()))[rows], columns)
         return (bits >> np.uint64(11)).view(np.int64) * 2.0**-53  # Signed ones convert faster.
 
+    def per_unit(self, purpose: str, unit_ids: NDArray[np.integer]) -> NDArray[np.float64]:
+        """(examples, tokens) on [0, 1), the same for the tokens of one word or group."""
+        return self.uniform_at(purpose, np.arange(len(self.keys))[:, None], unit_ids.clip(min=0))
+
     def below(self, purpose: str, limit: ArrayLike, columns: int = 1) -> NDArray[np.int64]:
         """(examples, columns) of whole numbers from 0 to `limit` - 1."""
         return (self.uniform(purpose, columns) * np.asarray(limit)).astype(np.int64)

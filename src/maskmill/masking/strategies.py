@@ -6,13 +6,14 @@ strategy's order and takes the first floor(m * rate + u), with u uniform on [0, 
 expected share of masked tokens is the rate for every caption.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from maskmill.errors import InputError, suggest
 from maskmill.masking.captions import Captions, per_token
@@ -20,8 +21,10 @@ from maskmill.masking.draws import Draws
 
 Counts = NDArray[np.int64]
 Picked = NDArray[np.bool_]
+Function = Callable[[Captions, float, Draws], ArrayLike]  # a user's own strategy
 
 MATCHED_SUFFIX = "_matched"
+NO_MLM = "no_mlm"  # the arm that masks nothing
 # Lengths 1 to 10 follow a geometric law (p = 0.2) conditioned on that range, not clamped to it.
 _SPAN_WEIGHTS = 0.8 ** np.arange(10)
 _SPANS_AT_ONCE = 8
@@ -151,6 +154,44 @@ STRATEGIES = {
 }
 
 
+def _checked(function: Function, captions: Captions, rate: float, draws: Draws) -> Picked:
+    given = function(copy.deepcopy(captions), rate, draws)
+    name = getattr(function, "__name__", function)
+    try:
+        selected = np.asarray(given)
+    except ValueError:
+        raise InputError(f"{name} returned rows of unequal length. Return one array.") from None
+    if selected.shape != captions.word_ids.shape or selected.dtype != bool:
+        found = "None" if given is None else f"{selected.dtype} of shape {selected.shape}"
+        raise InputError(
+            f"{name} returned {found}. Return booleans of shape {captions.word_ids.shape}, "
+            "which is that of captions.maskable."
+        )
+    if (selected & ~captions.maskable).any():
+        raise InputError(
+            f"{name} selected a special token: [CLS], [SEP] or padding. Return "
+            "`selected & captions.maskable`."
+        )
+    return selected
+
+
+def _own(function: Function, rate: float) -> Strategy:
+    """Its order has the tokens that it selects first. Within both parts, words come at random."""
+
+    def picked(units: Units, rate: float) -> Picked:
+        return _checked(function, units.captions, rate, units.draws)
+
+    def by_unit(units: Units, values: NDArray) -> NDArray:
+        first = np.argsort(~units.captions.maskable, axis=1, kind="stable")
+        return np.take_along_axis(values, first, axis=1)
+
+    def order(units: Units, budget: Counts) -> NDArray[np.float64]:
+        chance = units.draws.per_unit("matched words", units.captions.word_ids)
+        return by_unit(units, chance + ~picked(units, rate))
+
+    return Strategy(lambda c: c.token_numbers, lambda u, r: by_unit(u, picked(u, r)), order)
+
+
 def find_strategy(name: str) -> Strategy:
     if name not in STRATEGIES:
         raise InputError(f"{name!r} is not a masking strategy. {suggest(name, STRATEGIES)}")
@@ -165,10 +206,10 @@ def check_rate(rate: float) -> float:
 
 
 def select(
-    captions: Captions, strategy: str, rate: float, draws: Draws, matched: bool = False
+    captions: Captions, strategy: str | Function, rate: float, draws: Draws, matched: bool = False
 ) -> Picked:
     """(batch, tokens), True at the tokens to predict. A caption may have none."""
-    chosen = find_strategy(strategy)
+    chosen = find_strategy(strategy) if isinstance(strategy, str) else _own(strategy, rate)
     check_rate(rate)
     units = Units(captions, chosen.unit_ids(captions), draws)
     if matched:

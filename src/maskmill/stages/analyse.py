@@ -15,6 +15,7 @@ from maskmill.errors import InputError, suggest
 from maskmill.files import write_json, write_text
 from maskmill.stages.notebook import run_notebook
 from maskmill.stages.scores import gather
+from maskmill.stages.workspace import shipped
 from maskmill.study.manifests import study_manifest
 from maskmill.study.notebooks import NEED_OUR_RUNS, Notebook, notebooks_of
 from maskmill.study.plan import Plan
@@ -24,11 +25,7 @@ _MADE_HERE = ".analyzed"
 
 
 def _shelf() -> Path:
-    """This folder's notebooks, which the user may have edited, or else the checkout's."""
-    for folder in (Path("notebooks"), Path(__file__).parents[3] / "notebooks"):
-        if (folder / "claims.ipynb").exists():
-            return folder.absolute()
-    raise InputError("There is no notebooks folder here. Run this in maskmill's checkout.")
+    return shipped("notebooks/claims.ipynb").parent.absolute()
 
 
 def _run_all(notebooks: Sequence[Notebook], out: Path) -> Path:
@@ -45,7 +42,7 @@ def analyse_finished(plan: Plan) -> Path:
         raise InputError(f"{plan.name}: no run has been scored yet. See `maskmill status`.")
     shutil.rmtree(out, ignore_errors=True)
     write_json(out / "study.json", "manifest", manifest)
-    gather(out / "study.json", plan.places.runs, out / "scores.csv", whole_study=True)
+    gather(out / "study.json", plan.places.runs, out / "scores.csv", True, plan.record.runs)
     return _run_all(plan.notebooks(_shelf()), out)
 
 

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -111,9 +110,9 @@ class _Calibration:
     def __init__(self, plan: Plan, folder: Path) -> None:
         self._plan, self._folder, self._speeds = plan, folder, dict[Any, _Speed]()
 
-    @cached_property
-    def _parent(self) -> PretrainRecipe:
-        first = next((run for run in self._plan.runs if isinstance(run, PretrainRecipe)), None)
+    def _stand_in(self, parent: Any) -> PretrainRecipe:
+        """With random weights. An imported model is timed as the study's first."""
+        first = next((r for r in (parent, *self._plan.runs) if isinstance(r, PretrainRecipe)), None)
         if first is None:
             raise InputError("--calibrate needs a ViLT that is pretrained here. Add a strategy.")
         return replace(first, model=replace(first.model, init=None))
@@ -136,13 +135,15 @@ class _Calibration:
 
     def _pretraining(self, recipe: PretrainRecipe) -> _Speed:
         run, cut = self._run(recipe)
-        cut = replace(cut, model=self._parent.model)
-        return _time_training(lambda: pretrain.job_of(run, cut))[1]
+        return _time_training(lambda: self._job(run, self._stand_in(cut)))[1]
+
+    def _job(self, run: Run, recipe: PretrainRecipe) -> Job:
+        return pretrain.job_of(run, recipe, self._plan.study.own.get(recipe.strategy))
 
     def _finetuning(self, recipe: FinetuneRecipe) -> _Speed:
         run, cut = self._run(recipe)
-        _build(self._plan, self._parent)
-        model: Any = pretrain.job_of(run, self._parent).model
+        _build(self._plan, parent := self._stand_in(recipe.parent))
+        model = self._job(run, parent).model
         speed = _Speed(0, 0)
         if recipe.seed is not None:
             job, speed = _time_training(lambda: finetune.job_of(run, cut, model, {})[0])
@@ -198,7 +199,7 @@ class _Calibration:
                 dual and bool(arm.editor),
                 dual,
             )
-        if key not in self._speeds:
+        if (key := (key, id(self._plan.study_of(run)))) not in self._speeds:
             _build(self._plan, run)
             timed: Any = self._pretraining if isinstance(run, PretrainRecipe) else self._finetuning
             self._speeds[key] = (self._dual if dual else timed)(run)

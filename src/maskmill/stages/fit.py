@@ -75,15 +75,8 @@ def open_corpus(
 
 def describe_data(*stores: Store) -> dict[str, Any]:
     """What a result records of its data, so that it can be told without the cache."""
-    kept: tuple[str, ...] = (
-        "fingerprint",
-        "texts",
-        "images",
-        "skipped",
-        "unofficial_files",
-        "coverage",
-    )
-    kept += ("training_images", "training_texts")
+    kept = ["fingerprint", "files", "texts", "images", "skipped", "unofficial_files", "coverage"]
+    kept += ["training_images", "training_texts"]
     return {store.folder.name: {key: store.facts.get(key) for key in kept} for store in stores}
 
 

@@ -12,6 +12,7 @@ from maskmill.errors import InputError
 from maskmill.files import read_captions
 from maskmill.masking import Captions, Draws, corrupt, select
 from maskmill.masking.grouping import Grouper
+from maskmill.masking.own import find_own, is_own
 from maskmill.masking.strategies import MATCHED_SUFFIX, check_rate, find_strategy
 from maskmill.masking.words import Words
 from maskmill.settings import TextSettings
@@ -21,26 +22,26 @@ def mask_file(
     path: Path, arm: str, rate: float, matched: bool, seed: int, pmi: Path | None, tokenizer: str
 ) -> dict[str, Any]:
     name = arm.removesuffix(MATCHED_SUFFIX)
-    strategy, matched = find_strategy(name), matched or name != arm
+    own, matched = find_own(name, [Path()]) if is_own(name) else None, matched or name != arm
     check_rate(rate)
-    if strategy.needs_groups and pmi is None:
+    if not own and find_strategy(name).needs_groups and pmi is None:
         raise InputError(
             f"--strategy pmi needs a table. Build one with `maskmill pmi {path} --out pmi.arrow`, "
             "then add `--pmi pmi.arrow`."
         )
     texts, pieces = read_captions(path), load_tokenizer(tokenizer)
     encoded = pieces.encode(texts, TextSettings.max_tokens)
-    classes = groups = None
-    if strategy.needs_classes:
+    classes, groups = None, encoded.word_ids  # Without a table, each word is a group.
+    if own or find_strategy(name).needs_classes:
         tagger = load_tagger("scenes" if tokenizer == "scenes" else TextSettings.tagger)
         classes = token_classes(texts, encoded.offsets, tagger)
-    if strategy.needs_groups and pmi:
+    if pmi:
         words = Words.of(map(pieces.words, texts))
         grouper = Grouper(read_table(pmi), words.vocabulary)
         groups = token_groups(grouper, words.stream, encoded.word_ids)
-    captions = Captions(encoded.word_ids, classes, groups)
+    captions = Captions(encoded.word_ids, classes, groups, pieces.spelling[encoded.token_ids])
     draws = Draws.keyed(seed, 0, np.arange(len(texts)))
-    selected = select(captions, name, rate, draws, matched)
+    selected = select(captions, own or name, rate, draws, matched)
     corrupted = corrupt(encoded.token_ids, selected, draws, pieces.mask_id, pieces.ordinary_ids)
     return {
         "strategy": name,

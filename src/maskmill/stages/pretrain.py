@@ -10,7 +10,10 @@ from maskmill.data.pretrain_batches import Masking, PretrainBatches
 from maskmill.data.store import Store
 from maskmill.evaluation.image_use import masked_accuracy
 from maskmill.files import WEIGHTS_FILE, read_json
+from maskmill.masking.own import OwnStrategy
+from maskmill.masking.strategies import NO_MLM
 from maskmill.stages.fit import Run, fit, open_corpus, pretraining_inputs
+from maskmill.study.datasets import WHEREABOUTS_FILE
 from maskmill.study.recipes import PretrainRecipe
 from maskmill.training import hardware
 from maskmill.training.job import Job
@@ -23,7 +26,19 @@ from maskmill.vilt.weights import load_model, save_model
 _COMMON_MASKING = Masking("uniform", 0.15)
 
 
-def job_of(run: Run, recipe: PretrainRecipe) -> Job:
+def _own_strategy(run: Run, recipe: PretrainRecipe) -> OwnStrategy | None:
+    if not recipe.code:
+        return None
+    file = read_json(run.folder / WHEREABOUTS_FILE, "manifest")["paths"]["module"]
+    return OwnStrategy(recipe.strategy, recipe.code, file)
+
+
+def _masking(recipe: PretrainRecipe, own: OwnStrategy | None) -> Masking:
+    named = "uniform" if recipe.strategy == NO_MLM else recipe.strategy
+    return Masking(own or named, recipe.rate, recipe.matched)
+
+
+def job_of(run: Run, recipe: PretrainRecipe, own: OwnStrategy | None = None) -> Job:
     places, settings = run.places, recipe.settings
     groups, screen = (places.folder(part) if part else None for part in (recipe.pmi, recipe.screen))
     options = {"groups": groups, "shuffled": recipe.shuffled, "screen": screen}
@@ -31,9 +46,8 @@ def job_of(run: Run, recipe: PretrainRecipe) -> Job:
         open_corpus(places, store, store.source.train_splits, recipe.images, **options)
         for store in recipe.stores
     ]
-    masking = Masking(recipe.strategy, recipe.rate, recipe.matched)
     edits = [Edits(places.folder(e), c.store) for e, c in zip(recipe.edits, corpora, strict=False)]
-    batches = PretrainBatches(corpora, masking, settings, recipe.seed, edits)
+    batches = PretrainBatches(corpora, _masking(recipe, own), settings, recipe.seed, edits)
 
     predicted = batches.corpus_tokens() if settings.mlm_vocabulary == "corpus" else ()
     blueprint = Blueprint(
@@ -53,7 +67,7 @@ def job_of(run: Run, recipe: PretrainRecipe) -> Job:
     return run.job(model, batches, losses, settings, inputs, pretraining_flops)
 
 
-def _image_use(run: Run, recipe: PretrainRecipe) -> list[dict[str, Any]]:
+def _image_use(run: Run, recipe: PretrainRecipe, own: Masking) -> list[dict[str, Any]]:
     """On the first development split among the corpora. A test split is never used for this."""
     places = run.places
     for store in recipe.stores:
@@ -62,7 +76,6 @@ def _image_use(run: Run, recipe: PretrainRecipe) -> list[dict[str, Any]]:
             groups = places.folder(recipe.pmi) if recipe.pmi else None
             corpus = open_corpus(places, store, (split,), recipe.images, groups=groups)
             model = load_model(run.folder / WEIGHTS_FILE)[0].to(hardware.device(run.compute))
-            own = Masking(recipe.strategy, recipe.rate, recipe.matched)
             return [
                 {"masks": name, "split": f"{store.label} {split}", **found}
                 for name, masking in (("own", own), ("common", _COMMON_MASKING))
@@ -73,7 +86,7 @@ def _image_use(run: Run, recipe: PretrainRecipe) -> list[dict[str, Any]]:
 
 def run(run: Run, recipe: PretrainRecipe) -> dict[str, Any]:
     tokenizer = Store(run.places.folder(recipe.stores[0])).tokenizer
-    job = job_of(run, recipe)
+    job = job_of(run, recipe, own := _own_strategy(run, recipe))
     result = fit(job, partial(save_model, model=job.model, tokenizer=tokenizer), run.folder)
     del job
     folders = map(run.places.folder, recipe.edits)
@@ -81,5 +94,7 @@ def run(run: Run, recipe: PretrainRecipe) -> dict[str, Any]:
     if recipe.pmi:
         facts = MappedTable(run.places.folder(recipe.pmi) / TABLE_FILE, "pmi").facts
         result["pmi"] = {"coverage": facts["coverage"], "caveat": facts["caveat"]}
+    probed = hardware.rank() == 0 and recipe.strategy != NO_MLM
     with run.meter.scoring():
-        return result | {"image_use": _image_use(run, recipe) if hardware.rank() == 0 else []}
+        found = _image_use(run, recipe, _masking(recipe, own)) if probed else []
+    return result | {"image_use": found}

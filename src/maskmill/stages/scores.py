@@ -16,6 +16,8 @@ SCORE_COLUMNS = (
     *("strategy", "rate", "pretrain_seed", "finetune_seed", "task", "split", "metric", "value"),
     *("baseline", "queries", "realised_rate", "run", "pretrain_run"),
 )
+VILT_CURVES = ("mlm", "itm", "itm_accuracy")
+VILEM_CURVES = ("contrastive", "detection", "correction")
 _CURVE_POINTS = 50
 Row = dict[str, Any]
 
@@ -35,7 +37,7 @@ def _entered(folder: Path) -> list[Row]:
     return read_json(path, "entered")["scores"] if path.exists() else []
 
 
-def _shared_data(results: dict[str, Row], runs: Path) -> dict[str, Row]:
+def _shared_data(results: dict[str, Row], folders: dict[str, Path]) -> dict[str, Row]:
     """The facts of each data set, which must be the same in every run that used it."""
     data: dict[str, Row] = {}
     first_user: dict[str, str] = {}
@@ -44,14 +46,15 @@ def _shared_data(results: dict[str, Row], runs: Path) -> dict[str, Row]:
             first_user.setdefault(name, run)
             if data.setdefault(name, facts)["fingerprint"] != facts["fingerprint"]:
                 raise InputError(
-                    f"{runs / first_user[name]} and {runs / run} saw different data under the name "
-                    f"{name}, so their scores cannot be compared. Raise that data set's `revision` "
-                    "in the study, which makes new runs, or move away the runs on the old data."
+                    f"{folders[first_user[name]]} and {folders[run]} saw different data under the "
+                    f"name {name}, so their scores cannot be compared. Raise that data set's "
+                    "`revision` in the study, which makes new runs, or move away the runs on the "
+                    "old data."
                 )
     return data
 
 
-def _curves(folder: Path, *keys: str) -> dict[str, list[float]]:
+def mean_curves(folder: Path, *keys: str) -> dict[str, list[float]]:
     """Means over at most _CURVE_POINTS stretches of steps."""
     if not (folder / "curves.csv").exists():
         return {}
@@ -76,10 +79,9 @@ def _cost(provenance: Row) -> Row:
     }
 
 
-def _of_vilem(listed: list[Row], results: dict[str, Row], runs: Path) -> Row:
+def _of_vilem(listed: list[Row], results: dict[str, Row], folders: dict[str, Path]) -> Row:
     """Examples hold images, so only one run per strategy and task gives them: the first at its
     lowest rate."""
-    losses = ("contrastive", "detection", "correction")
     firsts: dict[tuple[str, str], Row] = {}
     for entry in sorted(listed, key=lambda entry: entry["rate"] or 0):
         firsts.setdefault((entry["strategy"], entry["task"]), entry)
@@ -102,7 +104,7 @@ def _of_vilem(listed: list[Row], results: dict[str, Row], runs: Path) -> Row:
     return {
         "corpora": corpora,
         "dual": {
-            name: result["training"] | {"curves": _curves(runs / name, *losses)}
+            name: result["training"] | {"curves": mean_curves(folders[name], *VILEM_CURVES)}
             for name, result in results.items()
             if result.get("dual")
         },
@@ -114,12 +116,16 @@ def _of_vilem(listed: list[Row], results: dict[str, Row], runs: Path) -> Row:
     }
 
 
-def gather(manifest: Path, runs: Path, out: Path, whole_study: bool) -> None:
+def gather(manifest: Path, runs: Path, out: Path, whole_study: bool, record: Path | None) -> None:
     """Write `out`. For a whole study, controls go apart, so that no mean ever includes them."""
     listed = read_json(manifest, "manifest")["runs"]
-    names = dict.fromkeys(entry[key] for entry in listed for key in ("pretrain_run", "run"))
-    results = {name: read_json(runs / name / RESULT_FILE, "result") for name in names}
-    data, rows = _shared_data(results, runs), []
+    folders = {
+        entry[key]: (record if record and entry["recorded"] else runs) / entry[key]
+        for entry in listed
+        for key in ("pretrain_run", "run")
+    }
+    results = {name: read_json(folder / RESULT_FILE, "result") for name, folder in folders.items()}
+    data, rows = _shared_data(results, folders), []
     for entry in listed:
         result, parent = results[entry["run"]], results[entry["pretrain_run"]]
         if result["inputs"]["parent_sha256"] != parent["weights_sha256"]:
@@ -128,7 +134,7 @@ def gather(manifest: Path, runs: Path, out: Path, whole_study: bool) -> None:
                 "now has. Move this folder away, and the workflow finetunes it again."
             )
         realised = {"realised_rate": parent.get("training", {}).get("realised_rate")}
-        rows += [entry | realised | s for s in result["scores"] + _entered(runs / entry["run"])]
+        rows += [entry | realised | s for s in result["scores"] + _entered(folders[entry["run"]])]
     if whole_study:
         _write_csv(out.with_name("controls.csv"), [row for row in rows if row["control"]])
         rows = [row for row in rows if not row["control"]]
@@ -137,7 +143,7 @@ def gather(manifest: Path, runs: Path, out: Path, whole_study: bool) -> None:
             | {
                 "pmi": result.get("pmi"),
                 "image_use": result["image_use"],
-                "curves": _curves(runs / name, "mlm", "itm", "itm_accuracy"),
+                "curves": mean_curves(folders[name], *VILT_CURVES),
             }
             for name, result in results.items()
             if "image_use" in result
@@ -145,7 +151,7 @@ def gather(manifest: Path, runs: Path, out: Path, whole_study: bool) -> None:
         screens = [result.get("inputs", {}).get("screen", {}) for result in results.values()]
         leaks: Row = next((stores for screen in screens for stores in screen.values()), {})
         facts: Row = {"data": data, "pretraining": pretraining, "leaks": leaks}
-        facts |= _of_vilem(listed, results, runs)
+        facts |= _of_vilem(listed, results, folders)
         facts["costs"] = {
             n: _cost(r["provenance"]) for n, r in results.items() if "provenance" in r
         }

@@ -47,6 +47,12 @@ def problems(study: Study) -> Problems:
             yield ("tasks", name + ZERO_SHOT_SUFFIX), f"{name}'s zero-shot scores take this name."
 
 
+def listed_strategies(study: Study) -> Iterator[tuple[Place, str]]:
+    yield from ((("grid", "strategies", n), name) for n, name in enumerate(study.grid.strategies))
+    for n, cells in enumerate(study.grid.include):
+        yield from ((("grid", "include", n, "strategy"), name) for name in cells.strategy or ())
+
+
 def _repeats(place: Place, values: tuple) -> Problems:
     for n, value in enumerate(values):
         if value in values[:n]:
@@ -187,7 +193,7 @@ def _grid(study: Study) -> Problems:
 
 
 def _analysis(study: Study) -> Problems:
-    analysis, arms = study.analysis, study.grid.arms
+    analysis, arms = study.analysis, study.grid.names
     if "focus" in analysis.model_fields_set and analysis.focus not in arms:
         yield (
             ("analysis", "focus"),

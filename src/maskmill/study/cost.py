@@ -10,6 +10,7 @@ from maskmill.settings import GPUS
 from maskmill.study import vilem_cost
 from maskmill.study.plan import Plan
 from maskmill.study.recipes import FinetuneRecipe, PretrainRecipe, Recipe, StoreRecipe, VilemRecipe
+from maskmill.study.schema import Study
 from maskmill.study.sizes import Size, size_of
 
 TRAINING_SHARE, SCORING_SHARE = 0.4, 0.7  # of the peak; assumed
@@ -40,16 +41,24 @@ def by_data_sheet(gpu: str) -> Timer:
 class Cost:
     """counting: read a user's unprepared table to count it."""
 
-    def __init__(self, plan: Plan, counting: bool = True) -> None:
-        self.plan, self._model, self._counting = plan, plan.study.model, counting
-        scenes = plan.study.text.tokenizer == "scenes"
+    def __init__(self, plan: Plan, counting: bool = True, study: Study | None = None) -> None:
+        study = study or plan.study
+        self.plan, self._model, self._images = plan, study.model, study.images
+        self._counting, self._by_study = counting, {id(study): self}
+        scenes = study.text.tokenizer == "scenes"
         self._vocabulary = _SCENE_VOCABULARY if scenes else _BERT_VOCABULARY
         self._size_named = cache(self._measure)
+
+    def of(self, run: Recipe) -> "Cost":
+        """At the sizes of this run's variant."""
+        if id(study := self.plan.study_of(run)) not in self._by_study:
+            self._by_study[id(study)] = Cost(self.plan, self._counting, study)
+        return self._by_study[id(study)]
 
     def _measure(self, name: str) -> Size:
         data = self.plan.data.sets[name]
         folder = self.plan.places.folder(data.store)
-        return size_of(data, folder, self.plan.study.images, self._counting)
+        return size_of(data, folder, self._images, self._counting)
 
     def size(self, store: StoreRecipe) -> Size:
         return self._size_named(self.plan.data.of(store).name)
@@ -60,7 +69,7 @@ class Cost:
         return self._model.layers * tokens * width * ((8 + 4 * ratio) * width + 4 * tokens)
 
     def _embedding(self, patches: float) -> float:
-        return 2 * patches * 3 * self.plan.study.images.patch**2 * self._model.width
+        return 2 * patches * 3 * self._images.patch**2 * self._model.width
 
     def work(self, run: Recipe) -> Work:
         if isinstance(run, PretrainRecipe):
@@ -106,7 +115,9 @@ class Cost:
         tokens = sum(size.tokens * n for size, n in sizes) / max(1, texts)
         patches = sum(size.patches * n for size, n in sizes) / max(1, texts)
         head = run.rate * (tokens - 2) * 2 * width * (width + self._vocabulary)
-        both_passes = 2 * self.forward(tokens + min(patches, settings.max_patches) + 1)
+        matching = self.forward(tokens + min(patches, settings.max_patches) + 1)
+        masked = matching if settings.mlm_image else self.forward(tokens + 1)
+        both_passes = matching + masked * bool(run.rate or settings.final_rate)
         items = settings.total_steps(texts) * settings.batch_size
         # Half of the captions are also shown with a wrong image.
         return Work(items, 3 * items * (both_passes + head + 1.5 * self._embedding(patches)), 0, 0)
@@ -153,13 +164,13 @@ class Cost:
         plan = self.plan
         rows: dict[str, dict[str, Any]] = {}
         for run in plan.runs:
-            work, left = self.work(run), not plan.done(run)
+            work, left = self.of(run).work(run), not plan.done(run)
             stage = plan.task_of(run)
             costs = {
                 "runs": 1,
                 "eflop": (work.training_flop + work.scoring_flop) / 1e18,
                 "gpu_hours": timer(run, work) / 3600,
-                "disk_gb": self.lasting_bytes(run) / 1e9,
+                "disk_gb": self.of(run).lasting_bytes(run) / 1e9,
             }
             row = rows.setdefault(stage, {"stage": stage})
             for key, value in costs.items():

@@ -12,11 +12,12 @@ from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import Reading
 from maskmill.errors import InputError
 from maskmill.files import checksum, read_json, write_json
-from maskmill.settings import DatasetSettings
+from maskmill.settings import DatasetSettings, TextSettings
 from maskmill.study.recipes import StoreRecipe
-from maskmill.study.schema import DatasetSection, Study, settings_of
+from maskmill.study.schema import DatasetSection, LoadedStudy, settings_of
 
-# In a store's folder, written again at every start, so that its jobs need no other argument.
+# Paths, in the folder of a store or of a run with the user's own strategy. It is written again at
+# every start, so that jobs need no other argument.
 WHEREABOUTS_FILE = "whereabouts.json"
 _TEXT_SUFFIXES = (".txt", ".parquet", ".csv", ".tsv", ".json", ".jsonl", ".token")
 _BYTES_PER_JOB = {"text": 10 << 20, "images": 2 << 30}
@@ -109,13 +110,20 @@ class DataSets:
     """
 
     def __init__(
-        self, study: Study, data: Path, mirrors: Any, memory: Path, frozen: Any = None
+        self, study: LoadedStudy, data: Path, mirrors: Any, memory: Path, frozen: Any = None
     ) -> None:
-        self._study, self._data, self._mirrors = study, data, check_mirrors(mirrors)
+        self._data, self._mirrors = data, check_mirrors(mirrors)
         self._memory = memory
         self._frozen = frozen is not None
         self.tables = frozen or (read_json(memory, "manifest")["tables"] if memory.exists() else {})
-        self.sets = {name: self._open(name, section) for name, section in study.datasets.items()}
+        self.sets: dict[str, DataSet] = {}
+        self.varied: dict[str, dict[str, StoreRecipe]] = {}  # by variant, then by name
+        for variant, its in ({"": study} | study.varied).items():
+            for name, section in its.datasets.items():
+                same = (section, its.text) == (study.datasets.get(name), study.text)
+                if (key := name if same else f"{name}+{variant}") not in self.sets:
+                    self.sets[key] = self._open(key, section, its.text)
+                self.varied.setdefault(variant, {})[name] = self.sets[key].store
         self.stores = {name: dataset.store for name, dataset in self.sets.items()}
         self._by_store: dict[str, DataSet] = {}
         for dataset in self.sets.values():
@@ -126,7 +134,7 @@ class DataSets:
                     "images, so their runs would share names. Give one another `revision`."
                 )
 
-    def _open(self, name: str, section: DatasetSection) -> DataSet:
+    def _open(self, name: str, section: DatasetSection, text: TextSettings) -> DataSet:
         source, mirrors = SOURCES[section.source], self._mirrors
         settings = replace(
             settings_of(section, DatasetSettings), sizes=source.sizes | section.sizes
@@ -140,7 +148,7 @@ class DataSets:
             paths = {role: _own_path(path, self._data) for role, path in given.items() if path}
             measured = self._measured(name, paths["table"])
             content, jobs = measured["digest"], measured["jobs"]
-        store = StoreRecipe(settings, self._study.text, content)
+        store = StoreRecipe(settings, text, content)
         return DataSet(name, store, files, links, paths, section.jobs or jobs, section.min_coverage)
 
     def _measured(self, name: str, path: Path) -> dict[str, Any]:

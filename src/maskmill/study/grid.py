@@ -7,7 +7,8 @@ from typing import Any
 
 from maskmill.errors import InputError
 from maskmill.files import read_json
-from maskmill.masking.strategies import MATCHED_SUFFIX, STRATEGIES
+from maskmill.masking.own import OwnStrategy
+from maskmill.masking.strategies import NO_MLM, STRATEGIES
 from maskmill.settings import (
     CorruptionSettings,
     FinetuneSettings,
@@ -17,7 +18,16 @@ from maskmill.settings import (
     VilemTraining,
     plain,
 )
-from maskmill.study.arms import BASELINE, EDITED_SUFFIX, MORE_DATA_SUFFIX, VILEM_ARMS, kinds_for
+from maskmill.study.arms import (
+    BASELINE,
+    EDITED_SUFFIX,
+    MORE_DATA_SUFFIX,
+    VILEM_ARMS,
+    kinds_for,
+    rate_of,
+    split_arm,
+    strategy_of,
+)
 from maskmill.study.checks import ZERO_SHOT_SUFFIX
 from maskmill.study.hardware import SCORING_STAGE, Demand
 from maskmill.study.places import RESULT_FILE, Places
@@ -26,29 +36,47 @@ from maskmill.study.recipes import (
     FinetuneRecipe,
     Imported,
     PmiRecipe,
+    Pretraining,
     PretrainRecipe,
     Reranking,
     StatesRecipe,
     StoreRecipe,
     VilemRecipe,
+    config_name,
 )
-from maskmill.study.schema import Cells, Study, TaskSection, settings_of
+from maskmill.study.schema import Cells, LoadedStudy, Study, TaskSection, settings_of
+from maskmill.study.variants import is_swept
 
 Stores = dict[str, StoreRecipe]  # by the study's names for them
+Varied = dict[str, Stores]  # by variant; the study's own are under ""
 # Fixed, so that editing the grid never retrains the control.
 _CONTROL_CONFIG = ("uniform", 0.15)
 _SHORTLISTER_RATE = 0.15
 # The settings that a kind of task reads, besides those that all do.
 _OWN_SETTINGS = {"negatives": "captions", "min_answer_count": "questions"}
+_OF_MLM = ("corruption", "mlm_image", "final_rate")
 
 
 @dataclass(frozen=True)
 class Cell:
-    """A finetuning run under the name that this study gives its task."""
+    """A finetuning run under the names that this study gives its task and its variant."""
 
     task: str
     recipe: FinetuneRecipe
     demand: Demand
+    variant: str = ""
+
+    @property
+    def strategy(self) -> str:
+        parent = self.recipe.parent
+        arm = parent.arm if isinstance(parent, Pretraining) else parent.name
+        return f"{arm}+{self.variant}" if self.variant else arm
+
+    @property
+    def config(self) -> str:
+        parent = self.recipe.parent
+        varied = self.variant and isinstance(parent, Pretraining)
+        return config_name(self.strategy, parent.rate) if varied else parent.config
 
 
 def demand_of(study: Study, stage: str, section: Any) -> Demand:
@@ -78,16 +106,18 @@ def _features_version(study: Study) -> int | None:
     return FeaturesRecipe.recipe_version if study.images.backbone else None
 
 
-def _vilt(study: Study, named: Stores, arm: str, rate: float, seed: int) -> PretrainRecipe:
-    masking = arm.removesuffix(EDITED_SUFFIX)
-    strategy, settings = (
-        masking.removesuffix(MATCHED_SUFFIX),
-        settings_of(study.pretrain, PretrainSettings),
-    )
+def _vilt(
+    study: Study, named: Stores, arm: str, rate: float, seed: int, own: OwnStrategy | None = None
+) -> PretrainRecipe:
+    masking, strategy = arm.removesuffix(EDITED_SUFFIX), strategy_of(arm)
+    settings = settings_of(study.pretrain, PretrainSettings)
+    if arm == NO_MLM:
+        settings = replace(settings, **{key: getattr(PretrainSettings, key) for key in _OF_MLM})
     if masking != arm:
         keep = settings.corruption.keep
         settings = replace(settings, corruption=CorruptionSettings(0.0, 0.0, keep, 1 - keep))
     stores = tuple(named[name] for name in study.pretrain.data)
+    grouped = own or (arm != NO_MLM and STRATEGIES[strategy].needs_groups)
     return PretrainRecipe(
         strategy,
         rate,
@@ -97,11 +127,12 @@ def _vilt(study: Study, named: Stores, arm: str, rate: float, seed: int) -> Pret
         images=_images(study),
         model=study.model,
         settings=settings,
-        pmi=PmiRecipe(stores, study.pmi) if STRATEGIES[strategy].needs_groups else None,
+        pmi=PmiRecipe(stores, study.pmi) if grouped else None,
         held_out=_held_out(study, named, stores),
         features_version=_features_version(study),
         edited=masking != arm,
         editor=study.editor if settings.corruption.edit else None,
+        code=own.code if own else None,
     )
 
 
@@ -122,11 +153,6 @@ def _vilem(study: Study, named: Stores, arm: str, rate: float, seed: int) -> Vil
         held_out=_held_out(study, named, stores),
         states_version=StatesRecipe.recipe_version if study.vilem.image.frozen else None,
     )
-
-
-def _rate_of(arm: str, rate: float) -> float:
-    """A baseline edits nothing, so it is one run at every rate."""
-    return 0.0 if arm.startswith(BASELINE) else rate
 
 
 def _imported(study: Study, name: str, places: Places) -> Imported:
@@ -166,32 +192,38 @@ def _chosen(study: Study) -> Iterator[tuple[str, float, int, str, int]]:
             dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())
         )
 
+    def is_kept(cell: dict[str, Any]) -> bool:
+        arm, variant = split_arm(cell["strategy"])
+        cell = cell | {"strategy": arm} if is_swept(variant) else cell
+        return not any(all(cell[axis] in rule[axis] for axis in rule) for rule in excluded)
+
     excluded = [cells.model_dump(exclude_none=True) for cells in grid.exclude]
-    kept = (
-        cell
-        for cell in combinations(Cells())
-        if not any(all(cell[axis] in values for axis, values in rule.items()) for rule in excluded)
-    )
+    kept = filter(is_kept, combinations(Cells()))
     for c in itertools.chain(kept, *map(combinations, grid.include)):
         yield c["strategy"], c["rate"], c["pretrain_seed"], c["task"], c["finetune_seed"]
 
 
-def _seeds(study: Study, stores: Stores, places: Places) -> Iterator[tuple[Any, str, list[int]]]:
-    """(parent, task, finetuning seeds)"""
-    grid, seeds = study.grid, dict[tuple[str, float, int], dict[str, dict[int, None]]]()
-    for arm, rate, seed, task, finetune_seed in _chosen(study):
-        if stores[study.tasks[task].data].source.kind in kinds_for(arm):
-            by_task = seeds.setdefault((arm, _rate_of(arm, rate), seed), {})
+def _seeds(
+    study: LoadedStudy, varied: Varied, places: Places
+) -> Iterator[tuple[str, Any, str, list[int]]]:
+    """(variant, parent, task, finetuning seeds)"""
+    grid, seeds = study.grid, dict[tuple[str, str, float, int], dict[str, dict[int, None]]]()
+    for name, rate, seed, task, finetune_seed in _chosen(study):
+        arm, variant = split_arm(name)
+        if varied[variant][study.variant(variant).tasks[task].data].source.kind in kinds_for(arm):
+            by_task = seeds.setdefault((variant, arm, rate_of(arm, rate), seed), {})
             by_task.setdefault(task, {})[finetune_seed] = None
-    for config, by_task in seeds.items():
-        parent = (_vilem if config[0] in VILEM_ARMS else _vilt)(study, stores, *config)
-        yield from ((parent, task, list(chosen)) for task, chosen in by_task.items())
+    for (variant, arm, rate, seed), by_task in seeds.items():
+        given = study.variant(variant), varied[variant], arm, rate, seed
+        own = study.own.get(strategy_of(arm))
+        parent = _vilem(*given) if arm in VILEM_ARMS else _vilt(*given, own)
+        yield from ((variant, parent, task, list(chosen)) for task, chosen in by_task.items())
     others: list[Any] = [_imported(study, name, places) for name in grid.imported]
     if grid.shuffled_control:
-        others.insert(0, replace(_vilt(study, stores, *_CONTROL_CONFIG, 0), shuffled=True))
+        others.insert(0, replace(_vilt(study, varied[""], *_CONTROL_CONFIG, 0), shuffled=True))
     for parent, task in itertools.product(others, study.tasks):
-        if stores[study.tasks[task].data].source.kind in kinds_for(_CONTROL_CONFIG[0]):
-            yield parent, task, list(grid.finetune_seeds)
+        if varied[""][study.tasks[task].data].source.kind in kinds_for(_CONTROL_CONFIG[0]):
+            yield "", parent, task, list(grid.finetune_seeds)
 
 
 def _finetune_settings(task: TaskSection, store: StoreRecipe) -> FinetuneSettings:
@@ -241,7 +273,7 @@ def shortlisters(study: Study, stores: Stores) -> dict[str, Cell]:
     for name, task in study.tasks.items():
         if task.rerank:
             arm = task.rerank.by
-            parent = _vilem(study, stores, arm, _rate_of(arm, _SHORTLISTER_RATE), 0)
+            parent = _vilem(study, stores, arm, rate_of(arm, _SHORTLISTER_RATE), 0)
             found[name] = _vilem_cells(study, stores[task.data], parent, name, [0])[0]
     return found
 
@@ -274,13 +306,18 @@ def _vilt_cells(
     return cells + [Cell(name + ZERO_SHOT_SUFFIX, untrained, demand)] * task.zero_shot
 
 
-def expand(study: Study, stores: Stores, places: Places) -> list[Cell]:
+def expand(study: LoadedStudy, varied: Varied, places: Places) -> list[Cell]:
     cells = []
-    for parent, name, seeds in _seeds(study, stores, places):
+    for variant, parent, name, seeds in _seeds(study, varied, places):
+        its, stores = study.variant(variant), varied[variant]
         if isinstance(parent, VilemRecipe):
-            cells += _vilem_cells(study, stores[study.tasks[name].data], parent, name, seeds)
+            found = _vilem_cells(its, stores[its.tasks[name].data], parent, name, seeds)
         else:
-            cells += _vilt_cells(study, stores, parent, name, seeds)
+            found = _vilt_cells(its, stores, parent, name, seeds)
+        cells += [replace(cell, variant=variant) for cell in found]
     if not any(not cell.recipe.shuffled for cell in cells):
         raise InputError("grid.exclude: it leaves nothing to run. Remove an entry.")
-    return cells
+    # A point of a sweep that changes nothing for a strategy is that strategy's plain arm.
+    plain_runs = {cell.recipe.name for cell in cells if not cell.variant}
+    new = {cell.strategy for cell in cells if cell.recipe.name not in plain_runs}
+    return [cell for cell in cells if not is_swept(cell.variant) or cell.strategy in new]

@@ -4,7 +4,9 @@ import itertools
 import os
 import re
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +17,12 @@ from ruamel.yaml import YAML, YAMLError
 from maskmill.data.formats.archives import outer_file
 from maskmill.errors import InputError, suggest
 from maskmill.files import FORMATS, read_text
-from maskmill.study.checks import Place, problems
-from maskmill.study.schema import Study
+from maskmill.masking.own import OwnStrategy, find_own, is_own
+from maskmill.study.arms import split_arm, strategy_of
+from maskmill.study.checks import Place, listed_strategies, problems
+from maskmill.study.schema import LoadedStudy, Study
 from maskmill.study.site import Site
+from maskmill.study.variants import Variant, variant_problems, variants_of, with_sweep
 
 # The mappings of names, from which a null removes an inherited entry.
 _NAMED = ("datasets", "tasks")
@@ -56,6 +61,10 @@ def _parse(path: Path, example: str = "extends: demo") -> _Layer:
         raise InputError(f"{path}: expected `key: value` lines, such as `{example}`.")
     for named in ("datasets", "notebooks"):
         _anchor_paths(values.get(named), path.parent)
+    for change in values["variants"].values() if isinstance(values.get("variants"), dict) else ():
+        _anchor_paths(isinstance(change, dict) and change.get("datasets"), path.parent)
+    if isinstance(values.get("record"), str):
+        values["record"] = os.path.abspath(path.parent / Path(values["record"]).expanduser())  # noqa: PTH100
     return _Layer(path, values, marked)
 
 
@@ -87,8 +96,8 @@ def _layers(path: Path, shelf: Path) -> list[_Layer]:
 
 
 def _merge(base: Any, change: Any, place: Place = ()) -> Any:
-    """Mappings merge key by key. Everything else, lists included, is replaced."""
-    if not isinstance(change, dict):
+    """Mappings merge key by key. Everything else is replaced, lists and a sweep included."""
+    if not isinstance(change, dict) or place == ("grid", "sweep"):
         return change
     merged = dict(base) if isinstance(base, dict) else {}
     if "epochs" in change and "steps" not in change:
@@ -181,26 +190,53 @@ def _refusal(layers: list[_Layer], found: list[tuple[Place, str]]) -> InputError
     return InputError("\n".join(f"{_where(layers, place)}: {text}" for place, text in found))
 
 
-def _validated(root: type[M], values: dict[str, Any], layers: list[_Layer]) -> M:
+def _validated(
+    root: type[M], values: dict[str, Any], layers: list[_Layer], at: Callable[[Any], Place] = tuple
+) -> M:
     try:
         return root.model_validate(values)
     except ValidationError as failure:
         # pydantic also calls a list too short when it has refused its entries.
         errors = [e for e in failure.errors() if e["type"] != "too_short" or not e["input"]]
-        found = [(tuple(s for s in e["loc"] if s != "[key]"), _explain(e, root)) for e in errors]
+        found = [(at([s for s in e["loc"] if s != "[key]"]), _explain(e, root)) for e in errors]
         raise _refusal(layers, found) from None
 
 
-def load_study(path: Path, shelf: Path) -> Study:
+def _varied(study: Study, values: dict[str, Any], variant: Variant, layers: list[_Layer]) -> Study:
+    varied = _validated(Study, reduce(_merge, variant.changes, values), layers, variant.place)
+    found = list(problems(varied))
+    for name in varied.tasks.keys() ^ study.tasks.keys():
+        found.append((("tasks", name), "a variant cannot add or remove a task. Use grid.exclude."))
+    if found:
+        raise _refusal(layers, [(variant.place(place), text) for place, text in found])
+    return varied
+
+
+def _own_strategies(study: Study, layers: list[_Layer]) -> dict[str, OwnStrategy]:
+    folders, own = [*(layer.path.parent for layer in layers), Path()], {}
+    for place, listed in listed_strategies(study):
+        if is_own(name := strategy_of(split_arm(listed)[0])):
+            try:
+                own[name] = find_own(name, folders)
+            except InputError as error:
+                raise _refusal(layers, [(place, str(error))]) from None
+    return own
+
+
+def load_study(path: Path, shelf: Path) -> LoadedStudy:
     """Read and check a study. One error lists every problem found."""
     layers = _layers(path, shelf)
     merged: dict[str, Any] = {}
     for layer in reversed(layers):
         merged = _merge(merged, layer.values)
     study = _validated(Study, merged, layers)
-    if found := list(problems(study)):
+    if found := [*problems(study), *variant_problems(study)]:
         raise _refusal(layers, found)
-    return study
+    return LoadedStudy.model_construct(
+        **dict(study) | {"grid": with_sweep(study.grid)},
+        varied={v.name: _varied(study, merged, v, layers) for v in variants_of(study)},
+        own=_own_strategies(study, layers),
+    )
 
 
 def load_site(path: Path) -> Site:

@@ -9,15 +9,16 @@ from maskmill.settings import ImageSettings
 from maskmill.study.grid import Cell, demand_of
 from maskmill.study.plan import Plan
 from maskmill.study.recipes import Pretraining, Recipe, ScreenRecipe, VilemRecipe
+from maskmill.study.schema import Study
 
 _CORPORA = {"visual_genome", "coco", "sbu", "cc3m"}
 
 
-def _entry(cell: Cell) -> dict[str, Any]:
+def _entry(plan: Plan, cell: Cell) -> dict[str, Any]:
     recipe, parent = cell.recipe, cell.recipe.parent
     ours = parent if isinstance(parent, Pretraining) else None
     return {
-        "strategy": ours.arm if ours else parent.name,
+        "strategy": cell.strategy,
         "rate": ours.rate if ours else None,
         "pretrain_seed": ours.seed if ours else None,
         "finetune_seed": recipe.seed,
@@ -25,12 +26,13 @@ def _entry(cell: Cell) -> dict[str, Any]:
         "run": recipe.name,
         "pretrain_run": parent.name,
         "control": recipe.shuffled,
+        "recorded": recipe.name in plan.record.names,
     }
 
 
-def _caveats(plan: Plan) -> list[str]:
+def _caveats(plan: Plan, study: Study) -> list[str]:
     """What a reader of this study's numbers must be told. Worked out, so never out of date."""
-    study, caveats = plan.study, [plan.study.note] if plan.study.note else []
+    caveats = [study.note] if study.note else []
     if any(cell.recipe.store.source.generated for cell in plan.cells):
         caveats.append(
             "Generated scenes: these scores test the pipeline and say nothing about the papers."
@@ -105,9 +107,13 @@ def _settings(plan: Plan) -> dict[str, Any]:
 
 
 def study_manifest(plan: Plan, finished_only: bool = False) -> dict[str, Any]:
-    runs, missing, caveats = list[Any](), list[Any](), _caveats(plan)
+    runs, missing, caveats = list[Any](), list[Any](), _caveats(plan, plan.study)
+    for name, varied in plan.study.varied.items():
+        caveats += [f"In {name}: {text}" for text in _caveats(plan, varied) if text not in caveats]
     for cell in plan.cells:
-        (missing if finished_only and not plan.done(cell.recipe) else runs).append(_entry(cell))
+        (missing if finished_only and not plan.done(cell.recipe) else runs).append(
+            _entry(plan, cell)
+        )
     if missing:
         caveats.append(f"Unfinished: {len(missing)} of {len(plan.cells)} scored runs are missing.")
     named = {"name": plan.name, "title": plan.study.title or plan.name}
@@ -136,6 +142,8 @@ def write_manifests(plan: Plan) -> None:
     """Each is rewritten only if it changes, since their dates decide what reruns."""
     write_json(plan.out / "study.json", "manifest", study_manifest(plan))
     write_json(plan.out / "data.json", "manifest", _data_manifest(plan))
+    if files := {name: own.file for name, own in plan.study.own.items()}:  # for the playground
+        write_json(plan.out / ".strategies.json", "manifest", {"files": files})
     notebooks = plan.notebooks(Path())
     for notebook in notebooks:
         given = {"shared": notebook.shared, "own": notebook.own, "file": notebook.source.name}
@@ -143,4 +151,5 @@ def write_manifests(plan: Plan) -> None:
     write_json(plan.out / ".report.json", "manifest", {"notebooks": [n.name for n in notebooks]})
     for name, cells in plan.slices.items():
         kind, _, own = name.partition("/")
-        write_json(plan.out / kind / f".{own}.json", "manifest", {"runs": [*map(_entry, cells)]})
+        runs = [_entry(plan, cell) for cell in cells]
+        write_json(plan.out / kind / f".{own}.json", "manifest", {"runs": runs})

@@ -5,7 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from maskmill.files import read_json, write_json
 from maskmill.settings import ComputeSettings, plain
 from maskmill.study.arms import VILEM_ARMS
 from maskmill.study.cache import forget_if_holed
-from maskmill.study.datasets import DataSets
+from maskmill.study.datasets import WHEREABOUTS_FILE, DataSets
 from maskmill.study.grid import Cell, demand_of, expand, shortlisters
 from maskmill.study.hardware import Demand, on_the_cluster, on_this_machine
 from maskmill.study.loading import find_study, load_site, load_study
@@ -47,7 +47,8 @@ from maskmill.study.recipes import (
     states_of,
     write_spec,
 )
-from maskmill.study.schema import Study
+from maskmill.study.record import Record
+from maskmill.study.schema import LoadedStudy, Study
 from maskmill.study.site import Site
 
 _CONFIG_KEYS = ("study", "data", "results", "cache", "mirrors", "img2dataset", "site", "slurm")
@@ -119,24 +120,32 @@ def _setting(config: Mapping[str, Any]) -> Setting:
 
 
 class Plan:
-    def __init__(self, name: str, study: Study, setting: Setting, tables: Any = None) -> None:
+    def __init__(self, name: str, study: LoadedStudy, setting: Setting, tables: Any = None) -> None:
         self.name, self.study, self._setting = name, study, setting
         self.places, self.site, self.site_file = setting.places, setting.site, setting.site_file
         self.on_slurm, self.out = setting.on_slurm, setting.places.results / name
         self.data = DataSets(
             study, self.places.data, setting.mirrors, self.out / "inputs.json", tables
         )
-        self.cells = expand(study, self.data.stores, self.places)
+        self.cells = expand(study, self.data.varied, self.places)
+        self.record = Record(study.record, self.cells, self.data)
         self.recipes: dict[Path, Recipe] = {}  # by folder; each comes after its parts
         for recipe in (*(cell.recipe for cell in self.cells), *self.data.stores.values()):
             self._add(recipe)
         self.runs = [recipe for recipe in self.recipes.values() if type(recipe) not in _BUILT]
         self.slices = _slices(self.cells)
         # A shortlister is run even if the grid does not score it.
-        helpers = shortlisters(study, self.data.stores).values()
         self._helpers = [
-            cell for cell in helpers if self.places.folder(cell.recipe) in self.recipes
+            replace(cell, variant=variant)
+            for variant, stores in self.data.varied.items()
+            for cell in shortlisters(study.variant(variant), stores).values()
+            if self.places.folder(cell.recipe) in self.recipes
         ]
+        self._variants = {
+            run.name: cell.variant
+            for cell in reversed((*self.cells, *self._helpers))
+            for run in (cell.recipe, cell.recipe.parent)
+        }
         self._alone = {self.places.receipt(c.recipe): [c] for c in (*self._helpers, *self.cells)}
         self.jobs = self._groups() if study.compute.group_finetunes else self._alone
         self._joined = self._joined_parents()
@@ -160,7 +169,8 @@ class Plan:
     def thaw(cls, path: Path) -> "Plan":
         frozen = read_json(path, "manifest")
         setting = TypeAdapter(Setting).validate_python(frozen["setting"])
-        return cls(frozen["name"], Study.model_validate(frozen["study"]), setting, frozen["tables"])
+        study = LoadedStudy.model_validate(frozen["study"])
+        return cls(frozen["name"], study, setting, frozen["tables"])
 
     def _add(self, recipe: Recipe) -> None:
         if self.places.folder(recipe) not in self.recipes:
@@ -216,9 +226,14 @@ class Plan:
     def demand(self, receipt: Path) -> Demand:
         if cells := self._cells_of(receipt):
             return cells[0].demand
-        if self.study.vilem and isinstance(self.recipes.get(receipt.parent), VilemRecipe):
-            return demand_of(self.study, "vilem.pretrain", self.study.vilem.pretrain)
-        return demand_of(self.study, "pretrain", self.study.pretrain)
+        study = self.study.variant(self._variants.get(receipt.parent.name, ""))
+        if study.vilem and isinstance(self.recipes.get(receipt.parent), VilemRecipe):
+            return demand_of(study, "vilem.pretrain", study.vilem.pretrain)
+        return demand_of(study, "pretrain", study.pretrain)
+
+    def study_of(self, run: Recipe) -> Study:
+        """The study as this run's variant has it."""
+        return self.study.variant(self._variants[run.name])
 
     def compute(self, receipt: Path) -> ComputeSettings:
         wished: dict[str, Any] = asdict(self.study.compute) | {
@@ -256,7 +271,7 @@ class Plan:
     def done(self, recipe: Recipe) -> bool:
         if type(recipe) in _BUILT:
             return self.output(recipe).exists()
-        return self.places.finished(recipe)
+        return recipe.name in self.record.names or self.places.finished(recipe)
 
     def to_do(self) -> list[Recipe]:
         """The unfinished runs, and the unbuilt things that they need."""
@@ -343,7 +358,8 @@ class Plan:
 
     def score_inputs(self, name: str | None = None) -> list[str]:
         """The receipts of one slice's runs, or of all, and any scores entered by hand."""
-        cells = self.slices[name] if name else self.cells
+        listed = self.slices[name] if name else self.cells
+        cells = [cell for cell in listed if cell.recipe.name not in self.record.names]
         folders = {self.places.folder(cell.recipe) for cell in cells}
         # A group would run more than one task or one seed.
         jobs = self._alone if name and not name.startswith("configs/") else self.jobs
@@ -393,6 +409,9 @@ class Plan:
             write_spec(self.places.folder(recipe), recipe)
             if isinstance(recipe, StoreRecipe):
                 self.data.of(recipe).write_whereabouts(self.places.folder(recipe))
+            elif isinstance(recipe, PretrainRecipe) and recipe.code:
+                module = {"paths": {"module": self.study.own[recipe.strategy].file}}
+                write_json(self.places.folder(recipe) / WHEREABOUTS_FILE, "manifest", module)
 
 
 def _slices(cells: list[Cell]) -> dict[str, list[Cell]]:
@@ -400,7 +419,7 @@ def _slices(cells: list[Cell]) -> dict[str, list[Cell]]:
     slices: dict[str, list[Cell]] = {}
     for cell in cells:
         parent, seed = cell.recipe.parent, cell.recipe.seed
-        names = [f"configs/{parent.config}"]
+        names = [f"configs/{cell.config}"]
         if not cell.recipe.shuffled:
             names += [f"tasks/{cell.task}", *[f"seeds/f{seed}"] * (seed is not None)]
             names += [f"seeds/p{parent.seed}"] if isinstance(parent, Pretraining) else []

@@ -13,11 +13,12 @@ from maskmill.data.store import STORE_FILE
 from maskmill.data.tags import require_tagger
 from maskmill.errors import InputError
 from maskmill.files import read_json, warn
+from maskmill.masking.trial import is_repeatable
 from maskmill.settings import plain
 from maskmill.study.datasets import DataSet, reading_of
 from maskmill.study.places import RESULT_FILE
 from maskmill.study.plan import Plan
-from maskmill.study.recipes import SPEC_FILE, Pretraining
+from maskmill.study.recipes import SPEC_FILE, Pretraining, PretrainRecipe
 
 # A larger file is hashed by the job that prepares it, and not on a login node.
 _QUICK_TO_HASH = 2 << 30
@@ -136,6 +137,19 @@ def _repeated_pretraining(plan: Plan, outputs: set[Path]) -> Iterator[str]:
         )
 
 
+def _faulty_strategies(plan: Plan) -> Iterator[str]:
+    runs = [run for run in plan.to_do() if isinstance(run, PretrainRecipe)]
+    for name, own in plan.study.own.items():
+        try:
+            if not is_repeatable(own, sorted({run.rate for run in runs if run.strategy == name})):
+                warn(
+                    f"{name} selects other tokens each time it is asked, so its runs cannot be "
+                    "repeated. Take random numbers from its argument `draws`."
+                )
+        except InputError as error:
+            yield str(error) if own.file in str(error) else f"{own.file}: {error}"
+
+
 def _unofficial(data: DataSet) -> Iterator[Path]:
     for located in data.files.values():
         file, path = located.file, located.path
@@ -151,7 +165,7 @@ def preflight(plan: Plan, outputs: set[Path], more: list[str]) -> None:
     preparing = [data for data in sets if plan.output(data.store) in outputs]
     problems = [*filter(None, map(missing_files, preparing)), *_cannot_download(plan, outputs)]
     problems += [text for data in preparing for text in _cut_copies(data)]
-    problems += [*_repeated_pretraining(plan, outputs), *more]
+    problems += [*_repeated_pretraining(plan, outputs), *_faulty_strategies(plan), *more]
     for tagger in {data.store.text.tagger for data in preparing if data.store.tagged}:
         try:
             require_tagger(tagger)
@@ -165,6 +179,13 @@ def preflight(plan: Plan, outputs: set[Path], more: list[str]) -> None:
         raise InputError(
             "\n".join([f"The study {plan.name} cannot start.", *dict.fromkeys(problems)])
         )
+    if plan.record.clash:
+        warn(
+            f"The runs in {plan.study.record} read another file than {plan.record.clash}, so they "
+            "are not mixed with yours, and the whole study is trained here."
+        )
+    elif plan.record.names:
+        print(f"{len(plan.record.names)} finished runs are taken from {plan.study.record}.")
     for path in dict.fromkeys(path for data in preparing for path in _unofficial(data)):
         warn(
             f"{path} does not have the published checksum. It is used as it is, so scores may "

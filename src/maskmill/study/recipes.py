@@ -6,6 +6,7 @@ Raise a recipe's `recipe_version` when a fix changes its results. Add fields wit
 import hashlib
 import json
 import operator
+import re
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from pathlib import Path
@@ -155,6 +156,11 @@ class AuditRecipe(Recipe):
         return f"audit-{self.store.label}"
 
 
+def config_name(strategy: str, rate: float) -> str:
+    """Fit for a file's name."""
+    return re.sub(r"[^\w+=-]", ".", f"{strategy}-{str(rate).removesuffix('.0')}")
+
+
 class Pretraining(Recipe):
     """What the pretraining recipes of both models have."""
 
@@ -181,7 +187,7 @@ class Pretraining(Recipe):
 
     @property
     def config(self) -> str:
-        return f"{'shuffled-' * self.shuffled}{self.arm}-{str(self.rate).removesuffix('.0')}"
+        return "shuffled-" * self.shuffled + config_name(self.arm, self.rate)
 
     @property
     def label(self) -> str:
@@ -204,6 +210,7 @@ class PretrainRecipe(Pretraining):
     features_version: int | None = opt_in(None)
     edited: bool = opt_in(False)
     editor: str | None = opt_in(None)
+    code: str | None = opt_in(None)  # of the module with the user's own strategy
     recipe_version: int = 1
 
     @property

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
+from maskmill.masking.own import OwnStrategy
 from maskmill.masking.strategies import check_rate
 from maskmill.settings import (
     ComputeWishes,
@@ -22,9 +23,8 @@ from maskmill.settings import (
     number,
     share,
 )
-from maskmill.study.arms import VILEM_ARMS, VILT_ARMS
+from maskmill.study.arms import check_arm, split_arm
 
-STRATEGY_NAMES = (*VILT_ARMS, *VILEM_ARMS)
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
 
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
@@ -40,7 +40,7 @@ def _listed(value: Any) -> Any:
     return value if value is None or isinstance(value, list | tuple) else [value]
 
 
-Strategy: Any = Literal[STRATEGY_NAMES]
+Strategy = Annotated[str, AfterValidator(check_arm)]
 _ONE_OR_MORE = BeforeValidator(_listed)
 
 
@@ -63,11 +63,20 @@ class Grid(_Section):
     imported: tuple[Name, ...] = ()
     exclude: tuple[Cells, ...] = ()
     include: tuple[Cells, ...] = ()
+    sweep: dict[str, Annotated[tuple[JsonValue, ...], Field(min_length=1)]] = Field(
+        default_factory=dict
+    )
+
+    @property
+    def names(self) -> list[str]:
+        """Every strategy as it is listed."""
+        included = (name for cells in self.include for name in cells.strategy or ())
+        return list(dict.fromkeys([*self.strategies, *included]))
 
     @property
     def arms(self) -> list[str]:
-        included = (arm for cells in self.include for arm in cells.strategy or ())
-        return list(dict.fromkeys([*self.strategies, *included]))
+        """The same without their variants."""
+        return list(dict.fromkeys(split_arm(name)[0] for name in self.names))
 
 
 @dataclass(frozen=True)
@@ -155,10 +164,22 @@ class Study(_Section):
     pmi: PmiSettings = PmiSettings()
     pretrain: PretrainSection = PretrainSection()
     tasks: dict[Name, TaskSection] = Field(min_length=1)
+    variants: dict[Name, dict[str, JsonValue]] = Field(default_factory=dict)
     grid: Grid = Grid()
+    record: str | None = None
     compute: ComputeSection = ComputeSection()
     analysis: Analysis = Analysis()
     notebooks: dict[Name, NotebookSection | None] = Field(default_factory=dict)
+
+
+class LoadedStudy(Study):
+    """With what its names stand for. Its grid lists the arms of its sweep too."""
+
+    varied: dict[str, Study] = Field(default_factory=dict)  # by variant
+    own: dict[str, OwnStrategy] = Field(default_factory=dict)
+
+    def variant(self, name: str) -> Study:
+        return self.varied[name] if name else self
 
 
 def settings_of(section: Any, kind: type) -> Any:

@@ -21,8 +21,8 @@ def pretraining_losses(
     logits, classes = model.mlm_score(masked).float(), model.mlm_score.class_of[batch.labels]
     mlm = F.cross_entropy(logits, classes, reduction="sum") / max(1, batch.step_selected)
 
-    occupied = pairs.occupied[examples:]
-    board = to_board(clean, pairs.slots[-len(clean) :] - occupied.numel(), occupied)
+    occupied, before = pairs.occupied[-examples:], pairs.occupied[:-examples].numel()
+    board = to_board(clean, pairs.slots[-len(clean) :] - before, occupied)
     match_logits = model.itm_score["fc"](model.pool(board[:, 0])).float()
     itm = F.cross_entropy(match_logits, batch.matches, reduction="sum") / batch.step_examples
     right = (match_logits.argmax(dim=1) == batch.matches).sum() / batch.step_examples

@@ -1,0 +1,16 @@
+# Does the paper's conclusion survive matched rates and pretraining noise, on real photographs?
+# The settings are flickr8k's, and are frozen. docs/results.md says how they were chosen.
+extends: flickr8k
+title: Masking strategies on Flickr8k
+
+grid:
+  strategies: [uniform, whole_word, noun_verb, span, pmi, span_matched, no_mlm]
+  rates: [0.15, 0.6]
+  pretrain_seeds: [0, 1, 2]
+  finetune_seeds: [0]
+  include:
+    - {strategy: uniform, rate: [0.3, 0.45, 0.75]}
+
+# Its finished runs, which are not trained again. Set this to null to train them yourself.
+record: ../../results/reference/flickr8k
+compute: {group_pretraining: true}

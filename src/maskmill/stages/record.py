@@ -1,0 +1,55 @@
+"""Copying a study's finished runs, without their weights, to its record."""
+
+import csv
+import io
+from pathlib import Path
+
+from maskmill.errors import InputError
+from maskmill.files import read_json, read_text, write_json, write_text
+from maskmill.stages.scores import VILEM_CURVES, VILT_CURVES, mean_curves
+from maskmill.study.places import ENTERED_FILE, RESULT_FILE
+from maskmill.study.plan import Plan
+from maskmill.study.recipes import SPEC_FILE
+from maskmill.study.record import families
+
+
+def _copy(run: Path, kept: Path) -> None:
+    for name in (SPEC_FILE, ENTERED_FILE):
+        if (run / name).exists():
+            write_text(kept / name, read_text(run / name))
+    result = read_json(run / RESULT_FILE, "result")
+    if "scores" not in result and (curves := mean_curves(run, *VILT_CURVES, *VILEM_CURVES)):
+        curves["step"] = [step - 1 for step in curves["step"]]
+        rows = [curves, *zip(*curves.values(), strict=True)]
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
+        write_text(kept / "curves.csv", text.getvalue())
+    result.pop("examples", None)  # They hold copies of the data's images.
+    write_json(kept / RESULT_FILE, "result", result)
+
+
+def record_runs(plan: Plan) -> list[str]:
+    """Copy each pretraining run that has all its finetunes here, and return the names copied."""
+    if not plan.record.runs:
+        raise InputError(
+            f"The study {plan.name} has no record. Name a folder in it, as `record: scores`."
+        )
+    if plan.record.clash:
+        raise InputError(
+            f"The runs in {plan.study.record} read another file than {plan.record.clash}. "
+            "Give the study a `record` of its own."
+        )
+    copied, runs = [], plan.places.runs
+    for parent, children in families(plan.cells).items():
+        if all((runs / name / RESULT_FILE).exists() for name in (parent, *children)):
+            if parent in plan.record.names and _weights(runs / parent) != _weights(
+                plan.record.runs / parent
+            ):
+                continue  # A record that is whole is never replaced by other runs.
+            for name in (*sorted(children), parent):
+                _copy(runs / name, plan.record.runs / name)
+                copied.append(name)
+    return copied
+
+
+def _weights(run: Path) -> str:
+    return read_json(run / RESULT_FILE, "result")["weights_sha256"]

@@ -1,0 +1,60 @@
+"""A record: finished runs without their weights, small enough to commit."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from maskmill.files import read_json
+from maskmill.study.datasets import DataSets
+from maskmill.study.grid import Cell
+from maskmill.study.places import RESULT_FILE
+from maskmill.study.recipes import Pretraining
+
+
+def families(cells: list[Cell]) -> dict[str, set[str]]:
+    """By pretraining run, the names of the scored runs that start from it."""
+    found: dict[str, set[str]] = {}
+    for cell in cells:
+        if isinstance(cell.recipe.parent, Pretraining):
+            found.setdefault(cell.recipe.parent.name, set()).add(cell.recipe.name)
+    return found
+
+
+def _other_files(result: dict[str, Any], data: DataSets) -> Iterator[Path]:
+    """The files here, or still to be downloaded, whose size is not the one that this run read."""
+    for dataset in data.sets.values():
+        seen = result["inputs"]["data"].get(dataset.store.name, {}).get("files") or {}
+        for role, located in dataset.files.items():
+            path = located.path
+            size = path.stat().st_size if path.is_file() else located.file.size
+            if role in seen and size and not path.is_dir() and size != seen[role][1]:
+                yield path
+
+
+class Record:
+    """names: the runs that a study takes from `folder`, and does not train.
+
+    A pretraining run is taken with all of its finetunes or not at all, since a missing finetune
+    needs its weights. A record that has only some of the runs is not mixed with runs on other
+    files: `clash` then names one of those, and nothing is taken.
+    """
+
+    def __init__(self, folder: str | None, cells: list[Cell], data: DataSets) -> None:
+        self.runs = Path(folder) / "runs" if folder else None
+        self.names, self.clash = set[str](), None
+        wanted, taken = families(cells), []
+        shortlisting = {c.recipe.rerank.by.parent.name for c in cells if c.recipe.rerank}
+        for parent, children in wanted.items():
+            first, *others = map(self._result, (parent, *children))
+            sha256 = first.get("weights_sha256")
+            whole = sha256 and all(r and r["inputs"]["parent_sha256"] == sha256 for r in others)
+            if whole and parent not in shortlisting:
+                self.names |= {parent, *children}
+                taken += [first, *others]
+        if any(cell.recipe.name not in self.names for cell in cells):
+            self.clash = next((path for r in taken for path in _other_files(r, data)), None)
+            self.names = set() if self.clash else self.names
+
+    def _result(self, name: str) -> dict[str, Any]:
+        path = self.runs / name / RESULT_FILE if self.runs else None
+        return read_json(path, "result") if path and path.exists() else {}
