@@ -150,6 +150,7 @@ class PretrainSettings(TrainSettings):
     alignment_weight: float = number(0.1, ge=0)
     mlm_vocabulary: Literal["full", "corpus"] = "full"
     corruption: CorruptionSettings = CorruptionSettings()
+    neighbour_negatives: bool = opt_in(False)
     mlm_image: bool = opt_in(True)
     final_rate: float | None = opt_in(None, strict=True, ge=0, le=1)
 

@@ -99,7 +99,7 @@ def execute(path, parameters=""):
 def test_every_notebook_runs_in_a_fresh_clone_and_the_analysis_without_torch(tmp_path):
     for folder in ("notebooks", "results/reference"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
-    paths = sorted(tmp_path.glob("notebooks/*.ipynb"))
+    paths = [path for path in tmp_path.glob("notebooks/*.ipynb") if path.stem != "tutorial"]
     with ThreadPoolExecutor(8) as pool:
         printed = dict(zip((path.stem for path in paths), pool.map(execute, paths), strict=True))
     assert "./run --config study=demo-wide" in printed["figure1"]

@@ -112,7 +112,7 @@ class PretrainBatches:
         corpus_of = np.searchsorted(self._starts, examples, side="right") - 1
         shape = (size, self._corpora[0].store.token_ids.width)
         clean, words, classes, groups = (np.full(shape, -1) for _ in range(4))
-        true, wrong = np.empty(size, np.int64), np.empty(size, np.int64)
+        true, wrong = (np.stack([corpus_of, corpus_of], axis=1) for _ in range(2))
         for number, corpus in enumerate(self._corpora):
             here = corpus_of == number
             own, store = examples[here] - self._starts[number], corpus.store
@@ -121,9 +121,12 @@ class PretrainBatches:
             classes[here] = store.classes[rows]
             if corpus.groups is not None:
                 groups[here] = corpus.groups[rows]
-            true[here] = image_of[own]
-            wrong[here] = image_of[other_examples(image_of, own, draws[here], 1)[:, 0]]
+            true[here, 1] = image_of[own]
+            wrong[here, 1] = image_of[other_examples(image_of, own, draws[here], 1)[:, 0]]
             corpus.selection.release()
+        if self._settings.neighbour_negatives:  # The stream is shuffled, so they are random too.
+            beside = true[np.minimum(np.arange(size) ^ 1, size - 1)]
+            wrong = np.where((beside != true).any(axis=1, keepdims=True), beside, wrong)
         lengths = (words >= 0).sum(axis=1) + 2
         clean, words, classes, groups = (
             matrix[:, : lengths.max()] for matrix in (clean, words, classes, groups)
@@ -135,10 +138,8 @@ class PretrainBatches:
         corrupted = corrupt(
             clean, selected, draws, pieces.mask_id, pieces.ordinary_ids, shares, edited
         )
-        images = [np.stack([corpus_of, row], 1) for row in (true, np.where(matches, true, wrong))]
-        return Drawn(
-            clean, corrupted, selected, lengths, images[0], images[1], matches, draws, classes
-        )
+        shown = np.where(matches[:, None], true, wrong)
+        return Drawn(clean, corrupted, selected, lengths, true, shown, matches, draws, classes)
 
     def _micro_batch(self, drawn: Drawn, part: slice) -> PretrainBatch:
         passes = [("mlm", drawn.corrupted)] * self._has_mlm + [("itm", drawn.clean)]

@@ -1,0 +1,61 @@
+"""The wheel, a workspace made from it, and the tutorial in that workspace."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pandas as pd
+import pytest
+from helpers import ROOT, maskmill
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """Runs commands in the workspace. The environment borrows this one's libraries, but a folder
+    named in a .pth file brings no .pth files of its own, so the checkout is not among them."""
+    folder = tmp_path_factory.mktemp("installed")
+    venv.create(folder / "env", symlinks=True)
+    (packages,) = folder.glob("env/lib/python*/site-packages")
+    pip, python = [sys.executable, "-m", "pip", "--quiet"], folder / "env/bin/python"
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", folder, ROOT], check=True)
+    (wheel,) = folder.glob("*.whl")
+    subprocess.run([*pip, "--python", python, "install", "--no-deps", wheel], check=True)
+    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+    def run(*words, cwd=folder / "my space"):
+        done = subprocess.run([python, *words], cwd=cwd, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+        return done.stdout + done.stderr
+
+    assert str(packages) in run("-c", "import maskmill; print(maskmill.__file__)", cwd=folder)
+    run(folder / "env/bin/maskmill", "init", "my space", cwd=folder)
+    run.space = folder / "my space"
+    return run
+
+
+def test_both_profiles_find_their_study_in_a_new_workspace(installed):
+    assert "results/demo/report.html" in installed("-m", "snakemake", "--dry-run")
+    on_slurm = installed("-m", "snakemake", "--profile", "slurm", "--dry-run")
+    assert "results/paper/report.html" in on_slurm
+    assert (installed.space / "results/reference/scores.csv").exists()
+
+
+def test_init_overwrites_nothing(tmp_path):
+    (tmp_path / "notebooks").mkdir()
+    refused = maskmill("init", tmp_path)
+    assert (refused.code, "notebooks" in refused.err, len([*tmp_path.iterdir()])) == (2, True, 1)
+
+
+def test_the_tutorial_ends_in_a_figure_with_error_bars(installed, spacy_model, bert, hub_file):
+    hub_file("timm/resnet18.a1_in1k", "model.safetensors")
+    few = ["--parameters_yaml", "{rates: [0.15], steps: 6}", "--cwd", "notebooks"]
+    installed("-m", "papermill", "notebooks/tutorial.ipynb", "executed.ipynb", *few)
+    drawn = pd.read_csv(installed.space / "results/tutorial/figures/mine.csv")
+    assert drawn["strategy"].tolist() == ["uniform", "mine:colours_matched"]
+    assert (drawn["n"].tolist(), drawn["se"].notna().all()) == ([2, 2], True)
+    assert drawn["realised_rate"].tolist() == pytest.approx([0.15, 0.15], abs=0.02)

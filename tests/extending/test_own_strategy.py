@@ -1,0 +1,128 @@
+import pickle
+
+import numpy as np
+import pytest
+from helpers import SHELF, maskmill, write_study
+from runs import copy_of, prepare, result, train
+
+from maskmill import analysis
+from maskmill.errors import InputError
+from maskmill.masking import Captions, Draws, select
+from maskmill.masking.own import find_own
+from maskmill.study.plan import Plan
+from maskmill.study.preflight import preflight
+
+MODULE = '''\
+"""Mine."""
+import numpy as np
+
+COLOURS = ["red", "turquoise", "navy"]  # a few
+
+
+def colours(captions, rate, draws):
+    """Every colour."""
+    return np.isin(captions.words, COLOURS)
+
+
+def nouns(captions, rate, draws):
+    return (captions.tags == "NOUN") & (draws.per_unit("nouns", captions.group_ids) < rate)
+'''
+STUDY = "grid: {strategies: [mine:colours], finetune_seeds: [0]}"
+
+
+def plan_with(folder, module, study=STUDY):
+    (folder / "mine.py").write_text(module)
+    return Plan.from_config({"study": write_study(folder, study), "results": folder}, SHELF)
+
+
+def captions(count):
+    tokens = ["[CLS]", "a", "turq", "##uo", "##ise", "ring", "red", "[SEP]", "[PAD]"]
+    words, classes = [-1, 0, 1, 1, 1, 2, 3, -1, -1], [-1, 5, 3, 3, 3, 0, 3, -1, -1]
+    arrays = (np.tile(row, (count, 1)) for row in (words, classes, words, tokens))
+    return Captions(*arrays), Draws.keyed(0, 0, np.arange(count))
+
+
+def test_it_is_given_whole_words_and_tags():
+    given = captions(2)[0]
+    assert given.words[1].tolist() == ["", "a", *3 * ["turquoise"], "ring", "red", "", ""]
+    assert given.tags[1].tolist() == ["", "OTHER", *3 * ["ADJ"], "NOUN", "ADJ", "", ""]
+    alone = Captions(np.array([[-1, 0, -1]] * 2), tokens=np.array([["", "a", ""], ["", "b", ""]]))
+    assert alone.words[:, 1].tolist() == ["a", "b"]
+
+
+@pytest.mark.parametrize("rate", [0.15, 0.5, 0.9])
+def test_its_matched_form_has_the_rate_and_takes_its_tokens_first(tmp_path, rate):
+    (tmp_path / "mine.py").write_text(MODULE)
+    own = pickle.loads(pickle.dumps(find_own("mine:colours", [tmp_path])))  # as a worker gets it
+    given, draws = captions(4000)
+    literal, matched = (select(given, own, rate, draws, form) for form in (False, True))
+    assert np.flatnonzero(literal[0]).tolist() == [2, 3, 4, 6]
+    assert matched.sum() / given.maskable.sum() == pytest.approx(rate, abs=0.01)
+    assert not (matched & ~literal if rate < 0.6 else literal & ~matched).any()
+
+
+def test_its_code_names_its_runs_and_its_comments_do_not(tmp_path):
+    def names(module):
+        return [run.name for run in plan_with(tmp_path, module).runs]
+
+    first = names(MODULE)
+    assert first[0].startswith("mine.colours-0.15-p0-")
+    reworded = (
+        MODULE.replace("# a few", "").replace("Every colour", "Hues").replace('"red"', "'red'")
+    )
+    assert names("# new\n\n" + reworded) == first
+    assert not {*names(MODULE.replace("navy", "blue"))} & {*first}
+
+
+@pytest.mark.parametrize(
+    ("body", "told"),
+    [
+        ("return captions.maskable[0]", r"bool of shape \(10,\).*shape \(24, 10\)"),
+        ("return captions.maskable * rate", "float64"),
+        ("pass", "returned None"),
+        ("return captions.tokens != '[PAD]'", "special token"),
+        ("return captions.wrods", r"line 2: mine:colours raised AttributeError.*wrods"),
+    ],
+)
+def test_a_faulty_one_is_refused_in_preflight(tmp_path, body, told):
+    plan = plan_with(tmp_path, f"def colours(captions, rate, draws):\n    {body}\n")
+    with pytest.raises(InputError, match=rf"mine\.py.*{told}"):
+        preflight(plan, set(), [])
+
+
+def test_a_wrong_name_or_syntax_is_told_with_its_place(tmp_path):
+    with pytest.raises(InputError, match="no function colour. Did you mean 'colours'"):
+        preflight(plan_with(tmp_path, MODULE, "grid: {strategies: [mine:colour]}"), set(), [])
+    with pytest.raises(InputError, match=r"line 2: grid.strategies\[0\].*no mien\.py"):
+        plan_with(tmp_path, MODULE, "grid: {strategies: [mien:colours]}")
+    with pytest.raises(InputError, match=r"mine\.py, line 2"):
+        plan_with(tmp_path, "x = 1\ndef colours(:\n")
+
+
+def test_one_that_draws_its_own_numbers_gets_a_warning(tmp_path, capsys):
+    chance = "np.random.random(c.maskable.shape)"
+    module = f"import numpy as np\ncolours = lambda c, r, d: c.maskable & ({chance} < 0.5)"
+    preflight(plan_with(tmp_path, module), set(), [])
+    assert "cannot be repeated" in capsys.readouterr().err
+
+
+def test_a_run_trains_with_the_code_that_named_it(tmp_path):
+    (tmp_path / "mine.py").write_text(MODULE)
+    study = "grid: {strategies: [mine:nouns], rates: [1.0]}"
+    run = copy_of(prepare(tmp_path, study), tmp_path / "copy")[0]
+    (tmp_path / "mine.py").write_text(MODULE.replace("NOUN", "ADJ"))
+    train(run)
+    hidden = result(run)["training"]["word_classes"]
+    assert {name for name, counts in hidden.items() if counts["selected"]} == {"NOUN"}
+    assert hidden["NOUN"]["selected"] == hidden["NOUN"]["all"]
+
+
+def test_it_shows_in_the_playground_and_in_the_mask_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(MODULE)
+    results, _ = prepare(tmp_path, STUDY)
+    shown, _ = analysis.Playground(results=results).masks("a red ring", 0.15)["mine:colours"]
+    assert shown == [("a", False), ("red", True), ("ring", False)]
+    (tmp_path / "a.txt").write_text("a red ring\n")
+    found = maskmill("mask", "a.txt", "--strategy=mine:colours", "--tokenizer=scenes", "--json")
+    assert found.json["captions"][0]["selected"] == [False, True, False]

@@ -1,0 +1,71 @@
+"""Finished runs that outlast their weights."""
+
+import json
+import shutil
+
+import pytest
+from helpers import SHELF, Workspace, maskmill, write_study
+
+from maskmill.study.plan import Plan
+
+pytestmark = pytest.mark.slow
+STUDY = "record: kept\ntasks: {pairs: null, questions: null}\n"
+SCORES = "results/study/scores.csv"
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    space = Workspace(tmp_path_factory.mktemp("first"))
+    study = write_study(space.folder, STUDY)
+    space.snakemake(SCORES, study=study)
+    assert (
+        len(
+            maskmill("record", study, "--results", space.folder / "results", "--json").json[
+                "recorded"
+            ]
+        )
+        == 4
+    )
+    return space.folder
+
+
+def clone(recorded, folder, text=""):
+    shutil.copytree(recorded / "kept", folder / "kept")
+    return write_study(folder, STUDY + text)
+
+
+def test_another_machine_gets_the_same_results_without_training(recorded, tmp_path):
+    study = clone(recorded, tmp_path)
+    assert {path.suffix for path in tmp_path.glob("kept/runs/*/*")} == {".json", ".csv"}
+    assert Workspace(tmp_path).jobs(SCORES, study=study) == ["scores"]
+    for name in (SCORES, "results/study/facts.json"):
+        assert (tmp_path / name).read_text() == (recorded / name).read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "left"),
+    [("grid: {rates: [0.15, 0.6]}", {"pmi-0.6"}), ("grid: {finetune_seeds: [0, 2]}", {"pmi-0.15"})],
+)
+def test_what_it_lacks_is_trained_with_the_weights_that_that_needs(recorded, tmp_path, text, left):
+    study = clone(recorded, tmp_path, text)
+    plan = Plan.from_config({"study": study, "results": tmp_path}, SHELF)
+    to_do = [run.label for run in plan.runs if not plan.done(run)]
+    assert ({label.partition("-p0")[0] for label in to_do}, len(to_do)) == (left, 4)
+
+
+def test_a_part_of_a_grid_is_not_mixed_with_runs_on_other_files(tmp_path):
+    (study := tmp_path / "mine.yaml").write_text("extends: flickr8k\nrecord: kept")
+    config = {"study": study, "results": tmp_path, "data": tmp_path}
+    (text := tmp_path / "Flickr8k_text.zip").write_bytes(b"12345")
+    plan = Plan.from_config(config, SHELF)
+    (data,) = plan.data.sets.values()
+    role = next(role for role, path in data.paths.items() if path == text)
+    inputs = {"parent_sha256": "a", "data": {data.store.name: {"files": {role: [text.name, 5]}}}}
+    result = {"format": "maskmill.result", "version": 1, "weights_sha256": "a", "inputs": inputs}
+    for run in plan.runs[:3]:
+        (folder := tmp_path / "kept/runs" / run.name).mkdir(parents=True)
+        (folder / "result.json").write_text(json.dumps(result))
+    assert len(Plan.from_config(config, SHELF).record.names) == 3
+    text.write_bytes(b"123456")
+    record = Plan.from_config(config, SHELF).record
+    assert (record.names, record.clash) == (set(), text)

@@ -1,0 +1,67 @@
+"""The commands that the manual shows, in its order, with a study of seconds as the demo."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, SHELF, TINY_STUDY, Workspace, noise_image
+
+from maskmill.study.notebooks import SHIPPED
+
+pytestmark = pytest.mark.slow
+PAGES = [ROOT / "README.md", ROOT / "docs/workflow.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These install, never end, run the tests themselves, or need a file that only its authors have.
+NOT_RUN = re.compile(r"git |cd |source |conda |pip |\./run (test|lab|bench|setup)|.* vilt_200k")
+# These need a cluster, a download or minutes.
+DRY_RUN = re.compile(r"(snakemake|\./run).*(--profile|study=(?!mine|demo\b(?!-)))")
+
+
+def commands(page):
+    """Each line of its shell blocks, and each command in the last column of a table."""
+    text = page.read_text()
+    for block, cell in re.findall(
+        r"(?m)```sh\n([^`]*)```|\| `((?:snakemake|maskmill) [^`]*)`[^|]*\|$", text
+    ):
+        yield from (line.partition(" # ")[0].strip() for line in (block or cell).splitlines())
+
+
+@pytest.fixture
+def folder(tmp_path):
+    Workspace(tmp_path)
+    shutil.copy(SHELF / "demo.yaml", tmp_path / "config/studies/full.yaml")
+    tiny = TINY_STUDY.replace("extends: demo", "extends: full").replace("[pmi]", "[uniform]")
+    only = f"notebooks: {dict.fromkeys(SHIPPED.keys() - {'figure2'})}".replace("None", "null")
+    (tmp_path / "config/studies/demo.yaml").write_text(tiny.replace("[0.15]", "[0.6]") + only)
+    (tmp_path / "run").write_text('#!/bin/sh\nexec snakemake --cores all "$@"\n')
+    (tmp_path / "run").chmod(0o755)
+    (tmp_path / "mine.yaml").write_text("extends: demo\n")
+    (module,) = re.findall(
+        r"(?s)```python\n(# mine\.py.*?)```", (ROOT / "docs/extending.md").read_text()
+    )
+    (tmp_path / "mine.py").write_text(module)
+    (tmp_path / "photos").mkdir()
+    for n in range(3):
+        noise_image(8, 8, n).save(tmp_path / f"photos/{n}.png")
+    (tmp_path / "captions.csv").write_text("image,caption\n0.png,a dog\n1.png,a cat\n2.png,a cow\n")
+    (tmp_path / "captions.txt").write_text("a red dog runs\n" * 12)
+    shutil.copy(ROOT / "results/reference/scores.csv", tmp_path)
+    return tmp_path
+
+
+def test_every_command_works(folder, bert, spacy_model, tiny_bert):
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    shown = dict.fromkeys(command for page in PAGES for command in commands(page))
+    chosen = [command for command in shown if not NOT_RUN.match(command)]
+    assert len(chosen) > 25
+    for command in chosen:
+        if "RUN" in command:
+            (run,) = folder.glob("results/runs/uniform-0.6-p0-scene_questions-f0-*")
+            command = command.replace("RUN", run.name)
+        command += " --dry-run" * bool(DRY_RUN.match(command))
+        command += f" --editor {tiny_bert}" * ("maskmill edit" in command)
+        done = subprocess.run(command, shell=True, cwd=folder, env=env, capture_output=True)
+        assert done.returncode == 0, f"{command}\n{done.stderr.decode()[-3000:]}"
