@@ -21,7 +21,7 @@ from maskmill.settings import TextSettings
 from maskmill.study.places import Places
 from maskmill.study.plan import Plan, Setting
 from maskmill.study.recipes import PretrainRecipe
-from maskmill.study.schema import Study
+from maskmill.study.schema import LoadedStudy
 
 HERE = Path(__file__).parent
 MASKMILL = ("-m", "maskmill")
@@ -48,7 +48,7 @@ def measure(name: str, *commands: tuple[Any, ...]) -> dict[str, Any]:
 
 
 def plan_in(folder: Path, tagger: str) -> Plan:
-    study = Study.model_validate(
+    study = LoadedStudy.model_validate(
         {
             "datasets": {"big": {"path": f"{folder}/captions.csv", "images": f"{folder}/images"}},
             "text": {"tagger": tagger},

@@ -73,11 +73,12 @@ def scene_stores(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _torch_threads():
-    """Training in this process sets torch's thread count, which would slow the later tests."""
+def _torch_state():
+    """Training in this process sets torch's threads and rounding, which later tests mind."""
     yield
     if "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(min(8, os.cpu_count()))
+        sys.modules["torch"].set_flush_denormal(False)
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,8 @@ from . import feeding, material, models
 from .timing import Setup
 
 TARGETS = {"pretrain_demo": 4, "pretrain_base": 1.3, "finetune_base": 1.4, "score_base": 1.4}
-TARGETS |= {"memory_base": 1.4, "masking": 10, "loader": 3, "loader_fast_resize": 3}
+TARGETS |= {"memory_base": 1.4, "masking": 10, "loader": 3}
+TARGETS |= {"loader_neighbours": 3, "loader_both_options": 3}
 _GPU_TARGETS = TARGETS | {"pretrain_base": 3}
 _ROOT = Path(__file__).resolve().parents[2]
 
@@ -33,8 +34,9 @@ def _rows(given: material.Material, setup: Setup) -> dict[str, Callable[[], dict
         "score_base": partial(models.score, store, 4, *(256, 128) if gpu else (8, 8), setup),
         "memory_base": partial(models.memory, store, 64 if gpu else 8, setup),
         "masking": partial(feeding.masking, store, setup),
-        "loader": partial(feeding.loader, given.even, False, setup),
-        "loader_fast_resize": partial(feeding.loader, given.even, True, setup),
+        "loader": partial(feeding.loader, given.even, False, False, setup),
+        "loader_neighbours": partial(feeding.loader, given.even, True, False, setup),
+        "loader_both_options": partial(feeding.loader, given.even, True, True, setup),
     }
 
 
@@ -54,6 +56,7 @@ def _flickr8k(parser: argparse.ArgumentParser, named: Path | None) -> Path | Non
 
 def _line(row: dict[str, Any]) -> str:
     told = {
+        "ceiling": "ceiling {:.2f}",
         "matmul_share": "{:.0%} of the matmul rate",
         "slowest": "{}",
         "cores_per_h100": "{} cores per H100",
@@ -61,7 +64,7 @@ def _line(row: dict[str, Any]) -> str:
     notes = "; ".join(text.format(row[key]) for key, text in told.items() if key in row)
     met = "met" if row["ratio"] >= row["target"] else "NOT MET"
     return (
-        f"{row['name']:<19}{row['ratio']:6.2f}{row['target']:7g} {met:<8}{row['ours']:11,.2f}"
+        f"{row['name']:<20}{row['ratio']:6.2f}{row['target']:7g} {met:<8}{row['ours']:11,.2f}"
         f"{row['peer']:11,.2f} {row['unit']:<15}{notes}"
     )
 
@@ -90,7 +93,7 @@ def main() -> None:
             "material": given.origin + "; A TINY MODEL, so these are no results" * options.small,
         }
         print("; ".join(f"{key}: {value}" for key, value in report.items()))
-        print(f"{'row':<19} ratio target {'':<8}{'ours':>11}{'peer':>11}")
+        print(f"{'row':<20} ratio target {'':<8}{'ours':>11}{'peer':>11}")
         rows, report["rows"] = _rows(given, setup), []
         for name in options.rows:
             target = (_GPU_TARGETS if setup.on_gpu else TARGETS)[name]

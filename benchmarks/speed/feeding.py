@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from PIL import Image
 
 from maskmill.data.corpus import Corpus
 from maskmill.data.images import decode
@@ -56,17 +57,19 @@ def masking(store: Store, setup: Setup) -> dict[str, Any]:
             tokenizer, whole_word_mask=True, **shares
         )
         counts = ours("whole_word", rate).sum(), (collator(examples)["labels"] >= 0).sum()
-        require_agreement("the rate", *(count / (words >= 0).sum() for count in counts), 0.1)
+        mine, theirs = (count / (words >= 0).sum() for count in counts)
+        require_agreement("the rate", mine, theirs, 0.1)
         row = race(partial(ours, strategy, rate), partial(collator, examples), brief, len(rows))
         found.append(row | {"slowest": f"{strategy} at {rate}"})
     return min(found, key=lambda row: row["ratio"]) | {"unit": "captions/s", "batch": len(rows)}
 
 
-def loader(store: Store, fast_resize: bool, setup: Setup) -> dict[str, Any]:
+def loader(store: Store, neighbours: bool, fast_resize: bool, setup: Setup) -> dict[str, Any]:
     """The peer is not even asked to mask. As in ViLT's code, each sample has a wrong image."""
     settings, size = ImageSettings(fast_resize=fast_resize), 8 if setup.small else 64
     corpus = Corpus(store, ["train"], settings)
-    batches = PretrainBatches([corpus], Masking("uniform", 0.15), PretrainSettings(size), 0)
+    training = PretrainSettings(size, neighbour_negatives=neighbours)
+    batches = PretrainBatches([corpus], Masking("uniform", 0.15), training, 0)
     images = peer.image_processor(settings)
     processor, steps = (
         transformers.ViltProcessor(images, peer.tokenizer_of(store)),
@@ -87,7 +90,15 @@ def loader(store: Store, fast_resize: bool, setup: Setup) -> dict[str, Any]:
     gap = require_agreement("a pixel", corpus.patches(np.array([0]))[0] / 127.5 - 1, patches, 1e-5)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # as in a loader's worker
-    row = race(lambda: batches.step(next(steps), [slice(size)]), theirs, setup, size)
+    drawn = batches.draw(0)
+    needed = np.union1d(drawn.true_images[:, 1], drawn.shown_images[:, 1]).tolist()
+
+    def pillow() -> None:
+        for number in needed:
+            decode(store.image(number)).resize(pixels.shape[:0:-1], Image.Resampling.BICUBIC)
+
+    floor = None if fast_resize else (pillow, 1.0)
+    row = race(lambda: batches.step(next(steps), [slice(size)]), theirs, setup, size, floor)
     torch.set_num_threads(threads)
     cores = math.ceil(H100_SAMPLES_PER_SECOND / row["ours"])
     return row | {

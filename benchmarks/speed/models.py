@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from maskmill.data.corpus import Corpus
 from maskmill.data.finetune_batches import FinetuneBatches
+from maskmill.data.packing import patch_counts
 from maskmill.data.pretrain_batches import Masking, PretrainBatches
 from maskmill.data.store import Store
 from maskmill.data.stream import other_examples
@@ -28,7 +29,6 @@ from maskmill.settings import (
     TextSettings,
 )
 from maskmill.training.optimiser import make_optimiser
-from maskmill.training.speed import matmul_rate
 from maskmill.vilt.accelerating import accelerate
 from maskmill.vilt.losses import finetuning_losses, pretraining_flops, pretraining_losses
 from maskmill.vilt.model import Blueprint, Heads, Vilt
@@ -75,11 +75,30 @@ def _stepper(model: Any, loss: Callable[[], Any], setup: Setup) -> Work:
     return step
 
 
+def _model_race(
+    ours: Work, theirs: Work, setup: Setup, items: int, flops: float, half: bool = True
+) -> Row:
+    """Our `flops` are set against large products, timed turn by turn with both sides."""
+    side, repeats = (8192, 20) if setup.on_gpu else (256, 1) if setup.small else (2048, 12)
+    dtype = torch.bfloat16 if half and setup.on_gpu else torch.float32
+    matrix, product = torch.randn(2, side, side, device=setup.device, dtype=dtype)
+    each = 2 * side**3 * repeats
+
+    def products() -> None:
+        for _ in range(repeats):
+            torch.mm(matrix, matrix, out=product)
+
+    row = race(ours, theirs, setup, items, (products, flops / each))
+    share = row["ratio"] / row["ceiling"]
+    return row | {"matmul_share": share, "matmul_flops": flops * row["ours"] / items / share}
+
+
 class _Pretraining:
     """One batch, with the same masks and wrong images on both sides."""
 
     def __init__(self, store: Store, size: Size, examples: int, most: int, setup: Setup) -> None:
-        settings, self._most = PretrainSettings(examples, max_patches=most), most
+        settings = PretrainSettings(examples, max_patches=most, alignment_weight=0)
+        self._most = most
         corpus = Corpus(store, ["train"], size.images)
         batches = PretrainBatches([corpus], Masking("uniform", 0.15), settings, 0)
         self._drawn, self._setup = batches.draw(0), setup
@@ -108,17 +127,11 @@ def pretrain(store: Store, size: Size, examples: int, setup: Setup) -> Row:
         gap = require_agreement("the loss", whole.ours(ours)(), whole.peer(theirs)(), _TOLERANCE)
     work = _Pretraining(store, size, examples, PretrainSettings.max_patches, setup)
     steps = _stepper(ours, work.ours(ours), setup), _stepper(theirs, work.peer(theirs), setup)
-    row = race(*steps, setup, examples)
-    dtype = torch.bfloat16 if setup.on_gpu else torch.float32
-    flops = pretraining_flops(ours, work.batch) * row["ours"] / examples
-    rate = matmul_rate(setup.device, dtype, torch.get_num_threads())
-    return row | {
-        "unit": "samples/s",
-        "batch": examples,
-        "difference": gap,
-        "matmul_share": flops / rate,
-        "matmul_flops": rate,
-    }
+    if size is DEMO:  # So small a step is mostly overhead, and a product would outlast it.
+        row = race(*steps, setup, examples)
+    else:
+        row = _model_race(*steps, setup, examples, pretraining_flops(ours, work.batch))
+    return row | {"unit": "samples/s", "batch": examples, "difference": gap}
 
 
 def finetune(store: Store, examples: int, setup: Setup) -> Row:
@@ -171,7 +184,11 @@ def score(store: Store, images: int, captions: int, batch: int, setup: Setup) ->
     def other() -> None:
         found["peer"] = torch.cat([theirs(**inputs).logits[:, 0] for inputs in pairs]).cpu()
 
-    row = race(mine, other, setup, images * captions)
+    # All blocks but the last, which does next to nothing when only [CLS] is read.
+    model, tokens = size.model, 1 + lengths + patch_counts(patches)[:, None]
+    block = tokens * model.width * ((8 + 4 * model.mlp_ratio) * model.width + 4 * tokens)
+    flops = (model.layers - 1) * float(block.sum())
+    row = _model_race(mine, other, setup, images * captions, flops, half=False)
     gap = require_agreement("a score", found["ours"], found["peer"], _TOLERANCE)
     return row | {"unit": "pairs/s", "batch": batch, "difference": gap}
 

@@ -14,7 +14,7 @@ Work = Callable[[], Any]
 @dataclass(frozen=True)
 class Setup:
     device: torch.device
-    seconds: float  # for the timed turns of a row; each side gets two at least
+    seconds: float  # for the timed turns of a row; each side gets three at least
     small: bool = False  # a tiny model in place of base size, to try the rows out
 
     @property
@@ -33,20 +33,25 @@ def _once(work: Work, setup: Setup) -> float:
     return perf_counter() - started
 
 
-def race(ours: Work, peer: Work, setup: Setup, items: int) -> dict[str, Any]:
-    """Items per second by each side's median turn, after a turn each to warm up."""
-    for work in (ours, peer) * (3 if setup.on_gpu else 1):
+def race(
+    ours: Work, peer: Work, setup: Setup, items: int, floor: tuple[Work, float] | None = None
+) -> dict[str, Any]:
+    """Items per second by each side's median turn, after a turn each to warm up.
+
+    floor: some work, and how many times it we cannot do without. It takes its turn too, and gives
+    the `ceiling`: the ratio if all else that we do took no time.
+    """
+    sides = (ours, peer, floor[0]) if floor else (ours, peer)
+    for work in sides * (3 if setup.on_gpu else 1):
         _once(work, setup)
-    turns: list[tuple[float, float]] = []
-    while len(turns) < 2 or sum(map(sum, turns)) < setup.seconds:
-        turns.append((_once(ours, setup), _once(peer, setup)))
-    mine, theirs = (statistics.median(side) for side in zip(*turns, strict=True))
-    return {
-        "ratio": theirs / mine,
-        "ours": items / mine,
-        "peer": items / theirs,
-        "turns": len(turns),
-    }
+    turns: list[list[float]] = []
+    while len(turns) < 3 or sum(map(sum, turns)) < setup.seconds:
+        turns.append([_once(work, setup) for work in sides])
+    mine, theirs, *least = (statistics.median(side) for side in zip(*turns, strict=True))
+    row = {"ratio": theirs / mine, "ours": items / mine, "peer": items / theirs}
+    ratios = [turn[1] / turn[0] for turn in turns]
+    spread = {"turns": len(turns), "lowest": min(ratios), "highest": max(ratios)}
+    return row | spread | ({"ceiling": theirs / (least[0] * floor[1])} if floor else {})
 
 
 def require_agreement(what: str, ours: Any, theirs: Any, tolerance: float) -> float:

@@ -91,7 +91,7 @@ def test_a_faulty_one_is_refused_in_preflight(tmp_path, body, told):
 
 
 def test_a_wrong_name_or_syntax_is_told_with_its_place(tmp_path):
-    with pytest.raises(InputError, match="no function colour. Did you mean 'colours'"):
+    with pytest.raises(InputError, match=r"no function colour\. Did you mean 'colours'"):
         preflight(plan_with(tmp_path, MODULE, "grid: {strategies: [mine:colour]}"), set(), [])
     with pytest.raises(InputError, match=r"line 2: grid.strategies\[0\].*no mien\.py"):
         plan_with(tmp_path, MODULE, "grid: {strategies: [mien:colours]}")

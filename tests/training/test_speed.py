@@ -113,6 +113,54 @@ def test_dropout_has_its_probability_scale_and_gradient():
     assert (torch.equal(x.grad, y), Dropout(0.1).eval()(x) is x) == (True, True)
 
 
+def test_dropout_inside_the_mlp_has_the_values_and_gradients_of_the_plain_form():
+    linear, drop = torch.nn.Linear(50, 7).double(), Dropout(0.3)
+    x, onto = (torch.randn(20, n, dtype=torch.double, requires_grad=True) for n in (50, 7))
+    torch.manual_seed(0)
+    found = drop(drop.between(x.clone(), linear), onto)
+    torch.manual_seed(0)
+    expected = linear(drop(torch.ones_like(x)) * F.gelu(x)) * drop(torch.ones_like(onto)) + onto
+    inputs = x, onto, *linear.parameters()
+    ours, plain = ([y, *torch.autograd.grad(y.square().sum(), inputs)] for y in (found, expected))
+    torch.testing.assert_close(ours, plain)
+
+
+def test_the_cpu_s_forms_for_large_models_change_no_loss_or_gradient(batches):
+    def outcome():
+        loss = PRETRAINING(model := tiny_model(BOTH), batch_of(batches[0]))["loss"]
+        return [loss, *torch.autograd.grad(loss, [*model.parameters()])]
+
+    expected = outcome()
+    with (
+        patch("maskmill.vilt.kernels._LONG", 0),
+        patch("maskmill.vilt.encoder._CPU_ACTIVATIONS", 999),
+    ):
+        torch.testing.assert_close(outcome(), expected)
+
+
+def test_without_alignment_the_last_block_finishes_fewer_tokens_for_the_same_loss(scene_stores):
+    corpus, model = Corpus(scene_stores["scenes"], ["train"], SCENE_IMAGES), tiny_model(BOTH)
+    few, all_ = (
+        batch_of(
+            PretrainBatches(
+                [corpus], Masking("span", 0.3), PretrainSettings(12, alignment_weight=weight), 0
+            )
+        )
+        for weight in (0, 0.1)
+    )
+    assert len(few.read) == len(few.labels) + 6 < len(all_.read)
+    torch.testing.assert_close(*(losses.pretraining_losses(model, b, 0) for b in (few, all_)))
+
+
+def test_scoring_s_last_block_gives_what_training_s_gives(batches):
+    model, inputs = tiny_model(Heads(rank=True)), batch_of(batches[1]).inputs
+    for parameter in model.parameters():  # Biases start at 0.
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    with torch.no_grad():
+        found = model.pooled(inputs)
+    torch.testing.assert_close(found, model.pooled(inputs))
+
+
 def test_the_micro_batch_is_the_largest_divisor_with_room_to_spare():
     assert largest_micro_batch(96, lambda n: 100 + 10 * n, room=600) == 32  # 48 takes 580
     assert largest_micro_batch(96, lambda n: n if n < 8 else np.inf, room=1e9) == 6
@@ -193,7 +241,7 @@ def test_the_benchmarks_run_without_the_workflow_s_libraries(tmp_path):
         "score_base",
         "masking",
         "loader",
-        "loader_fast_resize",
+        "loader_both_options",
     ]
     options = ["--small", "--cpu", "--out", tmp_path / "a.json", "--rows", *rows]
     subprocess.run([sys.executable, "-c", script, *options], cwd=ROOT, check=True)

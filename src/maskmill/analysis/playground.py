@@ -82,7 +82,8 @@ class Playground:
         )
         known = (encoded.word_ids, token_classes([caption], encoded.offsets, self._tagger), groups)
         spelled = self._pieces.spelling[encoded.token_ids]
-        captions = Captions(*(np.repeat(matrix, _DRAWS, axis=0) for matrix in (*known, spelled)))
+        numbers, classes, groups = (np.repeat(matrix, _DRAWS, axis=0) for matrix in known)
+        captions = Captions(numbers, classes, groups, np.repeat(spelled, _DRAWS, axis=0))
         tokens, found = self._pieces.pieces(encoded.token_ids[0, real]), {}
         for name in (*STRATEGIES, *self._own):
             draws = Draws.keyed(seed, 0, np.arange(_DRAWS))

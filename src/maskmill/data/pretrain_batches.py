@@ -24,7 +24,9 @@ class PretrainBatch(NamedTuple):
     """The pairs for MLM, if there is any, and then those for matching and alignment."""
 
     inputs: Inputs
-    read: Tensor  # the tokens that a loss reads: the selected ones, then all of the matching pairs
+    # The tokens that a loss reads: the selected ones, then each matching pair's [CLS], or with
+    # alignment all of its tokens.
+    read: Tensor
     labels: Tensor  # (selected,): the true token ids
     matches: Tensor  # (examples,): 1 where the image is the caption's own
     # Of the whole optimiser step, so that the micro-batches' losses add up.
@@ -166,7 +168,9 @@ class PretrainBatches:
         )
         starts = inputs.pairs.starts.numpy()
         rows, columns = np.nonzero(drawn.selected[part])
-        matching = np.arange(starts[-len(shown)], len(inputs.pairs.slots))
+        matching = starts[-len(shown) :]
+        if self._settings.alignment_weight:
+            matching = np.arange(matching[0], len(inputs.pairs.slots))
         return PretrainBatch(
             inputs,
             read=torch.from_numpy(np.concatenate([starts[rows] + columns, matching])),

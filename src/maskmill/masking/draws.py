@@ -45,7 +45,8 @@ class Draws:
     def uniform_at(self, purpose: str, rows: NDArray, columns: NDArray) -> NDArray[np.float64]:
         """Those entries of `uniform`, without drawing the others."""
         bits = _mix(_mix(self.keys, zlib.crc32(purpose.encode()))[rows], columns)
-        return (bits >> np.uint64(11)).view(np.int64) * 2.0**-53  # Signed ones convert faster.
+        whole = (bits >> np.uint64(11)).view(np.int64)  # Signed ones convert faster.
+        return np.multiply(whole, 2.0**-53, dtype=np.float64)
 
     def per_unit(self, purpose: str, unit_ids: NDArray[np.integer]) -> NDArray[np.float64]:
         """(examples, tokens) on [0, 1), the same for the tokens of one word or group."""

@@ -33,4 +33,4 @@ def is_repeatable(strategy: Function, rates: Iterable[float]) -> bool:
     captions = _captions()
     draws = Draws.keyed(0, 0, np.arange(len(captions.word_ids)))
     twice = [[select(captions, strategy, rate, draws) for _ in range(2)] for rate in rates]
-    return all(np.array_equal(*both) for both in twice)
+    return all(np.array_equal(first, again) for first, again in twice)

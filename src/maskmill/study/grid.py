@@ -75,8 +75,9 @@ class Cell:
     @property
     def config(self) -> str:
         parent = self.recipe.parent
-        varied = self.variant and isinstance(parent, Pretraining)
-        return config_name(self.strategy, parent.rate) if varied else parent.config
+        if self.variant and isinstance(parent, Pretraining):
+            return config_name(self.strategy, parent.rate)
+        return parent.config
 
 
 def demand_of(study: Study, stage: str, section: Any) -> Demand:

@@ -232,8 +232,9 @@ def load_study(path: Path, shelf: Path) -> LoadedStudy:
     study = _validated(Study, merged, layers)
     if found := [*problems(study), *variant_problems(study)]:
         raise _refusal(layers, found)
+    sections: dict[str, Any] = dict(study) | {"grid": with_sweep(study.grid)}
     return LoadedStudy.model_construct(
-        **dict(study) | {"grid": with_sweep(study.grid)},
+        **sections,
         varied={v.name: _varied(study, merged, v, layers) for v in variants_of(study)},
         own=_own_strategies(study, layers),
     )

@@ -45,7 +45,7 @@ def _swept(grid: Grid) -> Iterator[Variant]:
 
 
 def variant_problems(study: Study) -> Problems:
-    sections = [
+    sections: list[tuple[Place, str]] = [
         (("variants", n, key), key) for n, change in study.variants.items() for key in change
     ]
     sections += [(("grid", "sweep", key), key.partition(".")[0]) for key in study.grid.sweep]

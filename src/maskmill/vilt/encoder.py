@@ -8,12 +8,12 @@ from torch.nn import functional as F
 
 from maskmill.data.packing import Images, Pairs, Texts
 from maskmill.settings import ImageSettings, ModelSettings
-from maskmill.vilt.kernels import Dropout, board_attention
+from maskmill.vilt.kernels import Dropout, board_attention, first_token_attention
 
 VIT_EPS, BERT_EPS = 1e-6, 1e-12
-# On a CPU the MLP takes its tokens in pieces. Larger activations would miss the cache, and have
-# their pages mapped afresh in every step.
-_CPU_ACTIVATIONS = 1 << 21
+# On a CPU the MLP takes its tokens in pieces. Much larger activations are beyond what the
+# allocator keeps, and would have their pages mapped afresh in every step.
+_CPU_ACTIVATIONS = 1 << 22
 
 
 class TextEmbeddings(nn.Module):
@@ -33,7 +33,7 @@ class Block(nn.Module):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         width, hidden = settings.width, settings.width * settings.mlp_ratio
-        self.heads, self._rows_in_cache = settings.heads, max(2, _CPU_ACTIVATIONS // hidden)
+        self.heads, self._rows_at_once = settings.heads, max(2, _CPU_ACTIVATIONS // hidden)
         self.norm1 = nn.LayerNorm(width, eps=VIT_EPS)
         self.attn = nn.ModuleDict(
             {"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)}
@@ -49,18 +49,21 @@ class Block(nn.Module):
         return self.attn["qkv"](self.norm1(x))
 
     def finish(self, x: Tensor, mixed: Tensor) -> Tensor:
-        x = x + self.drop(self.attn["proj"](mixed))
-        hidden = self.drop(F.gelu(self.mlp["fc1"](self.norm2(x))))
-        return x + self.drop(self.mlp["fc2"](hidden))
+        x = self.drop(self.attn["proj"](mixed), onto=x)
+        hidden = self.mlp["fc1"](self.norm2(x))
+        return self.drop(self.drop.between(hidden, self.mlp["fc2"]), onto=x)
 
     def forward(self, x: Tensor, pairs: Pairs, read: Tensor | None = None) -> Tensor:
         """x: (tokens, width). With `read`, only those tokens come out."""
         project, finish = self.stages
-        mixed = self.attend(project(self, x), self.heads, pairs, read)
+        if read is pairs.starts and not torch.is_grad_enabled():
+            mixed = first_token_attention(self.norm1(x), self.attn["qkv"], self.heads, pairs)
+        else:
+            mixed = self.attend(project(self, x), self.heads, pairs, read)
         x = x if read is None else x.index_select(0, read)
-        if not x.is_cpu or len(x) <= self._rows_in_cache:
+        if not x.is_cpu or len(x) <= self._rows_at_once:
             return finish(self, x, mixed)
-        pieces = -(-len(x) // self._rows_in_cache)
+        pieces = -(-len(x) // self._rows_at_once)
         parts = zip(x.chunk(pieces), mixed.chunk(pieces), strict=True)
         return torch.cat([finish(self, *part) for part in parts])
 

@@ -22,7 +22,9 @@ def pretraining_losses(
     mlm = F.cross_entropy(logits, classes, reduction="sum") / max(1, batch.step_selected)
 
     occupied, before = pairs.occupied[-examples:], pairs.occupied[:-examples].numel()
-    board = to_board(clean, pairs.slots[-len(clean) :] - before, occupied)
+    board = clean[:, None]
+    if len(clean) > examples:
+        board = to_board(clean, pairs.slots[-len(clean) :] - before, occupied)
     match_logits = model.itm_score["fc"](model.pool(board[:, 0])).float()
     itm = F.cross_entropy(match_logits, batch.matches, reduction="sum") / batch.step_examples
     right = (match_logits.argmax(dim=1) == batch.matches).sum() / batch.step_examples
