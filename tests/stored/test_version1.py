@@ -1,0 +1,86 @@
+"""Small files in version 1 of every stored format. They are never made again: a change to a format
+adds a folder for its new version, and these must still open."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import SHELF, maskmill, noise_image
+from runs import result, train
+
+import maskmill as package
+from maskmill.analysis import load_scores
+from maskmill.data.corpus import Corpus
+from maskmill.data.editing.cache import Edits
+from maskmill.data.fetching.integrity import verify
+from maskmill.data.pmi_files import read_table
+from maskmill.data.store import Store
+from maskmill.files import FORMATS, WEIGHTS_FILE, read_json
+from maskmill.masking import Draws
+from maskmill.masking.editing import Editing
+from maskmill.settings import BackboneSettings, ImageSettings
+from maskmill.study.loading import load_site
+from maskmill.study.plan import Plan
+
+HERE = Path(__file__).with_name("version1")
+
+
+@pytest.fixture
+def plan(tmp_path):
+    shutil.copytree(HERE, tmp_path, dirs_exist_ok=True)
+    return Plan.from_config({"study": HERE / "study.yaml", "results": tmp_path}, SHELF)
+
+
+def test_every_format_has_a_file_here():
+    content = b" ".join(path.read_bytes() for path in HERE.rglob("*") if path.is_file())
+    typed = {path.stem for path in HERE.glob("*.yaml")}
+    assert {kind for kind in FORMATS if f"maskmill.{kind}".encode() not in content} == typed
+
+
+def test_its_runs_are_found_and_give_their_scores(plan, tmp_path):
+    assert plan.to_do() == []
+    gathered = maskmill(
+        "scores", HERE / "study.json", plan.places.runs, out := tmp_path / "new.csv"
+    )
+    assert gathered.code == 0
+    stored = load_scores(HERE / "scores.csv")
+    assert load_scores(out)[stored.columns].equals(stored)
+    assert stored.query("split == 'server'")["value"].item() == 12.5
+
+
+@pytest.mark.parametrize(
+    ("run", "score"),
+    [("pmi-0.15-p0-e39b71edcd", 0.0153985), ("vilem-0.15-p0-f531219f10", -0.791799)],
+)
+def test_its_weights_score_as_they_did(run, score):
+    found = package.load(HERE / "runs" / run).score(noise_image(8, 8), "a red ring")
+    assert found.item() == pytest.approx(score, abs=1e-5)
+
+
+def test_its_checkpoint_store_groups_and_embeddings_carry_a_run_to_its_end(plan):
+    first, last = (plan.places.folder(run) for run in (plan.runs[0], plan.runs[-1]))
+    for run in (first, last):
+        for name in ("result.json", WEIGHTS_FILE):
+            (run / name).unlink()
+    (scratch := plan.places.scratch(first, create=True)).mkdir(parents=True)
+    shutil.copy(HERE / "resume.safetensors", scratch)
+    train(first, last)
+    assert "training from step 3 of 4" in (first / "log.txt").read_text()
+    assert result(last)["scores"] == result(HERE / "runs" / last.name)["scores"]
+
+
+def test_its_other_files_open():
+    store, pmi, edits = (
+        next((HERE / "cache" / kind).iterdir()) for kind in ("stores", "pmi", "edits")
+    )
+    store, images = Store(store), ImageSettings(backbone=BackboneSettings("any"))
+    corpus = Corpus(store, ["train"], images, features=HERE, screen=HERE)
+    assert (len(corpus), corpus.patches(np.array([0]))[0].tolist()) == (20, [[[32] * 3] * 2] * 2)
+    assert "there is" in read_table(pmi / "table.arrow").spell(2)
+    edited = Edits(edits, store).edit(corpus.rows, Editing(1.0), Draws.keyed(0, 0, corpus.rows))
+    assert (edited.changed == (edited.token_ids != store.token_ids[corpus.rows])).all()
+    assert edited.changed.sum() > 100
+    assert verify(HERE / "list.tsv") is None
+    assert read_json(HERE / "crawl.json", "crawl")["shards"]["00000.tar"]["images"] == 1
+    assert load_site(HERE / "site.yaml").gpus_per_node == 4
