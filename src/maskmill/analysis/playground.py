@@ -102,5 +102,5 @@ class Playground:
             rows.append(
                 f"<tr><td>{html.escape(name)}</td><td>{text}</td><td>{realised:.0%}</td></tr>"
             )
-        style = "<style>.masks td, .masks th {text-align: left; padding: 2px 10px}</style>"
+        style = "<style>.masks :is(td, th) {text-align: left !important; padding: 2px 10px}</style>"
         return f'{style}<table class="masks">{"".join(rows)}</table>'

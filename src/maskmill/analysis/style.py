@@ -67,7 +67,8 @@ def strategy_label(strategy: str) -> str:
 
 
 def strategy_style(strategy: str, bar: bool = False) -> dict[str, str]:
-    """Keyword arguments for a line, or a bar. A rate-matched form is dashed, or hatched."""
+    """Keyword arguments for a line, or a bar. A rate-matched form is dashed and hollow, or
+    hatched."""
     base = strategy.removesuffix(MATCHED_SUFFIX)
     place = _own.index(base) if base in _own else zlib.crc32(base.encode())
     spare = _SPARE_COLOURS[place % 7], _SPARE_MARKERS[(place + place // 7) % 7]
@@ -75,7 +76,8 @@ def strategy_style(strategy: str, bar: bool = False) -> dict[str, str]:
     style = {"label": strategy_label(strategy), "color": colour}
     if bar:
         return style | {"hatchcolor": "white", "hatch": "" if base == strategy else "////"}
-    return style | {"marker": marker, "linestyle": "-" if base == strategy else "--"}
+    form = {"linestyle": "-"} if base == strategy else {"linestyle": "--", "mfc": "white"}
+    return style | form | {"marker": marker}
 
 
 def metric_label(metric: str) -> str:
