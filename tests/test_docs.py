@@ -23,6 +23,7 @@ def blocks(page, language):
 @pytest.mark.parametrize("text", [text for page in PAGES for text in blocks(page, "yaml")])
 def test_every_study_in_the_docs_is_valid(tmp_path, text):
     (tmp_path / "mine.yaml").write_text(text)
+    (tmp_path / "mine.py").write_text(blocks(ROOT / "docs/extending.md", "python")[0])
     assert load_study(tmp_path / "mine.yaml", SHELF).tasks
 
 
