@@ -16,10 +16,12 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from maskmill.data.hub import TOKENIZER_FILE, fetch
+from maskmill.data.hub import fetch
+from maskmill.data.text import TOKENIZER_FILE
 from maskmill.settings import TextSettings
+from maskmill.study.config import Setting
 from maskmill.study.places import Places
-from maskmill.study.plan import Plan, Setting
+from maskmill.study.plan import Plan
 from maskmill.study.recipes import PretrainRecipe
 from maskmill.study.schema import LoadedStudy
 

@@ -20,7 +20,11 @@ from filelock import FileLock, Timeout
 from maskmill.errors import InputError, MaskmillError
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# A run's files that both training and those who watch it, without torch, must find.
 WEIGHTS_FILE = "weights.safetensors"
+CURVES_FILE = "curves.csv"
+TRAINED_FILE = "trained.json"
+STEP_FILE = "step"  # of the newest checkpoint
 # The version of each stored format that this release writes. Readers take any up to it.
 FORMATS = {
     "study": 1,
@@ -78,6 +82,16 @@ def atomic(path: Path) -> Iterator[Path]:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path, name: str = "*") -> None:
+    """What `atomic` leaves after a crash. Only their sole writer may remove them."""
+    for partial in folder.glob(f".{name}.*.partial"):
+        partial.unlink(missing_ok=True)
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.absolute().parents) if each.exists())
 
 
 def write_text(path: Path, text: str) -> None:
@@ -191,8 +205,7 @@ def lease(folder: Path, wait: bool = False) -> Iterator[None]:
             f"{folder}: another job is writing here. Wait for it to end, or stop it."
         ) from None
     try:
-        for left_by_a_crash in folder.glob(".*.partial"):
-            left_by_a_crash.unlink()
+        remove_partials(folder)
         yield
     finally:
         lock.release()

@@ -17,7 +17,8 @@ from maskmill.data.text import Encoded
 from maskmill.errors import InputError
 from maskmill.evaluation.all_pairs import PairScorer, pairs_per_batch
 from maskmill.files import WEIGHTS_FILE
-from maskmill.vilt.weights import is_dual, load_model
+from maskmill.tensors import is_dual
+from maskmill.vilt.weights import load_model
 
 Picture = str | Path | Image.Image
 

@@ -1,7 +1,9 @@
 import numpy as np
 import pandas as pd
+from helpers import ROOT, maskmill
 
 from maskmill import analysis
+from maskmill.stages import analyse
 
 
 def verdicts(tmp_path, seeds, effects):
@@ -47,3 +49,9 @@ def test_the_published_tables_give_their_own_numbers():
         ("V6", "4.19"),
     ):
         assert numbers in judged.loc[claim, "numbers"]
+
+
+def test_analyze_prints_the_verdicts(tmp_path, monkeypatch):
+    monkeypatch.setattr(analyse, "_run_all", lambda notebooks, out: out / "report.html")
+    told = maskmill("analyze", ROOT / "results/reference/vilem/scores.csv", "--out", tmp_path)
+    assert [line[:2] for line in told.out.splitlines()[:7]] == [f"V{n}" for n in range(1, 8)]

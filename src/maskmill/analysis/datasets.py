@@ -4,14 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from PIL import Image
 
 from maskmill.analysis import paper
 from maskmill.data.images import decode
 from maskmill.data.leaks import SCREEN_FILE
-from maskmill.data.store import STORE_FILE, Store
+from maskmill.data.store import STORE_FILE, Store, spaced
 from maskmill.files import read_json
 
 
@@ -68,7 +67,7 @@ class StudyData:
         store = self._stores[name]
         split = next(split for split, texts in store.facts["texts"].items() if texts)
         chosen = store.select([split]).matrix
-        chosen = chosen[np.unique(np.linspace(0, len(chosen) - 1, count).astype(int))]
+        chosen = chosen[spaced(len(chosen), count)]
         columns = (store.values(column, chosen[:, 0]) for column in ("text", "consensus", "label"))
         return [
             Sample(

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from maskmill.files import atomic
+from maskmill.files import atomic, write_text
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -28,11 +28,6 @@ _PROSE_FROM = 45  # A column with a cell this long wraps.
 _NUMBER = r"[-+]?[\d.,]+(e[-+]?\d+)?( ± [\d.]+)?( \(.*\))?"
 
 
-def _write(path: Path, text: str) -> None:
-    with atomic(path) as partial:
-        partial.write_text(text, encoding="utf-8")
-
-
 def _inert(cell: Any) -> Any:
     """A spreadsheet would take it for a formula."""
     risky = isinstance(cell, str) and cell[:1] in tuple("=+-@\t\r")
@@ -41,7 +36,7 @@ def _inert(cell: Any) -> Any:
 
 def write_csv(rows: pd.DataFrame, path: Path) -> None:
     safe = rows.round(4).map(_inert).rename(columns=_inert)
-    _write(path, safe.to_csv(index=False, lineterminator="\n", quoting=csv.QUOTE_MINIMAL))
+    write_text(path, safe.to_csv(index=False, lineterminator="\n", quoting=csv.QUOTE_MINIMAL))
 
 
 def _latex_text(text: str) -> str:
@@ -93,8 +88,8 @@ def save_table(
     flat = flat if len(flat.columns) else pd.DataFrame(columns=["nothing was run"])
     cells = [list(map(str, flat.columns)), *flat.astype("string").fillna("").to_numpy().tolist()]
     caption, path = " ".join(filter(None, notes)), Path(out_dir) / "tables" / name
-    _write(path.with_name(f"{name}.md"), to_markdown(cells, caption))
-    _write(path.with_name(f"{name}.tex"), to_latex(cells, caption))
+    write_text(path.with_name(f"{name}.md"), to_markdown(cells, caption))
+    write_text(path.with_name(f"{name}.tex"), to_latex(cells, caption))
     write_csv(flat if rows is None else rows, path.with_name(f"{name}.csv"))
     return table
 

@@ -6,8 +6,7 @@ from typing import Any
 import pandas as pd
 
 from maskmill.analysis import paper
-from maskmill.analysis.scores import study_of
-from maskmill.files import read_json
+from maskmill.analysis.scores import facts_of, study_of
 
 _CONFIG = ["strategy", "rate", "pretrain_seed", "run"]
 _NOT_RUN = "not in this study"
@@ -17,8 +16,7 @@ class RunFacts:
     """From the facts.json beside a scores.csv. Without one, every table is empty."""
 
     def __init__(self, scores_path: str | Path) -> None:
-        path = Path(scores_path).with_name("facts.json")
-        self._facts = read_json(path, "manifest") if path.exists() else {}
+        self._facts = facts_of(scores_path)
         self._entries = [r for r in study_of(scores_path).get("runs", ()) if not r["control"]]
         known = self._facts.get("pretraining", {})
         self._parents: dict[str, Any] = {}

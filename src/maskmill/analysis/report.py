@@ -10,11 +10,11 @@ import pandas as pd
 from markupsafe import Markup
 from nbconvert.filters import markdown2html
 
-from maskmill.analysis.scores import MEASURE, describe, load_scores, study_of
+from maskmill.analysis.scores import MEASURE, describe, facts_of, load_scores, study_of
 from maskmill.analysis.statistics import cell_means, error_note
 from maskmill.analysis.style import measure_label, strategy_label
 from maskmill.analysis.tables import spread_table
-from maskmill.files import atomic, read_json
+from maskmill.files import atomic
 
 _NO_STUDY = {"title": "Masking scores", "caveats": []}
 _NO_FACTS: dict[str, Any] = {"data": {}, "pretraining": {}, "leaks": {}}
@@ -86,11 +86,10 @@ def write_report(study_dir: Path, notebooks: Sequence[Path]) -> None:
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
-    facts = study_dir / "facts.json"
     page = environment.get_template("report.html.jinja").render(
         study=_NO_STUDY | study_of(study_dir / "scores.csv"),
         summary=describe(study_dir / "scores.csv").split("\n")[1:],
-        facts=_NO_FACTS | (read_json(facts, "manifest") if facts.exists() else {}),
+        facts=_NO_FACTS | facts_of(study_dir / "scores.csv"),
         notebooks=[_section(path, study_dir) for path in notebooks],
         scores=_score_tables(study_dir / "scores.csv"),
         controls=_score_tables(study_dir / "controls.csv"),

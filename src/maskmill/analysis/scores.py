@@ -101,10 +101,24 @@ def contenders(strategies: Iterable[str], focus: str = "") -> list[str]:
     return [name for name in masking if "+" not in name or name == focus] or masking
 
 
+def _beside(scores_path: str | Path, name: str) -> dict[str, Any]:
+    path = Path(scores_path).with_name(name)
+    return read_json(path, "manifest") if path.exists() else {}
+
+
 def study_of(scores_path: str | Path) -> dict[str, Any]:
     """The study.json beside these scores, if there is one."""
-    manifest = Path(scores_path).with_name("study.json")
-    return read_json(manifest, "manifest") if manifest.exists() else {}
+    return _beside(scores_path, "study.json")
+
+
+def facts_of(scores_path: str | Path) -> dict[str, Any]:
+    """The facts.json beside them, if there is one."""
+    return _beside(scores_path, "facts.json")
+
+
+def is_vilem(rows: pd.DataFrame) -> pd.Series:
+    """A strategy of the user's own, such as vilem_like:mine, is not."""
+    return rows["strategy"].str.fullmatch(r"vilem\w*(\+.*)?")
 
 
 def caveats(scores_path: str | Path) -> list[str]:
@@ -119,7 +133,7 @@ def describe(scores_path: str | Path) -> str:
     told = [study.get("title", Path(scores_path).name)]
     told.append(f"Seeds: n = {pretraining} for pretraining, n = {finetuning} for finetuning.")
     # ViLEM's arms and tasks form no grid, so nothing counts as a hole beside them.
-    of_vilem = scores["strategy"].str.startswith("vilem").any()
+    of_vilem = is_vilem(scores).any()
     graded = (
         scores.iloc[:0] if of_vilem else scores[scores["strategy"] != NO_MLM].dropna(subset="rate")
     )

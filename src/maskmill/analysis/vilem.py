@@ -10,10 +10,9 @@ import pandas as pd
 from PIL import Image
 
 from maskmill.analysis import paper
-from maskmill.analysis.scores import load_scores, study_of
+from maskmill.analysis.scores import facts_of, is_vilem, load_scores, study_of
 from maskmill.analysis.statistics import cell_means
 from maskmill.analysis.style import metric_label, strategy_label
-from maskmill.files import read_json
 
 CREDIT = "Published in the ViLEM supplement (Chen et al., 2023); not measured by maskmill."
 RECALLS = [f"{side}_r{k}" for side in ("text", "image") for k in (1, 5, 10)]
@@ -83,11 +82,10 @@ class VilemResults:
 
     def __init__(self, scores_path: str | Path) -> None:
         self.scores, self.study = load_scores(scores_path), study_of(scores_path)
-        path = Path(scores_path).with_name("facts.json")
-        self._facts = read_json(path, "manifest") if path.exists() else {}
+        self._facts = facts_of(scores_path)
         self._entries = [r for r in self.study.get("runs", ()) if not r["control"]]
         scores = self.scores
-        self.dual = scores[scores["strategy"].str.startswith("vilem")]
+        self.dual = scores[is_vilem(scores)]
         self.retrieval = self.dual[
             self.dual["task"].isin(scores.query("metric == 'image_r1'")["task"])
         ]
@@ -152,13 +150,10 @@ class VilemResults:
             subset="rate"
         )
         scores = scores[scores["task"].isin(self.retrieval["task"])]
-        joint = scores[~scores["strategy"].str.startswith("vilem")]
+        joint = scores[~is_vilem(scores)]
         swept = joint.groupby("task")["rate"].nunique().loc[lambda counts: counts > 1].index
         scores = scores[scores["task"].isin(swept)] if len(swept) else scores
-        return scores[
-            ~scores["strategy"].str.startswith("vilem")
-            | scores["strategy"].isin(["vilem", BASELINE])
-        ]
+        return scores[~is_vilem(scores) | scores["strategy"].isin(["vilem", BASELINE])]
 
 
 def method_table(methods: pd.DataFrame) -> pd.DataFrame:

@@ -4,7 +4,7 @@ import json
 import re
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -13,10 +13,20 @@ from maskmill.cli.options import Cache, Threads
 from maskmill.errors import InputError
 from maskmill.settings import ComputeSettings, LoggerSettings
 
+if TYPE_CHECKING:
+    from maskmill.study.places import Places
+
 app = typer.Typer()
 step = partial(app.command, rich_help_panel="Workflow steps")
 Folder = Annotated[Path, Argument(help="A folder with a spec.json.")]
 Job = Annotated[str | None, Option(help="Do only this share, such as 2-of-8. Default: all of it.")]
+
+
+def _places(folder: Path, cache: Path | None) -> "Places":
+    """For a folder of the cache, which by default is the one that it lies in."""
+    from maskmill.study.places import Places
+
+    return Places.of(cache=cache or folder.parent.parent)
 
 
 def _share(job: str | None) -> tuple[int, int] | None:
@@ -70,27 +80,24 @@ def store(
 ) -> None:
     """Prepare a data set. What an earlier attempt finished is kept."""
     from maskmill.stages.store import build_store
-    from maskmill.study.places import Places
 
-    build_store(folder, Places.of(cache=cache or folder.parent.parent), _share(job), index_only)
+    build_store(folder, _places(folder, cache), _share(job), index_only)
 
 
 @step()
 def screen(folder: Folder, cache: Cache = None) -> None:
     """Find the evaluation images in the pretraining data."""
     from maskmill.stages.screen import build_screen
-    from maskmill.study.places import Places
 
-    build_screen(folder, Places.of(cache=cache or folder.parent.parent))
+    build_screen(folder, _places(folder, cache))
 
 
 @step()
 def features(folder: Folder, cache: Cache = None, threads: Threads = 1) -> None:
     """Run a frozen backbone over a data set's images."""
     from maskmill.stages.features import build_features
-    from maskmill.study.places import Places
 
-    build_features(folder, Places.of(cache=cache), threads)
+    build_features(folder, _places(folder, cache), threads)
 
 
 @step()
@@ -102,19 +109,17 @@ def edits(
 ) -> None:
     """Have a frozen BERT propose other words for every word of a data set."""
     from maskmill.stages.edits import build_edits
-    from maskmill.study.places import Places
 
     compute = ComputeSettings(threads=threads, accelerator=accelerator)
-    build_edits(folder, Places.of(cache=cache), compute)
+    build_edits(folder, _places(folder, cache), compute)
 
 
 @step()
 def pmi_groups(folder: Folder, cache: Cache = None) -> None:
     """Build a study's PMI table, and group its captions."""
     from maskmill.stages.pmi import build_study_table
-    from maskmill.study.places import Places
 
-    build_study_table(folder, Places.of(cache=cache))
+    build_study_table(folder, _places(folder, cache))
 
 
 @step()

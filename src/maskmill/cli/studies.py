@@ -113,7 +113,8 @@ def analyze(
         print(json.dumps(found))
         return
     for row in found["claims"]:
-        print(f"{row['id']:<4}{row['verdict']:<14}{row['claim']}" + " (analogue)" * row["analogue"])
+        remark = " (analogue)" if row.get("analogue") else ""
+        print(f"{row['id']:<4}{row['verdict']:<14}{row['claim']}{remark}")
     print(f"Wrote {found['report']}")
 
 

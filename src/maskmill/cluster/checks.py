@@ -8,6 +8,7 @@ from pathlib import Path
 from maskmill.cluster import slurm
 from maskmill.cluster.requests import cpu_request, sbatch_options, training_request
 from maskmill.errors import suggest
+from maskmill.files import nearest_existing
 from maskmill.study.cost import Cost
 from maskmill.study.hardware import layout_problem
 from maskmill.study.plan import Plan
@@ -53,10 +54,6 @@ def _refusals(plan: Plan, receipts: list[Path]) -> Iterator[str]:
             yield f"Slurm would refuse the {what} ({asked}): {told}. Change {plan.site_file}."
 
 
-def _existing(folder: Path) -> Path:
-    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
-
-
 def _room(plan: Plan, outputs: set[Path], receipts: list[Path]) -> Iterator[str]:
     cost, places = Cost(plan, counting=False), plan.places
     runs = [run for receipt in receipts for run in plan.runs_of(receipt) if not plan.done(run)]
@@ -76,10 +73,10 @@ def _room(plan: Plan, outputs: set[Path], receipts: list[Path]) -> Iterator[str]
     }
     by_disk, folders = Counter[int](), dict[int, list[Path]]()
     for folder, size in needs.items():
-        by_disk[disk := _existing(folder).stat().st_dev] += int(size)
+        by_disk[disk := nearest_existing(folder).stat().st_dev] += int(size)
         folders.setdefault(disk, []).append(folder)
     for disk, size in by_disk.items():
-        if size > (free := shutil.disk_usage(_existing(folders[disk][0])).free):
+        if size > (free := shutil.disk_usage(nearest_existing(folders[disk][0])).free):
             yield (
                 f"{' and '.join(map(str, folders[disk]))}: about {size / 1e9:,.1f} GB are needed "
                 f"and {free / 1e9:,.1f} are free. In {plan.site_file}, name another place, or set "

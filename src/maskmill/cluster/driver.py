@@ -64,8 +64,7 @@ def drive(options: Sequence[str], generation: int, arguments: Sequence[str]) -> 
         signal.signal(signal.SIGTERM, lambda *_: snakemake.kill())
         code = snakemake.wait()
     # Killed by a signal, or ending because Slurm has told it to: the successor takes over.
-    ending = slurm.ask("squeue", f"--jobs={own}", "--noheader", "--format=%T").stdout.strip()
-    if successor and (code == 0 or (code > 0 and ending == "RUNNING")):
+    if successor and (code == 0 or (code > 0 and slurm.state(own) == "RUNNING")):
         slurm.ask("scancel", successor)
     return code
 

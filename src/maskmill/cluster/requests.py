@@ -58,14 +58,15 @@ class Requests:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._site = plan, plan.site
 
+    def _resources(self, request: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in request.items() if v is not None and self._plan.on_slurm}
+
     def cpu(self, memory_gb: int = 4) -> dict[str, Any]:
-        request = cpu_request(self._site, memory_gb) if self._plan.on_slurm else {}
-        return {key: value for key, value in request.items() if value is not None}
+        return self._resources(cpu_request(self._site, memory_gb))
 
     def one_device(self) -> dict[str, Any]:
         compute = ComputeSettings(accelerator=self._plan.study.compute.accelerator)
-        request = training_request(self._site, compute) if self._plan.on_slurm else {}
-        return {key: value for key, value in request.items() if value is not None}
+        return self._resources(training_request(self._site, compute))
 
     def training(self, receipt_of: Callable[[Any], Path]) -> dict[str, Any]:
         """`receipt_of` gives a job's output from its wildcards."""

@@ -46,9 +46,12 @@ def jobs(prefix: str = "maskmill-") -> list[Job] | None:
     return [Job(*row) for row in rows if len(row) == 4 and row[2].startswith(prefix)]
 
 
+def state(job_id: str) -> str:
+    return ask("squeue", f"--jobs={job_id}", "--noheader", "--format=%T").stdout.strip()
+
+
 def is_running(job_id: str) -> bool:
-    done = ask("squeue", f"--jobs={job_id}", "--noheader", "--format=%T")
-    return done.stdout.strip() in ("RUNNING", "COMPLETING", "SUSPENDED")
+    return state(job_id) in ("RUNNING", "COMPLETING", "SUSPENDED")
 
 
 def first_host(node_list: str) -> str:

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from maskmill.data.hub import read_config
 from maskmill.errors import InputError
-from maskmill.files import parse_json, read_text
 
 
 def load_bert(folder: Path, key: str, needs_head: bool) -> tuple[Any, bool]:
@@ -13,7 +13,7 @@ def load_bert(folder: Path, key: str, needs_head: bool) -> tuple[Any, bool]:
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    config = parse_json(read_text(folder / "config.json"), str(folder / "config.json"))
+    config = read_config(folder)
     fix = f"Set {key} to one such as google-bert/bert-base-uncased."
     if config.get("model_type") != "bert":
         raise InputError(f"{folder}: this is not a BERT. {fix}")

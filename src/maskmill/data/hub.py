@@ -2,14 +2,14 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 from maskmill.data.fetching.integrity import write_record
 from maskmill.data.sources import scene_language
-from maskmill.data.text import WordPieces
+from maskmill.data.text import TOKENIZER_FILE, WordPieces
 from maskmill.errors import InputError
-from maskmill.files import atomic, read_text
+from maskmill.files import atomic, parse_json, read_text
 
-TOKENIZER_FILE = "tokenizer.json"
 VOCABULARY_FILE = "vocab.txt"
 NETWORK_FILES = ("config.json", "model.safetensors")
 
@@ -34,6 +34,11 @@ def locate(name: str, file: str, models: Path | None = None) -> Path:
 def network_folder(name: str, models: Path | None = None) -> Path:
     config, _ = (locate(name, file, models) for file in NETWORK_FILES)
     return config.parent
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / NETWORK_FILES[0]
+    return parse_json(read_text(path), str(path))
 
 
 def fetch(name: str, file: str, models: Path) -> None:

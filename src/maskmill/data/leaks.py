@@ -67,8 +67,8 @@ def find_leaks(
     return leaked, counts
 
 
-def _rows_path(folder: Path, store: Store) -> Path:
-    return folder / f"rows-{store.folder.name}.i32"
+def screened_path(folder: Path, store: str) -> Path:
+    return folder / f"rows-{store}.i32"
 
 
 def screen(
@@ -78,7 +78,7 @@ def screen(
     used = _images_of(store, splits)
     leaked, found = find_leaks(store, used, held_out)
     kept, digest = 0, hashlib.sha256()
-    with atomic(_rows_path(folder, store)) as partial, partial.open("wb") as file:
+    with atomic(screened_path(folder, store.folder.name)) as partial, partial.open("wb") as file:
         for split in (split for split in store.facts["texts"] if split in splits):
             for block in store.select([split]).blocks():
                 clean = block[~leaked[block[:, 1]]]
@@ -104,7 +104,7 @@ def screen(
 def screened(folder: Path, store: Store) -> Selection:
     facts = read_json(folder / SCREEN_FILE, "screen")["stores"][store.folder.name]
     store.check_origin(folder, facts["fingerprint"])
-    return Selection([_rows_path(folder, store)], pictures=1)
+    return Selection([screened_path(folder, store.folder.name)], pictures=1)
 
 
 def count_seen(folder: Path, store: Store, held: HeldOut) -> int:

@@ -89,7 +89,7 @@ class StoreWords:
         """Return how many words of the counted captions are in a group of several."""
         store, grouped = self.store, 0
         schema = pa.schema({"group_ids": pa.list_(pa.int8(), store.word_ids.width)})
-        path, fingerprint = _groups_path(folder, store), store.facts["fingerprint"]
+        path, fingerprint = groups_path(folder, store.folder.name), store.facts["fingerprint"]
         with table_writer(path, "groups", schema, fingerprint=fingerprint) as writer:
             for number, stream in enumerate(self.streams):
                 joined = grouper.joined(stream)
@@ -100,11 +100,11 @@ class StoreWords:
         return grouped
 
 
-def _groups_path(folder: Path, store: Store) -> Path:
-    return folder / f"groups-{store.folder.name}.arrow"
+def groups_path(folder: Path, store: str) -> Path:
+    return folder / f"groups-{store}.arrow"
 
 
 def read_groups(folder: Path, store: Store) -> Matrix:
-    file = MappedTable(_groups_path(folder, store), "groups")
+    file = MappedTable(groups_path(folder, store.folder.name), "groups")
     store.check_origin(folder, file.facts["fingerprint"])
     return Matrix([file], "group_ids")

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskmill.data.arrow import RESIDENT_BYTES, Mapped, MappedTable, Matrix
-from maskmill.data.text import WordPieces
+from maskmill.data.text import TOKENIZER_FILE, WordPieces
 from maskmill.errors import InputError
 from maskmill.files import read_json, read_text
 
@@ -32,6 +32,11 @@ def part_path(folder: Path, what: str, number: int) -> Path:
 
 def rows_path(folder: Path, split: str) -> Path:
     return folder / f"rows-{split}.i32"
+
+
+def spaced(total: int, count: int) -> NDArray[np.int64]:
+    """At most `count` places, spread evenly from the first to the last."""
+    return np.unique(np.linspace(0, total - 1, count).astype(np.int64))
 
 
 class Selection:
@@ -77,7 +82,7 @@ class Store:
 
     @cached_property
     def tokenizer(self) -> WordPieces:
-        return WordPieces(read_text(self.folder / "tokenizer.json"))
+        return WordPieces(read_text(self.folder / TOKENIZER_FILE))
 
     @property
     def image_count(self) -> int:

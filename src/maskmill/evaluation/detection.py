@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from maskmill.data.store import spaced
 from maskmill.data.stream import other_examples
 from maskmill.data.vilem_batches import Paired
 from maskmill.evaluation.embedding import batches, on_device, text_inputs
@@ -30,7 +31,7 @@ def detection_scores(model: DualEncoder, source: Paired) -> Scores:
     """On the local path, among the words that can be edited. Every model gets the same edits."""
     corpus, edits, image_of = source.corpus, source.edits, source.corpus.image_rows[:, 0]
     assert edits is not None
-    examples = np.unique(np.linspace(0, len(corpus) - 1, _CAPTIONS).astype(int))
+    examples = spaced(len(corpus), _CAPTIONS)
     draws, lengths = Draws.keyed(0, 0, examples), corpus.texts(examples)[1]
     edited = edits.edit(corpus.rows[examples], _COMMON_EDITING, draws)
     if not edited.changed.any() or (image_of == image_of[0]).all():

@@ -6,6 +6,7 @@ import torch
 from maskmill.data.corpus import Corpus
 from maskmill.data.packing import pack_examples, to_device
 from maskmill.data.pretrain_batches import Masking
+from maskmill.data.store import spaced
 from maskmill.data.stream import other_examples
 from maskmill.evaluation.all_pairs import pairs_per_batch
 from maskmill.masking import Captions, Draws
@@ -20,7 +21,7 @@ def masked_accuracy(model: Vilt, corpus: Corpus, masking: Masking) -> dict[str, 
 
     Every selected token becomes [MASK]. Captions, masks and wrong images depend on no run's seed.
     """
-    examples = np.unique(np.linspace(0, len(corpus) - 1, _CAPTIONS).astype(int))
+    examples = spaced(len(corpus), _CAPTIONS)
     store, rows, image_of = corpus.store, corpus.rows[examples], corpus.image_rows[:, 0]
     groups = None if corpus.groups is None else corpus.groups[rows]
     captions = Captions(store.word_ids[rows], store.classes[rows], groups)

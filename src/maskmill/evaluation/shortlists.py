@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from maskmill.evaluation.recall import Ints, retrieval_ranks
-from maskmill.vilt.weights import load_tensors, save_tensors
+from maskmill.tensors import load_tensors, save_tensors
 
 _ROWS = 256
 _BELOW_ANY_LOGIT = -1e6

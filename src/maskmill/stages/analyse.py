@@ -11,6 +11,7 @@ from typing import Any
 
 from maskmill import analysis
 from maskmill.analysis.report import write_report
+from maskmill.analysis.scores import is_vilem
 from maskmill.errors import InputError, suggest
 from maskmill.files import write_json, write_text
 from maskmill.stages.notebook import run_notebook
@@ -76,7 +77,7 @@ def analyse_scores(path: Path, out: Path, given: dict[str, Any]) -> dict[str, An
     given = given | {"focus": given["focus"] or "uniform"}
     _bring(path, out)
     left_out = () if (out / "facts.json").exists() else NEED_OUR_RUNS
-    of_vilem = bool(scores["strategy"].str.startswith("vilem").any())
+    of_vilem = bool(is_vilem(scores).any())
     report = _run_all(notebooks_of(dict.fromkeys(left_out), given, _shelf(), of_vilem), out)
     low, high = analysis.compared_rates(scores, given["low"], given["high"])
     tables = {

@@ -24,8 +24,8 @@ from maskmill.stages.pmi import build_study_table
 from maskmill.stages.screen import build_screen
 from maskmill.stages.store import build_store
 from maskmill.study.cost import Timer, Work
-from maskmill.study.plan import Plan, parts_of
-from maskmill.study.preflight import missing_files
+from maskmill.study.datasets import missing_files
+from maskmill.study.plan import Plan
 from maskmill.study.progress import Meter
 from maskmill.study.recipes import (
     RUN_RECIPES,
@@ -39,6 +39,7 @@ from maskmill.study.recipes import (
     StatesRecipe,
     StoreRecipe,
     VilemRecipe,
+    parts_of,
     states_of,
     write_spec,
 )

@@ -16,6 +16,7 @@ from maskmill.masking.editing import Editing, replace_words, select_words
 from maskmill.masking.strategies import check_rate
 from maskmill.settings import ComputeSettings, TextSettings
 from maskmill.stages.launch import own_gpus
+from maskmill.stages.mask import shown_captions
 from maskmill.study.places import Places
 from maskmill.study.recipes import EditsRecipe, read_spec
 from maskmill.training import hardware
@@ -58,13 +59,5 @@ def edit_file(path: Path, editing: Editing, seed: int, editor: str) -> dict[str,
         "edits": (edits := int(edited.changed.sum())),
         "realised_rate": edits / max(1, int(np.sum(words >= 0))),
         "synonym_rate": int(edited.synonym.sum()) / max(1, edits),
-        "captions": [
-            {
-                "text": text,
-                "tokens": tokenizer.pieces(ids[row, real]),
-                "selected": edited.changed[row, real].tolist(),
-                "corrupted": tokenizer.pieces(edited.token_ids[row, real]),
-            }
-            for row, (text, real) in enumerate(zip(texts, words >= 0, strict=True))
-        ],
+        "captions": shown_captions(texts, tokenizer, encoded, edited.changed, edited.token_ids),
     }

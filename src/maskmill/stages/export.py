@@ -5,8 +5,9 @@ from pathlib import Path
 
 from maskmill.errors import InputError
 from maskmill.files import WEIGHTS_FILE
+from maskmill.tensors import is_dual
 from maskmill.vilt.exporting import export, transformers_classes
-from maskmill.vilt.weights import is_dual, load_model
+from maskmill.vilt.weights import load_model
 
 
 def export_run(run: Path, folder: Path) -> list[str]:

@@ -11,7 +11,7 @@ from maskmill.data.corpus import Corpus
 from maskmill.data.leaks import SCREEN_FILE
 from maskmill.data.store import Store
 from maskmill.errors import InputError
-from maskmill.files import WEIGHTS_FILE, checksum, read_json, write_json
+from maskmill.files import TRAINED_FILE, WEIGHTS_FILE, checksum, read_json, write_json
 from maskmill.masking import WORD_CLASSES
 from maskmill.settings import ComputeSettings, ImageSettings
 from maskmill.study.places import RESULT_FILE, Places
@@ -21,8 +21,6 @@ from maskmill.training import hardware
 from maskmill.training.job import Job
 from maskmill.training.loop import masking_shares, speeds, train
 from maskmill.training.resume import PREVIOUS_FILE, RESUME_FILE
-
-TRAINED_FILE = "trained.json"
 
 
 @dataclass(frozen=True)

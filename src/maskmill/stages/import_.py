@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from maskmill.data.hub import TOKENIZER_FILE, load_tokenizer
-from maskmill.data.text import WordPieces
+from maskmill.data.hub import load_tokenizer
+from maskmill.data.text import TOKENIZER_FILE, WordPieces
 from maskmill.errors import InputError
 from maskmill.files import WEIGHTS_FILE, checksum, lease, lines, read_text, write_json
 from maskmill.settings import TextSettings

@@ -4,10 +4,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from maskmill.data.hub import load_tokenizer
 from maskmill.data.pmi_files import read_table, token_groups
 from maskmill.data.tags import load_tagger, token_classes
+from maskmill.data.text import Encoded, WordPieces
 from maskmill.errors import InputError
 from maskmill.files import read_captions
 from maskmill.masking import Captions, Draws, corrupt, select
@@ -16,6 +18,20 @@ from maskmill.masking.own import find_own, is_own
 from maskmill.masking.strategies import MATCHED_SUFFIX, check_rate, find_strategy
 from maskmill.masking.words import Words
 from maskmill.settings import TextSettings
+
+
+def shown_captions(
+    texts: list[str], pieces: WordPieces, encoded: Encoded, selected: NDArray, corrupted: NDArray
+) -> list[dict[str, Any]]:
+    return [
+        {
+            "text": text,
+            "tokens": pieces.pieces(encoded.token_ids[row, real]),
+            "selected": selected[row, real].tolist(),
+            "corrupted": pieces.pieces(corrupted[row, real]),
+        }
+        for row, (text, real) in enumerate(zip(texts, encoded.word_ids >= 0, strict=True))
+    ]
 
 
 def mask_file(
@@ -49,13 +65,5 @@ def mask_file(
         "matched": matched,
         "realised_rate": float(selected.sum() / max(1, captions.maskable.sum())),
         "empty_share": float((~selected.any(axis=1)).mean()),
-        "captions": [
-            {
-                "text": text,
-                "tokens": pieces.pieces(encoded.token_ids[row, real]),
-                "selected": selected[row, real].tolist(),
-                "corrupted": pieces.pieces(corrupted[row, real]),
-            }
-            for row, (text, real) in enumerate(zip(texts, captions.maskable, strict=True))
-        ],
+        "captions": shown_captions(texts, pieces, encoded, selected, corrupted),
     }

@@ -5,8 +5,8 @@ import io
 from pathlib import Path
 
 from maskmill.errors import InputError
-from maskmill.files import read_json, read_text, write_json, write_text
-from maskmill.stages.scores import VILEM_CURVES, VILT_CURVES, mean_curves
+from maskmill.files import CURVES_FILE, read_json, read_text, write_json, write_text
+from maskmill.stages.facts import VILEM_CURVES, VILT_CURVES, mean_curves
 from maskmill.study.places import ENTERED_FILE, RESULT_FILE
 from maskmill.study.plan import Plan
 from maskmill.study.recipes import SPEC_FILE
@@ -22,7 +22,7 @@ def _copy(run: Path, kept: Path) -> None:
         curves["step"] = [step - 1 for step in curves["step"]]
         rows = [curves, *zip(*curves.values(), strict=True)]
         csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
-        write_text(kept / "curves.csv", text.getvalue())
+        write_text(kept / CURVES_FILE, text.getvalue())
     result.pop("examples", None)  # They hold copies of the data's images.
     write_json(kept / RESULT_FILE, "result", result)
 

@@ -21,7 +21,7 @@ from maskmill.errors import Stopped
 from maskmill.files import Busy, lease, write_json, write_text
 from maskmill.settings import ComputeSettings, plain
 from maskmill.stages.launch import own_gpus, start_local_ranks, take_slurm_rank
-from maskmill.study.places import RECEIPT_FILE, RESULT_FILE, Places
+from maskmill.study.places import OWNER_FILE, RECEIPT_FILE, RESULT_FILE, Places
 from maskmill.study.progress import PROGRESS_FILE, Meter, mark
 from maskmill.study.recipes import RUN_RECIPES, FinetuneRecipe, Pretraining, VilemRecipe, read_spec
 from maskmill.training import stopping
@@ -52,7 +52,7 @@ def carry_out(
 @contextmanager
 def sole_writer(folder: Path, wait: bool = False) -> Iterator[None]:
     """The lease, and for file systems whose locks do not reach other nodes, Slurm's word too."""
-    owner, ours = folder / ".slurm-job", os.environ.get("SLURM_JOB_ID", "")
+    owner, ours = folder / OWNER_FILE, os.environ.get("SLURM_JOB_ID", "")
     with lease(folder, wait):
         while (other := owner.read_text() if owner.exists() else ours) != ours:
             if not slurm.is_running(other):

@@ -3,12 +3,11 @@
 import csv
 import io
 import re
-import statistics
 from pathlib import Path
-from typing import Any
 
 from maskmill.errors import InputError
-from maskmill.files import atomic, read_json, write_json
+from maskmill.files import read_json, write_json, write_text
+from maskmill.stages.facts import Row, study_facts
 from maskmill.study.places import ENTERED_FILE, RESULT_FILE
 from maskmill.study.schema import NAME_PATTERN
 
@@ -16,10 +15,6 @@ SCORE_COLUMNS = (
     *("strategy", "rate", "pretrain_seed", "finetune_seed", "task", "split", "metric", "value"),
     *("baseline", "queries", "realised_rate", "run", "pretrain_run"),
 )
-VILT_CURVES = ("mlm", "itm", "itm_accuracy")
-VILEM_CURVES = ("contrastive", "detection", "correction")
-_CURVE_POINTS = 50
-Row = dict[str, Any]
 
 
 def _write_csv(path: Path, rows: list[Row]) -> None:
@@ -28,8 +23,7 @@ def _write_csv(path: Path, rows: list[Row]) -> None:
     writer.writeheader()
     for row in rows:
         writer.writerow({k: round(v, 6) if isinstance(v, float) else v for k, v in row.items()})
-    with atomic(path) as partial:
-        partial.write_text(text.getvalue())
+    write_text(path, text.getvalue())
 
 
 def _entered(folder: Path) -> list[Row]:
@@ -54,68 +48,6 @@ def _shared_data(results: dict[str, Row], folders: dict[str, Path]) -> dict[str,
     return data
 
 
-def mean_curves(folder: Path, *keys: str) -> dict[str, list[float]]:
-    """Means over at most _CURVE_POINTS stretches of steps."""
-    if not (folder / "curves.csv").exists():
-        return {}
-    with (folder / "curves.csv").open() as file:
-        rows = list(csv.DictReader(file))
-    size = -(-len(rows) // _CURVE_POINTS) or 1
-    stretches = [rows[start : start + size] for start in range(0, len(rows), size)]
-    means = {
-        key: [round(statistics.fmean(float(row[key]) for row in some), 3) for some in stretches]
-        for key in keys
-        if rows and key in rows[0]
-    }
-    return means | {"step": [int(some[-1]["step"]) + 1 for some in stretches]}
-
-
-def _cost(provenance: Row) -> Row:
-    hours = round(provenance["device_seconds"] / 3600, 6)
-    return {
-        "hours": hours,
-        "devices": provenance["compute"]["devices"],
-        "device": provenance["device"],
-    }
-
-
-def _of_vilem(listed: list[Row], results: dict[str, Row], folders: dict[str, Path]) -> Row:
-    """Examples hold images, so only one run per strategy and task gives them: the first at its
-    lowest rate."""
-    firsts: dict[tuple[str, str], Row] = {}
-    for entry in sorted(listed, key=lambda entry: entry["rate"] or 0):
-        firsts.setdefault((entry["strategy"], entry["task"]), entry)
-    shown = {e[key] for e in firsts.values() for key in ("run", "pretrain_run")}
-    editors: Row = {}
-    for result in results.values():
-        for name, facts in result.get("edits", {}).items():
-            editors.setdefault(name, facts)
-    trained = (
-        r["training"]["seconds"] * r["provenance"]["compute"]["devices"]
-        for r in results.values()
-        if r.get("edits")
-    )
-    corpora: Row = {}
-    for inputs in (result["inputs"] for result in results.values() if result.get("dual")):
-        screened: Row = next(iter(inputs.get("screen", {}).values()), {})
-        for store, facts in inputs["data"].items():
-            whole = {key: facts[f"training_{key}"] for key in ("images", "texts")}
-            corpora[store] = {key: screened.get(store, whole)[key] for key in whole}
-    return {
-        "corpora": corpora,
-        "dual": {
-            name: result["training"] | {"curves": mean_curves(folders[name], *VILEM_CURVES)}
-            for name, result in results.items()
-            if result.get("dual")
-        },
-        "editing": {"caches": editors, "training_seconds": sum(trained)},
-        "methods": {name: r["methods"] for name, r in results.items() if r.get("methods")},
-        "examples": {
-            n: r["examples"] for n, r in results.items() if n in shown and r.get("examples")
-        },
-    }
-
-
 def gather(manifest: Path, runs: Path, out: Path, whole_study: bool, record: Path | None) -> None:
     """Write `out`. For a whole study, controls go apart, so that no mean ever includes them."""
     listed = read_json(manifest, "manifest")["runs"]
@@ -138,23 +70,7 @@ def gather(manifest: Path, runs: Path, out: Path, whole_study: bool, record: Pat
     if whole_study:
         _write_csv(out.with_name("controls.csv"), [row for row in rows if row["control"]])
         rows = [row for row in rows if not row["control"]]
-        pretraining = {
-            name: result["training"]
-            | {
-                "pmi": result.get("pmi"),
-                "image_use": result["image_use"],
-                "curves": mean_curves(folders[name], *VILT_CURVES),
-            }
-            for name, result in results.items()
-            if "image_use" in result
-        }
-        screens = [result.get("inputs", {}).get("screen", {}) for result in results.values()]
-        leaks: Row = next((stores for screen in screens for stores in screen.values()), {})
-        facts: Row = {"data": data, "pretraining": pretraining, "leaks": leaks}
-        facts |= _of_vilem(listed, results, folders)
-        facts["costs"] = {
-            n: _cost(r["provenance"]) for n, r in results.items() if "provenance" in r
-        }
+        facts = {"data": data} | study_facts(listed, results, folders)
         write_json(out.with_name("facts.json"), "manifest", facts)
     _write_csv(out, rows)
 

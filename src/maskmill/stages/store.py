@@ -17,10 +17,9 @@ from maskmill.data.preparing.parts import PartWriter, Preparing
 from maskmill.data.store import REJECTED_FILE, STORE_FILE
 from maskmill.data.tags import load_tagger
 from maskmill.errors import InputError
-from maskmill.files import lease, read_json
-from maskmill.study.datasets import WHEREABOUTS_FILE, reading_of
+from maskmill.files import lease, read_json, remove_partials
+from maskmill.study.datasets import WHEREABOUTS_FILE, file_sizes, reading_of
 from maskmill.study.places import Places
-from maskmill.study.preflight import file_sizes
 from maskmill.study.progress import PROGRESS_FILE, Reporter
 from maskmill.study.recipes import StoreRecipe, read_spec
 
@@ -38,8 +37,7 @@ def _index(job: Preparing) -> Index:
     path.parent.mkdir(exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         if not path.exists() or Index(path).signature != signature:
-            for left_by_a_crash in path.parent.glob(".*.partial"):
-                left_by_a_crash.unlink()
+            remove_partials(path.parent)
             write_index(path, job.source, job.reading, signature)
         return Index(path)
 

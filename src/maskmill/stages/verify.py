@@ -8,8 +8,8 @@ from maskmill.data.fetching.crawl import CRAWL_FILE
 from maskmill.data.fetching.integrity import differs, is_published, record_path, verify
 from maskmill.data.sources.base import File
 from maskmill.files import read_json
+from maskmill.study.datasets import missing_files
 from maskmill.study.plan import Plan
-from maskmill.study.preflight import missing_files
 
 Finding = tuple[Path, str, str]  # the file; ok, unchecked, missing or damaged; and a remark
 

@@ -3,16 +3,19 @@
 from pathlib import Path
 
 from maskmill.data.editing.cache import EDITS_FILE
+from maskmill.data.leaks import screened_path
+from maskmill.data.pmi_files import groups_path
 from maskmill.data.store import STORE_FILE, part_path, rows_path
+from maskmill.data.text import TOKENIZER_FILE
 from maskmill.files import read_json
 from maskmill.study.recipes import EditsRecipe, PmiRecipe, Recipe, ScreenRecipe, StoreRecipe
 
 
 def _needed(recipe: Recipe, folder: Path) -> list[Path]:
     if isinstance(recipe, PmiRecipe):
-        return [folder / f"groups-{store.name}.arrow" for store in recipe.stores]
+        return [groups_path(folder, store.name) for store in recipe.stores]
     if isinstance(recipe, ScreenRecipe):
-        return [folder / f"rows-{store.name}.i32" for store in recipe.stores]
+        return [screened_path(folder, store.name) for store in recipe.stores]
     if isinstance(recipe, EditsRecipe):
         parts = range(read_json(folder / EDITS_FILE, "edits")["parts"])
         return [part_path(folder, what, n) for what in ("words", "starts") for n in parts]
@@ -26,7 +29,7 @@ def _needed(recipe: Recipe, folder: Path) -> list[Path]:
     ]
     return [
         *files,
-        folder / "tokenizer.json",
+        folder / TOKENIZER_FILE,
         *(rows_path(folder, s) for s in recipe.source.splits),
     ]
 

@@ -64,9 +64,7 @@ class Cost:
         return self._size_named(self.plan.data.of(store).name)
 
     def forward(self, tokens: float) -> float:
-        """FLOPs of one sequence through the blocks, with no padding."""
-        width, ratio = self._model.width, self._model.mlp_ratio
-        return self._model.layers * tokens * width * ((8 + 4 * ratio) * width + 4 * tokens)
+        return self._model.layers * vilem_cost.block_flops(self._model, tokens)
 
     def _embedding(self, patches: float) -> float:
         return 2 * patches * 3 * self._images.patch**2 * self._model.width

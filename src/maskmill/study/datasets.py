@@ -184,3 +184,31 @@ def _images_of(dataset: DataSet) -> Path | None:
     if not dataset.store.source.own:
         return None
     return dataset.paths.get("images", dataset.paths["table"].parent).resolve()
+
+
+def missing_files(data: DataSet) -> str | None:
+    """The files that no rule can fetch, with where to ask for them and where to put them."""
+    if data.store.source.own:
+        absent = [str(path) for path in data.paths.values() if not outer_file(path).exists()]
+        return f"{data.name} lacks {' and '.join(absent)}. Check its paths." if absent else None
+    lacking = [file for file in data.wanted() if not file.present and not file.url]
+    if not lacking:
+        return None
+    listed = "\n".join(
+        f"  {file.path}"
+        + (
+            ", which `mirrors` names"
+            if file.named
+            else "".join(f" or {n}" for n in file.file.names[1:2])
+        )
+        for file in lacking
+    )
+    ask = f"{data.store.source.obtain}. " if not all(file.named for file in lacking) else ""
+    return (
+        f"{data.name} lacks these files:\n{listed}\n{ask}Put them there, or say where they are "
+        "with data=DIR or `mirrors`."
+    )
+
+
+def file_sizes(paths: dict[str, Path]) -> dict[str, list[str | int]]:
+    return {role: [p.name, p.stat().st_size] for role, p in paths.items() if p.is_file()}

@@ -24,6 +24,7 @@ RESULT_FILE = "result.json"
 ENTERED_FILE = "entered.json"
 # Snakemake deletes the outputs of a job that it thinks failed, so it is told of this one only.
 RECEIPT_FILE = "receipt"
+OWNER_FILE = ".slurm-job"  # has the id of the job that writes the run
 _SCRATCH_FILE = ".scratch"
 
 _CACHE_FOLDERS = {

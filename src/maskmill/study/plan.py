@@ -2,10 +2,9 @@
 
 import hashlib
 import json
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,27 +13,27 @@ from pydantic import TypeAdapter
 
 from maskmill.data import hub
 from maskmill.data.editing.cache import EDITS_FILE
-from maskmill.data.fetching.locations import check_mirrors
 from maskmill.data.leaks import SCREEN_FILE
 from maskmill.data.pmi_files import TABLE_FILE
 from maskmill.data.store import FEATURES_FILE, STORE_FILE
+from maskmill.data.text import TOKENIZER_FILE
 from maskmill.errors import InputError, suggest
 from maskmill.files import read_json, write_json
 from maskmill.settings import ComputeSettings, plain
 from maskmill.study.arms import VILEM_ARMS
 from maskmill.study.cache import forget_if_holed
+from maskmill.study.config import Setting, setting_of
 from maskmill.study.datasets import WHEREABOUTS_FILE, DataSets
 from maskmill.study.grid import Cell, demand_of, expand, shortlisters
 from maskmill.study.hardware import Demand, on_the_cluster, on_this_machine
-from maskmill.study.loading import find_study, load_site, load_study
+from maskmill.study.loading import find_study, load_study
 from maskmill.study.notebooks import Notebook, notebooks_of
 from maskmill.study.order import ranks
-from maskmill.study.places import ENTERED_FILE, RECEIPT_FILE, Places
+from maskmill.study.places import ENTERED_FILE, RECEIPT_FILE
 from maskmill.study.recipes import (
     AuditRecipe,
     EditsRecipe,
     FeaturesRecipe,
-    FinetuneRecipe,
     PmiRecipe,
     Pretraining,
     PretrainRecipe,
@@ -43,16 +42,12 @@ from maskmill.study.recipes import (
     StatesRecipe,
     StoreRecipe,
     VilemRecipe,
-    features_of,
-    states_of,
+    parts_of,
     write_spec,
 )
 from maskmill.study.record import Record
 from maskmill.study.schema import LoadedStudy, Study
-from maskmill.study.site import Site
 
-_CONFIG_KEYS = ("study", "data", "results", "cache", "mirrors", "img2dataset", "site", "slurm")
-_USUAL_SITE = "slurm/site.yaml"
 _BUILT = {
     StoreRecipe: STORE_FILE,
     FeaturesRecipe: FEATURES_FILE,
@@ -62,61 +57,6 @@ _BUILT = {
     ScreenRecipe: SCREEN_FILE,
     AuditRecipe: SCREEN_FILE,
 }
-
-
-def parts_of(recipe: Recipe) -> list[Recipe]:
-    """The recipes whose results this one reads."""
-    parts: list[Any] = []
-    match recipe:
-        case FinetuneRecipe(parent=VilemRecipe() as arm, store=store):
-            edits = arm.editor and store.tagged and EditsRecipe(store, arm.editor)
-            parts = [arm, store, states_of(store, arm.model), edits, recipe.audit]
-        case FinetuneRecipe():
-            parts = [recipe.parent, recipe.store, features_of(recipe.store, recipe.images)]
-            parts += [recipe.audit, recipe.rerank and recipe.rerank.by]
-        case PretrainRecipe():
-            features = [features_of(store, recipe.images) for store in recipe.stores]
-            parts = [*recipe.stores, *features, recipe.pmi, recipe.screen, *recipe.edits]
-        case VilemRecipe():
-            states = [states_of(store, recipe.model) for store in recipe.stores]
-            parts = [*recipe.stores, *states, recipe.screen, *recipe.edits]
-        case ScreenRecipe():
-            parts = [*recipe.stores, *recipe.held_out]
-        case AuditRecipe():
-            parts = [recipe.screen, *recipe.screen.stores, recipe.store]
-        case PmiRecipe():
-            parts = [*recipe.stores]
-        case FeaturesRecipe() | StatesRecipe() | EditsRecipe():
-            parts = [recipe.store]
-    return [part for part in parts if isinstance(part, Recipe)]
-
-
-@dataclass(frozen=True)
-class Setting:
-    """Where and on what a study runs."""
-
-    places: Places
-    site: Site = field(default_factory=Site)
-    site_file: str = "the site file"
-    mirrors: Any = None
-    on_slurm: bool = False
-
-
-def _setting(config: Mapping[str, Any]) -> Setting:
-    for key, value in config.items():
-        if key not in _CONFIG_KEYS:
-            raise InputError(f"--config {key}: unknown key. {suggest(key, _CONFIG_KEYS)}")
-        if key != "mirrors" and re.search("[{}]", str(value)):
-            raise InputError(f"--config {key}: Snakemake cannot use a path with braces in it.")
-    site_file = Path(str(config.get("site") or _USUAL_SITE)).expanduser()
-    usual = site_file == Path(_USUAL_SITE)
-    site = (
-        load_site(site_file) if config.get("site") and (site_file.exists() or not usual) else Site()
-    )
-    given = {key: config.get(key) or getattr(site, key) for key in ("data", "results", "cache")}
-    places = Places.of(**{key: str(folder) for key, folder in given.items() if folder})
-    mirrors = check_mirrors(site.mirrors) | check_mirrors(config.get("mirrors"))
-    return Setting(places, site, str(site_file), mirrors, bool(config.get("slurm")))
 
 
 class Plan:
@@ -153,7 +93,7 @@ class Plan:
     @classmethod
     def from_config(cls, config: Mapping[str, Any], shelf: Path) -> "Plan":
         """`config` is Snakemake's: the study's name or path, and where things go."""
-        setting, path = _setting(config), find_study(str(config.get("study") or "demo"), shelf)
+        setting, path = setting_of(config), find_study(str(config.get("study") or "demo"), shelf)
         if path.stem in ("runs", "cache", "logs", "set-aside", "reference", "by-hand"):
             raise InputError(f"{path}: results/{path.stem} has another use. Rename the file.")
         return cls(path.stem, load_study(path, shelf), setting)
@@ -291,7 +231,7 @@ class Plan:
         names: list[str | None] = []
         files: tuple[str, ...] = hub.NETWORK_FILES
         if isinstance(recipe, StoreRecipe) and recipe.text.tokenizer != "scenes":
-            return [self.places.models / recipe.text.tokenizer / hub.TOKENIZER_FILE]
+            return [self.places.models / recipe.text.tokenizer / TOKENIZER_FILE]
         if isinstance(recipe, FeaturesRecipe):
             names = [recipe.backbone.name]
         elif isinstance(recipe, StatesRecipe):

@@ -7,15 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from maskmill.data.fetching.integrity import is_published, record_path, verify
-from maskmill.data.formats.archives import outer_file
 from maskmill.data.preparing.parts import short_hash
 from maskmill.data.store import STORE_FILE
 from maskmill.data.tags import require_tagger
 from maskmill.errors import InputError
-from maskmill.files import read_json, warn
+from maskmill.files import nearest_existing, read_json, warn
 from maskmill.masking.trial import is_repeatable
 from maskmill.settings import plain
-from maskmill.study.datasets import DataSet, reading_of
+from maskmill.study.datasets import DataSet, file_sizes, missing_files, reading_of
 from maskmill.study.places import RESULT_FILE
 from maskmill.study.plan import Plan
 from maskmill.study.recipes import SPEC_FILE, Pretraining, PretrainRecipe
@@ -24,34 +23,6 @@ from maskmill.study.recipes import SPEC_FILE, Pretraining, PretrainRecipe
 _QUICK_TO_HASH = 2 << 30
 # Pretraining that took longer than this is not repeated without the user's word.
 _PRECIOUS_SECONDS = 3600
-
-
-def missing_files(data: DataSet) -> str | None:
-    """The files that no rule can fetch, with where to ask for them and where to put them."""
-    if data.store.source.own:
-        absent = [str(path) for path in data.paths.values() if not outer_file(path).exists()]
-        return f"{data.name} lacks {' and '.join(absent)}. Check its paths." if absent else None
-    lacking = [file for file in data.wanted() if not file.present and not file.url]
-    if not lacking:
-        return None
-    listed = "\n".join(
-        f"  {file.path}"
-        + (
-            ", which `mirrors` names"
-            if file.named
-            else "".join(f" or {n}" for n in file.file.names[1:2])
-        )
-        for file in lacking
-    )
-    ask = f"{data.store.source.obtain}. " if not all(file.named for file in lacking) else ""
-    return (
-        f"{data.name} lacks these files:\n{listed}\n{ask}Put them there, or say where they are "
-        "with data=DIR or `mirrors`."
-    )
-
-
-def file_sizes(paths: dict[str, Path]) -> dict[str, list[str | int]]:
-    return {role: [p.name, p.stat().st_size] for role, p in paths.items() if p.is_file()}
 
 
 def _changed_files(data: DataSet, folder: Path) -> Iterator[Path]:
@@ -104,8 +75,7 @@ def _cannot_download(plan: Plan, outputs: set[Path]) -> Iterator[str]:
     if files and not shutil.which("curl"):
         yield "Downloading needs curl. Install it."
     for folder in {path.parent for path in files}:
-        existing = next(p for p in (folder, *folder.absolute().parents) if p.exists())
-        if not os.access(existing, os.W_OK):
+        if not os.access(nearest_existing(folder), os.W_OK):
             yield (
                 f"{folder} lacks files and cannot be written to. Give data=DIR a folder of your "
                 "own, and name the read-only one in `mirrors`."

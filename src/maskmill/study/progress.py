@@ -16,8 +16,8 @@ from rich.table import Table
 from rich.text import Text
 
 from maskmill.data.fetching.download import Download
-from maskmill.files import write_text
-from maskmill.study.places import RECEIPT_FILE, RESULT_FILE
+from maskmill.files import STEP_FILE, TRAINED_FILE, write_text
+from maskmill.study.places import OWNER_FILE, RECEIPT_FILE, RESULT_FILE
 from maskmill.study.plan import Plan
 
 PROGRESS_FILE = "progress.json"
@@ -108,9 +108,9 @@ def progress_mark(plan: Plan, output: Path) -> list[Any]:
     marks: list[Any] = []
     for run in plan.runs_of(output):
         folder = plan.places.folder(run)
-        marks += [plan.done(run), (folder / "trained.json").exists()]
+        marks += [plan.done(run), (folder / TRAINED_FILE).exists()]
         if scratch := plan.places.scratch(folder):
-            marks += [_known(scratch, "step"), len(list(scratch.glob("scoring/*/*/*.npy")))]
+            marks += [_known(scratch, STEP_FILE), len(list(scratch.glob("scoring/*/*/*.npy")))]
     store = output.parent.parent if output.parent.name == "jobs" else output.parent
     return marks or [len(list(store.glob("parts/*.arrow")))]
 
@@ -136,7 +136,7 @@ def _state(folder: Path, job: tuple[str, str] | None, slurm_knows: bool) -> dict
         return known if at_work else known | {"state": "starting"}
     with suppress(OSError):
         silent = time.time() - (folder / PROGRESS_FILE).stat().st_mtime > _SILENT_SECONDS
-        if at_work and (silent or (slurm_knows and (folder / ".slurm-job").exists())):
+        if at_work and (silent or (slurm_knows and (folder / OWNER_FILE).exists())):
             return known | {"state": "stopped", "seconds_left": None}
     return known
 

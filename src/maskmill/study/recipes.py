@@ -305,6 +305,33 @@ class FinetuneRecipe(Recipe):
         return f"{self.parent.label}-{task}-{how}"
 
 
+def parts_of(recipe: Recipe) -> list[Recipe]:
+    """The recipes whose results this one reads."""
+    parts: list[Any] = []
+    match recipe:
+        case FinetuneRecipe(parent=VilemRecipe() as arm, store=store):
+            edits = arm.editor and store.tagged and EditsRecipe(store, arm.editor)
+            parts = [arm, store, states_of(store, arm.model), edits, recipe.audit]
+        case FinetuneRecipe():
+            parts = [recipe.parent, recipe.store, features_of(recipe.store, recipe.images)]
+            parts += [recipe.audit, recipe.rerank and recipe.rerank.by]
+        case PretrainRecipe():
+            features = [features_of(store, recipe.images) for store in recipe.stores]
+            parts = [*recipe.stores, *features, recipe.pmi, recipe.screen, *recipe.edits]
+        case VilemRecipe():
+            states = [states_of(store, recipe.model) for store in recipe.stores]
+            parts = [*recipe.stores, *states, recipe.screen, *recipe.edits]
+        case ScreenRecipe():
+            parts = [*recipe.stores, *recipe.held_out]
+        case AuditRecipe():
+            parts = [recipe.screen, *recipe.screen.stores, recipe.store]
+        case PmiRecipe():
+            parts = [*recipe.stores]
+        case FeaturesRecipe() | StatesRecipe() | EditsRecipe():
+            parts = [recipe.store]
+    return [part for part in parts if isinstance(part, Recipe)]
+
+
 RUN_RECIPES: tuple[Any, ...] = (PretrainRecipe, VilemRecipe, FinetuneRecipe)
 R = TypeVar("R", bound=Recipe)
 

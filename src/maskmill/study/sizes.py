@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from maskmill.data.images import decode, resized_shape
-from maskmill.data.store import STORE_FILE, Store
+from maskmill.data.store import STORE_FILE, Store, spaced
 from maskmill.settings import ImageSettings
-from maskmill.study.datasets import DataSet, reading_of
-from maskmill.study.preflight import missing_files
+from maskmill.study.datasets import DataSet, missing_files, reading_of
 
 # Each source's (images, texts) by split, and the bytes of an image. From its makers' pages and the
 # ViLEM supplement's Table 1, rounded. The bytes, and Visual Genome's distinct phrases, are guesses.
@@ -72,7 +71,7 @@ def _measured(store: Store, images: ImageSettings) -> Size:
     facts = store.facts
     splits = {s: (facts["images_by_split"][s], texts) for s, texts in facts["texts"].items()}
     chosen = store.select([max(splits, key=lambda split: splits[split][1])]).matrix
-    chosen = chosen[np.linspace(0, len(chosen) - 1, _SAMPLED).astype(int)]
+    chosen = chosen[spaced(len(chosen), _SAMPLED)]
     tokens = float((store.word_ids[chosen[:, 0]] >= 0).sum(axis=1).mean() + 2)
     shapes = [(4, 3)]
     if facts["kind"] != "clips":

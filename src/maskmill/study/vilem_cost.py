@@ -1,10 +1,11 @@
 """ViLEM's arithmetic and size."""
 
-from maskmill.settings import EncoderSettings
+from maskmill.settings import EncoderSettings, ModelSettings
 from maskmill.study.recipes import VilemRecipe
 
 
-def _layer(encoder: EncoderSettings, tokens: float) -> float:
+def block_flops(encoder: EncoderSettings | ModelSettings, tokens: float) -> float:
+    """Of one sequence through one transformer block, with no padding."""
     return tokens * encoder.width * ((8 + 4 * encoder.mlp_ratio) * encoder.width + 4 * tokens)
 
 
@@ -15,11 +16,13 @@ class Flops:
         image, text, self._run = run.model.image, run.model.text, run
         patches = (side // image.patch) ** 2
         embedding = 6 * patches * image.patch**2 * image.width
-        self.image = image.layers * _layer(image, patches + 1) + embedding
-        self.text = text.layers * _layer(text, tokens)
+        self.image = image.layers * block_flops(image, patches + 1) + embedding
+        self.text = text.layers * block_flops(text, tokens)
         cross = 4 * text.width * (tokens * text.width + patches * (image.width + tokens))
         heads = 2 * text.width * tokens * (text.width + run.rate * (text.width + vocabulary))
-        self._both_paths = len(run.model.depths) * (2 * _layer(text, tokens) + cross) + 2 * heads
+        self._both_paths = (
+            len(run.model.depths) * (2 * block_flops(text, tokens) + cross) + 2 * heads
+        )
 
     def training(self, examples: int) -> float:
         """A trained part costs three passes, and its momentum copy one. The pass that teaches the

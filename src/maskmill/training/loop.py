@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from maskmill.data.stream import Layout
 from maskmill.errors import MaskmillError, Stopped
-from maskmill.files import warn
+from maskmill.files import CURVES_FILE, warn
 from maskmill.masking import Draws
 from maskmill.settings import VilemTraining
 from maskmill.training import hardware, speed, stopping
@@ -76,7 +76,7 @@ class _Module(pl.LightningModule):
         self._step = self.progress.step  # The progress is one step behind.
         self._pending: _Taken | None = None
         if self.trainer.is_global_zero:
-            self._curves = CurveFile(self.job.folder / "curves.csv", self.progress.step)
+            self._curves = CurveFile(self.job.folder / CURVES_FILE, self.progress.step)
 
     def _accumulate(self, micro_batches: list[Any]) -> speed.Reading:
         """Add up the global batch's gradients. The reading has its losses, the same on every rank,

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 
 from maskmill.errors import InputError
-from maskmill.files import check_stamp, parse_json, warn, write_text
-from maskmill.vilt.weights import State, load_strictly, read_safetensors, save_tensors
+from maskmill.files import STEP_FILE, check_stamp, parse_json, remove_partials, warn, write_text
+from maskmill.tensors import State, load_strictly, read_safetensors, save_tensors
 
 RESUME_FILE = "resume.safetensors"
 PREVIOUS_FILE = "resume-previous.safetensors"
-STEP_FILE = "step"  # of the newest, for those who watch without torch
 
 
 @dataclass
@@ -44,8 +43,7 @@ def save_resume(
         tensors |= {f"optimiser/{number}/{name}": tensor for name, tensor in state.items()}
     tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
     facts = {"progress": vars(progress), "inputs": inputs, "crc": _crc(tensors)}
-    for left_by_a_crash in folder.glob(".*.partial"):
-        left_by_a_crash.unlink()
+    remove_partials(folder)
     if (folder / RESUME_FILE).exists():
         (folder / RESUME_FILE).replace(folder / PREVIOUS_FILE)
     save_tensors(folder / RESUME_FILE, "resume", tensors, facts)

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 from transformers import BertConfig, BertModel
 
 from maskmill.settings import ImageEncoderSettings, TextSettings, VilemSettings
-
-BERT_EPS = 1e-12
+from maskmill.tensors import initialise
+from maskmill.vilt.encoder import BERT_EPS
 
 
 @dataclass(frozen=True)
@@ -119,15 +119,8 @@ class DualEncoder(nn.Module):
         if blueprint.edits:
             self.errors = ErrorModelling(settings, blueprint.vocabulary)
 
-    @torch.no_grad()
     def initialise(self, seed: int) -> "DualEncoder":
-        """Weights from N(0, init_std^2), biases 0, gains 1."""
-        generator = torch.Generator().manual_seed(seed)
-        for name, parameter in self.named_parameters():
-            if parameter.ndim > 1:
-                parameter.normal_(0, self.blueprint.model.init_std, generator=generator)
-            elif parameter.ndim:
-                parameter.fill_(0 if name.endswith("bias") else 1)
+        initialise(self, self.blueprint.model.init_std, seed)
         return self
 
     def at_size(self, size: int) -> "DualEncoder":

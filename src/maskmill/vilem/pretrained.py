@@ -8,12 +8,12 @@ import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from maskmill.data.bert import load_bert
+from maskmill.data.hub import read_config
 from maskmill.errors import InputError
-from maskmill.files import parse_json, read_text
 from maskmill.settings import ImageEncoderSettings
+from maskmill.tensors import State, load_strictly
 from maskmill.vilem.model import Blueprint, DualEncoder, ImageEncoder, resized_positions
 from maskmill.vilt.vit import read_vit
-from maskmill.vilt.weights import State, load_strictly
 
 
 def _require_heads(folder: Path, theirs: int, ours: int, side: str) -> None:
@@ -28,7 +28,7 @@ def pretrained_image_encoder(
     vit, heads = read_vit(folder := models / str(image.init), "vilem.image.init")
     _require_heads(folder, heads, image.heads, "image")
     vit["pos_embed"] = resized_positions(vit["pos_embed"], image.grid)
-    config = parse_json(read_text(folder / "config.json"), str(folder))
+    config = read_config(folder)
     known = config.get("pretrained_cfg", {})
     if config.get("model_type") == "dinov2":
         known = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}

@@ -10,8 +10,8 @@ from maskmill.settings import (
     VilemSettings,
     plain,
 )
+from maskmill.tensors import load_strictly, load_tensors, save_tensors
 from maskmill.vilem.model import Blueprint, DualEncoder
-from maskmill.vilt.weights import load_strictly, load_tensors, save_tensors
 
 
 def save_dual(path: Path, model: DualEncoder, tokenizer: WordPieces) -> None:

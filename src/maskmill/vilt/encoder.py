@@ -1,5 +1,6 @@
 """ViLT's embeddings and transformer, on packed tokens. Names follow the original checkpoint."""
 
+import math
 from typing import Any
 
 import torch
@@ -14,6 +15,13 @@ VIT_EPS, BERT_EPS = 1e-6, 1e-12
 # On a CPU the MLP takes its tokens in pieces. Much larger activations are beyond what the
 # allocator keeps, and would have their pages mapped afresh in every step.
 _CPU_ACTIVATIONS = 1 << 22
+
+
+def resize_positions(positions: Tensor, grid: tuple[int, int]) -> Tensor:
+    """(cells of a square, width) -> (cells of `grid`, width)"""
+    side = math.isqrt(len(positions))
+    square = positions.T.reshape(1, -1, side, side)
+    return F.interpolate(square, grid, mode="bilinear", align_corners=True)[0].flatten(1).T
 
 
 class TextEmbeddings(nn.Module):
@@ -85,12 +93,7 @@ class Transformer(nn.Module):
     def _positions(self, grids: tuple[tuple[int, int], ...]) -> Tensor:
         """The learned positions resized to each grid, end to end."""
         learned = self.pos_embed[0, 1:]
-        square = learned.T.reshape(1, -1, self.grid, self.grid)
-        resized = [
-            F.interpolate(square, grid, mode="bilinear", align_corners=True)[0].flatten(1).T
-            for grid in grids
-        ]
-        return torch.cat([learned[:0], *resized])
+        return torch.cat([learned[:0], *(resize_positions(learned, grid) for grid in grids)])
 
     def embed(self, images: Images) -> Tensor:
         """(1 + patches, width): the class token, then every patch."""

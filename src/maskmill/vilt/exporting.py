@@ -6,9 +6,10 @@ import torch
 from safetensors.torch import save_file
 
 from maskmill.data.text import WordPieces
+from maskmill.tensors import State
 from maskmill.vilt.model import Vilt
 from maskmill.vilt.names import to_transformers
-from maskmill.vilt.weights import State, ranking_head
+from maskmill.vilt.weights import ranking_head
 
 # The logit of a token that a decoder cut to its corpus cannot predict.
 _NEVER = -1e4

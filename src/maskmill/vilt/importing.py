@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
+from maskmill.data.hub import read_config
 from maskmill.errors import InputError
-from maskmill.files import parse_json, read_text
 from maskmill.settings import ImageSettings, ModelSettings, TextSettings
+from maskmill.tensors import State, load_strictly, read_safetensors
 from maskmill.vilt.model import Blueprint, Heads, Vilt
 from maskmill.vilt.names import from_transformers
-from maskmill.vilt.weights import State, load_strictly, read_safetensors
 
 # Not weights, or the heads of objectives that this study does not use.
 _UNUSED = re.compile(r"position_ids$|^transformer\.(head\.|mask_token)|^mpp_score\.")
@@ -48,7 +48,7 @@ def _read_pickle(path: Path) -> State:
 
 
 def _read_folder(folder: Path) -> tuple[State, dict[str, Any]]:
-    config = parse_json(read_text(folder / "config.json"), str(folder / "config.json"))
+    config = read_config(folder)
     if config.get("model_type") != "vilt":
         raise InputError(f"{folder}: holds a {config.get('model_type')} model. Name a ViLT folder.")
     safe, pickled = folder / "model.safetensors", folder / "pytorch_model.bin"

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from maskmill.data.packing import Inputs, Pairs
 from maskmill.settings import ImageSettings, ModelSettings, TextSettings
+from maskmill.tensors import initialise
 from maskmill.vilt.encoder import BERT_EPS, TextEmbeddings, Transformer
 from maskmill.vilt.kernels import Dropout
 
@@ -88,15 +89,8 @@ class Vilt(nn.Module):
         if joint := heads.statement_images * width:
             self.nlvr2_classifier = _classifier(joint, joint, 2)
 
-    @torch.no_grad()
     def initialise(self, seed: int) -> "Vilt":
-        """Weights from N(0, init_std^2), biases 0, LayerNorm gains 1."""
-        generator = torch.Generator().manual_seed(seed)
-        for name, parameter in self.named_parameters():
-            if parameter.ndim > 1:
-                parameter.normal_(0, self.blueprint.model.init_std, generator=generator)
-            else:
-                parameter.fill_(0 if name.endswith("bias") else 1)
+        initialise(self, self.blueprint.model.init_std, seed)
         return self
 
     def fuse(self, text: Tensor, image: Tensor, pairs: Pairs, read: Tensor | None) -> Tensor:

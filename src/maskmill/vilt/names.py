@@ -5,7 +5,7 @@ import re
 import torch
 
 from maskmill.errors import InputError
-from maskmill.vilt.weights import State
+from maskmill.tensors import State
 
 # (ours, theirs), as the start of a name. The first that fits is used.
 _OUTER = (

@@ -5,20 +5,20 @@ import re
 from pathlib import Path
 
 import torch
-from torch.nn import functional as F
 
+from maskmill.data.hub import read_config
 from maskmill.errors import InputError
-from maskmill.files import parse_json, read_text
+from maskmill.tensors import State, load_strictly, read_safetensors
+from maskmill.vilt.encoder import resize_positions
 from maskmill.vilt.model import Vilt
 from maskmill.vilt.names import from_transformers
-from maskmill.vilt.weights import State, load_strictly, read_safetensors
 
 # The ImageNet classifier and what feeds it. Anything else that is left over is an error.
 _UNUSED = ("head.", "classifier.", "pooler.", "embeddings.mask_token")
 
 
 def _read(folder: Path, key: str) -> tuple[State, int]:
-    config = parse_json(read_text(folder / "config.json"), str(folder / "config.json"))
+    config = read_config(folder)
     if config.get("model_type") in ("vit", "dinov2"):
         state = from_transformers(read_safetensors(folder / "model.safetensors")[0], folder)
         renamed = {
@@ -53,7 +53,6 @@ def load_vit(model: Vilt, folder: Path) -> None:
         first, rest = state["pos_embed"].split([1, state["pos_embed"].shape[1] - 1], dim=1)
         side, grid = math.isqrt(rest.shape[1]), model.transformer.grid
         if side**2 == rest.shape[1] and side != grid:
-            square = rest.transpose(1, 2).unflatten(2, (side, side))
-            square = F.interpolate(square, (grid, grid), mode="bilinear", align_corners=True)
-            state["pos_embed"] = torch.cat([first, square.flatten(2).transpose(1, 2)], dim=1)
+            resized = resize_positions(rest[0], (grid, grid))
+            state["pos_embed"] = torch.cat([first, resized[None]], dim=1)
     load_strictly(model.transformer, state, folder)

@@ -20,7 +20,7 @@ from maskmill.data import limits
 from maskmill.data.formats.detection import open_table
 from maskmill.data.formats.rows import as_text
 from maskmill.errors import InputError, MaskmillError
-from maskmill.files import atomic, checksum, read_json, write_json
+from maskmill.files import atomic, checksum, read_json, remove_partials, write_json
 
 LIST_FILE = "links.json"
 CRAWL_FILE = "crawl.json"
@@ -121,8 +121,7 @@ class Crawl:
             if outcome["images"] > to_beat:
                 place = self._done / f"{shard:05d}.tar"
                 place.with_suffix(".json").unlink(missing_ok=True)
-                for left_by_a_crash in self._done.glob(f".{place.stem}.*.partial"):
-                    left_by_a_crash.unlink()
+                remove_partials(self._done, f"{place.stem}.*")
                 with atomic(place) as partial:
                     shutil.copyfile(tar, partial)
                 failures = {why: n for why, n in told["status_dict"].items() if why != "success"}

@@ -16,7 +16,8 @@ from maskmill.data.preparing import parts
 from maskmill.data.preparing.index import UNSPLIT, Index
 from maskmill.data.preparing.parts import Preparing
 from maskmill.data.preparing.splitting import split_images
-from maskmill.data.store import REJECTED_FILE, ROW_TYPE, STORE_FILE, part_path, rows_path
+from maskmill.data.store import REJECTED_FILE, ROW_TYPE, STORE_FILE, part_path, rows_path, spaced
+from maskmill.data.text import TOKENIZER_FILE
 from maskmill.errors import InputError
 from maskmill.files import atomic, write_json, write_text
 
@@ -121,7 +122,7 @@ class _Finisher:
                     seen[number, kept[:, 1:]] = True
         self.digest.update(self.file_hashes.tobytes())
         probed = np.flatnonzero(seen.any(axis=0))
-        probed = np.unique(probed[np.linspace(0, len(probed) - 1, _PROBES).astype(int)]).tolist()
+        probed = probed[spaced(len(probed), _PROBES)].tolist()
         return {
             "texts": counts,
             "images": int(seen.any(axis=0).sum()),
@@ -152,7 +153,7 @@ def finish(job: Preparing, index: Index, facts: dict[str, Any]) -> dict[str, Any
     with atomic(job.folder / REJECTED_FILE) as partial, partial.open("w", encoding="utf-8") as file:
         counts = finisher.write_rows(file)
         finisher.list_rejects(file)
-    write_text(job.folder / "tokenizer.json", job.tokenizer.definition)
+    write_text(job.folder / TOKENIZER_FILE, job.tokenizer.definition)
     layout = {
         "texts": index.text_count,
         "images": index.image_count,

@@ -20,6 +20,7 @@ from maskmill.data.store import part_path
 from maskmill.data.tags import Tagger, token_classes
 from maskmill.data.text import WordPieces
 from maskmill.errors import InputError
+from maskmill.files import remove_partials
 
 TEXTS_PER_PART = 50_000
 IMAGES_PER_PART = 5_000
@@ -83,8 +84,7 @@ def _is_written(path: Path, made_from: str) -> bool:
             return True
     except InputError:
         pass
-    for left_by_a_crash in path.parent.glob(f".{path.name}.*.partial"):
-        left_by_a_crash.unlink(missing_ok=True)
+    remove_partials(path.parent, path.name)
     return False
 
 
