@@ -100,7 +100,9 @@ def test_forcing_a_training_rule_trains_nothing_again(space):
 def test_a_removed_run_is_made_again_with_the_same_scores(space):
     before = (space.out / "scores.csv").read_text()
     shutil.rmtree(next(space.folder.glob("results/runs/pmi-0.15-p0-scene_pairs-f1-*")))
-    assert jobs(space, "results/study/scores.csv") == ["finetune_group", "scores"]
+    assert jobs(space, "--dry-run") == sorted(ONE_CONFIG + ANALYSIS)
+    assert jobs(space, "results/study/configs/pmi-0.15.csv") == ONE_CONFIG
+    assert jobs(space, "results/study/scores.csv") == ["scores"]
     assert (space.out / "scores.csv").read_text() == before
     jobs(space)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from maskmill.analysis.estimates import Estimate, holm
 
 ALPHA = 0.05
-SUPPORTED, CONTRADICTED, INCONCLUSIVE, NOT_TESTABLE = VERDICTS = (
+SUPPORTED, CONTRADICTED, INCONCLUSIVE, NOT_TESTABLE = (
     "supported",
     "contradicted",
     "inconclusive",

@@ -18,7 +18,7 @@ from maskmill.data.pmi_files import TABLE_FILE
 from maskmill.data.store import FEATURES_FILE, STORE_FILE
 from maskmill.data.text import TOKENIZER_FILE
 from maskmill.errors import InputError, suggest
-from maskmill.files import read_json, write_json
+from maskmill.files import read_json, write_json, write_text
 from maskmill.settings import ComputeSettings, plain
 from maskmill.study.arms import VILEM_ARMS
 from maskmill.study.cache import forget_if_holed
@@ -29,7 +29,7 @@ from maskmill.study.hardware import Demand, on_the_cluster, on_this_machine
 from maskmill.study.loading import find_study, load_study
 from maskmill.study.notebooks import Notebook, notebooks_of
 from maskmill.study.order import ranks
-from maskmill.study.places import ENTERED_FILE, RECEIPT_FILE
+from maskmill.study.places import ENTERED_FILE, RECEIPT_FILE, RESULT_FILE
 from maskmill.study.recipes import (
     AuditRecipe,
     EditsRecipe,
@@ -307,8 +307,28 @@ class Plan:
         joined = {self._joined[receipt].name for receipt in receipts if receipt in self._joined}
         parents = (cell.recipe.parent for cell in cells if cell.recipe.parent.name not in joined)
         receipts += dict.fromkeys(self.places.receipt(p) for p in parents if isinstance(p, Recipe))
-        entered = [f / ENTERED_FILE for f in sorted(folders) if (f / ENTERED_FILE).exists()]
-        return [str(path) for path in (*receipts, *entered)]
+        optional = [*(f / ENTERED_FILE for f in sorted(folders)), self._outdated_file(name)]
+        return [str(path) for path in (*receipts, *filter(Path.exists, optional))]
+
+    def _outdated_file(self, name: str | None) -> Path:
+        table = self.out / (name or "scores")
+        return table.with_name(f".{table.name}.outdated")
+
+    def _mark_outdated(self, name: str | None) -> None:
+        """Give a table of scores a changed input if one of its runs is gone, or was done again.
+
+        Snakemake would see neither: it misses no receipt of a table that exists, and takes a new
+        empty file for the old one.
+        """
+        if not (table := self.out / f"{name or 'scores'}.csv").exists():
+            return
+        made, cells = table.stat().st_mtime_ns, self.slices[name] if name else self.cells
+        runs = [cell.recipe for cell in cells if cell.recipe.name not in self.record.names]
+        results = (self.places.folder(run) / RESULT_FILE for run in runs)
+        if all(path.exists() and path.stat().st_mtime_ns <= made for path in results):
+            self._outdated_file(name).unlink(missing_ok=True)
+        else:
+            write_text(self._outdated_file(name), str(made))
 
     def check_targets(self, arguments: Iterable[str]) -> None:
         for path in map(Path, arguments):
@@ -342,6 +362,8 @@ class Plan:
                 receipt.unlink(missing_ok=True)
             elif not receipt.exists() and receipt.parent.exists():
                 receipt.touch()
+        for name in (None, *self.slices):
+            self._mark_outdated(name)
 
     def write_specs(self) -> None:
         built = [r for r in self.recipes.values() if type(r) in _BUILT and not self.done(r)]
