@@ -15,8 +15,8 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(config, items):
-    if "faults" not in config.option.markexpr:
-        items[:] = [item for item in items if not item.get_closest_marker("faults")]
+    if "long" not in config.option.markexpr:
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
 
 
 @pytest.fixture(scope="session")

@@ -61,6 +61,7 @@ compute: {accelerator: cpu, devices: 1, workers: 0, group_finetunes: true}
 """
 
 
+@pytest.mark.long
 def test_vilem_at_full_size_takes_steps_from_real_encoders(tmp_path, hub_file):
     source = hub_file("google/vit-base-patch16-224", "model.safetensors")
     hub_file("google-bert/bert-base-uncased", "model.safetensors")
