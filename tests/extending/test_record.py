@@ -4,8 +4,10 @@ import json
 import shutil
 
 import pytest
-from helpers import SHELF, Workspace, maskmill, write_study
+from helpers import ROOT, SHELF, Workspace, maskmill, write_study
 
+from maskmill.analysis import load_scores
+from maskmill.stages import analyse
 from maskmill.study.plan import Plan
 
 pytestmark = pytest.mark.slow
@@ -69,3 +71,11 @@ def test_a_part_of_a_grid_is_not_mixed_with_runs_on_other_files(tmp_path):
     text.write_bytes(b"123456")
     record = Plan.from_config(config, SHELF).record
     assert (record.names, record.clash) == (set(), text)
+
+
+def test_the_shipped_record_is_reported_on_without_its_data(tmp_path, monkeypatch):
+    monkeypatch.setattr(analyse, "_run_all", lambda notebooks, out: out / "report.html")
+    assert maskmill("partial", "flickr8k-grid", "--results", tmp_path, "--data", tmp_path).code == 0
+    scores = load_scores(tmp_path / "flickr8k-grid/partial/scores.csv")
+    kept = {run.name for run in (ROOT / "results/reference/flickr8k/runs").iterdir()}
+    assert {*scores["run"], *scores["pretrain_run"]} == kept

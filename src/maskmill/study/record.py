@@ -36,12 +36,12 @@ class Record:
 
     A pretraining run is taken with all of its finetunes or not at all, since a missing finetune
     needs its weights. A record that has only some of the runs is not mixed with runs on other
-    files: `clash` then names one of those, and nothing is taken.
+    files: `clash` then names one of those, and none of its `whole` runs is taken.
     """
 
     def __init__(self, folder: str | None, cells: list[Cell], data: DataSets) -> None:
         self.runs = Path(folder) / "runs" if folder else None
-        self.names, self.clash = set[str](), None
+        self.whole, self.clash = set[str](), None
         wanted, taken = families(cells), []
         shortlisting = {c.recipe.rerank.by.parent.name for c in cells if c.recipe.rerank}
         for parent, children in wanted.items():
@@ -49,11 +49,11 @@ class Record:
             sha256 = first.get("weights_sha256")
             whole = sha256 and all(r and r["inputs"]["parent_sha256"] == sha256 for r in others)
             if whole and parent not in shortlisting:
-                self.names |= {parent, *children}
+                self.whole |= {parent, *children}
                 taken += [first, *others]
-        if any(cell.recipe.name not in self.names for cell in cells):
+        if any(cell.recipe.name not in self.whole for cell in cells):
             self.clash = next((path for r in taken for path in _other_files(r, data)), None)
-            self.names = set() if self.clash else self.names
+        self.names = set() if self.clash else self.whole
 
     def _result(self, name: str) -> dict[str, Any]:
         path = self.runs / name / RESULT_FILE if self.runs else None
