@@ -28,6 +28,7 @@ from maskmill.settings import (
     PretrainSettings,
     TextSettings,
 )
+from maskmill.study.flops import block_flops
 from maskmill.training.optimiser import make_optimiser
 from maskmill.vilt.accelerating import accelerate
 from maskmill.vilt.losses import finetuning_losses, pretraining_flops, pretraining_losses
@@ -186,8 +187,7 @@ def score(store: Store, images: int, captions: int, batch: int, setup: Setup) ->
 
     # All blocks but the last, which does next to nothing when only [CLS] is read.
     model, tokens = size.model, 1 + lengths + patch_counts(patches)[:, None]
-    block = tokens * model.width * ((8 + 4 * model.mlp_ratio) * model.width + 4 * tokens)
-    flops = (model.layers - 1) * float(block.sum())
+    flops = (model.layers - 1) * float(block_flops(model, tokens).sum())
     row = _model_race(mine, other, setup, images * captions, flops, half=False)
     gap = require_agreement("a score", found["ours"], found["peer"], _TOLERANCE)
     return row | {"unit": "pairs/s", "batch": batch, "difference": gap}

@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pandas as pd
+import planted
 import pytest
 from scipy import stats
 
@@ -102,3 +103,11 @@ def test_planning_and_analysis_load_no_torch():
     modules = "maskmill.analysis, maskmill.workflow, maskmill.cli"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_strategies_with_the_same_holes_are_named_together(tmp_path):
+    scores = planted.grid(planted.story, measures=planted.MEASURES[:2], finetunes=1)
+    scores = scores.query("strategy in ('uniform', 'noun_verb', 'pmi') or rate in (0.15, 0.6)")
+    scores.query("strategy != 'pmi' or rate != 0.3 or task != 'vqa'").to_csv(tmp_path / "a.csv")
+    told = analysis.describe(tmp_path / "a.csv")
+    assert "Not run: whole_word, span at 0.3, 0.45, 0.75; pmi at 0.3 (vqa)." in told

@@ -93,7 +93,12 @@ def test_the_two_noises_are_told_apart():
     ).itertuples()
     assert (both.finetuning_sd, both.pretraining_sd) == pytest.approx((0.5, 0.3), abs=0.05)
     (one,) = analysis.noise_parts(planted.grid(lambda *_: 0, **options)).itertuples()
-    assert np.isnan(one.pretraining_sd)
+    assert np.isnan([one.pretraining_sd, one.replicate_sd]).all()
+    (mixed,) = analysis.noise_parts(
+        planted.grid(lambda *_: 0, pretraining=(40, 0.3), finetunes=1, **options)
+    ).itertuples()
+    assert np.isnan([mixed.finetuning_sd, mixed.pretraining_sd]).all()
+    assert mixed.replicate_sd == pytest.approx(np.hypot(0.5, 0.3), abs=0.04)
 
 
 def test_competitiveness_over_a_grid_equals_counting_pairs():

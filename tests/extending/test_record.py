@@ -6,7 +6,7 @@ import shutil
 import pytest
 from helpers import ROOT, SHELF, Workspace, maskmill, write_study
 
-from maskmill.analysis import load_scores
+from maskmill.analysis import caveats, load_scores
 from maskmill.stages import analyse
 from maskmill.study.plan import Plan
 
@@ -39,7 +39,9 @@ def clone(recorded, folder, text=""):
 def test_another_machine_gets_the_same_results_without_training(recorded, tmp_path):
     study = clone(recorded, tmp_path)
     assert {path.suffix for path in tmp_path.glob("kept/runs/*/*")} == {".json", ".csv"}
+    (tmp_path / "kept/note.txt").write_bytes(b"\xef\xbb\xbfOn a small\r\ncopy.\r\n")
     assert Workspace(tmp_path).jobs(SCORES, study=study) == ["scores"]
+    assert "On a small copy." in caveats(tmp_path / SCORES)
     for name in (SCORES, "results/study/facts.json"):
         assert (tmp_path / name).read_text() == (recorded / name).read_text()
 
@@ -69,8 +71,11 @@ def test_a_part_of_a_grid_is_not_mixed_with_runs_on_other_files(tmp_path):
         (folder / "result.json").write_text(json.dumps(result))
     assert len(Plan.from_config(config, SHELF).record.names) == 3
     text.write_bytes(b"123456")
+    (tmp_path / "kept/note.txt").write_text("About runs that are not taken.")
     record = Plan.from_config(config, SHELF).record
-    assert (record.names, record.clash) == (set(), text)
+    assert (record.names, record.clash, record.note()) == (set(), text, "")
+    record.stand_alone()
+    assert (len(record.names), record.note()) == (3, "About runs that are not taken.")
 
 
 def test_the_shipped_record_is_reported_on_without_its_data(tmp_path, monkeypatch):

@@ -55,3 +55,4 @@ def test_analyze_prints_the_verdicts(tmp_path, monkeypatch):
     monkeypatch.setattr(analyse, "_run_all", lambda notebooks, out: out / "report.html")
     told = maskmill("analyze", ROOT / "results/reference/vilem/scores.csv", "--out", tmp_path)
     assert [line[:2] for line in told.out.splitlines()[:7]] == [f"V{n}" for n in range(1, 8)]
+    assert told.out.count("(analogue)") == 7

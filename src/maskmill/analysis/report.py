@@ -14,7 +14,7 @@ from maskmill.analysis.scores import MEASURE, describe, facts_of, load_scores, s
 from maskmill.analysis.statistics import cell_means, error_note
 from maskmill.analysis.style import measure_label, strategy_label
 from maskmill.analysis.tables import spread_table
-from maskmill.files import atomic
+from maskmill.files import write_text
 
 _NO_STUDY = {"title": "Masking scores", "caveats": []}
 _NO_FACTS: dict[str, Any] = {"data": {}, "pretraining": {}, "leaks": {}}
@@ -94,5 +94,4 @@ def write_report(study_dir: Path, notebooks: Sequence[Path]) -> None:
         scores=_score_tables(study_dir / "scores.csv"),
         controls=_score_tables(study_dir / "controls.csv"),
     )
-    with atomic(study_dir / "report.html") as partial:
-        partial.write_text(page, encoding="utf-8")
+    write_text(study_dir / "report.html", page)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
-from itertools import product, zip_longest
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -126,6 +126,22 @@ def caveats(scores_path: str | Path) -> list[str]:
     return study_of(scores_path).get("caveats", [])
 
 
+def _holes(scores: pd.DataFrame) -> list[str]:
+    """The grid's missing cells. Strategies that lack the same ones are named together."""
+    tasks, rates = scores["task"].unique().tolist(), sorted(scores["rate"].unique())
+    there = set(zip(scores["strategy"], scores["rate"], scores["task"], strict=True))
+    lacking: dict[str, list[str]] = {}
+    for strategy in scores["strategy"].unique():
+        by_tasks: dict[str, list[str]] = {}
+        for rate in rates:
+            if absent := [task for task in tasks if (strategy, rate, task) not in there]:
+                which = f" ({', '.join(absent)})" * (absent != tasks)
+                by_tasks.setdefault(which, []).append(f"{rate:g}")
+        for which, at in by_tasks.items():
+            lacking.setdefault(f"at {', '.join(at)}{which}", []).append(strategy)
+    return [f"{', '.join(strategies)} {where}" for where, strategies in lacking.items()]
+
+
 def describe(scores_path: str | Path) -> str:
     """The study's title, its numbers of seeds, the holes in its grid, and its caveats."""
     scores, study = load_scores(scores_path), study_of(scores_path)
@@ -142,11 +158,5 @@ def describe(scores_path: str | Path) -> str:
         told.append(f"Variants, which count as no strategy's rivals: {', '.join(aside)}.")
     if absent := study.get("missing") if of_vilem else None:
         told.append(f"Not run: {'; '.join(dict.fromkeys(run['pretrain_run'] for run in absent))}.")
-    axes = [graded[name].unique().tolist() for name in ("strategy", "rate", "task")]
-    there = set(zip(graded["strategy"], graded["rate"], graded["task"], strict=True))
-    holes: dict[str, list[str]] = {}
-    for strategy, rate, task in (cell for cell in product(*axes) if cell not in there):
-        holes.setdefault(f"{strategy} at {rate:g}", []).append(task)
-    named = [c + f" ({', '.join(tasks)})" * (tasks != axes[2]) for c, tasks in holes.items()]
-    told += [f"Not run: {'; '.join(named)}."] * bool(holes)
+    told += [f"Not run: {'; '.join(holes)}."] if (holes := _holes(graded)) else []
     return "\n".join([*told, *study.get("caveats", [])])

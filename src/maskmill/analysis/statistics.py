@@ -61,7 +61,9 @@ def rate_gain(
 def noise_parts(scores: pd.DataFrame) -> pd.DataFrame:
     """Per measure, the standard deviation that finetuning adds and the one that pretraining adds.
 
-    A one-way analysis of variance in each cell, pooled. Each is NaN unless its seed was varied.
+    A one-way analysis of variance in each cell, pooled. `finetuning_sd` needs several finetuning
+    seeds, and `pretraining_sd` several of both. `replicate_sd`, the spread of the pretraining runs'
+    means, has both noises in it, and needs only several pretraining seeds.
     """
     rows = []
     for measure, configs in Cells(scores).runs.items():
@@ -69,17 +71,17 @@ def noise_parts(scores: pd.DataFrame) -> pd.DataFrame:
         groups = [group for cell in cells for group in cell]
         within_df = sum(len(group) - 1 for group in groups)
         within = sum(np.var(g) * len(g) for g in groups) / within_df if within_df else math.nan
-        # The variance of a pretraining run's mean has some of the finetuning noise in it.
-        excess = [
-            (len(c) - 1, np.var([*map(np.mean, c)], ddof=1) - np.mean([within / len(g) for g in c]))
-            for c in cells
-            if len(c) > 1
-        ]
-        between = (
-            sum(df * v for df, v in excess) / sum(df for df, _ in excess) if excess else np.nan
-        )
-        rows.append((*measure, math.sqrt(within), float(np.sqrt(np.maximum(0, between)))))
-    return pd.DataFrame(rows, columns=[*MEASURE, "finetuning_sd", "pretraining_sd"])
+        replicated = [cell for cell in cells if len(cell) > 1]
+        dfs = [len(cell) - 1 for cell in replicated]
+        spread = between = math.nan
+        if replicated:
+            variances = [np.var([*map(np.mean, cell)], ddof=1) for cell in replicated]
+            spread = np.average(variances, weights=dfs)
+            # The variance of a pretraining run's mean has some of the finetuning noise in it.
+            shares = [np.mean([within / len(group) for group in cell]) for cell in replicated]
+            between = np.maximum(0, spread - np.average(shares, weights=dfs))
+        rows.append((*measure, *map(math.sqrt, (within, between, spread))))
+    return pd.DataFrame(rows, columns=[*MEASURE, "finetuning_sd", "pretraining_sd", "replicate_sd"])
 
 
 def error_note(rows: pd.DataFrame) -> str:

@@ -133,7 +133,8 @@ def _judge(evidence: _Evidence, whose: str) -> pd.DataFrame:
         row["on_means"] = {SUPPORTED: "holds", CONTRADICTED: "fails"}.get(on_means, "")
         row["numbers"] = numbers_of(findings, verdict)
         row["noise"] = " and ".join(sorted({test.noise for test in tests}))
-        rows.append(row | {"n": min((test.n for test in tests), default=0)})
+        n = min((test.n for test in tests), default=0)
+        rows.append(row | {"n": n, "analogue": whose == "ours"})  # Parts of the model are our own.
     return pd.DataFrame(rows)
 
 

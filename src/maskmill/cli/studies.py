@@ -113,7 +113,7 @@ def analyze(
         print(json.dumps(found))
         return
     for row in found["claims"]:
-        remark = " (analogue)" if row.get("analogue") else ""
+        remark = " (analogue)" if row["analogue"] else ""
         print(f"{row['id']:<4}{row['verdict']:<14}{row['claim']}{remark}")
     print(f"Wrote {found['report']}")
 

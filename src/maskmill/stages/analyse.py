@@ -39,7 +39,7 @@ def _run_all(notebooks: Sequence[Notebook], out: Path) -> Path:
 def analyse_finished(plan: Plan) -> Path:
     """It has a folder of its own, so that it is never taken for the whole study's."""
     if not any(plan.done(cell.recipe) for cell in plan.cells):
-        plan.record.names = plan.record.whole  # On whatever files: there is nothing to mix it with.
+        plan.record.stand_alone()
     manifest, out = study_manifest(plan, finished_only=True), plan.out / "partial"
     if all(run["control"] for run in manifest["runs"]):
         raise InputError(f"{plan.name}: no run has been scored yet. See `maskmill status`.")

@@ -9,7 +9,7 @@ import papermill
 from traitlets.config import Config
 
 from maskmill.errors import InputError, MaskmillError, suggest
-from maskmill.files import atomic, parse_json, read_text
+from maskmill.files import parse_json, read_text, write_text
 from maskmill.study.notebooks import Notebook
 
 _PLACES = {"scores_path": "../scores.csv", "data_path": "../data.json", "out_dir": ".."}
@@ -59,5 +59,4 @@ def run_notebook(notebook: Notebook, study_dir: Path) -> None:
                 f"{notebook.source}, cell {error.cell_index}: {error.ename}: {error.evalue}\n"
                 f"The cell:\n{error.source}"
             ) from None
-        with atomic(executed) as partial:
-            partial.write_bytes(written.read_bytes())
+        write_text(executed, read_text(written))

@@ -8,6 +8,7 @@ from typing import Any
 from maskmill.errors import InputError, suggest
 from maskmill.settings import GPUS
 from maskmill.study import vilem_cost
+from maskmill.study.flops import block_flops
 from maskmill.study.plan import Plan
 from maskmill.study.recipes import FinetuneRecipe, PretrainRecipe, Recipe, StoreRecipe, VilemRecipe
 from maskmill.study.schema import Study
@@ -64,7 +65,7 @@ class Cost:
         return self._size_named(self.plan.data.of(store).name)
 
     def forward(self, tokens: float) -> float:
-        return self._model.layers * vilem_cost.block_flops(self._model, tokens)
+        return self._model.layers * block_flops(self._model, tokens)
 
     def _embedding(self, patches: float) -> float:
         return 2 * patches * 3 * self._images.patch**2 * self._model.width

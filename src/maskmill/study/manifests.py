@@ -32,7 +32,7 @@ def _entry(plan: Plan, cell: Cell) -> dict[str, Any]:
 
 def _caveats(plan: Plan, study: Study) -> list[str]:
     """What a reader of this study's numbers must be told. Worked out, so never out of date."""
-    caveats = [study.note] if study.note else []
+    caveats = [note for note in (study.note, plan.record.note()) if note]
     if any(cell.recipe.store.source.generated for cell in plan.cells):
         caveats.append(
             "Generated scenes: these scores test the pipeline and say nothing about the papers."

@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -296,10 +297,14 @@ class Plan:
     def job_folders(self, receipt: str | Path) -> list[str]:
         return [str(self.places.folder(run)) for run in self.runs_of(Path(receipt))]
 
+    def _trained_here(self, name: str | None) -> list[Cell]:
+        """The cells of one slice, or of the study, that are not taken from the record."""
+        listed = self.slices[name] if name else self.cells
+        return [cell for cell in listed if cell.recipe.name not in self.record.names]
+
     def score_inputs(self, name: str | None = None) -> list[str]:
         """The receipts of one slice's runs, or of all, and any scores entered by hand."""
-        listed = self.slices[name] if name else self.cells
-        cells = [cell for cell in listed if cell.recipe.name not in self.record.names]
+        cells = self._trained_here(name)
         folders = {self.places.folder(cell.recipe) for cell in cells}
         # A group would run more than one task or one seed.
         jobs = self._alone if name and not name.startswith("configs/") else self.jobs
@@ -310,25 +315,31 @@ class Plan:
         optional = [*(f / ENTERED_FILE for f in sorted(folders)), self._outdated_file(name)]
         return [str(path) for path in (*receipts, *filter(Path.exists, optional))]
 
-    def _outdated_file(self, name: str | None) -> Path:
-        table = self.out / (name or "scores")
-        return table.with_name(f".{table.name}.outdated")
+    def _table(self, name: str | None) -> Path:
+        return self.out / f"{name or 'scores'}.csv"
 
-    def _mark_outdated(self, name: str | None) -> None:
+    def _outdated_file(self, name: str | None) -> Path:
+        return self._table(name).with_name(f".{self._table(name).stem}.outdated")
+
+    def _mark_outdated(self) -> None:
         """Give a table of scores a changed input if one of its runs is gone, or was done again.
 
         Snakemake would see neither: it misses no receipt of a table that exists, and takes a new
         empty file for the old one.
         """
-        if not (table := self.out / f"{name or 'scores'}.csv").exists():
-            return
-        made, cells = table.stat().st_mtime_ns, self.slices[name] if name else self.cells
-        runs = [cell.recipe for cell in cells if cell.recipe.name not in self.record.names]
-        results = (self.places.folder(run) / RESULT_FILE for run in runs)
-        if all(path.exists() and path.stat().st_mtime_ns <= made for path in results):
-            self._outdated_file(name).unlink(missing_ok=True)
-        else:
-            write_text(self._outdated_file(name), str(made))
+
+        @cache  # A run is in several tables.
+        def finished(folder: Path) -> float:
+            result = folder / RESULT_FILE
+            return result.stat().st_mtime_ns if result.exists() else math.inf
+
+        for name in (name for name in (None, *self.slices) if self._table(name).exists()):
+            made = self._table(name).stat().st_mtime_ns
+            folders = (self.places.folder(cell.recipe) for cell in self._trained_here(name))
+            if all(finished(folder) <= made for folder in folders):
+                self._outdated_file(name).unlink(missing_ok=True)
+            else:
+                write_text(self._outdated_file(name), str(made))
 
     def check_targets(self, arguments: Iterable[str]) -> None:
         for path in map(Path, arguments):
@@ -362,8 +373,7 @@ class Plan:
                 receipt.unlink(missing_ok=True)
             elif not receipt.exists() and receipt.parent.exists():
                 receipt.touch()
-        for name in (None, *self.slices):
-            self._mark_outdated(name)
+        self._mark_outdated()
 
     def write_specs(self) -> None:
         built = [r for r in self.recipes.values() if type(r) in _BUILT and not self.done(r)]

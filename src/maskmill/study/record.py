@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from maskmill.files import read_json
+from maskmill.files import read_json, read_text
 from maskmill.study.datasets import DataSets
 from maskmill.study.grid import Cell
 from maskmill.study.places import RESULT_FILE
 from maskmill.study.recipes import Pretraining
+
+_NOTE_FILE = "note.txt"
 
 
 def families(cells: list[Cell]) -> dict[str, set[str]]:
@@ -36,12 +38,12 @@ class Record:
 
     A pretraining run is taken with all of its finetunes or not at all, since a missing finetune
     needs its weights. A record that has only some of the runs is not mixed with runs on other
-    files: `clash` then names one of those, and none of its `whole` runs is taken.
+    files: `clash` then names one of those, and none of its runs is taken.
     """
 
     def __init__(self, folder: str | None, cells: list[Cell], data: DataSets) -> None:
         self.runs = Path(folder) / "runs" if folder else None
-        self.whole, self.clash = set[str](), None
+        self._whole, self.clash = set[str](), None
         wanted, taken = families(cells), []
         shortlisting = {c.recipe.rerank.by.parent.name for c in cells if c.recipe.rerank}
         for parent, children in wanted.items():
@@ -49,11 +51,23 @@ class Record:
             sha256 = first.get("weights_sha256")
             whole = sha256 and all(r and r["inputs"]["parent_sha256"] == sha256 for r in others)
             if whole and parent not in shortlisting:
-                self.whole |= {parent, *children}
+                self._whole |= {parent, *children}
                 taken += [first, *others]
-        if any(cell.recipe.name not in self.whole for cell in cells):
+        if any(cell.recipe.name not in self._whole for cell in cells):
             self.clash = next((path for r in taken for path in _other_files(r, data)), None)
-        self.names = set() if self.clash else self.whole
+
+    @property
+    def names(self) -> set[str]:
+        return set() if self.clash else self._whole
+
+    def stand_alone(self) -> None:
+        """Take its runs whatever files they read, as no run of this machine's will join them."""
+        self.clash = None
+
+    def note(self) -> str:
+        """What every reader of its scores is to be told, if any of them is taken."""
+        path = self.runs.with_name(_NOTE_FILE) if self.runs and self.names else None
+        return " ".join(read_text(path).split()) if path and path.exists() else ""
 
     def _result(self, name: str) -> dict[str, Any]:
         path = self.runs / name / RESULT_FILE if self.runs else None

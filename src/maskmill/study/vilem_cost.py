@@ -1,12 +1,7 @@
 """ViLEM's arithmetic and size."""
 
-from maskmill.settings import EncoderSettings, ModelSettings
+from maskmill.study.flops import block_flops
 from maskmill.study.recipes import VilemRecipe
-
-
-def block_flops(encoder: EncoderSettings | ModelSettings, tokens: float) -> float:
-    """Of one sequence through one transformer block, with no padding."""
-    return tokens * encoder.width * ((8 + 4 * encoder.mlp_ratio) * encoder.width + 4 * tokens)
 
 
 class Flops:
