@@ -1,5 +1,4 @@
-# The demo with uniform at all five rates and rate-matched spans. Its results are in
-# results/reference, and are what the notebooks show until you point them at your own.
+# The demo with uniform at all five rates and rate-matched spans. Its scores are in results/reference.
 extends: demo
 title: Masking strategies on generated scenes, from ./run --config study=demo-wide
 

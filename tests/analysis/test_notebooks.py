@@ -102,7 +102,7 @@ def test_every_notebook_runs_in_a_fresh_clone_and_the_analysis_without_torch(tmp
     paths = [path for path in tmp_path.glob("notebooks/*.ipynb") if path.stem != "tutorial"]
     with ThreadPoolExecutor(8) as pool:
         printed = dict(zip((path.stem for path in paths), pool.map(execute, paths), strict=True))
-    assert "./run --config study=demo-wide" in printed["figure1"]
+    assert "Masking strategies on Flickr8k\nSeeds: n = 3 for pretraining" in printed["figure1"]
     assert ("./run prepare" in printed["data"], "`./run`" in printed["use_a_model"]) == (True, True)
     out = tmp_path / "results/by-hand"
     assert all((out / product).exists() for products in SHIPPED.values() for product in products)

@@ -42,7 +42,7 @@ def test_both_profiles_find_their_study_in_a_new_workspace(installed):
     assert "results/demo/report.html" in installed("-m", "snakemake", "--dry-run")
     on_slurm = installed("-m", "snakemake", "--profile", "slurm", "--dry-run")
     assert "results/paper/report.html" in on_slurm
-    assert (installed.space / "results/reference/scores.csv").exists()
+    assert (installed.space / "results/reference/flickr8k/scores.csv").exists()
 
 
 def test_init_overwrites_nothing(tmp_path):

@@ -78,9 +78,21 @@ def test_a_part_of_a_grid_is_not_mixed_with_runs_on_other_files(tmp_path):
     assert (len(record.names), record.note()) == (3, "About runs that are not taken.")
 
 
-def test_the_shipped_record_is_reported_on_without_its_data(tmp_path, monkeypatch):
+def test_a_part_of_the_shipped_record_is_reported_on_without_its_data(tmp_path, monkeypatch):
     monkeypatch.setattr(analyse, "_run_all", lambda notebooks, out: out / "report.html")
-    assert maskmill("partial", "flickr8k-grid", "--results", tmp_path, "--data", tmp_path).code == 0
-    scores = load_scores(tmp_path / "flickr8k-grid/partial/scores.csv")
-    kept = {run.name for run in (ROOT / "results/reference/flickr8k/runs").iterdir()}
+    (study := tmp_path / "more.yaml").write_text("extends: flickr8k-grid\ngrid: {rates: [0.6, 1]}")
+    assert maskmill("partial", study, "--results", tmp_path, "--data", tmp_path).code == 0
+    scores = load_scores(tmp_path / "more/partial/scores.csv")
+    assert set(scores["rate"]) == {0, 0.3, 0.45, 0.6, 0.75}
+
+
+def test_the_shipped_scores_and_verdicts_follow_from_the_shipped_runs(tmp_path):
+    shipped, built = ROOT / "results/reference/flickr8k", tmp_path / "results/flickr8k-grid"
+    study = ROOT / "config/studies/flickr8k-grid.yaml"
+    jobs = Workspace(tmp_path).jobs("results/flickr8k-grid/tables/claims.md", study=study)
+    assert jobs == ["notebook_claims", "scores"]
+    for name in ("scores.csv", "study.json", "facts.json", "tables/claims.md"):
+        assert (built / name).read_text() == (shipped / name).read_text(), name
+    scores = load_scores(built / "scores.csv")
+    kept = {run.name for run in (shipped / "runs").iterdir()}
     assert {*scores["run"], *scores["pretrain_run"]} == kept
