@@ -106,7 +106,8 @@ def save_figure(
     `runs`, the rows that it was drawn from, go beside it as `name`.csv, and into the report.
     """
     width = int(figure.get_figwidth() * 21)
-    if text := "\n".join(textwrap.fill(note, width) for note in notes if note):
+    unbroken = (note.replace(" = ", "\N{NBSP}=\N{NBSP}") for note in notes if note)
+    if text := "\n".join(textwrap.fill(note, width) for note in unbroken):
         figure.text(0.01, -0.01, text, va="top", fontsize=6, color="#555555", parse_math=False)
     folder = Path(out_dir) / "figures"
     for kind in ("png", "pdf"):

@@ -52,6 +52,8 @@ def run_notebook(notebook: Notebook, study_dir: Path) -> None:
                 language="python",
                 cwd=executed.parent,
                 progress_bar=False,
+                # Jupyter interrupts a kernel to end it, which a busy one would log as an error.
+                extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
                 config=Config({"KernelManager": {"transport": "ipc", "ip": f"{scratch}/kernel"}}),
             )
         except papermill.PapermillExecutionError as error:
