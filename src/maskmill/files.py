@@ -86,7 +86,9 @@ def atomic(path: Path) -> Iterator[Path]:
 
 def remove_partials(folder: Path, name: str = "*") -> None:
     """What `atomic` leaves after a crash. Only their sole writer may remove them."""
-    for partial in folder.glob(f".{name}.*.partial"):
+    # safetensors writes to a temporary file of its own, which does not bear its target's name.
+    unnamed = folder.glob(".tmp??????") if name == "*" else ()
+    for partial in (*folder.glob(f".{name}.*.partial"), *unnamed):
         partial.unlink(missing_ok=True)
 
 

@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import stat
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,15 +32,24 @@ def read_safetensors(path: Path) -> tuple[State, dict[str, str]]:
         ) from None
 
 
-def save_tensors(path: Path, kind: str, tensors: State, facts: dict[str, Any]) -> None:
+def write_safetensors(path: Path, tensors: State, metadata: dict[str, str]) -> None:
+    """With the permissions of any new file here: safetensors would let only its owner read it."""
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with atomic(path) as partial:
+        partial.touch()
+        mode = stat.S_IMODE(partial.stat().st_mode)
         try:
-            save_file(tensors, partial, {"maskmill": json.dumps(stamp(kind) | facts)})
+            save_file(tensors, partial, metadata)
         except SafetensorError as error:
             if not (found := re.search(r"os error (\d+)", str(error))):
                 raise
             raise OSError(int(found[1]), os.strerror(int(found[1])), str(path)) from None
+        with suppress(OSError):  # Some file systems have no permissions.
+            partial.chmod(mode)
+
+
+def save_tensors(path: Path, kind: str, tensors: State, facts: dict[str, Any]) -> None:
+    write_safetensors(path, tensors, {"maskmill": json.dumps(stamp(kind) | facts)})
 
 
 def load_tensors(path: Path, kind: str) -> tuple[State, dict[str, Any]]:

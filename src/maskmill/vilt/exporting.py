@@ -3,10 +3,9 @@
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
 from maskmill.data.text import WordPieces
-from maskmill.tensors import State
+from maskmill.tensors import State, write_safetensors
 from maskmill.vilt.model import Vilt
 from maskmill.vilt.names import to_transformers
 from maskmill.vilt.weights import ranking_head
@@ -68,7 +67,7 @@ def export(model: Vilt, tokenizer: WordPieces, folder: Path) -> None:
 
     blueprint = model.blueprint
     transformers.ViltConfig(**transformers_config(model)).save_pretrained(folder)
-    save_file(transformers_state(model), folder / "model.safetensors", {"format": "pt"})
+    write_safetensors(folder / "model.safetensors", transformers_state(model), {"format": "pt"})
     pieces = Tokenizer.from_str(tokenizer.definition)
     transformers.ViltProcessor(
         transformers.ViltImageProcessorPil(
