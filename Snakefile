@@ -1,65 +1,6 @@
-"""A study, from its data to its report. The rules name files; the logic is in src/maskmill."""
+"""The rules come from the installed maskmill. Add rules of your own below."""
 
-from pathlib import Path
-
-from snakemake.utils import min_version
-
-from maskmill.cluster.requests import Requests
-from maskmill.workflow import (
-    DOWNLOADABLE,
-    adapt_executor,
-    find_img2dataset,
-    open_plan,
-    start,
-    study_flags,
-)
-
-min_version("9.27")
-
-ROOT = Path(workflow.basedir)
+from maskmill.workflow import RULES
 
 
-configfile: ROOT / "config/config.yaml"
-
-
-plan = open_plan(config, ROOT / "config/studies", workflow.is_main_process)
-places = plan.places
-LOGS = places.results / "logs"
-CONDA = str(ROOT / "envs/conda.yaml")
-IMG2DATASET = find_img2dataset(config, ROOT)
-STUDY_FLAGS = study_flags(config, ROOT / "config/studies") if workflow.is_main_process else []
-ask = Requests(plan)
-adapt_executor(plan, workflow)
-
-if plan.on_slurm and not workflow.is_main_process:
-    shell.prefix(ask.shell_prefix())
-
-
-wildcard_constraints:
-    name="[^/]+",
-    source="[^/]+",
-
-
-rule all:
-    """The whole study."""
-    input:
-        plan.out / "report.html",
-        plan.out / "scores.csv",
-        [plan.out / f"{name}.csv" for name in plan.slices if name.startswith("configs/")],
-    default_target: True
-
-
-include: "workflow/rules/common.smk"
-include: "workflow/rules/fetch.smk"
-include: "workflow/rules/data.smk"
-include: "workflow/rules/pretrain.smk"
-include: "workflow/rules/finetune.smk"
-include: "workflow/rules/analysis.smk"
-
-
-onstart:
-    start(plan, workflow)
-
-
-onsuccess:
-    print(f"The results are in {plan.out}")
+include: RULES

@@ -6,10 +6,10 @@ python benchmarks/loader.py STORE SCREEN PMI STEPS
 import sys
 from pathlib import Path
 
-from maskmill.data.corpus import Corpus
+from maskmill.data.store.corpus import Corpus
 from maskmill.data.pretrain_batches import Masking, PretrainBatches
-from maskmill.data.store import Store
-from maskmill.data.stream import Layout
+from maskmill.data.store.reading import Store
+from maskmill.data.stream import BatchSplit
 from maskmill.settings import ImageSettings, PretrainSettings
 
 if __name__ == "__main__":
@@ -17,4 +17,4 @@ if __name__ == "__main__":
     corpus = Corpus(Store(store), ["train"], ImageSettings(), groups=groups, screen=screen)
     batches = PretrainBatches([corpus], Masking("pmi", 0.6), PretrainSettings(), seed=0)
     for step in range(int(sys.argv[4])):
-        batches.step(step, Layout(4096, ranks=32, micro_batch=64).micro_batches(rank=0))
+        batches.step(step, BatchSplit(4096, ranks=32, micro_batch=64).micro_batches(rank=0))

@@ -16,13 +16,13 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from maskmill.data.hub import fetch
-from maskmill.data.text import TOKENIZER_FILE
+from maskmill.data.fetch.hub import fetch
+from maskmill.data.text.tokenizer import TOKENIZER_FILE
 from maskmill.settings import TextSettings
-from maskmill.study.config import Setting
-from maskmill.study.places import Places
-from maskmill.study.plan import Plan
-from maskmill.study.recipes import PretrainRecipe
+from maskmill.planning.config import WorkflowConfig
+from maskmill.planning.paths import Paths
+from maskmill.planning.plan import Plan
+from maskmill.planning.recipes import PretrainRecipe
 from maskmill.study.schema import LoadedStudy
 
 HERE = Path(__file__).parent
@@ -59,18 +59,18 @@ def plan_in(folder: Path, tagger: str) -> Plan:
             "grid": {"strategies": ["pmi"]},
         }
     )
-    plan = Plan("big", study, Setting(Places.of(results=folder / "results")))
+    plan = Plan("big", study, WorkflowConfig(Paths.of(results=folder / "results")))
     plan.write_specs()
-    fetch(study.text.tokenizer, TOKENIZER_FILE, plan.places.models)
+    fetch(study.text.tokenizer, TOKENIZER_FILE, plan.paths.models)
     return plan
 
 
 def against_a_naive_count(folder: Path) -> dict[str, Any]:
     """On the corpus's start: our table against Python's Counter, which must agree with it."""
-    from maskmill.data.pmi_files import read_table
-    from maskmill.data.text import WordPieces
+    from maskmill.data.text.pmi_files import read_table
+    from maskmill.data.text.tokenizer import TextTokenizer
     from maskmill.settings import PmiSettings
-    from maskmill.stages.pmi import build_file_table
+    from maskmill.data.text.build_pmi import build_file_table
 
     with (folder / "captions.csv").open() as file:
         texts = [
@@ -80,7 +80,7 @@ def against_a_naive_count(folder: Path) -> dict[str, Any]:
     started = time.monotonic()
     build_file_table(folder / "start.txt", folder / "start.arrow", PmiSettings())
     halfway, counts = time.monotonic(), Counter[str]()
-    for words in map(WordPieces.from_pieces(()).words, texts):
+    for words in map(TextTokenizer.from_pieces(()).words, texts):
         counts.update(
             " ".join(words[i : i + k]) for k in range(2, 6) for i in range(len(words) - k + 1)
         )
@@ -116,7 +116,7 @@ def main() -> None:
     plan = plan_in(folder, given.tagger)
     run = plan.runs[0]
     assert isinstance(run, PretrainRecipe) and run.screen and run.pmi
-    store, screen, pmi = map(plan.places.folder, (run.stores[0], run.screen, run.pmi))
+    store, screen, pmi = map(plan.paths.folder, (run.stores[0], run.screen, run.pmi))
     shares = [f"--job={n}-of-{given.jobs}" for n in range(1, given.jobs + 1)]
     rows = [
         measure("index", (*MASKMILL, "store", store, "--index-only")),
@@ -124,7 +124,7 @@ def main() -> None:
         measure("splits", (*MASKMILL, "store", store)),
         measure("leaks", (*MASKMILL, "screen", screen)),
         measure(
-            "PMI table and groups", (*MASKMILL, "pmi-groups", pmi, "--cache", plan.places.cache)
+            "PMI table and groups", (*MASKMILL, "pmi-groups", pmi, "--cache", plan.paths.cache)
         ),
         measure("loader, 100 steps", (HERE / "loader.py", store, screen, pmi, 100)),
         against_a_naive_count(folder),

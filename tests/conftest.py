@@ -7,7 +7,7 @@ from helpers import ROOT, SHARED, build_store
 from hypothesis import settings
 from loopback import serving
 
-from maskmill.data.hub import load_tokenizer, locate
+from maskmill.data.fetch.hub import load_tokenizer, locate
 from maskmill.errors import InputError
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

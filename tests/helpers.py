@@ -16,20 +16,20 @@ import numpy as np
 from PIL import Image
 
 from maskmill.cli import main
-from maskmill.data.fetching.locations import locate
-from maskmill.data.hub import load_tokenizer
-from maskmill.data.preparing.finishing import finish
-from maskmill.data.preparing.index import Index, write_index
-from maskmill.data.preparing.parts import PartWriter, Preparing
+from maskmill.data.fetch.locations import locate
+from maskmill.data.fetch.hub import load_tokenizer
+from maskmill.data.store.finishing import finish
+from maskmill.data.store.index import Index, write_index
+from maskmill.data.store.parts import PartWriter, Preparing
 from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import Reading
-from maskmill.data.store import Store
-from maskmill.data.tags import load_tagger
+from maskmill.data.store.reading import Store
+from maskmill.data.text.tags import load_tagger
 from maskmill.settings import ImageSettings, ModelSettings, TextSettings
 from maskmill.study.notebooks import SHIPPED
 
 ROOT = Path(__file__).resolve().parent.parent
-SHELF = ROOT / "config/studies"
+STUDIES = ROOT / "config/studies"
 SHARED = Path(os.environ.get("MASKMILL_TEST_DATA", ROOT.parent / "shared/data"))
 SCENE_IMAGES = ImageSettings(32, 16)
 TINY = ModelSettings(width=16, layers=2, heads=2, mlp_ratio=2, dropout=0.0, init_std=0.2)
@@ -90,7 +90,7 @@ def column(store, name, *splits):
 
 
 def tiny_model(heads, settings=TINY, images=SCENE_IMAGES, seed=0):
-    from maskmill.vilt.model import Blueprint, Vilt
+    from maskmill.models.vilt.model import Blueprint, Vilt
 
     text, size = TextSettings("scenes", "scenes", 32), load_tokenizer("scenes").size
     return Vilt(Blueprint(settings, images, text, size, 3 * images.patch**2, heads)).initialise(
@@ -137,13 +137,14 @@ def maskmill(*arguments):
 
 
 class Workspace:
-    """A copy of the workflow, in which Snakemake runs as a user would run it."""
+    """A workspace as `maskmill init` makes it, in which Snakemake runs as a user would run it."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, made=False):
         self.folder = folder
-        for name in ("workflow", "profiles", "config", "notebooks", "envs", "slurm"):
+        for name in () if made else ("profiles", "config", "notebooks", "envs", "slurm"):
             shutil.copytree(ROOT / name, folder / name)
-        shutil.copy(ROOT / "Snakefile", folder)
+        if not made:
+            shutil.copy(ROOT / "Snakefile", folder)
 
     def snakemake(self, *arguments, check=True, env=None, cores=2, **config):
         typed = {k: json.dumps(v) if isinstance(v, dict) else v for k, v in config.items()}

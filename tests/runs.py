@@ -4,26 +4,44 @@ import csv
 import json
 import shutil
 
-from helpers import SHELF, maskmill, write_study
+from helpers import STUDIES, maskmill, write_study
 
-from maskmill.study.manifests import write_manifests
-from maskmill.study.plan import Plan
-from maskmill.study.recipes import EditsRecipe, PmiRecipe, StoreRecipe
+from maskmill.planning.plan import Plan
+from maskmill.runs.starting import write_manifests, write_specs
 
-_COMMANDS = {StoreRecipe: "store", PmiRecipe: "pmi-groups", EditsRecipe: "edits"}
+_COMMANDS = {
+    "stores": "store",
+    "pmi": "pmi-groups",
+    "edits": "edits",
+    "features": "features",
+    "screens": "screen",
+}
+
+
+def build(plan, fetch=False):
+    """Write a plan's specs and build its data. `fetch` copies its pretrained models too."""
+    write_manifests(plan)
+    write_specs(plan)
+    for place, recipe in plan.recipes.items():
+        for file in recipe.model_files() if fetch else ():
+            name, _, file = file.rpartition("/")
+            outcome = maskmill("download-model", name, file, plan.paths.models)
+            assert outcome.code == 0, outcome.err
+        if recipe.cache_folder:
+            outcome = maskmill(_COMMANDS[recipe.cache_folder], place, "--cache", plan.paths.cache)
+            assert outcome.code == 0, outcome.err
+    return plan
+
+
+def plan_of(folder, text):
+    config = {"study": write_study(folder, text), "results": folder / "results"}
+    return Plan.from_config(config, STUDIES)
 
 
 def prepare(folder, text):
     """A results folder with its data built and its specs written, and its runs in order."""
-    plan = Plan.from_config(
-        {"study": write_study(folder, text), "results": folder / "results"}, SHELF
-    )
-    write_manifests(plan)
-    plan.write_specs()
-    for place, recipe in plan.recipes.items():
-        if command := _COMMANDS.get(type(recipe)):
-            assert maskmill(command, place, "--cache", plan.places.cache).code == 0
-    return plan.places.results, [run.name for run in plan.runs]
+    plan = build(plan_of(folder, text))
+    return plan.paths.results, [run.name for run in plan.runs]
 
 
 def copy_of(prepared, folder):

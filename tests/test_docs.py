@@ -3,10 +3,10 @@ from dataclasses import fields
 
 import nbformat
 import pytest
-from helpers import ROOT, SHELF
+from helpers import ROOT, STUDIES
 
 from maskmill import settings
-from maskmill.data.formats.detection import FORMATS
+from maskmill.data.readers.detection import FORMATS
 from maskmill.data.sources import SOURCES
 from maskmill.study import schema
 from maskmill.study.loading import load_study
@@ -24,7 +24,7 @@ def blocks(page, language):
 def test_every_study_in_the_docs_is_valid(tmp_path, text):
     (tmp_path / "mine.yaml").write_text(text)
     (tmp_path / "mine.py").write_text(blocks(ROOT / "docs/extending.md", "python")[0])
-    assert load_study(tmp_path / "mine.yaml", SHELF).tasks
+    assert load_study(tmp_path / "mine.yaml", STUDIES).tasks
 
 
 def test_every_key_and_source_is_documented():

@@ -15,16 +15,16 @@ import torch
 import transformers
 from PIL import Image
 
-from maskmill.data.corpus import Corpus
-from maskmill.data.images import decode
+from maskmill.data.store.corpus import Corpus
+from maskmill.data.images.decoding import decode
 from maskmill.data.pretrain_batches import Masking, PretrainBatches
-from maskmill.data.store import Store
+from maskmill.data.store.reading import Store
 from maskmill.masking import STRATEGIES, WORD_CLASSES, Captions, Draws, corrupt, select
 from maskmill.settings import ComputeSettings, ImageSettings, PretrainSettings
 from maskmill.training.job import Job
 from maskmill.training.loop import train
-from maskmill.vilt.losses import pretraining_flops, pretraining_losses
-from maskmill.vilt.model import Heads
+from maskmill.models.vilt.losses import pretraining_flops, pretraining_losses
+from maskmill.models.vilt.model import Heads
 
 from . import models, peer
 from .timing import Setup, race, require_agreement
@@ -87,7 +87,7 @@ def loader(store: Store, neighbours: bool, fast_resize: bool, setup: Setup) -> d
 
     pixels = images(decode(store.image(0)), return_tensors="pt").pixel_values[0]
     patches = pixels.unfold(1, 32, 32).unfold(2, 32, 32).permute(1, 2, 0, 3, 4).flatten(2)
-    gap = require_agreement("a pixel", corpus.patches(np.array([0]))[0] / 127.5 - 1, patches, 1e-5)
+    gap = require_agreement("a pixel", corpus.images(np.array([0]))[0] / 127.5 - 1, patches, 1e-5)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # as in a loader's worker
     drawn = batches.draw(0)

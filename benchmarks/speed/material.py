@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from maskmill.data.hub import load_tokenizer
-from maskmill.data.preparing.finishing import finish
-from maskmill.data.preparing.index import Index, write_index
-from maskmill.data.preparing.parts import PartWriter, Preparing
+from maskmill.data.fetch.hub import load_tokenizer
+from maskmill.data.store.finishing import finish
+from maskmill.data.store.index import Index, write_index
+from maskmill.data.store.parts import PartWriter, Preparing
 from maskmill.data.sources.base import Example, Reading, Source
-from maskmill.data.store import Store
-from maskmill.data.text import SPECIAL_TOKENS, WordPieces
+from maskmill.data.store.reading import Store
+from maskmill.data.text.tokenizer import SPECIAL_TOKENS, TextTokenizer
 from maskmill.errors import InputError
 from maskmill.settings import TextSettings
 
@@ -60,20 +60,20 @@ def _generated() -> Iterator[tuple[str, Image.Image]]:
         )
 
 
-def _tokenizer(captions: list[str]) -> tuple[WordPieces, str]:
+def _tokenizer(captions: list[str]) -> tuple[TextTokenizer, str]:
     try:
         return load_tokenizer(TextSettings.tokenizer), ""
     except InputError:  # No network: whole words, in a vocabulary of BERT's size.
         split = load_tokenizer("scenes").words
         words = sorted({word for caption in captions for word in split(caption)})
         spare = (f"spare{n}" for n in range(30_522 - len(SPECIAL_TOKENS) - len(words)))
-        return WordPieces.from_pieces(
+        return TextTokenizer.from_pieces(
             [*words, *spare]
         ), ", in whole words for want of BERT's pieces"
 
 
 def _store(
-    folder: Path, captions: list[str], images: Iterator[Image.Image], tokenizer: WordPieces
+    folder: Path, captions: list[str], images: Iterator[Image.Image], tokenizer: TextTokenizer
 ) -> Store:
     files = {}
     for number, image in enumerate(images):

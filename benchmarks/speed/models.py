@@ -14,13 +14,13 @@ import torch
 from pytorch_lightning.utilities import move_data_to_device
 from torch.nn import functional as F
 
-from maskmill.data.corpus import Corpus
+from maskmill.data.store.corpus import Corpus
 from maskmill.data.finetune_batches import FinetuneBatches
-from maskmill.data.packing import patch_counts
+from maskmill.models.packing import patch_counts
 from maskmill.data.pretrain_batches import Masking, PretrainBatches
-from maskmill.data.store import Store
+from maskmill.data.store.reading import Store
 from maskmill.data.stream import other_examples
-from maskmill.evaluation.all_pairs import PairScorer
+from maskmill.scoring.joint import PairScorer
 from maskmill.settings import (
     FinetuneSettings,
     ImageSettings,
@@ -28,11 +28,11 @@ from maskmill.settings import (
     PretrainSettings,
     TextSettings,
 )
-from maskmill.study.flops import block_flops
+from maskmill.planning.flops import block_flops
 from maskmill.training.optimiser import make_optimiser
-from maskmill.vilt.accelerating import accelerate
-from maskmill.vilt.losses import finetuning_losses, pretraining_flops, pretraining_losses
-from maskmill.vilt.model import Blueprint, Heads, Vilt
+from maskmill.models.vilt.accelerating import accelerate
+from maskmill.models.vilt.losses import finetuning_losses, pretraining_flops, pretraining_losses
+from maskmill.models.vilt.model import Blueprint, Heads, Vilt
 
 from . import peer
 from .timing import Setup, Work, race, require_agreement
@@ -169,7 +169,7 @@ def score(store: Store, images: int, captions: int, batch: int, setup: Setup) ->
     size = base(setup)
     corpus, ours = Corpus(store, ["train"], size.images), new_model(store, size, Heads(rank=True))
     theirs = peer.model_of(ours, "ViltForImageAndTextRetrieval").to(setup.device).eval()
-    (ids, lengths), patches = corpus.texts(np.arange(captions)), corpus.patches(np.arange(images))
+    (ids, lengths), patches = corpus.texts(np.arange(captions)), corpus.images(np.arange(images))
     parts = [ids[start : start + batch] for start in range(0, captions, batch)]
     pairs = [
         peer.inputs_of(store, size.images, some, [n] * len(some), setup.device)

@@ -10,11 +10,11 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from maskmill.data.images import decode
-from maskmill.data.store import Store
+from maskmill.data.images.decoding import decode
+from maskmill.data.store.reading import Store
 from maskmill.settings import ImageSettings
-from maskmill.vilt.exporting import transformers_config, transformers_state
-from maskmill.vilt.model import Vilt
+from maskmill.models.vilt.exporting import transformers_config, transformers_state
+from maskmill.models.vilt.model import Vilt
 
 Inputs = dict[str, Tensor]
 

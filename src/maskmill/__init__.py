@@ -4,14 +4,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from maskmill.inference import DualPredictor, Predictor
+    from maskmill.inference import Predictor
 
 __all__ = ["load"]
 
 
-def load(run: str | Path, device: str = "cpu") -> "Predictor | DualPredictor":
-    """Open the model in a run folder, to use it on your own images and text."""
-    # Imported here so that `import maskmill.analysis` loads no torch.
-    from maskmill.inference import open_run
+def load(run: str | Path, device: str = "cpu", trust_code: bool = False) -> "Predictor":
+    """Open the model in a run folder, to use it on your own images and text.
 
-    return open_run(Path(run), device)
+    A model of your own family needs its code. `trust_code` allows the copy in the run folder.
+    """
+    # Imported here so that `import maskmill.analysis` loads no torch.
+    from maskmill.inference import Predictor
+
+    return Predictor(Path(run), device, trust_code)

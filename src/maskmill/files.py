@@ -40,12 +40,18 @@ FORMATS = {
     "edits": 1,
     "weights": 1,
     "dual_weights": 1,
+    "family_weights": 1,
     "embeddings": 1,
     "resume": 1,
     "result": 1,
     "entered": 1,
     "manifest": 1,
 }
+
+
+def weights_file(snapshot: int | None = None) -> str:
+    """Return the name of a run's final weights, or of those after `snapshot` steps."""
+    return WEIGHTS_FILE if snapshot is None else f"weights-step{snapshot}.safetensors"
 
 
 def stamp(kind: str) -> dict[str, Any]:
@@ -104,8 +110,12 @@ def write_text(path: Path, text: str) -> None:
             partial.write_bytes(content)
 
 
+def json_text(kind: str, content: dict[str, Any]) -> str:
+    return json.dumps(stamp(kind) | content, indent=2, ensure_ascii=False) + "\n"
+
+
 def write_json(path: Path, kind: str, content: dict[str, Any]) -> None:
-    write_text(path, json.dumps(stamp(kind) | content, indent=2, ensure_ascii=False) + "\n")
+    write_text(path, json_text(kind, content))
 
 
 def read_json(path: Path, kind: str) -> dict[str, Any]:

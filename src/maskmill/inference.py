@@ -1,6 +1,7 @@
 """Using a trained model on your own images and text."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -8,17 +9,19 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from maskmill.data.backbone import Backbone
-from maskmill.data.images import PatchGrid, Unreadable, decode, to_rgb
-from maskmill.data.packing import Inputs, pack_examples, to_device
-from maskmill.data.patches import to_patches
-from maskmill.data.squares import to_squares
-from maskmill.data.text import Encoded
+from maskmill.data.images.backbone import Backbone
+from maskmill.data.images.decoding import Unreadable, decode, to_rgb
+from maskmill.data.images.patches import to_patches
+from maskmill.data.images.squares import to_square
+from maskmill.data.text.tokenizer import Encoded
 from maskmill.errors import InputError
-from maskmill.evaluation.all_pairs import PairScorer, pairs_per_batch
 from maskmill.files import WEIGHTS_FILE
-from maskmill.tensors import is_dual
-from maskmill.vilt.weights import load_model
+from maskmill.models.packing import Inputs, pack_examples, to_device
+from maskmill.models.weights import load_model
+from maskmill.plugins import Plugin, find_plugin
+from maskmill.scoring import dual
+from maskmill.scoring.joint import PairScorer, pairs_per_batch
+from maskmill.tensors import stored_format
 
 Picture = str | Path | Image.Image
 
@@ -35,38 +38,66 @@ def _open(image: Picture) -> Image.Image:
         raise InputError(f"{image}: not a readable image ({reason}). Check the file.") from None
 
 
+def _family_plugin(run: Path, trust_code: bool) -> Plugin | None:
+    """Return the user's family, if the run is of one.
+
+    Its code is run only if it is also what an import here would run, or if the caller trusts it.
+    """
+    if stored_format(run / WEIGHTS_FILE) != "family_weights":
+        return None
+    from maskmill.planning.recipes import FinetuneRecipe, Pretraining
+    from maskmill.planning.specs import read_spec
+    from maskmill.runs.attempt import stored_plugins
+
+    recipe = read_spec(run, Pretraining, FinetuneRecipe)
+    parent = recipe.parent if isinstance(recipe, FinetuneRecipe) else recipe
+    assert isinstance(parent, Pretraining)
+    stored = stored_plugins(parent, run)[parent.family_name]
+    with suppress(InputError):
+        if (here := find_plugin(stored.name, [Path(), Path("..")])).hashed == stored.hashed:
+            return here
+    if not trust_code:
+        raise InputError(
+            f"{run}: its model is {stored.name}, and that code is not in this folder as it was. "
+            "To run the copy in the run's spec.json, call maskmill.load(run, trust_code=True)."
+        )
+    return stored
+
+
 class Predictor:
     """What `maskmill.load` returns. An image is a path or a PIL image.
 
     Where a method pairs images with texts, a single image goes with every text.
     """
 
-    def __init__(self, run: Path, device: str = "cpu") -> None:
+    def __init__(self, run: Path, device: str = "cpu", trust_code: bool = False) -> None:
         if not (run / WEIGHTS_FILE).is_file():
             raise InputError(
                 f"{run}: has no {WEIGHTS_FILE}. Name a finished run's folder under results/runs. "
                 "For a zero-shot run, name its pretraining run."
             )
         self._run, self._device = run, torch.device(device)
-        model, self._tokenizer = load_model(run / WEIGHTS_FILE)
-        self._model, self._heads = model.to(self._device), model.blueprint.heads
-        backbone = model.blueprint.images.backbone
+        model, self._tokenizer = load_model(run / WEIGHTS_FILE, _family_plugin(run, trust_code))
+        self._model, self._heads = model.to(self._device), model.heads
+        backbone = model.images.backbone
         self._backbone = backbone and Backbone(backbone, run.parent.parent / "cache" / "models")
 
     def _require(self, present: object, head: str, kind: str) -> None:
         if not present:
             raise InputError(f"{self._run}: this model has no {head} head. Load {kind}.")
 
-    def _patches(self, images: Sequence[Picture]) -> list[PatchGrid]:
-        opened, settings = [_open(image) for image in images], self._model.blueprint.images
+    def _patches(self, images: Sequence[Picture]) -> list[NDArray]:
+        opened, settings = [_open(image) for image in images], self._model.images
         if self._heads.text_only:
-            return [np.zeros((0, 0, self._model.blueprint.patch_width), np.uint8)] * len(opened)
+            return [np.zeros((0, 0, self._model.patch_width), np.uint8)] * len(opened)
         if self._backbone:
             return list(self._backbone.features(opened))
+        if self._model.image_form == "squares":
+            return [to_square(image, settings.size) for image in opened]
         return [to_patches(image, settings) for image in opened]
 
     def _encode(self, texts: Sequence[str], keep_masks: bool = False) -> Encoded:
-        return self._tokenizer.encode(texts, self._model.blueprint.text.max_tokens, keep_masks)
+        return self._tokenizer.encode(texts, self._model.text.max_tokens, keep_masks)
 
     def _batches(
         self, sides: Sequence[Picture | Sequence[Picture]], encoded: Encoded
@@ -85,12 +116,23 @@ class Predictor:
     def score(
         self, images: Picture | Sequence[Picture], texts: str | Sequence[str]
     ) -> NDArray[np.float32]:
-        """An images x texts array of logits: the higher, the better the match."""
+        """An images x texts array: the higher, the better the match.
+
+        It holds the logits of the retrieval or matching head, or cosines if the model's embeddings
+        were trained, as the workflow's default scorer has it.
+        """
+        heads = self._heads
         self._require(
-            self._heads.rank or self._heads.itm, "matching", "a pretraining or retrieval run"
+            heads.rank or heads.itm or heads.embed, "matching", "a pretraining or retrieval run"
         )
         images, encoded = _listed(images), self._encode(_listed(texts))
         scores = np.empty((len(images), len(encoded.lengths)), np.float32)
+        if scores.size and heads.embed:
+            parts = (
+                self._patches(images[n : n + dual.BATCH]) for n in range(0, len(images), dual.BATCH)
+            )
+            embedded = dual.embed_texts(self._model, encoded.token_ids, encoded.lengths)
+            return dual.embed_images(self._model, parts) @ embedded.T
         if scores.size:
             scorer = PairScorer(self._model, encoded.token_ids, encoded.lengths)
             for start in range(0, len(images), 32):
@@ -136,7 +178,7 @@ class Predictor:
         if not 0 < len(places) == text.count("[MASK]"):
             raise InputError(
                 f"{text!r}: write [MASK] for each token to fill, within the first "
-                f"{self._model.blueprint.text.max_tokens - 2} tokens."
+                f"{self._model.text.max_tokens - 2} tokens."
             )
         (inputs,) = self._batches([image], encoded)
         logits = head(self._model(inputs, torch.from_numpy(places).to(self._device)))
@@ -145,33 +187,3 @@ class Predictor:
             list(zip(self._tokenizer.pieces(ids), row, strict=True))
             for ids, row in zip(head.tokens[classes].tolist(), probabilities.tolist(), strict=True)
         ]
-
-
-class DualPredictor:
-    """What `maskmill.load` returns for ViLEM or its baseline."""
-
-    def __init__(self, run: Path, device: str = "cpu") -> None:
-        from maskmill.vilem.weights import load_dual
-
-        model, self._tokenizer = load_dual(run / WEIGHTS_FILE)
-        self._model = model.to(device)
-
-    def score(
-        self, images: Picture | Sequence[Picture], texts: str | Sequence[str]
-    ) -> NDArray[np.float32]:
-        """An images x texts array of cosines: the higher, the better the match."""
-        from maskmill.evaluation.embedding import BATCH, embed_images, embed_texts
-
-        model, images, texts = self._model, _listed(images), _listed(texts)
-        if not (images and texts):
-            return np.empty((len(images), len(texts)), np.float32)
-        encoded = self._tokenizer.encode(texts, model.blueprint.text.max_tokens)
-        parts = (
-            map(_open, images[start : start + BATCH]) for start in range(0, len(images), BATCH)
-        )
-        seen = embed_images(model, (to_squares(p, model.blueprint.model.image.size) for p in parts))
-        return seen @ embed_texts(model, encoded.token_ids, encoded.lengths).T
-
-
-def open_run(run: Path, device: str) -> Predictor | DualPredictor:
-    return (DualPredictor if is_dual(run / WEIGHTS_FILE) else Predictor)(run, device)

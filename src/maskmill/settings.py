@@ -3,8 +3,11 @@
 A field's metadata holds its bounds, which pydantic enforces. Defaults are the paper's.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast, get_args, get_type_hints
+
+T = TypeVar("T")
 
 # Dense peak TFLOP/s from NVIDIA's data sheets: in the precision that training uses (bf16, or fp32
 # where there is none), and in fp32, which scoring uses.
@@ -58,6 +61,20 @@ def plain(value: Any) -> Any:
     return value
 
 
+def from_plain(kind: type[T], values: Mapping[str, Any]) -> T:
+    """Undo `plain` for a dataclass that this package wrote. It needs no pydantic, and checks
+    nothing."""
+    hints = get_type_hints(kind)
+
+    def read(hint: Any, value: Any) -> Any:
+        nested = [each for each in (hint, *get_args(hint)) if is_dataclass(each)]
+        if isinstance(value, dict) and nested:
+            return from_plain(cast(type, nested[0]), value)
+        return tuple(value) if isinstance(value, list) else value
+
+    return kind(**{name: read(hints[name], value) for name, value in values.items()})
+
+
 @dataclass(frozen=True)
 class DatasetSettings:
     source: str = "captions"
@@ -77,7 +94,7 @@ class TextSettings:
 
 @dataclass(frozen=True)
 class BackboneSettings:
-    """A frozen timm network whose feature grid stands in for patches."""
+    """A frozen image network whose feature grid stands in for patches."""
 
     name: str
     size: int = count(224, least=32)
@@ -106,6 +123,7 @@ class ModelSettings:
     dropout: float = number(0.1, ge=0, lt=1)
     init_std: float = number(0.02, gt=0)
     init: str | None = opt_in(None)
+    text_init: str | None = opt_in(None)
 
 
 @dataclass(frozen=True)
@@ -169,47 +187,9 @@ class FinetuneSettings(TrainSettings):
 
 
 @dataclass(frozen=True)
-class EncoderSettings:
-    init: str | None = None
-    width: int = count(768)
-    layers: int = count(12)
-    heads: int = count(12)
-    mlp_ratio: int = count(4)
+class DualTraining(TrainSettings):
+    """How a dual encoder with a learning rate of its own for images is trained."""
 
-
-@dataclass(frozen=True)
-class ImageEncoderSettings(EncoderSettings):
-    size: int = count(256)
-    patch: int = count(16)
-    frozen: bool = False
-
-    @property
-    def grid(self) -> int:
-        return self.size // self.patch
-
-
-@dataclass(frozen=True)
-class VilemSettings:
-    image: ImageEncoderSettings = ImageEncoderSettings()
-    text: EncoderSettings = EncoderSettings()
-    fusion_layers: int | None = count(None)
-    embedding: int = count(256)
-    dropout: float = number(0.1, ge=0, lt=1)
-    init_std: float = number(0.02, gt=0)
-    temperature: float = number(0.07, ge=0.001, le=0.5)
-    momentum: float = number(0.995, ge=0, lt=1)
-    queue: int = count(65_536, least=0)
-    distillation: float = share(0.4)
-
-    @property
-    def depths(self) -> tuple[int, ...]:
-        """For each of the first text layers, the image block (from 1) whose patches it reads."""
-        layers = self.fusion_layers or max(1, self.text.layers // 2)
-        return tuple(-(-n * self.image.layers // layers) for n in range(1, layers + 1))
-
-
-@dataclass(frozen=True)
-class VilemTraining(TrainSettings):
     batch_size: int = count(2048)
     epochs: int | None = count(20)
     lr: float = number(2e-4, gt=0)
@@ -229,8 +209,8 @@ class LoggerSettings:
 
 
 @dataclass(frozen=True)
-class ComputeWishes:
-    """How a study would have its runs carried out. None of it is part of a run's name."""
+class ComputeRequest:
+    """The hardware that a study asks for. None of it is part of a run's name."""
 
     devices: int = count(1)
     threads: int = count(1)
@@ -244,7 +224,7 @@ class ComputeWishes:
 
 
 @dataclass(frozen=True)
-class ComputeSettings(ComputeWishes):
+class ComputeSettings(ComputeRequest):
     """What one job was given."""
 
     nodes: int = 1

@@ -2,9 +2,10 @@
 
 import json
 import os
+import pickle
 import re
 import stat
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -57,14 +58,31 @@ def load_tensors(path: Path, kind: str) -> tuple[State, dict[str, Any]]:
     return tensors, check_stamp(json.loads(metadata.get("maskmill", "{}")), kind, path)
 
 
-def is_dual(path: Path) -> bool:
-    """Are these a dual encoder's weights? Only the file's head is read."""
+def stored_format(path: Path) -> str:
+    """Return the kind of maskmill file that this is, or "". Only the file's head is read."""
     try:
         with safe_open(path, "pt") as file:
             stamped = json.loads((file.metadata() or {}).get("maskmill", "{}"))
     except (OSError, SafetensorError):
-        return False
-    return stamped.get("format") == stamp("dual_weights")["format"]
+        return ""
+    return stamped.get("format", "").removeprefix("maskmill.")
+
+
+def join_as_safetensors(paths: Sequence[Path], to: Path) -> None:
+    """Write the tensors of some safetensors files, or of a pickled state dict, as one file."""
+    tensors: State = {}
+    for path in paths:
+        try:
+            if path.suffix == ".safetensors":
+                tensors |= read_safetensors(path)[0]
+            else:
+                tensors |= torch.load(path, map_location="cpu", weights_only=True)
+        except (pickle.UnpicklingError, RuntimeError, EOFError):
+            raise InputError(f"{path}: cannot be read without running code from it.") from None
+    # Tied weights share memory, which safetensors refuses.
+    write_safetensors(
+        to, {name: tensor.clone() for name, tensor in tensors.items()}, {"format": "pt"}
+    )
 
 
 def load_strictly(

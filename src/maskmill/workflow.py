@@ -5,21 +5,39 @@ import re
 import shutil
 import sys
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from maskmill import compat
 from maskmill.cluster import driver, executor, slurm
 from maskmill.cluster.checks import cluster_problems
-from maskmill.data.fetching.locations import known_files
+from maskmill.cluster.requests import Requests
+from maskmill.data.fetch.locations import known_files
 from maskmill.errors import InputError, MaskmillError
-from maskmill.files import Busy, lease
+from maskmill.files import Busy, lease, warn
+from maskmill.planning.inventory import stale_outputs
+from maskmill.planning.plan import Plan
+from maskmill.planning.preflight import check_sources, preflight
+from maskmill.planning.progress import progress_mark, show_progress
+from maskmill.runs import starting
 from maskmill.study.loading import find_study
-from maskmill.study.manifests import write_manifests
-from maskmill.study.plan import Plan
-from maskmill.study.preflight import check_sources, preflight
-from maskmill.study.progress import progress_mark, show_progress
+from maskmill.workspace import template
+
+__all__ = [
+    "DOWNLOADABLE",
+    "RULES",
+    "Requests",
+    "adapt_executor",
+    "existing",
+    "find_img2dataset",
+    "open_plan",
+    "read_plan",
+    "rerun_if_stale",
+    "start",
+    "study_flags",
+]
 
 DOWNLOADABLE = "|".join(sorted({re.escape(key) for key, _ in known_files()}))
 # A queued job reads the Snakefile again when it starts. It finds here the study and the site as
@@ -27,6 +45,9 @@ DOWNLOADABLE = "|".join(sorted({re.escape(key) for key, _ in known_files()}))
 _LAUNCH_VARIABLE = "MASKMILL_LAUNCH"
 _READING_RULES = {"partial", "verify"}
 _held = ExitStack()  # The study's lease, until this process ends.
+
+
+RULES = str(template() / "workflow/rules/study.smk")
 
 
 @contextmanager
@@ -41,19 +62,51 @@ def _no_traceback() -> Iterator[None]:
         raise SystemExit(2) from None
 
 
-def open_plan(config: Mapping[str, Any], shelf: Path, main_process: bool) -> Plan:
+def read_plan(
+    config: Mapping[str, Any], shipped_dir: Path, main_process: bool, kind: type[Plan] = Plan
+) -> Plan:
+    """Called as the Snakefile is read. It writes nothing."""
     # Jobs then find this environment's `maskmill`, whether or not it is activated.
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     with _no_traceback():
         if not main_process and _LAUNCH_VARIABLE in os.environ:
-            return Plan.thaw(Path(os.environ[_LAUNCH_VARIABLE]))
-        plan = Plan.from_config(config, shelf)
+            return kind.thaw(Path(os.environ[_LAUNCH_VARIABLE]))
+        plan = kind.from_config(config, shipped_dir)
         if main_process:
             plan.check_targets(sys.argv[1:])
-            plan.refresh()
             check_sources(plan)
-            write_manifests(plan)
+            for note in plan.notes:
+                warn(note)
     return plan
+
+
+def open_plan(config: Mapping[str, Any], shipped_dir: Path, main_process: bool) -> Plan:
+    """What the Snakefile of a workspace from the first release calls in place of `read_plan`."""
+    plan = read_plan(config, shipped_dir, main_process, compat.FirstReleasePlan)
+    if main_process:
+        with _no_traceback():
+            compat.write_at_parse(plan)
+    return plan
+
+
+def rerun_if_stale(plan: Plan, workflow: Any) -> Callable[[object], list[str]]:
+    """Return an input function that adds no input, and marks stale outputs as forced.
+
+    Snakemake goes by dates, and a file that is stale by its content could otherwise be told to it
+    only by a write. `--forcerun` would not do, as it also makes the files targets.
+    """
+    stale = set(map(str, stale_outputs(plan))) if workflow.is_main_process else set()
+
+    def mark(_wildcards: object) -> list[str]:
+        workflow.dag.forcefiles.update(stale)
+        return []
+
+    return mark
+
+
+def existing(*paths: str | Path) -> list[str]:
+    """A manifest is written when the study starts, so it is an input only once it is there."""
+    return [str(path) for path in paths if Path(path).exists()]
 
 
 def find_img2dataset(config: Mapping[str, Any], root: Path) -> str:
@@ -66,9 +119,9 @@ def find_img2dataset(config: Mapping[str, Any], root: Path) -> str:
     return str(Path(program).absolute() if program else root / ".venv-img2dataset/bin/img2dataset")
 
 
-def study_flags(config: Mapping[str, Any], shelf: Path) -> list[str]:
+def study_flags(config: Mapping[str, Any], shipped_dir: Path) -> list[str]:
     """The workflow's config, as the arguments of a command that takes a study."""
-    words = [str(find_study(str(config.get("study") or "demo"), shelf))]
+    words = [str(find_study(str(config.get("study") or "demo"), shipped_dir))]
     words += [f"--{k}={config[k]}" for k in ("site", "data", "results", "cache") if config.get(k)]
     return words + [f"--mirror={key}={to}" for key, to in (config.get("mirrors") or {}).items()]
 
@@ -101,11 +154,11 @@ def start(plan: Plan, workflow: Any) -> None:
             print(driver.submit(plan, sys.argv[1:]))
             raise SystemExit(0)
         _hold(plan)
-        plan.write_specs()
+        starting.repair(plan)
+        starting.write_manifests(plan)
+        starting.write_specs(plan)
         if plan.on_slurm:
-            launch = (
-                plan.places.results / "logs" / plan.name / f"launch-{uuid.uuid4().hex[:8]}.json"
-            )
+            launch = plan.paths.results / "logs" / plan.name / f"launch-{uuid.uuid4().hex[:8]}.json"
             plan.freeze(launch)
             os.environ[_LAUNCH_VARIABLE] = str(launch.absolute())
     show_progress(plan)
@@ -115,5 +168,5 @@ def adapt_executor(plan: Plan, workflow: Any) -> None:
     """Called as the Snakefile is read, which is before Snakemake makes its executor."""
     if plan.on_slurm and workflow.is_main_process:
         executor.adapt(
-            slurm.tag(plan.places.results), plan.site, lambda output: progress_mark(plan, output)
+            slurm.tag(plan.paths.results), plan.site, lambda output: progress_mark(plan, output)
         )

@@ -9,8 +9,8 @@ from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.weightstats import ttost_ind
 
 from maskmill import analysis
-from maskmill.analysis.competition import chance_tails, compete
-from maskmill.analysis.estimates import combine, holm, mean_of
+from maskmill.analysis.statistics.competition import chance_tails, compete
+from maskmill.analysis.statistics.estimates import combine, holm, mean_of
 
 A, B = [1, 2, 3], [2, 4, 6]
 

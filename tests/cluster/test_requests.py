@@ -6,24 +6,24 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, SHELF, Workspace, maskmill, write_study
+from helpers import ROOT, STUDIES, Workspace, maskmill, write_study
 
 from maskmill.cluster.executor import Attempts
 from maskmill.cluster.requests import sbatch_options, training_request
 from maskmill.errors import InputError
 from maskmill.study.loading import load_site
-from maskmill.study.plan import Plan
-from maskmill.study.recipes import FinetuneRecipe, PretrainRecipe
+from maskmill.planning.plan import Plan
+from maskmill.planning.recipes import FinetuneRecipe, PretrainRecipe
 
 
 def plan_of(tmp_path, study="paper", site="partition: gpu", slurm=True):
     (tmp_path / "site.yaml").write_text(site)
     config = {"study": study, "site": tmp_path / "site.yaml", "results": tmp_path, "slurm": slurm}
-    return Plan.from_config(config, SHELF)
+    return Plan.from_config(config, STUDIES)
 
 
 def first_jobs(plan):
-    return [plan.places.receipt(run) for run in plan.runs[:2]]
+    return [plan.paths.receipt(run) for run in plan.runs[:2]]
 
 
 def test_the_paper_pretrains_on_four_nodes_of_eight_and_finetunes_on_one(tmp_path):
@@ -53,7 +53,7 @@ def test_a_machine_with_fewer_gpus_runs_the_same_study(tmp_path, monkeypatch, gp
 CLAIM = """
 import os, sys
 from maskmill.settings import ComputeSettings
-from maskmill.stages.launch import own_gpus
+from maskmill.runs.launch import own_gpus
 with own_gpus(ComputeSettings(devices=2)):
     print(os.environ["CUDA_VISIBLE_DEVICES"], flush=True)
     sys.stdin.read()
@@ -110,7 +110,7 @@ def test_progress_buys_attempts_and_preemption_costs_little():
 
 def test_whole_comparisons_come_first(tmp_path):
     plan = plan_of(tmp_path)
-    order = sorted(plan.runs, key=lambda run: plan.rank(plan.places.receipt(run)))
+    order = sorted(plan.runs, key=lambda run: plan.rank(plan.paths.receipt(run)))
     rates = [getattr(run, "parent", run).rate for run in order]
     assert (set(rates[:150]), set(rates[150:225]), set(rates[-75:])) == ({0.15, 0.6}, {0.3}, {0.75})
     assert all(isinstance(run, PretrainRecipe) for run in order[:10])
@@ -119,20 +119,20 @@ def test_whole_comparisons_come_first(tmp_path):
 def test_paper_lite_is_a_part_of_paper_for_about_1500_hours(tmp_path):
     lite, whole = ({run.name for run in plan_of(tmp_path, s).runs} for s in ("paper-lite", "paper"))
     assert lite < whole
-    assert maskmill("plan", SHELF / "paper-lite.yaml", "--json").json["gpu_hours"] == pytest.approx(
+    assert maskmill("plan", STUDIES / "paper-lite.yaml", "--json").json["gpu_hours"] == pytest.approx(
         1500, rel=0.1
     )
 
 
 def test_the_plan_s_arithmetic(tmp_path):
-    found = maskmill("plan", SHELF / "paper.yaml", "--results", tmp_path, "--json").json
+    found = maskmill("plan", STUDIES / "paper.yaml", "--results", tmp_path, "--json").json
     assert (found["pretrain_runs"], found["finetune_runs"]) == (25, 300)
     eflop = {row["stage"]: row["eflop"] for row in found["stages"]}
     # By hand: 12 x (24 n d^2 + 4 n^2 d) a sequence, three times over for training.
     forward = 12 * (24 * 208 * 768**2 + 4 * 208**2 * 768) / 1e18
     assert eflop["pretraining"] == pytest.approx(25 * 25_000 * 4096 * 2 * 3 * forward, rel=0.04)
     assert eflop["coco"] == pytest.approx(75 * (5.67e6 * 16 * 3 + 125e6) * forward, rel=0.02)
-    assert "Did you mean 'h100'" in maskmill("plan", SHELF / "paper.yaml", "--gpu", "h10").err
+    assert "Did you mean 'h100'" in maskmill("plan", STUDIES / "paper.yaml", "--gpu", "h10").err
 
 
 def test_single_cells_are_left_out_added_or_given_more_seeds(tmp_path):

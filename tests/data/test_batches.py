@@ -6,11 +6,11 @@ import pytest
 import torch
 from helpers import SCENE_IMAGES
 
-from maskmill.data.corpus import Corpus
+from maskmill.data.store.corpus import Corpus
 from maskmill.data.finetune_batches import FinetuneBatches
-from maskmill.data.packing import pack_pairs
+from maskmill.models.packing import pack_pairs
 from maskmill.data.pretrain_batches import Masking, PretrainBatches
-from maskmill.data.stream import Layout, Stream, other_examples
+from maskmill.data.stream import BatchSplit, Stream, other_examples
 from maskmill.errors import InputError
 from maskmill.masking import Draws
 from maskmill.settings import FinetuneSettings, PretrainSettings
@@ -62,14 +62,14 @@ def test_a_negative_is_never_of_the_true_image():
 )
 def test_a_batch_that_does_not_divide_is_refused_with_values_that_would(layout, told):
     with pytest.raises(InputError, match=told):
-        Layout(*layout)
+        BatchSplit(*layout)
 
 
 def test_mlm_gets_corrupted_text_and_the_true_image_and_matching_gets_clean_text(corpus):
     batch, counts = pretrain_batch([corpus])
     pairs = sequences(batch.inputs)
     ids, lengths = corpus.texts(examples := Stream(len(corpus), 21, 0).step(0)[0])
-    images = [image.tobytes() for image in corpus.patches(corpus.image_rows[examples, 0])]
+    images = [image.tobytes() for image in corpus.images(corpus.image_rows[examples, 0])]
     assert [image for _, image in pairs[:21]] == images
     assert [text for text, _ in pairs[21:]] == [
         row[:n].tolist() for row, n in zip(ids, lengths, strict=True)
@@ -93,7 +93,7 @@ def test_configs_with_one_seed_share_their_order_and_negatives(corpus):
 
 def test_a_wrong_image_comes_from_the_caption_s_own_data_set(corpus, scene_stores):
     other = Corpus(scene_stores["scenes"], ["dev", "test"], SCENE_IMAGES)
-    theirs = {image.tobytes() for image in other.patches(other.image_rows[:, 0])}
+    theirs = {image.tobytes() for image in other.images(other.image_rows[:, 0])}
     origins = [image in theirs for _, image in sequences(pretrain_batch([corpus, other])[0].inputs)]
     assert origins[:21] == origins[21:]
     assert len(set(origins)) == 2

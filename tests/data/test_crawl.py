@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from helpers import build_store, column, encoded, noise_image
 
-from maskmill.data.fetching import crawl
-from maskmill.data.images import decode
+from maskmill.data.fetch import crawl
+from maskmill.data.images.decoding import decode
 from maskmill.errors import InputError
 
 pytestmark = pytest.mark.slow

@@ -8,9 +8,9 @@ from unittest.mock import patch
 
 import pytest
 
-from maskmill.data.fetching.download import download
-from maskmill.data.fetching.integrity import verify
-from maskmill.data.fetching.locations import Located, check_mirrors, locate
+from maskmill.data.fetch.download import download
+from maskmill.data.fetch.integrity import verify
+from maskmill.data.fetch.locations import Located, check_mirrors, locate
 from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import File
 from maskmill.errors import InputError
@@ -31,7 +31,7 @@ PUBLISHED = f"sha256:{hashlib.sha256(ZIP).hexdigest()}"
 
 @pytest.fixture(autouse=True)
 def pauses():
-    with patch("maskmill.data.fetching.download.time") as clock:
+    with patch("maskmill.data.fetch.download.time") as clock:
         yield clock.sleep
 
 

@@ -4,9 +4,9 @@ import transformers
 from helpers import encoded, noise_image
 from PIL import Image
 
-from maskmill.data.augment import OPERATIONS, rand_augment
-from maskmill.data.images import Unreadable, decode, resized_shape
-from maskmill.data.patches import to_patches
+from maskmill.data.images.augment import OPERATIONS, rand_augment
+from maskmill.data.images.decoding import Unreadable, decode, resized_shape
+from maskmill.data.images.patches import to_patches
 from maskmill.settings import ImageSettings
 
 

@@ -6,16 +6,17 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import stand_ins
-from helpers import SHELF, build_store, column, encoded, maskmill, noise_image
+from helpers import STUDIES, build_store, column, encoded, maskmill, noise_image
 
-from maskmill.data import arrow, store
-from maskmill.data.leaks import HeldOut, count_seen, screen, screened
-from maskmill.data.preparing import parts
+from maskmill.data.store import arrow
+from maskmill.data.store import reading as store
+from maskmill.data.store.leaks import HeldOut, count_seen, screen, screened
+from maskmill.data.store import parts
 from maskmill.data.stream import Stream
 from maskmill.errors import InputError
 from maskmill.files import write_json
 from maskmill.masking.draws import shuffled
-from maskmill.study.plan import Plan
+from maskmill.planning.plan import Plan
 
 
 def table(folder, header, rows, images=30, name="a.csv"):
@@ -103,9 +104,9 @@ def store_folder(tmp_path, results):
     (tmp_path / "s.yaml").write_text(
         "extends: flickr8k\ndatasets: {flickr8k: {source: captions, path: own/a.csv}}"
     )
-    plan = Plan.from_config({"study": tmp_path / "s.yaml", "results": tmp_path / results}, SHELF)
+    plan = Plan.from_config({"study": tmp_path / "s.yaml", "results": tmp_path / results}, STUDIES)
     plan.write_specs()
-    return plan.places.folder(plan.data.stores["flickr8k"])
+    return plan.paths.folder(plan.data.stores["flickr8k"])
 
 
 @pytest.mark.usefixtures("bert", "spacy_model", "small_parts")

@@ -135,7 +135,7 @@ def test_winoground_pairs_each_caption_with_its_own_image_first(tmp_path):
 
 
 def test_msrvtt_keeps_its_test_clips_out_of_training_and_they_decode(tmp_path):
-    from maskmill.data.video import frames
+    from maskmill.data.images.video import frames
 
     stand_ins.msrvtt(tmp_path)
     store = build_store(tmp_path / "store", "msrvtt", tmp_path)

@@ -6,11 +6,11 @@ import torch
 from helpers import SCENE_IMAGES, noise_image, tiny_model
 
 from maskmill.data import corpus as corpus_module
-from maskmill.data.corpus import Corpus
-from maskmill.data.packing import pack_examples
-from maskmill.data.patches import to_patches
-from maskmill.evaluation.all_pairs import Gallery, PairScorer
-from maskmill.vilt.model import Heads
+from maskmill.data.store.corpus import Corpus
+from maskmill.models.packing import pack_examples
+from maskmill.data.images.patches import to_patches
+from maskmill.scoring.joint import Gallery, PairScorer
+from maskmill.models.vilt.model import Heads
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def test_each_image_is_decoded_and_embedded_once(corpus, tmp_path):
     with (
         patch.object(corpus_module, "decode", wraps=corpus_module.decode) as decode,
         patch.object(model.transformer, "embed", wraps=model.transformer.embed) as embed,
-        patch("maskmill.evaluation.all_pairs.pairs_per_batch", return_value=7),
+        patch("maskmill.scoring.joint.pairs_per_batch", return_value=7),
     ):
         Gallery(corpus, tmp_path, images_per_shard=5).score(model)
     assert (decode.call_count, embed.call_count) == (12, 12)

@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskmill.data.answers import answer_classes, normalise, soft_targets
+from maskmill.data.text.answers import answer_classes, normalise, soft_targets
 from maskmill.errors import MaskmillError
-from maskmill.evaluation.accuracy import answer_score, statement_scores
-from maskmill.evaluation.recall import chance_recalls, recalls, retrieval_ranks
+from maskmill.scoring.accuracy import answer_score, statement_scores
+from maskmill.scoring.recall import chance_recalls, recalls, retrieval_ranks
 
 
 def ranks(scores, image_of, blocks=1):

@@ -5,20 +5,20 @@ import pandas as pd
 import planted
 import pytest
 import torch
-from helpers import SCENE_IMAGES, SHELF, maskmill, tiny_model, write_study
+from helpers import SCENE_IMAGES, STUDIES, maskmill, tiny_model, write_study
 
 from maskmill import analysis
-from maskmill.data.corpus import Corpus
+from maskmill.data.store.corpus import Corpus
 from maskmill.data.pretrain_batches import Masking, PretrainBatches
 from maskmill.errors import InputError
 from maskmill.settings import PretrainSettings
-from maskmill.study.plan import Plan
-from maskmill.vilt.losses import pretraining_losses
-from maskmill.vilt.model import Heads
+from maskmill.planning.plan import Plan
+from maskmill.models.vilt.losses import pretraining_losses
+from maskmill.models.vilt.model import Heads
 
 
 def plan_of(folder, text):
-    return Plan.from_config({"study": write_study(folder, text), "results": folder}, SHELF)
+    return Plan.from_config({"study": write_study(folder, text), "results": folder}, STUDIES)
 
 
 def parents(plan):

@@ -2,15 +2,15 @@ import pickle
 
 import numpy as np
 import pytest
-from helpers import SHELF, maskmill, write_study
+from helpers import STUDIES, maskmill, write_study
 from runs import copy_of, prepare, result, train
 
 from maskmill import analysis
 from maskmill.errors import InputError
 from maskmill.masking import Captions, Draws, select
-from maskmill.masking.own import find_own
-from maskmill.study.plan import Plan
-from maskmill.study.preflight import preflight
+from maskmill.masking.plugin import find_own
+from maskmill.planning.plan import Plan
+from maskmill.planning.preflight import preflight
 
 MODULE = '''\
 """Mine."""
@@ -32,7 +32,7 @@ STUDY = "grid: {strategies: [mine:colours], finetune_seeds: [0]}"
 
 def plan_with(folder, module, study=STUDY):
     (folder / "mine.py").write_text(module)
-    return Plan.from_config({"study": write_study(folder, study), "results": folder}, SHELF)
+    return Plan.from_config({"study": write_study(folder, study), "results": folder}, STUDIES)
 
 
 def captions(count):

@@ -4,11 +4,11 @@ import json
 import shutil
 
 import pytest
-from helpers import ROOT, SHELF, Workspace, maskmill, write_study
+from helpers import ROOT, STUDIES, Workspace, maskmill, write_study
 
 from maskmill.analysis import caveats, load_scores
-from maskmill.stages import analyse
-from maskmill.study.plan import Plan
+from maskmill.analysis.report import analyse
+from maskmill.planning.plan import Plan
 
 pytestmark = pytest.mark.slow
 STUDY = "record: kept\ntasks: {pairs: null, questions: null}\n"
@@ -52,7 +52,7 @@ def test_another_machine_gets_the_same_results_without_training(recorded, tmp_pa
 )
 def test_what_it_lacks_is_trained_with_the_weights_that_that_needs(recorded, tmp_path, text, left):
     study = clone(recorded, tmp_path, text)
-    plan = Plan.from_config({"study": study, "results": tmp_path}, SHELF)
+    plan = Plan.from_config({"study": study, "results": tmp_path}, STUDIES)
     to_do = [run.label for run in plan.runs if not plan.done(run)]
     assert ({label.partition("-p0")[0] for label in to_do}, len(to_do)) == (left, 4)
 
@@ -61,7 +61,7 @@ def test_a_part_of_a_grid_is_not_mixed_with_runs_on_other_files(tmp_path):
     (study := tmp_path / "mine.yaml").write_text("extends: flickr8k\nrecord: kept")
     config = {"study": study, "results": tmp_path, "data": tmp_path}
     (text := tmp_path / "Flickr8k_text.zip").write_bytes(b"12345")
-    plan = Plan.from_config(config, SHELF)
+    plan = Plan.from_config(config, STUDIES)
     (data,) = plan.data.sets.values()
     role = next(role for role, path in data.paths.items() if path == text)
     inputs = {"parent_sha256": "a", "data": {data.store.name: {"files": {role: [text.name, 5]}}}}
@@ -69,10 +69,10 @@ def test_a_part_of_a_grid_is_not_mixed_with_runs_on_other_files(tmp_path):
     for run in plan.runs[:3]:
         (folder := tmp_path / "kept/runs" / run.name).mkdir(parents=True)
         (folder / "result.json").write_text(json.dumps(result))
-    assert len(Plan.from_config(config, SHELF).record.names) == 3
+    assert len(Plan.from_config(config, STUDIES).record.names) == 3
     text.write_bytes(b"123456")
     (tmp_path / "kept/note.txt").write_text("About runs that are not taken.")
-    record = Plan.from_config(config, SHELF).record
+    record = Plan.from_config(config, STUDIES).record
     assert (record.names, record.clash, record.note()) == (set(), text, "")
     record.stand_alone()
     assert (len(record.names), record.note()) == (3, "About runs that are not taken.")

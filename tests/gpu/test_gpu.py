@@ -9,14 +9,14 @@ import pytest
 import torch
 from pytorch_lightning.utilities import move_data_to_device
 
-from maskmill.data.corpus import Corpus
+from maskmill.data.store.corpus import Corpus
 from maskmill.data.pretrain_batches import Masking, PretrainBatches
 from maskmill.settings import ComputeSettings, ImageSettings, ModelSettings, PretrainSettings
 from maskmill.training.job import Job
 from maskmill.training.loop import train
-from maskmill.vilt.accelerating import accelerate
-from maskmill.vilt.losses import pretraining_flops, pretraining_losses
-from maskmill.vilt.model import Heads
+from maskmill.models.vilt.accelerating import accelerate
+from maskmill.models.vilt.losses import pretraining_flops, pretraining_losses
+from maskmill.models.vilt.model import Heads
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 LOSSES, SETTINGS = partial(pretraining_losses, alignment_weight=0.1), PretrainSettings(16, steps=8)

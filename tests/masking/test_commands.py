@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import maskmill
 
-from maskmill.data.tags import load_tagger, token_classes
+from maskmill.data.text.tags import load_tagger, token_classes
 from maskmill.masking import STRATEGIES, WORD_CLASSES
 
 CAPTIONS = "A turquoise plus sign.\nA navy blue triangle, a [MASK] plus sign\n"

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskmill.data.lexicon import Lexicon
-from maskmill.data.pmi_files import read_table, token_groups, write_table
-from maskmill.data.text import WordPieces
+from maskmill.data.text.lexicon import Lexicon
+from maskmill.data.text.pmi_files import read_table, token_groups, write_table
+from maskmill.data.text.tokenizer import TextTokenizer
 from maskmill.masking import pmi
 from maskmill.masking.grouping import Grouper, group_numbers, grouped_words
 from maskmill.masking.pmi import LENGTHS, Ngrams, PmiTable, score_ngrams
@@ -157,7 +157,7 @@ def test_coverage_counts_the_words_in_an_ngram():
 
 @given(st.lists(st.text(" aAΣéİ\u0301.'-\t\x0b\xa0中\u200b", max_size=12), min_size=1, max_size=6))
 def test_the_lexicon_cuts_texts_as_the_tokenizer_does(texts):
-    words_of = WordPieces.from_pieces(()).words
+    words_of = TextTokenizer.from_pieces(()).words
     lexicon, expected = Lexicon(words_of), Words.of(map(words_of, texts))
     assert lexicon.number(pa.array(texts)).tolist() == expected.stream.tolist()
     assert lexicon.vocabulary == expected.vocabulary

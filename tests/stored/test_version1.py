@@ -6,22 +6,22 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import SHELF, maskmill, noise_image
+from helpers import STUDIES, maskmill, noise_image
 from runs import result, train
 
 import maskmill as package
 from maskmill.analysis import load_scores
-from maskmill.data.corpus import Corpus
-from maskmill.data.editing.cache import Edits
-from maskmill.data.fetching.integrity import verify
-from maskmill.data.pmi_files import read_table
-from maskmill.data.store import Store
+from maskmill.data.store.corpus import Corpus
+from maskmill.data.edits.cache import Edits
+from maskmill.data.fetch.integrity import verify
+from maskmill.data.text.pmi_files import read_table
+from maskmill.data.store.reading import Store
 from maskmill.files import FORMATS, WEIGHTS_FILE, read_json
 from maskmill.masking import Draws
 from maskmill.masking.editing import Editing
 from maskmill.settings import BackboneSettings, ImageSettings
 from maskmill.study.loading import load_site
-from maskmill.study.plan import Plan
+from maskmill.planning.plan import Plan
 
 HERE = Path(__file__).with_name("version1")
 
@@ -29,7 +29,7 @@ HERE = Path(__file__).with_name("version1")
 @pytest.fixture
 def plan(tmp_path):
     shutil.copytree(HERE, tmp_path, dirs_exist_ok=True)
-    return Plan.from_config({"study": HERE / "study.yaml", "results": tmp_path}, SHELF)
+    return Plan.from_config({"study": HERE / "study.yaml", "results": tmp_path}, STUDIES)
 
 
 def test_every_format_has_a_file_here():
@@ -41,7 +41,7 @@ def test_every_format_has_a_file_here():
 def test_its_runs_are_found_and_give_their_scores(plan, tmp_path):
     assert plan.to_do() == []
     gathered = maskmill(
-        "scores", HERE / "study.json", plan.places.runs, out := tmp_path / "new.csv"
+        "scores", HERE / "study.json", plan.paths.runs, out := tmp_path / "new.csv"
     )
     assert gathered.code == 0
     stored = load_scores(HERE / "scores.csv")
@@ -59,11 +59,11 @@ def test_its_weights_score_as_they_did(run, score):
 
 
 def test_its_checkpoint_store_groups_and_embeddings_carry_a_run_to_its_end(plan):
-    first, last = (plan.places.folder(run) for run in (plan.runs[0], plan.runs[-1]))
+    first, last = (plan.paths.folder(run) for run in (plan.runs[0], plan.runs[-1]))
     for run in (first, last):
         for name in ("result.json", WEIGHTS_FILE):
             (run / name).unlink()
-    (scratch := plan.places.scratch(first, create=True)).mkdir(parents=True)
+    (scratch := plan.paths.scratch(first, create=True)).mkdir(parents=True)
     shutil.copy(HERE / "resume.safetensors", scratch)
     train(first, last)
     assert "training from step 3 of 4" in (first / "log.txt").read_text()
@@ -76,7 +76,7 @@ def test_its_other_files_open():
     )
     store, images = Store(store), ImageSettings(backbone=BackboneSettings("any"))
     corpus = Corpus(store, ["train"], images, features=HERE, screen=HERE)
-    assert (len(corpus), corpus.patches(np.array([0]))[0].tolist()) == (20, [[[32] * 3] * 2] * 2)
+    assert (len(corpus), corpus.images(np.array([0]))[0].tolist()) == (20, [[[32] * 3] * 2] * 2)
     assert "there is" in read_table(pmi / "table.arrow").spell(2)
     edited = Edits(edits, store).edit(corpus.rows, Editing(1.0), Draws.keyed(0, 0, corpus.rows))
     assert (edited.changed == (edited.token_ids != store.token_ids[corpus.rows])).all()

@@ -1,12 +1,12 @@
 import pytest
-from helpers import SHELF, write_study
+from helpers import STUDIES, write_study
 
 from maskmill.errors import InputError
 from maskmill.study.loading import find_study, load_study
 
 
 def load(tmp_path, text):
-    return load_study(write_study(tmp_path, text), SHELF)
+    return load_study(write_study(tmp_path, text), STUDIES)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_an_inherited_fault_is_reported_in_the_file_that_has_it(tmp_path):
     write_study(tmp_path, "grid: {rates: [60]}\nmodle: {}", "parent")
     (tmp_path / "child.yaml").write_text("extends: parent.yaml\ngrid: {finetune_seeds: [3]}\n")
     with pytest.raises(InputError, match=r"parent\.yaml, line 2.*\n.*parent\.yaml, line 3"):
-        load_study(tmp_path / "child.yaml", SHELF)
+        load_study(tmp_path / "child.yaml", STUDIES)
 
 
 def test_real_captions_never_get_the_scenes_tags(tmp_path):
@@ -80,14 +80,14 @@ def test_extends_merges_mappings_replaces_lists_and_drops_nulls(tmp_path):
 def test_a_loop_of_extends_is_refused_but_a_copy_may_extend_its_namesake(tmp_path):
     for name, parent in (("a", "b"), ("b", "a"), ("demo", "demo"), ("c", "flikr8k")):
         (tmp_path / f"{name}.yaml").write_text(f"extends: {parent}\n")
-    assert load_study(tmp_path / "demo.yaml", SHELF) == load_study(SHELF / "demo.yaml", SHELF)
+    assert load_study(tmp_path / "demo.yaml", STUDIES) == load_study(STUDIES / "demo.yaml", STUDIES)
     with pytest.raises(InputError, match="extending itself"):
-        load_study(tmp_path / "a.yaml", SHELF)
+        load_study(tmp_path / "a.yaml", STUDIES)
     with pytest.raises(InputError, match=r"c\.yaml, line 1: extends.*Did you mean 'flickr8k'"):
-        load_study(tmp_path / "c.yaml", SHELF)
+        load_study(tmp_path / "c.yaml", STUDIES)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_study_reads_alike_however_it_was_saved(tmp_path, encoding):
     (tmp_path / "a.yaml").write_bytes("extends: demo\r\ntitle: Café\r\n".encode(encoding))
-    assert load_study(find_study(str(tmp_path / "a"), SHELF), SHELF).title == "Café"
+    assert load_study(find_study(str(tmp_path / "a"), STUDIES), STUDIES).title == "Café"

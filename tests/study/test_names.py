@@ -2,19 +2,19 @@ import json
 from collections import Counter
 
 import pytest
-from helpers import SHELF, write_study
+from helpers import STUDIES, write_study
 
 from maskmill.errors import InputError
 from maskmill.files import read_json
-from maskmill.study.plan import Plan
-from maskmill.study.recipes import FinetuneRecipe, PretrainRecipe, read_spec, write_spec
+from maskmill.planning.plan import Plan
+from maskmill.planning.recipes import FinetuneRecipe, PretrainRecipe, read_spec, write_spec
 
 BOTH = "grid: {strategies: [uniform, pmi]}\n"
 
 
 def plan_of(tmp_path, text):
     return Plan.from_config(
-        {"study": write_study(tmp_path, BOTH + text), "results": tmp_path}, SHELF
+        {"study": write_study(tmp_path, BOTH + text), "results": tmp_path}, STUDIES
     )
 
 
@@ -65,7 +65,7 @@ def test_a_narrow_change_renames_only_what_it_reaches(tmp_path):
 def test_released_names_do_not_change():
     """If this fails, users' finished runs would be trained again. See recipes.py."""
     found = {
-        study: [run.name for run in Plan.from_config({"study": study}, SHELF).runs[:2]]
+        study: [run.name for run in Plan.from_config({"study": study}, STUDIES).runs[:2]]
         for study in ("demo", "flickr8k", "paper")
     }
     assert found == {
@@ -76,7 +76,7 @@ def test_released_names_do_not_change():
 
 
 def test_the_paper_study_has_the_paper_s_grid_and_tables():
-    plan = Plan.from_config({"study": "paper"}, SHELF)
+    plan = Plan.from_config({"study": "paper"}, STUDIES)
     study, finetuned = plan.study, Counter(c.task for c in plan.cells if c.recipe.seed is not None)
     assert sum(isinstance(run, PretrainRecipe) for run in plan.runs) == 25
     assert finetuned == dict.fromkeys(["vqa", "nlvr2", "flickr30k", "coco"], 75)
@@ -97,7 +97,7 @@ def test_pretraining_seeds_and_matched_forms_are_axes(tmp_path):
     study = write_study(
         tmp_path, "grid: {strategies: [span, span_matched], pretrain_seeds: [0, 7]}"
     )
-    runs = Plan.from_config({"study": study}, SHELF).runs
+    runs = Plan.from_config({"study": study}, STUDIES).runs
     found = {(r.strategy, r.matched, r.seed) for r in runs if isinstance(r, PretrainRecipe)}
     assert found == {("span", matched, seed) for matched in (False, True) for seed in (0, 7)}
 

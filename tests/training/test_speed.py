@@ -15,19 +15,19 @@ from pytorch_lightning.utilities import move_data_to_device
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from maskmill.data.corpus import Corpus
+from maskmill.data.store.corpus import Corpus
 from maskmill.data.finetune_batches import FinetuneBatches
-from maskmill.data.patches import to_patches
+from maskmill.data.images.patches import to_patches
 from maskmill.data.pretrain_batches import Masking, PretrainBatches
 from maskmill.errors import InputError
 from maskmill.settings import ComputeSettings, FinetuneSettings, ImageSettings, PretrainSettings
-from maskmill.training.adapting import fitting_micro_batch
+from maskmill.training.autotune import fitting_micro_batch
 from maskmill.training.job import Job
 from maskmill.training.speed import largest_micro_batch, peak_flops
-from maskmill.vilt import losses
-from maskmill.vilt.accelerating import accelerate
-from maskmill.vilt.kernels import Dropout
-from maskmill.vilt.model import Heads
+from maskmill.models.vilt import losses
+from maskmill.models.vilt.accelerating import accelerate
+from maskmill.models.vilt.kernels import Dropout
+from maskmill.models.vilt.model import Heads
 
 PRETRAINING = partial(losses.pretraining_losses, alignment_weight=0.1)
 BOTH = Heads(mlm=True, itm=True)
@@ -132,8 +132,8 @@ def test_the_cpu_s_forms_for_large_models_change_no_loss_or_gradient(batches):
 
     expected = outcome()
     with (
-        patch("maskmill.vilt.kernels._LONG", 0),
-        patch("maskmill.vilt.encoder._CPU_ACTIVATIONS", 999),
+        patch("maskmill.models.vilt.kernels._LONG", 0),
+        patch("maskmill.models.vilt.encoder._CPU_ACTIVATIONS", 999),
     ):
         torch.testing.assert_close(outcome(), expected)
 

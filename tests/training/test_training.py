@@ -19,15 +19,16 @@ from helpers import SCENE_IMAGES, maskmill, tiny_model, write_study
 from runs import copy_of, curves, prepare, result, train
 from safetensors.torch import load_file
 
-from maskmill.data.corpus import Corpus
-from maskmill.data.packing import pack_examples
+from maskmill.data.store.corpus import Corpus
+from maskmill.models.packing import pack_examples
 from maskmill.data.pretrain_batches import Masking
-from maskmill.evaluation.image_use import masked_accuracy
+from maskmill.scoring.image_use import masked_accuracy
 from maskmill.files import lease
 from maskmill.settings import FinetuneSettings
-from maskmill.stages import calibrate, pretrain
+from maskmill.runs import calibrate
+from maskmill.runs import pretrain
 from maskmill.training.optimiser import lr_factor, make_optimiser
-from maskmill.vilt.model import Heads
+from maskmill.models.vilt.model import Heads
 
 STUDY = """
 pretrain: {steps: 5, max_patches: 3}
@@ -324,7 +325,7 @@ def test_the_probe_of_image_use_agrees_with_filling_one_caption_s_masks_at_a_tim
         clean, lengths = corpus.texts(np.array([n]))
         hidden, words = clean.copy(), slice(1, lengths[0] - 1)
         hidden[0, words] = corpus.store.tokenizer.mask_id
-        inputs = pack_examples(hidden, lengths, corpus.patches(corpus.image_rows[n]))
+        inputs = pack_examples(hidden, lengths, corpus.images(corpus.image_rows[n]))
         guessed = model.mlm_score.tokens[model.mlm_score(model(inputs)[words]).argmax(dim=1)]
         right, tokens = right + (guessed.numpy() == clean[0, words]).sum(), tokens + lengths[0] - 2
     found = masked_accuracy(model, corpus, Masking("uniform", 1.0))

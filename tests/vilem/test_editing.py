@@ -5,11 +5,11 @@ import pytest
 import torch
 from helpers import build_store, maskmill
 
-from maskmill.data.editing.cache import EDITS_FILE, Edits, write_part
-from maskmill.data.editing.editor import Editor
-from maskmill.data.editing.synonyms import synonyms
-from maskmill.data.editing.vocabulary import Editable
-from maskmill.data.hub import load_tokenizer
+from maskmill.data.edits.cache import EDITS_FILE, Edits, write_part
+from maskmill.data.edits.editor import Editor
+from maskmill.data.edits.synonyms import synonyms
+from maskmill.data.edits.vocabulary import Editable
+from maskmill.data.fetch.hub import load_tokenizer
 from maskmill.files import write_json
 from maskmill.masking import Draws, corrupt
 from maskmill.masking.editing import Candidates, Editing, replace_words, select_words
@@ -84,7 +84,7 @@ def test_candidates_are_those_of_transformers_with_each_word_masked_alone(bert, 
 
 
 def test_the_cache_gives_the_editor_s_candidates_across_parts_and_resumes(tmp_path, tiny_bert):
-    with patch("maskmill.data.preparing.parts.TEXTS_PER_PART", 30):
+    with patch("maskmill.data.store.parts.TEXTS_PER_PART", 30):
         store = build_store(tmp_path, "scenes", sizes={"train": 10, "dev": 2, "test": 2})
     editor, folder = Editor(tiny_bert, load_tokenizer("scenes")), tmp_path / "edits"
     seconds = [write_part(folder, store, n, editor.candidates) for n in range(3)]

@@ -9,15 +9,15 @@ import torch
 from helpers import noise_image
 from torch.nn import functional as F
 
-from maskmill.data import hub
-from maskmill.data.squares import to_squares
+from maskmill.data.fetch import hub
+from maskmill.data.images.squares import to_squares
 from maskmill.data.vilem_batches import VilemBatch
 from maskmill.errors import InputError
 from maskmill.settings import EncoderSettings, ImageEncoderSettings, TextSettings, VilemSettings
 from maskmill.training.optimiser import lr_factor
-from maskmill.vilem.learner import Learner
-from maskmill.vilem.model import Blueprint, DualEncoder
-from maskmill.vilem.pretrained import new_model
+from maskmill.models.vilem.momentum import Learner
+from maskmill.models.vilem.model import Blueprint, DualEncoder
+from maskmill.models.vilem.pretrained import new_model
 
 SMALL = VilemSettings(
     ImageEncoderSettings(None, 12, 3, 2, 2, size=16, patch=8),

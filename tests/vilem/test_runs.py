@@ -8,18 +8,18 @@ from unittest.mock import patch
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import SHELF, Workspace, maskmill, noise_image, write_study
+from helpers import STUDIES, Workspace, maskmill, noise_image, write_study
 from runs import copy_of, curves, prepare, result, train
 from safetensors.torch import load_file
 
 import maskmill as package
 from maskmill.analysis import load_scores
 from maskmill.errors import InputError
-from maskmill.stages import calibrate
+from maskmill.runs import calibrate
 from maskmill.study.loading import load_study
-from maskmill.study.plan import Plan
+from maskmill.planning.plan import Plan
 from maskmill.training import stopping
-from maskmill.vilem.learner import Learner
+from maskmill.models.vilem.momentum import Learner
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tiny_bert")]
 ONE = """
@@ -110,10 +110,10 @@ def test_any_vilt_study_can_rerank_and_its_dual_encoder_is_not_scored(tmp_path):
     assert sum(name.startswith("vilem_baseline-0-p0") for name in names) == 2
     assert load_scores(out / "scores.csv")["strategy"].tolist() == ["pmi"] * 6
     assert "only reorders a dual encoder's best 2" in (out / "study.json").read_text()
-    plan = Plan.from_config({"study": tmp_path / "study.yaml", "results": results}, SHELF)
+    plan = Plan.from_config({"study": tmp_path / "study.yaml", "results": results}, STUDIES)
     with patch.object(calibrate, "_SECONDS", 0.05), patch.object(calibrate, "_start_up", float):
         timer, _ = calibrate.calibrate(plan)
-    from maskmill.study.cost import Cost
+    from maskmill.planning.cost import Cost
 
     assert [row["gpu_hours"] > 0 for row in Cost(plan).stages(timer)] == [True, True]
 
@@ -140,7 +140,7 @@ def test_the_workflow_goes_from_bert_to_the_report(tmp_path):
 def test_the_supplement_s_study_plans(tmp_path):
     names = [
         run.label
-        for run in Plan.from_config({"study": "vilem-paper", "results": tmp_path}, SHELF).runs
+        for run in Plan.from_config({"study": "vilem-paper", "results": tmp_path}, STUDIES).runs
     ]
     arms = [
         *(f"vilem-{rate}" for rate in (0.15, 0.3, 0.45, 0.8)),
@@ -174,4 +174,4 @@ def test_a_faulty_study_is_refused(tmp_path, text, told):
     write_study(tmp_path, "grid: {strategies: [vilem, span]}", "base")
     (tmp_path / "a.yaml").write_text(f"extends: base\n{text}")
     with pytest.raises(InputError, match=told):
-        load_study(tmp_path / "a.yaml", SHELF)
+        load_study(tmp_path / "a.yaml", STUDIES)

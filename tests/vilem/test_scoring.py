@@ -4,19 +4,19 @@ from helpers import SCENE_IMAGES, build_store, column, tiny_model
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskmill.data.corpus import Corpus
-from maskmill.data.hub import load_tokenizer
-from maskmill.data.video import frames
-from maskmill.evaluation.all_pairs import Gallery
-from maskmill.evaluation.contrasts import contrast_scores, joint_contrasts
-from maskmill.evaluation.detection import average_precision
-from maskmill.evaluation.embedding import embed_clips, embed_images
-from maskmill.evaluation.recall import retrieval_ranks
-from maskmill.evaluation.shortlists import DualScores, Shortlists
-from maskmill.evaluation.tasks import clip_rows
+from maskmill.data.store.corpus import Corpus
+from maskmill.data.fetch.hub import load_tokenizer
+from maskmill.data.images.video import frames
+from maskmill.scoring.joint import Gallery
+from maskmill.scoring.contrasts import contrast_scores, joint_contrasts
+from maskmill.models.vilem.detection import average_precision
+from maskmill.scoring.dual import embed_clips, embed_images
+from maskmill.scoring.recall import retrieval_ranks
+from maskmill.scoring.shortlists import DualScores, Shortlists
+from maskmill.scoring.tasks import clip_rows
 from maskmill.settings import EncoderSettings, ImageEncoderSettings, TextSettings, VilemSettings
-from maskmill.vilem.model import Blueprint, DualEncoder
-from maskmill.vilt.model import Heads
+from maskmill.models.vilem.model import Blueprint, DualEncoder
+from maskmill.models.vilt.model import Heads
 
 
 def same(one, other):
@@ -86,7 +86,7 @@ def test_a_shortlist_s_pairs_get_the_scores_of_all_pairs_and_no_other_is_scored(
 
 
 def test_swapped_scenes_have_the_same_words_and_vilt_scores_each_with_both_images(tmp_path):
-    from maskmill.evaluation.all_pairs import PairScorer
+    from maskmill.scoring.joint import PairScorer
 
     store = build_store(tmp_path, "scene_contrasts", sizes={"dev": 1, "test": 100})
     words = [load_tokenizer("scenes").words(text) for text in column(store, "text", "test")]
@@ -95,7 +95,7 @@ def test_swapped_scenes_have_the_same_words_and_vilt_scores_each_with_both_image
     )
     corpus, model = Corpus(store, ["dev"], SCENE_IMAGES), tiny_model(Heads(itm=True))
     grid = PairScorer(model, *corpus.texts(np.arange(2))).scores(
-        corpus.patches(corpus.image_rows[0])
+        corpus.images(corpus.image_rows[0])
     )
     np.testing.assert_allclose(
         joint_contrasts(model, corpus), [grid[:, 0], grid[::-1, 1]], atol=1e-5

@@ -3,7 +3,7 @@ import pandas as pd
 from helpers import ROOT, maskmill
 
 from maskmill import analysis
-from maskmill.stages import analyse
+from maskmill.analysis.report import analyse
 
 
 def verdicts(tmp_path, seeds, effects):

@@ -5,16 +5,16 @@ import torch
 from helpers import SCENE_IMAGES, noise_image, tiny_model
 from torch.nn import functional as F
 
-from maskmill.data.corpus import Corpus
+from maskmill.data.store.corpus import Corpus
 from maskmill.data.finetune_batches import FinetuneBatches
-from maskmill.data.packing import pack_examples
-from maskmill.data.patches import to_patches
+from maskmill.models.packing import pack_examples
+from maskmill.data.images.patches import to_patches
 from maskmill.data.pretrain_batches import Masking, PretrainBatches
 from maskmill.settings import FinetuneSettings, PretrainSettings
-from maskmill.vilt.alignment import alignment_distance, transport_plan
-from maskmill.vilt.losses import finetuning_losses, pretraining_losses
-from maskmill.vilt.model import Heads
-from maskmill.vilt.weights import with_heads
+from maskmill.objectives.alignment import alignment_distance, transport_plan
+from maskmill.models.vilt.losses import finetuning_losses, pretraining_losses
+from maskmill.models.vilt.model import Heads
+from maskmill.models.vilt.weights import with_heads
 
 PRETRAINING = Heads(mlm=True, itm=True)
 

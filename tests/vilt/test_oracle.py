@@ -6,16 +6,16 @@ import torch
 import transformers
 from helpers import noise_image
 
-from maskmill.data.packing import pack, pack_examples, pack_images, pack_pairs
-from maskmill.data.patches import to_patches
+from maskmill.models.packing import pack, pack_examples, pack_images, pack_pairs
+from maskmill.data.images.patches import to_patches
 from maskmill.data.pretrain_batches import PretrainBatch
 from maskmill.errors import InputError
 from maskmill.settings import ImageSettings, ModelSettings, TextSettings
-from maskmill.vilt.kernels import to_board
-from maskmill.vilt.losses import pretraining_losses
-from maskmill.vilt.model import HEAD_MODULES, Blueprint, Heads, Vilt
-from maskmill.vilt.names import to_transformers
-from maskmill.vilt.vit import load_vit
+from maskmill.models.vilt.kernels import pad_packed
+from maskmill.models.vilt.losses import pretraining_losses
+from maskmill.models.vilt.model import HEAD_MODULES, Blueprint, Heads, Vilt
+from maskmill.models.vilt.names import to_transformers
+from maskmill.models.vilt.vit import load_vit
 
 pytestmark = pytest.mark.slow
 BASE, PIXELS = ModelSettings(), ImageSettings()
@@ -83,7 +83,7 @@ def test_the_parameter_counts_are_the_paper_s():
 def test_text_states_pooler_and_mlm_logits(ours):
     oracle, inputs = theirs(transformers.ViltForMaskedLM, ours), our_inputs()
     expected = oracle.vilt(**their_inputs())
-    states = to_board(ours(inputs), inputs.pairs.slots, inputs.pairs.occupied)[:, :11][REAL]
+    states = pad_packed(ours(inputs), inputs.pairs.slots, inputs.pairs.occupied)[:, :11][REAL]
     close(states, expected.last_hidden_state[:, :11][REAL])
     close(ours.pooled(inputs), expected.pooler_output)
     close(ours.mlm_score(states), oracle(**their_inputs()).logits[REAL])

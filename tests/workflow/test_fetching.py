@@ -15,7 +15,7 @@ import stand_ins
 from helpers import FEW_NOTEBOOKS, Workspace, encoded, maskmill, noise_image
 
 from maskmill.analysis import StudyData, load_scores
-from maskmill.data.fetching.locations import known_files
+from maskmill.data.fetch.locations import known_files
 from maskmill.data.sources import SOURCES
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("bert", "spacy_model")]

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SHELF, TINY_STUDY, Workspace, noise_image
+from helpers import ROOT, STUDIES, TINY_STUDY, Workspace, noise_image
 
 from maskmill.study.notebooks import SHIPPED
 
@@ -32,7 +32,7 @@ def commands(page):
 @pytest.fixture
 def folder(tmp_path):
     Workspace(tmp_path)
-    shutil.copy(SHELF / "demo.yaml", tmp_path / "config/studies/full.yaml")
+    shutil.copy(STUDIES / "demo.yaml", tmp_path / "config/studies/full.yaml")
     tiny = TINY_STUDY.replace("extends: demo", "extends: full").replace("[pmi]", "[uniform]")
     only = f"notebooks: {dict.fromkeys(SHIPPED.keys() - {'figure2'})}".replace("None", "null")
     (tmp_path / "config/studies/demo.yaml").write_text(tiny.replace("[0.15]", "[0.6]") + only)

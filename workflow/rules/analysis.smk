@@ -4,8 +4,9 @@ RECORD_FLAGS = [f"--record={plan.record.runs}"] if plan.record.names else []
 rule slice_scores:
     """The scores of one config, one task or one seed."""
     input:
+        STALE,
         runs=lambda w: plan.score_inputs(f"{w.kind}/{w.name}"),
-        manifest=plan.out / "{kind}/.{name}.json",
+        manifest=lambda w: existing(plan.out / f"{w.kind}/.{w.name}.json"),
     output:
         plan.out / "{kind,configs|tasks|seeds}/{name}.csv",
     log:
@@ -14,18 +15,20 @@ rule slice_scores:
     conda:
         CONDA
     params:
-        runs=lambda _: places.runs,
+        manifest=lambda w: plan.out / f"{w.kind}/.{w.name}.json",
+        runs=lambda _: paths.runs,
         record=lambda _: RECORD_FLAGS,
     shell:
-        "maskmill scores {input.manifest:q} {params.runs:q} {output:q} {params.record:q}"
+        "maskmill scores {params.manifest:q} {params.runs:q} {output:q} {params.record:q}"
         " > {log:q} 2>&1"
 
 
 rule scores:
     """One row per measurement."""
     input:
+        STALE,
         runs=plan.score_inputs(),
-        manifest=plan.out / "study.json",
+        manifest=existing(plan.out / "study.json"),
     output:
         scores=plan.out / "scores.csv",
         controls=plan.out / "controls.csv",
@@ -36,10 +39,11 @@ rule scores:
     conda:
         CONDA
     params:
-        runs=lambda _: places.runs,
+        manifest=lambda _: plan.out / "study.json",
+        runs=lambda _: paths.runs,
         record=lambda _: RECORD_FLAGS,
     shell:
-        "maskmill scores {input.manifest:q} {params.runs:q} {output.scores:q} --whole-study"
+        "maskmill scores {params.manifest:q} {params.runs:q} {output.scores:q} --whole-study"
         " {params.record:q} > {log:q} 2>&1"
 
 
@@ -51,10 +55,11 @@ for each in NOTEBOOKS:
         name:
             f"notebook_{each.name}"
         input:
+            STALE,
             rules.scores.output,
             source=each.source,
-            parameters=plan.out / f"notebooks/.{each.name}.json",
-            manifest=plan.out / "study.json",
+            parameters=existing(plan.out / f"notebooks/.{each.name}.json"),
+            manifest=existing(plan.out / "study.json"),
         output:
             plan.out / f"notebooks/{each.name}.ipynb",
             [plan.out / product for product in each.products],
@@ -64,7 +69,7 @@ for each in NOTEBOOKS:
         conda:
             CONDA
         params:
-            study=subpath(input.manifest, parent=True),
+            study=subpath(output[0], ancestor=2),
             name=each.name,
         shell:
             "maskmill notebook {input.source:q} {params.study:q} --name {params.name:q}"
@@ -74,9 +79,10 @@ for each in NOTEBOOKS:
 rule report:
     """One page with every notebook's output, which opens offline."""
     input:
+        STALE,
         rules.scores.output,
         [plan.out / product for each in NOTEBOOKS for product in each.products],
-        manifests=[plan.out / "study.json", plan.out / ".report.json"],
+        manifests=existing(plan.out / "study.json", plan.out / ".report.json"),
         notebooks=[plan.out / f"notebooks/{each.name}.ipynb" for each in NOTEBOOKS],
     output:
         plan.out / "report.html",

@@ -1,6 +1,6 @@
 def receipt_of(wildcards):
-    return places.runs / wildcards.name / "receipt"
+    return paths.runs / wildcards.name / "receipt"
 
 
 def group_receipt_of(wildcards):
-    return places.runs / wildcards.name / f"finetunes-{wildcards.job}"
+    return paths.runs / wildcards.name / f"finetunes-{wildcards.job}"

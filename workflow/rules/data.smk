@@ -7,9 +7,10 @@ rule prepare:
 rule index:
     """One pass over a large data set's text, which numbers it for the jobs that share the rest."""
     input:
-        lambda w: plan.needs(places.cache / "stores" / w.name),
+        STALE,
+        lambda w: plan.needs(paths.cache / "stores" / w.name),
     output:
-        touch(places.cache / "stores/{name}/jobs/indexed"),
+        touch(paths.cache / "stores/{name}/jobs/indexed"),
     log:
         LOGS / "store/{name}-index.log",
     conda:
@@ -25,9 +26,10 @@ rule index:
 rule store_parts:
     """One job's share of checking the images, and of tokenizing and tagging the text."""
     input:
+        STALE,
         rules.index.output,
     output:
-        touch(places.cache / "stores/{name}/jobs/{job}"),
+        touch(paths.cache / "stores/{name}/jobs/{job}"),
     log:
         LOGS / "store/{name}-{job}.log",
     wildcard_constraints:
@@ -45,9 +47,10 @@ rule store_parts:
 rule store:
     """A data set as memory-mapped Arrow. It does whatever the rules above have not."""
     input:
-        lambda w: plan.store_inputs(places.cache / "stores" / w.name),
+        STALE,
+        lambda w: plan.store_inputs(paths.cache / "stores" / w.name),
     output:
-        places.cache / "stores/{name}/store.json",
+        paths.cache / "stores/{name}/store.json",
     log:
         LOGS / "store/{name}.log",
     conda:
@@ -63,9 +66,10 @@ rule store:
 rule screen:
     """The pretraining examples whose images no task is scored on."""
     input:
-        lambda w: plan.needs(places.cache / "screens" / w.name),
+        STALE,
+        lambda w: plan.needs(paths.cache / "screens" / w.name),
     output:
-        places.cache / "screens/{name}/screen.json",
+        paths.cache / "screens/{name}/screen.json",
     log:
         LOGS / "store/{name}.log",
     conda:
@@ -81,9 +85,10 @@ rule screen:
 rule notebook_data:
     """Each data set's counts and samples, and the ViLEM supplement's Table 1."""
     input:
+        STALE,
         plan.prepared(),
         source=ROOT / "notebooks/data.ipynb",
-        manifest=plan.out / "data.json",
+        manifest=existing(plan.out / "data.json"),
     output:
         plan.out / "notebooks/data.ipynb",
         plan.out / "tables/corpora.csv",
@@ -93,7 +98,7 @@ rule notebook_data:
     conda:
         CONDA
     params:
-        study=subpath(input.manifest, parent=True),
+        study=subpath(output[0], ancestor=2),
     shell:
         "maskmill notebook {input.source:q} {params.study:q} > {log:q} 2>&1"
 
@@ -101,9 +106,10 @@ rule notebook_data:
 rule features:
     """A frozen network's outputs for every image of a store."""
     input:
-        lambda w: plan.needs(places.cache / "features" / w.name),
+        STALE,
+        lambda w: plan.needs(paths.cache / "features" / w.name),
     output:
-        places.cache / "features/{name}/features.arrow",
+        paths.cache / "features/{name}/features.arrow",
     log:
         LOGS / "features/{name}.log",
     conda:
@@ -113,7 +119,7 @@ rule features:
         **ask.cpu(),
     params:
         folder=subpath(output[0], parent=True),
-        cache=lambda _: places.cache,
+        cache=lambda _: paths.cache,
     shell:
         "maskmill features {params.folder:q} --cache {params.cache:q} --threads {threads}"
         " > {log:q} 2>&1"
@@ -122,9 +128,10 @@ rule features:
 rule edits:
     """A frozen BERT's candidates for every word of a store."""
     input:
-        lambda w: plan.needs(places.cache / "edits" / w.name),
+        STALE,
+        lambda w: plan.needs(paths.cache / "edits" / w.name),
     output:
-        places.cache / "edits/{name}/edits.json",
+        paths.cache / "edits/{name}/edits.json",
     log:
         LOGS / "edits/{name}.log",
     conda:
@@ -134,7 +141,7 @@ rule edits:
         **ask.one_device(),
     params:
         folder=subpath(output[0], parent=True),
-        cache=lambda _: places.cache,
+        cache=lambda _: paths.cache,
         accelerator=plan.study.compute.accelerator,
     shell:
         "maskmill edits {params.folder:q} --cache {params.cache:q} --threads {threads}"
@@ -144,9 +151,10 @@ rule edits:
 rule pmi:
     """The PMI table of the pretraining captions, and each caption's groups."""
     input:
-        lambda w: plan.needs(places.cache / "pmi" / w.name),
+        STALE,
+        lambda w: plan.needs(paths.cache / "pmi" / w.name),
     output:
-        places.cache / "pmi/{name}/table.arrow",
+        paths.cache / "pmi/{name}/table.arrow",
     log:
         LOGS / "pmi/{name}.log",
     conda:
@@ -155,6 +163,6 @@ rule pmi:
         **ask.cpu(memory_gb=16),
     params:
         folder=subpath(output[0], parent=True),
-        cache=lambda _: places.cache,
+        cache=lambda _: paths.cache,
     shell:
         "maskmill pmi-groups {params.folder:q} --cache {params.cache:q} > {log:q} 2>&1"

@@ -32,7 +32,7 @@ rule verify:
 rule download:
     """One file of a data source."""
     output:
-        places.data / "{file}",
+        paths.data / "{file}",
     log:
         LOGS / "download/{file}.log",
     wildcard_constraints:
@@ -49,14 +49,14 @@ rule download:
 rule download_model:
     """One file of a tokenizer or a pretrained network."""
     output:
-        places.models / "{model}" / "{name}",
+        paths.models / "{model}" / "{name}",
     log:
         LOGS / "download/{model}/{name}.log",
     localrule: True
     conda:
         CONDA
     params:
-        models=lambda _: places.models,
+        models=lambda _: paths.models,
     shell:
         "maskmill download-model {wildcards.model:q} {wildcards.name:q} {params.models:q}"
         " > {log:q} 2>&1"
@@ -82,7 +82,7 @@ rule link_list:
     input:
         lambda w: [file.path for file in plan.data.crawling(w.source).downloads()],
     output:
-        places.data / "{source}/{source}-links/links.json",
+        paths.data / "{source}/{source}-links/links.json",
     log:
         LOGS / "download/{source}/links.log",
     localrule: True
@@ -101,7 +101,7 @@ rule crawl:
         rules.link_list.output,
         [] if config.get("img2dataset") else rules.install_img2dataset.output,
     output:
-        touch(places.data / "{source}/{source}-links/{job}"),
+        touch(paths.data / "{source}/{source}-links/{job}"),
     log:
         LOGS / "download/{source}/crawl-{job}.log",
     wildcard_constraints:
@@ -120,7 +120,7 @@ rule shards:
     input:
         lambda w: plan.data.crawling(w.source).crawl_receipts(),
     output:
-        places.data / "{source}/{source}-shards/crawl.json",
+        paths.data / "{source}/{source}-shards/crawl.json",
     log:
         LOGS / "download/{source}/coverage.log",
     localrule: True

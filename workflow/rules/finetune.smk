@@ -1,9 +1,10 @@
 rule finetune:
     """Finetune one pretrained model on one task with one seed, and score it."""
     input:
-        lambda w: plan.needs(places.runs / w.name),
+        STALE,
+        lambda w: plan.needs(paths.runs / w.name),
     output:
-        places.runs / "{name}/receipt",
+        paths.runs / "{name}/receipt",
     log:
         LOGS / "train/{name}.log",
     wildcard_constraints:
@@ -26,9 +27,10 @@ rule finetune:
 rule finetune_group:
     """All unfinished finetunes of one pretrained model in one job, to start Python once."""
     input:
+        STALE,
         lambda w: plan.needs(*plan.job_folders(group_receipt_of(w))),
     output:
-        touch(places.runs / "{name}/finetunes-{job,[0-9a-f]+}"),
+        touch(paths.runs / "{name}/finetunes-{job,[0-9a-f]+}"),
     log:
         LOGS / "train/{name}-finetunes-{job}.log",
     priority: lambda wildcards: -plan.rank(group_receipt_of(wildcards))

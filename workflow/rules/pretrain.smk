@@ -1,10 +1,11 @@
 rule pretrain:
-    """Pretrain ViLT or ViLEM with one strategy at one rate."""
+    """Pretrain one model with one strategy at one rate."""
     input:
-        lambda w: plan.needs(places.runs / w.name),
+        STALE,
+        lambda w: plan.needs(paths.runs / w.name),
     output:
         # Not the weights: Snakemake deletes the outputs of a job that it thinks failed.
-        places.runs / "{name}/receipt",
+        paths.runs / "{name}/receipt",
     log:
         LOGS / "train/{name}.log",
     wildcard_constraints:

@@ -1,25 +1,25 @@
 """What the notebooks import. No torch."""
 
 from maskmill.analysis import vilem
-from maskmill.analysis.competition import competitiveness
+from maskmill.analysis.claims.judging import comparable_tasks, judge_claims, published_claims
+from maskmill.analysis.claims.vilem import judge_vilem_claims, published_vilem_claims
 from maskmill.analysis.datasets import StudyData
-from maskmill.analysis.exports import save_figure, save_table
 from maskmill.analysis.facts import RunFacts, batch_sizes, pretraining_settings
-from maskmill.analysis.judging import comparable_tasks, judge_claims, published_claims
-from maskmill.analysis.layout import legend, nudge, panels, rate_axis
 from maskmill.analysis.paper import CREDIT, published_competitiveness, published_gains
-from maskmill.analysis.playground import Playground
+from maskmill.analysis.plots.layout import legend, nudge, panels, rate_axis
+from maskmill.analysis.plots.playground import Playground
+from maskmill.analysis.plots.style import measure_label, strategy_label, strategy_style, use_style
+from maskmill.analysis.report.exports import save_figure, save_table
+from maskmill.analysis.report.tables import beside_published, competitiveness_table, gain_table
 from maskmill.analysis.scores import caveats, describe, headline, load_scores, study_of
-from maskmill.analysis.statistics import (
+from maskmill.analysis.statistics.competition import competitiveness
+from maskmill.analysis.statistics.summaries import (
     cell_means,
     compared_rates,
     error_note,
     noise_parts,
     rate_gain,
 )
-from maskmill.analysis.style import measure_label, strategy_label, strategy_style, use_style
-from maskmill.analysis.tables import beside_published, competitiveness_table, gain_table
-from maskmill.analysis.vilem_claims import judge_vilem_claims, published_vilem_claims
 
 __all__ = [
     "CREDIT",

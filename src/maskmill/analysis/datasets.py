@@ -8,9 +8,9 @@ import pandas as pd
 from PIL import Image
 
 from maskmill.analysis import paper
-from maskmill.data.images import decode
-from maskmill.data.leaks import SCREEN_FILE
-from maskmill.data.store import STORE_FILE, Store, spaced
+from maskmill.data.images.decoding import decode
+from maskmill.data.store.leaks import SCREEN_FILE
+from maskmill.data.store.reading import STORE_FILE, Store, spaced
 from maskmill.files import read_json
 
 
@@ -100,6 +100,6 @@ class StudyData:
 def _pictures(store: Store, number: int) -> list[Image.Image]:
     if store.facts["kind"] != "clips":
         return [decode(store.image(number))]
-    from maskmill.data.video import frames
+    from maskmill.data.images.video import frames
 
     return frames(store.image(number), 3)

@@ -33,7 +33,7 @@ class RunFacts:
         rows = [
             (*config, name, counts["all"], counts["selected"])
             for config, facts in self._pretraining
-            for name, counts in facts["word_classes"].items()
+            for name, counts in facts.get("word_classes", {}).items()
         ]
         return pd.DataFrame(rows, columns=[*_CONFIG, "word_class", "tokens", "selected"])
 
@@ -48,12 +48,14 @@ class RunFacts:
         return pd.DataFrame(rows, columns=[*_CONFIG, *keys])
 
     def curves(self) -> pd.DataFrame:
-        """Per pretraining run: its losses, each a mean over a stretch of steps ending at `step`."""
-        keys = ["step", "mlm", "itm", "itm_accuracy"]
+        """Per pretraining run: a column for all that its objectives logged. Each value is a mean
+        over a stretch of steps that ends at `step`."""
+        logged = (key for _, facts in self._pretraining for key in facts["curves"])
+        keys = list(dict.fromkeys(["step", "mlm", "itm", "itm_accuracy", *logged]))
         rows = [
-            (*config, *point)
+            dict(zip([*_CONFIG, *facts["curves"]], (*config, *point), strict=True))
             for config, facts in self._pretraining
-            for point in zip(*(facts["curves"].get(key, ()) for key in keys), strict=True)
+            for point in zip(*facts["curves"].values(), strict=True)
         ]
         return pd.DataFrame(rows, columns=[*_CONFIG, *keys])
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from maskmill.analysis.competition import chance_tails
-from maskmill.analysis.estimates import FINETUNING_NOISE
+from maskmill.analysis.statistics.competition import chance_tails
+from maskmill.analysis.statistics.estimates import FINETUNING_NOISE
 from maskmill.errors import InputError
 
 FOLDER = Path(__file__).with_name("published")

@@ -9,8 +9,8 @@ from typing import Any
 
 import pandas as pd
 
-from maskmill.data.formats.delimited import find_header, plain_name, read_rows
-from maskmill.data.formats.documents import Document
+from maskmill.data.readers.delimited import find_header, plain_name, read_rows
+from maskmill.data.readers.documents import Document
 from maskmill.errors import InputError
 from maskmill.files import read_json
 from maskmill.masking.strategies import NO_MLM
@@ -82,10 +82,10 @@ def load_scores(path: str | Path) -> pd.DataFrame:
 
 
 def is_headline(task: str, metric: str) -> bool:
-    """The paper's main figures have accuracy and R@1 of finetuned models. A metric that we do not
-    know is taken to be a main one."""
+    """The paper's main figures have accuracy and R@1 of finetuned final models. A metric that
+    we do not know is taken to be a main one."""
     minor = re.fullmatch(r"(image|text)_r(5|10)|consistency|r_sum|detection_ap.*", metric)
-    return not minor and not task.endswith("_zero_shot")
+    return not minor and not re.search(r"(_zero_shot|_step\d+)$", task)
 
 
 def headline(rows: pd.DataFrame, main: bool = True) -> pd.DataFrame:

@@ -56,7 +56,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Read a data set as a study would. Print its format, counts, rejects and first examples."""
-    from maskmill.stages.check import check_data
+    from maskmill.data.check import check_data
 
     found = check_data(path, images, format_, source, pairs("--column", column))
     if as_json:
@@ -79,7 +79,7 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check that a study's fetched files are all there and unchanged, as after a copy."""
-    from maskmill.stages.verify import verify_study
+    from maskmill.planning.verify import verify_study
 
     found = verify_study(open_study(study, site, data, results, cache, mirror), quick)
     if as_json:

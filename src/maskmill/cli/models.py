@@ -23,7 +23,7 @@ def enter(
     as_json: Json = False,
 ) -> None:
     """Enter the score that a test server gave a run's predictions."""
-    from maskmill.stages.scores import enter_score
+    from maskmill.runs.scores import enter_score
 
     enter_score(run, split, metric, value)
     entered = {"run": run.name, "split": split, "metric": metric, "value": value}
@@ -35,7 +35,7 @@ def export(
     run: Run, folder: Annotated[Path, Argument(help="A new folder.")], as_json: Json = False
 ) -> None:
     """Write a run's model and processor as a folder that transformers loads."""
-    from maskmill.stages.export import export_run
+    from maskmill.models.vilt.export_run import export_run
 
     classes = export_run(run, folder)
     told = f"Wrote {folder}. Load it with ViltProcessor and {' or '.join(classes)}."
@@ -56,7 +56,7 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Read another ViLT's weights, to finetune them in a study. No pickled code runs."""
-    from maskmill.stages.import_ import import_run
+    from maskmill.models.vilt.import_run import import_run
 
     folder = Path("results/runs") / run if len(run.parts) == 1 else run
     facts = import_run(source, folder, tokenizer, heads, answers)

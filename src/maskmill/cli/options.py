@@ -8,7 +8,7 @@ from typer import Argument, Option
 from maskmill.errors import InputError
 
 if TYPE_CHECKING:
-    from maskmill.study.plan import Plan
+    from maskmill.planning.plan import Plan
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Study = Annotated[str | None, Argument(help="A study's name or path. Default: the config's.")]
@@ -35,9 +35,9 @@ def open_study(
     mirrors: list[str] | None = None,
 ) -> "Plan":
     """The study as Snakemake would see it from this folder, given the same values."""
-    from maskmill.stages.workspace import shipped
+    from maskmill.planning.plan import Plan
     from maskmill.study.loading import read_mapping
-    from maskmill.study.plan import Plan
+    from maskmill.workspace import shipped
 
     path = Path("config/config.yaml")
     given = {"study": study, "site": site, "data": data, "results": results, "cache": cache}

@@ -14,7 +14,7 @@ from maskmill.errors import InputError
 from maskmill.settings import ComputeSettings, LoggerSettings
 
 if TYPE_CHECKING:
-    from maskmill.study.places import Places
+    from maskmill.planning.paths import Paths
 
 app = typer.Typer()
 step = partial(app.command, rich_help_panel="Workflow steps")
@@ -22,11 +22,11 @@ Folder = Annotated[Path, Argument(help="A folder with a spec.json.")]
 Job = Annotated[str | None, Option(help="Do only this share, such as 2-of-8. Default: all of it.")]
 
 
-def _places(folder: Path, cache: Path | None) -> "Places":
+def _paths(folder: Path, cache: Path | None) -> "Paths":
     """For a folder of the cache, which by default is the one that it lies in."""
-    from maskmill.study.places import Places
+    from maskmill.planning.paths import Paths
 
-    return Places.of(cache=cache or folder.parent.parent)
+    return Paths.of(cache=cache or folder.parent.parent)
 
 
 def _share(job: str | None) -> tuple[int, int] | None:
@@ -42,7 +42,7 @@ def _share(job: str | None) -> tuple[int, int] | None:
 @step()
 def download(path: Path, url: str) -> None:
     """Download one file of a data source."""
-    from maskmill.stages.fetch import fetch_file
+    from maskmill.data.fetch.steps import fetch_file
 
     fetch_file(path, url)
 
@@ -50,7 +50,7 @@ def download(path: Path, url: str) -> None:
 @step()
 def link_list(listing: Path, shards: Path) -> None:
     """Cut a list of URLs into the pieces that become `shards`."""
-    from maskmill.data.fetching.crawl import Crawl
+    from maskmill.data.fetch.crawl import Crawl
 
     Crawl(shards).split_list(listing)
 
@@ -58,7 +58,7 @@ def link_list(listing: Path, shards: Path) -> None:
 @step()
 def crawl(shards: Path, img2dataset: str, job: Job = None, min_coverage: float = 0.0) -> None:
     """Get the images of a list of URLs."""
-    from maskmill.stages.fetch import crawl_list
+    from maskmill.data.fetch.steps import crawl_list
 
     crawl_list(shards, img2dataset, _share(job), min_coverage)
 
@@ -66,7 +66,7 @@ def crawl(shards: Path, img2dataset: str, job: Job = None, min_coverage: float =
 @step()
 def download_model(name: str, file: str, models: Path) -> None:
     """Copy one file of a Hugging Face model."""
-    from maskmill.data.hub import fetch
+    from maskmill.data.fetch.hub import fetch
 
     fetch(name, file, models)
 
@@ -79,25 +79,25 @@ def store(
     index_only: Annotated[bool, Option("--index-only", help="Stop after the index.")] = False,
 ) -> None:
     """Prepare a data set. What an earlier attempt finished is kept."""
-    from maskmill.stages.store import build_store
+    from maskmill.data.store.build import build_store
 
-    build_store(folder, _places(folder, cache), _share(job), index_only)
+    build_store(folder, _paths(folder, cache), _share(job), index_only)
 
 
 @step()
 def screen(folder: Folder, cache: Cache = None) -> None:
     """Find the evaluation images in the pretraining data."""
-    from maskmill.stages.screen import build_screen
+    from maskmill.data.store.screen import build_screen
 
-    build_screen(folder, _places(folder, cache))
+    build_screen(folder, _paths(folder, cache))
 
 
 @step()
 def features(folder: Folder, cache: Cache = None, threads: Threads = 1) -> None:
     """Run a frozen backbone over a data set's images."""
-    from maskmill.stages.features import build_features
+    from maskmill.data.images.build_features import build_features
 
-    build_features(folder, _places(folder, cache), threads)
+    build_features(folder, _paths(folder, cache), threads)
 
 
 @step()
@@ -108,18 +108,18 @@ def edits(
     accelerator: Literal["auto", "cpu", "cuda"] = "auto",
 ) -> None:
     """Have a frozen BERT propose other words for every word of a data set."""
-    from maskmill.stages.edits import build_edits
+    from maskmill.data.edits.build import build_edits
 
     compute = ComputeSettings(threads=threads, accelerator=accelerator)
-    build_edits(folder, _places(folder, cache), compute)
+    build_edits(folder, _paths(folder, cache), compute)
 
 
 @step()
 def pmi_groups(folder: Folder, cache: Cache = None) -> None:
     """Build a study's PMI table, and group its captions."""
-    from maskmill.stages.pmi import build_study_table
+    from maskmill.data.text.build_pmi import build_study_table
 
-    build_study_table(folder, _places(folder, cache))
+    build_study_table(folder, _paths(folder, cache))
 
 
 @step()
@@ -141,14 +141,14 @@ def train(
     wait: Annotated[bool, Option("--wait", help="Wait for another job in the folder.")] = False,
 ) -> None:
     """Pretrain, or finetune and score, as each folder's spec.json says."""
-    from maskmill.stages.runs import carry_out
+    from maskmill.runs.execute import execute
 
     loggers = tuple(LoggerSettings(**json.loads(text)) for text in logger or ())
     how = (devices, threads, workers, micro_batch, accelerator, precision, checkpoint_minutes)
     compute = ComputeSettings(
         *how, loggers, compile, nodes, keep_finetuned_weights=not discard_finetuned
     )
-    carry_out(folders, cache, compute, srun, wait)
+    execute(folders, cache, compute, srun, wait)
 
 
 @step()
@@ -160,7 +160,7 @@ def scores(
     record: Annotated[Path | None, Option(help="The runs of the study's record.")] = None,
 ) -> None:
     """Gather the scores of the runs that a manifest lists."""
-    from maskmill.stages.scores import gather
+    from maskmill.runs.scores import gather
 
     gather(manifest, runs, out, whole_study, record)
 
@@ -172,8 +172,8 @@ def notebook(
     name: Annotated[str | None, Option(help="Its name in the study. Default: the file's.")] = None,
 ) -> None:
     """Run a notebook on a study's scores, with the parameters that the study gives it."""
+    from maskmill.analysis.report.notebook import run_notebook
     from maskmill.files import read_json
-    from maskmill.stages.notebook import run_notebook
     from maskmill.study.notebooks import Notebook
 
     path = study_dir / "notebooks" / f".{name or source.stem}.json"
@@ -186,6 +186,6 @@ def notebook(
 @step()
 def report(study_dir: Path, notebooks: Annotated[list[Path] | None, Argument()] = None) -> None:
     """Join a study's executed notebooks into report.html."""
-    from maskmill.analysis.report import write_report
+    from maskmill.analysis.report.page import write_report
 
     write_report(study_dir, notebooks or ())

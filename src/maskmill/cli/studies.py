@@ -14,6 +14,7 @@ from rich.text import Text
 from typer import Argument, Option
 
 from maskmill.cli.options import Cache, Data, Json, Mirrors, Results, SiteFile, Study, open_study
+from maskmill.files import warn
 
 app = typer.Typer()
 _PASSED_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -56,9 +57,12 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Estimate a study's runs, FLOPs, GPU-hours and disk, by stage, and what is left of them."""
-    from maskmill.stages.estimate import estimate
+    from maskmill.runs.estimate import estimate
 
-    found = estimate(open_study(study, site, data, results, cache), gpu, calibrate)
+    opened = open_study(study, site, data, results, cache)
+    for note in opened.notes:
+        warn(note)
+    found = estimate(opened, gpu, calibrate)
     print(json.dumps(found)) if as_json else _print_plan(found)
 
 
@@ -73,11 +77,11 @@ def status(
 ) -> None:
     """List a study's runs with their state, step, time left and log, and the hours spent."""
     from maskmill.cluster import slurm
-    from maskmill.study.progress import data_states, render, run_states
+    from maskmill.planning.progress import data_states, render, run_states
 
     opened = open_study(study, site, data, results, cache)
-    on_slurm = any(opened.places.results.glob("logs/*/launch-*.json"))
-    jobs = slurm.jobs(slurm.tag(opened.places.results)) if on_slurm else None
+    on_slurm = any(opened.paths.results.glob("logs/*/launch-*.json"))
+    jobs = slurm.jobs(slurm.tag(opened.paths.results)) if on_slurm else None
     alive = None if jobs is None else {j.comment: (j.id, j.state) for j in jobs if j.alive}
     states = run_states(opened, alive)
     hours = sum(state.device_hours for state in states)
@@ -105,7 +109,7 @@ def analyze(
     as_json: Json = False,
 ) -> None:
     """Rebuild the paper's figures and tables from a table of scores, and judge its claims."""
-    from maskmill.stages.analyse import analyse_scores
+    from maskmill.analysis.report.analyse import analyse_scores
 
     given = {"low": low, "high": high, "focus": focus, "margin": margin, "paired": paired}
     found = analyse_scores(scores, out, given)
@@ -124,7 +128,7 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Make a workspace: the workflow, its profiles, the shipped studies and the notebooks."""
-    from maskmill.stages.workspace import create_workspace
+    from maskmill.workspace import create_workspace
 
     create_workspace(folder)
     told = f"Made {folder}. In it, `snakemake --cores all` runs the demo."
@@ -140,7 +144,7 @@ def record(
     as_json: Json = False,
 ) -> None:
     """Copy a study's finished runs, without their weights, to the folder in its `record`."""
-    from maskmill.stages.record import record_runs
+    from maskmill.runs.record import record_runs
 
     opened = open_study(study, site, data, results)
     names = record_runs(opened)
@@ -154,7 +158,7 @@ def redo(
     as_json: Json = False,
 ) -> None:
     """Set a run and its finetunes aside, so that the workflow trains them again."""
-    from maskmill.stages.redo import set_aside
+    from maskmill.runs.redo import set_aside
 
     moved = set_aside(run)
     told = f"Moved {len(moved)} run(s) to {moved[0].parent}. Run the study to train them again."
@@ -206,7 +210,7 @@ def partial(
     mirror: Mirrors = None,
 ) -> None:
     """Analyse the runs that have finished."""
-    from maskmill.stages.analyse import analyse_finished
+    from maskmill.analysis.report.analyse import analyse_finished
 
     opened = open_study(study, site, data, results, cache, mirror)
     print(f"Wrote {analyse_finished(opened)}")

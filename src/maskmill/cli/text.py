@@ -52,7 +52,7 @@ def mask(
     as_json: Json = False,
 ) -> None:
     """Show which tokens of each caption a strategy selects, and what the model sees there."""
-    from maskmill.stages.mask import mask_file
+    from maskmill.data.text.preview import mask_file
 
     result = mask_file(captions, strategy, rate, matched, seed, pmi, tokenizer)
     if as_json:
@@ -80,8 +80,8 @@ def edit(
     as_json: Json = False,
 ) -> None:
     """Show the wrong words that ViLEM would be given, and how many are synonyms."""
+    from maskmill.data.edits.build import edit_file
     from maskmill.masking.editing import Editing
-    from maskmill.stages.edits import edit_file
 
     result = edit_file(captions, Editing(rate, function_words, synonyms), seed, editor)
     if as_json:
@@ -110,7 +110,7 @@ def pmi(
     as_json: Json = False,
 ) -> None:
     """Build a table of the collocations in a text file, for the pmi strategy."""
-    from maskmill.stages.pmi import build_file_table
+    from maskmill.data.text.build_pmi import build_file_table
 
     if not 0 < keep_fraction <= 1:
         raise InputError(

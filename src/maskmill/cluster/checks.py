@@ -9,10 +9,10 @@ from maskmill.cluster import slurm
 from maskmill.cluster.requests import cpu_request, sbatch_options, training_request
 from maskmill.errors import suggest
 from maskmill.files import nearest_existing
-from maskmill.study.cost import Cost
-from maskmill.study.hardware import layout_problem
-from maskmill.study.plan import Plan
-from maskmill.study.recipes import EditsRecipe, StoreRecipe
+from maskmill.planning.cost import Cost
+from maskmill.planning.hardware import layout_problem
+from maskmill.planning.plan import Plan
+from maskmill.planning.recipes import EditsRecipe, StoreRecipe
 
 _RUNS_AT_ONCE = 20  # assumed, for the room that their checkpoints take
 
@@ -28,8 +28,8 @@ def _unfetched(plan: Plan, outputs: set[Path]) -> Iterator[str]:
 
 
 def _refusals(plan: Plan, receipts: list[Path]) -> Iterator[str]:
-    site, demands = plan.site, dict.fromkeys(plan.demand(receipt) for receipt in receipts)
-    problems = {demand: layout_problem(demand, site) for demand in demands}
+    site, wanted = plan.site, dict.fromkeys(plan.request(receipt) for receipt in receipts)
+    problems = {each: layout_problem(each, site) for each in wanted}
     yield from filter(None, problems.values())
     if (listed := slurm.ask("sinfo", "--noheader", "--format=%R")).returncode:
         yield f"Slurm does not answer ({listed.stderr.strip()}). Run this on a login node."
@@ -45,7 +45,7 @@ def _refusals(plan: Plan, receipts: list[Path]) -> Iterator[str]:
     requests = {tuple(sbatch_options(cpu_request(site, 4))): "CPU jobs"} | {
         tuple(sbatch_options(training_request(site, plan.compute(receipt)))): "training jobs"
         for receipt in receipts
-        if not problems[plan.demand(receipt)]
+        if not problems[plan.request(receipt)]
     }
     for options, what in requests.items():
         if (trial := slurm.ask("sbatch", "--test-only", *options, "--wrap=true")).returncode:
@@ -55,21 +55,19 @@ def _refusals(plan: Plan, receipts: list[Path]) -> Iterator[str]:
 
 
 def _room(plan: Plan, outputs: set[Path], receipts: list[Path]) -> Iterator[str]:
-    cost, places = Cost(plan, counting=False), plan.places
+    cost, paths = Cost(plan, counting=False), plan.paths
     runs = [run for receipt in receipts for run in plan.runs_of(receipt) if not plan.done(run)]
     stores = [r for r in plan.recipes.values() if isinstance(r, StoreRecipe)]
     prepared = sum(
-        max(
-            0, cost.store_bytes(s) - sum(p.stat().st_size for p in places.folder(s).glob("parts/*"))
-        )
+        max(0, cost.store_bytes(s) - sum(p.stat().st_size for p in paths.folder(s).glob("parts/*")))
         for s in stores
         if plan.output(s) in outputs
     )
     edits = [r for r in plan.recipes.values() if isinstance(r, EditsRecipe)]
     prepared += sum(cost.edits_bytes(r.store) for r in edits if plan.output(r) in outputs)
     needs = {
-        places.results: sum(cost.of(run).lasting_bytes(run) for run in runs),
-        places.cache: prepared + min(_RUNS_AT_ONCE, len(receipts)) * cost.checkpoint_bytes,
+        paths.results: sum(cost.work(run).kept_bytes for run in runs),
+        paths.cache: prepared + min(_RUNS_AT_ONCE, len(receipts)) * cost.checkpoint_bytes,
     }
     by_disk, folders = Counter[int](), dict[int, list[Path]]()
     for folder, size in needs.items():

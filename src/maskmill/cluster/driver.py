@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from maskmill.cluster import slurm
 from maskmill.cluster.requests import cpu_request, sbatch_options
 from maskmill.errors import InputError, MaskmillError
-from maskmill.study.plan import Plan
+from maskmill.planning.plan import Plan
 
 # Set, it makes the workflow send its own command line to the queue, once the preflight has passed.
 SUBMIT_VARIABLE = "MASKMILL_SUBMIT"
@@ -22,7 +22,7 @@ _MOST_DRIVERS = 500
 
 
 def _name(plan: Plan) -> str:
-    return f"{slurm.tag(plan.places.results)}-driver-{plan.name}"
+    return f"{slurm.tag(plan.paths.results)}-driver-{plan.name}"
 
 
 def _sbatch(options: Sequence[str], generation: int, arguments: Sequence[str], *more: str) -> str:
@@ -40,7 +40,7 @@ def submit(plan: Plan, arguments: Sequence[str]) -> str:
             f"Snakemake already runs {plan.name} as job {alive[0]}. To change it, first run "
             f"`scancel --name {_name(plan)}`, which leaves the training jobs alive."
         )
-    (log := plan.places.results / "logs" / plan.name / "snakemake.log").parent.mkdir(
+    (log := plan.paths.results / "logs" / plan.name / "snakemake.log").parent.mkdir(
         parents=True, exist_ok=True
     )
     options = [
@@ -71,7 +71,7 @@ def drive(options: Sequence[str], generation: int, arguments: Sequence[str]) -> 
 
 def cancel(plan: Plan, labels: set[str]) -> int:
     """End the drivers, then the jobs whose comment has one of `labels`. Return how many."""
-    if (known := slurm.jobs(slurm.tag(plan.places.results))) is None:
+    if (known := slurm.jobs(slurm.tag(plan.paths.results))) is None:
         raise MaskmillError("Slurm does not answer. Run this on a login node.")
     alive = [job for job in known if job.alive]
     drivers = [job for job in alive if job.name == _name(plan)]

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from maskmill.planning.plan import Plan
 from maskmill.settings import ComputeSettings
-from maskmill.study.plan import Plan
 from maskmill.study.site import Site
 
 _SETUP = """\

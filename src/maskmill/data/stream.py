@@ -36,7 +36,7 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchSplit:
     """How one global batch is shared out."""
 
     batch_size: int

@@ -25,12 +25,19 @@ class Captions:
     classes: each token's place in WORD_CLASSES. Only `noun_verb` reads it.
     group_ids: each token's PMI group number within its caption, from 0. Only `pmi` reads it.
     tokens: each token as text, such as "##board". Only a user's own strategy reads it.
+    token_ids: each token's number in the vocabulary. Special tokens and padding have theirs.
     """
 
     word_ids: NDArray[np.integer]
     classes: NDArray[np.integer] | None = None
     group_ids: NDArray[np.integer] | None = None
     tokens: NDArray[np.str_] | None = None
+    token_ids: NDArray[np.integer] | None = None
+
+    def __getitem__(self, rows: NDArray | slice | tuple[slice, slice]) -> "Captions":
+        optional = (self.classes, self.group_ids, self.tokens, self.token_ids)
+        taken: list = [None if array is None else array[rows] for array in optional]
+        return Captions(self.word_ids[rows], *taken)
 
     @property
     def maskable(self) -> NDArray[np.bool_]:

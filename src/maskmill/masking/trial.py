@@ -1,12 +1,14 @@
 """Trying a user's strategy on a few captions, before any run depends on it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from maskmill.masking.captions import Captions, class_number
 from maskmill.masking.draws import Draws
-from maskmill.masking.strategies import Function, select
+from maskmill.masking.plugin import PluginStrategy, bind
+from maskmill.masking.strategies import select
 
 # token/class/group, of unequal lengths down to one token.
 _CAPTIONS = (
@@ -25,12 +27,22 @@ def _captions() -> Captions:
         tokens[n, : len(row) + 2] = ["[CLS]", *pieces, "[SEP]"]
         words[n, inner] = np.cumsum([not piece.startswith("##") for piece in pieces]) - 1
         classes[n, inner], groups[n, inner] = [*map(class_number, tags)], [*map(int, numbers)]
-    return Captions(words, classes, groups, tokens)
+    token_ids = np.unique(tokens, return_inverse=True)[1].reshape(shape)
+    return Captions(words, classes, groups, tokens, token_ids)
 
 
-def is_repeatable(strategy: Function, rates: Iterable[float]) -> bool:
-    """Does it select the same when asked twice? Any other fault raises an InputError."""
-    captions = _captions()
+def is_repeatable(
+    strategy: PluginStrategy, rates: Iterable[float], options: Mapping[str, object] | None = None
+) -> bool:
+    """Does it select the same when asked twice? Any other fault raises an InputError.
+
+    A strategy that needs the corpus, the images or the model is loaded, and not tried.
+    """
+    strategy.load()
+    bound = bind(strategy, {"step": 0, "steps": 100}, options)
+    if bound is None:
+        return True
+    captions = _captions() if strategy.needs_pmi else replace(_captions(), group_ids=None)
     draws = Draws.keyed(0, 0, np.arange(len(captions.word_ids)))
-    twice = [[select(captions, strategy, rate, draws) for _ in range(2)] for rate in rates]
+    twice = [[select(captions, bound, rate, draws) for _ in range(2)] for rate in rates]
     return all(np.array_equal(first, again) for first, again in twice)

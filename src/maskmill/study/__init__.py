@@ -1,1 +1,1 @@
-"""Studies: their schema, the runs that they expand into, and where those live."""
+"""What the user wrote: the schema of a study, loading it, and checking it."""

@@ -4,7 +4,8 @@ import itertools
 import os
 import re
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass
 from functools import reduce
 from pathlib import Path
@@ -14,12 +15,18 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML, YAMLError
 
-from maskmill.data.formats.archives import outer_file
+from maskmill.data.readers.archives import outer_file
 from maskmill.errors import InputError, suggest
 from maskmill.files import FORMATS, read_text
-from maskmill.masking.own import OwnStrategy, find_own, is_own
+from maskmill.masking.plugin import PluginStrategy, find_own_strategy
+from maskmill.models.families import load_family
+from maskmill.objectives.registry import check_objective_name, plugin_needs
+from maskmill.plugins import Plugin, find_plugin, is_plugin
 from maskmill.study.arms import split_arm, strategy_of
-from maskmill.study.checks import Place, listed_strategies, problems
+from maskmill.study.checks import listed_strategies, problems
+from maskmill.study.experiments import task_problems, variant_experiment_problems
+from maskmill.study.pretrained import name_folders
+from maskmill.study.problems import Place
 from maskmill.study.schema import LoadedStudy, Study
 from maskmill.study.site import Site
 from maskmill.study.variants import Variant, variant_problems, variants_of, with_sweep
@@ -36,13 +43,17 @@ class _Layer:
     marked: Any  # the same, with line numbers
 
 
-def find_study(name: str, shelf: Path, beside: Path = Path()) -> Path:
-    """A study by its path, or by its name in `beside` or on the `shelf` of shipped studies."""
-    for path in (beside / Path(name).expanduser(), beside / f"{name}.yaml", shelf / f"{name}.yaml"):
+def find_study(name: str, shipped_dir: Path, beside: Path = Path()) -> Path:
+    """A study by its path, or by its name in `beside` or among the shipped studies."""
+    for path in (
+        beside / Path(name).expanduser(),
+        beside / f"{name}.yaml",
+        shipped_dir / f"{name}.yaml",
+    ):
         if path.is_file():
             return path
-    hint = suggest(Path(name).stem, sorted(path.stem for path in shelf.glob("*.yaml")))
-    raise InputError(f"{name!r} is neither a file nor a study in {shelf}. {hint}")
+    hint = suggest(Path(name).stem, sorted(path.stem for path in shipped_dir.glob("*.yaml")))
+    raise InputError(f"{name!r} is neither a file nor a study in {shipped_dir}. {hint}")
 
 
 def _parse(path: Path, example: str = "extends: demo") -> _Layer:
@@ -78,7 +89,7 @@ def _anchor_paths(named: Any, folder: Path) -> None:
                 section[key] = str((folder / section[key]).absolute())
 
 
-def _layers(path: Path, shelf: Path) -> list[_Layer]:
+def _layers(path: Path, shipped_dir: Path) -> list[_Layer]:
     """The study's own file first, then each that it extends."""
     layers = [_parse(path)]
     while (parent := layers[-1].values.pop("extends", None)) is not None:
@@ -86,7 +97,7 @@ def _layers(path: Path, shelf: Path) -> list[_Layer]:
         # A copy named demo.yaml that extends demo means the shipped one.
         own_name = str(parent) == child.stem
         try:
-            found = find_study(str(parent), shelf, shelf if own_name else child.parent)
+            found = find_study(str(parent), shipped_dir, shipped_dir if own_name else child.parent)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         if any(found.samefile(layer.path) for layer in layers):
@@ -212,32 +223,82 @@ def _varied(study: Study, values: dict[str, Any], variant: Variant, layers: list
     return varied
 
 
-def _own_strategies(study: Study, layers: list[_Layer]) -> dict[str, OwnStrategy]:
-    folders, own = [*(layer.path.parent for layer in layers), Path()], {}
+def _plugin_folders(layers: list[_Layer]) -> list[Path]:
+    return [*(layer.path.parent for layer in layers), Path()]
+
+
+@contextmanager
+def _located(layers: list[_Layer], place: Place) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise _refusal(layers, [(place, str(error))]) from None
+
+
+def _own_strategies(study: Study, layers: list[_Layer]) -> dict[str, PluginStrategy]:
+    own = {}
     for place, listed in listed_strategies(study):
-        if is_own(name := strategy_of(split_arm(listed)[0])):
-            try:
-                own[name] = find_own(name, folders)
-            except InputError as error:
-                raise _refusal(layers, [(place, str(error))]) from None
+        if is_plugin(name := strategy_of(split_arm(listed)[0])) and name not in own:
+            with _located(layers, place):
+                own[name] = find_own_strategy(name, _plugin_folders(layers))
     return own
 
 
-def load_study(path: Path, shelf: Path) -> LoadedStudy:
-    """Read and check a study. One error lists every problem found."""
-    layers = _layers(path, shelf)
+def _plugins(study: Study, at: Callable[[Place], Place], layers: list[_Layer]) -> dict[str, Plugin]:
+    """Load the user's family and objectives, so that a fault in one is told before any job."""
+    folders, found = _plugin_folders(layers), {}
+    wanted = {n: ("pretrain", "objectives", n) for n, w in study.pretrain.objectives.items() if w}
+    places: dict[str, Place] = dict(wanted)
+    if is_plugin(study.family):
+        with _located(layers, at(("family",))):
+            found[study.family] = find_plugin(study.family, folders)
+            defaults = map(check_objective_name, load_family(found[study.family]).objectives)
+            places = dict.fromkeys(defaults, ("family",)) | places
+        folders = [*folders, Path(found[study.family].file).parent]
+    for name, place in places.items():
+        if is_plugin(name):
+            with _located(layers, at(place)):
+                found[name] = find_plugin(name, folders)
+                plugin_needs(found[name])
+    return found
+
+
+def _refuse(layers: list[_Layer], found: list[tuple[Place, str]]) -> None:
+    if found:
+        raise _refusal(layers, list(dict.fromkeys(found)))
+
+
+def load_study(path: Path, shipped_dir: Path, models: Path | None = None) -> LoadedStudy:
+    """Read and check a study. An error lists every problem that the failing stage has found.
+
+    `models` is the cache's folder of pretrained models.
+    """
+    layers, folders = _layers(path, shipped_dir), dict[str, str]()
     merged: dict[str, Any] = {}
     for layer in reversed(layers):
+        _refuse([layer], list(name_folders(layer.values, layer.path.parent, models, folders)))
         merged = _merge(merged, layer.values)
     study = _validated(Study, merged, layers)
-    if found := [*problems(study), *variant_problems(study)]:
-        raise _refusal(layers, found)
+    _refuse(layers, [*problems(study), *variant_problems(study)])
+    variants = variants_of(study)
+    varied = {variant.name: _varied(study, merged, variant, layers) for variant in variants}
+    plugins = _plugins(study, tuple, layers)
+    for variant in variants:
+        plugins |= _plugins(varied[variant.name], variant.place, layers)
     sections: dict[str, Any] = dict(study) | {"grid": with_sweep(study.grid)}
-    return LoadedStudy.model_construct(
+    loaded = LoadedStudy.model_construct(
         **sections,
-        varied={v.name: _varied(study, merged, v, layers) for v in variants_of(study)},
+        varied=varied,
         own=_own_strategies(study, layers),
+        plugins=plugins,
+        folders=folders,
     )
+    _refuse(layers, list(variant_experiment_problems(loaded, "")))
+    for variant in variants:
+        found = variant_experiment_problems(loaded, variant.name)
+        _refuse(layers, [(variant.place(place), text) for place, text in found])
+    _refuse(layers, list(task_problems(loaded)))
+    return loaded
 
 
 def load_site(path: Path) -> Site:

@@ -29,6 +29,7 @@ _OF_VILEM = {
     "vilem_training": _figure("vilem_training"),
     "cost": _OF_MASKING["cost"],
 }
+SETS = {"masking": _OF_MASKING, "vilem": _OF_VILEM}
 SHIPPED = _OF_MASKING | _OF_VILEM
 # These read what a run of ours records besides its scores.
 NEED_OUR_RUNS = ("table1", "table3", "word_classes", "image_use", "curves", "cost")
@@ -46,15 +47,15 @@ class Notebook:
 
 
 def notebooks_of(
-    sections: dict[str, Any], shared: dict[str, Any], shelf: Path, of_vilem: bool = False
+    sections: dict[str, Any], shared: dict[str, Any], shipped_dir: Path, of_set: str = "masking"
 ) -> list[Notebook]:
-    """Its paper's notebooks, but for those that a study has set to null, then those it lists."""
+    """The set's notebooks, but for those that a study has set to null, then those it lists."""
     found = []
-    for name in dict.fromkeys([*(_OF_VILEM if of_vilem else _OF_MASKING), *sections]):
+    for name in dict.fromkeys([*SETS[of_set], *sections]):
         if name not in sections:
-            found.append(Notebook(name, shelf / f"{name}.ipynb", SHIPPED[name], shared))
+            found.append(Notebook(name, shipped_dir / f"{name}.ipynb", SHIPPED[name], shared))
         elif section := sections[name]:
-            source = Path(section.path) if section.path else shelf / f"{name}.ipynb"
+            source = Path(section.path) if section.path else shipped_dir / f"{name}.ipynb"
             products = () if section.path else SHIPPED[name]
             found.append(Notebook(name, source, products, shared, section.parameters))
     return found

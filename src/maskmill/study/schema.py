@@ -1,14 +1,18 @@
 """What a study file may say. docs/studies.md describes every key."""
 
-from dataclasses import dataclass, fields, replace
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
-from maskmill.masking.own import OwnStrategy
+from maskmill.masking.plugin import PluginStrategy
 from maskmill.masking.strategies import check_rate
+from maskmill.models.families import DEFAULT_FAMILY, check_family_name
+from maskmill.models.vilem.settings import VilemSection, VilemTaskSection
+from maskmill.objectives.registry import check_objective_name
+from maskmill.plugins import Plugin
 from maskmill.settings import (
-    ComputeWishes,
+    ComputeRequest,
     DatasetSettings,
     FinetuneSettings,
     ImageSettings,
@@ -17,10 +21,7 @@ from maskmill.settings import (
     PretrainSettings,
     TextSettings,
     TrainSettings,
-    VilemSettings,
-    VilemTraining,
     count,
-    number,
     share,
 )
 from maskmill.study.arms import check_arm, split_arm
@@ -30,6 +31,9 @@ NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 Rate = Annotated[float, Field(strict=True, allow_inf_nan=False), AfterValidator(check_rate)]
 Seed = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
+ObjectiveName = Annotated[str, AfterValidator(check_objective_name)]
+Weight = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=0)]
+S = TypeVar("S")
 
 
 class _Section(BaseModel):
@@ -88,32 +92,19 @@ class DatasetSection(DatasetSettings):
 
 
 @dataclass(frozen=True)
+class ModelSection(ModelSettings):
+    options: dict[str, JsonValue] = field(default_factory=dict)  # of a user's family
+
+
+@dataclass(frozen=True)
 class PretrainSection(PretrainSettings):
     data: tuple[str, ...] = ()
+    objectives: dict[ObjectiveName, Weight] = field(default_factory=dict)
+    strategy_options: dict[str, JsonValue] = field(default_factory=dict)
+    snapshots: tuple[Annotated[int, Field(strict=True, ge=1)], ...] = ()
     keep_out: tuple[str, ...] | None = None
     devices: int | None = count(None)
     micro_batch: int | None = count(None)
-
-
-@dataclass(frozen=True)
-class VilemPretrainSection(VilemTraining):
-    devices: int | None = count(None)
-    micro_batch: int | None = count(None)
-
-
-@dataclass(frozen=True)
-class VilemTaskSection(VilemPretrainSection):
-    batch_size: int = count(256)
-    epochs: int | None = count(5)
-    lr: float = number(1e-5, gt=0)
-    image_lr_factor: float = number(1.0, gt=0)
-    size: int | None = count(None)
-
-
-@dataclass(frozen=True)
-class VilemSection(VilemSettings):
-    pretrain: VilemPretrainSection = VilemPretrainSection()
-    more_data: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -127,6 +118,8 @@ class RerankSection:
 class TaskSection(FinetuneSettings):
     data: str = ""
     zero_shot: bool = False
+    finetune: bool = True
+    scorer: Literal["auto", "joint", "dual"] = "auto"
     vilem: VilemTaskSection | None = None
     rerank: RerankSection | None = None
     devices: int | None = count(None)
@@ -134,7 +127,7 @@ class TaskSection(FinetuneSettings):
 
 
 @dataclass(frozen=True)
-class ComputeSection(ComputeWishes):
+class ComputeSection(ComputeRequest):
     group_finetunes: bool = False
     group_pretraining: bool = False
 
@@ -158,7 +151,8 @@ class Study(_Section):
     datasets: dict[Name, DatasetSection]
     text: TextSettings = TextSettings()
     images: ImageSettings = ImageSettings()
-    model: ModelSettings = ModelSettings()
+    family: Annotated[str, AfterValidator(check_family_name)] = DEFAULT_FAMILY
+    model: ModelSection = ModelSection()
     vilem: VilemSection | None = None
     editor: str = "google-bert/bert-base-uncased"
     pmi: PmiSettings = PmiSettings()
@@ -176,15 +170,17 @@ class LoadedStudy(Study):
     """With what its names stand for. Its grid lists the arms of its sweep too."""
 
     varied: dict[str, Study] = Field(default_factory=dict)  # by variant
-    own: dict[str, OwnStrategy] = Field(default_factory=dict)
+    own: dict[str, PluginStrategy] = Field(default_factory=dict)  # the user's strategies
+    plugins: dict[str, Plugin] = Field(default_factory=dict)  # the user's objectives and families
+    folders: dict[str, str] = Field(default_factory=dict)  # of pretrained models, by their names
 
     def variant(self, name: str) -> Study:
         return self.varied[name] if name else self
 
 
-def settings_of(section: Any, kind: type) -> Any:
-    """The part of a study's section that the layers below take."""
-    settings = kind(**{field.name: getattr(section, field.name) for field in fields(kind)})
-    if isinstance(settings, TrainSettings) and settings.steps is not None:
-        return replace(settings, epochs=None)
-    return settings
+def settings_of(section: object, kind: type[S]) -> S:
+    """Return the part of a study's section that the layers below take."""
+    values = {each.name: getattr(section, each.name) for each in fields(kind)}  # type: ignore[arg-type]
+    if issubclass(kind, TrainSettings) and values["steps"] is not None:
+        values["epochs"] = None
+    return kind(**values)

@@ -8,11 +8,15 @@ from typing import Any
 
 from maskmill.errors import suggest
 from maskmill.study.arms import split_arm
-from maskmill.study.checks import Place, Problems, listed_strategies
+from maskmill.study.checks import listed_strategies
+from maskmill.study.problems import Place, Problems
 from maskmill.study.schema import Grid, Study
 
 _SHIPPED: dict[str, Any] = {"no_image": {"pretrain": {"mlm_image": False}}}
-_SECTIONS = ("datasets", "text", "images", "model", "vilem", "editor", "pmi", "pretrain", "tasks")
+SECTIONS = (
+    *("datasets", "text", "images", "family", "model", "vilem", "editor"),
+    *("pmi", "pretrain", "tasks"),
+)
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,8 @@ def is_swept(variant: str) -> bool:
 
 
 def _nested(key: str, value: Any) -> Any:
-    for step in reversed(key.split(".")):
+    # An objective's name may have dots of its own, as in pretrain.objectives.lib.losses:Mine.
+    for step in reversed(key.split(".", 2 if key.startswith("pretrain.objectives.") else -1)):
         value = {step: value}
     return value
 
@@ -50,8 +55,8 @@ def variant_problems(study: Study) -> Problems:
     ]
     sections += [(("grid", "sweep", key), key.partition(".")[0]) for key in study.grid.sweep]
     for place, section in sections:
-        if section not in _SECTIONS:
-            yield place, f"{section!r} cannot be varied. {suggest(section, _SECTIONS)}"
+        if section not in SECTIONS:
+            yield place, f"{section!r} cannot be varied. {suggest(section, SECTIONS)}"
     for name in study.variants.keys() & _SHIPPED:
         yield ("variants", name), "a variant of ours has this name. Choose another."
     for key, values in study.grid.sweep.items():

@@ -2,6 +2,7 @@
 
 import csv
 import importlib.util
+import io
 from pathlib import Path
 from typing import Any
 
@@ -40,15 +41,22 @@ class CurveFile:
     """Lightning's CSVLogger starts a new file when a run resumes. This one goes on."""
 
     def __init__(self, path: Path, start: int) -> None:
-        # The header, and the steps before the checkpoint: the later ones are taken again.
-        kept = path.read_text().splitlines()[: start + 1] if start and path.exists() else []
-        write_text(path, "".join(line + "\n" for line in kept))
-        self._path, self._has_header = path, bool(kept)
+        # The steps before the checkpoint are kept. The later ones are taken again.
+        lines = path.read_text().splitlines()[: start + 1] if start and path.exists() else []
+        write_text(path, "".join(line + "\n" for line in lines))
+        self._path, self._columns = path, next(csv.reader(lines), [])
 
     def add(self, row: dict[str, float]) -> None:
+        if list(row) != self._columns:
+            self._set_columns(list(dict.fromkeys([*row, *self._columns])))
         with self._path.open("a", newline="") as file:
-            writer = csv.DictWriter(file, list(row), lineterminator="\n")
-            if not self._has_header:
-                writer.writeheader()
-                self._has_header = True
-            writer.writerow(row)
+            csv.DictWriter(file, self._columns, lineterminator="\n").writerow(row)
+
+    def _set_columns(self, columns: list[str]) -> None:
+        """A run that an earlier release began may lack a column. Its earlier rows get blanks."""
+        if columns != self._columns:
+            writer = csv.DictWriter(text := io.StringIO(), columns, lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(csv.DictReader(self._path.read_text().splitlines()))
+            write_text(self._path, text.getvalue())
+            self._columns = columns

@@ -2,7 +2,6 @@
 
 import os
 from datetime import timedelta
-from typing import Any
 
 import torch
 
@@ -31,10 +30,6 @@ def precision(compute: ComputeSettings) -> str:
     return "bf16-mixed" if native else "32-true"
 
 
-def rank() -> int:
-    return int(os.environ.get("RANK", "0"))
-
-
 def device(compute: ComputeSettings) -> torch.device:
     if accelerator(compute) == "cpu":
         return torch.device("cpu")
@@ -59,28 +54,6 @@ def join_ranks(compute: ComputeSettings) -> None:
         # One rank may wait hours for another's share of the scoring. Its launcher ends dead jobs.
         backend = "nccl" if on_gpu else "gloo"
         torch.distributed.init_process_group(backend, timeout=timedelta(days=1))
-
-
-def from_leader(value: Any) -> Any:
-    values = [value]
-    if torch.distributed.is_initialized():
-        torch.distributed.broadcast_object_list(values)
-    return values[0]
-
-
-def barrier() -> None:
-    if torch.distributed.is_initialized():
-        torch.distributed.barrier()
-
-
-def least(value: int) -> int:
-    """Of all ranks."""
-    values = [value] * (
-        torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
-    )
-    if len(values) > 1:
-        torch.distributed.all_gather_object(values, value)
-    return min(values)
 
 
 def is_half(compute: ComputeSettings) -> bool:

@@ -1,46 +1,35 @@
 """What the loop is given to train."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
 
-from torch import Tensor
-
-from maskmill.data.stream import Stream
+from maskmill.runs.result import Inputs
 from maskmill.settings import ComputeSettings, TrainSettings
-
-Step = tuple[list[Any], dict[str, int]]  # one rank's micro-batches, and counts to be logged
-
-
-class Batches(Protocol):
-    stream: Stream
-
-    def step(self, step: int, parts: list[slice]) -> Step: ...
+from maskmill.training.batches import Batches
+from maskmill.training.learner import Learner
 
 
-@runtime_checkable
-class Stepwise(Protocol):
-    """A model that must see a rank's whole step first. Only `end_step` may change its state."""
-
-    def begin_step(self, batches: list[Any], alone: bool = False) -> None: ...
-
-    def end_step(self) -> None: ...
+def _nothing(*_: int) -> None:
+    pass
 
 
 @dataclass(frozen=True)
 class Job:
     folder: Path  # for the curves
     scratch: Path  # for the checkpoints
-    model: Any  # a torch module
+    learner: Learner
     batches: Batches
-    losses: Callable[[Any, Any], dict[str, Tensor]]  # (model, micro-batch), with a key "loss"
     settings: TrainSettings
     compute: ComputeSettings
-    inputs: dict[str, Any]  # fingerprints that a checkpoint must share, to be resumed
-    report: Callable[[int, int], None]  # told (steps taken, steps in all)
-    flops: Callable[[Any, Any], float]  # (model, micro-batch)
+    # Fingerprints that a checkpoint must share, to be resumed.
+    inputs: Inputs = field(default_factory=lambda: Inputs(data={}))
+    report: Callable[[int, int], None] = _nothing  # told (steps taken, steps in all)
+    schedule: str = "linear"
+    after_step: Callable[[int], None] = _nothing  # told the steps taken, on the first rank
+    # The model or the objectives are the user's choice, so some weights may get no gradient.
+    is_custom: bool = False
 
     @property
     def steps(self) -> int:
-        return self.settings.total_steps(self.batches.stream.size)
+        return self.batches.steps

@@ -2,11 +2,13 @@
 
 import logging
 import math
+import multiprocessing
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import pytorch_lightning as pl
 import torch
@@ -15,38 +17,50 @@ from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 from torch.utils.data import DataLoader, Dataset
 
-from maskmill.data.stream import Layout
+from maskmill import distributed
+from maskmill.data.stream import BatchSplit
 from maskmill.errors import MaskmillError, Stopped
 from maskmill.files import CURVES_FILE, warn
 from maskmill.masking import Draws
-from maskmill.settings import VilemTraining
+from maskmill.models.packing import Batch, to_device
+from maskmill.runs.result import Tuning
+from maskmill.settings import TrainSettings
 from maskmill.training import hardware, speed, stopping
-from maskmill.training.adapting import accelerate_job, micro_batch_of
+from maskmill.training.autotune import accelerate_job, flop_counter, micro_batch_of
+from maskmill.training.batches import Batches, StepBatches
 from maskmill.training.curves import CurveFile, make_loggers
-from maskmill.training.job import Batches, Job, Step, Stepwise
+from maskmill.training.job import Job
 from maskmill.training.optimiser import lr_factor, make_optimiser
 from maskmill.training.resume import RESUME_FILE, Progress, load_resume, save_resume
 
 _LOGGED_POINTS = 250
 
 
-class _Steps(Dataset[Step]):
-    def __init__(self, batches: Batches, parts: list[slice]) -> None:
+Loaded = StepBatches | MaskmillError | None
+
+
+class _Steps(Dataset[Loaded]):
+    """With no `batches` it yields None, and each step makes its own batch."""
+
+    def __init__(self, batches: Batches | None, parts: list[slice]) -> None:
         self._batches, self._parts = batches, parts
 
-    def __getitem__(self, step: int) -> Step:
-        return self._batches.step(step, self._parts)
+    def __getitem__(self, step: int) -> Loaded:
+        try:
+            return self._batches.step(step, self._parts) if self._batches else None
+        except MaskmillError as error:  # If a worker raised it, torch would add a traceback.
+            return error
 
 
-def _unchanged(step: Step) -> Step:
-    return step
+def _in_a_list(loaded: Loaded) -> list[Loaded]:
+    return [loaded]  # Lightning would skip a step whose batch is None.
 
 
 @dataclass(frozen=True)
-class _Taken:
+class _PendingStep:
     """A step whose numbers have not been read yet."""
 
-    reading: speed.Reading
+    reading: speed.DeviceValues
     counts: dict[str, int]
     lr: float
     flops: float
@@ -58,12 +72,16 @@ class _Module(pl.LightningModule):
     def __init__(self, job: Job) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.job, self.model = job, job.model.train()
-        self._stepwise = isinstance(job.model, Stepwise)
-        self.progress, self._optimiser_state = load_resume(job.scratch, job.model, job.inputs)
+        self.job, self.learner = job, job.learner.train()
+        self.progress, self._optimiser_state = load_resume(job.scratch, job.learner, job.inputs)
+        self.parts: list[slice] = []
+        self.flops: Callable[[Batch], float] = lambda _: 0.0
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        self._optimiser = make_optimiser(self.model, self.job.settings)
+        def factor_of(name: str, settings: TrainSettings) -> float:
+            return self.learner.model.lr_factor(name.removeprefix("model."), settings)
+
+        self._optimiser = make_optimiser(self.learner, self.job.settings, factor_of)
         state = self._optimiser.state_dict() | {"state": self._optimiser_state}
         self._optimiser.load_state_dict(state)
         self._optimiser_state = {}
@@ -74,11 +92,11 @@ class _Module(pl.LightningModule):
         self._peak = speed.peak_flops(self.device, hardware.is_half(self.job.compute))
         self._clock = self._saved = self._returned = time.monotonic()
         self._step = self.progress.step  # The progress is one step behind.
-        self._pending: _Taken | None = None
+        self._pending: _PendingStep | None = None
         if self.trainer.is_global_zero:
             self._curves = CurveFile(self.job.folder / CURVES_FILE, self.progress.step)
 
-    def _accumulate(self, micro_batches: list[Any]) -> speed.Reading:
+    def _accumulate(self, micro_batches: list[Batch]) -> speed.DeviceValues:
         """Add up the global batch's gradients. The reading has its losses, the same on every rank,
         and as `stop` how many ranks have been told to stop."""
         strategy = self.trainer.strategy
@@ -88,57 +106,65 @@ class _Module(pl.LightningModule):
             "dropout", 2**31
         )
         shares = []
-        if self._stepwise:
-            self.model.begin_step(micro_batches)
-        for batch, seed in zip(micro_batches, seeds[:, 0].tolist(), strict=True):
-            _seed_dropout(self.device, seed)
+        self.learner.begin_step(micro_batches, seeds[:, 0].tolist())
+        for batch in micro_batches:
             waits = isinstance(strategy, DDPStrategy) and batch is not micro_batches[-1]
             with strategy.block_backward_sync() if waits else nullcontext():  # type: ignore[attr-defined]
-                losses = self.job.losses(self.model, batch)
+                losses = self.learner.losses(batch)
                 # DDP averages the ranks' gradients, and these shares must be summed.
                 self.manual_backward(losses["loss"] * self.trainer.world_size)
             shares.append(torch.stack([value.detach().float() for value in losses.values()]))
         sums = torch.stack(shares).sum(dim=0)
         told = sums.new_full((1,), stopping.requested.is_set())
         totals = strategy.reduce(torch.cat([sums, told]), reduce_op="sum")
-        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        gradients = [p.grad for p in self.learner.parameters() if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
-        return speed.Reading([*losses, "stop", "gradient_norm"], torch.cat([totals, norm[None]]))
+        return speed.DeviceValues(
+            [*losses, "stop", "gradient_norm"], torch.cat([totals, norm[None]])
+        )
 
-    def training_step(self, batch: Step) -> None:
+    def training_step(self, batch: list[Loaded]) -> None:
         """A step's numbers are read during the next, so the host never waits for an idle device.
         Only a checkpoint waits for its own step's."""
-        job, (micro_batches, counts) = self.job, batch
+        job, (loaded,) = self.job, batch
+        if isinstance(loaded, MaskmillError):
+            raise loaded
+        if loaded is None:
+            made, counts = job.batches.step(self._step, self.parts, self.learner.model)
+            loaded = to_device(made, self.device), counts
+        micro_batches, counts = loaded
         waited = time.monotonic() - self._returned
         reading = self._accumulate(micro_batches)
-        stop = self._settle()
+        stop = self._log_previous_step()
         if stop or time.monotonic() - self._saved >= 60 * job.compute.checkpoint_minutes:
             self._require_finite(reading.get())  # So a checkpoint's weights give a finite loss.
             self._save()
         if stop:
-            hardware.barrier()  # The first rank to exit ends the others.
+            distributed.barrier()  # The first rank to exit ends the others.
             raise Stopped(f"{job.folder}: stopped at step {self._step}. The same command goes on.")
-        cosine = isinstance(job.settings, VilemTraining)
-        factor = lr_factor(self._step, job.steps, job.settings.warmup, cosine)
+        factor = lr_factor(self._step, job.steps, job.settings.warmup, job.schedule)
         for group in self._optimiser.param_groups:
             group["lr"] = group["peak_lr"] * factor
         self.optimizers().step()  # type: ignore[union-attr]
         self._optimiser.zero_grad()
-        if self._stepwise:
-            self.model.end_step()
-        flops = sum(job.flops(self.model, each) for each in micro_batches)
+        self.learner.model.end_step()
+        if self.trainer.is_global_zero:
+            job.after_step(self._step + 1)
+        flops = sum(map(self.flops, micro_batches))
         self._step, self._returned = self._step + 1, time.monotonic()
         seconds, self._clock = self._returned - self._clock, self._returned
-        self._pending = _Taken(reading, counts, job.settings.lr * factor, flops, seconds, waited)
+        self._pending = _PendingStep(
+            reading, counts, job.settings.lr * factor, flops, seconds, waited
+        )
 
     def on_train_epoch_end(self) -> None:
-        self._settle()
+        self._log_previous_step()
 
     def _save(self) -> None:
         job, self._saved = self.job, time.monotonic()
         if self.trainer.is_global_zero:
             try:
-                save_resume(job.scratch, self.model, self._optimiser, self.progress, job.inputs)
+                save_resume(job.scratch, self.learner, self._optimiser, self.progress, job.inputs)
             except OSError as error:  # To end here would lose what only memory holds.
                 warn(
                     f"{job.scratch}: no checkpoint at step {self.progress.step} ({error.strerror})."
@@ -155,7 +181,7 @@ class _Module(pl.LightningModule):
             "Lower the learning rate or lengthen the warm-up, which makes a new run."
         )
 
-    def _settle(self) -> bool:
+    def _log_previous_step(self) -> bool:
         """Check and record the step before. Return whether the ranks agreed in it to stop."""
         if not (taken := self._pending):
             return False
@@ -164,7 +190,7 @@ class _Module(pl.LightningModule):
         self._record(row | {"lr": taken.lr}, taken)
         return bool(stop)
 
-    def _record(self, row: dict[str, float], taken: _Taken) -> None:
+    def _record(self, row: dict[str, float], taken: _PendingStep) -> None:
         progress, size = self.progress, self.job.settings.batch_size
         progress.seconds += taken.seconds
         progress.waited += taken.waited
@@ -198,27 +224,27 @@ def speeds(examples: int, peak_seconds: float, waited: float, seconds: float) ->
     }
 
 
-def _seed_dropout(device: torch.device, seed: int) -> None:
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
-    else:
-        torch.default_generator.manual_seed(seed)
+def _workers(job: Job) -> int:
+    if job.batches.needs_model:
+        return 0
+    if job.is_custom and multiprocessing.get_start_method() != "fork":
+        return 0  # A worker that starts afresh could not import a plug-in's stored code.
+    return job.compute.workers
 
 
-def train(job: Job) -> tuple[Progress, dict[str, Any]]:
-    """Train `job.model` in place, from the folder's checkpoint if it has one. Also return how."""
+def train(job: Job) -> tuple[Progress, Tuning]:
+    """Train `job.learner` in place, from the folder's checkpoint if it has one. Also return how."""
     compute, module = job.compute, _Module(job)
-    how = {
-        "accelerations": accelerate_job(job),
-        "micro_batch": (micro_batch := micro_batch_of(job)),
-    }
-    layout = Layout(job.settings.batch_size, compute.devices, micro_batch)
+    how = Tuning(accelerations=accelerate_job(job), micro_batch=micro_batch_of(job))
+    split = BatchSplit(job.settings.batch_size, compute.devices, how["micro_batch"])
+    module.parts = split.micro_batches(distributed.rank())
+    module.flops = flop_counter(job, module.parts[0].stop - module.parts[0].start)
     loader = DataLoader(
-        _Steps(job.batches, layout.micro_batches(hardware.rank())),
+        _Steps(None if job.batches.needs_model else job.batches, module.parts),
         batch_size=None,
         sampler=range(module.progress.step, job.steps),
-        collate_fn=_unchanged,  # type: ignore[arg-type]
-        num_workers=compute.workers,
+        collate_fn=_in_a_list,  # type: ignore[arg-type]
+        num_workers=_workers(job),
         worker_init_fn=stopping.outlast_signals,
         pin_memory=hardware.accelerator(compute) == "cuda",
     )
@@ -226,11 +252,12 @@ def train(job: Job) -> tuple[Progress, dict[str, Any]]:
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", category=FutureWarning, message=".*LeafSpec")
     alone = compute.devices == 1
+    ddp = partial(DDPStrategy, broadcast_buffers=False, find_unused_parameters=job.is_custom)
     trainer = pl.Trainer(
         accelerator=hardware.accelerator(compute),
         devices=compute.devices // compute.nodes,
         num_nodes=compute.nodes,
-        strategy="auto" if alone else DDPStrategy(broadcast_buffers=False),
+        strategy="auto" if alone else ddp(),
         # Or Lightning would take its ranks from any Slurm allocation that it happens to be in.
         plugins=[LightningEnvironment() if alone else TorchElasticEnvironment()],
         precision=hardware.precision(compute),  # type: ignore[arg-type]
@@ -243,6 +270,6 @@ def train(job: Job) -> tuple[Progress, dict[str, Any]]:
     )
     with stopping.termination_restored():
         trainer.fit(module, loader)
-    if not all(parameter.isfinite().all() for parameter in job.model.parameters()):
+    if not all(parameter.isfinite().all() for parameter in job.learner.parameters()):
         raise MaskmillError(f"{job.folder}: the last step broke the weights. Lower the lr.")
     return module.progress, how

@@ -1,29 +1,28 @@
 """The optimiser, and the learning rate's schedule."""
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
 
 import torch
 
-from maskmill.settings import FinetuneSettings, TrainSettings, VilemTraining
-from maskmill.vilt.model import HEAD_MODULES
+from maskmill.settings import TrainSettings
 
 
-def _peak(name: str, settings: TrainSettings) -> float:
-    if isinstance(settings, FinetuneSettings) and name.startswith(HEAD_MODULES):
-        return settings.lr * settings.head_lr_factor
-    if isinstance(settings, VilemTraining) and "image_encoder." in name:
-        return settings.lr * settings.image_lr_factor
-    return settings.lr
-
-
-def make_optimiser(model: torch.nn.Module, settings: TrainSettings) -> torch.optim.AdamW:
-    """AdamW without decay on biases and LayerNorm gains. Each group notes its `peak_lr`."""
+def make_optimiser(
+    module: torch.nn.Module,
+    settings: TrainSettings,
+    factor_of: Callable[[str, TrainSettings], float] = lambda name, settings: 1.0,
+) -> torch.optim.AdamW:
+    """AdamW without decay on biases and LayerNorm gains. Each group notes its `peak_lr`, which is
+    `settings.lr` times the factor of its parameters' names."""
     groups: dict[tuple[float, float], list[torch.nn.Parameter]] = {}
-    for name, parameter in model.named_parameters():
+    for name, parameter in module.named_parameters():
         if parameter.requires_grad:
             decay = settings.weight_decay if parameter.ndim > 1 else 0.0
-            groups.setdefault((_peak(name, settings), decay), []).append(parameter)
+            groups.setdefault((settings.lr * factor_of(name, settings), decay), []).append(
+                parameter
+            )
     return torch.optim.AdamW(
         [{"params": p, "peak_lr": peak, "weight_decay": d} for (peak, d), p in groups.items()],
         betas=(settings.beta1, settings.beta2),
@@ -32,10 +31,10 @@ def make_optimiser(model: torch.nn.Module, settings: TrainSettings) -> torch.opt
     )
 
 
-def lr_factor(step: int, steps: int, warmup: float, cosine: bool = False) -> float:
+def lr_factor(step: int, steps: int, warmup: float, schedule: str = "linear") -> float:
     """Linear from 0 over the first `warmup` share of the steps, then down to 0."""
     rise = math.floor(steps * Fraction(str(warmup)))
     if step < rise:
         return step / rise
     left = (steps - step) / (steps - rise)
-    return (1 - math.cos(math.pi * left)) / 2 if cosine else left
+    return (1 - math.cos(math.pi * left)) / 2 if schedule == "cosine" else left

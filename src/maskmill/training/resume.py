@@ -9,7 +9,9 @@ import torch
 
 from maskmill.errors import InputError
 from maskmill.files import STEP_FILE, check_stamp, parse_json, remove_partials, warn, write_text
+from maskmill.runs.result import Inputs
 from maskmill.tensors import State, load_strictly, read_safetensors, save_tensors
+from maskmill.training.learner import Learner
 
 RESUME_FILE = "resume.safetensors"
 PREVIOUS_FILE = "resume-previous.safetensors"
@@ -33,15 +35,17 @@ def _crc(tensors: State) -> int:
 
 def save_resume(
     folder: Path,
-    model: torch.nn.Module,
+    learner: Learner,
     optimiser: torch.optim.Optimizer,
     progress: Progress,
-    inputs: dict[str, Any],
+    inputs: Inputs,
 ) -> None:
-    tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
+    tensors = {f"model/{name}": tensor for name, tensor in learner.checkpoint().items()}
     for number, state in optimiser.state_dict()["state"].items():
         tensors |= {f"optimiser/{number}/{name}": tensor for name, tensor in state.items()}
-    tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
+    tensors = {
+        name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
+    }
     facts = {"progress": vars(progress), "inputs": inputs, "crc": _crc(tensors)}
     remove_partials(folder)
     if (folder / RESUME_FILE).exists():
@@ -61,9 +65,9 @@ def _read(path: Path) -> tuple[State, dict[str, Any]] | None:
 
 
 def load_resume(
-    folder: Path, model: torch.nn.Module, inputs: dict[str, Any]
+    folder: Path, learner: Learner, inputs: Inputs
 ) -> tuple[Progress, dict[int, State]]:
-    """Put the newest sound checkpoint's weights into `model`. Return the optimiser's state."""
+    """Put the newest sound checkpoint's weights into `learner`. Return the optimiser's state."""
     for path in (p for name in (RESUME_FILE, PREVIOUS_FILE) if (p := folder / name).exists()):
         if found := _read(path):
             break
@@ -83,5 +87,6 @@ def load_resume(
     for name, tensor in tensors.items():
         owner, *number, key = name.split("/")
         (weights if owner == "model" else optimiser.setdefault(int(number[0]), {}))[key] = tensor
-    load_strictly(model, weights, path)
+    for part, own in learner.split_checkpoint(weights):
+        load_strictly(part, own, path)
     return Progress(**facts["progress"]), optimiser

@@ -71,7 +71,7 @@ def cuda_peak(work: Callable[[], object]) -> float:
     return torch.cuda.max_memory_allocated() - before
 
 
-class Reading:
+class DeviceValues:
     """Numbers on their way from the device. Starting the copy does not wait for it."""
 
     def __init__(self, names: list[str], values: torch.Tensor) -> None:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from maskmill.data.formats.archives import Archive, read_first
-from maskmill.data.formats.rows import as_text, as_texts
+from maskmill.data.readers.archives import Archive, read_first
+from maskmill.data.readers.rows import as_text, as_texts
 from maskmill.errors import InputError
 
 Kind = Literal["captions", "questions", "statements", "contrasts", "clips"]

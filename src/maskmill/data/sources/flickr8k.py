@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from maskmill.data.formats.archives import Archive
+from maskmill.data.readers.archives import Archive
 from maskmill.data.sources.base import Example, File, Reading, Source, images_in
 from maskmill.errors import InputError
 

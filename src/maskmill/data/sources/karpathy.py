@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from maskmill.data.formats import layouts
-from maskmill.data.formats.archives import document_in
-from maskmill.data.formats.rows import Row
+from maskmill.data.readers import layouts
+from maskmill.data.readers.archives import document_in
+from maskmill.data.readers.rows import Row
 from maskmill.data.sources.base import Example, File, Reading, Source, example_of, images_in
 
 # Bytes and SHA-256, as TensorFlow Datasets records them.

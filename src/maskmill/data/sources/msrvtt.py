@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from maskmill.data.formats.archives import Archive
-from maskmill.data.formats.tabular import Wanted, delimited
+from maskmill.data.readers.archives import Archive
+from maskmill.data.readers.tabular import Wanted, delimited
 from maskmill.data.sources.base import Example, File, Reading, Source, example_of, images_in
 
 

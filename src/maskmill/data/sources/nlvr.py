@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from maskmill.data.formats import layouts
-from maskmill.data.formats.archives import Archive
-from maskmill.data.formats.documents import Document
+from maskmill.data.readers import layouts
+from maskmill.data.readers.archives import Archive
+from maskmill.data.readers.documents import Document
 from maskmill.data.sources.base import Example, File, Reading, Source, example_of, images_in
 
 _PARTS = ("train", "dev", "test1")

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from maskmill.data.formats.archives import Archive, is_archive, outer_file, read_first
-from maskmill.data.formats.detection import open_table
-from maskmill.data.formats.rows import Table, as_text, as_texts
-from maskmill.data.formats.tabular import Wanted
+from maskmill.data.readers.archives import Archive, is_archive, outer_file, read_first
+from maskmill.data.readers.detection import open_table
+from maskmill.data.readers.rows import Table, as_text, as_texts
+from maskmill.data.readers.tabular import Wanted
 from maskmill.data.sources.base import Example, Kind, ReadImage, Reading, Source, example_of
 from maskmill.errors import InputError, suggest
 

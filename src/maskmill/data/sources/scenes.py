@@ -101,7 +101,7 @@ def draw(scene: Scene) -> bytes:
 
 def film(scene: Scene) -> bytes:
     """An MP4 in which the shapes tremble. Each is alone for a quarter of it."""
-    from maskmill.data.video import encode
+    from maskmill.data.images.video import encode
 
     shown = [scene.things[:1]] * 4 + [scene.things] * 8 + [scene.things[1:]] * 4
     return encode([_paint(Scene(scene.number, s), f"frame {n}") for n, s in enumerate(shown)])

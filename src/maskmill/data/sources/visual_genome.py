@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from maskmill.data.formats import layouts
-from maskmill.data.formats.archives import document_in
+from maskmill.data.readers import layouts
+from maskmill.data.readers.archives import document_in
 from maskmill.data.sources.base import Example, File, Reading, Source, example_of, images_in
 from maskmill.data.sources.karpathy import COCO, karpathy_rows, splits_file
 

@@ -3,8 +3,8 @@
 import hashlib
 from collections.abc import Iterator
 
-from maskmill.data.formats import layouts
-from maskmill.data.formats.archives import document_in
+from maskmill.data.readers import layouts
+from maskmill.data.readers.archives import document_in
 from maskmill.data.sources.base import Example, File, Reading, Source, example_of, images_in
 from maskmill.data.sources.karpathy import coco_images
 from maskmill.errors import InputError

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from maskmill.data.formats import bundles
-from maskmill.data.formats.rows import Table
+from maskmill.data.readers import bundles
+from maskmill.data.readers.rows import Table
 from maskmill.data.sources.base import Example, File, Links, ReadImage, Reading, Source, example_of
 from maskmill.errors import InputError
 

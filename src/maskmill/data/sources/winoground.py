@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from maskmill.data.formats import layouts
-from maskmill.data.formats.documents import Document
+from maskmill.data.readers import layouts
+from maskmill.data.readers.documents import Document
 from maskmill.data.sources.base import Example, File, Reading, Source, example_of, images_in
 
 

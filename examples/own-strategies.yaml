@@ -1,0 +1,7 @@
+# snakemake --cores all --config study=examples/own-strategies.yaml
+extends: base
+title: Masking by rarity, and by the model's attention
+pretrain:
+  strategy_options: {power: 0.5}
+grid:
+  strategies: [uniform, rarity:rare_matched, attention:attended]

@@ -1,0 +1,1 @@
+"""The papers' claims, as tests on a table of scores."""

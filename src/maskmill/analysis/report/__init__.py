@@ -1,0 +1,1 @@
+"""Running the notebooks, and writing tables, figures and report.html."""

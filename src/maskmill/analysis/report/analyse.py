@@ -1,0 +1,98 @@
+"""The whole analysis outside the workflow: of any scores.csv, or of a study's finished runs."""
+
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+from maskmill import analysis
+from maskmill.analysis.report.notebook import run_notebook
+from maskmill.analysis.report.page import write_report
+from maskmill.analysis.scores import is_vilem
+from maskmill.errors import InputError, suggest
+from maskmill.files import write_json, write_text
+from maskmill.planning.manifests import study_manifest
+from maskmill.planning.plan import Plan
+from maskmill.runs.scores import gather
+from maskmill.study.notebooks import NEED_OUR_RUNS, Notebook, notebooks_of
+from maskmill.workspace import shipped
+
+_COMPANIONS = ("study.json", "facts.json", "controls.csv")
+_MADE_HERE = ".analyzed"
+
+
+def _notebooks_dir() -> Path:
+    return shipped("notebooks/claims.ipynb").parent.absolute()
+
+
+def _run_all(notebooks: Sequence[Notebook], out: Path) -> Path:
+    with ProcessPoolExecutor(min(8, os.cpu_count() or 1), get_context("spawn")) as pool:
+        list(pool.map(run_notebook, notebooks, [out] * len(notebooks)))
+    write_report(out, [out / "notebooks" / f"{notebook.name}.ipynb" for notebook in notebooks])
+    return out / "report.html"
+
+
+def analyse_finished(plan: Plan) -> Path:
+    """It has a folder of its own, so that it is never taken for the whole study's."""
+    if not any(plan.done(cell.recipe) for cell in plan.cells):
+        plan.record.stand_alone()
+    manifest, out = study_manifest(plan, finished_only=True), plan.out / "partial"
+    if all(run["control"] for run in manifest["runs"]):
+        raise InputError(f"{plan.name}: no run has been scored yet. See `maskmill status`.")
+    shutil.rmtree(out, ignore_errors=True)
+    write_json(out / "study.json", "manifest", manifest)
+    gather(out / "study.json", plan.paths.runs, out / "scores.csv", True, plan.record.runs)
+    return _run_all(plan.notebooks(_notebooks_dir()), out)
+
+
+def _bring(path: Path, out: Path) -> None:
+    """Make `out` complete in itself, without overwriting anyone's results."""
+    if (out / "scores.csv").exists() and (out / "scores.csv").samefile(path):
+        return
+    if (out / "scores.csv").exists() and not (out / _MADE_HERE).exists():
+        raise InputError(f"--out {out}: it has another scores.csv. Name a new folder.")
+    write_text(out / _MADE_HERE, "")
+    shutil.copyfile(path, out / "scores.csv")
+    for name in _COMPANIONS:
+        (out / name).unlink(missing_ok=True)
+        if path.name == "scores.csv" and path.with_name(name).exists() and out != path.parent:
+            shutil.copyfile(path.with_name(name), out / name)
+
+
+def analyse_scores(path: Path, out: Path, given: dict[str, Any]) -> dict[str, Any]:
+    """`given`: low, high, focus, margin and paired. A focus of None is uniform, if it is there."""
+    scores = analysis.load_scores(path)
+    if scores.empty:
+        raise InputError(f"{path}: there is no row under the header. Add the scores.")
+    if not 0 < given["margin"] < 100:
+        raise InputError(f"--margin {given['margin']:g}: give a number of points, such as 0.5.")
+    if given["low"] >= given["high"]:
+        raise InputError("--low must be under --high, as in --low 0.15 --high 0.6.")
+    if given["focus"] not in (None, *(names := list(scores["strategy"].unique()))):
+        raise InputError(
+            f"--focus {given['focus']}: not in {path}. {suggest(given['focus'], names)}"
+        )
+    given = given | {"focus": given["focus"] or "uniform"}
+    _bring(path, out)
+    left_out = () if (out / "facts.json").exists() else NEED_OUR_RUNS
+    of_vilem = bool(is_vilem(scores).any())
+    of_set = "vilem" if of_vilem else "masking"
+    report = _run_all(notebooks_of(dict.fromkeys(left_out), given, _notebooks_dir(), of_set), out)
+    low, high = analysis.compared_rates(scores, given["low"], given["high"])
+    tables = {
+        "gains": analysis.rate_gain(scores, low, high, given["paired"]),
+        "competitiveness": analysis.competitiveness(scores, given["focus"]),
+        "claims": analysis.judge_claims(
+            scores, **given, study=analysis.study_of(out / "scores.csv")
+        ),
+    }
+    if of_vilem:
+        tables["claims"] = analysis.judge_vilem_claims(
+            analysis.vilem.VilemResults(path), given["margin"]
+        )
+    rows = {name: json.loads(table.to_json(orient="records")) for name, table in tables.items()}
+    return rows | {"low": low, "high": high, "report": str(report)}

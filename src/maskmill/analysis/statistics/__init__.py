@@ -1,0 +1,1 @@
+"""Means, contrasts and their standard errors."""

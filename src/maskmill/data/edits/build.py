@@ -1,0 +1,62 @@
+"""Asking the frozen BERT for candidates: for every word of a store, or for a file of captions."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maskmill.data.edits.cache import EDITS_FILE, write_part
+from maskmill.data.edits.editor import Editor
+from maskmill.data.edits.vocabulary import Editable
+from maskmill.data.fetch.hub import load_tokenizer
+from maskmill.data.store.reading import Store
+from maskmill.data.text.preview import shown_captions
+from maskmill.files import lease, read_captions, write_json
+from maskmill.masking import Draws
+from maskmill.masking.editing import Editing, replace_words, select_words
+from maskmill.masking.strategies import check_rate
+from maskmill.planning.paths import Paths
+from maskmill.planning.recipes import EditsRecipe
+from maskmill.planning.specs import read_spec
+from maskmill.runs.launch import own_gpus
+from maskmill.settings import ComputeSettings, TextSettings
+from maskmill.training import hardware
+
+
+def build_edits(folder: Path, paths: Paths, compute: ComputeSettings) -> None:
+    recipe = read_spec(folder, EditsRecipe)
+    store = Store(paths.folder(recipe.store))
+    with own_gpus(compute), lease(folder):
+        hardware.join_ranks(compute)
+        editor = Editor(recipe.editor, store.tokenizer, paths.models, hardware.accelerator(compute))
+        parts = range(len(store.text_parts))
+        facts = {
+            "editor": recipe.editor,
+            "seconds": sum(write_part(folder, store, n, editor.candidates) for n in parts),
+            "parts": len(parts),
+            "device": hardware.device_name(compute),
+            "fingerprint": store.facts["fingerprint"],
+        }
+        write_json(folder / EDITS_FILE, "edits", facts)
+
+
+def edit_file(path: Path, editing: Editing, seed: int, editor: str) -> dict[str, Any]:
+    """Edit captions as training would."""
+    check_rate(editing.rate)
+    texts, tokenizer = read_captions(path), load_tokenizer(TextSettings.tokenizer)
+    encoded, draws = (
+        tokenizer.encode(texts, TextSettings.max_tokens),
+        Draws.keyed(seed, 0, range(len(texts))),
+    )
+    ids, words = encoded.token_ids, encoded.word_ids
+    eligible = Editable(tokenizer).words(ids, words, editing.function_words)
+    selected = select_words(eligible, editing.rate, draws)
+    proposer = Editor(editor, tokenizer, device=hardware.accelerator(ComputeSettings()))
+    candidates = proposer.candidates(ids, words, selected)
+    edited = replace_words(ids, selected, candidates, draws, editing.synonyms)
+    return {
+        "edits": (edits := int(edited.changed.sum())),
+        "realised_rate": edits / max(1, int(np.sum(words >= 0))),
+        "synonym_rate": int(edited.synonym.sum()) / max(1, edits),
+        "captions": shown_captions(texts, tokenizer, encoded, edited.changed, edited.token_ids),
+    }

@@ -1,0 +1,154 @@
+"""A frozen image network, from timm or transformers, whose features stand in for patches."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+
+from maskmill.data.fetch import hub
+from maskmill.data.images.decoding import decode
+from maskmill.data.store.arrow import matrix_column, table_writer
+from maskmill.data.store.reading import Store
+from maskmill.errors import InputError
+from maskmill.files import warn
+from maskmill.settings import BackboneSettings
+
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class _Network:
+    # Pixels -> (images, width, rows, columns), or (images, tokens, width).
+    forward: Callable[[Tensor], Tensor]
+    mean: Sequence[float]
+    std: Sequence[float]
+
+
+def _from_timm(folder: Path, size: int) -> _Network:
+    import timm
+
+    network = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    if hasattr(network, "patch_embed") and hasattr(network, "set_input_size"):
+        network.set_input_size(img_size=(size, size))
+
+    def forward(pixels: Tensor) -> Tensor:
+        features = network.forward_features(pixels)
+        channels_last = features.ndim == 4 and features.shape[1] != network.num_features
+        return features.permute(0, 3, 1, 2) if channels_last else features
+
+    return _Network(forward, network.pretrained_cfg["mean"], network.pretrained_cfg["std"])
+
+
+def _from_transformers(folder: Path) -> _Network:
+    from transformers import AutoModel, logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    whole, loading = AutoModel.from_pretrained(folder, output_loading_info=True)
+    if missing := sorted(name for name in loading["missing_keys"] if "pooler." not in name):
+        raise ValueError(f"its weights lack {missing[0]}")
+    network = getattr(whole, "vision_model", whole).float().eval()  # as in CLIP
+    accepted = inspect.signature(network.forward).parameters
+    if "pixel_values" not in accepted:
+        raise ValueError("it takes no images")
+    options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in accepted else {}
+    if hasattr(network.config, "mask_ratio"):
+        raise ValueError("a masked autoencoder drops and shuffles its patches")
+
+    def forward(pixels: Tensor) -> Tensor:
+        return network(pixel_values=pixels, **options).last_hidden_state
+
+    processor = hub.read_processor(folder)
+    if "image_mean" not in processor:
+        warn(f"{folder}: it does not say how pixels are scaled, so ImageNet's values are used.")
+    return _Network(
+        forward,
+        processor.get("image_mean", _IMAGENET_MEAN),
+        processor.get("image_std", _IMAGENET_STD),
+    )
+
+
+class Backbone:
+    def __init__(self, settings: BackboneSettings, models: Path | None = None) -> None:
+        folder = hub.network_folder(settings.name, models)
+        if not (models and folder.is_relative_to(models)):  # The workflow has not copied it.
+            with suppress(InputError):
+                hub.locate(settings.name, hub.PROCESSOR_FILE, models)
+        self.settings = settings
+        is_timm = "architecture" in hub.read_config(folder)
+        try:
+            self._network = (
+                _from_timm(folder, settings.size) if is_timm else _from_transformers(folder)
+            )
+            self.width: int = self.features([Image.new("RGB", (1, 1))]).shape[3]
+        except Exception as error:  # Each architecture fails in its own way.
+            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            raise InputError(
+                f"images.backbone: {settings.name} gives no features at {settings.size} px "
+                f"({reason}). Name an image model of timm or transformers, such as "
+                "facebook/dinov2-small, and a `size` that it takes."
+            ) from None
+
+    @torch.inference_mode()
+    def features(self, images: Sequence[Image.Image]) -> NDArray[np.float16]:
+        """Return (images, grid, grid, width), of each image squashed to a square.
+
+        The network's last feature map is averaged down to the grid, and each cell is
+        standardised. If the network has a class token, every cell gets a copy of it too.
+        """
+        side, network = self.settings.size, self._network
+        pixels = np.stack(
+            [np.asarray(i.resize((side, side), Image.Resampling.BICUBIC)) for i in images]
+        )
+        scaled = ((pixels / 255 - network.mean) / network.std).astype(np.float32)
+        maps = network.forward(torch.from_numpy(scaled).permute(0, 3, 1, 2))
+        class_token = None
+        if maps.ndim == 3:  # Tokens: perhaps a class token and registers, and then a square.
+            rows = math.isqrt(maps.shape[1])
+            if maps.shape[1] > rows**2:
+                class_token = maps[:, 0]
+            maps = maps[:, -(rows**2) :].transpose(1, 2).unflatten(2, (rows, rows))
+        parts = [F.adaptive_avg_pool2d(maps, self.settings.grid).permute(0, 2, 3, 1)]
+        if class_token is not None:
+            parts.append(class_token[:, None, None].expand_as(parts[0]))
+        return torch.cat([F.layer_norm(p, p.shape[3:]) for p in parts], dim=3).half().numpy()
+
+
+def backbone_encoder(
+    settings: BackboneSettings, models: Path
+) -> Callable[[Sequence[Image.Image]], NDArray[np.float16]]:
+    return Backbone(settings, models).features
+
+
+def write_features(
+    path: Path, store: Store, encode: Callable[[Sequence[Image.Image]], NDArray[np.float16]]
+) -> None:
+    one = encode([Image.new("RGB", (1, 1))])[0]
+    schema = pa.schema({"cells": pa.list_(pa.float16(), one.size)})
+    facts = {"fingerprint": store.facts["fingerprint"], "shape": one.shape}
+    with table_writer(path, "features", schema, **facts) as writer:
+        for chunk in _pieces(range(store.image_count), max(32, min(4096, 2**27 // one.size))):
+            cells = [encode(_images(store, rows)) for rows in _pieces(chunk, 32)]
+            flat = np.concatenate(cells).reshape(len(chunk), -1)
+            writer.write_batch(pa.record_batch([matrix_column(flat)], schema=schema))
+
+
+def _images(store: Store, numbers: range) -> list[Image.Image]:
+    """A broken image keeps its number, and no example uses it."""
+    contents = map(store.image, numbers)
+    return [decode(content) if content else Image.new("RGB", (1, 1)) for content in contents]
+
+
+def _pieces(rows: range, size: int) -> list[range]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]

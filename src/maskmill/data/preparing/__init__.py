@@ -1,1 +1,0 @@
-"""Turning a source into a store: one index, then parts that any job can write, then the splits."""

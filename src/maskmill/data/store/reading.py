@@ -1,0 +1,137 @@
+"""Reading a prepared data set.
+
+store.json            counts and the fingerprint; written last
+parts/texts-N.arrow   every text that was read, with its tokens and the numbers of its images
+parts/images-N.arrow  every image that a text names, with its hashes; a broken one has no content
+rows-SPLIT.i32        the usable examples of a split: a text's row, then its images' numbers
+rejected.jsonl        what was left out, and why
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maskmill.data.store.arrow import RESIDENT_BYTES, Mapped, MappedTable, Matrix
+from maskmill.data.text.tokenizer import TOKENIZER_FILE, TextTokenizer
+from maskmill.errors import InputError
+from maskmill.files import read_json, read_text
+
+STORE_FILE = "store.json"
+FEATURES_FILE = "features.arrow"  # in a folder of its own: a frozen network's outputs
+REJECTED_FILE = "rejected.jsonl"
+ROW_TYPE = np.dtype("<i4")
+
+
+def part_path(folder: Path, what: str, number: int) -> Path:
+    return folder / "parts" / f"{what}-{number:05d}.arrow"
+
+
+def rows_path(folder: Path, split: str) -> Path:
+    return folder / f"rows-{split}.i32"
+
+
+def spaced(total: int, count: int) -> NDArray[np.int64]:
+    """At most `count` places, spread evenly from the first to the last."""
+    return np.unique(np.linspace(0, total - 1, count).astype(np.int64))
+
+
+class Selection:
+    """Some examples of a store: `rows` of its texts, and their `images`, (examples, pictures)."""
+
+    def __init__(self, paths: Sequence[Path], pictures: int) -> None:
+        self._files = [Mapped(path) for path in paths]
+        parts = [np.frombuffer(file.buffer, ROW_TYPE) for file in self._files]
+        joined = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        self.matrix = joined.reshape(-1, 1 + pictures)
+        self.rows, self.images = self.matrix[:, 0], self.matrix[:, 1:]
+
+    def release(self) -> None:
+        if self.matrix.nbytes > RESIDENT_BYTES // 16:
+            for file in self._files:
+                file.release()
+
+    def blocks(self, size: int = 1 << 20) -> Iterator[NDArray[np.int32]]:
+        for start in range(0, len(self.matrix), size):
+            yield self.matrix[start : start + size]
+            self.release()
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        if not (folder / STORE_FILE).exists():
+            raise InputError(f"{folder}: this data is not prepared. Run the workflow to build it.")
+        self.facts = read_json(folder / STORE_FILE, "store")
+        self.layout: dict[str, int] = self.facts["layout"]
+        count = -(-self.layout["texts"] // self.layout["texts_per_part"])
+        self.text_parts = [
+            MappedTable(part_path(folder, "texts", n), "store") for n in range(count)
+        ]
+        self.token_ids, self.word_ids, self.classes = (
+            Matrix(self.text_parts, name) for name in ("token_ids", "word_ids", "classes")
+        )
+        self._image_parts: dict[int, MappedTable] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        # A spawned loader worker maps the files again, and gets no copy of them.
+        return Store, (self.folder,)
+
+    @cached_property
+    def tokenizer(self) -> TextTokenizer:
+        return TextTokenizer(read_text(self.folder / TOKENIZER_FILE))
+
+    @property
+    def image_count(self) -> int:
+        """How many images have a number. Broken ones have one too."""
+        return self.layout["images"]
+
+    def select(self, splits: Sequence[str]) -> Selection:
+        """Split after split, each in the order of the source's files."""
+        counts = self.facts["texts"]
+        if empty := [split for split in splits if not counts.get(split)]:
+            raise InputError(
+                f"{self.folder}: the split {empty[0]!r} is empty. "
+                f"Use splits that have data: {', '.join(s for s in counts if counts[s])}."
+            )
+        paths = [rows_path(self.folder, split) for split in counts if split in splits]
+        return Selection(paths, self.layout["pictures"])
+
+    def rows(self, splits: Sequence[str]) -> NDArray[np.int32]:
+        return self.select(splits).rows
+
+    def each(self, column: str, rows: NDArray[np.integer]) -> Iterator[Any]:
+        for start in range(0, len(rows), 1024):
+            parts, places = np.divmod(rows[start : start + 1024], self.layout["texts_per_part"])
+            cells = {part: self.text_parts[part].table[column] for part in set(parts.tolist())}
+            for part, place in zip(parts.tolist(), places.tolist(), strict=True):
+                yield cells[part][place].as_py()
+            for part in cells if len(self.text_parts) > 1 else ():
+                self.text_parts[part].release()
+
+    def values(self, column: str, rows: NDArray[np.integer]) -> list[Any]:
+        return list(self.each(column, rows))
+
+    def image_parts(self) -> Iterator[MappedTable]:
+        count = -(-self.image_count // self.layout["images_per_part"])
+        return (MappedTable(part_path(self.folder, "images", n), "store") for n in range(count))
+
+    def image(self, number: int) -> bytes:
+        """The file's content, which is empty for a broken image."""
+        part, place = divmod(number, self.layout["images_per_part"])
+        if part not in self._image_parts:
+            self._image_parts[part] = MappedTable(part_path(self.folder, "images", part), "store")
+        content = self._image_parts[part].table["content"][place].as_py()
+        if self.layout["image_bytes"] > RESIDENT_BYTES:
+            self._image_parts[part].release()
+        return content
+
+    def check_origin(self, derived: Path, fingerprint: str) -> None:
+        if fingerprint != self.facts["fingerprint"]:
+            raise InputError(
+                f"{derived}: made from other data than {self.folder} now holds. "
+                "Remove that folder, and the workflow builds it again."
+            )

@@ -1,0 +1,1 @@
+"""Tokenizers, word classes, answers and PMI tables."""

@@ -1,0 +1,96 @@
+"""Building a PMI table: for a study from its stores, or from any text file."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from maskmill.data.readers.documents import Document
+from maskmill.data.store.reading import Store
+from maskmill.data.text.lexicon import Lexicon
+from maskmill.data.text.pmi_files import TABLE_FILE, StoreWords, corpus_hash, write_table
+from maskmill.data.text.tokenizer import TextTokenizer
+from maskmill.errors import InputError
+from maskmill.files import lease, read_captions, warn
+from maskmill.masking.grouping import Grouper, grouped_words
+from maskmill.masking.pmi import LENGTHS, PmiTable, build_table
+from maskmill.masking.words import END, Words
+from maskmill.planning.paths import Paths
+from maskmill.planning.recipes import PmiRecipe
+from maskmill.planning.specs import read_spec
+from maskmill.settings import PmiSettings, plain
+
+_TOP = 20
+
+
+def _write(
+    path: Path, table: PmiTable, corpus: Words, grouped: int, settings: PmiSettings, splitter: str
+) -> float:
+    """Return the coverage: the share of words that are in a group of several."""
+    facts: dict[str, Any] = {
+        "corpus_sha256": corpus_hash(corpus),
+        "coverage": grouped / max(1, int((corpus.stream != END).sum())),
+        "settings": plain(settings),
+        "tokenizer": splitter,
+        "caveat": table.caveat(),
+    }
+    write_table(path, table, **facts)
+    if facts["caveat"]:
+        warn(facts["caveat"])
+    return facts["coverage"]
+
+
+def build_study_table(folder: Path, paths: Paths) -> None:
+    recipe = read_spec(folder, PmiRecipe)
+    stores = [Store(paths.folder(store)) for store in recipe.stores]
+    with lease(folder):
+        lexicon = Lexicon(stores[0].tokenizer.words)
+        texts = [
+            StoreWords(store, declared.source.train_splits, lexicon)
+            for store, declared in zip(stores, recipe.stores, strict=True)
+        ]
+        corpus = Words(lexicon.vocabulary, np.concatenate([s for t in texts for s in t.training()]))
+        table = build_table(corpus, recipe.settings)
+        grouper = Grouper(table, corpus.vocabulary)
+        grouped = sum(words.write_groups(folder, grouper) for words in texts)
+        splitter = recipe.stores[0].text.tokenizer
+        coverage = _write(folder / TABLE_FILE, table, corpus, grouped, recipe.settings, splitter)
+    print(f"The table's n-grams cover {coverage:.1%} of the words.")
+
+
+def _caption_batches(path: Path) -> Iterator[pa.Array]:
+    if path.is_file():
+        captions = filter(None, map(str.strip, Document.at(path).raw_lines()))
+    else:  # A pipe can be read only once, and telling the encoding takes a pass of its own.
+        captions = filter(None, read_captions(path))
+    while batch := list(itertools.islice(captions, 100_000)):
+        yield pa.array(batch)
+
+
+def build_file_table(path: Path, out: Path, settings: PmiSettings) -> dict[str, Any]:
+    if out.is_dir() or (out.exists() and path.exists() and out.samefile(path)):
+        raise InputError(f"--out {out}: this is a folder, or the captions. Name a new file.")
+    # Cutting text into words needs no vocabulary, so nothing is downloaded.
+    lexicon = Lexicon(TextTokenizer.from_pieces(()).words)
+    if not (streams := [lexicon.number(batch) for batch in _caption_batches(path)]):
+        raise InputError(f"{path}: there is no text. Give one caption per line.")
+    ends = np.cumsum([len(stream) for stream in streams])
+    corpus = Words(lexicon.vocabulary, np.concatenate(streams))
+    streams = np.split(corpus.stream, ends[:-1])  # Views, so that the copies go.
+    table = build_table(corpus, settings)
+    grouper = Grouper(table, corpus.vocabulary)
+    grouped = sum(int(grouped_words(s, grouper.joined(s)).sum()) for s in streams)
+    coverage = _write(out, table, corpus, grouped, settings, "BERT's uncased word splitter")
+    top = [
+        {"ngram": ngram, "length": length, "count": int(count), "score": float(score)}
+        for length, kept in table.ngrams.items()
+        for ngram, count, score in zip(
+            table.spell(length, _TOP), kept.counts, kept.scores, strict=False
+        )
+    ]
+    sizes = {str(length): len(table.ngrams[length].counts) for length in LENGTHS}
+    captions = int((corpus.stream == END).sum())
+    return {"coverage": coverage, "captions": captions, "ngrams": sizes, "top": top}

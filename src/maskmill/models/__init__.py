@@ -1,0 +1,1 @@
+"""Model families, and what training and scoring may ask of any model."""

@@ -1,0 +1,138 @@
+"""What a model family is, and what its model is given. Importing this module loads no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, Protocol, TypeVar
+
+from maskmill.settings import ImageSettings, ModelSettings, TextSettings, opt_in
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+__all__ = ["Embeds", "Family", "Fuses", "Images", "Setup", "Texts"]
+
+# What a model can offer, and how a message says it.
+ABILITIES = {
+    "fuse": "reads a text and an image together (`fuse`)",
+    "embed": "embeds a text and an image apart (`embed_texts` and `embed_images`)",
+    "patch_states": "gives the state of each patch too (`fuse`, with `patch_states = True`)",
+}
+ImageForm = Literal["patches", "squares"]
+S = TypeVar("S")
+
+
+class Texts(NamedTuple):
+    """Captions, each from [CLS] to [SEP], padded to the longest."""
+
+    ids: Tensor  # (texts, tokens)
+    mask: Tensor  # (texts, tokens): False at padding
+
+
+class Images(NamedTuple):
+    """Images as patches, padded to the largest. A family may ask for squares of pixels instead."""
+
+    # (images, patches, patch_width): uint8 pixels, or a frozen backbone's features.
+    # As squares: (images, size, size, 3), and the two fields below are empty.
+    values: Tensor
+    mask: Tensor  # (images, patches): False at padding
+    positions: Tensor  # (images, patches, 2): row and column, from 0 at the first to 1 at the last
+
+    def floats(self) -> Tensor:
+        """Return the values in fp32, with pixels scaled to run from -1 to 1."""
+        values = self.values
+        return values.float() if values.is_floating_point() else values / 127.5 - 1
+
+
+class Fuses(Protocol):
+    """A model that reads a text and an image together. maskmill adds the heads."""
+
+    width: int
+
+    def fuse(self, texts: Texts, images: Images) -> Tensor:
+        """Return (pairs, tokens, width). The first token's state stands for the whole pair.
+
+        With `patch_states = True` on the class, return (pairs, tokens + patches, width).
+        """
+
+
+class Embeds(Protocol):
+    """A model that embeds a text and an image apart. maskmill normalises the embeddings."""
+
+    def embed_texts(self, texts: Texts) -> Tensor: ...
+
+    def embed_images(self, images: Images) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The output layers that a run trains on top of its model."""
+
+    mlm: bool = False
+    mlm_tokens: tuple[int, ...] = ()  # the ids that MLM can predict; if empty, all
+    itm: bool = False
+    rank: bool = False
+    answers: tuple[str, ...] = ()
+    statement_images: int = 0
+    text_only: bool = False  # finetuned with no patches, as a baseline
+    embed: bool = opt_in(False)  # an objective trains the embeddings of a text and an image
+
+
+@dataclass(frozen=True)
+class Setup(Generic[S]):
+    """What a family's `build` is given."""
+
+    settings: S  # an instance of the family's `settings`
+    vocabulary: int  # the number of token ids
+    patch_width: int  # the values in a patch
+    text: TextSettings  # with max_tokens
+    images: ImageSettings  # with size, patch and grid
+    heads: Heads = field(default_factory=Heads)
+    objectives: tuple[str, ...] = ()
+    seed: int = 0
+    models: Path | None = None  # where pretrained parts are; without it they stay random
+
+
+@dataclass(frozen=True)
+class Family:
+    """A kind of model. A study names one as `family: module:name`.
+
+    build: the model's class, or a function or `module:function`, which takes a `Setup`.
+    objectives: its default losses, and their weights.
+    settings: a dataclass. Its fields are filled from the study's `model` and `model.options`.
+    offers: any of "fuse", "embed" and "patch_states". For a class, its methods tell this.
+    image_form: with "squares", a model that only embeds gets images of `images.size` as pixels.
+    schedule: how the learning rate falls to 0 after its warm-up.
+
+    The other fields name functions as `module:name`, so that planning imports no torch. A user's
+    family can leave them all out.
+    """
+
+    build: str | Callable[..., nn.Module]
+    objectives: Mapping[str, float]
+    settings: type = ModelSettings
+    offers: Collection[str] | None = None
+    image_form: ImageForm = "patches"
+    schedule: Literal["linear", "cosine"] = "linear"
+
+    planner: str = "maskmill.planning.standard:PLANNER"  # turns a study's settings into recipes
+    cost: str | None = None  # counts the FLOPs of a pass; None measures them
+    check: str | None = None  # finds faults in a study
+    weights_format: str = "family_weights"
+    restore: str = "maskmill.models.adapter:restore"  # builds the model of a weights file
+    own_objectives: Mapping[str, str] = field(default_factory=dict)  # its forms of ours
+    arms: tuple[str, ...] = ()  # names in `grid.strategies` that stand for this family
+    notebooks: str = "masking"  # the set that analyses a study with any of those arms
+
+    @property
+    def abilities(self) -> frozenset[str]:
+        if self.offers is not None:
+            return frozenset(self.offers)
+        found = {
+            "fuse": hasattr(self.build, "fuse"),
+            "embed": hasattr(self.build, "embed_texts") and hasattr(self.build, "embed_images"),
+            "patch_states": getattr(self.build, "patch_states", False),
+        }
+        return frozenset(name for name, present in found.items() if present)

@@ -1,0 +1,61 @@
+"""The model families that a study can name."""
+
+from dataclasses import is_dataclass
+from typing import cast
+
+from maskmill.errors import InputError, suggest
+from maskmill.models.api import ABILITIES, Family
+from maskmill.plugins import Plugin, is_plugin, resolve
+
+DEFAULT_FAMILY = "vilt"
+_SHIPPED = {
+    "vilt": "maskmill.models.vilt.family:VILT",
+    "vilem": "maskmill.models.vilem.family:VILEM",
+}
+
+
+def shipped_families() -> dict[str, Family]:
+    return {name: cast(Family, resolve(place)) for name, place in _SHIPPED.items()}
+
+
+def check_family_name(name: str) -> str:
+    if name not in _SHIPPED and not is_plugin(name):
+        raise InputError(
+            f"{name!r} is not a family. {suggest(name, _SHIPPED)} Name your own as module:name."
+        )
+    return name
+
+
+def family_of_arm(arm: str, default: str) -> str:
+    """Return the family that an arm such as `vilem_baseline` stands for, or else `default`."""
+    return next((n for n, family in shipped_families().items() if arm in family.arms), default)
+
+
+def load_family(source: str | Plugin) -> Family:
+    """Return one of ours by its name, or a user's, once it has been checked."""
+    if isinstance(source, str):
+        return shipped_families()[source]
+    family = source.load()
+    if not isinstance(family, Family):
+        raise InputError(
+            f"{source.file}: {source.name} is not a Family. Write `NAME = Family(build=YourModel, "
+            "objectives={...})`, with Family from maskmill.models.api, and name that."
+        )
+    if problem := _problem(family):
+        raise InputError(f"{source.file}: {source.name} {problem}")
+    return family
+
+
+def _problem(family: Family) -> str | None:
+    if unknown := sorted(family.abilities - set(ABILITIES)):
+        return f"offers {unknown[0]!r}. {suggest(unknown[0], ABILITIES)}"
+    if not family.abilities & {"fuse", "embed"}:
+        return (
+            "offers nothing to train. Give its class `fuse`, or `embed_texts` and `embed_images`. "
+            "If `build` is a function, say what its model has, as in offers=['fuse']."
+        )
+    if not is_dataclass(family.settings):
+        return "has `settings` that are not a dataclass. Decorate that class with @dataclass."
+    if family.image_form != "patches" and "fuse" in family.abilities:
+        return "both fuses and asks for squares. A model that fuses gets patches."
+    return None

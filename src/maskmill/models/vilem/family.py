@@ -1,0 +1,32 @@
+"""ViLEM as a family. This module loads no torch."""
+
+from maskmill.models.api import Family
+from maskmill.models.vilem.settings import VilemSettings
+
+BASELINE = "vilem_baseline"
+MORE_DATA_SUFFIX = "_more_data"  # also pretrained on vilem.more_data
+# The arms that edit words, with their changes to `Editing`.
+SWITCHES: dict[str, dict[str, bool]] = {
+    "vilem": {},
+    "vilem_no_function_words": {"function_words": False},
+    "vilem_no_synonyms": {"synonyms": False},
+}
+
+VILEM = Family(
+    build="maskmill.models.vilem.build:build",
+    objectives={"contrastive": 1.0, "edit_detection": 1.0},
+    settings=VilemSettings,
+    offers=("embed",),
+    image_form="squares",
+    schedule="cosine",
+    planner="maskmill.models.vilem.planning:PLANNER",
+    check="maskmill.models.vilem.checks:problems",
+    weights_format="dual_weights",
+    restore="maskmill.models.vilem.build:restore",
+    own_objectives={
+        "contrastive": "maskmill.models.vilem.objectives:MomentumContrastive",
+        "edit_detection": "maskmill.models.vilem.objectives:TwoPathEditDetection",
+    },
+    arms=tuple(name + more for more in ("", MORE_DATA_SUFFIX) for name in (*SWITCHES, BASELINE)),
+    notebooks="vilem",
+)

@@ -1,0 +1,24 @@
+"""Building a ViLT: a new one for a run, or an empty one for a weights file."""
+
+from maskmill.models.api import Setup
+from maskmill.models.vilt.model import Blueprint, Vilt
+from maskmill.models.vilt.text_init import load_text_model
+from maskmill.models.vilt.vit import load_vit
+from maskmill.settings import ModelSettings, from_plain
+
+
+def build(setup: Setup[ModelSettings]) -> Vilt:
+    settings = setup.settings
+    blueprint = Blueprint(
+        settings, setup.images, setup.text, setup.vocabulary, setup.patch_width, setup.heads
+    )
+    model = Vilt(blueprint).initialise(setup.seed)
+    if setup.models and settings.init:
+        load_vit(model, setup.models / settings.init)
+    if setup.models and settings.text_init:
+        load_text_model(model, setup.models / settings.text_init)
+    return model
+
+
+def restore(blueprint: dict[str, object], _family: object) -> Vilt:
+    return Vilt(from_plain(Blueprint, blueprint))

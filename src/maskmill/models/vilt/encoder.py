@@ -1,0 +1,176 @@
+"""ViLT's embeddings and transformer, on packed tokens. Names follow the original checkpoint."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from maskmill.models.api import Images
+from maskmill.models.base import BERT_EPS
+from maskmill.models.packing import PackedImages, Pairs
+from maskmill.models.vilt.kernels import Dropout, first_token_attention, padded_attention
+from maskmill.settings import ImageSettings, ModelSettings
+
+VIT_EPS = 1e-6
+# On a CPU the MLP takes its tokens in pieces. Much larger activations are beyond what the
+# allocator keeps, and would have their pages mapped afresh in every step.
+_CPU_ACTIVATIONS = 1 << 22
+
+
+def resize_positions(positions: Tensor, grid: tuple[int, int]) -> Tensor:
+    """(cells of a square, width) -> (cells of `grid`, width)"""
+    side = math.isqrt(len(positions))
+    square = positions.T.reshape(1, -1, side, side)
+    return F.interpolate(square, grid, mode="bilinear", align_corners=True)[0].flatten(1).T
+
+
+class TextEmbeddings(nn.Module):
+    def __init__(self, vocabulary: int, max_tokens: int, width: int) -> None:
+        super().__init__()
+        self.word_embeddings = nn.Embedding(vocabulary, width)
+        self.position_embeddings = nn.Embedding(max_tokens, width)
+        self.token_type_embeddings = nn.Embedding(2, width)
+        self.LayerNorm = nn.LayerNorm(width, eps=BERT_EPS)
+
+    def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
+        words = self.word_embeddings(ids) + self.token_type_embeddings.weight[0]
+        return self.LayerNorm(words + self.position_embeddings(positions))
+
+
+class Block(nn.Module):
+    """A ViT's block, which normalises before each sublayer, or with `text_init` a BERT's."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__()
+        width, hidden = settings.width, settings.width * settings.mlp_ratio
+        self.heads, self._rows_at_once = settings.heads, max(2, _CPU_ACTIVATIONS // hidden)
+        self.post_norm = bool(settings.text_init)
+        eps = BERT_EPS if self.post_norm else VIT_EPS
+        self.norm1 = nn.LayerNorm(width, eps=eps)
+        self.attn = nn.ModuleDict(
+            {"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)}
+        )
+        self.norm2 = nn.LayerNorm(width, eps=eps)
+        self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, hidden), "fc2": nn.Linear(hidden, width)})
+        self.drop = Dropout(settings.dropout)
+        # `accelerate` may put faster ones in their place.
+        self.attend: Any = padded_attention
+        self.stages: Any = Block.project, Block.finish
+
+    def attention_input(self, x: Tensor) -> Tensor:
+        return x if self.post_norm else self.norm1(x)
+
+    def project(self, x: Tensor) -> Tensor:
+        return self.attn["qkv"](self.attention_input(x))
+
+    def finish(self, x: Tensor, mixed: Tensor) -> Tensor:
+        x = self.drop(self.attn["proj"](mixed), onto=x)
+        if self.post_norm:
+            x = self.norm1(x)
+        hidden = self.mlp["fc1"](x if self.post_norm else self.norm2(x))
+        x = self.drop(self.drop.between(hidden, self.mlp["fc2"]), onto=x)
+        return self.norm2(x) if self.post_norm else x
+
+    def forward(self, x: Tensor, pairs: Pairs, read: Tensor | None = None) -> Tensor:
+        """x: (tokens, width). With `read`, only those tokens come out."""
+        project, finish = self.stages
+        if read is pairs.starts and not torch.is_grad_enabled():
+            given = self.attention_input(x)
+            mixed = first_token_attention(given, self.attn["qkv"], self.heads, pairs)
+        else:
+            mixed = self.attend(project(self, x), self.heads, pairs, read)
+        x = x if read is None else x.index_select(0, read)
+        if not x.is_cpu or len(x) <= self._rows_at_once:
+            return finish(self, x, mixed)
+        pieces = -(-len(x) // self._rows_at_once)
+        parts = zip(x.chunk(pieces), mixed.chunk(pieces), strict=True)
+        return torch.cat([finish(self, *part) for part in parts])
+
+    def heads_of(self, x: Tensor) -> Tensor:
+        """Return (3, sequences, heads, tokens, values): padded x's queries, keys and values."""
+        return self.project(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+
+    def forward_padded(self, x: Tensor, mask: Tensor, first_only: bool = False) -> Tensor:
+        """x: (sequences, tokens, width). With `first_only`, one token of each comes out."""
+        q, k, v = self.heads_of(x)
+        if first_only:
+            x, q = x[:, :1], q[:, :, :1]
+        mixed = F.scaled_dot_product_attention(q, k, v, mask[:, None, None]).transpose(1, 2)
+        return self.finish(x.flatten(0, 1), mixed.flatten(0, 1).flatten(1)).view(x.shape)
+
+
+class Transformer(nn.Module):
+    """A ViT. Its parameters have timm's names and shapes.
+
+    BERT's blocks normalise their own output and expect a normalised input. With them, `norm` is
+    therefore applied to the image's tokens on the way in, and not to all tokens on the way out.
+    """
+
+    def __init__(self, settings: ModelSettings, images: ImageSettings, patch_width: int) -> None:
+        super().__init__()
+        width, self.grid = settings.width, images.grid
+        self._post_norm = bool(settings.text_init)
+        channels, side = (patch_width, 1) if images.backbone else (3, images.patch)
+        self.cls_token = nn.Parameter(torch.zeros(1, 1, width))
+        self.pos_embed = nn.Parameter(torch.zeros(1, 1 + self.grid**2, width))
+        self.patch_embed = nn.Module()
+        self.patch_embed.proj = nn.Conv2d(channels, width, side, stride=side)
+        self.blocks: Any = nn.ModuleList(Block(settings) for _ in range(settings.layers))
+        self.norm = nn.LayerNorm(width, eps=VIT_EPS)
+
+    def _positions(self, grids: tuple[tuple[int, int], ...]) -> Tensor:
+        """The learned positions resized to each grid, end to end."""
+        learned = self.pos_embed[0, 1:]
+        return torch.cat([learned[:0], *(resize_positions(learned, grid) for grid in grids)])
+
+    def embed(self, images: PackedImages) -> Tensor:
+        """(1 + patches, width): the class token, then every patch."""
+        patches = images.patches.to(self.pos_embed.dtype)
+        if images.patches.dtype == torch.uint8:
+            patches = patches.div_(127.5).sub_(1)
+        positions = self._positions(images.grids).index_select(0, images.cells)
+        tokens = torch.cat([self._class_token(), self._project(patches) + positions])
+        return self.norm(tokens) if self._post_norm else tokens
+
+    def embed_padded(self, images: Images) -> Tensor:
+        """(images, 1 + patches, width): the same tokens as `embed` gives, image by image."""
+        learned = self.pos_embed[0, 1:].T.reshape(1, -1, self.grid, self.grid)
+        points = 2 * images.positions.flip(2)[None] - 1
+        positions = F.grid_sample(learned, points, align_corners=True)[0].permute(1, 2, 0)
+        first = self._class_token().expand(len(positions), 1, -1)
+        tokens = torch.cat([first, self._project(images.floats()) + positions], dim=1)
+        return self.norm(tokens) if self._post_norm else tokens
+
+    def _class_token(self) -> Tensor:
+        return self.cls_token[0] + self.pos_embed[0, :1]
+
+    def _project(self, patches: Tensor) -> Tensor:
+        projection = self.patch_embed.get_submodule("proj")
+        assert isinstance(projection, nn.Conv2d)
+        return F.linear(patches, projection.weight.flatten(1), projection.bias)
+
+    def _before_last_block(self, x: Tensor, mask: Tensor) -> Tensor:
+        for block in self.blocks[:-1]:
+            x = block.forward_padded(x, mask)
+        return x
+
+    def first_states(self, x: Tensor, mask: Tensor) -> Tensor:
+        """Return (sequences, width): the final state of each padded sequence's first token."""
+        x = self.blocks[-1].forward_padded(self._before_last_block(x, mask), mask, first_only=True)
+        return x[:, 0] if self._post_norm else self.norm(x[:, 0])
+
+    def first_attention(self, x: Tensor, mask: Tensor) -> Tensor:
+        """Return (sequences, tokens): the first token's attention in the last block, as the mean
+        over the heads."""
+        q, k, _ = self.blocks[-1].heads_of(self._before_last_block(x, mask))
+        scores = (q[:, :, :1] @ k.transpose(2, 3))[:, :, 0] / math.sqrt(q.shape[3])
+        return scores.masked_fill(~mask[:, None], -math.inf).softmax(dim=2).mean(dim=1)
+
+    def forward(self, x: Tensor, pairs: Pairs, read: Tensor | None = None) -> Tensor:
+        *blocks, last = self.blocks
+        for block in blocks:
+            x = block(x, pairs)
+        x = last(x, pairs, read)
+        return x if self._post_norm else self.norm(x)

@@ -1,0 +1,81 @@
+"""Writing a model as a folder for transformers' ViLT classes."""
+
+from pathlib import Path
+
+import torch
+
+from maskmill.data.text.tokenizer import TextTokenizer
+from maskmill.models.base import ranking_head
+from maskmill.models.vilt.model import Vilt
+from maskmill.models.vilt.names import to_transformers
+from maskmill.tensors import State, write_safetensors
+
+# The logit of a token that a decoder cut to its corpus cannot predict.
+_NEVER = -1e4
+
+
+def transformers_classes(model: Vilt) -> list[str]:
+    heads = model.blueprint.heads
+    present = {
+        "ViltForMaskedLM": heads.mlm,
+        "ViltForImageAndTextRetrieval": heads.rank or heads.itm,
+        "ViltForQuestionAnswering": heads.answers,
+        "ViltForImagesAndTextClassification": heads.statement_images,
+    }
+    return [name for name, has_head in present.items() if has_head] or ["ViltModel"]
+
+
+def transformers_state(model: Vilt) -> State:
+    """transformers has no matching head, so its "match" row is also given as the retrieval head."""
+    state = {name: t for name, t in model.state_dict().items() if "_projection." not in name}
+    state |= ranking_head(state)
+    if model.blueprint.heads.mlm_tokens:
+        tokens, size = model.mlm_score.tokens, model.blueprint.vocabulary
+        weight, bias = torch.zeros(size, model.blueprint.model.width), torch.full((size,), _NEVER)
+        for name, full in (("mlm_score.decoder.weight", weight), ("mlm_score.bias", bias)):
+            state[name] = full.index_copy(0, tokens, state[name])
+    return to_transformers(state)
+
+
+def transformers_config(model: Vilt) -> dict[str, object]:
+    blueprint = model.blueprint
+    settings, heads = blueprint.model, blueprint.heads
+    config = {
+        "architectures": transformers_classes(model),
+        "vocab_size": blueprint.vocabulary,
+        "max_position_embeddings": blueprint.text.max_tokens,
+        "modality_type_vocab_size": model.token_type_embeddings.num_embeddings,
+        "hidden_size": settings.width,
+        "num_hidden_layers": settings.layers,
+        "num_attention_heads": settings.heads,
+        "intermediate_size": settings.width * settings.mlp_ratio,
+        "hidden_dropout_prob": settings.dropout,
+        "image_size": blueprint.images.size,
+        "patch_size": blueprint.images.patch,
+        "num_images": heads.statement_images or -1,
+        "tie_word_embeddings": False,
+    }
+    if labels := heads.answers or ("False", "True") * bool(heads.statement_images):
+        config["id2label"] = dict(enumerate(labels))
+        config["label2id"] = {label: number for number, label in enumerate(labels)}
+    return config
+
+
+def export(model: Vilt, tokenizer: TextTokenizer, folder: Path) -> None:
+    import transformers
+    from tokenizers import Tokenizer
+
+    blueprint = model.blueprint
+    transformers.ViltConfig(**transformers_config(model)).save_pretrained(folder)
+    write_safetensors(folder / "model.safetensors", transformers_state(model), {"format": "pt"})
+    pieces = Tokenizer.from_str(tokenizer.definition)
+    transformers.ViltProcessor(
+        transformers.ViltImageProcessorPil(
+            size={"shortest_edge": blueprint.images.size}, size_divisor=blueprint.images.patch
+        ),
+        transformers.BertTokenizer(
+            vocab=pieces.get_vocab(),
+            do_lower_case=getattr(pieces.normalizer, "lowercase", True),
+            model_max_length=blueprint.text.max_tokens,
+        ),
+    ).save_pretrained(folder)

@@ -1,0 +1,49 @@
+"""Making a run folder from another ViLT's weights, so that a study can finetune them."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from maskmill.data.fetch.hub import load_tokenizer
+from maskmill.data.text.tokenizer import TOKENIZER_FILE, TextTokenizer
+from maskmill.errors import InputError
+from maskmill.files import WEIGHTS_FILE, checksum, lease, lines, read_text, write_json
+from maskmill.models.vilt.importing import read_vilt
+from maskmill.models.weights import save_model
+from maskmill.planning.paths import RESULT_FILE
+from maskmill.settings import TextSettings
+from maskmill.study.schema import NAME_PATTERN
+
+
+def import_run(
+    source: Path, folder: Path, tokenizer: str, heads: int | None, answers: Path | None
+) -> dict[str, Any]:
+    if not re.fullmatch(NAME_PATTERN, folder.name):
+        raise InputError(f"{folder}: name the run with letters, digits, '_', '-' and '.'.")
+    if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
+        raise InputError(f"{folder}: exists already. Name a new run, so nothing is overwritten.")
+    listed = tuple(line for _, line in lines(read_text(answers))) if answers else ()
+    model = read_vilt(source, TextSettings(tokenizer), heads, listed)
+    own, blueprint = source / TOKENIZER_FILE, model.blueprint
+    pieces = TextTokenizer(read_text(own), str(own)) if own.is_file() else load_tokenizer(tokenizer)
+    if pieces.size != blueprint.vocabulary:
+        raise InputError(
+            f"{source}: the model has {blueprint.vocabulary} tokens and the tokenizer has "
+            f"{pieces.size}. Name the right one with --tokenizer."
+        )
+    shape = {
+        "model": ("width", "layers", "heads", "mlp_ratio"),
+        "images": ("size", "patch"),
+        "text": ("max_tokens",),
+    }
+    requires = {
+        f"{section}.{key}": getattr(getattr(blueprint, section), key)
+        for section, keys in shape.items()
+        for key in keys
+    }
+    facts = {"source": source.absolute().name, "requires": requires | {"images.backbone": None}}
+    with lease(folder):
+        save_model(folder / WEIGHTS_FILE, model, pieces)
+        result = {"imported": facts, "weights_sha256": checksum(folder / WEIGHTS_FILE)}
+        write_json(folder / RESULT_FILE, "result", result)
+    return facts

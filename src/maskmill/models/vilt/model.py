@@ -1,0 +1,137 @@
+"""ViLT with the heads that a run needs."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from maskmill.models.api import Heads, Images, Texts
+from maskmill.models.base import HEAD_MODULES, Model, Stored, TaskSetup, ranking_head
+from maskmill.models.packing import Batch, PackedImages, PackedTexts, Pairs
+from maskmill.models.vilt.accelerating import accelerate
+from maskmill.models.vilt.encoder import TextEmbeddings, Transformer
+from maskmill.models.vilt.kernels import Dropout
+from maskmill.settings import ImageSettings, ModelSettings, TextSettings
+from maskmill.tensors import initialise, load_strictly
+
+_LARGEST_EMBEDDING = 256
+_PROJECTIONS = ("text_projection", "image_projection")
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that is needed to build the model and to feed it."""
+
+    model: ModelSettings
+    images: ImageSettings
+    text: TextSettings
+    vocabulary: int
+    patch_width: int
+    heads: Heads
+
+
+class Vilt(Model):
+    def __init__(self, blueprint: Blueprint) -> None:
+        settings, heads = blueprint.model, blueprint.heads
+        width = settings.width
+        super().__init__(heads, blueprint.text, blueprint.images, width, blueprint.patch_width)
+        self.blueprint = blueprint
+        self.text_embeddings = TextEmbeddings(blueprint.vocabulary, self.text.max_tokens, width)
+        self.token_type_embeddings = nn.Embedding(1 + max(1, heads.statement_images), width)
+        self.drop = Dropout(settings.dropout)
+        self.transformer = Transformer(settings, blueprint.images, blueprint.patch_width)
+        self.add_heads(blueprint.vocabulary)
+        if heads.embed:  # Last, so that with one seed all else starts from the same weights.
+            self.text_projection = nn.Linear(width, min(width, _LARGEST_EMBEDDING))
+            self.image_projection = nn.Linear(width, min(width, _LARGEST_EMBEDDING))
+
+    def initialise(self, seed: int) -> "Vilt":
+        initialise(self, self.blueprint.model.init_std, seed)
+        return self
+
+    def text_tokens(self, texts: PackedTexts) -> Tensor:
+        return self.text_embeddings(texts.ids, texts.positions)
+
+    def image_tokens(self, images: PackedImages) -> Tensor:
+        return self.transformer.embed(images)
+
+    def fuse(self, text: Tensor, image: Tensor, pairs: Pairs, read: Tensor | None) -> Tensor:
+        x = self.drop(torch.cat([text, image]).index_select(0, pairs.sources))
+        return self.transformer(x + self.token_type_embeddings(pairs.modality), pairs, read)
+
+    def _padded_text(self, texts: Texts) -> Tensor:
+        positions = torch.arange(texts.ids.shape[1], device=texts.ids.device)
+        x = self.drop(self.text_embeddings(texts.ids, positions))
+        return x + self.token_type_embeddings.weight[0]
+
+    def _padded_image(self, images: Images) -> tuple[Tensor, Tensor]:
+        """Return the class token and the patches, and which of them are not padding."""
+        x = self.drop(self.transformer.embed_padded(images)) + self.token_type_embeddings.weight[1]
+        return x, F.pad(images.mask, (1, 0), value=True)
+
+    def embed_texts(self, texts: Texts) -> Tensor:
+        """The transformer reads the text alone, and its [CLS] is projected."""
+        first = self.transformer.first_states(self._padded_text(texts), texts.mask)
+        return F.normalize(self.text_projection(first).float(), dim=1)
+
+    def embed_images(self, images: Images) -> Tensor:
+        """The transformer reads the image alone, and its class token is projected."""
+        first = self.transformer.first_states(*self._padded_image(images))
+        return F.normalize(self.image_projection(first).float(), dim=1)
+
+    def attention(self, texts: Texts, images: Images) -> Tensor:
+        image, image_mask = self._padded_image(images)
+        x = torch.cat([self._padded_text(texts), image], dim=1)
+        weights = self.transformer.first_attention(x, torch.cat([texts.mask, image_mask], dim=1))
+        return weights[:, : texts.ids.shape[1]]
+
+    def stored(self) -> Stored:
+        return Stored("weights", self.blueprint, self.state_dict())
+
+    def for_task(self, task: TaskSetup) -> "Vilt":
+        """Return the same encoder under the task's new heads."""
+        if task.heads is None:
+            return self
+        settings = replace(self.blueprint.model, dropout=task.dropout)
+        model = Vilt(replace(self.blueprint, model=settings, heads=task.heads))
+        model.initialise(task.seed)
+        ours = self.state_dict()
+        dropped = HEAD_MODULES if task.heads.embed else (*HEAD_MODULES, *_PROJECTIONS)
+        state = {name: value for name, value in ours.items() if not name.startswith(dropped)}
+        # A second image's modality starts as a copy of the first's.
+        modalities = ours["token_type_embeddings.weight"]
+        rows = torch.arange(model.token_type_embeddings.num_embeddings)
+        state["token_type_embeddings.weight"] = modalities[rows.clamp(max=len(modalities) - 1)]
+        if task.heads.rank:
+            state |= ranking_head(ours)
+        load_strictly(model, state, "the parent run", may_lack=(*HEAD_MODULES, *_PROJECTIONS))
+        return model
+
+    def accelerate(self, half: bool, fused: bool, backend: str | None) -> list[str]:
+        return accelerate(self.transformer, half, fused, backend)
+
+    def _encoder_flops(self, tokens: int, sequences: int, read: int) -> float:
+        """Of a forward pass whose last block finishes `read` tokens. Sequences are taken to be
+        equally long, so that only shapes are needed."""
+        settings, width = self.blueprint.model, self.width
+        projecting = 6 * width**2
+        finishing = (2 + 4 * settings.mlp_ratio) * width**2 + 4 * tokens / sequences * width
+        return settings.layers * tokens * (projecting + finishing) - (tokens - read) * finishing
+
+    def flops(self, batch: Batch) -> float:
+        forward, patch_values = 0.0, 0
+        if inputs := batch.inputs:
+            sequences = len(inputs.pairs.starts)
+            read = sequences if batch.read is None else len(batch.read)
+            forward += self._encoder_flops(len(inputs.pairs.slots), sequences, read)
+            patch_values += inputs.images.patches.numel()
+        if "mlm" in batch.reads:
+            predicted = sum(len(reads.rows) for reads in batch.reads["mlm"].values())
+            forward += 2 * predicted * self.width * (self.width + len(self.mlm_score.bias))
+        if batch.texts and batch.images:
+            for mask in (batch.texts.mask, batch.images.mask):
+                forward += self._encoder_flops(math.prod(mask.shape), batch.size, batch.size)
+            patch_values += batch.images.values.numel()
+        return 3 * forward + 4 * patch_values * self.width

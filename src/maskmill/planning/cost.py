@@ -1,0 +1,136 @@
+"""What a study costs in arithmetic, device time and disk."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
+
+from maskmill.errors import InputError, suggest
+from maskmill.planning.flops import PassCosts, Shape
+from maskmill.planning.planner import planner_of
+from maskmill.planning.recipes import FinetuneRecipe, Pretraining, Recipe, StoreRecipe
+from maskmill.planning.sizes import Size, size_of
+from maskmill.plugins import resolve
+from maskmill.settings import GPUS, ImageSettings
+from maskmill.study.experiments import Experiment
+
+if TYPE_CHECKING:
+    from maskmill.planning.plan import Plan
+
+TRAINING_SHARE, SCORING_SHARE = 0.4, 0.7  # of the peak; assumed
+CLIP_FRAMES = 8
+_BERT_VOCABULARY, _SCENE_VOCABULARY = 30_522, 100
+_BACKBONE_WIDTH = 768  # assumed: planning does not load the backbone
+_BYTES_PER_EDITABLE_WORD = 132
+_MEASURE = "maskmill.models.measuring:measure_pass_costs"
+
+
+@dataclass(frozen=True)
+class Work:
+    """One run's. An item is a training example. A pass is one text with one image, scored, or for
+    the dual scorer one image, embedded with its texts."""
+
+    items: float
+    training_flop: float
+    passes: float
+    scoring_flop: float
+    kept_bytes: float  # what it leaves in the results
+    checkpoint_bytes: float  # what it takes in the cache until it is finished
+
+
+Timer = Callable[[Recipe, Work], float]  # (recipe, its work) -> device-seconds
+
+
+def by_data_sheet(gpu: str) -> Timer:
+    if gpu not in GPUS:
+        raise InputError(f"--gpu {gpu}: not known. {suggest(gpu, GPUS)} Or use --calibrate.")
+    training, scoring = GPUS[gpu][0] * TRAINING_SHARE, GPUS[gpu][1] * SCORING_SHARE
+    return lambda _, work: (work.training_flop / training + work.scoring_flop / scoring) / 1e12
+
+
+class Cost:
+    """counting: read a user's unprepared table to count it."""
+
+    def __init__(self, plan: "Plan", counting: bool = True) -> None:
+        self.plan, self._counting = plan, counting
+        self._sizes: dict[tuple[str, ImageSettings], Size] = {}
+        self._passes: dict[tuple[str, str, Shape], PassCosts] = {}
+        self.measured: set[str] = set()  # the families whose passes were measured
+
+    def experiment(self, run: Recipe) -> Experiment:
+        return self.plan.experiment_of(run)
+
+    def vocabulary(self, run: Recipe) -> int:
+        is_scenes = self.experiment(run).study.text.tokenizer == "scenes"
+        return _SCENE_VOCABULARY if is_scenes else _BERT_VOCABULARY
+
+    def size(self, run: Recipe | None, store: StoreRecipe) -> Size:
+        """Return the store's size, with its images cut as `run` cuts them."""
+        images = (self.experiment(run).study if run else self.plan.study).images
+        if (key := (store.name, images)) not in self._sizes:
+            folder = self.plan.paths.folder(store)
+            self._sizes[key] = size_of(self.plan.data.of(store), folder, images, self._counting)
+        return self._sizes[key]
+
+    def average(
+        self, run: Recipe, data: Sequence[tuple[StoreRecipe, tuple[str, ...]]]
+    ) -> tuple[int, float, float]:
+        """Return the texts in these splits, and the mean tokens and patches of one."""
+        sizes = [self.size(run, store) for store, _ in data]
+        counts = [size.texts(splits) for size, (_, splits) in zip(sizes, data, strict=True)]
+        if not (texts := sum(counts)):
+            return 0, sizes[0].tokens, sizes[0].patches
+        shares = [(size, count / texts) for size, count in zip(sizes, counts, strict=True)]
+        tokens = sum(size.tokens * share for size, share in shares)
+        return texts, tokens, sum(size.patches * share for size, share in shares)
+
+    def passes(self, run: Recipe, tokens: float, patches: float) -> PassCosts:
+        """Return the family's own figures, or measure them on its model if it has none."""
+        experiment = self.experiment(run)
+        study, settings = experiment.study, experiment.model_settings
+        width = _BACKBONE_WIDTH if study.images.backbone else 3 * study.images.patch**2
+        shape = Shape(tokens, patches, width, self.vocabulary(run), study.text, study.images)
+        if (key := (experiment.family_name, repr(settings), shape)) not in self._passes:
+            if experiment.family.cost:
+                count = cast(Callable[..., PassCosts], resolve(experiment.family.cost))
+                self._passes[key] = count(settings, shape)
+            else:
+                measure = cast(Callable[..., PassCosts], resolve(_MEASURE))
+                self._passes[key] = measure(experiment.family_source, settings, shape)
+                self.measured.add(experiment.family_name)
+        return self._passes[key]
+
+    def work(self, run: Pretraining | FinetuneRecipe) -> Work:
+        return planner_of(self.experiment(run)).work(run, self)
+
+    def store_bytes(self, store: StoreRecipe) -> float:
+        size = self.size(None, store)
+        per_text = 7 * store.text.max_tokens + 120
+        return size.image_bytes + size.texts(store.source.splits) * per_text
+
+    def edits_bytes(self, store: StoreRecipe) -> float:
+        size = self.size(None, store)
+        return size.texts(store.source.splits) * (size.tokens - 2) * _BYTES_PER_EDITABLE_WORD
+
+    @property
+    def checkpoint_bytes(self) -> float:
+        """Of the largest run."""
+        return max(self.work(run).checkpoint_bytes for run in self.plan.runs)
+
+    def stages(self, timer: Timer) -> dict[str, dict[str, float]]:
+        """Return each stage's totals, and under `KEY_left` what is left of them."""
+        rows: dict[str, dict[str, float]] = {}
+        for run in self.plan.runs:
+            work = self.work(run)
+            costs = {
+                "runs": 1,
+                "eflop": (work.training_flop + work.scoring_flop) / 1e18,
+                "gpu_hours": timer(run, work) / 3600,
+                "disk_gb": work.kept_bytes / 1e9,
+            }
+            row = rows.setdefault(self.plan.task_of(run), {})
+            for key, value in costs.items():
+                row[key] = row.get(key, 0) + value
+                row[f"{key}_left"] = row.get(f"{key}_left", 0) + (
+                    0 if self.plan.done(run) else value
+                )
+        return rows

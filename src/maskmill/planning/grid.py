@@ -1,0 +1,159 @@
+"""Expanding a study into the recipes of its runs."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from maskmill.errors import InputError
+from maskmill.files import read_json
+from maskmill.planning.earlier import EarlierRuns
+from maskmill.planning.paths import Paths
+from maskmill.planning.planner import Cell, Stores, planner_of
+from maskmill.planning.recipes import Imported, Pretraining, Reranking
+from maskmill.runs.result import RESULT_FILE
+from maskmill.settings import plain
+from maskmill.study.arms import split_arm
+from maskmill.study.experiments import CONTROL_ARM, Experiment
+from maskmill.study.schema import Cells, LoadedStudy, Study
+from maskmill.study.variants import is_swept
+
+Varied = dict[str, Stores]  # by variant; the study's own are under ""
+Scored = tuple[Experiment, Pretraining | Imported, str, list[int]]  # with a task and its seeds
+_CONTROL_RATE = 0.15  # Fixed, so that editing the grid never retrains the control.
+_SHORTLISTER_RATE = 0.15
+
+
+def _imported(study: Study, name: str, paths: Paths) -> Imported:
+    path = paths.runs / name / RESULT_FILE
+    if not path.exists():
+        raise InputError(
+            f"grid.imported: there is no {path.parent}. Run `maskmill import DIR {path.parent}`."
+        )
+    result = read_json(path, "result")
+    if "imported" not in result:
+        raise InputError(f"grid.imported: {path.parent} was trained here, not imported. Remove it.")
+    ours = {"model": plain(study.model), "images": plain(study.images), "text": plain(study.text)}
+    for key, theirs in result["imported"]["requires"].items():
+        section, setting = key.split(".")
+        if ours[section].get(setting) != theirs:
+            raise InputError(
+                f"grid.imported: {name} needs {key} to be {theirs}, and the study has "
+                f"{ours[section].get(setting)}. Change it in the study."
+            )
+    return Imported(name, result["weights_sha256"])
+
+
+def _chosen(study: Study) -> Iterator[tuple[str, float, int, str, int]]:
+    """(strategy, rate, pretraining seed, task, finetuning seed) of the grid without its excluded
+    cells, and then of the included ones. A cell may come twice."""
+    grid = study.grid
+
+    def combinations(cells: Cells) -> Iterator[dict[str, Any]]:
+        axes = {
+            "pretrain_seed": cells.pretrain_seed or grid.pretrain_seeds,
+            "strategy": cells.strategy or grid.strategies,
+            "rate": cells.rate or grid.rates,
+            "task": cells.task or tuple(study.tasks),
+            "finetune_seed": cells.finetune_seed or grid.finetune_seeds,
+        }
+        return (
+            dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())
+        )
+
+    def is_kept(cell: dict[str, Any]) -> bool:
+        arm, variant = split_arm(cell["strategy"])
+        cell = cell | {"strategy": arm} if is_swept(variant) else cell
+        return not any(all(cell[axis] in rule[axis] for axis in rule) for rule in excluded)
+
+    excluded = [cells.model_dump(exclude_none=True) for cells in grid.exclude]
+    kept = filter(is_kept, combinations(Cells()))
+    for c in itertools.chain(kept, *map(combinations, grid.include)):
+        yield c["strategy"], c["rate"], c["pretrain_seed"], c["task"], c["finetune_seed"]
+
+
+def _takes(experiment: Experiment, varied: Varied, task: str) -> bool:
+    store = varied[experiment.variant][experiment.study.tasks[task].data]
+    return store.source.kind in experiment.kinds
+
+
+def _of_grid(study: LoadedStudy, varied: Varied, earlier: EarlierRuns) -> Iterator[Scored]:
+    experiments: dict[str, Experiment] = {}
+    seeds: dict[tuple[str, float, int], dict[str, dict[int, None]]] = {}
+    for name, rate, seed, task, finetune_seed in _chosen(study):
+        if name not in experiments:
+            experiments[name] = Experiment(study, *split_arm(name))
+        if _takes(experiments[name], varied, task):
+            seeds.setdefault((name, rate, seed), {}).setdefault(task, {})[finetune_seed] = None
+    for (name, rate, seed), by_task in seeds.items():
+        experiment = experiments[name]
+        parent = planner_of(experiment).pretraining(
+            experiment, varied[experiment.variant], rate, seed
+        )
+        parent = earlier.reuse(parent)
+        yield from ((experiment, parent, task, list(chosen)) for task, chosen in by_task.items())
+
+
+def _beside_grid(study: LoadedStudy, varied: Varied, paths: Paths) -> Iterator[Scored]:
+    """Yield the control, which is scored on retrieval alone, and the imported models."""
+    seeds, stores = list(study.grid.finetune_seeds), varied[""]
+    if study.grid.shuffled_control:
+        experiment = Experiment(study, CONTROL_ARM)
+        control = planner_of(experiment).pretraining(experiment, stores, _CONTROL_RATE, 0)
+        for name, task in study.tasks.items():
+            if stores[task.data].source.kind == "captions":
+                yield experiment, replace(control, shuffled=True, snapshots=()), name, seeds
+    experiment = Experiment(study, CONTROL_ARM, is_helper=True)
+    for parent in [_imported(study, name, paths) for name in study.grid.imported]:
+        for name in (name for name in study.tasks if _takes(experiment, varied, name)):
+            yield experiment, parent, name, seeds
+
+
+def shortlister(study: LoadedStudy, variant: str, stores: Stores, task: str) -> Cell | None:
+    """Return the dual encoder's run for a task with `rerank`. It serves the whole grid."""
+    if not (rerank := study.variant(variant).tasks[task].rerank):
+        return None
+    experiment = Experiment(study, rerank.by, variant, is_helper=True)
+    planner = planner_of(experiment)
+    parent = planner.pretraining(experiment, stores, _SHORTLISTER_RATE, 0)
+    return planner.cells(experiment, stores, parent, task, [0])[0]
+
+
+def _with_reranking(cells: list[Cell], stores: Stores, task: str) -> list[Cell]:
+    experiment = cells[0].experiment
+    rerank = experiment.study.tasks[task].rerank
+    by = shortlister(experiment.loaded, experiment.variant, stores, task)
+    # The control must not get the help of a dual encoder that has seen true pairs.
+    if not (rerank and by) or cells[0].recipe.shuffled:
+        return cells
+    reranking = Reranking(rerank.k, rerank.compare, by.recipe)
+    return [
+        replace(cell, recipe=replace(cell.recipe, rerank=reranking))
+        if cell.recipe.used_scorer == "joint"
+        else cell
+        for cell in cells
+    ]
+
+
+def _with_snapshots(cells: list[Cell]) -> list[Cell]:
+    parent = cells[0].recipe.parent
+    return cells + [
+        replace(cell, task=f"{cell.task}_step{step}", recipe=replace(cell.recipe, snapshot=step))
+        for step in (parent.snapshots if isinstance(parent, Pretraining) else ())
+        for cell in cells
+    ]
+
+
+def expand(study: LoadedStudy, varied: Varied, paths: Paths, earlier: EarlierRuns) -> list[Cell]:
+    """Return every arm's scored runs. Several arms may come to the same run."""
+    cells = []
+    for experiment, parent, task, seeds in (
+        *_of_grid(study, varied, earlier),
+        *_beside_grid(study, varied, paths),
+    ):
+        stores = varied[experiment.variant]
+        found = planner_of(experiment).cells(experiment, stores, parent, task, seeds)
+        cells += _with_snapshots(_with_reranking(found, stores, task))
+    if all(cell.recipe.shuffled for cell in cells):
+        raise InputError("grid.exclude: it leaves nothing to run. Remove an entry.")
+    return cells

@@ -1,0 +1,104 @@
+"""How many processes a run gets, and on how many nodes."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass, replace
+from functools import cache
+
+from maskmill.data.stream import BatchSplit
+from maskmill.errors import InputError
+from maskmill.settings import ComputeSettings
+from maskmill.study.site import Site
+
+SCORING_STAGE = "scoring"  # that one device does alone, whatever the site offers
+
+
+@cache
+def _listed_gpus() -> tuple[str, ...]:
+    if not shutil.which("nvidia-smi"):
+        return ()
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    done = subprocess.run(query, capture_output=True, text=True, check=False)
+    return () if done.returncode else tuple(done.stdout.split())
+
+
+def visible_gpus() -> tuple[str, ...]:
+    """This machine's GPUs, as CUDA_VISIBLE_DEVICES names them, found without loading torch."""
+    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return _listed_gpus()
+    return tuple(name for name in named.split(",") if name.strip() not in ("", "-1"))
+
+
+@dataclass(frozen=True)
+class HardwareRequest:
+    """What a study asks for one run. `stage` is its place in the study, for messages."""
+
+    stage: str
+    batch_size: int
+    devices: int
+    micro_batch: int | None
+
+
+SCORING_ALONE = HardwareRequest(SCORING_STAGE, 1, 1, None)
+
+
+def _divides(request: HardwareRequest, devices: int) -> bool:
+    try:
+        BatchSplit(request.batch_size, devices, request.micro_batch)
+    except InputError:
+        return False
+    return True
+
+
+def on_this_machine(request: HardwareRequest, compute: ComputeSettings) -> ComputeSettings:
+    """With fewer GPUs than the study asks for, accumulation makes up the batch."""
+    devices = request.devices
+    if compute.accelerator != "cpu" and (present := len(visible_gpus())):
+        fitting = (n for n in range(min(devices, present), 0, -1) if _divides(request, n))
+        devices = next(fitting, 1)
+    return replace(compute, devices=devices, micro_batch=request.micro_batch)
+
+
+def _site_key(request: HardwareRequest) -> str:
+    return "pretrain_gpus" if request.stage.endswith("pretrain") else "finetune_gpus"
+
+
+def _devices(request: HardwareRequest, site: Site) -> int:
+    return (
+        1
+        if request.stage == SCORING_STAGE
+        else getattr(site, _site_key(request)) or request.devices
+    )
+
+
+def on_the_cluster(
+    request: HardwareRequest, compute: ComputeSettings, site: Site
+) -> ComputeSettings:
+    devices = _devices(request, site)
+    threads = min(site.cpus_per_gpu, max(1, compute.threads // request.devices))
+    return replace(
+        compute,
+        devices=devices,
+        nodes=-(-devices // site.gpus_per_node),
+        threads=threads * devices,
+        workers=min(compute.workers, site.cpus_per_gpu - 1),
+        micro_batch=request.micro_batch,
+    )
+
+
+def layout_problem(request: HardwareRequest, site: Site) -> str | None:
+    def fits(devices: int) -> bool:
+        return _divides(request, devices) and not devices % -(-devices // site.gpus_per_node)
+
+    devices = _devices(request, site)
+    if fits(devices):
+        return None
+    fitting = [n for n in range(1, request.batch_size + 1) if fits(n)]
+    near = [n for n in fitting if n < devices][-1:] + [n for n in fitting if n > devices][:1]
+    at_a_time = f", {request.micro_batch} at a time," if request.micro_batch else ""
+    return (
+        f"{request.stage}: a batch of {request.batch_size}{at_a_time} does not divide evenly among "
+        f"{devices} GPUs on nodes of {site.gpus_per_node}. Set {_site_key(request)} in the site "
+        f"file to {' or '.join(map(str, near)) or 1}."
+    )

@@ -1,0 +1,189 @@
+"""What the analysis is told of a study: its runs, its data and its caveats."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from maskmill.models.families import DEFAULT_FAMILY
+from maskmill.planning.plan import Plan
+from maskmill.planning.planner import Cell, planner_of, request_of
+from maskmill.planning.recipes import Pretraining, Recipe, ScreenRecipe
+from maskmill.settings import ImageSettings
+from maskmill.study.checks import ZERO_SHOT_SUFFIX
+from maskmill.study.schema import Study
+
+_CORPORA = {"visual_genome", "coco", "sbu", "cc3m"}
+
+
+def _entry(plan: Plan, cell: Cell) -> dict[str, Any]:
+    recipe, parent = cell.recipe, cell.recipe.parent
+    ours = parent if isinstance(parent, Pretraining) else None
+    return {
+        "strategy": cell.strategy,
+        "rate": ours.rate if ours else None,
+        "pretrain_seed": ours.seed if ours else None,
+        "finetune_seed": recipe.seed,
+        "task": cell.task,
+        "run": recipe.name,
+        "pretrain_run": parent.name,
+        "control": recipe.shuffled,
+        "recorded": recipe.name in plan.record.names,
+    }
+
+
+def _caveats(plan: Plan, study: Study) -> list[str]:
+    """What a reader of this study's numbers must be told. Worked out, so never out of date."""
+    caveats = [note for note in (study.note, plan.record.note()) if note]
+    if any(cell.recipe.store.source.generated for cell in plan.cells):
+        caveats.append(
+            "Generated scenes: these scores test the pipeline and say nothing about the papers."
+        )
+    planners = {cell.experiment.family.planner: cell.experiment for cell in plan.cells}
+    for _, experiment in sorted(planners.items()):
+        caveats += planner_of(experiment).caveats(study)
+    for name, task in study.tasks.items():
+        if task.captions_per_image:
+            caveats.append(
+                f"The task {name} scores only {task.captions_per_image} of each image's captions."
+            )
+        if not task.finetune:
+            caveats.append(
+                f"The task {name} scores models as they were pretrained, with no finetuning."
+            )
+        if task.rerank:
+            caveats.append(
+                f"On the task {name}, ViLT only reorders a dual encoder's best {task.rerank.k}."
+            )
+    return caveats
+
+
+def _scorer_caveats(plan: Plan) -> Iterator[str]:
+    """Arms of one family can differ in their scorer, which is then part of their difference."""
+    arms: dict[tuple[str, str], dict[str, dict[str, None]]] = {}
+    for cell in plan.cells:
+        by_scorer = arms.setdefault((cell.task, cell.experiment.family_name), {})
+        by_scorer.setdefault(cell.recipe.used_scorer, {})[cell.strategy] = None
+    for (task, _), by_scorer in arms.items():
+        if len(by_scorer) > 1 and task.removesuffix(ZERO_SHOT_SUFFIX) in plan.study.tasks:
+            yield (
+                f"On {task}, embeddings score {', '.join(by_scorer['dual'])}, and the matching "
+                f"head scores {', '.join(by_scorer['joint'])}. Their differences include that one."
+            )
+
+
+def _comparable(plan: Plan) -> list[str]:
+    """The tasks that are the paper's, on a model of the paper's size and its four corpora."""
+    study, sources = plan.study, {name: store.label for name, store in plan.data.stores.items()}
+    model, corpora = study.model, {sources[name] for name in study.pretrain.data}
+    if (model.width, model.layers, study.images, corpora) != (768, 12, ImageSettings(), _CORPORA):
+        return []
+    if study.family != DEFAULT_FAMILY or study.pretrain.objectives or model.text_init:
+        return []
+    tasks = {
+        name: task
+        for name, task in study.tasks.items()
+        if task.finetune and task.scorer != "dual" and not task.rerank
+    }
+    return [n for n, task in tasks.items() if sources[task.data] == {"vqa": "vqa2"}.get(n, n)]
+
+
+def _settings(plan: Plan) -> dict[str, Any]:
+    """As the study asks for them, under the names of the paper's Tables 1 and 3."""
+
+    def batches(section: Any) -> dict[str, Any]:
+        request = request_of(study, "", section)
+        share = request.batch_size // request.devices
+        per_gpu = min(share, request.micro_batch or share)
+        return {"effective_batch_size": request.batch_size, "per_gpu_batch_size": per_gpu}
+
+    study = plan.study
+    model, images, pretrain = study.model, study.images, study.pretrain
+    backbone, devices = images.backbone, request_of(study, "", pretrain).devices
+    pretraining = batches(pretrain) | {
+        "num_gpus_per_node": f"{devices} in all",
+        "num_nodes": "as the site has them",
+        "image_transform": f"frozen {backbone.name}" if backbone else "pixelbert",
+        "image_size": backbone.size if backbone else images.size,
+        "patch_size": None if backbone else images.patch,
+        "max_text_len": study.text.max_tokens,
+        "tokenizer": study.text.tokenizer,
+        "vit_architecture": model.init or model.text_init or "random weights",
+        "hidden_size": model.width,
+        "num_heads": model.heads,
+        "num_layers": model.layers,
+        "mlp_ratio": model.mlp_ratio,
+        "drop_rate": model.dropout,
+        "optim_type": "adamw",
+        "learning_rate": pretrain.lr,
+        "weight_decay": pretrain.weight_decay,
+        "decay_power": 1,
+        "max_epoch": f"{pretrain.steps} steps" if pretrain.steps else pretrain.epochs,
+        "warmup_steps": int(pretrain.warmup * pretrain.steps)
+        if pretrain.steps
+        else f"{pretrain.warmup:.0%}",
+        "lr_mult": 1,
+    }
+    return {"pretraining": pretraining, "tasks": {n: batches(t) for n, t in study.tasks.items()}}
+
+
+def study_manifest(plan: Plan, finished_only: bool = False) -> dict[str, Any]:
+    runs, missing, caveats = list[Any](), list[Any](), _caveats(plan, plan.study)
+    for name, varied in plan.study.varied.items():
+        caveats += [f"In {name}: {text}" for text in _caveats(plan, varied) if text not in caveats]
+    caveats += [*_scorer_caveats(plan), *plan.notes]
+    caveats += [
+        f"{name} is the model in {Path(path).name}." for name, path in plan.study.folders.items()
+    ]
+    for cell in plan.cells:
+        (missing if finished_only and not plan.done(cell.recipe) else runs).append(
+            _entry(plan, cell)
+        )
+    if missing:
+        caveats.append(f"Unfinished: {len(missing)} of {len(plan.cells)} scored runs are missing.")
+    named = {"name": plan.name, "title": plan.study.title or plan.name}
+    kinds = {
+        name: plan.data.stores[task.data].source.kind for name, task in plan.study.tasks.items()
+    }
+    described: dict[str, Any] = {
+        "kinds": kinds,
+        "comparable": _comparable(plan),
+        "settings": _settings(plan),
+    }
+    described["sources"] = {store.name: store.label for store in plan.data.stores.values()}
+    return named | described | {"caveats": caveats, "runs": runs, "missing": missing}
+
+
+def _data_manifest(plan: Plan) -> dict[str, Any]:
+    def place(recipe: Recipe) -> str:
+        return os.path.relpath(plan.paths.folder(recipe).resolve(), plan.out.resolve())
+
+    sets = {name: {"source": s.label, "store": place(s)} for name, s in plan.data.stores.items()}
+    screens = [place(r) for r in plan.recipes.values() if isinstance(r, ScreenRecipe)]
+    return {"datasets": sets, "screen": next(iter(screens), None)}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    path: Path
+    content: dict[str, Any]
+    outputs: tuple[Path, ...] = ()  # of the rules that read it
+
+
+def manifests(plan: Plan) -> Iterator[Manifest]:
+    out, notebooks = plan.out, plan.notebooks(Path())
+    yield Manifest(out / "study.json", study_manifest(plan), (plan.table(),))
+    yield Manifest(out / "data.json", _data_manifest(plan), (out / "notebooks/data.ipynb",))
+    if files := {name: own.file for name, own in plan.study.own.items()}:  # for the playground
+        yield Manifest(out / ".strategies.json", {"files": files})
+    for notebook in notebooks:
+        given = {"shared": notebook.shared, "own": notebook.own, "file": notebook.source.name}
+        executed = out / f"notebooks/{notebook.name}.ipynb"
+        yield Manifest(out / f"notebooks/.{notebook.name}.json", given, (executed,))
+    names = {"notebooks": [notebook.name for notebook in notebooks]}
+    yield Manifest(out / ".report.json", names, (out / "report.html",))
+    for name, cells in plan.slices.items():
+        kind, _, own = name.partition("/")
+        runs = {"runs": [_entry(plan, cell) for cell in cells]}
+        yield Manifest(out / kind / f".{own}.json", runs, (plan.table(name),))

@@ -1,0 +1,224 @@
+"""How far each run has come: written by its job, read by the display."""
+
+import json
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console, Group
+from rich.table import Table
+from rich.text import Text
+
+from maskmill.data.fetch.download import Download
+from maskmill.files import STEP_FILE, TRAINED_FILE, write_text
+from maskmill.planning.paths import OWNER_FILE, RECEIPT_FILE, RESULT_FILE
+from maskmill.planning.plan import Plan
+
+PROGRESS_FILE = "progress.json"
+LOG_FILE = "log.txt"
+_SPENT_FILE = "device-seconds.json"
+# A job that has written nothing for this long is taken to be gone.
+_SILENT_SECONDS = 600
+
+
+class Reporter:
+    """Writes a job's progress, at most once a second. Nothing depends on this file."""
+
+    def __init__(self, folder: Path, phase: str) -> None:
+        self._path, self._phase = folder / PROGRESS_FILE, phase
+        self._first: tuple[float, int] | None = None
+        self._written = 0.0
+
+    def __call__(self, done: int, total: int) -> None:
+        now = time.time()
+        self._first = self._first or (now, done)
+        if now - self._written >= 1:
+            since, start = self._first
+            left = (now - since) * (total - done) / (done - start) if done > start else None
+            state = {"state": self._phase, "done": done, "total": total, "seconds_left": left}
+            with suppress(OSError):
+                self._path.write_text(json.dumps(state))
+            self._written = now
+
+
+def _known(folder: Path, name: str = PROGRESS_FILE) -> dict[str, Any]:
+    try:
+        return json.loads((folder / name).read_text())
+    except (OSError, ValueError):  # Not started, or being written at this moment.
+        return {}
+
+
+def mark(folder: Path, state: str) -> None:
+    known = _known(folder) | {"state": state, "seconds_left": None}
+    with suppress(OSError):
+        (folder / PROGRESS_FILE).write_text(json.dumps(known))
+
+
+class Meter:
+    """Counts the device time of one attempt at a run, so that a killed one counts too."""
+
+    def __init__(self, folder: Path, devices: int) -> None:
+        self._folder, self._devices, self.writes = folder, devices, False
+        self.scoring_seconds = 0.0
+        self._attempt = uuid.uuid4().hex[:8]
+        self._started = self._written = time.monotonic()
+
+    def tick(self, now: bool = False) -> None:
+        if self.writes and (now or time.monotonic() - self._written >= 10):
+            self._written = time.monotonic()
+            seconds = {self._attempt: round(self._devices * (self._written - self._started), 1)}
+            with suppress(OSError):
+                write_text(self._folder / _SPENT_FILE, json.dumps(self._spent() | seconds))
+
+    def _spent(self) -> dict[str, float]:
+        return _known(self._folder, _SPENT_FILE)
+
+    def total(self) -> float:
+        return sum(self._spent().values())
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self.scoring_seconds += time.monotonic() - started
+
+    def reporter(self, phase: str) -> Callable[[int, int], None]:
+        reporter = Reporter(self._folder, phase)
+
+        def report(done: int, total: int) -> None:
+            if self.writes:
+                reporter(done, total)
+                self.tick()
+
+        return report
+
+
+def hours_spent(folder: Path) -> float:
+    return sum(_known(folder, _SPENT_FILE).values()) / 3600
+
+
+def progress_mark(plan: Plan, output: Path) -> list[Any]:
+    """What the job with this output has saved so far. It changes only with real progress."""
+    marks: list[Any] = []
+    for run in plan.runs_of(output):
+        folder = plan.paths.folder(run)
+        marks += [plan.done(run), (folder / TRAINED_FILE).exists()]
+        if scratch := plan.paths.scratch(folder):
+            marks += [_known(scratch, STEP_FILE), len(list(scratch.glob("scoring/*/*/*.npy")))]
+    store = output.parent.parent if output.parent.name == "jobs" else output.parent
+    return marks or [len(list(store.glob("parts/*.arrow")))]
+
+
+@dataclass(frozen=True)
+class RunState:
+    name: str
+    state: str  # waiting, queued, starting, training, scoring, stopped, failed or done
+    done: int = 0  # steps, or shards while scoring
+    total: int = 0
+    seconds_left: float | None = None
+    device_hours: float = 0.0
+    log: str | None = None
+    slurm_job: str | None = None
+
+
+def _state(folder: Path, job: tuple[str, str] | None, slurm_knows: bool) -> dict[str, Any]:
+    known = _known(folder) or {"state": "waiting"}
+    at_work = known["state"] in ("training", "scoring")
+    if job and job[1] == "PENDING":
+        return known | {"state": "queued", "seconds_left": None}
+    if job:
+        return known if at_work else known | {"state": "starting"}
+    with suppress(OSError):
+        silent = time.time() - (folder / PROGRESS_FILE).stat().st_mtime > _SILENT_SECONDS
+        if at_work and (silent or (slurm_knows and (folder / OWNER_FILE).exists())):
+            return known | {"state": "stopped", "seconds_left": None}
+    return known
+
+
+def run_states(plan: Plan, alive: dict[str, tuple[str, str]] | None = None) -> list[RunState]:
+    """alive: the id and state of Slurm's unfinished jobs by their comment, if Slurm was asked."""
+    job_of = {run.name: receipt for receipt in plan.jobs for run in plan.runs_of(receipt)}
+    states = []
+    for run in plan.runs:
+        folder, receipt = plan.paths.folder(run), job_of.get(run.name)
+        group = receipt if receipt and receipt.name != RECEIPT_FILE else None
+        label = f"{group.parent.name}_{group.name.rpartition('-')[2]}" if group else run.name
+        job = next((j for c, j in (alive or {}).items() if c.endswith((label, run.name))), None)
+        known = {"state": "done"} if plan.done(run) else _state(folder, job, alive is not None)
+        if plan.done(run):
+            known["done"] = known["total"] = (
+                _known(folder, RESULT_FILE).get("training", {}).get("steps", 0)
+            )
+        log = str(folder / LOG_FILE) if (folder / LOG_FILE).exists() else None
+        more: dict[str, Any] = {
+            "device_hours": hours_spent(folder),
+            "log": log,
+            "slurm_job": job and job[0],
+        }
+        states.append(RunState(run.name, **known, **more))
+    return states
+
+
+def data_states(plan: Plan) -> list[RunState]:
+    """The downloads, crawls and stores that are under way."""
+    states = []
+    for data in (data for data in plan.data.sets.values() if not plan.done(data.store)):
+        for file in data.downloads():
+            with suppress(OSError):  # It may be finishing at this moment.
+                if received := (coming := Download(file.path)).received:
+                    total = coming.answer.total or file.file.size or received
+                    states.append(
+                        RunState(file.key, "downloading (MB)", received >> 20, max(1, total >> 20))
+                    )
+        for folder in filter(
+            None, (data.crawl.work if data.crawl else None, plan.paths.folder(data.store))
+        ):
+            with suppress(OSError, ValueError):
+                known = json.loads((folder / PROGRESS_FILE).read_text())
+                states.append(RunState(folder.name, **known))
+    return list({state.name: state for state in states}.values())
+
+
+def _bar(done: int, total: int) -> str:
+    filled = min(16, 16 * done // total)
+    return f"[{'#' * filled}{'.' * (16 - filled)}] {done}/{total}"
+
+
+def render(
+    name: str, states: list[RunState], data: list[RunState], detailed: bool = False
+) -> Group:
+    finished = sum(run.state == "done" for run in states)
+    table = Table(box=None, show_header=False)
+    table.add_column(overflow="fold")
+    for run in (
+        r for r in data + states if detailed or r.state not in ("done", "waiting", "stopped")
+    ):
+        seconds = run.seconds_left
+        left = "" if seconds is None else f" {timedelta(seconds=round(seconds))} left"
+        cells = [run.name, run.state, _bar(run.done, run.total) + left if run.total else ""]
+        if detailed:
+            job = f"job {run.slurm_job}" if run.slurm_job else ""
+            cells += [f"{run.device_hours:.2f} h" if run.device_hours else "", job, run.log or ""]
+        table.add_row(*map(Text, cells))
+    heading = Text(f"{name} {_bar(finished, len(states))} runs done", style="bold cyan")
+    return Group(heading, table) if table.row_count else Group(heading)
+
+
+def show_progress(plan: Plan) -> None:
+    """Print progress between Snakemake's own messages, less often as the hours pass."""
+
+    def watch() -> None:
+        console, started, shown = Console(stderr=True), time.monotonic(), None
+        console.width = console.width if console.is_terminal else 120
+        while True:
+            time.sleep(min(600, max(10, (time.monotonic() - started) / 40)))
+            if (states := (run_states(plan), data_states(plan))) != shown:
+                console.print(render(plan.name, *(shown := states)))
+
+    threading.Thread(target=watch, daemon=True).start()

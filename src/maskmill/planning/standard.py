@@ -1,0 +1,174 @@
+"""The planner of every family that is set up by the study's `model`, `images` and `pretrain`."""
+
+from dataclasses import replace
+from typing import cast
+
+from maskmill.errors import InputError
+from maskmill.masking.strategies import NO_MLM
+from maskmill.objectives.registry import in_order
+from maskmill.planning.cost import Cost, Work
+from maskmill.planning.hardware import SCORING_ALONE, HardwareRequest
+from maskmill.planning.planner import (
+    Cell,
+    Stores,
+    completed,
+    finetune_settings,
+    held_out,
+    request_of,
+    scoring_only,
+)
+from maskmill.planning.recipes import (
+    FeaturesRecipe,
+    FinetuneRecipe,
+    Imported,
+    Pretraining,
+    PretrainRecipe,
+    Scorer,
+)
+from maskmill.planning.standard_cost import pretraining_work, task_work
+from maskmill.settings import (
+    CorruptionSettings,
+    FinetuneSettings,
+    ImageSettings,
+    ModelSettings,
+    PretrainSettings,
+    plain,
+)
+from maskmill.study.arms import EDITED_SUFFIX, is_matched, strategy_of
+from maskmill.study.checks import ZERO_SHOT_SUFFIX
+from maskmill.study.experiments import Experiment
+from maskmill.study.schema import Study, settings_of
+
+_OF_MASKING = ("corruption", "mlm_image", "final_rate")
+
+
+def _images(study: Study) -> ImageSettings:
+    return ImageSettings(backbone=study.images.backbone) if study.images.backbone else study.images
+
+
+def _features_version(study: Study) -> int | None:
+    return FeaturesRecipe.recipe_version if study.images.backbone else None
+
+
+def _weights_without_masks(experiment: Experiment) -> dict[str, float]:
+    """All runs that select no token are one run. MLM's head stays, with a loss of 0."""
+    weights = experiment.objectives | {"edit_detection": 0.0, "mlm": 0.0}
+    if not in_order(weights):
+        raise InputError(f"grid: {NO_MLM} leaves {experiment.family_name} no objective. Remove it.")
+    return in_order(weights | {"mlm": experiment.family.objectives.get("mlm", 0.0)})
+
+
+def _untrained_scorer(experiment: Experiment, name: str, parent: Pretraining | Imported) -> Scorer:
+    """Choose how a model is scored as it was pretrained, and refuse one that has not learnt it."""
+    task = experiment.study.tasks[name]
+    has_matching = isinstance(parent, Imported) or "itm" in parent.weights
+    needs_joint = task.scorer == "joint" or task.rerank or task.text_only
+    if experiment.trains_embeddings and not needs_joint:
+        return "dual"
+    if has_matching and task.scorer != "dual":
+        return "joint"
+    objective = "contrastive" if task.scorer == "dual" else "itm"
+    arm = "+".join(filter(None, (experiment.arm, experiment.variant)))
+    raise InputError(
+        f"tasks.{name}: {arm} cannot be scored without finetuning, as it is not pretrained with "
+        f"the objective {objective}. Add that objective, change the task's `scorer`, `zero_shot` "
+        "or `finetune`, or leave this cell out with grid.exclude."
+    )
+
+
+def _finetuned_scorer(experiment: Experiment, name: str) -> Scorer:
+    abilities, asked = experiment.family.abilities, experiment.study.tasks[name].scorer
+    if "fuse" not in abilities or (asked == "dual" and "embed" in abilities):
+        return "dual"
+    if asked == "dual":
+        raise InputError(f"tasks.{name}.scorer: {experiment.family_name} has no embeddings.")
+    return "joint"
+
+
+class StandardPlanner:
+    def pretraining(
+        self, experiment: Experiment, stores: Stores, rate: float, seed: int
+    ) -> Pretraining:
+        study, arm, weights = experiment.study, experiment.arm, experiment.objectives
+        settings = settings_of(study.pretrain, PretrainSettings)
+        if arm == NO_MLM or not experiment.uses_masks:
+            arm, rate, weights = NO_MLM, 0.0, _weights_without_masks(experiment)
+            settings = replace(settings, **{k: getattr(PretrainSettings, k) for k in _OF_MASKING})
+        if edited := arm.endswith(EDITED_SUFFIX):
+            keep = settings.corruption.keep
+            settings = replace(settings, corruption=CorruptionSettings(0.0, 0.0, keep, 1 - keep))
+        settings = replace(settings, alignment_weight=weights.get("alignment", 0.0))
+        needs_editor = settings.corruption.edit or any(experiment.needs(n).edits for n in weights)
+        model, trained = experiment.model_settings, tuple(stores[n] for n in study.pretrain.data)
+        has_own_settings = experiment.family.settings is not ModelSettings
+        recipe = PretrainRecipe(
+            strategy=strategy_of(arm),
+            rate=rate,
+            matched=is_matched(arm),
+            seed=seed,
+            stores=trained,
+            images=_images(study),
+            model=ModelSettings() if has_own_settings else cast(ModelSettings, model),
+            settings=settings,
+            held_out=held_out(study, stores, trained),
+            features_version=_features_version(study),
+            edited=edited,
+            editor=study.editor if needs_editor else None,
+            family=experiment.family_name,
+            family_settings=plain(model) if has_own_settings else None,
+        )
+        return completed(recipe, experiment, weights)
+
+    def pretraining_request(self, study: Study) -> HardwareRequest:
+        return request_of(study, "pretrain", study.pretrain)
+
+    def cells(
+        self,
+        experiment: Experiment,
+        stores: Stores,
+        parent: Pretraining | Imported,
+        task: str,
+        seeds: list[int],
+    ) -> list[Cell]:
+        study = experiment.study
+        section = study.tasks[task]
+        store, request = stores[section.data], request_of(study, f"tasks.{task}", section)
+        settings = finetune_settings(section, store)
+        # A family with settings of its own keeps those of its pretraining.
+        dropout = study.model.dropout if experiment.family.settings is ModelSettings else 0.0
+        recipe = FinetuneRecipe(
+            parent, store, _images(study), dropout, settings, None, _features_version(study)
+        )
+
+        def untrained(name: str) -> Cell:
+            is_dual = _untrained_scorer(experiment, task, parent) == "dual"
+            scored = replace(
+                recipe, settings=scoring_only(settings), scorer="dual" if is_dual else None
+            )
+            shares_pairs = store.source.kind == "captions" and not is_dual
+            return Cell(name, scored, request if shares_pairs else SCORING_ALONE, experiment)
+
+        if store.source.kind in ("contrasts", "clips") or not section.finetune:
+            return [untrained(task)]
+        finetuned = recipe
+        if _finetuned_scorer(experiment, task) == "dual":
+            unread = replace(settings, negatives=FinetuneSettings.negatives, text_only=False)
+            finetuned = replace(recipe, settings=unread, scorer="dual")
+        cells = [Cell(task, replace(finetuned, seed=seed), request, experiment) for seed in seeds]
+        return [*cells, untrained(task + ZERO_SHOT_SUFFIX)] if section.zero_shot else cells
+
+    def caveats(self, study: Study) -> list[str]:
+        if not (backbone := study.images.backbone):
+            return []
+        return [
+            f"Frozen backbone: the {backbone.grid} x {backbone.grid} feature grid of "
+            f"{backbone.name} stands in for image patches, unlike in the paper's ViLT."
+        ]
+
+    def work(self, run: Pretraining | FinetuneRecipe, cost: Cost) -> Work:
+        if isinstance(run, FinetuneRecipe):
+            return task_work(run, cost)
+        return pretraining_work(cast(PretrainRecipe, run), cost)
+
+
+PLANNER = StandardPlanner()

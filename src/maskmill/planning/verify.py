@@ -1,0 +1,64 @@
+"""Checking a study's fetched files against what was recorded or published, as after a copy."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from maskmill.data.fetch.crawl import CRAWL_FILE
+from maskmill.data.fetch.integrity import differs, is_published, record_path, verify
+from maskmill.data.sources.base import File
+from maskmill.files import read_json
+from maskmill.planning.datasets import missing_files
+from maskmill.planning.plan import Plan
+
+Finding = tuple[Path, str, str]  # the file; ok, unchecked, missing or damaged; and a remark
+
+
+def _shards(folder: Path, quick: bool) -> Iterator[Finding]:
+    crawl = read_json(folder / CRAWL_FILE, "crawl")
+    shards = crawl["shards"].items()
+    faults = {name: differs(folder / name, s["bytes"], s["sha256"], quick) for name, s in shards}
+    yield from ((folder / name, "damaged", fault) for name, fault in faults.items() if fault)
+    if not any(faults.values()):
+        share = crawl["images"] / crawl["listed"]
+        yield (
+            folder,
+            "ok",
+            f"{crawl['images']:,} of {crawl['listed']:,} listed images ({share:.1%})",
+        )
+
+
+def _check(path: Path, file: File | None, quick: bool) -> Iterator[Finding]:
+    if (path / CRAWL_FILE).is_file():
+        yield from _shards(path, quick)
+    elif not path.exists() or (path.is_dir() and not any(path.iterdir())):
+        yield path, "missing", ""
+    elif record_path(path).exists():
+        fault = verify(path, quick)
+        yield path, "damaged" if fault else "ok", fault or ""
+    elif not (file and file.checksum and path.name == file.names[0]):
+        yield path, "unchecked", "it was not fetched by maskmill, and no checksum is published"
+    elif path.stat().st_size == file.size if quick else is_published(file, path):
+        yield path, "ok", ""
+    else:
+        yield path, "unchecked", "it was not fetched by maskmill, and is not the published file"
+
+
+def verify_study(plan: Plan, quick: bool) -> dict[str, Any]:
+    """The files of every data set that is not prepared yet, or that are still there."""
+    wanted: dict[Path, File | None] = {}
+    for data in plan.data.sets.values():
+        wanted |= {
+            f.path: f.file for f in data.files.values() if f.present or not plan.done(data.store)
+        }
+    wanted |= {path: None for recipe in plan.unprepared() for path in plan.model_files(recipe)}
+    findings = [found for path, file in wanted.items() for found in _check(path, file, quick)]
+    unprepared = (data for data in plan.data.sets.values() if not plan.done(data.store))
+    advice = list(filter(None, map(missing_files, unprepared)))
+    states = {state for _, state, _ in findings}
+    if "damaged" in states:
+        advice.append("Copy the damaged files again, or remove them and run `snakemake fetch`.")
+    if "missing" in states and not advice:
+        advice.append("Copy the missing files, or run `snakemake fetch`.")
+    files = [{"path": str(path), "state": state, "remark": told} for path, state, told in findings]
+    return {"ok": not advice, "files": files, "advice": advice}

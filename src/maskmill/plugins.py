@@ -1,0 +1,280 @@
+"""Loading a user's `module:name`: a strategy, an objective or a model family.
+
+A plug-in's code, and that of the user's own modules that it imports, is part of a run's name. A job
+runs that stored copy, so editing a file never changes a run that is queued or under way.
+"""
+
+import ast
+import builtins
+import hashlib
+import importlib.machinery
+import importlib.util
+import linecache
+import pkgutil
+import re
+import sys
+import traceback
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from maskmill.errors import InputError, MaskmillError, suggest
+
+_NAME = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*:[A-Za-z_]\w*", re.ASCII)
+_DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+def is_plugin(name: str) -> bool:
+    return bool(_NAME.fullmatch(name))
+
+
+def resolve(name: str) -> object:
+    """Import a part of maskmill that is named as `module:name`, so that it loads only if used."""
+    return pkgutil.resolve_name(name)
+
+
+def bare_code(path: Path) -> str:
+    """Return a module's code without its comments, docstrings and layout."""
+    try:
+        tree = ast.parse(path.read_bytes(), str(path))
+    except (SyntaxError, ValueError) as error:
+        line = f", line {number}" if (number := getattr(error, "lineno", None)) else ""
+        raise InputError(f"{path}{line}: {error.args[0]}. Mend it, and save it as UTF-8.") from None
+    for node in ast.walk(tree):
+        if isinstance(node, _DOCUMENTED) and ast.get_docstring(node, clean=False) is not None:
+            node.body = node.body[1:] or [ast.Pass()]
+    return ast.unparse(tree)
+
+
+@dataclass(frozen=True)
+class Code:
+    """What a recipe holds of a plug-in. It has no path, so the files may move."""
+
+    code: str
+    helpers: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Plugin:
+    name: str  # module:name
+    code: str
+    file: str
+    # The code of the user's modules that it imports, by their path from the root: "lib/util.py".
+    helpers: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def hashed(self) -> Code:
+        return Code(self.code, self.helpers)
+
+    def load(self, name: str | None = None) -> object:
+        """Run the module, once per process, and return the object that it is named for."""
+        module, _, own = self.name.partition(":")
+        with user_errors(self.name):
+            defined = vars(_modules_of(self).get(module))
+        wanted = name or own
+        if wanted not in defined:
+            names = [
+                key
+                for key, value in defined.items()
+                if not key.startswith("_") and not isinstance(value, types.ModuleType)
+            ]
+            raise InputError(f"{self.file}: does not define {wanted}. {suggest(wanted, names)}")
+        return defined[wanted]
+
+
+def _module_name(path: str) -> str:
+    return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
+def _root(module: str, file: Path) -> Path:
+    """Return the folder from which `module` is imported."""
+    return file.parents[module.count(".") + (file.name == "__init__.py")]
+
+
+def _file_of(module: str, root: Path) -> Path | None:
+    stem = module.replace(".", "/")
+    return next(
+        (p for p in (root / f"{stem}.py", root / stem / "__init__.py") if p.is_file()), None
+    )
+
+
+def _imported_names(code: str, package: str) -> Iterator[str]:
+    """Yield every module that the code may import, at any depth, with its parent packages."""
+    for node in ast.walk(ast.parse(code)):
+        names: list[str] = []
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            with suppress(ImportError):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                names = [f"{base}.{alias.name}" for alias in node.names]
+        for name in names:
+            parts = name.split(".")
+            yield from (".".join(parts[:n]) for n in range(1, len(parts) + 1))
+
+
+def _is_users(top: str, plugin_top: str, root: Path) -> bool:
+    """Is this top-level module the user's own? A library of the same name would be found first."""
+    if top == plugin_top:
+        return True
+    if top == "maskmill" or top in sys.stdlib_module_names or root.name in _INSTALLED:
+        return False
+    libraries = [folder for folder in sys.path if Path(folder).name in _INSTALLED]
+    return importlib.machinery.PathFinder.find_spec(top, libraries) is None
+
+
+def _helpers(module: str, file: Path) -> dict[str, str]:
+    root = _root(module, file)
+    found = {file: bare_code(file)}
+    waiting = [file]
+    while waiting:
+        path = waiting.pop()
+        package = ".".join(path.relative_to(root).parent.parts)
+        for name in _imported_names(found[path], package):
+            helper = _file_of(name, root)
+            if (
+                helper
+                and helper not in found
+                and _is_users(name.partition(".")[0], module.partition(".")[0], root)
+            ):
+                found[helper] = bare_code(helper)
+                waiting.append(helper)
+    del found[file]
+    return {path.relative_to(root).as_posix(): found[path] for path in sorted(found)}
+
+
+def read_plugin(name: str, file: Path) -> Plugin:
+    file = file.absolute()
+    return Plugin(name, bare_code(file), str(file), _helpers(name.partition(":")[0], file))
+
+
+def find_plugin(name: str, folders: Sequence[Path]) -> Plugin:
+    """Read a plug-in whose module is a file in one of `folders`, or else is installed."""
+    module = name.partition(":")[0]
+    found = next(filter(None, (_file_of(module, folder) for folder in folders)), None)
+    with suppress(ImportError, ValueError):
+        if not found and (spec := importlib.util.find_spec(module)) and spec.origin:
+            found = Path(spec.origin)
+    if not found or found.suffix != ".py":
+        places = " or ".join(dict.fromkeys(str(folder.absolute()) for folder in folders))
+        raise InputError(
+            f"{name}: there is no {module.replace('.', '/')}.py in {places}, and no such module "
+            "is installed. Put the file there."
+        )
+    return read_plugin(name, found)
+
+
+class _Modules:
+    """A plug-in's modules, run from their stored code.
+
+    They import each other through this object and not through `sys.modules`, so two versions of a
+    helper can be in use in one process.
+    """
+
+    def __init__(self, plugin: Plugin, digest: str) -> None:
+        module, file = plugin.name.partition(":")[0], Path(plugin.file)
+        root = _root(module, file)
+        self._digest = digest
+        self._sources = {_module_name(p): (root / p, code) for p, code in plugin.helpers.items()}
+        self._sources[module] = (file, plugin.code)
+        self._loaded: dict[str, types.ModuleType] = {}
+        if str(root) not in sys.path:  # For what the plug-in imports by a computed name.
+            sys.path.append(str(root))
+
+    def _has(self, name: str) -> bool:
+        return any(known == name or known.startswith(f"{name}.") for known in self._sources)
+
+    def get(self, name: str) -> types.ModuleType:
+        if name not in self._loaded:
+            module = self._loaded[name] = types.ModuleType(f"{name}_{self._digest}")
+            try:
+                if name in self._sources:  # Or it is a folder without an __init__.py.
+                    self._run(module, name, *self._sources[name])
+            except BaseException:
+                del self._loaded[name]
+                raise
+        return self._loaded[name]
+
+    def _run(self, module: types.ModuleType, name: str, file: Path, code: str) -> None:
+        source: str | bytes = code
+        shown = f"{file} (as it was when the run was named)"
+        with suppress(OSError, InputError):
+            if bare_code(file) == code:  # Errors then have the file's own line numbers.
+                source, shown = file.read_bytes(), str(file)
+        if source is code:
+            linecache.cache[shown] = (len(code), None, code.splitlines(keepends=True), shown)
+        _user_files.add(shown)
+        module.__file__ = str(file)
+        module.__package__ = name if file.name == "__init__.py" else name.rpartition(".")[0]
+        vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import}
+        sys.modules[module.__name__] = module  # dataclasses and pickle look for it there.
+        with redirect_stdout(sys.stderr):  # A command's own output may be JSON.
+            exec(compile(source, shown, "exec"), vars(module))
+
+    def _import(
+        self,
+        name: str,
+        globals: Mapping[str, object] | None = None,
+        locals: Mapping[str, object] | None = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> types.ModuleType:
+        package = str((globals or {}).get("__package__") or "")
+        parts = importlib.util.resolve_name("." * level + name, package).split(".")
+        if not self._has(absolute := ".".join(parts)):
+            return builtins.__import__(absolute, fromlist=fromlist or ())
+        module = top = self.get(parts[0])
+        for n in range(1, len(parts)):
+            child = self.get(".".join(parts[: n + 1]))
+            vars(module).setdefault(parts[n], child)
+            module = child
+        for item in fromlist or ():
+            if item != "*" and not hasattr(module, item):
+                if self._has(f"{absolute}.{item}"):
+                    setattr(module, item, self.get(f"{absolute}.{item}"))
+                else:  # A compiled module, or one of a run that was named without its helpers.
+                    with suppress(ModuleNotFoundError):
+                        setattr(module, item, importlib.import_module(f"{absolute}.{item}"))
+        return module if fromlist else top
+
+
+_by_digest: dict[str, _Modules] = {}
+_user_files: set[str] = set()
+
+
+def _modules_of(plugin: Plugin) -> _Modules:
+    content = repr((plugin.file, plugin.code, plugin.helpers))
+    digest = hashlib.sha256(content.encode()).hexdigest()[:10]
+    if digest not in _by_digest:
+        _by_digest[digest] = _Modules(plugin, digest)
+    return _by_digest[digest]
+
+
+@contextmanager
+def user_errors(name: str = "your code") -> Iterator[None]:
+    """Turn an exception that passed through a plug-in into a message with the user's frames."""
+    try:
+        yield
+    except Exception as error:  # A user's code may raise anything.
+        frames = [
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)
+            if frame.filename in _user_files
+        ]
+        if not frames:
+            raise
+        kind = "" if isinstance(error, MaskmillError) else f"{type(error).__name__}: "
+        listed = "".join(
+            f"\n  {frame.filename}, line {frame.lineno}, in {frame.name}\n    {frame.line}"
+            for frame in frames[-10:]
+        )
+        raise InputError(
+            f"{frames[-1].filename}, line {frames[-1].lineno}: {name} raised {kind}"
+            f"{str(error).rstrip('.')}. Your lines that led there:{listed}"
+        ) from None

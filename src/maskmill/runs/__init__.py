@@ -1,0 +1,1 @@
+"""Carrying out one run, and gathering the results of many."""

@@ -1,0 +1,75 @@
+"""A study's cost, with the assumptions behind it."""
+
+import re
+from typing import Any
+
+from maskmill.planning.cost import SCORING_SHARE, TRAINING_SHARE, Cost, by_data_sheet
+from maskmill.planning.plan import Plan
+from maskmill.planning.progress import hours_spent
+from maskmill.planning.recipes import EditsRecipe, FinetuneRecipe, Pretraining, StoreRecipe
+from maskmill.settings import GPUS
+
+
+def _gpu_of(plan: Plan) -> str:
+    """The site's GPU, if its name has a known one in it."""
+    named = re.sub(r"[^a-z0-9]", "", (plan.site.gpu_type or "").lower())
+    return max((gpu for gpu in GPUS if gpu in named), key=len, default="a100")
+
+
+def estimate(plan: Plan, gpu: str | None, calibrated: bool) -> dict[str, Any]:
+    if calibrated:
+        from maskmill.runs.calibrate import calibrate
+
+        timer, device = calibrate(plan)
+        speed = (
+            f"Speeds were timed just now on one {device}, over a few seconds of each stage. "
+            "Start-up is included. Time lost between devices is not."
+        )
+    else:
+        timer = by_data_sheet(device := (gpu or _gpu_of(plan)).lower())
+        speed = (
+            f"One {device.upper()} is assumed to train at {TRAINING_SHARE:.0%} of its "
+            f"{GPUS[device][0]:g} TFLOP/s, and to score in fp32 at {SCORING_SHARE:.0%} of "
+            f"{GPUS[device][1]:g}. That has not been measured, and a small model gets nowhere near "
+            "it: use --calibrate. Loading, start-up and the queue are left out."
+        )
+    cost = Cost(plan)
+    by_stage = cost.stages(timer)
+    stages = [{"stage": name, **row} for name, row in by_stage.items()]
+    used = [r for r in plan.used() if isinstance(r, StoreRecipe)]
+    assumptions = [speed, "FLOPs count no padding, and training costs three forward passes."]
+    if guessed := [
+        plan.data.of(store).name for store in used if not cost.size(None, store).measured
+    ]:
+        assumptions.append(
+            f"Not prepared yet, so with published or counted sizes, 15 tokens a text and a usual "
+            f"image shape: {', '.join(guessed)}."
+        )
+    if cost.measured:
+        assumptions.append(
+            f"FLOPs were measured, on blank inputs, for {', '.join(sorted(cost.measured))}."
+        )
+    if any(isinstance(run, Pretraining) and (run.plugins or run.keywords) for run in plan.runs):
+        assumptions.append(
+            "FLOPs count one more pass for an objective of your own, and none for a strategy. "
+            "--calibrate times what they really take."
+        )
+    if edits := [recipe.store for recipe in plan.used() if isinstance(recipe, EditsRecipe)]:
+        assumptions.append("The editor's one pass over the captions is left out, but for its disk.")
+    finetunes = [run.seed for run in plan.runs if isinstance(run, FinetuneRecipe)]
+    totals = {
+        key: sum(row[key] for row in by_stage.values()) for key in stages[0] if key != "stage"
+    }
+    return {
+        **totals,
+        "study": plan.name,
+        "device": device,
+        "pretrain_runs": sum(isinstance(run, Pretraining) for run in plan.runs),
+        "finetune_runs": sum(seed is not None for seed in finetunes),
+        "zero_shot_runs": finetunes.count(None),
+        "gpu_hours_spent": sum(hours_spent(plan.paths.folder(run)) for run in plan.runs),
+        "stores_gb": sum([*map(cost.store_bytes, used), *map(cost.edits_bytes, edits)]) / 1e9,
+        "checkpoints_gb_per_running_job": cost.checkpoint_bytes / 1e9,
+        "stages": stages,
+        "assumptions": assumptions,
+    }

@@ -1,0 +1,142 @@
+"""Carrying out run folders: skip the finished, start the ranks, hold the lease, leave a result.
+
+Nothing heavy is imported until a run turns out to be unfinished.
+"""
+
+import gc
+import importlib.metadata
+import os
+import platform
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import cast
+
+from maskmill.cluster import slurm
+from maskmill.errors import Stopped
+from maskmill.files import Busy, lease, write_text
+from maskmill.planning.paths import OWNER_FILE, RECEIPT_FILE, RESULT_FILE, Paths
+from maskmill.planning.progress import PROGRESS_FILE, Meter, mark
+from maskmill.planning.recipes import FinetuneRecipe, Pretraining
+from maskmill.planning.specs import read_spec
+from maskmill.plugins import user_errors
+from maskmill.runs.attempt import Attempt
+from maskmill.runs.launch import own_gpus, start_local_ranks, take_slurm_rank
+from maskmill.runs.result import Provenance, write_result
+from maskmill.settings import ComputeSettings, plain
+from maskmill.training import stopping
+
+_RECORDED_PACKAGES = ("maskmill", "torch", "pytorch-lightning", "numpy", "pillow")
+
+
+def execute(
+    folders: Sequence[Path], cache: Path | None, compute: ComputeSettings, srun: bool, wait: bool
+) -> None:
+    """srun: this process is one of the ranks that srun started."""
+    stopping.heed_warning()
+    folders = [folder.absolute() for folder in folders]
+    unfinished = [folder for folder in folders if not (folder / RESULT_FILE).exists()]
+    if srun:
+        take_slurm_rank(compute)
+    is_rank = "RANK" in os.environ
+    with own_gpus(compute) if unfinished and not is_rank else nullcontext():
+        if unfinished and compute.devices > 1 and not is_rank:
+            start_local_ranks(compute.devices)
+        else:
+            for folder in unfinished:
+                _one(folder, Paths.of(results=folder.parent.parent, cache=cache), compute, wait)
+    for folder in folders if os.environ.get("RANK", "0") == "0" else ():
+        (folder / RECEIPT_FILE).touch()
+
+
+@contextmanager
+def lock_run(folder: Path, wait: bool = False) -> Iterator[None]:
+    """Take the file lock, and check that no running Slurm job owns the folder.
+
+    On some file systems a lock does not reach other nodes.
+    """
+    owner, ours = folder / OWNER_FILE, os.environ.get("SLURM_JOB_ID", "")
+    with lease(folder, wait):
+        while (other := owner.read_text() if owner.exists() else ours) != ours:
+            if not slurm.is_running(other):
+                break
+            if not wait:
+                raise Busy(
+                    f"{folder}: Slurm job {other} is writing here. Wait for it, or cancel it."
+                )
+            time.sleep(5)
+        if ours:
+            write_text(owner, ours)
+        try:
+            yield
+        finally:
+            owner.unlink(missing_ok=True)
+
+
+def _one(folder: Path, paths: Paths, compute: ComputeSettings, wait: bool) -> None:
+    recipe = read_spec(folder, Pretraining, FinetuneRecipe)
+    meter = Meter(folder, compute.devices)
+
+    # The libraries make a million objects that live to the end, so collecting is wasted on them.
+    first = "pytorch_lightning" not in sys.modules
+    gc.disable()
+    from maskmill import distributed
+    from maskmill.runs.finetune import Finetuner
+    from maskmill.runs.pretrain import Pretrainer
+    from maskmill.training import hardware
+
+    if first:
+        gc.freeze()
+    gc.enable()
+
+    hardware.join_ranks(compute)
+    leader = distributed.rank() == 0
+    with lock_run(folder, wait) if leader else nullcontext():
+        # Another job may have finished it in the meantime.
+        going = leader and not (folder / RESULT_FILE).exists()
+        if not (scratch := distributed.from_leader(going and paths.scratch(folder, create=True))):
+            return
+        meter.writes = leader
+        attempt = Attempt(folder, scratch, paths, compute, meter)
+        attempt.note(f"started on {compute.devices} device(s) of {compute.nodes} node(s)")
+        try:
+            with user_errors():
+                if isinstance(recipe, Pretraining):
+                    result = Pretrainer(attempt, recipe).run()
+                else:
+                    result = Finetuner(attempt, cast(FinetuneRecipe, recipe)).run()
+        except BaseException as error:
+            state = "stopped" if isinstance(error, Stopped | KeyboardInterrupt) else "failed"
+            attempt.note(f"{state}: {str(error) or type(error).__name__}")
+            mark(folder, state)
+            raise
+        finally:
+            meter.tick(now=True)
+        if leader:
+            result["provenance"] = _provenance(compute, meter)
+            write_result(folder, result)
+            with suppress(OSError):
+                (folder / PROGRESS_FILE).unlink()
+            shutil.rmtree(scratch, ignore_errors=True)
+            attempt.note("finished")
+        distributed.barrier()
+
+
+def _provenance(compute: ComputeSettings, meter: Meter) -> Provenance:
+    from maskmill.training import hardware
+
+    return {
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "machine": f"{platform.system()} {platform.machine()}",
+        "packages": {name: importlib.metadata.version(name) for name in _RECORDED_PACKAGES},
+        "compute": {key: value for key, value in plain(compute).items() if key != "loggers"}
+        | {"accelerator": hardware.accelerator(compute), "precision": hardware.precision(compute)},
+        "device": hardware.device_name(compute),
+        "visible_gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
+        "device_seconds": meter.total(),
+        "scoring_seconds": round(meter.scoring_seconds, 2),
+    }

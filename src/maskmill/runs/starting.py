@@ -1,0 +1,52 @@
+"""What is written when a study starts, under its lock: repairs, manifests and specs."""
+
+from pathlib import Path
+
+from maskmill.data.fetch import hub
+from maskmill.files import write_json
+from maskmill.planning.datasets import SOURCE_PATHS_FILE
+from maskmill.planning.inventory import incomplete_markers, receipts
+from maskmill.planning.manifests import manifests
+from maskmill.planning.plan import Plan
+from maskmill.planning.recipes import FinetuneRecipe, Pretraining, Recipe, StoreRecipe
+from maskmill.planning.specs import write_spec
+
+
+def repair(plan: Plan) -> None:
+    """Bring the files that decide what reruns in line with the run folders and the cache."""
+    plan.data.remember()
+    plan.earlier.remember()
+    for marker in incomplete_markers(plan):
+        marker.unlink(missing_ok=True)
+    plan.incomplete.clear()
+    for receipt, done in receipts(plan).items():
+        if not done:  # A receipt must not outlive its run.
+            receipt.unlink(missing_ok=True)
+
+
+def write_manifests(plan: Plan) -> None:
+    """Each is rewritten only if it changes, since their dates decide what reruns."""
+    for manifest in manifests(plan):
+        write_json(manifest.path, "manifest", manifest.content)
+
+
+def write_inputs(plan: Plan, recipe: Recipe, folder: Path | None = None) -> None:
+    """Write all that the job for `recipe` is told: its spec, and where the user's files are."""
+    folder = folder or plan.paths.folder(recipe)
+    write_spec(folder, recipe)
+    if isinstance(recipe, StoreRecipe):
+        plan.data.of(recipe).write_source_paths(folder)
+    arm = recipe.parent if isinstance(recipe, FinetuneRecipe) else recipe
+    if isinstance(arm, Pretraining) and (arm.code or arm.plugins):
+        files = {name: plan.study.plugins[name].file for name in arm.plugins or ()}
+        if arm.code:
+            files["module"] = plan.study.own[str(arm.strategy)].file
+        write_json(folder / SOURCE_PATHS_FILE, "manifest", {"paths": files})
+
+
+def write_specs(plan: Plan) -> None:
+    for name, folder in plan.study.folders.items():
+        hub.write_origin(name, Path(folder), plan.paths.models)
+    unbuilt = [r for r in plan.recipes.values() if r.cache_folder and not plan.done(r)]
+    for recipe in plan.to_do() + unbuilt:
+        write_inputs(plan, recipe)

@@ -1,0 +1,126 @@
+"""The joint scorer: every image is fused with every caption, in shards that outlast the job."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from maskmill.data.images.decoding import PatchGrid
+from maskmill.data.store.corpus import Corpus
+from maskmill.files import atomic
+from maskmill.models.base import Model
+from maskmill.models.packing import pack_images, pack_pairs, pack_texts, patch_counts, to_device
+
+_PAIRS_PER_SHARD = 500_000
+
+
+def pairs_per_batch(model: Model) -> int:
+    """About what a CPU's cache holds. A GPU wants far more at once."""
+    tokens = model.text.max_tokens + model.images.grid**2
+    budget = 2**26 if model.device.type == "cuda" else 2**20
+    return max(8, budget // (tokens * model.width))
+
+
+class PairScorer:
+    """Scores images against a fixed list of captions."""
+
+    def __init__(
+        self, model: Model, token_ids: NDArray, lengths: NDArray, batch: int | None = None
+    ) -> None:
+        self._model, self._device = model.eval(), model.device
+        # Equal captions are scored once, so they tie exactly. Sorting by length saves padding.
+        table = np.column_stack([lengths, token_ids])
+        distinct, self._column_of = np.unique(table, axis=0, return_inverse=True)
+        size = batch or pairs_per_batch(model)
+        self._chunks = [
+            (to_device(pack_texts(chunk[:, 1:], chunk[:, 0]), self._device), chunk[:, 0])
+            for chunk in np.split(distinct, range(size, len(distinct), size))
+        ]
+
+    @torch.inference_mode()
+    def scores(self, images: Sequence[PatchGrid]) -> NDArray[np.float32]:
+        """(images, captions). Each image is embedded once."""
+        model = self._model
+        embedded = [
+            model.image_tokens(to_device(pack_images([image]), self._device)) for image in images
+        ]
+        counts, blocks = patch_counts(images), []
+        for texts, lengths in self._chunks:
+            text, each = model.text_tokens(texts), np.arange(len(lengths))
+            layouts = {
+                n: to_device(pack_pairs(lengths, np.array([n]), each, 0 * each), self._device)
+                for n in set(counts.tolist())
+            }
+            firsts = (
+                model.fuse(text, image, layouts[n], layouts[n].starts)
+                for image, n in zip(embedded, counts.tolist(), strict=True)
+            )
+            blocks.append(torch.stack([model.match_scores(model.pool(f)) for f in firsts]))
+        return torch.cat(blocks, dim=1).float().cpu().numpy()[:, self._column_of.ravel()]
+
+
+def sparse_scores(
+    model: Model,
+    token_ids: NDArray,
+    lengths: NDArray,
+    images: Sequence[PatchGrid],
+    wanted: NDArray[np.bool_],
+) -> NDArray[np.float32]:
+    """(images, captions), with NaN for the pairs that are not `wanted`."""
+    scores = np.full(wanted.shape, np.nan, np.float32)
+    for row, image, some in zip(scores, images, wanted, strict=True):
+        if some.any():
+            row[some] = PairScorer(model, token_ids[some], lengths[some]).scores([image])[0]
+    return scores
+
+
+class Gallery:
+    """A split's images and captions, and the folder that holds their scores so far."""
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        folder: Path,
+        captions_per_image: int | None = None,
+        images_per_shard: int | None = None,
+    ) -> None:
+        self._corpus, self._folder = corpus, folder
+        self.images, image_of = np.unique(corpus.image_rows[:, 0], return_inverse=True)
+        by_image = np.argsort(image_of, kind="stable")
+        place = np.arange(len(by_image)) - np.searchsorted(image_of[by_image], image_of[by_image])
+        self.captions = by_image[place < (captions_per_image or len(place))]
+        self.image_of = image_of[self.captions].astype(np.int64)
+        size = images_per_shard or min(64, max(1, _PAIRS_PER_SHARD // len(self.captions)))
+        self._shards = {
+            folder / f"images-{start}-{start + size}.npy": slice(start, start + size)
+            for start in range(0, len(self.images), size)
+        }
+
+    def score(
+        self,
+        model: Model,
+        rank: int = 0,
+        ranks: int = 1,
+        report: Callable[[int, int], None] | None = None,
+        wanted: Callable[[slice], NDArray[np.bool_]] | None = None,
+    ) -> None:
+        """Write those of this rank's shards that are missing. `wanted` picks some images' pairs."""
+        scorer = PairScorer(model, *(texts := self._corpus.texts(self.captions)))
+        mine = list(self._shards.items())[rank::ranks]
+        for done, (path, rows) in enumerate(mine):
+            if report:
+                report(done, len(mine))
+            if not path.exists():
+                images = self._corpus.images(self.images[rows])
+                scores = (
+                    sparse_scores(model, *texts, images, wanted(rows))
+                    if wanted
+                    else scorer.scores(images)
+                )
+                with atomic(path) as partial, partial.open("wb") as file:
+                    np.save(file, scores)
+
+    def blocks(self) -> Iterator[NDArray[np.float32]]:
+        return (np.load(path) for path in self._shards)

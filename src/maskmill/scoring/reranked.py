@@ -1,0 +1,55 @@
+"""The reranked scorer: a model that fuses reorders a dual encoder's best items."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from maskmill import distributed
+from maskmill.data.store.corpus import Corpus
+from maskmill.models.base import Model
+from maskmill.scoring.joint import Gallery
+from maskmill.scoring.recall import Ints, recalls, retrieval_ranks
+from maskmill.scoring.shortlists import DualScores, Shortlists
+from maskmill.scoring.timing import time_retrieval
+
+
+@dataclass(frozen=True)
+class Shortlister:
+    """The dual encoder's run on one split."""
+
+    name: str
+    scores: DualScores
+    checksum: str  # of those scores' file
+    k: int
+    # To compare the three ways of retrieving: loads the dual encoder, to time it.
+    load: Callable[[], Model] | None = None
+
+
+def reranked_ranks(
+    model: Model, gallery: Gallery, shortlister: Shortlister, report: Callable[[int, int], None]
+) -> dict[str, Ints]:
+    shortlists = Shortlists(shortlister.scores, shortlister.k)
+    wanted = None if shortlister.load else shortlists.wanted
+    gallery.score(model, distributed.rank(), distributed.world_size(), report, wanted)
+    distributed.barrier()
+    return shortlists.ranks(gallery.blocks, gallery.image_of)
+
+
+def compare_methods(
+    model: Model,
+    corpus: Corpus,
+    gallery: Gallery,
+    shortlister: Shortlister,
+    reranked: dict[str, Ints],
+) -> list[dict[str, object]]:
+    """Return the recalls and the time of the dual encoder, of reranking, and of all pairs."""
+    assert shortlister.load is not None
+    ranks = {
+        "dual": retrieval_ranks(shortlister.scores.blocks, gallery.image_of),
+        "rerank": reranked,
+        "all_pairs": retrieval_ranks(gallery.blocks, gallery.image_of),
+    }
+    dual = shortlister.load().to(model.device)
+    times = time_retrieval(dual, model, corpus, gallery, shortlister.scores, shortlister.k)
+    shared = {"k": shortlister.k, "shortlister": shortlister.name}
+    shared |= {"images": len(gallery.images), "captions": len(gallery.captions)}
+    return [{"method": name, **shared, **times[name], **recalls(ranks[name])} for name in times]

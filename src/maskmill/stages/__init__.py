@@ -1,1 +1,0 @@
-"""One file per command: read inputs, call the layers below, write outputs."""

@@ -1,0 +1,69 @@
+"""The keys of a study that name a pretrained model, on Hugging Face or in a folder."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from maskmill.data.fetch.hub import name_of_folder
+from maskmill.errors import InputError
+from maskmill.study.problems import Place
+
+_KEYS = (
+    "text.tokenizer",
+    "model.init",
+    "model.text_init",
+    "editor",
+    "images.backbone.name",
+    "vilem.image.init",
+    "vilem.text.init",
+)
+_HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*(/[A-Za-z0-9][\w.-]*)?")
+
+
+def _entries(values: dict[str, Any]) -> Iterator[tuple[Place, Any, str | int]]:
+    """Yield the place of each model's name in one file's values, with its container and key."""
+    variants, grid = values.get("variants"), values.get("grid")
+    roots: dict[Place, Any] = {(): values}
+    if isinstance(variants, dict):
+        roots |= {("variants", name): change for name, change in variants.items()}
+    sweep = grid.get("sweep") if isinstance(grid, dict) else None
+    for key in _KEYS:
+        *sections, last = key.split(".")
+        for start, node in roots.items():
+            for section in sections:
+                node = node.get(section) if isinstance(node, dict) else None
+            if isinstance(node, dict) and last in node:
+                yield (*start, *sections, last), node, last
+        if isinstance(sweep, dict) and isinstance(sweep.get(key), list):
+            yield from ((("grid", "sweep", key, n), sweep[key], n) for n in range(len(sweep[key])))
+
+
+def name_folders(
+    values: dict[str, Any], beside: Path, models: Path | None, folders: dict[str, str]
+) -> Iterator[tuple[Place, str]]:
+    """Replace each folder in one file's `values` by a name from its content. Yield the faults.
+
+    The folders are added to `folders`. A name that `models` has a copy of stays a hub model's.
+    """
+    for place, container, key in _entries(values):
+        given = container[key]
+        if not isinstance(given, str) or given == "scenes":
+            continue
+        is_hub_name = bool(_HUB_NAME.fullmatch(given))
+        if is_hub_name and models and (models / given).is_dir():
+            continue
+        path = Path(given.replace("\\", "/")).expanduser()
+        folder = next((each for each in (beside / path, path) if given and each.is_dir()), None)
+        try:
+            if folder:
+                container[key] = name_of_folder(folder)
+                folders[container[key]] = str(folder.absolute())
+            elif not is_hub_name:
+                raise InputError(
+                    f"{given!r} is neither a folder nor a Hugging Face name. Check the path, or "
+                    "write the name as owner/model."
+                )
+        except InputError as error:
+            if not is_hub_name:
+                yield place, str(error)

@@ -1,0 +1,75 @@
+"""A fault in a study is its place and a message. These checks serve several sections."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from maskmill.data.sources import SOURCES
+from maskmill.data.stream import BatchSplit
+from maskmill.errors import InputError, suggest
+from maskmill.study.schema import Study
+
+Place = tuple[str | int, ...]
+Problems = Iterator[tuple[Place, str]]
+
+
+class TrainingSection(Protocol):
+    @property
+    def steps(self) -> int | None: ...
+
+    @property
+    def epochs(self) -> int | None: ...
+
+    @property
+    def batch_size(self) -> int: ...
+
+    @property
+    def devices(self) -> int | None: ...
+
+    @property
+    def micro_batch(self) -> int | None: ...
+
+
+def repeats(place: Place, values: tuple) -> Problems:
+    for n, value in enumerate(values):
+        if value in values[:n]:
+            yield (*place, n), f"{value} is listed twice. Remove one."
+
+
+def heads_problems(place: Place, width: int, heads: int) -> Problems:
+    if width % heads:
+        fitting = [n for n in range(1, width + 1) if width % n == 0]
+        nearest = min(fitting, key=lambda n: abs(n - heads))
+        yield (*place, "heads"), f"{heads} does not divide width {width}. Use {nearest}."
+
+
+def size_problems(place: Place, size: int, patch: int) -> Problems:
+    if size % patch:
+        nearest = max(1, round(size / patch)) * patch
+        yield (*place, "size"), f"{size} is no multiple of the patch size. Use {nearest}."
+
+
+def training_problems(place: Place, settings: TrainingSection, study: Study) -> Problems:
+    if settings.steps is None and settings.epochs is None:
+        yield (*place, "steps"), "neither steps nor epochs is set. Set one."
+    try:
+        devices = settings.devices or study.compute.devices
+        BatchSplit(settings.batch_size, devices, settings.micro_batch or study.compute.micro_batch)
+    except InputError as error:
+        yield (*place, "batch_size"), str(error)
+
+
+def snapshot_problems(study: Study, steps: int | None) -> Problems:
+    for n, step in enumerate(study.pretrain.snapshots):
+        if steps and step > steps:
+            yield ("pretrain", "snapshots", n), f"pretraining ends at step {steps}. Use no more."
+
+
+def caption_sets(study: Study) -> list[str]:
+    return [n for n, d in study.datasets.items() if SOURCES[d.source].kind == "captions"]
+
+
+def caption_problems(place: Place, names: tuple[str, ...], study: Study) -> Problems:
+    yield from repeats(place, names)
+    for n, name in enumerate(names):
+        if name not in (valid := caption_sets(study)):
+            yield (*place, n), f"{name!r} is not a data set of captions. {suggest(name, valid)}"

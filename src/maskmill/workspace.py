@@ -1,0 +1,47 @@
+"""A folder in which Snakemake runs studies, made from the installed package."""
+
+import shutil
+from pathlib import Path
+
+from maskmill.errors import InputError
+from maskmill.files import write_text
+
+# pyproject.toml puts these in the wheel, with the rules, which a workspace includes from there.
+PARTS = (
+    "profiles",
+    "slurm",
+    "config",
+    "notebooks",
+    "examples",
+    "envs",
+    "results/reference",
+    "Snakefile",
+)
+_IGNORED = "/.snakemake/\n/.venv*/\n/data/\n/results/*\n!/results/reference/\n.ipynb_checkpoints/\n"
+
+
+def template() -> Path:
+    """The wheel's copy of the workspace, or the checkout that this package is installed from."""
+    package = Path(__file__).parent
+    return package / "template" if (package / "template").is_dir() else package.parents[1]
+
+
+def shipped(part: str) -> Path:
+    """This folder's own, which the user may have edited, or else the package's."""
+    return Path(part) if Path("Snakefile").exists() and Path(part).exists() else template() / part
+
+
+def create_workspace(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder}: this is a file. Name a folder.")
+    if taken := [part for part in PARTS if (folder / part).exists()]:
+        raise InputError(f"{folder}: it has {', '.join(taken)} already. Name a new folder.")
+    for part in PARTS:
+        source = template() / part
+        for file in sorted(source.rglob("*")) if source.is_dir() else [source]:
+            within = file.relative_to(template())
+            if file.is_file() and not {"__pycache__", ".ipynb_checkpoints"} & {*within.parts}:
+                (folder / within).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, folder / within)  # Writable, even if the package is not.
+    if not (folder / ".gitignore").exists():
+        write_text(folder / ".gitignore", _IGNORED)

@@ -1,0 +1,119 @@
+"""Names, numbers, checkpoints and a workspace of the first release. release1/make.py made them."""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import STUDIES, Workspace
+from runs import build, curves, result, train
+from safetensors.torch import load_file
+
+from maskmill.planning.plan import Plan
+
+HERE = Path(__file__).with_name("release1")
+NAMES, NUMBERS = (json.loads((HERE / f"{name}.json").read_text()) for name in ("names", "numbers"))
+with tarfile.open(HERE / "checkpoints.tar.gz") as _archive:
+    HALF_DONE = [name for name in _archive.getnames() if "/" not in name]
+
+
+def unpack(name, folder):
+    with tarfile.open(HERE / name) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+def as_released(name):
+    """Only a strategy that imports a helper module has a new name: the helper is part of it."""
+    if name in NUMBERS or not name.startswith("mine."):
+        return name
+    (found,) = (old for old in NUMBERS if old[:-10] == name[:-10])
+    return found
+
+
+@pytest.mark.parametrize("study", NAMES)
+def test_every_shipped_study_keeps_its_run_names(study, tmp_path):
+    plan = Plan.from_config({"study": study, "results": tmp_path}, STUDIES)
+    assert [run.name for run in plan.runs] == NAMES[study]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, tiny_bert):
+    """The results folder, and its run folders by their released names."""
+    results = tmp_path_factory.mktemp("release1")
+    plan = build(Plan.from_config({"study": HERE / "study.yaml", "results": results}, STUDIES))
+    train(*map(plan.paths.folder, plan.runs))
+    return results, {as_released(run.name): plan.paths.folder(run) for run in plan.runs}
+
+
+@pytest.mark.parametrize("name", NUMBERS)
+def test_every_family_and_task_gives_its_losses_learning_rates_and_scores(trained, name):
+    folder, expected = trained[1][name], NUMBERS[name]
+    for column, values in expected.get("curves", {}).items():
+        found = [float(row[column]) for row in curves(folder)]
+        assert found == pytest.approx(values, rel=1e-3, abs=1e-5), column
+    scores = result(folder).get("scores")
+    assert scores == (expected["scores"] and [pytest.approx(row) for row in expected["scores"]])
+
+
+@pytest.mark.parametrize("name", HALF_DONE)
+def test_a_half_done_checkpoint_resumes_to_the_same_weights(trained, tmp_path, name):
+    results = shutil.copytree(trained[0], tmp_path / "results")
+    stored, run = unpack("checkpoints.tar.gz", tmp_path / "stored"), results / "runs" / name
+    for parent in HALF_DONE:  # A checkpoint knows the checksum of its parent's weights.
+        for file in ("weights.safetensors", "result.json"):
+            shutil.copy(stored / parent / file, results / "runs" / parent)
+    for file in ("weights.safetensors", "result.json", "trained.json", "log.txt"):
+        (run / file).unlink()
+    shutil.copy(stored / name / "curves.csv", run)
+    scratch = results / "cache/runs" / f"{name}.{(run / '.scratch').read_text()}"
+    scratch.mkdir(parents=True)
+    shutil.copy(stored / name / "resume.safetensors", scratch)
+
+    train(run)
+
+    assert "training from step 2 of" in (run / "log.txt").read_text()
+    losses = [float(row["loss"]) for row in curves(run)]
+    assert losses == pytest.approx(NUMBERS[name]["curves"]["loss"], rel=1e-3)
+    found, expected = (load_file(f / "weights.safetensors") for f in (run, stored / name))
+    assert found.keys() == expected.keys()
+    gaps = torch.cat([(found[key] - expected[key]).abs().ravel() for key in expected])
+    # Adam scales up the rounding in a gradient that is near 0, such as that of a key's bias.
+    assert gaps.quantile(0.97) < 1e-5
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    return Workspace(unpack("workspace.tar.gz", tmp_path), made=True)
+
+
+def test_runs_of_a_strategy_with_a_helper_are_reused_until_the_helper_is_edited(workspace):
+    from maskmill.runs.starting import repair
+
+    def plan():
+        config = {"study": workspace.folder / "own.yaml", "results": workspace.folder / "results"}
+        return Plan.from_config(config, STUDIES)
+
+    assert plan().to_do() == []
+    assert "did not record its helper modules (palette.py)" in plan().notes[0]
+    repair(plan())
+    assert plan().to_do() == []
+    (workspace.folder / "palette.py").write_text('COLOURS = ["blue"]\n')
+    assert not any(map(plan().done, plan().runs))
+    assert plan().notes == []
+
+
+@pytest.mark.slow
+def test_a_workspace_with_its_own_copy_of_the_old_rules_still_runs(workspace):
+    folder = workspace.folder
+    before = (folder / "results/own/scores.csv").read_text()
+    printed = workspace.snakemake("results/own/scores.csv", study="own.yaml").stdout
+    assert "rule finetune" not in printed
+    assert "Warning: Runs of mine:colours are reused" in printed
+    assert (folder / "results/own/scores.csv").read_text() == before
+
+    (folder / "more.yaml").write_text("extends: own\ngrid: {strategies: [mine:colours, span]}")
+    jobs = workspace.jobs("results/more/figures/curves.png", study="more.yaml")
+    assert jobs == ["finetune_group", "notebook_curves", "scores", "store"]

@@ -1,0 +1,68 @@
+"""A study, from its data to its report. The rules name files; the logic is in the package."""
+
+from pathlib import Path
+
+from snakemake.utils import min_version
+
+from maskmill.workflow import (
+    DOWNLOADABLE,
+    Requests,
+    adapt_executor,
+    existing,
+    find_img2dataset,
+    read_plan,
+    rerun_if_stale,
+    start,
+    study_flags,
+)
+
+min_version("9.27")
+
+ROOT = Path(workflow.basedir)
+
+
+configfile: ROOT / "config/config.yaml"
+
+
+plan = read_plan(config, ROOT / "config/studies", workflow.is_main_process)
+paths = plan.paths
+STALE = rerun_if_stale(plan, workflow)
+LOGS = paths.results / "logs"
+CONDA = str(ROOT / "envs/conda.yaml")
+IMG2DATASET = find_img2dataset(config, ROOT)
+STUDY_FLAGS = study_flags(config, ROOT / "config/studies") if workflow.is_main_process else []
+ask = Requests(plan)
+adapt_executor(plan, workflow)
+
+if plan.on_slurm and not workflow.is_main_process:
+    shell.prefix(ask.shell_prefix())
+
+
+wildcard_constraints:
+    name="[^/]+",
+    source="[^/]+",
+
+
+rule all:
+    """The whole study."""
+    input:
+        plan.out / "report.html",
+        plan.out / "scores.csv",
+        [plan.out / f"{name}.csv" for name in plan.slices if name.startswith("configs/")],
+    default_target: True
+
+
+include: "common.smk"
+include: "fetch.smk"
+include: "data.smk"
+include: "pretrain.smk"
+include: "finetune.smk"
+include: "analysis.smk"
+
+
+onstart:
+    start(plan, workflow)
+
+
+onsuccess:
+    print(f"The results are in {plan.out}")
