@@ -1,13 +1,13 @@
 """What one loader worker does in the paper's pretraining, as one of 32 ranks.
 
-python benchmarks/loader.py STORE SCREEN PMI STEPS
+python -m benchmarks.loader STORE SCREEN PMI STEPS
 """
 
 import sys
 from pathlib import Path
 
+from benchmarks.batching import pretraining_batches
 from maskmill.data.store.corpus import Corpus
-from maskmill.data.pretrain_batches import Masking, PretrainBatches
 from maskmill.data.store.reading import Store
 from maskmill.data.stream import BatchSplit
 from maskmill.settings import ImageSettings, PretrainSettings
@@ -15,6 +15,6 @@ from maskmill.settings import ImageSettings, PretrainSettings
 if __name__ == "__main__":
     store, screen, groups = map(Path, sys.argv[1:4])
     corpus = Corpus(Store(store), ["train"], ImageSettings(), groups=groups, screen=screen)
-    batches = PretrainBatches([corpus], Masking("pmi", 0.6), PretrainSettings(), seed=0)
+    batches = pretraining_batches([corpus], "pmi", 0.6, PretrainSettings())
     for step in range(int(sys.argv[4])):
         batches.step(step, BatchSplit(4096, ranks=32, micro_batch=64).micro_batches(rank=0))

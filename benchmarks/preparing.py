@@ -18,11 +18,12 @@ from typing import Any
 
 from maskmill.data.fetch.hub import fetch
 from maskmill.data.text.tokenizer import TOKENIZER_FILE
-from maskmill.settings import TextSettings
 from maskmill.planning.config import WorkflowConfig
 from maskmill.planning.paths import Paths
 from maskmill.planning.plan import Plan
 from maskmill.planning.recipes import PretrainRecipe
+from maskmill.runs.starting import write_specs
+from maskmill.settings import TextSettings
 from maskmill.study.schema import LoadedStudy
 
 HERE = Path(__file__).parent
@@ -60,17 +61,17 @@ def plan_in(folder: Path, tagger: str) -> Plan:
         }
     )
     plan = Plan("big", study, WorkflowConfig(Paths.of(results=folder / "results")))
-    plan.write_specs()
+    write_specs(plan)
     fetch(study.text.tokenizer, TOKENIZER_FILE, plan.paths.models)
     return plan
 
 
 def against_a_naive_count(folder: Path) -> dict[str, Any]:
     """On the corpus's start: our table against Python's Counter, which must agree with it."""
+    from maskmill.data.text.build_pmi import build_file_table
     from maskmill.data.text.pmi_files import read_table
     from maskmill.data.text.tokenizer import TextTokenizer
     from maskmill.settings import PmiSettings
-    from maskmill.data.text.build_pmi import build_file_table
 
     with (folder / "captions.csv").open() as file:
         texts = [

@@ -16,13 +16,13 @@ import numpy as np
 from PIL import Image
 
 from maskmill.cli import main
-from maskmill.data.fetch.locations import locate
 from maskmill.data.fetch.hub import load_tokenizer
+from maskmill.data.fetch.locations import locate
+from maskmill.data.sources import SOURCES
+from maskmill.data.sources.base import Reading
 from maskmill.data.store.finishing import finish
 from maskmill.data.store.index import Index, write_index
 from maskmill.data.store.parts import PartWriter, Preparing
-from maskmill.data.sources import SOURCES
-from maskmill.data.sources.base import Reading
 from maskmill.data.store.reading import Store
 from maskmill.data.text.tags import load_tagger
 from maskmill.settings import ImageSettings, ModelSettings, TextSettings
@@ -56,6 +56,7 @@ tasks:
   pairs: {steps: 3, batch_size: 4}
 grid: {strategies: [pmi], rates: [0.15], finetune_seeds: [0, 1], shuffled_control: false}
 """
+RETRIEVAL_ONLY = "tasks: {pairs: null, questions: null}\n"
 # Each notebook takes seconds, so most tests keep three.
 FEW_NOTEBOOKS = (
     f"notebooks: {json.dumps(dict.fromkeys(SHIPPED.keys() - {'figure1', 'figure2', 'table4'}))}\n"

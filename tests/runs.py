@@ -4,7 +4,8 @@ import csv
 import json
 import shutil
 
-from helpers import STUDIES, maskmill, write_study
+import pandas as pd
+from helpers import ROOT, STUDIES, maskmill, write_study
 
 from maskmill.planning.plan import Plan
 from maskmill.runs.starting import write_manifests, write_specs
@@ -60,3 +61,28 @@ def result(run):
 
 def curves(run):
     return list(csv.DictReader((run / "curves.csv").read_text().splitlines()))
+
+
+def column(run, name):
+    return [float(row[name]) for row in curves(run)]
+
+
+def trained(folder, text, *options, fetch=False):
+    """Train the tiny study with `text` laid over it. Return its plan, and its runs' folders."""
+    plan = build(plan_of(folder, text), fetch)
+    train(*(runs := [plan.paths.folder(run) for run in plan.runs]), *options)
+    return plan, runs
+
+
+def scores_of(plan):
+    """Gather the scores as the workflow does, and return them."""
+    out = plan.out / "scores.csv"
+    outcome = maskmill("scores", plan.out / "study.json", plan.paths.runs, out, "--whole-study")
+    assert outcome.code == 0, outcome.err
+    return pd.read_csv(out)
+
+
+def copy_examples(folder):
+    for module in (ROOT / "examples").glob("*.py"):
+        shutil.copy(module, folder)
+    return folder

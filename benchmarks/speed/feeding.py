@@ -15,17 +15,16 @@ import torch
 import transformers
 from PIL import Image
 
-from maskmill.data.store.corpus import Corpus
 from maskmill.data.images.decoding import decode
-from maskmill.data.pretrain_batches import Masking, PretrainBatches
+from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.reading import Store
 from maskmill.masking import STRATEGIES, WORD_CLASSES, Captions, Draws, corrupt, select
+from maskmill.models.api import Heads
 from maskmill.settings import ComputeSettings, ImageSettings, PretrainSettings
 from maskmill.training.job import Job
 from maskmill.training.loop import train
-from maskmill.models.vilt.losses import pretraining_flops, pretraining_losses
-from maskmill.models.vilt.model import Heads
 
+from ..batching import pretraining_batches, pretraining_learner
 from . import models, peer
 from .timing import Setup, race, require_agreement
 
@@ -69,7 +68,7 @@ def loader(store: Store, neighbours: bool, fast_resize: bool, setup: Setup) -> d
     settings, size = ImageSettings(fast_resize=fast_resize), 8 if setup.small else 64
     corpus = Corpus(store, ["train"], settings)
     training = PretrainSettings(size, neighbour_negatives=neighbours)
-    batches = PretrainBatches([corpus], Masking("uniform", 0.15), training, 0)
+    batches = pretraining_batches([corpus], "uniform", 0.15, training)
     images = peer.image_processor(settings)
     processor, steps = (
         transformers.ViltProcessor(images, peer.tokenizer_of(store)),
@@ -91,7 +90,7 @@ def loader(store: Store, neighbours: bool, fast_resize: bool, setup: Setup) -> d
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # as in a loader's worker
     drawn = batches.draw(0)
-    needed = np.union1d(drawn.true_images[:, 1], drawn.shown_images[:, 1]).tolist()
+    needed = np.union1d(drawn.images, drawn.other_images[~drawn.matches]).tolist()
 
     def pillow() -> None:
         for number in needed:
@@ -117,29 +116,16 @@ def whole_loop(store: Store, setup: Setup) -> dict[str, Any]:
         60 if setup.on_gpu else 6,
     )
     settings, stamps = PretrainSettings(examples, steps), list[float]()
-    batches = PretrainBatches(
-        [Corpus(store, ["train"], size.images)], Masking("uniform", 0.15), settings, 0
+    batches = pretraining_batches(
+        [Corpus(store, ["train"], size.images)], "uniform", 0.15, settings
     )
     compute = ComputeSettings(accelerator="cpu")
     if setup.on_gpu:
         compute = ComputeSettings(workers=max(1, len(os.sched_getaffinity(0)) - 1), compile="on")
-    model, losses = (
-        models.new_model(store, size, Heads(mlm=True, itm=True)),
-        partial(pretraining_losses, alignment_weight=0.1),
-    )
+    learner = pretraining_learner(models.new_model(store, size, Heads(mlm=True, itm=True)))
     with tempfile.TemporaryDirectory() as folder:
-        job = Job(
-            Path(folder),
-            Path(folder),
-            model,
-            batches,
-            losses,
-            settings,
-            compute,
-            {},
-            lambda *_: stamps.append(perf_counter()),
-            pretraining_flops,
-        )
+        job = Job(Path(folder), Path(folder), learner, batches, settings, compute)
+        job = replace(job, report=lambda *_: stamps.append(perf_counter()))
         _, how = train(job)
     speed = examples * (steps // 2 - 1) / (stamps[-1] - stamps[steps // 2])
-    return how | {"samples_per_second": speed, "workers": compute.workers}
+    return {**how, "samples_per_second": speed, "workers": compute.workers}

@@ -11,10 +11,10 @@ import numpy as np
 from PIL import Image
 
 from maskmill.data.fetch.hub import load_tokenizer
+from maskmill.data.sources.base import Example, Reading, Source
 from maskmill.data.store.finishing import finish
 from maskmill.data.store.index import Index, write_index
 from maskmill.data.store.parts import PartWriter, Preparing
-from maskmill.data.sources.base import Example, Reading, Source
 from maskmill.data.store.reading import Store
 from maskmill.data.text.tokenizer import SPECIAL_TOKENS, TextTokenizer
 from maskmill.errors import InputError

@@ -15,11 +15,12 @@ from pytorch_lightning.utilities import move_data_to_device
 from torch.nn import functional as F
 
 from maskmill.data.store.corpus import Corpus
-from maskmill.data.finetune_batches import FinetuneBatches
-from maskmill.models.packing import patch_counts
-from maskmill.data.pretrain_batches import Masking, PretrainBatches
 from maskmill.data.store.reading import Store
 from maskmill.data.stream import other_examples
+from maskmill.models.api import Heads
+from maskmill.models.packing import patch_counts
+from maskmill.models.vilt.model import Blueprint, Vilt
+from maskmill.planning.flops import block_flops
 from maskmill.scoring.joint import PairScorer
 from maskmill.settings import (
     FinetuneSettings,
@@ -28,12 +29,14 @@ from maskmill.settings import (
     PretrainSettings,
     TextSettings,
 )
-from maskmill.planning.flops import block_flops
 from maskmill.training.optimiser import make_optimiser
-from maskmill.models.vilt.accelerating import accelerate
-from maskmill.models.vilt.losses import finetuning_losses, pretraining_flops, pretraining_losses
-from maskmill.models.vilt.model import Blueprint, Heads, Vilt
 
+from ..batching import (
+    pretraining_batches,
+    pretraining_learner,
+    ranking_batches,
+    ranking_losses,
+)
 from . import peer
 from .timing import Setup, Work, race, require_agreement
 
@@ -64,7 +67,7 @@ def _stepper(model: Any, loss: Callable[[], Any], setup: Setup) -> Work:
     """Forward, backward and a fused AdamW."""
     optimiser = make_optimiser(model.train(), PretrainSettings())
     if isinstance(model, Vilt) and setup.on_gpu:
-        print("In use:", accelerate(model, True, True, "inductor"), file=sys.stderr)
+        print("In use:", model.accelerate(True, True, "inductor"), file=sys.stderr)
 
     def step() -> None:
         optimiser.zero_grad()
@@ -101,22 +104,26 @@ class _Pretraining:
         settings = PretrainSettings(examples, max_patches=most, alignment_weight=0)
         self._most = most
         corpus = Corpus(store, ["train"], size.images)
-        batches = PretrainBatches([corpus], Masking("uniform", 0.15), settings, 0)
+        batches = pretraining_batches([corpus], "uniform", 0.15, settings)
         self._drawn, self._setup = batches.draw(0), setup
         self._inputs = partial(peer.inputs_of, store, size.images, device=setup.device)
         self.batch = move_data_to_device(batches.step(0, [slice(examples)])[0][0], setup.device)
 
     def ours(self, model: Vilt) -> Callable[[], Any]:
-        return lambda: pretraining_losses(model, self.batch, alignment_weight=0)["loss"]
+        learner = pretraining_learner(model, alignment_weight=0)
+        return lambda: learner.losses(self.batch)["loss"]
 
     def peer(self, model: peer.Pretrainer) -> Callable[[], Any]:
         drawn = self._drawn
-        masked = self._inputs(drawn.corrupted, drawn.true_images[:, 1].tolist())
-        labels = torch.from_numpy(np.where(drawn.selected, drawn.clean, -100))
+        masked = self._inputs(drawn.corrupted, drawn.images.tolist())
+        labels = torch.from_numpy(np.where(drawn.selected, drawn.token_ids, -100))
         masked["labels"] = labels.to(self._setup.device)
-        clean = self._inputs(drawn.clean, drawn.shown_images[:, 1].tolist())
+        clean = self._inputs(
+            drawn.token_ids, np.where(drawn.matches, drawn.images, drawn.other_images).tolist()
+        )
+        matches = torch.from_numpy(drawn.matches).long().to(self._setup.device)
         model.model.config.max_image_length = self._most
-        return lambda: model(masked, clean, self.batch.matches)
+        return lambda: model(masked, clean, matches)
 
 
 def pretrain(store: Store, size: Size, examples: int, setup: Setup) -> Row:
@@ -131,7 +138,7 @@ def pretrain(store: Store, size: Size, examples: int, setup: Setup) -> Row:
     if size is DEMO:  # So small a step is mostly overhead, and a product would outlast it.
         row = race(*steps, setup, examples)
     else:
-        row = _model_race(*steps, setup, examples, pretraining_flops(ours, work.batch))
+        row = _model_race(*steps, setup, examples, ours.flops(work.batch))
     return row | {"unit": "samples/s", "batch": examples, "difference": gap}
 
 
@@ -142,7 +149,7 @@ def finetune(store: Store, examples: int, setup: Setup) -> Row:
     ours.to(setup.device).eval()
 
     def losses(settings: FinetuneSettings) -> tuple[Callable[[], Any], Callable[[], Any]]:
-        batches = FinetuneBatches(corpus, "captions", settings, 0)
+        batches = ranking_batches(corpus, settings)
         batch = move_data_to_device(batches.step(0, [slice(examples)])[0][0], setup.device)
         own, draws = batches.stream.step(0)
         wrong = other_examples(corpus.image_rows[:, 0], own, draws, settings.negatives)
@@ -150,9 +157,10 @@ def finetune(store: Store, examples: int, setup: Setup) -> Row:
         images = corpus.image_rows[own, 0].repeat(1 + settings.negatives).tolist()
         inputs = peer.inputs_of(store, size.images, texts, images, setup.device)
         return (
-            lambda: finetuning_losses(ours, batch)["loss"],
+            lambda: ranking_losses(ours, batch)["loss"],
             lambda: F.cross_entropy(
-                theirs(**inputs).logits.view(examples, -1).float(), batch.targets
+                theirs(**inputs).logits.view(examples, -1).float(),
+                batch.reads["task"]["task"].targets,
             ),
         )
 

@@ -12,9 +12,9 @@ from torch.nn import functional as F
 
 from maskmill.data.images.decoding import decode
 from maskmill.data.store.reading import Store
-from maskmill.settings import ImageSettings
 from maskmill.models.vilt.exporting import transformers_config, transformers_state
 from maskmill.models.vilt.model import Vilt
+from maskmill.settings import ImageSettings
 
 Inputs = dict[str, Tensor]
 

@@ -2,8 +2,8 @@ import planted
 import pytest
 
 from maskmill import analysis
-from maskmill.analysis.claims.masking import CLAIMS
 from maskmill.analysis.claims.judging import ask
+from maskmill.analysis.claims.masking import CLAIMS
 
 
 def verdicts(rows):

@@ -11,9 +11,9 @@ from helpers import ROOT, STUDIES, Workspace, maskmill, write_study
 from maskmill.cluster.executor import Attempts
 from maskmill.cluster.requests import sbatch_options, training_request
 from maskmill.errors import InputError
-from maskmill.study.loading import load_site
 from maskmill.planning.plan import Plan
 from maskmill.planning.recipes import FinetuneRecipe, PretrainRecipe
+from maskmill.study.loading import load_site
 
 
 def plan_of(tmp_path, study="paper", site="partition: gpu", slurm=True):
@@ -119,9 +119,9 @@ def test_whole_comparisons_come_first(tmp_path):
 def test_paper_lite_is_a_part_of_paper_for_about_1500_hours(tmp_path):
     lite, whole = ({run.name for run in plan_of(tmp_path, s).runs} for s in ("paper-lite", "paper"))
     assert lite < whole
-    assert maskmill("plan", STUDIES / "paper-lite.yaml", "--json").json["gpu_hours"] == pytest.approx(
-        1500, rel=0.1
-    )
+    assert maskmill("plan", STUDIES / "paper-lite.yaml", "--json").json[
+        "gpu_hours"
+    ] == pytest.approx(1500, rel=0.1)
 
 
 def test_the_plan_s_arithmetic(tmp_path):

@@ -6,13 +6,12 @@ import pytest
 import torch
 from helpers import SCENE_IMAGES
 
+from benchmarks.batching import pretraining_batches, ranking_batches
 from maskmill.data.store.corpus import Corpus
-from maskmill.data.finetune_batches import FinetuneBatches
-from maskmill.models.packing import pack_pairs
-from maskmill.data.pretrain_batches import Masking, PretrainBatches
 from maskmill.data.stream import BatchSplit, Stream, other_examples
 from maskmill.errors import InputError
 from maskmill.masking import Draws
+from maskmill.models.packing import pack_pairs
 from maskmill.settings import FinetuneSettings, PretrainSettings
 
 
@@ -33,9 +32,13 @@ def sequences(inputs):
     ]
 
 
+def targets(batch, objective):
+    return batch.reads[objective][objective].targets
+
+
 def pretrain_batch(corpora, rate=0.5, step=0, **settings):
     settings = PretrainSettings(batch_size=21, **settings)
-    (batch,), counts = PretrainBatches(corpora, Masking("uniform", rate), settings, 0).step(
+    (batch,), counts = pretraining_batches(corpora, "uniform", rate, settings).step(
         step, [slice(0, 21)]
     )
     return batch, counts
@@ -74,15 +77,18 @@ def test_mlm_gets_corrupted_text_and_the_true_image_and_matching_gets_clean_text
     assert [text for text, _ in pairs[21:]] == [
         row[:n].tolist() for row, n in zip(ids, lengths, strict=True)
     ]
-    assert [
-        shown == true for (_, shown), true in zip(pairs[21:], images, strict=True)
-    ] == batch.matches.bool().tolist()
-    assert batch.matches.sum() == 10
-    selected = batch.inputs.pairs.sources[batch.read[: len(batch.labels)]]
+    assert [shown == true for (_, shown), true in zip(pairs[21:], images, strict=True)] == targets(
+        batch, "itm"
+    ).bool().tolist()
+    assert targets(batch, "itm").sum() == 10
+    selected = batch.inputs.pairs.sources[batch.read[: len(targets(batch, "mlm"))]]
     corrupted, clean = batch.inputs.texts.ids.chunk(2)
-    assert torch.equal(clean[selected], batch.labels)
+    assert torch.equal(clean[selected], targets(batch, "mlm"))
     assert set(torch.nonzero(corrupted != clean)[:, 0].tolist()) < set(selected.tolist())
-    assert (counts["selected"], counts["maskable"]) == (len(batch.labels), (lengths - 2).sum())
+    assert (counts["selected"], counts["maskable"]) == (
+        len(targets(batch, "mlm")),
+        (lengths - 2).sum(),
+    )
 
 
 def test_configs_with_one_seed_share_their_order_and_negatives(corpus):
@@ -118,7 +124,7 @@ def test_the_two_passes_sample_their_own_patches_of_images_embedded_once(corpus)
     assert {len(image) for _, image in pairs} == {2 * 768}
     assert any(
         a[1] != b[1]
-        for a, b, true in zip(pairs[:21], pairs[21:], batch.matches, strict=True)
+        for a, b, true in zip(pairs[:21], pairs[21:], targets(batch, "itm"), strict=True)
         if true
     )
     assert len(batch.inputs.images.patches) <= 4 * (21 + 11)
@@ -128,7 +134,7 @@ def test_retrieval_pairs_an_image_with_its_caption_first_and_augments_by_example
     settings = FinetuneSettings(batch_size=6, negatives=2)
 
     def pairs(settings, *parts):
-        batches = FinetuneBatches(corpus, "captions", settings, 0).step(0, list(parts))[0]
+        batches = ranking_batches(corpus, settings).step(0, list(parts))[0]
         return [pair for batch in batches for pair in sequences(batch.inputs)]
 
     plain, augmented = pairs(settings, slice(0, 6)), replace(settings, augment=True)

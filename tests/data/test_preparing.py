@@ -8,15 +8,15 @@ import pytest
 import stand_ins
 from helpers import STUDIES, build_store, column, encoded, maskmill, noise_image
 
-from maskmill.data.store import arrow
+from maskmill.data.store import arrow, parts
 from maskmill.data.store import reading as store
 from maskmill.data.store.leaks import HeldOut, count_seen, screen, screened
-from maskmill.data.store import parts
 from maskmill.data.stream import Stream
 from maskmill.errors import InputError
 from maskmill.files import write_json
 from maskmill.masking.draws import shuffled
 from maskmill.planning.plan import Plan
+from maskmill.runs.starting import write_specs
 
 
 def table(folder, header, rows, images=30, name="a.csv"):
@@ -105,7 +105,7 @@ def store_folder(tmp_path, results):
         "extends: flickr8k\ndatasets: {flickr8k: {source: captions, path: own/a.csv}}"
     )
     plan = Plan.from_config({"study": tmp_path / "s.yaml", "results": tmp_path / results}, STUDIES)
-    plan.write_specs()
+    write_specs(plan)
     return plan.paths.folder(plan.data.stores["flickr8k"])
 
 

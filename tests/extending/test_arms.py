@@ -7,14 +7,17 @@ import pytest
 import torch
 from helpers import SCENE_IMAGES, STUDIES, maskmill, tiny_model, write_study
 
+from benchmarks.batching import (
+    pretraining_batches,
+    pretraining_losses,
+)
 from maskmill import analysis
 from maskmill.data.store.corpus import Corpus
-from maskmill.data.pretrain_batches import Masking, PretrainBatches
 from maskmill.errors import InputError
-from maskmill.settings import PretrainSettings
+from maskmill.models.api import Heads
+from maskmill.objectives.itm import matching_view
 from maskmill.planning.plan import Plan
-from maskmill.models.vilt.losses import pretraining_losses
-from maskmill.models.vilt.model import Heads
+from maskmill.settings import PretrainSettings
 
 
 def plan_of(folder, text):
@@ -28,8 +31,8 @@ def parents(plan):
 @pytest.fixture
 def batches(scene_stores):
     corpus = Corpus(scene_stores["scenes"], ["train"], SCENE_IMAGES)
-    return lambda rate, **more: PretrainBatches(
-        [corpus], Masking("uniform", rate), PretrainSettings(40, steps=5, **more), 0
+    return lambda rate, **more: pretraining_batches(
+        [corpus], "uniform", rate, PretrainSettings(40, steps=5, **more)
     )
 
 
@@ -132,7 +135,7 @@ def test_m18_is_judged_on_the_arm_without_images_and_no_other_claim_minds_it(kep
 
 def test_neighbours_as_wrong_images_need_no_other_image(batches):
     drawn = batches(0.3, neighbour_negatives=True).draw(0)
-    true, shown = drawn.true_images[:, 1], drawn.shown_images[:, 1]
+    true, shown = drawn.images, matching_view(drawn, "first").images
     beside = true[np.arange(40) ^ 1]
     assert ((true == shown) == drawn.matches).all()
     assert (shown == beside)[~drawn.matches & (true != beside)].all()

@@ -8,7 +8,7 @@ from runs import copy_of, prepare, result, train
 from maskmill import analysis
 from maskmill.errors import InputError
 from maskmill.masking import Captions, Draws, select
-from maskmill.masking.plugin import find_own
+from maskmill.masking.plugin import find_own_strategy
 from maskmill.planning.plan import Plan
 from maskmill.planning.preflight import preflight
 
@@ -53,7 +53,9 @@ def test_it_is_given_whole_words_and_tags():
 @pytest.mark.parametrize("rate", [0.15, 0.5, 0.9])
 def test_its_matched_form_has_the_rate_and_takes_its_tokens_first(tmp_path, rate):
     (tmp_path / "mine.py").write_text(MODULE)
-    own = pickle.loads(pickle.dumps(find_own("mine:colours", [tmp_path])))  # as a worker gets it
+    own = pickle.loads(
+        pickle.dumps(find_own_strategy("mine:colours", [tmp_path]))
+    )  # as a worker gets it
     given, draws = captions(4000)
     literal, matched = (select(given, own, rate, draws, form) for form in (False, True))
     assert np.flatnonzero(literal[0]).tolist() == [2, 3, 4, 6]
@@ -91,7 +93,7 @@ def test_a_faulty_one_is_refused_in_preflight(tmp_path, body, told):
 
 
 def test_a_wrong_name_or_syntax_is_told_with_its_place(tmp_path):
-    with pytest.raises(InputError, match=r"no function colour\. Did you mean 'colours'"):
+    with pytest.raises(InputError, match=r"does not define colour\. Did you mean 'colours'"):
         preflight(plan_with(tmp_path, MODULE, "grid: {strategies: [mine:colour]}"), set(), [])
     with pytest.raises(InputError, match=r"line 2: grid.strategies\[0\].*no mien\.py"):
         plan_with(tmp_path, MODULE, "grid: {strategies: [mien:colours]}")

@@ -1,49 +1,48 @@
-"""On a machine with little installed: `PYTHONPATH=src python -m pytest --noconftest tests/gpu`."""
+"""On a machine with little installed: `PYTHONPATH=src:. python -m pytest --noconftest tests/gpu`."""
 
 import csv
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 from pytorch_lightning.utilities import move_data_to_device
 
+from benchmarks.batching import (
+    pretraining_batches,
+    pretraining_learner,
+    pretraining_losses,
+)
 from maskmill.data.store.corpus import Corpus
-from maskmill.data.pretrain_batches import Masking, PretrainBatches
+from maskmill.models.api import Heads
 from maskmill.settings import ComputeSettings, ImageSettings, ModelSettings, PretrainSettings
 from maskmill.training.job import Job
 from maskmill.training.loop import train
-from maskmill.models.vilt.accelerating import accelerate
-from maskmill.models.vilt.losses import pretraining_flops, pretraining_losses
-from maskmill.models.vilt.model import Heads
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-LOSSES, SETTINGS = partial(pretraining_losses, alignment_weight=0.1), PretrainSettings(16, steps=8)
+SETTINGS = PretrainSettings(16, steps=8)
 
 
 @pytest.fixture(scope="module")
 def parts(tmp_path_factory):
-    sys.path.insert(0, str(Path(__file__).parents[2]))
     from benchmarks.speed import material, models
 
     store = material.prepare(tmp_path_factory.mktemp("data"), None, 64).mixed
     size = models.Size(ModelSettings(256, 2, 4, dropout=0.0), ImageSettings())
     corpus = Corpus(store, ["train"], size.images)
-    batches = PretrainBatches([corpus], Masking("uniform", 0.3), SETTINGS, 0)
+    batches = pretraining_batches([corpus], "uniform", 0.3, SETTINGS)
     return partial(models.new_model, store, size, Heads(mlm=True, itm=True)), batches
 
 
 def test_fused_and_compiled_steps_neither_recompile_nor_wait(parts):
     model = parts[0]().cuda()
-    assert accelerate(model, True, True, "inductor") == ["fused attention", "torch.compile"]
+    assert model.accelerate(True, True, "inductor") == ["fused attention", "torch.compile"]
     batches = [
         move_data_to_device(parts[1].step(n, [slice(4 + n)])[0][0], "cuda") for n in range(6)
     ]
 
     def step(batch):
         with torch.autocast("cuda", torch.bfloat16):
-            loss = LOSSES(model, batch)["loss"]
+            loss = pretraining_losses(model, batch)["loss"]
         loss.backward()
 
     step(batches[0])
@@ -61,18 +60,7 @@ def test_the_trainer_follows_the_cpu_s_losses_and_finds_its_micro_batch(parts, t
     curves = {}
     for name, more in (("cpu", {}), ("cuda", {"compile": "on", "workers": 2})):
         compute, folder = ComputeSettings(accelerator=name, **more), tmp_path / name
-        job = Job(
-            folder,
-            folder,
-            parts[0](),
-            parts[1],
-            LOSSES,
-            SETTINGS,
-            compute,
-            {},
-            lambda *_: None,
-            pretraining_flops,
-        )
+        job = Job(folder, folder, pretraining_learner(parts[0]()), parts[1], SETTINGS, compute)
         _, how = train(job)
         rows = list(csv.DictReader((folder / "curves.csv").read_text().splitlines()))
         curves[name] = [float(row[key]) for row in rows for key in ("loss", "gradient_norm")]

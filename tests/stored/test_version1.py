@@ -11,17 +11,17 @@ from runs import result, train
 
 import maskmill as package
 from maskmill.analysis import load_scores
-from maskmill.data.store.corpus import Corpus
 from maskmill.data.edits.cache import Edits
 from maskmill.data.fetch.integrity import verify
-from maskmill.data.text.pmi_files import read_table
+from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.reading import Store
+from maskmill.data.text.pmi_files import read_table
 from maskmill.files import FORMATS, WEIGHTS_FILE, read_json
 from maskmill.masking import Draws
 from maskmill.masking.editing import Editing
+from maskmill.planning.plan import Plan
 from maskmill.settings import BackboneSettings, ImageSettings
 from maskmill.study.loading import load_site
-from maskmill.planning.plan import Plan
 
 HERE = Path(__file__).with_name("version1")
 
@@ -40,9 +40,7 @@ def test_every_format_has_a_file_here():
 
 def test_its_runs_are_found_and_give_their_scores(plan, tmp_path):
     assert plan.to_do() == []
-    gathered = maskmill(
-        "scores", HERE / "study.json", plan.paths.runs, out := tmp_path / "new.csv"
-    )
+    gathered = maskmill("scores", HERE / "study.json", plan.paths.runs, out := tmp_path / "new.csv")
     assert gathered.code == 0
     stored = load_scores(HERE / "scores.csv")
     assert load_scores(out)[stored.columns].equals(stored)

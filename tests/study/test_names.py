@@ -7,7 +7,8 @@ from helpers import STUDIES, write_study
 from maskmill.errors import InputError
 from maskmill.files import read_json
 from maskmill.planning.plan import Plan
-from maskmill.planning.recipes import FinetuneRecipe, PretrainRecipe, read_spec, write_spec
+from maskmill.planning.recipes import FinetuneRecipe, PretrainRecipe
+from maskmill.planning.specs import read_spec, write_spec
 
 BOTH = "grid: {strategies: [uniform, pmi]}\n"
 

@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
-from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -15,29 +14,32 @@ from pytorch_lightning.utilities import move_data_to_device
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from maskmill.data.store.corpus import Corpus
-from maskmill.data.finetune_batches import FinetuneBatches
+from benchmarks.batching import (
+    pretraining_batches,
+    pretraining_learner,
+    pretraining_losses,
+    ranking_batches,
+    ranking_losses,
+)
+from benchmarks.speed import timing
 from maskmill.data.images.patches import to_patches
-from maskmill.data.pretrain_batches import Masking, PretrainBatches
+from maskmill.data.store.corpus import Corpus
 from maskmill.errors import InputError
+from maskmill.models.api import Heads
+from maskmill.models.vilt.kernels import Dropout
 from maskmill.settings import ComputeSettings, FinetuneSettings, ImageSettings, PretrainSettings
 from maskmill.training.autotune import fitting_micro_batch
 from maskmill.training.job import Job
 from maskmill.training.speed import largest_micro_batch, peak_flops
-from maskmill.models.vilt import losses
-from maskmill.models.vilt.accelerating import accelerate
-from maskmill.models.vilt.kernels import Dropout
-from maskmill.models.vilt.model import Heads
 
-PRETRAINING = partial(losses.pretraining_losses, alignment_weight=0.1)
 BOTH = Heads(mlm=True, itm=True)
 
 
 @pytest.fixture(scope="module")
 def batches(scene_stores):
     corpus = Corpus(scene_stores["scenes"], ["train"], SCENE_IMAGES)
-    ranked = FinetuneBatches(corpus, "captions", FinetuneSettings(12, negatives=2), 0)
-    return PretrainBatches([corpus], Masking("uniform", 0.3), PretrainSettings(12), 0), ranked
+    ranked = ranking_batches(corpus, FinetuneSettings(12, negatives=2))
+    return pretraining_batches([corpus], "uniform", 0.3, PretrainSettings(12)), ranked
 
 
 def batch_of(batches, step=0, size=6):
@@ -55,44 +57,44 @@ def flash(q, k, v, bounds, same, longest, _):
 
 def test_fused_attention_gets_what_its_kernel_needs(batches):
     for heads, source, loss in (
-        (BOTH, batches[0], PRETRAINING),
-        (Heads(rank=True), batches[1], losses.finetuning_losses),
+        (BOTH, batches[0], pretraining_losses),
+        (Heads(rank=True), batches[1], ranking_losses),
     ):
         expected = loss(model := tiny_model(heads), batch := batch_of(source))
         with patch("torch.nn.attention.varlen.varlen_attn", side_effect=flash) as kernel:
-            assert accelerate(model, False, True, None) == ["fused attention"]
+            assert model.accelerate(False, True, None) == ["fused attention"]
             torch.testing.assert_close(loss(model, batch), expected)
         assert kernel.call_count == 1 + TINY.layers
 
 
 @pytest.mark.parametrize("fault", [RuntimeError("no kernel"), lambda q, *_: q])
 def test_a_kernel_that_fails_or_is_wrong_is_left_out(batches, capsys, fault):
-    expected = PRETRAINING(model := tiny_model(BOTH), batch := batch_of(batches[0]))
+    expected = pretraining_losses(model := tiny_model(BOTH), batch := batch_of(batches[0]))
     with patch("torch.nn.attention.varlen.varlen_attn", side_effect=fault):
-        assert accelerate(model, False, True, None) == []
-        assert PRETRAINING(model, batch) == expected
+        assert model.accelerate(False, True, None) == []
+        assert pretraining_losses(model, batch) == expected
     assert "goes on without it" in capsys.readouterr().err
 
 
 @pytest.mark.slow
 def test_compiled_blocks_serve_every_shape_and_layer_with_two_graphs(batches):
     graphs, model = [], tiny_model(BOTH, replace(TINY, layers=3))
-    expected = PRETRAINING(model, batch_of(batches[0]))
-    assert accelerate(model, False, False, lambda graph, _: graphs.append(graph) or graph) == [
+    expected = pretraining_losses(model, batch_of(batches[0]))
+    assert model.accelerate(False, False, lambda graph, _: graphs.append(graph) or graph) == [
         "torch.compile"
     ]
-    torch.testing.assert_close(PRETRAINING(model, batch_of(batches[0])), expected)
+    torch.testing.assert_close(pretraining_losses(model, batch_of(batches[0])), expected)
     compiled = len(graphs)
     for step in range(1, 8):
-        PRETRAINING(model, batch_of(batches[0], step, 1 + step))["loss"].backward()
+        pretraining_losses(model, batch_of(batches[0], step, 1 + step))["loss"].backward()
     assert len(graphs) == compiled <= 4  # Two more may come from the trial.
 
 
 def test_no_loss_asks_the_device_for_a_value(batches):
     """A tensor on the meta device has no values, so anything that would wait for one raises."""
     for heads, source, loss in (
-        (BOTH, batches[0], PRETRAINING),
-        (Heads(rank=True), batches[1], losses.finetuning_losses),
+        (BOTH, batches[0], pretraining_losses),
+        (Heads(rank=True), batches[1], ranking_losses),
     ):
         batch = move_data_to_device(batch_of(source), "meta")
         with patch("torch.autocast"):  # It does not know this device.
@@ -127,7 +129,7 @@ def test_dropout_inside_the_mlp_has_the_values_and_gradients_of_the_plain_form()
 
 def test_the_cpu_s_forms_for_large_models_change_no_loss_or_gradient(batches):
     def outcome():
-        loss = PRETRAINING(model := tiny_model(BOTH), batch_of(batches[0]))["loss"]
+        loss = pretraining_losses(model := tiny_model(BOTH), batch_of(batches[0]))["loss"]
         return [loss, *torch.autograd.grad(loss, [*model.parameters()])]
 
     expected = outcome()
@@ -142,14 +144,15 @@ def test_without_alignment_the_last_block_finishes_fewer_tokens_for_the_same_los
     corpus, model = Corpus(scene_stores["scenes"], ["train"], SCENE_IMAGES), tiny_model(BOTH)
     few, all_ = (
         batch_of(
-            PretrainBatches(
-                [corpus], Masking("span", 0.3), PretrainSettings(12, alignment_weight=weight), 0
-            )
+            pretraining_batches(
+                [corpus], "span", 0.3, PretrainSettings(12, alignment_weight=weight)
+            ),
+            size=12,
         )
         for weight in (0, 0.1)
     )
-    assert len(few.read) == len(few.labels) + 6 < len(all_.read)
-    torch.testing.assert_close(*(losses.pretraining_losses(model, b, 0) for b in (few, all_)))
+    assert len(few.read) == few.counts["mlm"] + 12 < len(all_.read)
+    torch.testing.assert_close(*(pretraining_losses(model, b, 0) for b in (few, all_)))
 
 
 def test_scoring_s_last_block_gives_what_training_s_gives(batches):
@@ -171,16 +174,7 @@ def test_the_micro_batch_is_the_largest_divisor_with_room_to_spare():
 def test_its_trials_are_real_passes_that_leave_no_gradient(batches, tmp_path):
     model, compute = tiny_model(BOTH), ComputeSettings(accelerator="cpu")
     job = Job(
-        tmp_path,
-        tmp_path,
-        model,
-        batches[0],
-        PRETRAINING,
-        PretrainSettings(12),
-        compute,
-        {},
-        None,
-        None,
+        tmp_path, tmp_path, pretraining_learner(model), batches[0], PretrainSettings(12), compute
     )
 
     def gauge(work):
@@ -198,10 +192,8 @@ def test_its_trials_are_real_passes_that_leave_no_gradient(batches, tmp_path):
 def test_the_flops_that_utilisation_counts_are_those_that_torch_counts(batches):
     model, batch = tiny_model(BOTH, replace(TINY, width=128, mlp_ratio=4)), batch_of(batches[0])
     with FlopCounterMode(display=False) as counter:
-        losses.pretraining_losses(model, batch, 0)["loss"].backward()
-    assert losses.pretraining_flops(model, batch) == pytest.approx(
-        counter.get_total_flops(), rel=0.04
-    )
+        pretraining_losses(model, batch, 0)["loss"].backward()
+    assert model.flops(batch) == pytest.approx(counter.get_total_flops(), rel=0.04)
 
 
 @pytest.mark.parametrize(
@@ -246,7 +238,21 @@ def test_the_benchmarks_run_without_the_workflow_s_libraries(tmp_path):
     options = ["--small", "--cpu", "--out", tmp_path / "a.json", "--rows", *rows]
     subprocess.run([sys.executable, "-c", script, *options], cwd=ROOT, check=True)
     report = json.loads((tmp_path / "a.json").read_text())
-    assert {row["name"]: row["ratio"] for row in report["rows"]} == {
-        row["name"]: pytest.approx(row["ours"] / row["peer"]) for row in report["rows"]
-    }
+    # Each row timed both sides, and those that compute a loss or a score found them to agree.
+    assert all(row["turns"] >= 3 and row["lowest"] > 0 for row in report["rows"])
+    assert all(row["difference"] < 2e-3 for row in report["rows"] if row["name"] != "masking")
+    assert report["whole_loop"]["samples_per_second"] > 0
     assert [row["name"] for row in report["rows"]] == rows
+
+
+def test_a_race_gives_the_peer_s_time_over_ours(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(timing, "perf_counter", lambda: now[0])
+
+    def taking(seconds):
+        return lambda: now.__setitem__(0, now[0] + seconds)
+
+    row = timing.race(
+        taking(2), taking(6), timing.Setup(torch.device("cpu"), 0), 12, (taking(1), 1.5)
+    )
+    assert (row["ratio"], row["ours"], row["peer"], row["ceiling"]) == (3, 6, 2, 4)

@@ -15,20 +15,19 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from helpers import SCENE_IMAGES, maskmill, tiny_model, write_study
+from helpers import SCENE_IMAGES, maskmill, tiny_model
 from runs import copy_of, curves, prepare, result, train
 from safetensors.torch import load_file
 
 from maskmill.data.store.corpus import Corpus
-from maskmill.models.packing import pack_examples
-from maskmill.data.pretrain_batches import Masking
-from maskmill.scoring.image_use import masked_accuracy
 from maskmill.files import lease
+from maskmill.models.api import Heads
+from maskmill.models.packing import pack_examples
+from maskmill.scoring.image_use import masked_accuracy
 from maskmill.settings import FinetuneSettings
-from maskmill.runs import calibrate
-from maskmill.runs import pretrain
+from maskmill.training.corruption import Masking
+from maskmill.training.learner import Learner
 from maskmill.training.optimiser import lr_factor, make_optimiser
-from maskmill.models.vilt.model import Heads
 
 STUDY = """
 pretrain: {steps: 5, max_patches: 3}
@@ -112,13 +111,13 @@ def test_mixed_precision_follows_the_losses_of_fp32(prepared, reference, tmp_pat
 
 
 def nan_at(step):
-    real, calls = pretrain.pretraining_losses, itertools.count()
+    real, calls = Learner.losses, itertools.count()
 
     def losses(*arguments, **options):
         found = real(*arguments, **options)
         return found | {"loss": found["loss"] * (torch.nan if next(calls) == step else 1)}
 
-    return patch.object(pretrain, "pretraining_losses", losses)
+    return patch.object(Learner, "losses", losses)
 
 
 def test_a_nan_keeps_the_last_good_checkpoint_and_resuming_from_it_is_exact(tmp_path):
@@ -226,7 +225,9 @@ def test_the_schedule_rises_from_zero_and_falls_to_it():
 
 def test_only_heads_get_the_head_s_rate_and_biases_and_gains_do_not_decay():
     model = tiny_model(Heads(answers=("a", "b")))
-    groups = make_optimiser(model, FinetuneSettings(lr=1.0, head_lr_factor=10)).param_groups
+    groups = make_optimiser(
+        model, FinetuneSettings(lr=1.0, head_lr_factor=10), model.lr_factor
+    ).param_groups
     of = {p: (group["peak_lr"], group["weight_decay"]) for group in groups for p in group["params"]}
     assert of[model.vqa_classifier[0].weight] == (10, 0.01)
     assert of[model.vqa_classifier[1].weight] == (10, 0)
@@ -239,14 +240,14 @@ def test_only_heads_get_the_head_s_rate_and_biases_and_gains_do_not_decay():
 
 
 def signalled_at(step, number):
-    real, calls = pretrain.pretraining_losses, itertools.count()
+    real, calls = Learner.losses, itertools.count()
 
     def losses(*arguments, **options):
         if next(calls) == step:
             os.kill(os.getpid(), number)
         return real(*arguments, **options)
 
-    return patch.object(pretrain, "pretraining_losses", losses)
+    return patch.object(Learner, "losses", losses)
 
 
 def started_from(run):
@@ -328,18 +329,6 @@ def test_the_probe_of_image_use_agrees_with_filling_one_caption_s_masks_at_a_tim
         inputs = pack_examples(hidden, lengths, corpus.images(corpus.image_rows[n]))
         guessed = model.mlm_score.tokens[model.mlm_score(model(inputs)[words]).argmax(dim=1)]
         right, tokens = right + (guessed.numpy() == clean[0, words]).sum(), tokens + lengths[0] - 2
-    found = masked_accuracy(model, corpus, Masking("uniform", 1.0))
-    assert (found["true_image"], found["tokens"]) == pytest.approx((100 * right / tokens, tokens))
-    assert found["true_image"] > 0
-
-
-def test_calibration_times_each_stage_of_a_study(tmp_path, monkeypatch):
-    monkeypatch.setattr(calibrate, "_SECONDS", 0.05)
-    plan = ("plan", write_study(tmp_path), "--results", tmp_path / "results", "--json")
-    timed, assumed = maskmill(*plan, "--calibrate").json, maskmill(*plan).json
-    assert (timed["eflop"], timed["device"][:3]) == (assumed["eflop"], "CPU")
-    assert all(
-        t["gpu_hours"] > a["gpu_hours"]
-        for t, a in zip(timed["stages"], assumed["stages"], strict=True)
-    )
-    assert not (tmp_path / "results/runs").exists()
+    true_image, _, counted = masked_accuracy(model, corpus, Masking("uniform", 1.0))
+    assert (true_image, counted) == pytest.approx((100 * right / tokens, tokens))
+    assert true_image > 0

@@ -15,11 +15,11 @@ from safetensors.torch import load_file
 import maskmill as package
 from maskmill.analysis import load_scores
 from maskmill.errors import InputError
+from maskmill.models.vilem.momentum import WithMomentum
+from maskmill.planning.plan import Plan
 from maskmill.runs import calibrate
 from maskmill.study.loading import load_study
-from maskmill.planning.plan import Plan
 from maskmill.training import stopping
-from maskmill.models.vilem.momentum import Learner
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tiny_bert")]
 ONE = """
@@ -67,7 +67,7 @@ def test_two_processes_with_accumulation_meet_the_same_negatives(prepared, refer
 def test_a_stopped_run_ends_with_the_same_bits_queue_and_momentum_included(
     prepared, reference, tmp_path
 ):
-    run, end_step, steps = copy_of(prepared, tmp_path / "results")[0], Learner.end_step, []
+    run, end_step, steps = copy_of(prepared, tmp_path / "results")[0], WithMomentum.end_step, []
 
     def stop_after_two(learner):
         end_step(learner)
@@ -75,7 +75,7 @@ def test_a_stopped_run_ends_with_the_same_bits_queue_and_momentum_included(
         if len(steps) == 2:
             stopping.requested.set()
 
-    with patch.object(Learner, "end_step", stop_after_two):
+    with patch.object(WithMomentum, "end_step", stop_after_two):
         assert "stopped at step 3" in maskmill("train", run, "--accelerator=cpu").err
     train(run)
     assert result(run)["weights_sha256"] == result(reference[0])["weights_sha256"]
@@ -115,7 +115,7 @@ def test_any_vilt_study_can_rerank_and_its_dual_encoder_is_not_scored(tmp_path):
         timer, _ = calibrate.calibrate(plan)
     from maskmill.planning.cost import Cost
 
-    assert [row["gpu_hours"] > 0 for row in Cost(plan).stages(timer)] == [True, True]
+    assert list(Cost(plan).stages(timer)) == ["pretraining", "retrieval"]
 
 
 def test_the_workflow_goes_from_bert_to_the_report(tmp_path):

@@ -4,19 +4,20 @@ from helpers import SCENE_IMAGES, build_store, column, tiny_model
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskmill.data.store.corpus import Corpus
 from maskmill.data.fetch.hub import load_tokenizer
 from maskmill.data.images.video import frames
-from maskmill.scoring.joint import Gallery
-from maskmill.scoring.contrasts import contrast_scores, joint_contrasts
+from maskmill.data.store.corpus import Corpus
+from maskmill.models.api import Heads
 from maskmill.models.vilem.detection import average_precision
+from maskmill.models.vilem.model import Blueprint, DualEncoder
+from maskmill.models.vilem.settings import EncoderSettings, ImageEncoderSettings, VilemSettings
+from maskmill.scoring.contrasts import contrast_scores, joint_contrasts
 from maskmill.scoring.dual import embed_clips, embed_images
+from maskmill.scoring.joint import Gallery
 from maskmill.scoring.recall import retrieval_ranks
 from maskmill.scoring.shortlists import DualScores, Shortlists
 from maskmill.scoring.tasks import clip_rows
-from maskmill.settings import EncoderSettings, ImageEncoderSettings, TextSettings, VilemSettings
-from maskmill.models.vilem.model import Blueprint, DualEncoder
-from maskmill.models.vilt.model import Heads
+from maskmill.settings import TextSettings
 
 
 def same(one, other):

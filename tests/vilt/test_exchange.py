@@ -12,8 +12,8 @@ from helpers import maskmill, noise_image, tiny_model
 from maskmill import load
 from maskmill.data.fetch.hub import load_tokenizer
 from maskmill.errors import InputError
-from maskmill.models.vilt.model import Heads
-from maskmill.models.vilt.weights import load_model, save_model
+from maskmill.models.api import Heads
+from maskmill.models.weights import load_model, save_model
 
 IMAGES = [noise_image(64, 48, 1), noise_image(40, 90, 2)]
 TEXTS = ["A Turquoise ring.", "a large red square beside a small zebra", "A Turquoise ring."]

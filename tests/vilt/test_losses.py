@@ -5,16 +5,20 @@ import torch
 from helpers import SCENE_IMAGES, noise_image, tiny_model
 from torch.nn import functional as F
 
-from maskmill.data.store.corpus import Corpus
-from maskmill.data.finetune_batches import FinetuneBatches
-from maskmill.models.packing import pack_examples
+from benchmarks.batching import (
+    pretraining_batches,
+    pretraining_losses,
+)
 from maskmill.data.images.patches import to_patches
-from maskmill.data.pretrain_batches import Masking, PretrainBatches
-from maskmill.settings import FinetuneSettings, PretrainSettings
+from maskmill.data.store.corpus import Corpus
+from maskmill.models.api import Heads
+from maskmill.models.base import TaskSetup
+from maskmill.models.packing import pack_examples
 from maskmill.objectives.alignment import alignment_distance, transport_plan
-from maskmill.models.vilt.losses import finetuning_losses, pretraining_losses
-from maskmill.models.vilt.model import Heads
-from maskmill.models.vilt.weights import with_heads
+from maskmill.objectives.tasks import Answering
+from maskmill.settings import FinetuneSettings, PretrainSettings
+from maskmill.training.batches import Batches, BatchOptions
+from maskmill.training.learner import Learner
 
 PRETRAINING = Heads(mlm=True, itm=True)
 
@@ -59,7 +63,7 @@ def test_alignment_ignores_padding_and_has_no_gradient_through_the_plan():
 
 def pretrain_step(store, rate, parts=(slice(0, 6),)):
     corpus = Corpus(store, ["train"], SCENE_IMAGES)
-    batches = PretrainBatches([corpus], Masking("uniform", rate), PretrainSettings(batch_size=6), 0)
+    batches = pretraining_batches([corpus], "uniform", rate, PretrainSettings(batch_size=6))
     return batches.step(0, list(parts))[0]
 
 
@@ -67,9 +71,10 @@ def test_the_pretraining_loss_equals_one_worked_out_pair_by_pair(scene_stores):
     model, (batch,) = tiny_model(PRETRAINING), pretrain_step(scene_stores["scenes"], 0.4)
     pairs, states = batch.inputs.pairs, model(batch.inputs)
     sequences = states.tensor_split(pairs.starts[1:])
-    mlm = F.cross_entropy(model.mlm_score(states[batch.read[: len(batch.labels)]]), batch.labels)
+    labels = batch.reads["mlm"]["mlm"].targets
+    mlm = F.cross_entropy(model.mlm_score(states[batch.read[: len(labels)]]), labels)
     itm = alignment = 0
-    for sequence, match in zip(sequences[6:], batch.matches, strict=True):
+    for sequence, match in zip(sequences[6:], batch.reads["itm"]["itm"].targets, strict=True):
         itm += F.cross_entropy(model.itm_score["fc"](model.pool(sequence[0])), match) / 6
         # [CLS], the words, [SEP], the class token and four patches.
         cost = 1 - F.cosine_similarity(sequence[1:-6, None], sequence[None, -4:], dim=2)
@@ -82,7 +87,7 @@ def test_the_pretraining_loss_equals_one_worked_out_pair_by_pair(scene_stores):
 def test_micro_batch_losses_add_up_to_the_whole_step_s(scene_stores):
     model, store = tiny_model(PRETRAINING), scene_stores["scenes"]
     parts = pretrain_step(store, 0.15, [slice(n, n + 1) for n in range(6)])
-    assert len({len(part.labels) for part in parts}) > 1
+    assert len({len(part.reads["mlm"]["mlm"].targets) for part in parts}) > 1
     whole = pretraining_losses(model, *pretrain_step(store, 0.15), 0.1)
     for name, value in whole.items():
         total = sum(pretraining_losses(model, part, 0.1)[name] for part in parts)
@@ -100,12 +105,15 @@ def test_with_nothing_selected_mlm_is_zero_and_every_parameter_gets_a_gradient(s
 def test_the_question_loss_sums_over_answers_and_averages_over_questions(scene_stores):
     answers = ("red", "square", "upper left")
     corpus = Corpus(scene_stores["scene_questions"], ["train"], SCENE_IMAGES)
-    batches = FinetuneBatches(corpus, "questions", FinetuneSettings(batch_size=4), 0, answers)
+    usable = np.flatnonzero([given[0] in answers for given in corpus.each("answers")])
+    objectives, settings = {"task": Answering(answers)}, FinetuneSettings(batch_size=4)
+    batches = Batches([corpus], objectives, settings, 0, BatchOptions(usable=usable))
     (batch,), model = batches.step(0, [slice(0, 4)])[0], tiny_model(Heads(answers=answers))
-    assert batch.targets.sum(dim=1).tolist() == [1] * 4
+    targets = batch.reads["task"]["task"].targets
+    assert targets.sum(dim=1).tolist() == [1] * 4
     p = model.class_logits(batch.inputs).sigmoid()
-    expected = -torch.where(batch.targets > 0, p, 1 - p).log().sum() / 4
-    assert finetuning_losses(model, batch)["loss"].item() == pytest.approx(
+    expected = -torch.where(targets > 0, p, 1 - p).log().sum() / 4
+    assert Learner(model, objectives, {"task": 1}).losses(batch)["loss"].item() == pytest.approx(
         expected.item(), abs=1e-5
     )
 
@@ -123,10 +131,12 @@ def test_a_pair_s_state_does_not_depend_on_the_shapes_beside_it():
 
 def test_new_heads_start_from_the_parent_where_vilt_s_do():
     parent = tiny_model(PRETRAINING)
-    ranker = with_heads(parent, Heads(rank=True), 1, 0.0)
+    ranker = parent.for_task(TaskSetup(SCENE_IMAGES, Heads(rank=True), 1))
     assert torch.equal(ranker.rank_output.weight[0], parent.itm_score["fc"].weight[1])
     assert torch.equal(ranker.pooler["dense"].weight, parent.pooler["dense"].weight)
-    first, second = (with_heads(parent, Heads(statement_images=2), seed, 0.0) for seed in (1, 2))
+    first, second = (
+        parent.for_task(TaskSetup(SCENE_IMAGES, Heads(statement_images=2), seed)) for seed in (1, 2)
+    )
     assert torch.equal(
         first.token_type_embeddings.weight, parent.token_type_embeddings.weight[[0, 1, 1]]
     )

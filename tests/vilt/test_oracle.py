@@ -6,16 +6,24 @@ import torch
 import transformers
 from helpers import noise_image
 
-from maskmill.models.packing import pack, pack_examples, pack_images, pack_pairs
+from benchmarks.batching import pretraining_losses
 from maskmill.data.images.patches import to_patches
-from maskmill.data.pretrain_batches import PretrainBatch
 from maskmill.errors import InputError
-from maskmill.settings import ImageSettings, ModelSettings, TextSettings
-from maskmill.models.vilt.kernels import pad_packed
-from maskmill.models.vilt.losses import pretraining_losses
-from maskmill.models.vilt.model import HEAD_MODULES, Blueprint, Heads, Vilt
+from maskmill.models.api import Heads
+from maskmill.models.base import HEAD_MODULES
+from maskmill.models.packing import (
+    Batch,
+    Reads,
+    pack,
+    pack_examples,
+    pack_images,
+    pack_pairs,
+    pad_packed,
+)
+from maskmill.models.vilt.model import Blueprint, Vilt
 from maskmill.models.vilt.names import to_transformers
 from maskmill.models.vilt.vit import load_vit
+from maskmill.settings import ImageSettings, ModelSettings, TextSettings
 
 pytestmark = pytest.mark.slow
 BASE, PIXELS = ModelSettings(), ImageSettings()
@@ -129,7 +137,11 @@ def test_the_gradients_of_the_mlm_loss(ours):
     starts = inputs.pairs.starts
     rest = torch.arange(starts[2], len(inputs.pairs.slots))
     read = torch.cat([torch.tensor([2, 7, starts[1] + 3]), rest])
-    batch = PretrainBatch(inputs, read, labels[labels > 0], torch.tensor([1, 0]), 2, 3)
+    reads = {
+        "mlm": {"mlm": Reads(torch.arange(3), None, None, labels[labels > 0])},
+        "itm": {"itm": Reads(3 + starts[2:] - starts[2], None, None, torch.tensor([1, 0]))},
+    }
+    batch = Batch(0, 0, 2, inputs, read, reads, None, None, {}, None, {"mlm": 3, "itm": 2})
     loss = pretraining_losses(ours, batch, 0)["mlm"]
     loss.backward()
 

@@ -11,7 +11,7 @@ from safetensors import safe_open
 
 from maskmill import load
 from maskmill.analysis import load_scores
-from maskmill.models.vilt.model import HEAD_MODULES
+from maskmill.models.base import HEAD_MODULES
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("bert", "spacy_model")]
 

@@ -17,13 +17,6 @@ _OBJECTIVES = "objectives."
 _TAKEN_COLUMNS = {"step", "stop", "gradient_norm", "lr", "seconds", "realised_rate", "empty_share"}
 
 
-def seed_dropout(device: torch.device, seed: int) -> None:
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
-    else:
-        torch.default_generator.manual_seed(seed)
-
-
 class Learner(nn.Module):
     """The shares of a step's micro-batches, over all ranks, add up to its losses and gradients.
 
@@ -72,9 +65,15 @@ class Learner(nn.Module):
             weighted = torch.stack([self._weights[n] * loss for n, loss in losses.items()]).sum()
             self._cached = embeddings.detach(), torch.autograd.grad(weighted, embeddings)[0]
 
+    def _seed_dropout(self, batch: Batch, offset: int) -> None:
+        if batch.first in self._seeds:
+            on_gpu = self.model.device.type == "cuda"
+            seed = torch.cuda.manual_seed if on_gpu else torch.default_generator.manual_seed
+            seed(self._seeds[batch.first] + offset)
+
     def _embed(self, batch: Batch) -> Tensor:
         assert batch.images is not None and batch.texts is not None
-        seed_dropout(self.model.device, self._seeds.get(batch.first, 0) + 1)
+        self._seed_dropout(batch, 1)
         images, texts = self.model.embed_images(batch.images), self.model.embed_texts(batch.texts)
         if images.shape != texts.shape:
             raise InputError(
@@ -120,7 +119,7 @@ class Learner(nn.Module):
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """Return the weighted total as "loss", then each objective and whatever else it logs."""
-        seed_dropout(self.model.device, self._seeds.get(batch.first, 0))
+        self._seed_dropout(batch, 0)
         views, found = self._outputs(batch), dict[str, Tensor]()
         shared: dict[str, object] = {}
         for name, objective in self._named.items():

@@ -6,11 +6,11 @@ import torch
 from helpers import SCENE_IMAGES, noise_image, tiny_model
 
 from maskmill.data import corpus as corpus_module
-from maskmill.data.store.corpus import Corpus
-from maskmill.models.packing import pack_examples
 from maskmill.data.images.patches import to_patches
+from maskmill.data.store.corpus import Corpus
+from maskmill.models.api import Heads
+from maskmill.models.packing import pack_examples
 from maskmill.scoring.joint import Gallery, PairScorer
-from maskmill.models.vilt.model import Heads
 
 
 @pytest.fixture

@@ -1,0 +1,232 @@
+"""Pretrained parts, by name or by folder: backbones, text models and tokenizers."""
+
+import json
+import shutil
+from dataclasses import replace
+from unittest.mock import Mock, patch
+
+import numpy as np
+import pytest
+import timm
+import torch
+import transformers
+from helpers import SCENE_IMAGES, maskmill, noise_image
+from huggingface_hub import errors
+from runs import column, plan_of, result, trained
+from safetensors.torch import load_file
+from torch.nn import functional as F
+
+import maskmill as package
+from maskmill.data.edits.vocabulary import Editable
+from maskmill.data.fetch import hub
+from maskmill.data.images.backbone import Backbone
+from maskmill.data.text.tokenizer import TextTokenizer
+from maskmill.errors import InputError
+from maskmill.masking import Captions
+from maskmill.models.api import Heads
+from maskmill.models.packing import pack_pairs, pack_texts
+from maskmill.models.vilt.model import Blueprint, Vilt
+from maskmill.models.vilt.text_init import load_text_model
+from maskmill.settings import BackboneSettings, ModelSettings, TextSettings
+
+SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+SETTINGS = ModelSettings(16, 2, 2, 2, text_init="a/b")
+ONE_TASK = "tasks: {pairs: null, questions: null, retrieval: {finetune: false, zero_shot: false}}\n"
+
+
+def test_dinov2_s_cells_are_its_pooled_patches_and_its_class_token(hub_file):
+    name, image = "facebook/dinov2-small", noise_image(56, 56)
+    hub_file(name, "model.safetensors")
+    found = Backbone(BackboneSettings(name, 56, 2)).features([image])[0]
+    processor = transformers.AutoImageProcessor.from_pretrained(name)
+    pixels = processor(image, do_resize=False, do_center_crop=False, return_tensors="pt")
+    with torch.no_grad():
+        states = transformers.AutoModel.from_pretrained(name)(**pixels).last_hidden_state[0]
+    upper_right = states[1:].view(4, 4, -1)[:2, 2:].mean(dim=(0, 1))
+    expected = torch.cat([F.layer_norm(part, (384,)) for part in (upper_right, states[0])])
+    np.testing.assert_allclose(found[0, 1], expected, atol=1e-2)
+
+
+def from_timm(name):
+    def save(folder):
+        timm.models._hub.save_for_hf(timm.create_model(name), folder, safe_serialization=True)
+
+    return save
+
+
+def from_transformers(kind, **config):
+    def save(folder):
+        known = getattr(transformers, f"{kind}Config")(**config)
+        getattr(transformers, f"{kind}Model")(known).save_pretrained(folder)
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("save", "width"),
+    [
+        (from_timm("test_vit"), 2 * 64),
+        (from_timm("test_convnext"), 64),
+        (from_timm("test_mambaout"), 64),  # channels last
+        (from_transformers("ResNet", depths=[1], hidden_sizes=[12], embedding_size=4), 12),
+        (from_transformers("Swin", embed_dim=8, depths=[1, 1], num_heads=[1, 1]), 16),
+        (from_transformers("CLIP", vision_config=SMALL, text_config=SMALL), 2 * 16),
+        (from_transformers("Dinov2WithRegisters", **SMALL), 2 * 16),
+    ],
+    ids=["vit", "convnext", "mambaout", "resnet", "swin", "clip", "registers"],
+)
+def test_any_image_model_gives_a_grid_that_depends_on_the_image(tmp_path, save, width):
+    save(tmp_path)
+    found = Backbone(BackboneSettings(str(tmp_path), 64, 2)).features(
+        [noise_image(9, 9, n) for n in (0, 1)]
+    )
+    assert found.shape == (2, 2, 2, width)
+    assert not np.array_equal(found[0], found[1])
+    assert not np.array_equal(found[0, 0, 0], found[0, 1, 1])
+
+
+def test_a_text_model_is_no_backbone(tmp_path):
+    from_transformers("Bert", **SMALL)(tmp_path)
+    with pytest.raises(InputError, match="it takes no images"):
+        Backbone(BackboneSettings(str(tmp_path)))
+
+
+def text_model(kind, folder, vocabulary=50, **more):
+    shape = {"hidden_dim" if kind == "DistilBert" else "intermediate_size": 32}
+    config = getattr(transformers, f"{kind}Config")(vocab_size=vocabulary, **SMALL, **shape, **more)
+    model = getattr(transformers, f"{kind}ForMaskedLM")(config).eval().requires_grad_(False)
+    torch.manual_seed(0)
+    for parameter in model.parameters():  # With gains of 1, two swapped ones would go unseen.
+        parameter += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return model
+
+
+def vilt(settings=SETTINGS, vocabulary=50):
+    heads = Heads(mlm=True, mlm_tokens=(7, 9, 30))
+    return Vilt(
+        Blueprint(settings, SCENE_IMAGES, TextSettings(), vocabulary, 768, heads)
+    ).initialise(0)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", ["Bert", "Roberta", "DistilBert"])
+def test_text_init_gives_the_source_model_s_logits_for_a_text_alone(tmp_path, kind):
+    source, model = text_model(kind, tmp_path), vilt().eval()
+    load_text_model(model, tmp_path)
+    ids, first = np.random.default_rng(0).integers(5, 50, (1, 12)), np.array([0])
+    text = model.text_tokens(pack_texts(ids, np.array([12])))
+    pairs = pack_pairs(np.array([12]), first, first, first, class_token=False)
+    expected = source(torch.from_numpy(ids)).logits[0][:, [7, 9, 30]]
+    torch.testing.assert_close(
+        model.mlm_score(model.fuse(text, text[:0], pairs, None)), expected, atol=1e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "ours", "told"),
+    [
+        (
+            "Bert",
+            {},
+            {"settings": replace(SETTINGS, layers=3, heads=4)},
+            "model.layers to 2, model.heads to 2",
+        ),
+        ("Bert", {}, {"vocabulary": 60}, "has 50 tokens, and text.tokenizer has 60"),
+        ("Bert", {"hidden_act": "tanh"}, {}, "do not compute what BERT's do"),
+        ("Albert", {"embedding_size": 16}, {}, "not laid out as BERT is"),
+    ],
+)
+def test_a_text_model_that_does_not_fit_is_refused(tmp_path, kind, config, ours, told):
+    text_model(kind, tmp_path, **config)
+    with pytest.raises(InputError, match=told):
+        load_text_model(vilt(**ours), tmp_path)
+
+
+@pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"])
+def test_other_tokenizers_give_their_own_ids_and_whole_words(hub_file, name):
+    path = hub_file(name, "tokenizer.json")
+    ours, text = hub.load_tokenizer(name), "A  snowboarder jumps, then <mask> falls ."
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_file=str(path))
+    plain = ours.encode(["Two dogs run."], 9)
+    assert plain.token_ids[0, : plain.lengths[0]].tolist() == theirs("Two dogs run.").input_ids
+    encoded = ours.encode([text], 24)
+    assert ours.mask_id == theirs.convert_tokens_to_ids("<mask>")
+    assert ours.mask_id not in {*encoded.token_ids[0], *ours.ordinary_ids}
+    assert ours.encode(["a [MASK]"], 8, keep_masks=True).token_ids[0, 2] == ours.mask_id
+    captions = Captions(encoded.word_ids, tokens=ours.spelling[encoded.token_ids])
+    numbered = dict(zip(encoded.word_ids[0].tolist(), captions.words[0].tolist(), strict=True))
+    words = [numbered[n].lower() for n in range(max(numbered) + 1)]
+    assert words == ours.words(text) == [w for piece in text.split(" ") for w in ours.words(piece)]
+    assert words[:2] == ["a", "snowboarder"]
+    assert text[encoded.offsets[0, encoded.word_ids[0] == 1][0] :].startswith("snowboarder")
+    editable = Editable(ours).words(encoded.token_ids, encoded.word_ids)
+    assert {"then", "falls"} <= set(captions.words[editable]) - {"snowboarder"}
+
+
+def test_a_tokenizer_without_a_mask_token_is_refused(hub_file):
+    with pytest.raises(InputError, match="has no mask token"):
+        TextTokenizer(hub_file("openai-community/gpt2", "tokenizer.json").read_text())
+
+
+def test_a_study_runs_on_folders_with_roberta_s_tokenizer_and_names_them_by_content(
+    tmp_path, hub_file
+):
+    text_model("Roberta", tmp_path / "my roberta", 50_265)
+    shutil.copy(hub_file("FacebookAI/roberta-base", "tokenizer.json"), tmp_path / "my roberta")
+    vit = transformers.ViTModel(transformers.ViTConfig(**SMALL, intermediate_size=32))
+    vit.save_pretrained(tmp_path / "vit", max_shard_size="20KB")
+    (tmp_path / "vit" / hub.PROCESSOR_FILE).write_text(
+        json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3})
+    )
+    text = ONE_TASK + "text: {tokenizer: ./my roberta}\nmodel: {text_init: my roberta}\n"
+    text += "pretrain: {mlm_vocabulary: corpus}\nimages: {backbone: {name: vit, size: 32}}"
+    plan, runs = trained(tmp_path, text, fetch=True)
+    assert 0.05 < np.mean(column(runs[0], "realised_rate")) < 0.3
+    assert result(runs[0])["pmi"]["coverage"] > 0.1
+    assert len(package.load(runs[0]).fill_mask(noise_image(9, 9), "a [MASK] ring")) == 1
+    assert str(tmp_path) not in (runs[0] / "spec.json").read_text()
+
+    (tmp_path / "vit").rename(tmp_path / "moved")
+    text = text.replace("name: vit", "name: moved")
+    assert plan_of(tmp_path, text).runs == plan.runs
+    (tmp_path / "moved" / hub.PROCESSOR_FILE).unlink()
+    assert plan_of(tmp_path, text).runs[0] != plan.runs[0]
+    with pytest.raises(InputError, match=r"line \d: images.backbone.name: './gone' is neither"):
+        plan_of(tmp_path, text.replace("moved", "./gone"))
+
+
+def test_a_model_with_only_a_vocabulary_or_pickled_weights_is_converted(tmp_path, tiny_bert, bert):
+    hub.fetch(tiny_bert, "tokenizer.json", tmp_path)
+    converted, text = hub.load_tokenizer(tiny_bert, tmp_path), ["A Snowboarder's café"]
+    assert (converted.encode(text, 12).token_ids == bert.encode(text, 12).token_ids).all()
+    (folder := tmp_path / "old").mkdir()
+    (folder / "config.json").write_text("{}")
+    torch.save({"w": torch.ones(2)}, folder / "pytorch_model.bin")
+    hub.write_origin(name := hub.name_of_folder(folder), folder, tmp_path)
+    hub.fetch(name, "model.safetensors", tmp_path)
+    assert load_file(tmp_path / name / "model.safetensors")["w"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("error", "told"),
+    [
+        (
+            errors.GatedRepoError("403", response=Mock(headers={})),
+            "this model is gated. Ask for access",
+        ),
+        (
+            errors.RepositoryNotFoundError("404", response=Mock(headers={})),
+            "no such model, or it is private",
+        ),
+        (ConnectionError("no route"), "(no route). Check the name and the network"),
+    ],
+)
+def test_a_missing_or_gated_model_is_told(tmp_path, error, told):
+    with patch("huggingface_hub.hf_hub_download", side_effect=error):
+        for file in (*hub.NETWORK_FILES, "tokenizer.json"):
+            outcome = maskmill("download-model", "some/model", file, tmp_path)
+            assert outcome.code == 2
+            assert outcome.err.startswith("Error: some/model: ")
+            assert told in outcome.err
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
