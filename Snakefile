@@ -4,3 +4,10 @@ from maskmill.workflow import RULES
 
 
 include: RULES
+
+
+rule all:
+    """The whole study. Snakemake takes its default target from this file alone."""
+    input:
+        STUDY_OUTPUTS,
+    default_target: True

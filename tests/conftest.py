@@ -10,6 +10,8 @@ from loopback import serving
 from maskmill.data.fetch.hub import load_tokenizer, locate
 from maskmill.errors import InputError
 
+# Two test processes share two cores, and more threads would only wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -77,7 +79,7 @@ def _torch_state():
     """Training in this process sets torch's threads and rounding, which later tests mind."""
     yield
     if "torch" in sys.modules:
-        sys.modules["torch"].set_num_threads(min(8, os.cpu_count()))
+        sys.modules["torch"].set_num_threads(1)
         sys.modules["torch"].set_flush_denormal(False)
 
 

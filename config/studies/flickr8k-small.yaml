@@ -16,7 +16,7 @@ model:
   dropout: 0.0
   init_std: 0.02
 
-pretrain: {steps: 1400, batch_size: 64, lr: 1.0e-3, objectives: {alignment: 0}}
+pretrain: {steps: 1500, batch_size: 64, lr: 1.0e-3, objectives: {alignment: 0}}
 
 tasks:
   retrieval: {splits: [dev], finetune: false}

@@ -1,5 +1,6 @@
 """A user's own model family, with no edit to our code."""
 
+from pathlib import Path
 import subprocess
 import sys
 from unittest.mock import patch
@@ -52,7 +53,7 @@ def cross(tmp_path_factory):
 
 
 def test_it_is_trained_and_scored_on_every_kind_of_task_that_it_can_take(cross):
-    plan, _, runs = cross
+    _, _, runs = cross
     metrics = [result(run)["scores"][0]["metric"] for run in runs[1:]]
     assert metrics == ["image_r1", "image_r1", "accuracy", "accuracy"]
     assert column(runs[0], "mlm")[-1] < column(runs[0], "mlm")[0]
@@ -74,6 +75,9 @@ def test_load_runs_only_code_that_is_here_or_trusted_and_padding_changes_no_scor
 ):
     plan, _, runs = cross
     images, texts = [noise_image(32, 32), noise_image(90, 50, 1)], ["red", "a large red ring"]
+    monkeypatch.setattr(
+        sys, "path", [p for p in sys.path if not Path(p, "cross_attention.py").exists()]
+    )
     with pytest.raises(InputError, match="trust_code=True"):
         package.load(runs[1])
     together = package.load(runs[1], trust_code=True).score(images, texts)

@@ -40,7 +40,8 @@ def test_a_variant_of_one_task_is_reported_on_that_task_alone(tmp_path):
 
 
 def test_the_terminal_and_the_report_say_so(tmp_path):
-    text = "variants: {x: {vilem: {queue: 3}}}\ngrid: {strategies: [span, span+x], finetune_seeds: [0]}"
+    text = "variants: {x: {vilem: {queue: 3}}}\n"
+    text += "grid: {strategies: [span, span+x], finetune_seeds: [0]}"
     plan, _ = trained(tmp_path, RETRIEVAL_ONLY + text)
     assert set(scores_of(plan)["strategy"]) == {"span"}
     assert maskmill("report", plan.out).code == 0

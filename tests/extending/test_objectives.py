@@ -1,5 +1,6 @@
 """`pretrain.objectives`: ours and a user's, on ViLT and ViLEM."""
 
+from maskmill.models.packing import patch_counts
 import re
 import subprocess
 import sys
@@ -126,7 +127,7 @@ def test_vilt_embeds_a_text_or_an_image_alone_as_its_packed_pass_does():
     alone = pack_pairs(lengths, none, both, both, class_token=False)
     expected = model.text_projection(model.fuse(text, image[:0], alone, alone.starts))
     torch.testing.assert_close(model.embed_texts(pad_texts(ids, lengths)), F.normalize(expected))
-    alone = pack_pairs(none, np.array([4, 6]), both, both)
+    alone = pack_pairs(none, patch_counts(images), both, both)
     expected = model.image_projection(model.fuse(text[:0], image, alone, alone.starts))
     torch.testing.assert_close(
         model.embed_images(pad_images(images, "patches")), F.normalize(expected)
@@ -214,7 +215,8 @@ def test_two_ways_to_say_the_same_give_the_same_runs(tmp_path, one, other):
             "line 4.*needs a model that reads a text and an image together.*vilem does not",
         ),
         (
-            "family: cross_attention:FAMILY\npretrain: {objectives: {contrastive: 1, alignment: 1}}",
+            "family: cross_attention:FAMILY\n"
+            "pretrain: {objectives: {contrastive: 1, alignment: 1}}",
             "(?s)alignment needs .* each patch.*contrastive needs a model that embeds",
         ),
     ],

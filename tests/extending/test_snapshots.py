@@ -35,5 +35,5 @@ def test_snapshots_are_kept_and_scored_as_tasks_of_their_own(tmp_path):
 def test_a_snapshot_after_the_end_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"snapshots\[1\]: pretraining ends at step 4"):
         plan_of(tmp_path, "pretrain: {snapshots: [2, 5]}")
-    plan = build(plan_of(tmp_path, GRID + "pretrain: {epochs: 1, snapshots: [26]}"))
+    plan = build(plan_of(tmp_path, "pretrain: {epochs: 1, snapshots: [26]}"))
     assert "ends at step 25, before 26" in maskmill("train", plan.paths.folder(plan.runs[0])).err

@@ -112,7 +112,8 @@ def test_the_example_masks_rare_words_more_and_one_that_needs_a_model_is_not_pre
 
 def test_vilem_edits_the_words_that_any_strategy_selects(folder, tiny_bert):
     text = "family: vilem\npretrain: {strategy_options: {count: 1}}\n"
-    text += "grid: {strategies: [mine:first, pmi, attention:attended], rates: [0.6], finetune_seeds: [0]}"
+    text += "grid: {strategies: [mine:first, pmi, attention:attended], "
+    text += "rates: [0.6], finetune_seeds: [0]}"
     plan, runs = trained(folder, RETRIEVAL_ONLY + text)
     first, pmi, attended = (result(run)["training"] for run in runs[::3])
     assert [run.label for run in plan.runs[::3]][1] == "vilem_pmi-0.6-p0"

@@ -1,4 +1,4 @@
-"""On a machine with little installed: `PYTHONPATH=src:. python -m pytest --noconftest tests/gpu`."""
+"""With little installed, run `PYTHONPATH=src:. python -m pytest --noconftest tests/gpu`."""
 
 import csv
 from functools import partial

@@ -85,7 +85,9 @@ def test_adding_a_rate_runs_that_config_and_the_analysis_and_it_can_be_asked_for
 def test_losing_the_cache_or_editing_a_rule_reruns_nothing(space):
     cache, snakefile = space.folder / "results/cache", space.folder / "Snakefile"
     rule = shutil.copytree(ROOT / "workflow/rules", space.folder / "rules") / "pretrain.smk"
-    snakefile.write_text('include: "rules/study.smk"\n')
+    snakefile.write_text(
+        snakefile.read_text().replace("include: RULES", 'include: "rules/study.smk"')
+    )
     cache.rename(cache.with_name("away"))
     rule.write_text(rule.read_text().replace("maskmill train", "maskmill  train"))
     assert jobs(space) == []

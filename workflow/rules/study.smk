@@ -43,13 +43,11 @@ wildcard_constraints:
     source="[^/]+",
 
 
-rule all:
-    """The whole study."""
-    input:
-        plan.out / "report.html",
-        plan.out / "scores.csv",
-        [plan.out / f"{name}.csv" for name in plan.slices if name.startswith("configs/")],
-    default_target: True
+STUDY_OUTPUTS = [
+    plan.out / "report.html",
+    plan.out / "scores.csv",
+    *(plan.out / f"{name}.csv" for name in plan.slices if name.startswith("configs/")),
+]
 
 
 include: "common.smk"

@@ -135,6 +135,10 @@ class TextTokenizer:
             numbers, offsets = self._words_of(texts[row], tokens)
             encoded.word_ids[row, 1 : end - 1] = numbers
             encoded.offsets[row, 1 : end - 1] = offsets
+        if not keep_masks and (unknown := self._special_named("unk")):
+            # SentencePiece also lists its special tokens as pieces, and so finds them in a text.
+            typed = np.isin(encoded.token_ids, list(self._special.values()))
+            encoded.token_ids[typed & (encoded.word_ids >= 0)] = self._special[unknown]
         return encoded
 
     def _words_of(self, text: str, tokens: Any) -> tuple[list[int], list[int]]:
