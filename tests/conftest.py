@@ -19,6 +19,8 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(config, items):
     if "long" not in config.option.markexpr:
         items[:] = [item for item in items if not item.get_closest_marker("long")]
+    # The Slurm tests take longest, so they start first.
+    items.sort(key=lambda item: "cluster" not in item.fixturenames)
 
 
 @pytest.fixture(scope="session")

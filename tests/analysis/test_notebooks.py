@@ -24,6 +24,8 @@ def colours(path):
 
 
 def compiles(folder):
+    if not shutil.which("pdflatex"):
+        pytest.skip("pdflatex is not installed, so the LaTeX tables are not compiled")
     tables = "".join(f"\\input{{{p.name}}}\\clearpage\n" for p in folder.glob("*.tex"))
     page = f"\\documentclass{{article}}\\begin{{document}}\n{tables}\\end{{document}}"
     (folder / "all.latex").write_text(page)
@@ -81,8 +83,6 @@ def test_one_seed_a_hole_and_awkward_names(tmp_path):
     report = (out / "report.html").read_text()
     assert ("<b>_a" in report, "Not run: pmi at 0.75" in report) == (False, True)
     assert "=&lt;b&gt;\\_a&amp;b%\\$x\\$\\|\\\\" in (out / "tables/table4.md").read_text()
-    if not shutil.which("pdflatex"):
-        pytest.skip("pdflatex is not installed")
     compiles(out / "tables")
 
 
@@ -100,7 +100,7 @@ def test_every_notebook_runs_in_a_fresh_clone_and_the_analysis_without_torch(tmp
     for folder in ("notebooks", "results/reference"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     paths = [path for path in tmp_path.glob("notebooks/*.ipynb") if path.stem != "tutorial"]
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(2) as pool:
         printed = dict(zip((path.stem for path in paths), pool.map(execute, paths), strict=True))
     assert "Masking strategies on Flickr8k\nSeeds: n = 3 for pretraining" in printed["figure1"]
     assert ("./run prepare" in printed["data"], "`./run`" in printed["use_a_model"]) == (True, True)
@@ -117,8 +117,7 @@ def test_every_notebook_runs_in_a_fresh_clone_and_the_analysis_without_torch(tmp
     probed = pd.read_csv(out / "figures/image_use.csv")
     assert (probed["true_image"] > probed["other_image"]).all()
     assert (208, 0, 0) in colours(out / "figures/vilem_figure4.png")  # the true image's frame
-    if shutil.which("pdflatex"):
-        compiles(out / "tables")
+    compiles(out / "tables")
 
 
 def test_the_published_numbers_need_no_scores(tmp_path):

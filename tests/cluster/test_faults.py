@@ -1,4 +1,4 @@
-"""The long cluster tests: `./run test -m long` takes a quarter of an hour."""
+"""Every fault that a run must outlast, on a real Slurm."""
 
 import os
 import re
@@ -9,7 +9,7 @@ import sys
 import pytest
 from helpers import write_study
 
-pytestmark = [pytest.mark.slow, pytest.mark.long]
+pytestmark = pytest.mark.slow
 
 
 def test_a_run_outlasts_every_fault(cluster):

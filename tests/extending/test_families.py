@@ -1,8 +1,8 @@
 """A user's own model family, with no edit to our code."""
 
-from pathlib import Path
 import subprocess
 import sys
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np

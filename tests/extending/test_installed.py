@@ -1,4 +1,4 @@
-"""The wheel, a workspace made from it, and the tutorial in that workspace."""
+"""The wheel, a workspace made from it, and the tutorial and the examples in that workspace."""
 
 import os
 import subprocess
@@ -59,3 +59,35 @@ def test_the_tutorial_ends_in_a_figure_with_error_bars(installed, spacy_model, b
     assert drawn["strategy"].tolist() == ["uniform", "mine:colours_matched"]
     assert (drawn["n"].tolist(), drawn["se"].notna().all()) == ([2, 2], True)
     assert drawn["realised_rate"].tolist() == pytest.approx([0.15, 0.15], abs=0.02)
+
+
+TINY = """
+datasets: {scenes: {sizes: {train: 40, dev: 10, test: 12}}}
+pretrain: {steps: 6, batch_size: 8}
+tasks: {retrieval: {steps: 3, batch_size: 4}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("example", "arms", "logged"),
+    [
+        (
+            "own-loss",
+            ["uniform+order", "uniform+sigmoid"],
+            ["word_order:WordOrder", "sigmoid:Sigmoid"],
+        ),
+        ("own-model", ["uniform+cross"], ["mlm"]),
+        ("own-strategies", ["rarity:rare_matched", "attention:attended"], ["mlm", "mlm"]),
+    ],
+)
+def test_each_example_goes_through_the_workflow_to_its_figures(installed, example, arms, logged):
+    (installed.space / f"{example}.yaml").write_text(f"extends: examples/{example}.yaml{TINY}")
+    figures = installed.space / f"results/{example}/figures"
+    targets = [f"results/{example}/figures/{name}.png" for name in ("curves", "figure2")]
+    installed("-m", "snakemake", *targets, "--cores=2", "--config", f"study={example}.yaml")
+    assert set(pd.read_csv(figures / "figure2.csv")["strategy"]) == {"uniform", *arms}
+    curves = pd.read_csv(figures / "curves.csv").set_index("strategy")
+    for arm, name in zip(arms, logged, strict=True):
+        assert curves.loc[arm, name].gt(0).sum() == 6
+    rates = pd.read_csv(figures.parent / "scores.csv")["realised_rate"]
+    assert rates.between(0.55, 0.65).all()

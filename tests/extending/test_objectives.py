@@ -1,6 +1,5 @@
 """`pretrain.objectives`: ours and a user's, on ViLT and ViLEM."""
 
-from maskmill.models.packing import patch_counts
 import re
 import subprocess
 import sys
@@ -35,6 +34,7 @@ from maskmill.models.packing import (
     pack_texts,
     pad_images,
     pad_texts,
+    patch_counts,
 )
 from maskmill.objectives.contrastive import Contrastive
 from maskmill.settings import TrainSettings

@@ -5,8 +5,8 @@ import pytest
 import torch
 from helpers import SCENE_IMAGES, noise_image, tiny_model
 
-from maskmill.data.store import corpus as corpus_module
 from maskmill.data.images.patches import to_patches
+from maskmill.data.store import corpus as corpus_module
 from maskmill.data.store.corpus import Corpus
 from maskmill.models.api import Heads
 from maskmill.models.packing import pack_examples

@@ -56,6 +56,12 @@ def test_its_weights_score_as_they_did(run, score):
     assert found.item() == pytest.approx(score, abs=1e-5)
 
 
+def test_a_user_s_family_opens_from_its_stored_code():
+    (run,) = HERE.glob("family/*")
+    found = package.load(run, trust_code=True).score(noise_image(8, 8), "a red ring")
+    assert found.item() == pytest.approx(-0.0008623, abs=1e-5)
+
+
 def test_its_checkpoint_store_groups_and_embeddings_carry_a_run_to_its_end(plan):
     first, last = (plan.paths.folder(run) for run in (plan.runs[0], plan.runs[-1]))
     for run in (first, last):

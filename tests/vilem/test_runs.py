@@ -16,12 +16,12 @@ import maskmill as package
 from maskmill.analysis import load_scores
 from maskmill.errors import InputError
 from maskmill.models.vilem.momentum import WithMomentum
+from maskmill.planning.cost import Cost
 from maskmill.planning.plan import Plan
-from maskmill.runs import calibrate
 from maskmill.study.loading import load_study
 from maskmill.training import stopping
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("tiny_bert")]
+pytestmark = pytest.mark.usefixtures("tiny_bert")
 ONE = """
 vilem: {pretrain: {steps: 5, augment: true}}
 tasks: {pairs: null, questions: null, retrieval: {zero_shot: false, vilem: {size: 48}}}
@@ -53,6 +53,7 @@ def reference(prepared, tmp_path_factory):
     return runs
 
 
+@pytest.mark.slow
 def test_two_processes_with_accumulation_meet_the_same_negatives(prepared, reference, tmp_path):
     runs = copy_of(prepared, tmp_path / "results")
     options = ["--devices=2", "--micro-batch=1", "--workers=1", "--accelerator=cpu"]
@@ -111,13 +112,15 @@ def test_any_vilt_study_can_rerank_and_its_dual_encoder_is_not_scored(tmp_path):
     assert load_scores(out / "scores.csv")["strategy"].tolist() == ["pmi"] * 6
     assert "only reorders a dual encoder's best 2" in (out / "study.json").read_text()
     plan = Plan.from_config({"study": tmp_path / "study.yaml", "results": results}, STUDIES)
-    with patch.object(calibrate, "_SECONDS", 0.05), patch.object(calibrate, "_start_up", float):
-        timer, _ = calibrate.calibrate(plan)
-    from maskmill.planning.cost import Cost
+    stages = Cost(plan).stages(lambda run, work: 3600)
+    # The dual encoder's two runs are paid for, though they are not scored.
+    assert {name: row["gpu_hours"] for name, row in stages.items()} == {
+        "pretraining": 2,
+        "retrieval": 2,
+    }
 
-    assert list(Cost(plan).stages(timer)) == ["pretraining", "retrieval"]
 
-
+@pytest.mark.slow
 def test_the_workflow_goes_from_bert_to_the_report(tmp_path):
     space, out = Workspace(tmp_path), tmp_path / "results/study"
     write_study(tmp_path, ALL)
@@ -137,6 +140,7 @@ def test_the_workflow_goes_from_bert_to_the_report(tmp_path):
     assert space.jobs(study="study.yaml") == []
 
 
+@pytest.mark.slow
 def test_the_supplement_s_study_plans(tmp_path):
     names = [
         run.label

@@ -29,9 +29,14 @@ def commands(page):
         yield from (line.partition(" # ")[0].strip() for line in (block or cell).splitlines())
 
 
-@pytest.fixture
-def folder(tmp_path):
-    Workspace(tmp_path)
+SHOWN = dict.fromkeys(command for page in PAGES for command in commands(page))
+CHOSEN = [command for command in SHOWN if not NOT_RUN.match(command)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    Workspace(tmp_path := tmp_path_factory.mktemp("manual"))
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copy(STUDIES / "demo.yaml", tmp_path / "config/studies/full.yaml")
     tiny = TINY_STUDY.replace("extends: demo", "extends: full").replace("[pmi]", "[uniform]")
     only = f"notebooks: {dict.fromkeys(SHIPPED.keys() - {'figure2'})}".replace("None", "null")
@@ -52,16 +57,24 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_every_command_works(folder, bert, spacy_model, tiny_bert):
+def test_the_manual_s_commands_are_found():
+    assert len(CHOSEN) > 25
+
+
+@pytest.mark.parametrize("command", CHOSEN)
+def test_each_command_works(folder, command, bert, spacy_model, tiny_bert):
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    shown = dict.fromkeys(command for page in PAGES for command in commands(page))
-    chosen = [command for command in shown if not NOT_RUN.match(command)]
-    assert len(chosen) > 25
-    for command in chosen:
-        if "RUN" in command:
-            (run,) = folder.glob("results/runs/uniform-0.6-p0-scene_questions-f0-*")
-            command = command.replace("RUN", run.name)
-        command += " --dry-run" * bool(DRY_RUN.match(command))
-        command += f" --editor {tiny_bert}" * ("maskmill edit" in command)
-        done = subprocess.run(command, shell=True, cwd=folder, env=env, capture_output=True)
-        assert done.returncode == 0, f"{command}\n{done.stderr.decode()[-3000:]}"
+    if "RUN" in command:
+        (run,) = folder.glob("results/runs/uniform-0.6-p0-scene_questions-f0-*")
+        command = command.replace("RUN", run.name)
+    command += " --dry-run" * bool(DRY_RUN.match(command))
+    command += f" --editor {tiny_bert}" * ("maskmill edit" in command)
+    done = subprocess.run(command, shell=True, cwd=folder, env=env, capture_output=True, text=True)
+    printed = done.stdout + done.stderr
+    assert done.returncode == 0, printed[-3000:]
+    assert "Traceback" not in printed
+    assert printed.strip() or command.startswith("maskmill train")  # A finished run is skipped.
+    for made in re.findall(r"(?:--out |snakemake )(\S*[./]\S+)", command):
+        assert (folder / made).exists()
+    if "--dry-run" in command:
+        assert re.search("Job stats|Nothing to be done", printed)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import stand_ins
 import torch
-from helpers import Workspace, maskmill, noise_image
+from helpers import FEW_NOTEBOOKS, Workspace, maskmill, noise_image
 from safetensors import safe_open
 
 from maskmill import load
@@ -33,7 +33,6 @@ datasets:
   visual_genome: *alone
   flickr30k: *alone
   nlvr2: *alone
-model: {init: null}
 pretrain: {steps: 2, batch_size: 2, devices: 1}
 tasks:
   vqa: {steps: 2, batch_size: 1, min_answer_count: 1}
@@ -87,7 +86,9 @@ def test_flickr8k_runs_on_a_user_s_own_zips_and_says_what_it_did(tmp_path, hub_f
     hub_file("timm/resnet18.a1_in1k", "model.safetensors")
     space = Workspace(tmp_path)
     stand_ins.flickr8k(tmp_path / "mine")
-    (tmp_path / "cut.yaml").write_text(FLICKR8K + "compute: {group_finetunes: false}")
+    (tmp_path / "cut.yaml").write_text(
+        FLICKR8K + FEW_NOTEBOOKS + "compute: {group_finetunes: false}"
+    )
     printed = space.snakemake(study="cut.yaml", data="mine").stdout
     assert "Flickr8k_text.zip does not have the published checksum" in printed
     assert len(list((tmp_path / "mine").iterdir())) == 2
@@ -109,10 +110,20 @@ def test_flickr8k_runs_on_a_user_s_own_zips_and_says_what_it_did(tmp_path, hub_f
     assert (done.returncode, "`revision: 2`" in done.stdout) == (2, True)
 
 
-def test_the_paper_s_model_takes_steps_in_pretraining_and_all_four_tasks(tmp_path):
+@pytest.mark.parametrize(
+    ("model", "parameters"),
+    [
+        ("{init: null, width: 24, layers: 1, heads: 2}", 818_736),
+        pytest.param("{init: null}", 111_595_008, marks=pytest.mark.long),
+    ],
+    ids=["narrow", "full size"],
+)
+def test_the_paper_s_study_takes_steps_in_pretraining_and_all_four_tasks(
+    tmp_path, model, parameters
+):
     space, runs = Workspace(tmp_path), tmp_path / "results/runs"
     stand_ins.paper(tmp_path / "data")
-    (tmp_path / "cut.yaml").write_text(PAPER)
+    (tmp_path / "cut.yaml").write_text(f"{PAPER}model: {model}")
     space.snakemake("results/cut/scores.csv", study="cut.yaml")
 
     scores = load_scores(tmp_path / "results/cut/scores.csv")
@@ -124,7 +135,7 @@ def test_the_paper_s_model_takes_steps_in_pretraining_and_all_four_tasks(tmp_pat
     finetuned = scores.dropna(subset="finetune_seed").groupby("task")["run"].first()
     with safe_open(runs / scores["pretrain_run"][0] / "weights.safetensors", "pt") as file:
         names = [name for name in file.offset_keys() if not name.startswith(HEAD_MODULES)]
-        assert sum(file.get_tensor(name).numel() for name in names) == 111_595_008
+        assert sum(file.get_tensor(name).numel() for name in names) == parameters
         first_layer = file.get_tensor("transformer.patch_embed.proj.weight")
     for run in finetuned:
         with safe_open(runs / run / "weights.safetensors", "pt") as file:

@@ -101,6 +101,28 @@ def test_forcing_a_training_rule_trains_nothing_again(space):
     jobs(space)
 
 
+def files_in(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+def test_planning_writes_nothing_even_when_there_is_much_to_repair(space, tmp_path):
+    other = Workspace(tmp_path)
+    write_study(tmp_path, "grid: {shuffled_control: true}")
+    assert "finetune_group" in jobs(other, "--dry-run")
+    assert not (tmp_path / "results").exists()
+
+    subprocess.run(["cp", "-a", space.folder / "results", tmp_path], check=True)
+    next(tmp_path.glob("results/cache/stores/scene_pairs-*/parts/texts-*")).unlink()
+    next(tmp_path.glob("results/runs/pmi-0.15-p0-scene_pairs-f0-*/result.json")).unlink()
+    before = files_in(tmp_path / "results")
+    assert jobs(other, "--dry-run") == sorted([*ONE_CONFIG, *ANALYSIS, "store"])
+    for command in ("plan", "status"):
+        assert (
+            maskmill(command, tmp_path / "study.yaml", "--results", tmp_path / "results").code == 0
+        )
+    assert files_in(tmp_path / "results") == before
+
+
 def test_a_removed_run_is_made_again_with_the_same_scores(space):
     before = (space.out / "scores.csv").read_text()
     shutil.rmtree(next(space.folder.glob("results/runs/pmi-0.15-p0-scene_pairs-f1-*")))

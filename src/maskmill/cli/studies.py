@@ -127,7 +127,7 @@ def init(
     folder: Annotated[Path, Argument(help="It may exist, if it has no workflow in it.")],
     as_json: Json = False,
 ) -> None:
-    """Make a workspace: the workflow, its profiles, the shipped studies and the notebooks."""
+    """Make a workspace: a Snakefile, its profiles, the studies, notebooks and examples."""
     from maskmill.workspace import create_workspace
 
     create_workspace(folder)
