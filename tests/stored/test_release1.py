@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import STUDIES, Workspace
+from helpers import ROOT, STUDIES, Workspace
 from runs import build, curves, result, train
 from safetensors.torch import load_file
 
@@ -86,6 +86,7 @@ def test_a_half_done_checkpoint_resumes_to_the_same_weights(trained, tmp_path, n
 
 @pytest.fixture
 def workspace(tmp_path):
+    shutil.copytree(ROOT / "envs", tmp_path / "envs")  # The archive leaves the pins out.
     return Workspace(unpack("workspace.tar.gz", tmp_path), made=True)
 
 

@@ -67,7 +67,7 @@ class Cost:
         """Return the store's size, with its images cut as `run` cuts them."""
         images = (self.experiment(run).study if run else self.plan.study).images
         if (key := (store.name, images)) not in self._sizes:
-            folder = self.plan.paths.folder(store)
+            folder = self.plan.paths.folder(store) if self.plan.done(store) else None
             self._sizes[key] = size_of(self.plan.data.of(store), folder, images, self._counting)
         return self._sizes[key]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from maskmill.data.images.decoding import decode, resized_shape
-from maskmill.data.store.reading import STORE_FILE, Store, spaced
+from maskmill.data.store.reading import Store, spaced
 from maskmill.planning.datasets import DataSet, missing_files, reading_of
 from maskmill.settings import ImageSettings
 
@@ -97,9 +97,12 @@ def _counted(data: DataSet) -> dict[str, tuple[int, int]]:
     return counts
 
 
-def size_of(data: DataSet, folder: Path, images: ImageSettings, counting: bool = True) -> Size:
-    if (folder / STORE_FILE).exists():
-        return _measured(Store(folder), images)
+def size_of(
+    data: DataSet, built: Path | None, images: ImageSettings, counting: bool = True
+) -> Size:
+    """`built` is the store's folder, if the store is there and whole."""
+    if built:
+        return _measured(Store(built), images)
     source = data.store.source
     unknown = (_counted(data) if counting else {}) if source.own or source.generated else {}
     splits, each = _PUBLISHED.get(data.store.label, (unknown, _USUAL_IMAGE_BYTES))
