@@ -36,7 +36,9 @@ def measure(name: str, *commands: tuple[Any, ...]) -> dict[str, Any]:
     count of resident pages, mapped files included."""
     started, peak, busy = time.monotonic(), 0, 0.0
     running = [
-        subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.DEVNULL)
+        subprocess.Popen(
+            [sys.executable, *map(str, command)], stdout=subprocess.DEVNULL, cwd=HERE.parent
+        )
         for command in commands
     ]
     for process in running:
@@ -127,7 +129,7 @@ def main() -> None:
         measure(
             "PMI table and groups", (*MASKMILL, "pmi-groups", pmi, "--cache", plan.paths.cache)
         ),
-        measure("loader, 100 steps", (HERE / "loader.py", store, screen, pmi, 100)),
+        measure("loader, 100 steps", ("-m", "benchmarks.loader", store, screen, pmi, 100)),
         against_a_naive_count(folder),
     ]
     if given.out:
