@@ -10,7 +10,7 @@ __all__ = ["load"]
 
 
 def load(run: str | Path, device: str = "cpu", trust_code: bool = False) -> "Predictor":
-    """Open the model in a run folder, to use it on your own images and text.
+    """Open the model in a run folder, or one of its snapshots, to use it on your own data.
 
     A model of your own family needs its code. `trust_code` allows the copy in the run folder.
     """

@@ -38,17 +38,18 @@ def _open(image: Picture) -> Image.Image:
         raise InputError(f"{image}: not a readable image ({reason}). Check the file.") from None
 
 
-def _family_plugin(run: Path, trust_code: bool) -> Plugin | None:
+def _family_plugin(weights: Path, trust_code: bool) -> Plugin | None:
     """Return the user's family, if the run is of one.
 
     Its code is run only if it is also what an import here would run, or if the caller trusts it.
     """
-    if stored_format(run / WEIGHTS_FILE) != "family_weights":
+    if stored_format(weights) != "family_weights":
         return None
     from maskmill.planning.recipes import FinetuneRecipe, Pretraining
     from maskmill.planning.specs import read_spec
     from maskmill.runs.attempt import stored_plugins
 
+    run = weights.parent
     recipe = read_spec(run, Pretraining, FinetuneRecipe)
     parent = recipe.parent if isinstance(recipe, FinetuneRecipe) else recipe
     assert isinstance(parent, Pretraining)
@@ -71,13 +72,15 @@ class Predictor:
     """
 
     def __init__(self, run: Path, device: str = "cpu", trust_code: bool = False) -> None:
-        if not (run / WEIGHTS_FILE).is_file():
+        weights = run if run.is_file() else run / WEIGHTS_FILE
+        if not weights.is_file():
             raise InputError(
                 f"{run}: has no {WEIGHTS_FILE}. Name a finished run's folder under results/runs. "
                 "For a zero-shot run, name its pretraining run."
             )
+        run = weights.parent
         self._run, self._device = run, torch.device(device)
-        model, self._tokenizer = load_model(run / WEIGHTS_FILE, _family_plugin(run, trust_code))
+        model, self._tokenizer = load_model(weights, _family_plugin(weights, trust_code))
         self._model, self._heads = model.to(self._device), model.heads
         backbone = model.images.backbone
         self._backbone = backbone and Backbone(backbone, run.parent.parent / "cache" / "models")

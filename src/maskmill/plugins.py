@@ -159,8 +159,15 @@ def find_plugin(name: str, folders: Sequence[Path]) -> Plugin:
     module = name.partition(":")[0]
     found = next(filter(None, (_file_of(module, folder) for folder in folders)), None)
     with suppress(ImportError, ValueError):
-        if not found and (spec := importlib.util.find_spec(module)) and spec.origin:
+        if (
+            not found
+            and not module.endswith(".py")
+            and (spec := importlib.util.find_spec(module))
+            and spec.origin
+        ):
             found = Path(spec.origin)
+    if not found and module.endswith(".py"):
+        raise InputError(f"{name}: leave out `.py`, as in {name.replace('.py:', ':')}.")
     if not found or found.suffix != ".py":
         places = " or ".join(dict.fromkeys(str(folder.absolute()) for folder in folders))
         raise InputError(

@@ -14,6 +14,7 @@ import maskmill as package
 from maskmill.analysis import RunFacts
 from maskmill.errors import InputError
 from maskmill.models.base import Model
+from maskmill.planning.manifests import study_manifest
 from maskmill.training import stopping
 
 CROSS = "family: cross_attention:FAMILY\ngrid: {strategies: [span], finetune_seeds: [0]}\n"
@@ -40,6 +41,21 @@ def build(setup):
     return Bag(setup)
 
 FAMILY = Family("bag:build", {"contrastive": 1}, offers=["embed"], image_form="squares")
+"""
+NESTED = """
+from dataclasses import dataclass
+from cross_attention import CrossAttention, Family
+
+@dataclass(frozen=True)
+class Gate:
+    scale: float = 1.0
+
+@dataclass(frozen=True)
+class Settings:
+    width: int
+    gate: Gate = Gate()
+
+FAMILY = Family(CrossAttention, {"itm": 1}, Settings)
 """
 
 
@@ -138,11 +154,17 @@ def test_weights_without_a_gradient_do_not_stop_two_ranks(tmp_path):
         ("family: cross_attention:CrossAttention", "is not a Family"),
         (CROSS + "model: {options: {image_layer: 1}}", "Did you mean 'image_layers'"),
         (CROSS + "model: {options: {image_layers: many}}", "image_layers: .*valid integer"),
+        ("family: bag.py:FAMILY", "leave out `.py`, as in bag:FAMILY"),
+        ("family: half:FAMILY", "has no method `embed_texts`"),
+        ("family: nested:FAMILY\nmodel: {options: {gate: {scal: 5}}}", "gate.scal: .*no such"),
         ("family: bag:FAMILY", "no model in the grid takes questions"),
     ],
 )
 def test_a_faulty_family_is_refused(tmp_path, text, told):
     (copy_examples(tmp_path) / "bag.py").write_text(BAG)
+    half = BAG.replace("def embed_texts", "def embed_text").replace('"bag:build"', "Bag")
+    (tmp_path / "half.py").write_text(half)
+    (tmp_path / "nested.py").write_text(NESTED)
     with pytest.raises(InputError, match=told):
         plan_of(tmp_path, text)
 
@@ -155,3 +177,11 @@ def test_states_of_the_wrong_shape_are_told(tmp_path):
         "`fuse` returned (16, 16). For this"
         in maskmill("train", plan.paths.folder(plan.runs[0])).err
     )
+
+
+def test_the_table_of_settings_has_only_those_that_the_family_names(tmp_path):
+    (copy_examples(tmp_path) / "nested.py").write_text(NESTED)
+    manifest = study_manifest(plan_of(tmp_path, "family: nested:FAMILY"))
+    settings = manifest["settings"]["pretraining"]
+    assert settings["hidden_size"] == 16
+    assert settings["num_heads"] is None

@@ -234,7 +234,6 @@ def test_an_objective_that_cannot_work_is_refused_with_the_reason(tmp_path, text
         ('View("order"', 'View("itm"', "has the name of a view of other pairs"),
         ("step.images, t", "step.images[:2], t", "needs `images` as a NumPy array with a row"),
         ("step.size", "step.sise", "line 24: word_order:WordOrder raised AttributeError"),
-        ("self, width", "self, hidden", "takes 'hidden', which maskmill does not supply"),
     ],
 )
 def test_a_fault_in_a_user_s_objective_is_told_without_a_traceback(tmp_path, old, new, told):
@@ -246,3 +245,17 @@ def test_a_fault_in_a_user_s_objective_is_told_without_a_traceback(tmp_path, old
     assert outcome.code == 2
     assert re.search(told, outcome.err)
     assert "Traceback" not in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "told"),
+    [
+        ("self, width", "self, hidden", "takes 'hidden', which maskmill does not supply"),
+        ("def count", "def size", "It has no `count`"),
+    ],
+)
+def test_a_fault_that_the_class_shows_is_told_before_any_job(tmp_path, old, new, told):
+    module = copy_examples(tmp_path) / "word_order.py"
+    module.write_text(module.read_text().replace(old, new))
+    with pytest.raises(InputError, match=told):
+        plan_of(tmp_path, "pretrain: {objectives: {word_order:WordOrder: 1}}")

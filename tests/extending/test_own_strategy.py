@@ -128,3 +128,8 @@ def test_it_shows_in_the_playground_and_in_the_mask_command(tmp_path, monkeypatc
     (tmp_path / "a.txt").write_text("a red ring\n")
     found = maskmill("mask", "a.txt", "--strategy=mine:colours", "--tokenizer=scenes", "--json")
     assert found.json["captions"][0]["selected"] == [False, True, False]
+
+
+def test_a_module_that_cannot_be_imported_is_told_when_the_study_is_read(tmp_path, capsys):
+    plan_with(tmp_path, "import helpr\n" + MODULE)
+    assert "No module named 'helpr'" in capsys.readouterr().err

@@ -1,8 +1,9 @@
 import pytest
-from helpers import maskmill
+from helpers import maskmill, noise_image
 from runs import build, plan_of, result, scores_of, trained
 from safetensors.torch import load_file
 
+import maskmill as package
 from maskmill.analysis import headline
 from maskmill.errors import InputError
 
@@ -29,6 +30,12 @@ def test_snapshots_are_kept_and_scored_as_tasks_of_their_own(tmp_path):
             load_file(plan.paths.runs / by_task["run"].first()[task] / "weights.safetensors")
             for task in ("retrieval_step1", "retrieval")
         )
+        image, text = noise_image(32, 32), "a red ring"
+        first, last, final = (
+            package.load(run / file).score(image, text).item()
+            for file in ("weights-step1.safetensors", "weights-step4.safetensors", "")
+        )
+        assert first != last == final
         assert any(not early[key].equal(late[key]) for key in late)
 
 

@@ -89,9 +89,9 @@ def is_headline(task: str, metric: str) -> bool:
 
 
 def headline(rows: pd.DataFrame, main: bool = True) -> pd.DataFrame:
-    """The rows of the paper's main figures, or with `main` false all the others."""
+    """The rows of the paper's main figures, or with `main` false the others but for snapshots."""
     chosen = [is_headline(*cell) == main for cell in zip(rows["task"], rows["metric"], strict=True)]
-    return rows.loc[chosen]
+    return rows.loc[chosen].loc[lambda kept: ~kept["task"].str.contains(r"_step\d+$")]
 
 
 def contenders(strategies: Iterable[str], focus: str = "") -> list[str]:

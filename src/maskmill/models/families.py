@@ -49,6 +49,9 @@ def load_family(source: str | Plugin) -> Family:
 def _problem(family: Family) -> str | None:
     if unknown := sorted(family.abilities - set(ABILITIES)):
         return f"offers {unknown[0]!r}. {suggest(unknown[0], ABILITIES)}"
+    lacking = [name for name in ("embed_texts", "embed_images") if not hasattr(family.build, name)]
+    if len(lacking) == 1:
+        return f"has no method `{lacking[0]}`. A model that embeds needs one for each of the two."
     if not family.abilities & {"fuse", "embed"}:
         return (
             "offers nothing to train. Give its class `fuse`, or `embed_texts` and `embed_images`. "

@@ -6,7 +6,6 @@ from typing import cast
 
 from torch import nn
 
-from maskmill.errors import InputError
 from maskmill.models.adapter import seeded
 from maskmill.models.api import Family
 from maskmill.objectives.registry import OBJECTIVES
@@ -26,16 +25,6 @@ def build_objective(
     else:
         found = resolve(family.own_objectives.get(name) or OBJECTIVES[name].place)
     kind = cast(Callable[..., nn.Module], found)
-    named = [
-        parameter
-        for parameter in inspect.signature(kind).parameters.values()
-        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-    ]
-    for parameter in named:
-        if parameter.name not in available and parameter.default is parameter.empty:
-            raise InputError(
-                f"{plugins[name].file}: {name} takes {parameter.name!r}, which maskmill does not "
-                "supply. Give it a default. It can take `width` and `vocabulary`."
-            )
+    named = inspect.signature(kind).parameters
     with seeded(seed):
-        return kind(**{p.name: available[p.name] for p in named if p.name in available})
+        return kind(**{key: available[key] for key in named if key in available})

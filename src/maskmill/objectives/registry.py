@@ -1,7 +1,9 @@
 """The objectives that a study can name, and what each needs. It loads no torch for ours."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import cast
 
 from maskmill.errors import InputError, suggest
 from maskmill.models.api import ABILITIES
@@ -53,16 +55,30 @@ def in_order(weights: Mapping[str, float]) -> dict[str, float]:
     return {name: float(weights[name]) for name in names if weights.get(name)}
 
 
+def _check_constructor(plugin: Plugin, kind: type) -> None:
+    for parameter in inspect.signature(kind).parameters.values():
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        is_required = parameter.default is parameter.empty and not is_variadic
+        if is_required and parameter.name not in ("width", "vocabulary"):
+            raise InputError(
+                f"{plugin.file}: {plugin.name} takes {parameter.name!r}, which maskmill does not "
+                "supply. Give it a default. It can take `width` and `vocabulary`."
+            )
+
+
 def plugin_needs(plugin: Plugin) -> Needs:
     """Read what a user's objective needs from its class."""
     kind = plugin.load()
-    per_example = all(hasattr(kind, method) for method in ("views", "count", "loss"))
+    lacking = [method for method in ("views", "count", "loss") if not hasattr(kind, method)]
+    per_example = not lacking
     is_module = any(base.__name__ == "Module" for base in getattr(kind, "__mro__", ()))
     if not is_module or not (per_example or hasattr(kind, "step_loss")):
         raise InputError(
             f"{plugin.file}: {plugin.name} is not an objective. Make it a subclass of nn.Module "
             "with the methods `views`, `count` and `loss`, or with `step_loss`."
+            + (f" It has no `{'` and no `'.join(lacking)}`." if is_module else "")
         )
+    _check_constructor(plugin, cast(type, kind))
     declared: Iterable[str] = getattr(kind, "needs", ())
     abilities = {declared} if isinstance(declared, str) else set(declared)
     edits = "edits" in abilities

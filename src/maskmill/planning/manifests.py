@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from maskmill.models.families import DEFAULT_FAMILY
+from maskmill.models.families import DEFAULT_FAMILY, load_family
 from maskmill.planning.plan import Plan
 from maskmill.planning.planner import Cell, planner_of, request_of
 from maskmill.planning.recipes import Pretraining, Recipe, ScreenRecipe
@@ -14,6 +14,14 @@ from maskmill.settings import ImageSettings
 from maskmill.study.checks import ZERO_SHOT_SUFFIX
 from maskmill.study.schema import Study
 
+# The paper's names for the settings of `model`.
+_OF_THE_MODEL = {
+    "hidden_size": "width",
+    "num_heads": "heads",
+    "num_layers": "layers",
+    "mlp_ratio": "mlp_ratio",
+    "drop_rate": "dropout",
+}
 _CORPORA = {"visual_genome", "coco", "sbu", "cc3m"}
 
 
@@ -125,6 +133,10 @@ def _settings(plan: Plan) -> dict[str, Any]:
         else f"{pretrain.warmup:.0%}",
         "lr_mult": 1,
     }
+    if study.family in study.plugins:  # A user's model has only the settings that it names.
+        named = {field.name for field in fields(load_family(study.plugins[study.family]).settings)}
+        pretraining |= {key: None for key, own in _OF_THE_MODEL.items() if own not in named}
+        pretraining["vit_architecture"] = study.family
     return {"pretraining": pretraining, "tasks": {n: batches(t) for n, t in study.tasks.items()}}
 
 

@@ -102,7 +102,7 @@ class Experiment:
             if f.name in shared | model.options
         }
         with user_errors(self.family_name):
-            return TypeAdapter(kind).validate_python(given)
+            return TypeAdapter(kind).validate_python(given, extra="forbid")
 
 
 def experiments_of(study: LoadedStudy) -> list[Experiment]:
@@ -119,6 +119,8 @@ def _objective_problems(experiment: Experiment) -> Problems:
         if lacking := sorted(experiment.needs(name).abilities - family.abilities):
             place: Place = ("pretrain", "objectives", name)
             fix = "Give it the weight 0, or set it in a variant for the arms that can take it"
+            if name in family.objectives:
+                fix = "Take it out of that family's `objectives`, or give the model what it needs"
             yield (
                 place if name in study.pretrain.objectives else ("family",),
                 f"{name} needs a model that {ABILITIES[lacking[0]]}, and the family "
@@ -137,10 +139,9 @@ def _settings_problems(experiment: Experiment) -> Problems:
         _ = experiment.model_settings
     except ValidationError as failure:
         for error in failure.errors():
-            yield (
-                ("model", "options", *error["loc"]),
-                f"for {experiment.family_name}: {error['msg']}.",
-            )
+            is_unknown = error["type"] in ("extra_forbidden", "unexpected_keyword_argument")
+            told = "there is no such option. Check its name" if is_unknown else error["msg"]
+            yield ("model", "options", *error["loc"]), f"for {experiment.family_name}: {told}."
 
 
 def _family_problems(experiments: list[Experiment], helpers: list[Experiment]) -> Problems:
@@ -172,7 +173,8 @@ def variant_experiment_problems(study: LoadedStudy, variant: str) -> Problems:
         yield from _objective_problems(experiment)
         given, strategy = experiment.study.pretrain.strategy_options, experiment.strategy
         for name in (name for name in (strategy.required if strategy else ()) if name not in given):
-            yield ("pretrain", "strategy_options"), f"{strategy} needs `{name}`. Set it here."
+            told = f"{strategy} needs `{name}`. Set it in pretrain.strategy_options."
+            yield ("grid", "strategies"), told
     strategies = list(study.own.values())
     for name in study.variant(variant).pretrain.strategy_options:
         if strategies and not any(strategy.takes(name) for strategy in strategies):

@@ -17,7 +17,7 @@ from ruamel.yaml import YAML, YAMLError
 
 from maskmill.data.readers.archives import outer_file
 from maskmill.errors import InputError, suggest
-from maskmill.files import FORMATS, read_text
+from maskmill.files import FORMATS, read_text, warn
 from maskmill.masking.plugin import PluginStrategy, find_own_strategy
 from maskmill.models.families import load_family
 from maskmill.objectives.registry import check_objective_name, plugin_needs
@@ -241,6 +241,10 @@ def _own_strategies(study: Study, layers: list[_Layer]) -> dict[str, PluginStrat
         if is_plugin(name := strategy_of(split_arm(listed)[0])) and name not in own:
             with _located(layers, place):
                 own[name] = find_own_strategy(name, _plugin_folders(layers))
+            try:
+                own[name].load()
+            except InputError as error:  # Its finished runs can still be analysed.
+                warn(f"no run of {name} can start until this is mended: {error}")
     return own
 
 

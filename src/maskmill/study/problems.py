@@ -61,7 +61,8 @@ def training_problems(place: Place, settings: TrainingSection, study: Study) -> 
 def snapshot_problems(study: Study, steps: int | None) -> Problems:
     for n, step in enumerate(study.pretrain.snapshots):
         if steps and step > steps:
-            yield ("pretrain", "snapshots", n), f"pretraining ends at step {steps}. Use no more."
+            told = f"pretraining ends at step {steps}, before {step}. Name an earlier step."
+            yield ("pretrain", "snapshots", n), told
 
 
 def caption_sets(study: Study) -> list[str]:

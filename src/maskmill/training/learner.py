@@ -139,7 +139,10 @@ class Learner(nn.Module):
 def _scalar(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor) or value.ndim:
         given = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-        raise InputError(f"{name}: its loss returned {given}. Return a tensor of one number.")
+        raise InputError(
+            f"{name}: its loss returned {given}. Return a tensor of one number: the sum over the "
+            "examples from `loss`, or their mean from `step_loss`."
+        )
     return value.float()
 
 
