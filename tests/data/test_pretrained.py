@@ -156,7 +156,8 @@ def test_other_tokenizers_give_their_own_ids_and_whole_words(hub_file, name):
     assert ours.encode(["a [MASK]"], 8, keep_masks=True).token_ids[0, 2] == ours.mask_id
     captions = Captions(encoded.word_ids, tokens=ours.spelling[encoded.token_ids])
     numbered = dict(zip(encoded.word_ids[0].tolist(), captions.words[0].tolist(), strict=True))
-    words = [numbered[n].lower() for n in range(max(numbered) + 1)]
+    # SentencePiece would find a typed mask token, so there it is read as an unknown word.
+    words = [numbered[n].lower().replace("<unk>", "<mask>") for n in range(max(numbered) + 1)]
     assert words == ours.words(text) == [w for piece in text.split(" ") for w in ours.words(piece)]
     assert words[:2] == ["a", "snowboarder"]
     assert text[encoded.offsets[0, encoded.word_ids[0] == 1][0] :].startswith("snowboarder")
