@@ -77,6 +77,14 @@ def scene_stores(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def _labels():
+    """A study's labels hold for the whole process, as they do in a notebook."""
+    yield
+    if "maskmill.analysis" in sys.modules:
+        sys.modules["maskmill.analysis"].use_labels(ROOT / "scores.csv")
+
+
+@pytest.fixture(autouse=True)
 def _torch_state():
     """Training in this process sets torch's threads and rounding, which later tests mind."""
     yield

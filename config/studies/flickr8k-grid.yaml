@@ -11,6 +11,9 @@ grid:
   include:
     - {strategy: uniform, rate: [0.3, 0.45, 0.75]}
 
+# These three were defined after this grid's test scores had been seen.
+analysis: {exploratory: [F1, F2, F3]}
+
 # Its finished runs, which are not trained again. Set this to null to train them yourself.
 record: ../../results/reference/flickr8k
 compute: {group_pretraining: true}

@@ -44,6 +44,7 @@ FORMATS = {
     "embeddings": 1,
     "resume": 1,
     "result": 1,
+    "outcomes": 1,
     "entered": 1,
     "manifest": 1,
 }

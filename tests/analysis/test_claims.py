@@ -2,7 +2,7 @@ import planted
 import pytest
 
 from maskmill import analysis
-from maskmill.analysis.claims.judging import ask
+from maskmill.analysis.claims.asking import ask
 from maskmill.analysis.claims.masking import CLAIMS
 
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from helpers import ROOT, STUDIES, Workspace, maskmill, write_study
 
-from maskmill.analysis import caveats, load_scores
+from maskmill.analysis import caveats, load_outcomes, load_scores
 from maskmill.analysis.report import analyse
 from maskmill.planning.plan import Plan
 
@@ -38,12 +38,14 @@ def clone(recorded, folder, text=""):
 
 def test_another_machine_gets_the_same_results_without_training(recorded, tmp_path):
     study = clone(recorded, tmp_path)
-    assert {path.suffix for path in tmp_path.glob("kept/runs/*/*")} == {".json", ".csv"}
+    assert {path.suffix for path in tmp_path.glob("kept/runs/*/*")} == {".json", ".csv", ".parquet"}
     (tmp_path / "kept/note.txt").write_bytes(b"\xef\xbb\xbfOn a small\r\ncopy.\r\n")
     assert Workspace(tmp_path).jobs(SCORES, study=study) == ["scores"]
     assert "On a small copy." in caveats(tmp_path / SCORES)
     for name in (SCORES, "results/study/facts.json"):
         assert (tmp_path / name).read_text() == (recorded / name).read_text()
+    here, there = (load_outcomes(folder / "results/study") for folder in (tmp_path, recorded))
+    assert len(here) and here.equals(there)
 
 
 @pytest.mark.parametrize(
@@ -89,9 +91,10 @@ def test_a_part_of_the_shipped_record_is_reported_on_without_its_data(tmp_path, 
 def test_the_shipped_scores_and_verdicts_follow_from_the_shipped_runs(tmp_path):
     shipped, built = ROOT / "results/reference/flickr8k", tmp_path / "results/flickr8k-grid"
     study = ROOT / "config/studies/flickr8k-grid.yaml"
-    jobs = Workspace(tmp_path).jobs("results/flickr8k-grid/tables/claims.md", study=study)
-    assert jobs == ["notebook_claims", "scores"]
-    for name in ("scores.csv", "study.json", "facts.json", "tables/claims.md"):
+    tables = ("tables/claims.md", "tables/findings.md")
+    jobs = Workspace(tmp_path).jobs(*(f"results/flickr8k-grid/{t}" for t in tables), study=study)
+    assert jobs == ["notebook_claims", "notebook_findings", "scores"]
+    for name in ("scores.csv", "study.json", "facts.json", *tables):
         assert (built / name).read_text() == (shipped / name).read_text(), name
     scores = load_scores(built / "scores.csv")
     kept = {run.name for run in (shipped / "runs").iterdir()}

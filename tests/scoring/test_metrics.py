@@ -1,12 +1,18 @@
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from outcomes import outcomes_of, retrieved, values_of
 
 from maskmill.data.text.answers import answer_classes, normalise, soft_targets
 from maskmill.errors import MaskmillError
-from maskmill.scoring.accuracy import answer_score, statement_scores
-from maskmill.scoring.recall import chance_recalls, recalls, retrieval_ranks
+from maskmill.scoring.accuracy import answer_score
+from maskmill.scoring.metrics import scores_of
+from maskmill.scoring.queries import wordings
+from maskmill.scoring.recall import recalls, retrieval_ranks
+from maskmill.scoring.tasks import statement_outcomes
 
 
 def ranks(scores, image_of, blocks=1):
@@ -45,9 +51,69 @@ def test_a_nan_score_is_an_error():
 
 def test_chance_is_what_random_scores_get():
     rng, image_of = np.random.default_rng(0), np.repeat(np.arange(20), [2, 5] * 10)
-    trials = [recalls(ranks(rng.random((20, 70)), image_of)) for _ in range(400)]
-    for metric, chance in chance_recalls(image_of).items():
-        assert np.mean([trial[metric] for trial in trials]) == pytest.approx(chance, abs=1.5)
+    wording_of = rng.integers(0, 50, 70)
+    trials = [scores_of(retrieved(rng.random((20, 70)), image_of, wording_of)) for _ in range(300)]
+    for rows in zip(*trials, strict=True):
+        if "baseline" in rows[0]:
+            mean = np.mean([row["value"] for row in rows])
+            assert mean == pytest.approx(rows[0]["baseline"], abs=1.8), rows[0]["metric"]
+
+
+def test_with_shared_captions_a_perfect_model_has_a_fair_recall_of_100():
+    own = np.arange(6)  # Three wordings, each on two images.
+    scores = (own[:, None] % 3 == own % 3) + own[:, None] * 0.01
+    found = values_of(retrieved(scores, own, own % 3))
+    assert (found["text_r1"], found["image_r1"]) == (0, 50)
+    assert (found["text_r1_fair"], found["image_r1_fair"]) == (100, 100)
+
+
+def test_a_constant_model_has_a_fair_recall_of_chance():
+    image_of = np.arange(60) // 3
+    found = {r["metric"]: r for r in scores_of(retrieved(np.ones((20, 60)), image_of))}
+    assert found["image_r5"]["value"] == 0
+    assert found["image_r5_fair"]["value"] == pytest.approx(100 * 5 / 20)
+    assert found["text_r1_fair"]["value"] == pytest.approx(100 * 3 / 60)
+    for metric in (name for name in found if name.endswith("_fair")):
+        assert found[metric]["value"] == pytest.approx(found[metric]["baseline"])
+
+
+@given(st.integers(0, 10**6))
+def test_a_fair_recall_is_the_mean_over_every_order_of_the_ties(seed):
+    rng, image_of = np.random.default_rng(seed), np.array([0, 0, 1, 2, 2, 3])
+    scores, wording_of = rng.integers(0, 3, (4, 6)), rng.integers(0, 5, 6)
+    right = np.array([np.isin(wording_of, wording_of[image_of == image]) for image in range(4)])
+    found = values_of(retrieved(scores, image_of, wording_of))
+    for side, queries, hits in (("text", scores, right), ("image", scores.T, right.T)):
+        orders = np.array(list(itertools.permutations(range(queries.shape[1]))))
+        best = np.argsort(-(queries[:, None] + orders / 10), axis=2)
+        ranked = np.take_along_axis(hits[:, None], best, axis=2)
+        for k in (1, 5):
+            expected = 100 * ranked[:, :, :k].any(axis=2).mean()
+            assert found[f"{side}_r{k}_fair"] == pytest.approx(expected)
+
+
+def test_captions_are_identical_but_for_case_and_spacing():
+    texts = ["A dog runs .", "a  dog runs.", "a dog runs", "runs a dog.", "3+4", "3-4"]
+    assert wordings(texts).tolist() == [0, 0, 1, 2, 3, 4]
+
+
+def test_the_folds_give_the_mean_of_each_fold_scored_alone():
+    rng, image_of = np.random.default_rng(0), np.arange(200) // 2
+    scores = rng.integers(0, 40, (100, 200)) + 12 * (np.arange(100)[:, None] == image_of)
+    found = {row["metric"]: row for row in scores_of(retrieved(scores, image_of, fold_size=20))}
+    alone = [
+        recalls(ranks(scores[start : start + 20, 2 * start : 2 * start + 40], image_of[:40]))
+        for start in range(0, 100, 20)
+    ]
+    for metric in alone[0]:
+        assert found[f"{metric}_1k"]["value"] == pytest.approx(np.mean([f[metric] for f in alone]))
+        assert found[f"{metric}_1k"]["value"] > found[metric]["value"]
+    assert found["image_r1_1k"]["baseline"] == pytest.approx(5)
+
+
+def test_the_median_rank():
+    found = values_of(retrieved(np.array([[9, 5, 5], [1, 2, 4], [1, 3, 1]]), np.arange(3)))
+    assert (found["image_medr"], found["text_medr"]) == (3, 2)
 
 
 @pytest.mark.parametrize(
@@ -92,5 +158,6 @@ def test_soft_targets_and_classes():
 
 
 def test_a_group_is_consistent_only_if_all_its_statements_are_right():
-    scores = statement_scores([1, 1, 0, 0, 1], [1, 0, 0, 0, 1], ["a", "a", "b", "b", "c"])
+    judged = statement_outcomes([1, 1, 0, 0, 1], [1, 0, 0, 0, 1], ["a", "a", "b", "b", "c"], 0)
+    scores = values_of(outcomes_of("statements", statement=judged))
     assert scores == pytest.approx({"accuracy": 80, "consistency": 200 / 3})

@@ -3,6 +3,7 @@ import pytest
 from helpers import SCENE_IMAGES, build_store, column, tiny_model
 from hypothesis import given
 from hypothesis import strategies as st
+from outcomes import outcomes_of, retrieved, values_of
 
 from maskmill.data.fetch.hub import load_tokenizer
 from maskmill.data.images.video import frames
@@ -11,17 +12,21 @@ from maskmill.models.api import Heads
 from maskmill.models.vilem.detection import average_precision
 from maskmill.models.vilem.model import Blueprint, DualEncoder
 from maskmill.models.vilem.settings import EncoderSettings, ImageEncoderSettings, VilemSettings
-from maskmill.scoring.contrasts import contrast_scores, joint_contrasts
+from maskmill.scoring.contrasts import joint_contrasts
 from maskmill.scoring.dual import embed_clips, embed_images
 from maskmill.scoring.joint import Gallery
 from maskmill.scoring.recall import retrieval_ranks
 from maskmill.scoring.shortlists import DualScores, Shortlists
-from maskmill.scoring.tasks import clip_rows
+from maskmill.scoring.tasks import contrast_outcomes
 from maskmill.settings import TextSettings
 
 
 def same(one, other):
     return all(np.array_equal(one[side], other[side]) for side in ("image", "text"))
+
+
+def contrast_scores(scores):
+    return values_of(outcomes_of("contrasts", case=contrast_outcomes(scores)))
 
 
 def test_winoground_s_probes():
@@ -37,9 +42,9 @@ def test_average_precision_and_median_rank():
         250 / 3
     )
     assert average_precision(np.zeros(8), np.arange(8) < 2) == 25
-    rows = clip_rows({"image": np.array([1, 2, 12]), "text": np.array([1, 1, 7])}, np.arange(3))
-    found = {row["metric"]: row["value"] for row in rows}
-    assert (found["video_medr"], found["text_medr"], round(found["r_sum"])) == (2, 1, 400)
+    scores = np.array([[9, 5, 5], [1, 2, 4], [1, 3, 1]])
+    found = values_of(retrieved(scores, np.arange(3), data="clips", scorer="dual"))
+    assert (found["video_medr"], found["text_medr"], round(found["r_sum"])) == (3, 2, 467)
 
 
 @given(st.integers(0, 10**6), st.integers(1, 14))

@@ -54,5 +54,7 @@ def test_the_published_tables_give_their_own_numbers():
 def test_analyze_prints_the_verdicts(tmp_path, monkeypatch):
     monkeypatch.setattr(analyse, "_run_all", lambda notebooks, out: out / "report.html")
     told = maskmill("analyze", ROOT / "results/reference/vilem/scores.csv", "--out", tmp_path)
-    assert [line[:2] for line in told.out.splitlines()[:7]] == [f"V{n}" for n in range(1, 8)]
-    assert told.out.count("(analogue)") == 7
+    lines = {line.split()[0]: line for line in told.out.splitlines()}
+    assert all(lines[f"V{n}"].endswith("(analogue)") for n in range(1, 8))
+    assert {"F1", "F2", "F3", *(f"M{n}" for n in range(1, 19))} <= set(lines)
+    assert "whether ViLEM at 15% is better than Baseline on retrieval" in told.out

@@ -33,6 +33,7 @@ rule scores:
         scores=plan.out / "scores.csv",
         controls=plan.out / "controls.csv",
         facts=plan.out / "facts.json",
+        outcomes=plan.out / "outcomes.parquet",
     log:
         LOGS / plan.name / "scores.log",
     localrule: True

@@ -1,18 +1,32 @@
 """What the notebooks import. No torch."""
 
 from maskmill.analysis import vilem
-from maskmill.analysis.claims.judging import comparable_tasks, judge_claims, published_claims
+from maskmill.analysis.answers import Answers
+from maskmill.analysis.claims.asking import comparable_tasks, judge_claims, published_claims
+from maskmill.analysis.claims.judging import stated_verdicts, untestable_lines
 from maskmill.analysis.claims.vilem import judge_vilem_claims, published_vilem_claims
 from maskmill.analysis.datasets import StudyData
+from maskmill.analysis.errors import Errors
 from maskmill.analysis.facts import RunFacts, batch_sizes, pretraining_settings
+from maskmill.analysis.measures import headline, papers_metrics
+from maskmill.analysis.outcomes import load_outcomes
 from maskmill.analysis.paper import CREDIT, published_competitiveness, published_gains
-from maskmill.analysis.plots.layout import legend, nudge, panels, rate_axis
+from maskmill.analysis.plots.layout import interval_axes, legend, nudge, panels, rate_axis
 from maskmill.analysis.plots.playground import Playground
-from maskmill.analysis.plots.style import measure_label, strategy_label, strategy_style, use_style
+from maskmill.analysis.plots.style import (
+    measure_label,
+    strategy_label,
+    strategy_style,
+    task_label,
+    use_labels,
+    use_style,
+)
 from maskmill.analysis.report.exports import save_figure, save_table
 from maskmill.analysis.report.tables import beside_published, competitiveness_table, gain_table
-from maskmill.analysis.scores import caveats, describe, headline, load_scores, study_of
+from maskmill.analysis.scores import caveats, describe, load_scores, study_of
+from maskmill.analysis.statistics.comparison import compare
 from maskmill.analysis.statistics.competition import competitiveness
+from maskmill.analysis.statistics.power import seeds_needed
 from maskmill.analysis.statistics.summaries import (
     cell_means,
     compared_rates,
@@ -23,6 +37,8 @@ from maskmill.analysis.statistics.summaries import (
 
 __all__ = [
     "CREDIT",
+    "Answers",
+    "Errors",
     "Playground",
     "RunFacts",
     "StudyData",
@@ -31,6 +47,7 @@ __all__ = [
     "caveats",
     "cell_means",
     "comparable_tasks",
+    "compare",
     "compared_rates",
     "competitiveness",
     "competitiveness_table",
@@ -38,14 +55,17 @@ __all__ = [
     "error_note",
     "gain_table",
     "headline",
+    "interval_axes",
     "judge_claims",
     "judge_vilem_claims",
     "legend",
+    "load_outcomes",
     "load_scores",
     "measure_label",
     "noise_parts",
     "nudge",
     "panels",
+    "papers_metrics",
     "pretraining_settings",
     "published_claims",
     "published_competitiveness",
@@ -55,9 +75,14 @@ __all__ = [
     "rate_gain",
     "save_figure",
     "save_table",
+    "seeds_needed",
+    "stated_verdicts",
     "strategy_label",
     "strategy_style",
     "study_of",
+    "task_label",
+    "untestable_lines",
+    "use_labels",
     "use_style",
     "vilem",
 ]

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from PIL import Image
 
 from maskmill.analysis import paper
@@ -67,15 +69,15 @@ class StudyData:
         store = self._stores[name]
         split = next(split for split, texts in store.facts["texts"].items() if texts)
         chosen = store.select([split]).matrix
-        chosen = chosen[spaced(len(chosen), count)]
-        columns = (store.values(column, chosen[:, 0]) for column in ("text", "consensus", "label"))
-        return [
-            Sample(
-                [image for number in numbers for image in _pictures(store, number)],
-                text + (f" [{answer}]" if answer else f" [{bool(label)}]" * (label >= 0)),
-            )
-            for numbers, text, answer, label in zip(chosen[:, 1:].tolist(), *columns, strict=True)
-        ]
+        return _samples(store, chosen[spaced(len(chosen), count)])
+
+    def examples(self, store_name: str, fingerprint: str, rows: list[int]) -> list[Sample]:
+        """Return these rows of a store's texts, if it is here and is the data that a run saw."""
+        store = self._stores.get(self._name_of.get(store_name, ""))
+        if not store or store.facts["fingerprint"] != fingerprint:
+            return []
+        images = np.array(store.values("images", np.array(rows)))[:, : store.layout["pictures"]]
+        return _samples(store, np.column_stack([rows, images]))
 
     def vilem_table1(self) -> pd.DataFrame:
         """The pretraining corpora as published, beside what this study would pretrain on."""
@@ -95,6 +97,18 @@ class StudyData:
         if screened := self._screened.get(store.folder.name):
             return screened["images"], screened["texts"]
         return store.facts["training_images"], store.facts["training_texts"]
+
+
+def _samples(store: Store, chosen: NDArray[np.integer]) -> list[Sample]:
+    """Each row of `chosen` is a text's row, and then its images' numbers."""
+    columns = (store.values(column, chosen[:, 0]) for column in ("text", "consensus", "label"))
+    return [
+        Sample(
+            [image for number in numbers for image in _pictures(store, number)],
+            text + (f" [{answer}]" if answer else f" [{bool(label)}]" * (label >= 0)),
+        )
+        for numbers, text, answer, label in zip(chosen[:, 1:].tolist(), *columns, strict=True)
+    ]
 
 
 def _pictures(store: Store, number: int) -> list[Image.Image]:

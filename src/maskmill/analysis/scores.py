@@ -2,28 +2,28 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from maskmill.analysis.arms import contenders, is_vilem
+from maskmill.analysis.measures import MEASURE
 from maskmill.data.readers.delimited import find_header, plain_name, read_rows
 from maskmill.data.readers.documents import Document
 from maskmill.errors import InputError
 from maskmill.files import read_json
 from maskmill.masking.strategies import NO_MLM
 
-# What is measured. Splits are never pooled, so the split is part of it.
-MEASURE = ["task", "split", "metric"]
 _SEEDS = ["pretrain_seed", "finetune_seed"]
 _REQUIRED = ("strategy", "rate", *_SEEDS, "task", "metric", "value")
 _FRACTIONS = ("rate", "value", "baseline", "realised_rate")
 _NUMBERS = (*_FRACTIONS, *_SEEDS, "queries")
 _KNOWN = re.compile(
     "(uniform|whole_word|noun_verb|span|pmi)(_matched)?|vqa|nlvr2|flickr30k|coco|accuracy"
-    r"|(image|text)_r\d+"
+    r"|(image|text)_r\d+(_fair|_1k)?"
 )
 
 
@@ -57,7 +57,11 @@ def _row(header: list[str], cells: list[str], where: str, decimal_comma: bool) -
 
 def load_scores(path: str | Path) -> pd.DataFrame:
     """One row per measurement. A zero-shot row has no finetune_seed, an imported model no rate."""
-    path = Path(path)
+    return read_measurements(Path(path))
+
+
+def read_measurements(path: Path, keys: Sequence[str] = ()) -> pd.DataFrame:
+    """`keys`: more columns that tell rows apart, if the file has them."""
     if not path.exists():
         raise InputError(f"{path}: no such file. Run the study first: `./run` makes the demo's.")
     document = Document.at(path)
@@ -74,31 +78,11 @@ def load_scores(path: str | Path) -> pd.DataFrame:
     place_of: dict[tuple[str, ...], str] = {}
     for where, cells in read_rows(document, found):
         rows.append(row := _row(header, cells, where, decimal_comma=found.delimiter != ","))
-        key = tuple(str(row[name]) for name in ("strategy", "rate", *_SEEDS, *MEASURE))
+        key = tuple(str(row.get(name)) for name in ("strategy", "rate", *_SEEDS, *MEASURE, *keys))
         if (first := place_of.setdefault(key, where)) != where:
             line = first.rpartition(", ")[2]
             raise InputError(f"{where}: repeats {line}'s measurement. Remove one.")
     return pd.DataFrame(rows, columns=list(dict.fromkeys([*filter(None, header), "split"])))
-
-
-def is_headline(task: str, metric: str) -> bool:
-    """The paper's main figures have accuracy and R@1 of finetuned final models. A metric that
-    we do not know is taken to be a main one."""
-    minor = re.fullmatch(r"(image|text)_r(5|10)|consistency|r_sum|detection_ap.*", metric)
-    return not minor and not re.search(r"(_zero_shot|_step\d+)$", task)
-
-
-def headline(rows: pd.DataFrame, main: bool = True) -> pd.DataFrame:
-    """The rows of the paper's main figures, or with `main` false the others but for snapshots."""
-    chosen = [is_headline(*cell) == main for cell in zip(rows["task"], rows["metric"], strict=True)]
-    return rows.loc[chosen].loc[lambda kept: ~kept["task"].str.contains(r"_step\d+$")]
-
-
-def contenders(strategies: Iterable[str], focus: str = "") -> list[str]:
-    """Those that are compared as masking strategies. No MLM is none, and nor is a variant such as
-    uniform+no_image, unless it is in focus or there are only variants."""
-    masking = [name for name in dict.fromkeys(strategies) if name != NO_MLM]
-    return [name for name in masking if "+" not in name or name == focus] or masking
 
 
 def _beside(scores_path: str | Path, name: str) -> dict[str, Any]:
@@ -114,11 +98,6 @@ def study_of(scores_path: str | Path) -> dict[str, Any]:
 def facts_of(scores_path: str | Path) -> dict[str, Any]:
     """The facts.json beside them, if there is one."""
     return _beside(scores_path, "facts.json")
-
-
-def is_vilem(rows: pd.DataFrame) -> pd.Series:
-    """A strategy of the user's own, such as vilem_like:mine, is not."""
-    return rows["strategy"].str.fullmatch(r"vilem\w*(\+.*)?")
 
 
 def caveats(scores_path: str | Path) -> list[str]:

@@ -10,8 +10,9 @@ import pandas as pd
 from PIL import Image
 
 from maskmill.analysis import paper
+from maskmill.analysis.arms import is_vilem
 from maskmill.analysis.plots.style import metric_label, strategy_label
-from maskmill.analysis.scores import facts_of, is_vilem, load_scores, study_of
+from maskmill.analysis.scores import facts_of, load_scores, study_of
 from maskmill.analysis.statistics.summaries import cell_means
 
 CREDIT = "Published in the ViLEM supplement (Chen et al., 2023); not measured by maskmill."

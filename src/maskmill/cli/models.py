@@ -1,14 +1,15 @@
 """Commands that work on a study's runs and their models."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
-from maskmill.cli.options import Json
-from maskmill.settings import TextSettings
+from maskmill.cli.options import Cache, Json, Threads
+from maskmill.settings import ComputeSettings, TextSettings
 
 app = typer.Typer()
 Run = Annotated[Path, Argument(help="A run's folder, under results/runs.")]
@@ -28,6 +29,28 @@ def enter(
     enter_score(run, split, metric, value)
     entered = {"run": run.name, "split": split, "metric": metric, "value": value}
     print(json.dumps(entered) if as_json else "Entered. Run the workflow to update scores.csv.")
+
+
+@app.command()
+def rescore(
+    runs: Annotated[list[Path], Argument(help="Run folders. A pretraining run means its tasks.")],
+    cache: Cache = None,
+    threads: Threads = 1,
+    accelerator: Literal["auto", "cpu", "cuda"] = "auto",
+    as_json: Json = False,
+) -> None:
+    """Add each query's outcome to finished runs that have none. They keep their scores."""
+    from maskmill.runs import rescore
+
+    compute, done = ComputeSettings(threads=threads, accelerator=accelerator), []
+    for run in runs:
+        folder = Path("results/runs") / run if len(run.parts) == 1 and not run.exists() else run
+        for each in rescore.rescore(folder, cache, compute):
+            done.append(asdict(each))
+            if not as_json:
+                print(each)
+    told = "Run the study again to update its report."
+    print(json.dumps({"runs": done}) if as_json else told)
 
 
 @app.command()

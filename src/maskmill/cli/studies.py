@@ -43,6 +43,13 @@ def _print_plan(found: dict[str, Any]) -> None:
         "files take about as much as the prepared data."
     )
     print("Assumptions:", *found["assumptions"], sep="\n- ")
+    if three := found["with_three_seeds"]:
+        print(
+            "Warning: this study has one pretraining seed, so its verdicts are about these "
+            "pretrained models only. With three in grid.pretrain_seeds it has "
+            f"{_amount(three['runs'])} runs, and takes {_amount(three['gpu_hours'])} GPU-hours "
+            f"and {_amount(three['disk_gb'])} GB."
+        )
 
 
 @app.command()
@@ -92,34 +99,6 @@ def status(
         render(opened.name, states, data_states(opened), detailed=True), soft_wrap=True
     )
     print(f"Spent: {_amount(hours)} device-hours.")
-
-
-@app.command()
-def analyze(
-    scores: Annotated[Path, Argument(help="A scores.csv, from maskmill or any other code.")],
-    out: Annotated[Path, Option(help="The folder for the figures, tables and report.")],
-    focus: Annotated[str | None, Option(help="Held against the others. Default: uniform.")] = None,
-    low: Annotated[float, Option(min=0, max=1)] = 0.15,
-    high: Annotated[float, Option(min=0, max=1)] = 0.6,
-    margin: Annotated[float, Option(help="Of equivalence, in points.")] = 0.5,
-    paired: Annotated[
-        bool | None,
-        Option(help="Equal seeds share first weights and data order. Default: ours do."),
-    ] = None,
-    as_json: Json = False,
-) -> None:
-    """Rebuild the paper's figures and tables from a table of scores, and judge its claims."""
-    from maskmill.analysis.report.analyse import analyse_scores
-
-    given = {"low": low, "high": high, "focus": focus, "margin": margin, "paired": paired}
-    found = analyse_scores(scores, out, given)
-    if as_json:
-        print(json.dumps(found))
-        return
-    for row in found["claims"]:
-        remark = " (analogue)" if row["analogue"] else ""
-        print(f"{row['id']:<4}{row['verdict']:<14}{row['claim']}{remark}")
-    print(f"Wrote {found['report']}")
 
 
 @app.command()

@@ -3,11 +3,13 @@
 import math
 from functools import cache
 from pathlib import Path
+from typing import cast
 
 from maskmill.files import json_text
 from maskmill.planning.manifests import manifests
 from maskmill.planning.plan import Plan
 from maskmill.runs.result import RESULT_FILE
+from maskmill.scoring.outcomes import outcome_files
 
 
 def receipts(plan: Plan) -> dict[Path, bool]:
@@ -24,7 +26,7 @@ def incomplete_markers(plan: Plan) -> list[Path]:
 
 
 def outdated_tables(plan: Plan) -> list[Path]:
-    """Return the tables of scores of which a run is gone, or was done again.
+    """Return the tables of scores of which a run is gone, was done again, or was rescored.
 
     Snakemake would see neither: it misses no receipt of a table that exists, and takes a new empty
     file for the old one.
@@ -35,10 +37,18 @@ def outdated_tables(plan: Plan) -> list[Path]:
         result = folder / RESULT_FILE
         return result.stat().st_mtime_ns if result.exists() else math.inf
 
+    @cache
+    def rescored_at(name: str) -> float:
+        runs = plan.record.runs if name in plan.record.names else plan.paths.runs
+        files = outcome_files(cast(Path, runs) / name).values()
+        return max((path.stat().st_mtime_ns for path in files), default=0)
+
     outdated = []
     for name in (name for name in (None, *plan.slices) if plan.table(name).exists()):
         folders = (plan.paths.folder(cell.recipe) for cell in plan.trained_here(name))
-        if max(map(finished_at, folders), default=0) > plan.table(name).stat().st_mtime_ns:
+        cells = plan.slices[name] if name else plan.cells
+        changes = [*map(finished_at, folders), *(rescored_at(cell.recipe.name) for cell in cells)]
+        if max(changes, default=0) > plan.table(name).stat().st_mtime_ns:
             outdated.append(plan.table(name))
     return outdated
 

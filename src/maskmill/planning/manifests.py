@@ -9,9 +9,10 @@ from typing import Any
 from maskmill.models.families import DEFAULT_FAMILY, load_family
 from maskmill.planning.plan import Plan
 from maskmill.planning.planner import Cell, planner_of, request_of
-from maskmill.planning.recipes import Pretraining, Recipe, ScreenRecipe
+from maskmill.planning.recipes import Pretraining, Recipe, ScreenRecipe, StoreRecipe
 from maskmill.settings import ImageSettings
 from maskmill.study.checks import ZERO_SHOT_SUFFIX
+from maskmill.study.questions import scored_tasks
 from maskmill.study.schema import Study
 
 # The paper's names for the settings of `model`.
@@ -22,13 +23,15 @@ _OF_THE_MODEL = {
     "mlp_ratio": "mlp_ratio",
     "drop_rate": "dropout",
 }
+GENERATED_CAVEAT = "Generated scenes test the pipeline, and are no evidence about the papers."
 _CORPORA = {"visual_genome", "coco", "sbu", "cc3m"}
 
 
 def _entry(plan: Plan, cell: Cell) -> dict[str, Any]:
     recipe, parent = cell.recipe, cell.recipe.parent
     ours = parent if isinstance(parent, Pretraining) else None
-    return {
+    task = cell.experiment.study.tasks[scored_tasks(plan.study)[cell.task]]
+    entry = {
         "strategy": cell.strategy,
         "rate": ours.rate if ours else None,
         "pretrain_seed": ours.seed if ours else None,
@@ -38,6 +41,39 @@ def _entry(plan: Plan, cell: Cell) -> dict[str, Any]:
         "pretrain_run": parent.name,
         "control": recipe.shuffled,
         "recorded": recipe.name in plan.record.names,
+        "family": cell.experiment.family_name,
+    }
+    return entry | {"metrics": list(task.metrics)} if task.metrics else entry
+
+
+def _listing(plan: Plan, entries: list[dict[str, Any]], folder: Path) -> dict[str, Any]:
+    """Return the runs with what the user's metrics need. Paths start in the manifest's `folder`."""
+    named = {name: plan.study.plugins[name] for e in entries for name in e.get("metrics", ())}
+    if not named:
+        return {"runs": entries}
+
+    def relative(path: Path) -> str:
+        return os.path.relpath(path.resolve(), folder.resolve())
+
+    metrics = {
+        name: {"code": own.code, "helpers": own.helpers, "file": relative(Path(own.file))}
+        for name, own in named.items()
+    }
+    return {"runs": entries, "metrics": metrics, "stores": relative(plan.paths.cache / "stores")}
+
+
+def _data_used(plan: Plan) -> dict[str, Any]:
+    """By their names in the study, with the source where that says more."""
+
+    def name(store: StoreRecipe) -> str:
+        return plan.data.of(store).name if store.source.own else store.label
+
+    cells = [cell for cell in plan.cells if not cell.recipe.shuffled]
+    parents = [c.recipe.parent for c in cells if isinstance(c.recipe.parent, Pretraining)]
+    return {
+        "pretraining": list(dict.fromkeys(name(store) for p in parents for store in p.stores)),
+        "tasks": {cell.task: name(cell.recipe.store) for cell in cells},
+        "generated": any(cell.recipe.store.source.generated for cell in cells),
     }
 
 
@@ -45,9 +81,7 @@ def _caveats(plan: Plan, study: Study) -> list[str]:
     """What a reader of this study's numbers must be told. Worked out, so never out of date."""
     caveats = [note for note in (study.note, plan.record.note()) if note]
     if any(cell.recipe.store.source.generated for cell in plan.cells):
-        caveats.append(
-            "Generated scenes: these scores test the pipeline and say nothing about the papers."
-        )
+        caveats.append(GENERATED_CAVEAT)
     planners = {cell.experiment.family.planner: cell.experiment for cell in plan.cells}
     for _, experiment in sorted(planners.items()):
         caveats += planner_of(experiment).caveats(study)
@@ -164,7 +198,12 @@ def study_manifest(plan: Plan, finished_only: bool = False) -> dict[str, Any]:
         "settings": _settings(plan),
     }
     described["sources"] = {store.name: store.label for store in plan.data.stores.values()}
-    return named | described | {"caveats": caveats, "runs": runs, "missing": missing}
+    described["data"] = _data_used(plan)
+    described["labels"] = {name: label for name, label in plan.study.labels.items() if label}
+    described["analysis"] = plan.study.analysis.model_dump(mode="json", exclude_none=True)
+    described["has_record"] = bool(plan.study.record)
+    listing = _listing(plan, runs, plan.out / "partial" if finished_only else plan.out)
+    return named | described | {"caveats": caveats, **listing, "missing": missing}
 
 
 def _data_manifest(plan: Plan) -> dict[str, Any]:
@@ -197,5 +236,5 @@ def manifests(plan: Plan) -> Iterator[Manifest]:
     yield Manifest(out / ".report.json", names, (out / "report.html",))
     for name, cells in plan.slices.items():
         kind, _, own = name.partition("/")
-        runs = {"runs": [_entry(plan, cell) for cell in cells]}
+        runs = _listing(plan, [_entry(plan, cell) for cell in cells], plan.out / kind)
         yield Manifest(out / kind / f".{own}.json", runs, (plan.table(name),))

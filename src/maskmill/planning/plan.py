@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 
 from maskmill.errors import InputError, suggest
 from maskmill.files import read_json, write_json
+from maskmill.models.api import Family
 from maskmill.planning.config import WorkflowConfig, read_config
 from maskmill.planning.datasets import DataSets
 from maskmill.planning.earlier import EarlierRuns
@@ -194,8 +195,17 @@ class Plan:
 
     def notebooks(self, shipped_dir: Path) -> list[Notebook]:
         study = self.study
-        sets = [e.family.notebooks for e in experiments_of(study) if e.arm in e.family.arms]
-        return notebooks_of(study.notebooks, study.analysis.model_dump(), shipped_dir, *sets[:1])
+        sets = {
+            each.family.notebooks if each.arm in each.family.arms else Family.notebooks
+            for each in experiments_of(study)
+        }
+        sets = sets or {Family.notebooks}  # It has only imported models.
+        return notebooks_of(study.notebooks, study.analysis.parameters, shipped_dir, sets)
+
+    def with_pretrain_seeds(self, seeds: tuple[int, ...]) -> "Plan":
+        grid = self.study.grid.model_copy(update={"pretrain_seeds": seeds})
+        study = self.study.model_copy(update={"grid": grid})
+        return Plan(self.name, study, self._config, self.data.tables)
 
     def used(self) -> list[Recipe]:
         """The runs, and all that they read."""

@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from maskmill.planning.cost import SCORING_SHARE, TRAINING_SHARE, Cost, by_data_sheet
+from maskmill.planning.cost import SCORING_SHARE, TRAINING_SHARE, Cost, Timer, by_data_sheet
 from maskmill.planning.plan import Plan
 from maskmill.planning.progress import hours_spent
-from maskmill.planning.recipes import EditsRecipe, FinetuneRecipe, Pretraining, StoreRecipe
+from maskmill.planning.recipes import EditsRecipe, FinetuneRecipe, Pretraining, Recipe, StoreRecipe
 from maskmill.settings import GPUS
 
 
@@ -14,6 +14,27 @@ def _gpu_of(plan: Plan) -> str:
     """The site's GPU, if its name has a known one in it."""
     named = re.sub(r"[^a-z0-9]", "", (plan.site.gpu_type or "").lower())
     return max((gpu for gpu in GPUS if gpu in named), key=len, default="a100")
+
+
+def _with_three_seeds(plan: Plan, timer: Timer) -> dict[str, float] | None:
+    """Price a study of one pretraining seed with two more."""
+    pretrained = any(isinstance(run, Pretraining) for run in plan.runs)
+    if len(seeds := plan.study.grid.pretrain_seeds) > 1 or not pretrained:
+        return None
+    more = plan.with_pretrain_seeds((seeds[0], seeds[0] + 1, seeds[0] + 2))
+    # A calibrated timer knows only this study's runs, so each new run is timed as its twin.
+    twins = {_without_seed(plan, run): run for run in plan.runs}
+    stages = Cost(more).stages(lambda run, work: timer(twins[_without_seed(more, run)], work))
+    return _totals(stages)
+
+
+def _without_seed(plan: Plan, run: Recipe) -> tuple[str, ...]:
+    return plan.experiment_of(run).variant, plan.task_of(run), re.sub(r"-p\d+", "", run.label)
+
+
+def _totals(by_stage: dict[str, dict[str, float]]) -> dict[str, float]:
+    keys = next(iter(by_stage.values()))
+    return {key: sum(row[key] for row in by_stage.values()) for key in keys}
 
 
 def estimate(plan: Plan, gpu: str | None, calibrated: bool) -> dict[str, Any]:
@@ -57,11 +78,9 @@ def estimate(plan: Plan, gpu: str | None, calibrated: bool) -> dict[str, Any]:
     if edits := [recipe.store for recipe in plan.used() if isinstance(recipe, EditsRecipe)]:
         assumptions.append("The editor's one pass over the captions is left out, but for its disk.")
     finetunes = [run.seed for run in plan.runs if isinstance(run, FinetuneRecipe)]
-    totals = {
-        key: sum(row[key] for row in by_stage.values()) for key in stages[0] if key != "stage"
-    }
     return {
-        **totals,
+        **_totals(by_stage),
+        "with_three_seeds": _with_three_seeds(plan, timer),
         "study": plan.name,
         "device": device,
         "pretrain_runs": sum(isinstance(run, Pretraining) for run in plan.runs),

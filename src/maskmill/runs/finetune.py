@@ -22,7 +22,8 @@ from maskmill.planning.recipes import FinetuneRecipe, Imported
 from maskmill.runs.attempt import Attempt, stored_plugins
 from maskmill.runs.fit import describe_data, describe_edits, fit, folder_of
 from maskmill.runs.result import Inputs, RunResult, read_result
-from maskmill.scoring.engine import Scoring, score_split
+from maskmill.scoring.engine import Scored, Scoring, score_split
+from maskmill.scoring.outcomes import outcomes_path, write_outcomes
 from maskmill.scoring.reranked import Shortlister
 from maskmill.scoring.shortlists import DualScores
 from maskmill.training import hardware
@@ -155,23 +156,37 @@ class Finetuner:
         )
 
     def _score(
-        self, model: Model, scored: dict[str, Corpus], training: Corpus | None, shards: Path
-    ) -> RunResult:
-        recipe, attempt = self._recipe, self._attempt
-        result = RunResult(scores=[], scorer=recipe.used_scorer)
-        for split, corpus in scored.items():
+        self, model: Model, weights_sha256: str, training: Corpus | None, out: Path
+    ) -> dict[str, Scored]:
+        """By split. `out` gets the predictions and the embeddings."""
+        recipe, attempt, source = self._recipe, self._attempt, self._recipe.store.source
+        model = model.for_task(TaskSetup(recipe.images)).to(hardware.device(attempt.compute))
+        # Shards are kept by the weights that made them, so none is ever used for other weights.
+        shards, found = attempt.scratch / "scoring" / weights_sha256[:16], {}
+        for split in recipe.settings.splits:
             scoring = Scoring(
                 split,
-                corpus,
+                self.corpus((split,)),
                 recipe.used_scorer,
-                attempt.folder,
+                out,
                 shards / split,
                 recipe.settings.captions_per_image,
                 training,
                 self._shortlister(split),
                 attempt.meter.reporter("scoring"),
+                source.train_splits,
+                source.fold_size,
             )
-            found = score_split(model, scoring)
+            found[split] = score_split(model, scoring)
+        return found
+
+    def _keep(self, by_split: dict[str, Scored]) -> RunResult:
+        """Write the outcomes, and return what result.json says of them."""
+        attempt = self._attempt
+        result = RunResult(scores=[], scorer=self._recipe.used_scorer)
+        for split, found in by_split.items():
+            if found.outcomes and distributed.rank() == 0:
+                write_outcomes(outcomes_path(attempt.folder, split), found.outcomes)
             result["scores"] += [{"split": split, **row} for row in found.rows]
             if found.examples:
                 result.setdefault("examples", found.examples)
@@ -180,10 +195,31 @@ class Finetuner:
                 result.setdefault("methods", []).append(method | where)
         return result
 
+    def score_again(self, result: RunResult) -> dict[str, Scored]:
+        """Score a finished run's weights. Nothing is written to its folder."""
+        recipe, attempt = self._recipe, self._attempt
+        self._require_same_data(attempt.folder, result, "scored")
+        if recipe.seed is None:
+            model, sha256 = self._open_parent()
+            if sha256 != result["inputs"]["parent_sha256"]:
+                raise InputError(
+                    f"{attempt.folder}: it scored other weights than {recipe.parent.name} now "
+                    "has. `maskmill redo` makes the workflow score the new ones."
+                )
+            return self._score(model, sha256, None, attempt.scratch)
+        path, sha256 = attempt.folder / WEIGHTS_FILE, result["weights_sha256"]
+        if not path.exists() or checksum(path) != sha256:
+            raise InputError(
+                f"{path}: missing, or not the weights that this run ended with. Restore the file, "
+                f"or finetune again with `maskmill redo {attempt.folder}`."
+            )
+        training = self.corpus(recipe.settings.train_splits, recipe.shuffled)
+        return self._score(load_model(path, self._plugin)[0], sha256, training, attempt.scratch)
+
     def run(self) -> RunResult:
         recipe, attempt = self._recipe, self._attempt
-        # An empty split fails now, and not after the training.
-        scored = {split: self.corpus((split,)) for split in recipe.settings.splits}
+        for split in recipe.settings.splits:  # An empty one fails now, and not after the training.
+            self.corpus((split,))
         model, parent_sha256 = self._open_parent()
         inputs = Inputs(data=describe_data(self._store), parent_sha256=parent_sha256)
         result, training = RunResult(inputs=inputs), None
@@ -197,10 +233,8 @@ class Finetuner:
             model = load_model(home / WEIGHTS_FILE, self._plugin)[0]
         elif recipe.used_scorer == "joint" and not (model.heads.itm or model.heads.rank):
             raise InputError(f"{recipe.parent.name} has no matching head. Set zero_shot to false.")
-        model = model.for_task(TaskSetup(recipe.images)).to(hardware.device(attempt.compute))
-        # Shards are kept by the weights that made them, so none is ever used for other weights.
-        shards = attempt.scratch / "scoring" / result.get("weights_sha256", parent_sha256)[:16]
+        sha256 = result.get("weights_sha256", parent_sha256)
         with attempt.meter.scoring():
-            result |= self._score(model, scored, training, shards)
+            result |= self._keep(self._score(model, sha256, training, attempt.folder))
         distributed.barrier()  # The leader is about to remove the shards.
         return result

@@ -2,22 +2,27 @@
 
 import csv
 import io
+import shutil
 from pathlib import Path
 
 from maskmill.errors import InputError
-from maskmill.files import CURVES_FILE, read_text, write_text
+from maskmill.files import CURVES_FILE, atomic, read_text, write_text
 from maskmill.planning.paths import ENTERED_FILE, RESULT_FILE
 from maskmill.planning.plan import Plan
 from maskmill.planning.record import runs_by_parent
 from maskmill.planning.specs import SPEC_FILE
 from maskmill.runs.facts import mean_curves
 from maskmill.runs.result import read_result, write_result
+from maskmill.scoring.outcomes import outcome_files
 
 
 def _copy(run: Path, kept: Path) -> None:
     for name in (SPEC_FILE, ENTERED_FILE):
         if (run / name).exists():
             write_text(kept / name, read_text(run / name))
+    for path in outcome_files(run).values():
+        with atomic(kept / path.name) as partial:
+            shutil.copyfile(path, partial)
     result = read_result(run)
     if "scores" not in result and (curves := mean_curves(run)):
         curves["step"] = [step - 1 for step in curves["step"]]

@@ -1,4 +1,4 @@
-"""WorkflowConfig a finished run aside, so that the workflow makes it again."""
+"""Setting a finished run aside, so that the workflow makes it again."""
 
 from contextlib import ExitStack
 from datetime import UTC, datetime
@@ -10,20 +10,25 @@ from maskmill.planning.specs import SPEC_FILE, read_spec
 from maskmill.runs.execute import lock_run
 
 
+def no_such_run(run: Path) -> InputError:
+    names = sorted(path.parent.name for path in run.parent.glob(f"*/{SPEC_FILE}"))
+    near = suggest(run.name, names).partition(" Valid:")[0] if names else ""
+    hint = near if near.startswith("Did") else "`maskmill status` lists the runs."
+    return InputError(f"{run}: not the folder of a run that was trained here. {hint}")
+
+
+def finetunes_of(run: Path, recipe: Pretraining) -> list[Path]:
+    """Return the folders of the scored runs that start from this pretraining run."""
+    folders = [spec.parent for spec in sorted(run.parent.glob(f"{recipe.label}-*-*/{SPEC_FILE}"))]
+    return [each for each in folders if read_spec(each, FinetuneRecipe).parent.name == recipe.name]
+
+
 def set_aside(run: Path) -> list[Path]:
     """Move a run, and the finetunes of its weights, to results/set-aside. Return where they are."""
     if not (run / SPEC_FILE).exists():
-        names = sorted(path.parent.name for path in run.parent.glob(f"*/{SPEC_FILE}"))
-        near = suggest(run.name, names).partition(" Valid:")[0] if names else ""
-        hint = near if near.startswith("Did") else "`maskmill status` lists the runs."
-        raise InputError(f"{run}: not the folder of a run that was trained here. {hint}")
+        raise no_such_run(run)
     recipe: Recipe = read_spec(run, Pretraining, FinetuneRecipe)
-    folders = [
-        spec.parent
-        for spec in sorted(run.parent.glob(f"{recipe.label}-*-*/{SPEC_FILE}"))
-        if isinstance(recipe, Pretraining)
-        and read_spec(spec.parent, FinetuneRecipe).parent.name == recipe.name
-    ]
+    folders = finetunes_of(run, recipe) if isinstance(recipe, Pretraining) else []
     aside = run.absolute().parent.parent / "set-aside" / f"{datetime.now(UTC):%Y-%m-%dT%H%M%S.%f}"
     with ExitStack() as held:
         for folder in (*folders, run):

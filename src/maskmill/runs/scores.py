@@ -9,12 +9,13 @@ from maskmill.errors import InputError
 from maskmill.files import read_json, write_json, write_text
 from maskmill.planning.paths import ENTERED_FILE, RESULT_FILE
 from maskmill.runs.facts import Row, study_facts
+from maskmill.runs.outcomes import OUTCOMES_FILE, Gatherer, write_study_outcomes
 from maskmill.runs.result import DataFacts, RunResult, read_result
 from maskmill.study.schema import NAME_PATTERN
 
 SCORE_COLUMNS = (
     *("strategy", "rate", "pretrain_seed", "finetune_seed", "task", "split", "metric", "value"),
-    *("baseline", "queries", "realised_rate", "run", "pretrain_run"),
+    *("baseline", "queries", "realised_rate", "run", "pretrain_run", "family"),
 )
 
 
@@ -51,7 +52,8 @@ def _shared_data(results: dict[str, RunResult], folders: dict[str, Path]) -> dic
 
 def gather(manifest: Path, runs: Path, out: Path, whole_study: bool, record: Path | None) -> None:
     """Write `out`. For a whole study, controls go apart, so that no mean ever includes them."""
-    listed = read_json(manifest, "manifest")["runs"]
+    content = read_json(manifest, "manifest")
+    listed, outcomes = content["runs"], Gatherer(content, manifest.parent)
     folders = {
         entry[key]: (record if record and entry["recorded"] else runs) / entry[key]
         for entry in listed
@@ -71,15 +73,20 @@ def gather(manifest: Path, runs: Path, out: Path, whole_study: bool, record: Pat
             if "training" in parent
             else None
         }
+        # A rescored run keeps the scores that it recorded, and gains the metrics that it lacked.
+        recorded = {(score["split"], score["metric"]) for score in result["scores"]}
+        derived = outcomes.scores(entry, folders[entry["run"]])
+        added = [score for score in derived if (score["split"], score["metric"]) not in recorded]
         rows += [
-            {**entry, **realised, **s}
-            for s in (*result["scores"], *_entered(folders[entry["run"]]))
+            {**entry, **realised, **score}
+            for score in (*result["scores"], *added, *_entered(folders[entry["run"]]))
         ]
     if whole_study:
         _write_csv(out.with_name("controls.csv"), [row for row in rows if row["control"]])
         rows = [row for row in rows if not row["control"]]
         facts = {"data": data} | study_facts(listed, results, folders)
         write_json(out.with_name("facts.json"), "manifest", facts)
+        write_study_outcomes(out.with_name(OUTCOMES_FILE), outcomes.gathered)
     _write_csv(out, rows)
 
 

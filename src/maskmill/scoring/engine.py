@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -19,8 +20,11 @@ from maskmill.scoring import dual, examples, tasks
 from maskmill.scoring.classify import predict_classes
 from maskmill.scoring.contrasts import joint_contrasts
 from maskmill.scoring.joint import Gallery
-from maskmill.scoring.recall import retrieval_ranks
-from maskmill.scoring.reranked import Shortlister, compare_methods, reranked_ranks
+from maskmill.scoring.metrics import scores_of
+from maskmill.scoring.outcomes import Columns, Outcomes
+from maskmill.scoring.queries import describe_images, describe_texts, wordings
+from maskmill.scoring.recall import SIDES, Blocks
+from maskmill.scoring.reranked import Shortlister, compare_methods, reranked_scores
 from maskmill.scoring.shortlists import DualScores
 
 T = TypeVar("T")
@@ -39,21 +43,55 @@ class Scoring:
     training: Corpus | None = None  # for the baseline of questions and statements
     shortlister: Shortlister | None = None
     report: Callable[[int, int], None] = lambda done, total: None
+    training_splits: tuple[str, ...] = ()  # the source's, in which words are counted
+    fold_size: int | None = None
 
 
 @dataclass(frozen=True)
 class Scored:
-    rows: list[Score]
+    outcomes: Outcomes | None = None  # None where only a test server has the answers
+    whole_split: list[Score] = field(default_factory=list)  # scores that no one query has
     examples: Json = field(default_factory=dict)
     methods: list[Json] = field(default_factory=list)
+
+    @property
+    def rows(self) -> list[Score]:
+        return (scores_of(self.outcomes) if self.outcomes else []) + self.whole_split
 
 
 def score_split(model: Model, scoring: Scoring) -> Scored:
     """Every rank must call this. Only the first is sure to get the scores."""
     kind = scoring.corpus.store.facts["kind"]
     if scoring.scorer == "dual":  # Embedding a gallery takes minutes, so one rank does it.
-        return _DUAL[kind](model, scoring) if distributed.rank() == 0 else Scored([])
+        return _DUAL[kind](model, scoring) if distributed.rank() == 0 else Scored()
     return _JOINT[kind](model, scoring)
+
+
+def _outcomes(scoring: Scoring, by_kind: dict[str, Columns], **facts: int | None) -> Outcomes:
+    store = scoring.corpus.store
+    origin = {"store": store.folder.name, "fingerprint": store.facts["fingerprint"]}
+    how = {"data": store.facts["kind"], "scorer": scoring.scorer}
+    return Outcomes.of(by_kind, {**origin, **how, **facts})
+
+
+def _of_texts(scoring: Scoring, kind: str, columns: Columns, every: int = 1) -> Outcomes:
+    examples = np.arange(0, len(scoring.corpus), every)
+    described = describe_texts(scoring.corpus, examples, scoring.training_splits)
+    return _outcomes(scoring, {kind: described | columns})
+
+
+def _retrieved(scoring: Scoring, gallery: Gallery, blocks: Mapping[str, Blocks]) -> Outcomes:
+    corpus, size, count = scoring.corpus, scoring.fold_size, len(gallery.images)
+    # A shortlist is made from the whole gallery, so it says nothing of a fold.
+    if not size or count <= size or count % size or scoring.shortlister:
+        size = None
+    wording_of = wordings(corpus.values("text", gallery.captions))
+    found = tasks.retrieval_outcomes(blocks, gallery.image_of, wording_of, size)
+    by_kind = {
+        "image": describe_texts(corpus, gallery.captions, scoring.training_splits) | found["image"],
+        "text": describe_images(corpus, gallery.images) | found["text"],
+    }
+    return _outcomes(scoring, by_kind, fold_size=size)
 
 
 def _joint_retrieval(model: Model, scoring: Scoring) -> Scored:
@@ -62,49 +100,57 @@ def _joint_retrieval(model: Model, scoring: Scoring) -> Scored:
     gallery = Gallery(scoring.corpus, scoring.shards, scoring.captions_per_image)
     gallery.score(model, distributed.rank(), distributed.world_size(), scoring.report)
     distributed.barrier()
-    ranks = retrieval_ranks(gallery.blocks, gallery.image_of)
-    return Scored(tasks.retrieval_rows(ranks, gallery.image_of))
+    if distributed.rank():
+        return Scored()
+    return Scored(_retrieved(scoring, gallery, dict.fromkeys(SIDES, gallery.blocks)))
 
 
 def _reranked_retrieval(model: Model, scoring: Scoring, shortlister: Shortlister) -> Scored:
     # A shortlister that is redone asks for other pairs than the shards so far hold.
     shards = scoring.shards.with_name(f"{scoring.split}-{shortlister.checksum[:8]}")
     gallery = Gallery(scoring.corpus, shards, scoring.captions_per_image)
-    ranks = reranked_ranks(model, gallery, shortlister, scoring.report)
-    rows = tasks.retrieval_rows(ranks, gallery.image_of)
-    if not shortlister.load or distributed.rank():
-        return Scored(rows)
-    return Scored(rows, methods=compare_methods(model, scoring.corpus, gallery, shortlister, ranks))
+    blocks = reranked_scores(model, gallery, shortlister, scoring.report)
+    if distributed.rank():
+        return Scored()
+    scored = Scored(_retrieved(scoring, gallery, blocks))
+    if not shortlister.load:
+        return scored
+    methods = compare_methods(model, scoring.corpus, gallery, shortlister, blocks)
+    return replace(scored, methods=methods)
 
 
-def _contrasts(corpus: Corpus, scores: NDArray[np.floating]) -> Scored:
-    shown = examples.contrast_examples(corpus, scores)
-    return Scored(tasks.contrast_rows(scores), {"contrasts": shown})
+def _contrasts(scoring: Scoring, scores: NDArray[np.floating]) -> Scored:
+    outcomes = _of_texts(scoring, "case", tasks.contrast_outcomes(scores), every=2)
+    shown = examples.contrast_examples(scoring.corpus, scores)
+    return Scored(outcomes, examples={"contrasts": shown})
 
 
 def _joint_contrasts(model: Model, scoring: Scoring) -> Scored:
-    return _contrasts(scoring.corpus, joint_contrasts(model, scoring.corpus))
+    return _contrasts(scoring, joint_contrasts(model, scoring.corpus))
 
 
 def _classes(model: Model, scoring: Scoring) -> Scored:
     corpus, training = scoring.corpus, scoring.training
     assert training is not None
     classes = predict_classes(model, corpus, distributed.rank(), distributed.world_size()).tolist()
+    if distributed.rank():
+        return Scored()
     ids = [int(id_) if re.fullmatch("0|[1-9][0-9]*", id_) else id_ for id_ in corpus.values("id")]
     predictions: list[Json]
     if model.heads.answers:
         answers = [model.heads.answers[number] for number in classes]
         # The format that VQA's test server takes.
         predictions = [{"question_id": i, "answer": a} for i, a in zip(ids, answers, strict=True)]
-        rows = tasks.question_rows(answers, corpus, training)
+        kind, columns = "question", tasks.question_outcomes(answers, corpus, training)
     else:
         predictions = [
             {"identifier": i, "label": bool(c)} for i, c in zip(ids, classes, strict=True)
         ]
-        rows = tasks.statement_rows(classes, corpus, training)
-    if distributed.rank() == 0:
-        write_text(scoring.folder / f"predictions-{scoring.split}.json", json.dumps(predictions))
-    return Scored(rows)
+        commonest = Counter(training.each("label")).most_common(1)[0][0]
+        truth = corpus.values("label"), corpus.values("group")
+        kind, columns = "statement", tasks.statement_outcomes(classes, *truth, commonest)
+    write_text(scoring.folder / f"predictions-{scoring.split}.json", json.dumps(predictions))
+    return Scored(_of_texts(scoring, kind, columns) if columns else None)
 
 
 def _reported(items: Sequence[T], scoring: Scoring) -> Iterator[T]:
@@ -123,10 +169,10 @@ def _dual_retrieval(model: Model, scoring: Scoring) -> Scored:
     gallery = Gallery(corpus, scoring.shards, scoring.captions_per_image)
     texts = dual.embed_texts(model, *corpus.texts(gallery.captions))
     scores = DualScores(_embed_images(model, scoring, gallery.images), texts)
-    ranks = retrieval_ranks(scores.blocks, gallery.image_of)
+    outcomes = _retrieved(scoring, gallery, dict.fromkeys(SIDES, scores.blocks))
     scores.save(scoring.folder, scoring.split)
-    rows = tasks.dual_rows(ranks, gallery.image_of) + model.extra_scores(corpus)
-    return Scored(rows, {"retrieval": examples.retrieval_examples(corpus, gallery, scores)})
+    shown = {"retrieval": examples.retrieval_examples(corpus, gallery, scores)}
+    return Scored(outcomes, model.extra_scores(corpus), dict(shown))
 
 
 def _dual_contrasts(model: Model, scoring: Scoring) -> Scored:
@@ -134,7 +180,7 @@ def _dual_contrasts(model: Model, scoring: Scoring) -> Scored:
     numbers, place = np.unique(corpus.image_rows, return_inverse=True)
     images = _embed_images(model, scoring, numbers)[place.reshape(-1, 2)]
     texts = dual.embed_texts(model, *corpus.texts(np.arange(len(corpus))))
-    return _contrasts(corpus, (images * texts[:, None]).sum(axis=2))
+    return _contrasts(scoring, (images * texts[:, None]).sum(axis=2))
 
 
 def _dual_clips(model: Model, scoring: Scoring) -> Scored:
@@ -147,10 +193,8 @@ def _dual_clips(model: Model, scoring: Scoring) -> Scored:
         for number in _reported(gallery.images.tolist(), scoring)
     )
     texts = dual.embed_texts(model, *corpus.texts(gallery.captions))
-    ranks = retrieval_ranks(
-        DualScores(dual.embed_clips(model, clips), texts).blocks, gallery.image_of
-    )
-    return Scored(tasks.clip_rows(ranks, gallery.image_of))
+    scores = DualScores(dual.embed_clips(model, clips), texts)
+    return Scored(_retrieved(scoring, gallery, dict.fromkeys(SIDES, scores.blocks)))
 
 
 # By the kind of the task's data.

@@ -7,7 +7,7 @@ from maskmill import distributed
 from maskmill.data.store.corpus import Corpus
 from maskmill.models.base import Model
 from maskmill.scoring.joint import Gallery
-from maskmill.scoring.recall import Ints, recalls, retrieval_ranks
+from maskmill.scoring.recall import Blocks, own_pairs, recalls, retrieval_ranks, standing
 from maskmill.scoring.shortlists import DualScores, Shortlists
 from maskmill.scoring.timing import time_retrieval
 
@@ -24,14 +24,14 @@ class Shortlister:
     load: Callable[[], Model] | None = None
 
 
-def reranked_ranks(
+def reranked_scores(
     model: Model, gallery: Gallery, shortlister: Shortlister, report: Callable[[int, int], None]
-) -> dict[str, Ints]:
+) -> dict[str, Blocks]:
     shortlists = Shortlists(shortlister.scores, shortlister.k)
     wanted = None if shortlister.load else shortlists.wanted
     gallery.score(model, distributed.rank(), distributed.world_size(), report, wanted)
     distributed.barrier()
-    return shortlists.ranks(gallery.blocks, gallery.image_of)
+    return shortlists.reordered(gallery.blocks)
 
 
 def compare_methods(
@@ -39,13 +39,16 @@ def compare_methods(
     corpus: Corpus,
     gallery: Gallery,
     shortlister: Shortlister,
-    reranked: dict[str, Ints],
+    reranked: dict[str, Blocks],
 ) -> list[dict[str, object]]:
     """Return the recalls and the time of the dual encoder, of reranking, and of all pairs."""
     assert shortlister.load is not None
     ranks = {
         "dual": retrieval_ranks(shortlister.scores.blocks, gallery.image_of),
-        "rerank": reranked,
+        "rerank": {
+            side: standing(blocks, side, own_pairs(gallery.image_of)).rank
+            for side, blocks in reranked.items()
+        },
         "all_pairs": retrieval_ranks(gallery.blocks, gallery.image_of),
     }
     dual = shortlister.load().to(model.device)

@@ -1,6 +1,6 @@
 """A dual encoder's scores, and reranking the best of them with a joint model's."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from maskmill.scoring.recall import Ints, retrieval_ranks
+from maskmill.scoring.recall import SIDES, Blocks, Ints, own_pairs, standing
 from maskmill.tensors import load_tensors, save_tensors
 
 _ROWS = 256
@@ -69,8 +69,8 @@ class Shortlists:
         """(images, captions): the pairs that the joint model must score."""
         return np.logical_or(*self._listed(rows)[1].values())
 
-    def ranks(self, joint: Callable[[], Iterable[NDArray]], image_of: Ints) -> dict[str, Ints]:
-        """The shortlist comes first, in the joint model's order, and then the rest in its own."""
+    def reordered(self, joint: Blocks) -> dict[str, Blocks]:
+        """By side, scores that put the shortlist first, in the joint model's order."""
 
         def merged(side: str) -> Iterator[NDArray]:
             start = 0
@@ -78,4 +78,8 @@ class Shortlists:
                 scores, listed = self._listed(slice(start, start := start + len(block)))
                 yield np.where(listed[side], block, scores.astype(np.float64) + _BELOW_ANY_LOGIT)
 
-        return {s: retrieval_ranks(partial(merged, s), image_of)[s] for s in ("image", "text")}
+        return {side: partial(merged, side) for side in SIDES}
+
+    def ranks(self, joint: Blocks, image_of: Ints) -> dict[str, Ints]:
+        by_side = self.reordered(joint).items()
+        return {side: standing(blocks, side, own_pairs(image_of)).rank for side, blocks in by_side}

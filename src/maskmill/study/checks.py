@@ -179,6 +179,7 @@ def _task(study: Study, task: TaskSection) -> Problems:
         return
     name = study.datasets[task.data].source
     source = SOURCES[name]
+    yield from repeats(("metrics",), task.metrics)
     for key in ("train_splits", "splits"):
         yield from repeats((key,), getattr(task, key))
         for n, split in enumerate(getattr(task, key)):

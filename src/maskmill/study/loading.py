@@ -25,8 +25,10 @@ from maskmill.plugins import Plugin, find_plugin, is_plugin
 from maskmill.study.arms import split_arm, strategy_of
 from maskmill.study.checks import listed_strategies, problems
 from maskmill.study.experiments import task_problems, variant_experiment_problems
+from maskmill.study.metrics import check_metric
 from maskmill.study.pretrained import name_folders
 from maskmill.study.problems import Place
+from maskmill.study.questions import question_problems
 from maskmill.study.schema import LoadedStudy, Study
 from maskmill.study.site import Site
 from maskmill.study.variants import Variant, variant_problems, variants_of, with_sweep
@@ -249,7 +251,7 @@ def _own_strategies(study: Study, layers: list[_Layer]) -> dict[str, PluginStrat
 
 
 def _plugins(study: Study, at: Callable[[Place], Place], layers: list[_Layer]) -> dict[str, Plugin]:
-    """Load the user's family and objectives, so that a fault in one is told before any job."""
+    """Load the user's family, objectives and metrics, so that a fault is told before any job."""
     folders, found = _plugin_folders(layers), {}
     wanted = {n: ("pretrain", "objectives", n) for n, w in study.pretrain.objectives.items() if w}
     places: dict[str, Place] = dict(wanted)
@@ -264,6 +266,11 @@ def _plugins(study: Study, at: Callable[[Place], Place], layers: list[_Layer]) -
             with _located(layers, at(place)):
                 found[name] = find_plugin(name, folders)
                 plugin_needs(found[name])
+    for task, section in study.tasks.items():
+        for n, name in enumerate(section.metrics):
+            with _located(layers, at(("tasks", task, "metrics", n))):
+                found[name] = find_plugin(name, folders)
+                check_metric(found[name])
     return found
 
 
@@ -301,7 +308,7 @@ def load_study(path: Path, shipped_dir: Path, models: Path | None = None) -> Loa
     for variant in variants:
         found = variant_experiment_problems(loaded, variant.name)
         _refuse(layers, [(variant.place(place), text) for place, text in found])
-    _refuse(layers, list(task_problems(loaded)))
+    _refuse(layers, [*task_problems(loaded), *question_problems(loaded)])
     return loaded
 
 

@@ -1,8 +1,11 @@
 """The notebooks that analyse a study."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from maskmill.workspace import template
 
 
 def _figure(name: str) -> tuple[str, ...]:
@@ -14,12 +17,12 @@ def _table(name: str) -> tuple[str, ...]:
 
 
 # Those in notebooks/, in the report's order, with the files that each writes.
+_OF_ANY = {"findings": (*_figure("findings"), *_table("findings"))}
 _OF_MASKING = {
     "claims": _table("claims"),
     **{name: _figure(name) for name in ("figure1", "figure2", "figure3", "figure4")},
     **{name: _table(name) for name in ("table1", "table2", "table3", "table4")},
     **{name: _figure(name) for name in ("realised_rate", "word_classes", "image_use", "curves")},
-    "cost": _table("cost"),
 }
 _OF_VILEM = {
     "vilem_claims": _table("vilem_claims"),
@@ -27,12 +30,12 @@ _OF_VILEM = {
     **{f"vilem_figure{n}": _figure(f"vilem_figure{n}") for n in (1, 2, 3, 4)},
     "bridge": _figure("bridge"),
     "vilem_training": _figure("vilem_training"),
-    "cost": _OF_MASKING["cost"],
 }
+_LAST = {"errors": (*_figure("errors"), *_table("errors")), "cost": _table("cost")}
 SETS = {"masking": _OF_MASKING, "vilem": _OF_VILEM}
-SHIPPED = _OF_MASKING | _OF_VILEM
+SHIPPED = _OF_ANY | _OF_MASKING | _OF_VILEM | _LAST
 # These read what a run of ours records besides its scores.
-NEED_OUR_RUNS = ("table1", "table3", "word_classes", "image_use", "curves", "cost")
+NEED_OUR_RUNS = ("table1", "table3", "word_classes", "image_use", "curves", "errors", "cost")
 
 
 @dataclass(frozen=True)
@@ -46,16 +49,23 @@ class Notebook:
     own: dict[str, Any] = field(default_factory=dict)
 
 
+def _shipped(name: str, folder: Path) -> Path:
+    """A workspace that an earlier release made lacks the newer notebooks."""
+    own = folder / f"{name}.ipynb"
+    return own if own.exists() else template() / "notebooks" / own.name
+
+
 def notebooks_of(
-    sections: dict[str, Any], shared: dict[str, Any], shipped_dir: Path, of_set: str = "masking"
+    sections: dict[str, Any], shared: dict[str, Any], shipped_dir: Path, sets: Collection[str]
 ) -> list[Notebook]:
-    """The set's notebooks, but for those that a study has set to null, then those it lists."""
+    """The notebooks of these sets, but for those that a study sets to null, then those it lists."""
+    of_sets = [name for key, names in SETS.items() if key in sets for name in names]
     found = []
-    for name in dict.fromkeys([*SETS[of_set], *sections]):
+    for name in dict.fromkeys([*_OF_ANY, *of_sets, *_LAST, *sections]):
         if name not in sections:
-            found.append(Notebook(name, shipped_dir / f"{name}.ipynb", SHIPPED[name], shared))
+            found.append(Notebook(name, _shipped(name, shipped_dir), SHIPPED[name], shared))
         elif section := sections[name]:
-            source = Path(section.path) if section.path else shipped_dir / f"{name}.ipynb"
+            source = Path(section.path) if section.path else _shipped(name, shipped_dir)
             products = () if section.path else SHIPPED[name]
             found.append(Notebook(name, source, products, shared, section.parameters))
     return found

@@ -25,6 +25,7 @@ from maskmill.settings import (
     share,
 )
 from maskmill.study.arms import check_arm, split_arm
+from maskmill.study.metrics import check_metric_name
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
 
@@ -120,6 +121,7 @@ class TaskSection(FinetuneSettings):
     zero_shot: bool = False
     finetune: bool = True
     scorer: Literal["auto", "joint", "dual"] = "auto"
+    metrics: tuple[Annotated[str, AfterValidator(check_metric_name)], ...] = ()
     vilem: VilemTaskSection | None = None
     rerank: RerankSection | None = None
     devices: int | None = count(None)
@@ -132,11 +134,44 @@ class ComputeSection(ComputeRequest):
     group_pretraining: bool = False
 
 
+class Side(_Section):
+    """The runs on one side of a contrast. Each key takes one value or a list."""
+
+    strategy: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
+    rate: Annotated[tuple[Rate, ...] | None, _ONE_OR_MORE] = None
+    family: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
+    task: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
+
+
+class Contrast(_Section):
+    """a minus b."""
+
+    a: Side
+    b: Side
+    task: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
+    split: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
+    metric: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
+
+
+class Claim(Contrast):
+    text: str = Field(min_length=1)
+    expect: Literal["higher", "lower", "no_worse", "equivalent"] = "higher"
+    margin: float | None = Field(default=None, strict=True, gt=0, lt=100)
+
+
 class Analysis(_Section):
     focus: str = "uniform"
     low: Rate = 0.15
     high: Rate = 0.6
     margin: float = Field(default=0.5, strict=True, gt=0, lt=100)
+    contrasts: dict[Name, Contrast | None] = Field(default_factory=dict)
+    claims: dict[Name, Claim | None] = Field(default_factory=dict)
+    exploratory: tuple[str, ...] = ()
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """What the notebooks are given."""
+        return self.model_dump(include={"focus", "low", "high", "margin"})
 
 
 class NotebookSection(_Section):
@@ -163,6 +198,7 @@ class Study(_Section):
     record: str | None = None
     compute: ComputeSection = ComputeSection()
     analysis: Analysis = Analysis()
+    labels: dict[str, Annotated[str, Field(min_length=1)] | None] = Field(default_factory=dict)
     notebooks: dict[Name, NotebookSection | None] = Field(default_factory=dict)
 
 
@@ -171,7 +207,7 @@ class LoadedStudy(Study):
 
     varied: dict[str, Study] = Field(default_factory=dict)  # by variant
     own: dict[str, PluginStrategy] = Field(default_factory=dict)  # the user's strategies
-    plugins: dict[str, Plugin] = Field(default_factory=dict)  # the user's objectives and families
+    plugins: dict[str, Plugin] = Field(default_factory=dict)  # objectives, families and metrics
     folders: dict[str, str] = Field(default_factory=dict)  # of pretrained models, by their names
 
     def variant(self, name: str) -> Study:

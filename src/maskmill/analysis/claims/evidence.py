@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import special
 
 from maskmill.analysis import paper
-from maskmill.analysis.scores import contenders
+from maskmill.analysis.arms import contenders
 from maskmill.analysis.statistics.competition import Competition, chance_tails, competition_in
 from maskmill.analysis.statistics.estimates import Estimate, combine
 from maskmill.analysis.statistics.replicates import Cells, Config, Measure

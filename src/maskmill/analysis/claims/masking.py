@@ -2,14 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from maskmill.analysis import paper
 from maskmill.analysis.claims.evidence import Evidence
-from maskmill.analysis.claims.verdicts import Findings, Part, Test, at_most, near, positive
+from maskmill.analysis.claims.judging import Claim
+from maskmill.analysis.claims.verdicts import Part, Parts, Test, at_most, near, positive
+from maskmill.analysis.measures import is_headline
 from maskmill.analysis.plots.style import measure_label
-from maskmill.analysis.scores import is_headline
 from maskmill.analysis.statistics.estimates import Estimate
 from maskmill.analysis.statistics.replicates import Measure
 
@@ -103,77 +104,77 @@ def _each_but(*left_out: str) -> list[dict[str, float]]:
     return [{strategy: 1} for strategy in paper.STRATEGIES if strategy not in left_out]
 
 
-def _m1(q: Question) -> Findings:
-    return Findings(parts := q.gains(q.headline), may_fail=len(parts) // 30)
+def _m1(q: Question) -> Parts:
+    return Parts(parts := q.gains(q.headline), may_fail=len(parts) // 30)
 
 
-def _m2(q: Question) -> Findings:
-    return Findings(parts := q.gains(q.headline, least_errors=1), may_fail=len(parts) // 15)
+def _m2(q: Question) -> Parts:
+    return Parts(parts := q.gains(q.headline, least_errors=1), may_fail=len(parts) // 15)
 
 
-def _m3(q: Question) -> Findings:
+def _m3(q: Question) -> Parts:
     tests = [part[0] for part in q.gains(q.headline)]
     alone = sum(test.p_true < 0.05 for test in tests if test)
     parts = [[test and replace(test, holds=test.p_true < 0.05)] for test in tests]
-    return Findings(parts, numbers=f"{alone} are significant before Holm's correction.")
+    return Parts(parts, numbers=f"{alone} are significant before Holm's correction.")
 
 
-def _m4(q: Question) -> Findings:
+def _m4(q: Question) -> Parts:
     low = q.evidence.low
     parts = [[q.curve_step(m, r, low) for r in q.evidence.rates(m) if r > low] for m in q.headline]
-    return Findings(parts, why_not="It needs absolute scores at the low rate and above it.")
+    return Parts(parts, why_not="It needs absolute scores at the low rate and above it.")
 
 
-def _m5(q: Question) -> Findings:
+def _m5(q: Question) -> Parts:
     curves = {measure: q.evidence.rates(measure) for measure in q.headline}
     parts = [
         [q.curve_step(m, rate, rates[-1]) for rate in rates[1:-1]] for m, rates in curves.items()
     ]
-    return Findings(parts, why_not="It needs absolute scores at three rates or more.")
+    return Parts(parts, why_not="It needs absolute scores at three rates or more.")
 
 
 _OWN_TASK = "It states a number for one of the paper's tasks, at the paper's scale and rates."
 
 
-def _m6(q: Question) -> Findings:
+def _m6(q: Question) -> Parts:
     others = dict.fromkeys(paper.STRATEGIES[1:], 0.25)
     parts = q.about("vqa", "accuracy", 1.6, {"uniform": 1}) + q.about("vqa", "accuracy", 1, others)
-    return Findings(parts, why_not=_OWN_TASK)
+    return Parts(parts, why_not=_OWN_TASK)
 
 
-def _m7(q: Question) -> Findings:
-    return Findings(q.about("nlvr2", "accuracy", 0.3, *_each_but("pmi")), why_not=_OWN_TASK)
+def _m7(q: Question) -> Parts:
+    return Parts(q.about("nlvr2", "accuracy", 0.3, *_each_but("pmi")), why_not=_OWN_TASK)
 
 
-def _m8(q: Question) -> Findings:
-    return Findings(q.about("flickr30k", "image_r1", 3, *_each_but()), why_not=_OWN_TASK)
+def _m8(q: Question) -> Parts:
+    return Parts(q.about("flickr30k", "image_r1", 3, *_each_but()), why_not=_OWN_TASK)
 
 
-def _m9(q: Question) -> Findings:
+def _m9(q: Question) -> Parts:
     stated = (("flickr30k", "text_r1", 2), ("coco", "image_r1", 3), ("coco", "text_r1", 3))
     parts = [part for cell in stated for part in q.about(*cell, *_each_but("noun_verb"))]
-    return Findings(parts, why_not=_OWN_TASK)
+    return Parts(parts, why_not=_OWN_TASK)
 
 
 _NO_RIVAL = "It needs the strategy in focus and another, at both rates."
 
 
-def _m10(q: Question) -> Findings:
+def _m10(q: Question) -> Parts:
     parts = [[positive(*q.lead(m, rival))] for m in q.led or q.headline for rival in q.rivals]
-    return Findings(parts, why_not=_NO_RIVAL)
+    return Parts(parts, why_not=_NO_RIVAL)
 
 
-def _m11(q: Question) -> Findings:
+def _m11(q: Question) -> Parts:
     """No rival is ahead by more than the margin, and some rival is within it."""
     parts: list[Part] = []
     for m in ([m for m in q.headline if m not in q.led] or q.headline) if q.rivals else ():
         gaps = [q.lead(m, rival, sign=-1) for rival in q.rivals]
         parts += [[at_most(*gap, q.margin)] for gap in gaps]
         parts.append([near(*gap, q.margin) for gap in gaps])
-    return Findings(parts, why_not=_NO_RIVAL)
+    return Parts(parts, why_not=_NO_RIVAL)
 
 
-def _m12(q: Question) -> Findings:
+def _m12(q: Question) -> Parts:
     """C must rise, and the test is on what moves it: the focus gains more than the others' mean."""
     parts: list[Part] = []
     for m in q.headline if q.rivals else ():
@@ -190,17 +191,17 @@ def _m12(q: Question) -> Findings:
             }
             test = replace(test, value=rise, holds=rise > 0, **sides)  # type: ignore[arg-type]
         parts.append([test])
-    return Findings(parts, why_not=_NO_RIVAL)
+    return Parts(parts, why_not=_NO_RIVAL)
 
 
-def _m13(q: Question) -> Findings:
+def _m13(q: Question) -> Parts:
     parts = [[q.above_half(measure)] for measure in q.headline]
-    return Findings(parts, may_fail=max(0, len(parts) - 1) // 2, why_not=_NO_RIVAL)
+    return Parts(parts, may_fail=max(0, len(parts) - 1) // 2, why_not=_NO_RIVAL)
 
 
-def _m14(q: Question) -> Findings:
+def _m14(q: Question) -> Parts:
     if q.evidence.published:  # It has only C to go by.
-        return Findings([[q.above_half(measure)] for measure in q.headline])
+        return Parts([[q.above_half(measure)] for measure in q.headline])
     high = q.evidence.high
     parts = [
         [
@@ -212,10 +213,10 @@ def _m14(q: Question) -> Findings:
         for m in q.headline
         for s in q.rivals
     ]
-    return Findings(parts, why_not=_NO_RIVAL)
+    return Parts(parts, why_not=_NO_RIVAL)
 
 
-def _m15(q: Question) -> Findings:
+def _m15(q: Question) -> Parts:
     parts: list[Part] = []
     for m in q.headline:
         cell = q.evidence.contrast(m, {(q.evidence.strategies[0], q.evidence.low): 1})
@@ -226,24 +227,24 @@ def _m15(q: Question) -> Findings:
         sides = (p, 1.0) if high < low else (1.0, p)
         sides = (math.nan, math.nan) if math.isnan(p) else sides
         parts.append([Test(q.label(m), low - high, high < low, *sides, cell.n, cell.noise)])
-    return Findings(parts, why_not="It needs absolute scores of several strategies at both rates.")
+    return Parts(parts, why_not="It needs absolute scores of several strategies at both rates.")
 
 
-def _m16(q: Question) -> Findings:
+def _m16(q: Question) -> Parts:
     parts = q.gains([measure for measure in q.headline if measure[2].endswith("_r1")])
-    return Findings(
+    return Parts(
         parts, may_fail=len(parts) // 20, why_not="It needs a retrieval task at both rates."
     )
 
 
-def _m17(q: Question) -> Findings:
+def _m17(q: Question) -> Parts:
     parts: list[Part] = []
     for m in (measure for measure in q.headline if measure[2].endswith("_r1")):
         deeper = [d for k in ("5", "10") if (d := (*m[:2], m[2][:-1] + k)) in q.evidence.measures]
         for measure in deeper:
             for (first,), (other,) in zip(q.gains([m]), q.gains([measure]), strict=True):
                 parts.append([_agreeing(first, other) if first and other else None])
-    return Findings(parts, may_fail=len(parts) // 20, why_not="It needs R@1 with R@5 or R@10.")
+    return Parts(parts, may_fail=len(parts) // 20, why_not="It needs R@1 with R@5 or R@10.")
 
 
 def _agreeing(first: Test, other: Test) -> Test:
@@ -253,7 +254,7 @@ def _agreeing(first: Test, other: Test) -> Test:
     return replace(other, holds=agree, p_true=p if agree else 1, p_false=1 if agree else p)
 
 
-def _m18(q: Question) -> Findings:
+def _m18(q: Question) -> Parts:
     """A higher rate must gain more where MLM sees the image than where it does not."""
     blind = [arm for arm in q.evidence.arms if arm.endswith("+no_image")]
     pairs = [(arm.removesuffix("+no_image"), arm) for arm in blind]
@@ -262,17 +263,7 @@ def _m18(q: Question) -> Findings:
         for m in q.headline
         for seeing, arm in pairs
     ]
-    return Findings(parts, why_not="It needs MLM without the image: the arm uniform+no_image.")
-
-
-@dataclass(frozen=True)
-class Claim:
-    """descriptive: in the paper it describes the printed means, and is judged on them there."""
-
-    id: str
-    text: str  # {focus}, {low} and {high} are filled in
-    test: Callable[[Question], Findings]
-    descriptive: bool = True
+    return Parts(parts, why_not="It needs MLM without the image: the arm uniform+no_image.")
 
 
 CLAIMS = (
@@ -285,13 +276,11 @@ CLAIMS = (
     Claim("M7", "On NLVR2 all but PMI gain about 0.3", _m7),
     Claim("M8", "On Flickr30k image R@1 all gain about 3", _m8),
     Claim("M9", "All but noun-verb gain about 2 on Flickr30k text R@1, and 3 on COCO R@1", _m9),
-    Claim("M10", "{focus} gains most on questions and on text R@1", _m10, descriptive=False),
-    Claim(
-        "M11", "Elsewhere the gain of {focus} is equivalent to the best", _m11, descriptive=False
-    ),
+    Claim("M10", "{focus} gains most on questions and on text R@1", _m10, described=()),
+    Claim("M11", "Elsewhere the gain of {focus} is equivalent to the best", _m11, described=()),
     Claim("M12", "{focus} is more competitive at {high} than at {low}, on every metric", _m12),
     Claim("M13", "At {high} {focus} wins more than half of its pairs, on most metrics", _m13),
-    Claim("M14", "At {high} {focus} beats the other strategies", _m14, descriptive=False),
+    Claim("M14", "At {high} {focus} beats the other strategies", _m14, described=()),
     Claim("M15", "The strategies lie closer together at {high} than at {low}", _m15),
     Claim("M16", "A higher rate helps retrieval R@1, in all but 1 of 20 cells", _m16),
     Claim("M17", "R@5 and R@10 move the way R@1 does, in all but 1 of 20 cells", _m17),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from maskmill.analysis.statistics.estimates import Estimate, holm
 
@@ -60,7 +60,9 @@ Part = Sequence[Test | None]
 
 
 @dataclass(frozen=True)
-class Findings:
+class Parts:
+    """What a claim comes to, on one study."""
+
     parts: Sequence[Part]
     may_fail: int = 0
     numbers: str = ""  # what the verdict rests on, beyond the counts
@@ -101,3 +103,18 @@ class Findings:
         if self.missing or not self.parts:
             return NOT_TESTABLE
         return SUPPORTED if true >= len(self.parts) - self.may_fail else INCONCLUSIVE
+
+
+def judge_together(tests: Sequence[Test | None]) -> list[tuple[str, float]]:
+    """Return each test's verdict and corrected p, by Holm's correction over those that have one."""
+    smaller = [min(1.0, t.p_true, t.p_false) if t and t.p_true >= 0 else math.nan for t in tests]
+    corrected = iter(holm([p for p in smaller if p >= 0]).tolist())
+    judged = []
+    for test, p in zip(tests, smaller, strict=True):
+        if test is None or not p >= 0:
+            judged.append((INCONCLUSIVE if test else NOT_TESTABLE, math.nan))
+            continue
+        p = next(corrected)
+        alone = replace(test, **{"p_true" if test.p_true < test.p_false else "p_false": p})
+        judged.append((Parts([[alone]]).verdict(), p))
+    return judged

@@ -2,24 +2,22 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import pandas as pd
 
 from maskmill.analysis import vilem
-from maskmill.analysis.claims.judging import numbers_of
+from maskmill.analysis.claims.judging import OURS, PUBLISHED, Claim, judge
 from maskmill.analysis.claims.verdicts import (
-    CONTRADICTED,
-    SUPPORTED,
-    Findings,
     Part,
+    Parts,
     Test,
     at_most,
     near,
     positive,
 )
-from maskmill.analysis.scores import is_headline
+from maskmill.analysis.measures import is_headline
 from maskmill.analysis.statistics.estimates import ONE_RUN, Estimate, combine, mean_of
 from maskmill.analysis.statistics.replicates import Cells, Config, Measure
 
@@ -47,20 +45,18 @@ class _Evidence:
         return self.cells.contrast(measure, {one: 1, other: -1})
 
 
-def _v1(evidence: _Evidence) -> Findings:
+def _v1(evidence: _Evidence) -> Parts:
     ratios = evidence.speed_ups.items()
-    return Findings(
+    return Parts(
         [[Test(name, ratio, ratio >= MUCH_FASTER, n=1, noise=ONE_RUN)] for name, ratio in ratios]
     )
 
 
-def _v2(evidence: _Evidence) -> Findings:
-    return Findings(
-        [[at_most(name, lead, evidence.margin)] for name, lead in evidence.leads.items()]
-    )
+def _v2(evidence: _Evidence) -> Parts:
+    return Parts([[at_most(name, lead, evidence.margin)] for name, lead in evidence.leads.items()])
 
 
-def _v3(evidence: _Evidence) -> Findings:
+def _v3(evidence: _Evidence) -> Parts:
     parts: list[Part] = []
     for measure in evidence.measures():
         configs = sorted(c for c in evidence.cells.runs[measure] if c[0] == "vilem")
@@ -72,7 +68,7 @@ def _v3(evidence: _Evidence) -> Findings:
                     )
                 ]
             )
-    return Findings(parts)
+    return Parts(parts)
 
 
 def _switch(evidence: _Evidence, arm: str) -> list[tuple[str, Estimate | None]]:
@@ -80,63 +76,54 @@ def _switch(evidence: _Evidence, arm: str) -> list[tuple[str, Estimate | None]]:
     return [(measure[0], evidence.gap(measure, usual, other)) for measure in evidence.measures()]
 
 
-def _v4(evidence: _Evidence) -> Findings:
-    return Findings([[positive(*gap)] for gap in _switch(evidence, "vilem_no_function_words")])
+def _v4(evidence: _Evidence) -> Parts:
+    return Parts([[positive(*gap)] for gap in _switch(evidence, "vilem_no_function_words")])
 
 
-def _v5(evidence: _Evidence) -> Findings:
+def _v5(evidence: _Evidence) -> Parts:
     gaps = _switch(evidence, "vilem_no_synonyms")
-    return Findings([[near(task, gap, evidence.margin)] for task, gap in gaps])
+    return Parts([[near(task, gap, evidence.margin)] for task, gap in gaps])
 
 
-def _v6(evidence: _Evidence) -> Findings:
-    return Findings([[near("synonyms (%)", evidence.synonyms, SYNONYM_TOLERANCE, SYNONYM_RATE)]])
+def _v6(evidence: _Evidence) -> Parts:
+    return Parts([[near("synonyms (%)", evidence.synonyms, SYNONYM_TOLERANCE, SYNONYM_RATE)]])
 
 
-def _v7(evidence: _Evidence) -> Findings:
+def _v7(evidence: _Evidence) -> Parts:
     arms = ("vilem", evidence.rate), (vilem.BASELINE, 0.0)
     parts = [[positive(m[0], evidence.gap(m, *arms))] for m in evidence.measures("text_score")]
     why_not = "It needs both models' scores on a task like Winoground. Examples cannot test it."
-    return Findings(parts, why_not=why_not)
+    return Parts(parts, why_not=why_not)
 
 
-# Each with whether it only describes measured values, and so is judged on them without a test.
-_CLAIMS: dict[str, tuple[str, Callable[[_Evidence], Findings], tuple[str, ...]]] = {
-    "V1": (
+CLAIMS = (
+    Claim(
+        "V1",
         f"The dual encoder is much faster than joint ones: {MUCH_FASTER} times or more.",
         _v1,
-        ("ours", "published"),
+        (OURS, PUBLISHED),
     ),
-    "V2": ("Its recall is comparable: R@S is at most {margin:g} points under theirs.", _v2, ()),
-    "V3": ("R@S falls with each rise in the editing probability.", _v3, ("published",)),
-    "V4": ("Never editing prepositions and articles lowers R@S.", _v4, ()),
-    "V5": ("Excluding synonyms changes R@S by at most {margin:g} points.", _v5, ()),
-    "V6": (
-        f"{SYNONYM_RATE}% of the edits are synonyms, within {SYNONYM_TOLERANCE} points.",
-        _v6,
-        ("published",),
+    Claim(
+        "V2", "Its recall is comparable: R@S is at most {margin:g} points under theirs.", _v2, ()
     ),
-    "V7": (
+    Claim("V3", "R@S falls with each rise in the editing probability.", _v3),
+    Claim("V4", "Never editing prepositions and articles lowers R@S.", _v4, ()),
+    Claim("V5", "Excluding synonyms changes R@S by at most {margin:g} points.", _v5, ()),
+    Claim(
+        "V6", f"{SYNONYM_RATE}% of the edits are synonyms, within {SYNONYM_TOLERANCE} points.", _v6
+    ),
+    Claim(
+        "V7",
         "ViLEM reads details better than its baseline: its text score on swapped words is higher.",
         _v7,
         (),
     ),
-}
+)
 
 
 def _judge(evidence: _Evidence, whose: str) -> pd.DataFrame:
-    rows = []
-    for name, (text, test, described) in _CLAIMS.items():
-        findings = test(evidence)
-        verdict, tests = findings.verdict(by_means=whose in described), findings.tests
-        on_means = findings.verdict(by_means=True)
-        row = {"id": name, "claim": text.format(margin=evidence.margin), "verdict": verdict}
-        row["on_means"] = {SUPPORTED: "holds", CONTRADICTED: "fails"}.get(on_means, "")
-        row["numbers"] = numbers_of(findings, verdict)
-        row["noise"] = " and ".join(sorted({test.noise for test in tests}))
-        n = min((test.n for test in tests), default=0)
-        rows.append(row | {"n": n, "analogue": whose == "ours"})  # Parts of the model are our own.
-    return pd.DataFrame(rows)
+    """Ours are analogues, as parts of the model are our own."""
+    return judge(CLAIMS, evidence, whose, margin=evidence.margin).assign(analogue=whose == OURS)
 
 
 def published_vilem_claims(margin: float = 0.5) -> pd.DataFrame:
@@ -152,7 +139,7 @@ def published_vilem_claims(margin: float = 0.5) -> pd.DataFrame:
         {name: mean_of([sums[name] - sums["vilem"]]) for name in joint},
         mean_of([100 * 0.3 / 7.16]),
     )
-    return _judge(evidence, "published")
+    return _judge(evidence, PUBLISHED)
 
 
 def _synonym_rate(results: vilem.VilemResults) -> Estimate | None:
@@ -183,4 +170,4 @@ def judge_vilem_claims(results: vilem.VilemResults, margin: float = 0.5) -> pd.D
             speed_ups[name] = joint["seconds"].median() / by_method["dual"]["seconds"].median()
             leads[name] = combine([(1, mean_of(joint["r_sum"])), (-1, dual)])  # type: ignore[list-item]
     evidence = _Evidence(cells, results.rate, 6 * margin, speed_ups, leads, _synonym_rate(results))
-    return _judge(evidence, "ours")
+    return _judge(evidence, OURS)

@@ -1,5 +1,6 @@
 """The scaffolding that the notebooks' figures share. What is drawn stays in the notebooks."""
 
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,3 +54,18 @@ def rate_axis(
 def nudge(name: str, names: Sequence[str]) -> float:
     """A small sideways shift, so that one line's error bars do not hide another's."""
     return 0.006 * (list(names).index(name) - (len(names) - 1) / 2)
+
+
+def interval_axes(names: Sequence[str], label: str, lines: int = 1) -> tuple[Figure, Axes]:
+    """A figure with one named row for each estimate, from the top down, and a line at 0.
+
+    `lines` is how many estimates share a row.
+    """
+    height = 0.75 + len(names) * (0.12 + 0.045 * lines) + 0.14 * (lines > 1) * lines
+    figure, axes = plt.subplots(figsize=(COLUMN, height))
+    axes.axvline(0, color="black", linewidth=0.7)
+    axes.set_yticks(range(len(names)), [textwrap.fill(name, 28) for name in names])
+    axes.set(ylim=(len(names) - 0.4, -0.6), xlabel=label)
+    axes.tick_params(axis="y", length=0)
+    axes.spines["left"].set_visible(False)
+    return figure, axes

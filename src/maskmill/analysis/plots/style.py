@@ -3,9 +3,11 @@
 import re
 import zlib
 from collections.abc import Iterable
+from pathlib import Path
 
 import matplotlib as mpl
 
+from maskmill.analysis.scores import study_of
 from maskmill.masking.strategies import MATCHED_SUFFIX
 
 # Okabe and Ito's colours, for colour-blind readers. Uniform is red, as in the paper.
@@ -25,6 +27,13 @@ _LOOKS = {
 _SPARE_COLOURS = ("#E69F00", "#000000", "#888888", "#332288", "#999933", "#882255", "#44AA99")
 _SPARE_MARKERS = "PX*hp<>"
 _own: list[str] = []
+_labels: dict[str, str] = {}
+
+
+def use_labels(scores_path: str | Path) -> None:
+    """From now on, show strategies, variants and tasks by the `labels` of these scores' study."""
+    _labels.clear()
+    _labels.update(study_of(scores_path).get("labels", {}))
 
 
 def use_style(strategies: Iterable[str] = ()) -> None:
@@ -59,10 +68,32 @@ def use_style(strategies: Iterable[str] = ()) -> None:
 
 
 def strategy_label(strategy: str) -> str:
-    base = strategy.removesuffix(MATCHED_SUFFIX)
+    arm, _, variant = strategy.partition("+")
+    base = arm.removesuffix(MATCHED_SUFFIX)
+    if strategy in _labels:
+        label = _labels[strategy]
+        # Tables have a column for each label, so no two strategies may share one.
+        is_taken = any(label == ours[0] and name not in _labels for name, ours in _LOOKS.items())
+        label += f" ({strategy})" if is_taken else ""
+    elif variant and (arm in _labels or base in _labels or variant in _labels):
+        label = f"{strategy_label(arm)} + {_labels.get(variant, variant)}"
+    elif variant:
+        label = strategy
+    else:
+        label = _labels.get(base) or _LOOKS.get(base, (base,))[0]
+        label += ", matched" if base != arm else ""
     # matplotlib leaves a label with a leading underscore out of the legend.
-    return re.sub("^_", " _", _LOOKS.get(base, (base,))[0]) + (
-        ", matched" if base != strategy else ""
+    return re.sub("^_", " _", label)
+
+
+def task_label(task: str) -> str:
+    if task in _labels:
+        return _labels[task]
+    base, zero_shot, step = re.findall(r"(?s)^(.*?)(_zero_shot)?(?:_step(\d+))?$", task)[0]
+    if base not in _labels:
+        return task
+    return ", ".join(
+        [_labels[base], *["zero-shot"] * bool(zero_shot), *[f"step {step}"] * bool(step)]
     )
 
 
@@ -81,11 +112,13 @@ def strategy_style(strategy: str, bar: bool = False) -> dict[str, str]:
 
 
 def metric_label(metric: str) -> str:
-    return (
-        "R@S" if metric == "r_sum" else re.sub(r"^(image|text|video)_r(\d+)$", r"\1 R@\2", metric)
-    )
+    label = re.sub(r"^(image|text|video)_r(\d+)(?=$|_fair$|_1k$)", r"\1 R@\2", metric)
+    if label != metric:
+        label = label.replace("_fair", ", fair").replace("_1k", ", 1K folds")
+    label = re.sub(r"^(image|text|video)_medr$", r"\1 median rank", label)
+    return _labels.get(metric, "R@S" if metric == "r_sum" else label)
 
 
 def measure_label(task: str, split: str, metric: str, *, separator: str = "\n") -> str:
-    name = metric_label(metric)
-    return f"{task}{f' ({split})' * (split != 'unstated')}{separator}{name}"
+    where = "" if split == "unstated" else f" ({split})"
+    return f"{task_label(task)}{where}{separator}{metric_label(metric)}"

@@ -9,10 +9,12 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from maskmill import analysis
+from maskmill.analysis.arms import is_vilem
 from maskmill.analysis.report.notebook import run_notebook
 from maskmill.analysis.report.page import write_report
-from maskmill.analysis.scores import is_vilem
 from maskmill.errors import InputError, suggest
 from maskmill.files import write_json, write_text
 from maskmill.planning.manifests import study_manifest
@@ -21,7 +23,7 @@ from maskmill.runs.scores import gather
 from maskmill.study.notebooks import NEED_OUR_RUNS, Notebook, notebooks_of
 from maskmill.workspace import shipped
 
-_COMPANIONS = ("study.json", "facts.json", "controls.csv")
+_COMPANIONS = ("study.json", "facts.json", "controls.csv", "outcomes.parquet")
 _MADE_HERE = ".analyzed"
 
 
@@ -79,20 +81,29 @@ def analyse_scores(path: Path, out: Path, given: dict[str, Any]) -> dict[str, An
     given = given | {"focus": given["focus"] or "uniform"}
     _bring(path, out)
     left_out = () if (out / "facts.json").exists() else NEED_OUR_RUNS
-    of_vilem = bool(is_vilem(scores).any())
-    of_set = "vilem" if of_vilem else "masking"
-    report = _run_all(notebooks_of(dict.fromkeys(left_out), given, _notebooks_dir(), of_set), out)
+    of_vilem = is_vilem(scores)
+    sets = [name for name, rows in (("masking", ~of_vilem), ("vilem", of_vilem)) if rows.any()]
+    report = _run_all(notebooks_of(dict.fromkeys(left_out), given, _notebooks_dir(), sets), out)
     low, high = analysis.compared_rates(scores, given["low"], given["high"])
+    brought, claims = out / "scores.csv", []
+    if "masking" in sets:
+        claims.append(analysis.judge_claims(scores, **given, study=analysis.study_of(brought)))
+    if "vilem" in sets:
+        results = analysis.vilem.VilemResults(brought)
+        claims.append(analysis.judge_vilem_claims(results, given["margin"]))
     tables = {
         "gains": analysis.rate_gain(scores, low, high, given["paired"]),
         "competitiveness": analysis.competitiveness(scores, given["focus"]),
-        "claims": analysis.judge_claims(
-            scores, **given, study=analysis.study_of(out / "scores.csv")
-        ),
+        "claims": pd.concat(claims, ignore_index=True),
     }
-    if of_vilem:
-        tables["claims"] = analysis.judge_vilem_claims(
-            analysis.vilem.VilemResults(path), given["margin"]
-        )
     rows = {name: json.loads(table.to_json(orient="records")) for name, table in tables.items()}
-    return rows | {"low": low, "high": high, "report": str(report)}
+    analysis.use_labels(brought)
+    answers = analysis.Answers(brought, **given)
+    return rows | {
+        "findings": answers.findings,
+        "arms": answers.arms,
+        "own": [*answers.claims, *answers.contrasts],
+        "low": low,
+        "high": high,
+        "report": str(report),
+    }

@@ -7,14 +7,17 @@ from typing import Any
 import jinja2
 import nbformat
 import pandas as pd
-from markupsafe import Markup
 from nbconvert.filters import markdown2html
 
-from maskmill.analysis.plots.style import measure_label, strategy_label
+from maskmill.analysis.measures import MEASURE, is_extra
+from maskmill.analysis.plots.style import measure_label, strategy_label, use_labels
+from maskmill.analysis.report.markup import first_heading, fitted
+from maskmill.analysis.report.summary import what_was_run, why_recalls_differ
 from maskmill.analysis.report.tables import spread_table
-from maskmill.analysis.scores import MEASURE, describe, facts_of, load_scores, study_of
+from maskmill.analysis.scores import describe, facts_of, load_scores, study_of
 from maskmill.analysis.statistics.summaries import cell_means, error_note
 from maskmill.files import write_text
+from maskmill.planning.manifests import GENERATED_CAVEAT
 
 _NO_STUDY = {"title": "Masking scores", "caveats": []}
 _NO_FACTS: dict[str, Any] = {"data": {}, "pretraining": {}, "leaks": {}}
@@ -24,18 +27,19 @@ def _blocks(path: Path) -> list[dict[str, Any]]:
     """A notebook's prose and outputs, without its code or the cells tagged `not-in-report`."""
     blocks = []
     for cell in nbformat.read(path, as_version=4).cells:
-        if "not-in-report" in cell.metadata.get("tags", ()):
-            continue
+        tags, found = cell.metadata.get("tags", ()), list[dict[str, Any]]()
         if cell.cell_type == "markdown":
-            blocks.append({"html": Markup(markdown2html(cell.source))})
+            found.append({"html": fitted(markdown2html(cell.source))})
         for output in cell.get("outputs", ()):
             data = output.get("data", {})
             if "image/png" in data:
-                blocks.append({"png": data["image/png"]})
+                found.append({"png": data["image/png"]})
             elif "text/html" in data:
-                blocks.append({"html": Markup(data["text/html"])})
+                found.append({"html": fitted(data["text/html"])})
             elif output.get("name") != "stderr":
-                blocks.append({"text": output.get("text") or data.get("text/plain", "")})
+                found.append({"text": output.get("text") or data.get("text/plain", "")})
+        if "not-in-report" not in tags:
+            blocks += [block | {"first": "first-screen" in tags} for block in found]
     return blocks
 
 
@@ -47,10 +51,12 @@ def _section(path: Path, study_dir: Path) -> dict[str, Any]:
         keys = ["strategy", "rate", "pretrain_seed", "finetune_seed", "task"]
         named = rows[["run"] if "run" in rows else [key for key in keys if key in rows]]
         runs = [" ".join(row) for row in named.drop_duplicates().to_numpy()]
-    return {"name": path.stem, "blocks": _blocks(path), "runs": runs}
+    blocks = _blocks(path)
+    title = first_heading("".join(block.get("html", "") for block in blocks[:1])) or path.stem
+    return {"name": path.stem, "title": title, "blocks": blocks, "runs": runs}
 
 
-def _score_table(scores: pd.DataFrame) -> Markup:
+def _score_table(scores: pd.DataFrame) -> str:
     """One task's scores: a row per config under the baseline, and a column per measure."""
     means = cell_means(scores)
     labels = [
@@ -59,7 +65,7 @@ def _score_table(scores: pd.DataFrame) -> Markup:
     ]
     table = spread_table(means, "mean", labels)
     if "baseline" not in scores:
-        return Markup(table.T.to_html(border=0))
+        return table.T.to_html()
     baselines = {
         measure_label(*row[MEASURE], separator=" "): f"{row['baseline']:.2f}"
         for _, row in scores.dropna(subset="baseline").drop_duplicates(MEASURE).iterrows()
@@ -67,17 +73,22 @@ def _score_table(scores: pd.DataFrame) -> Markup:
     table.insert(
         0, "By chance or majority", [baselines.get(measure, "") for measure in table.index]
     )
-    return Markup(table.T.to_html(border=0))
+    return table.T.to_html()
 
 
 def _score_tables(path: Path) -> dict[str, Any]:
     if not path.exists():
         return {"tables": []}
     scores = load_scores(path).fillna({"rate": -1})  # An imported model has no rate.
-    return {
-        "tables": [_score_table(rows) for _, rows in scores.groupby("task", sort=False)],
-        "note": error_note(cell_means(scores)),
-    }
+    differences, tables = why_recalls_differ(scores, path), []
+    for task, rows in scores.groupby("task", sort=False):
+        is_main = ~rows["metric"].map(is_extra).astype(bool)
+        main, extra = (
+            fitted(_score_table(part)) if len(part) else ""
+            for part in (rows[is_main], rows[~is_main])
+        )
+        tables.append({"main": main, "extra": extra, "why": differences.get(str(task))})
+    return {"tables": tables, "note": error_note(cell_means(scores))}
 
 
 def write_report(study_dir: Path, notebooks: Sequence[Path]) -> None:
@@ -86,12 +97,18 @@ def write_report(study_dir: Path, notebooks: Sequence[Path]) -> None:
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
+    environment.filters["fitted"] = fitted
+    scores_path = study_dir / "scores.csv"
+    use_labels(scores_path)
+    study = _NO_STUDY | study_of(scores_path)
     page = environment.get_template("report.html.jinja").render(
-        study=_NO_STUDY | study_of(study_dir / "scores.csv"),
-        summary=describe(study_dir / "scores.csv").split("\n")[1:],
-        facts=_NO_FACTS | facts_of(study_dir / "scores.csv"),
+        study=study,
+        generated=GENERATED_CAVEAT,
+        what_was_run=what_was_run(load_scores(scores_path), study),
+        summary=describe(scores_path).split("\n")[1:],
+        facts=_NO_FACTS | facts_of(scores_path),
         notebooks=[_section(path, study_dir) for path in notebooks],
-        scores=_score_tables(study_dir / "scores.csv"),
+        scores=_score_tables(scores_path),
         controls=_score_tables(study_dir / "controls.csv"),
     )
     write_text(study_dir / "report.html", page)

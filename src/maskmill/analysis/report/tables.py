@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import pandas as pd
 
 from maskmill.analysis import paper
+from maskmill.analysis.measures import MEASURE
 from maskmill.analysis.plots.style import measure_label, strategy_label
-from maskmill.analysis.scores import MEASURE
 
 
 def _by_measure(rows: pd.DataFrame, columns: Sequence[str], cells: Sequence[str]) -> pd.DataFrame:

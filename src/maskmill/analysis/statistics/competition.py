@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from maskmill.analysis.scores import MEASURE, contenders
+from maskmill.analysis.arms import contenders
+from maskmill.analysis.measures import MEASURE, is_rank
 from maskmill.analysis.statistics.estimates import BOTH_NOISES, FINETUNING_NOISE
 from maskmill.analysis.statistics.replicates import Cells, Measure
 
@@ -80,6 +81,7 @@ def competitiveness(scores: pd.DataFrame, focus: str = "uniform") -> pd.DataFram
             c.noise,
         )
         for measure, configs in cells.runs.items()
+        if not is_rank(measure[2])
         for rate in sorted({rate for _, rate in configs})
         if (c := competition_in(cells, measure, rate, focus))
     ]

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
 BOTH_NOISES, FINETUNING_NOISE, ONE_RUN = "pretraining seeds", "finetuning noise only", "one run"
+IMAGE_NOISE = "test images only"
 
 
 @dataclass(frozen=True)

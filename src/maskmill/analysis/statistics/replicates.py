@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from maskmill.analysis.scores import MEASURE
+from maskmill.analysis.measures import MEASURE
 from maskmill.analysis.statistics.estimates import (
     BOTH_NOISES,
     FINETUNING_NOISE,

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from maskmill.analysis.scores import MEASURE
+from maskmill.analysis.arms import contenders
+from maskmill.analysis.measures import MEASURE
 from maskmill.analysis.statistics.estimates import ONE_RUN, Estimate
 from maskmill.analysis.statistics.replicates import Cells
-from maskmill.masking.strategies import NO_MLM
 
 _DESCRIBED = ["se", "ci_low", "ci_high", "n", "noise"]
 
@@ -36,7 +36,8 @@ def cell_means(scores: pd.DataFrame) -> pd.DataFrame:
 
 def compared_rates(scores: pd.DataFrame, low: float, high: float) -> tuple[float, float]:
     """`low` and `high` if the study has both, else its lowest and highest rate."""
-    rates = sorted(scores["rate"][scores["strategy"] != NO_MLM].dropna().unique().tolist())
+    compared = scores["strategy"].isin(contenders(scores["strategy"].unique()))
+    rates = sorted(scores["rate"][compared].dropna().unique().tolist())
     if {low, high} <= set(rates) or len(rates) < 2:
         return low, high
     return rates[0], rates[-1]
@@ -94,4 +95,6 @@ def error_note(rows: pd.DataFrame) -> str:
     if not kinds:
         return "No errors are shown: each cell has one run (n = 1)." if single else ""
     paired = ", paired by seed" if "paired" in rows and rows["paired"].any() else ""
-    return f"Errors are one standard error{paired}: {'; '.join(kinds)}.{single}"
+    return (
+        f"An error (±) is one standard error over seeds alone{paired}: {'; '.join(kinds)}.{single}"
+    )

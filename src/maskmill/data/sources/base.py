@@ -75,6 +75,7 @@ class Source:
     sizes: dict[str, int] = field(default_factory=dict)  # what a study may set, with defaults
     pictures: int = 1
     jobs: int = 1  # how many share the preparing
+    fold_size: int | None = None  # retrieval is also scored in folds of this many images
     generated: bool = False
     own: bool = False  # the study names the files
 

@@ -56,6 +56,7 @@ COCO = Source(
         "val": coco_images("val2014"),
     },
     jobs=8,
+    fold_size=1000,
 )
 FLICKR30K = Source(
     "captions",

@@ -119,6 +119,11 @@ class Store:
         count = -(-self.image_count // self.layout["images_per_part"])
         return (MappedTable(part_path(self.folder, "images", n), "store") for n in range(count))
 
+    def image_names(self, numbers: NDArray[np.integer]) -> list[str]:
+        """As the source's files give them."""
+        names = [name for part in self.image_parts() for name in part.table["name"].to_pylist()]
+        return [names[number] for number in numbers.tolist()]
+
     def image(self, number: int) -> bytes:
         """The file's content, which is empty for a broken image."""
         part, place = divmod(number, self.layout["images_per_part"])

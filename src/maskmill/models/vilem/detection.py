@@ -13,7 +13,6 @@ from maskmill.models.packing import pad_images, pad_texts, to_device
 from maskmill.models.vilem.model import DualEncoder
 from maskmill.runs.result import Score
 from maskmill.scoring.dual import batches
-from maskmill.scoring.tasks import score_rows
 
 _CAPTIONS = 1000
 _COMMON_EDITING = Editing(0.15)
@@ -50,6 +49,7 @@ def detection_scores(model: DualEncoder, corpus: Corpus) -> list[Score]:
             doubt[part, : logits.shape[1]] = logits[..., 0] - logits[..., 1]
         values[metric] = average_precision(doubt[judged], edited.changed[judged])
     share = 100 * float(edited.changed[judged].mean())
-    return score_rows(
-        values, dict.fromkeys(values, share), dict.fromkeys(values, int(judged.sum()))
-    )
+    return [
+        {"metric": metric, "value": value, "baseline": share, "queries": int(judged.sum())}
+        for metric, value in values.items()
+    ]

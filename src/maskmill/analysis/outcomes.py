@@ -1,0 +1,120 @@
+"""A study's outcomes as a table with a row for each run, metric and query."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from maskmill.analysis.scores import study_of
+from maskmill.errors import InputError, suggest
+from maskmill.files import warn
+from maskmill.runs.outcomes import OUTCOMES_FILE, read_study_outcomes
+from maskmill.scoring.metrics import per_query
+from maskmill.scoring.outcomes import Outcomes
+
+_OF_THE_RUN = ("strategy", "rate", "pretrain_seed", "finetune_seed", "task")
+_NAMES = ("family", "run", "pretrain_run")
+_FIRST = (*_OF_THE_RUN, "split", "metric", "image", "query", "value")
+FEATURES = ("words", "rarest", "nouns", "verbs", "adjectives", "adverbs")
+
+
+def study_folder(path: str | Path) -> Path:
+    """Accept the folder, or any file in it."""
+    path = Path(path).expanduser()
+    folder = path.parent if path.is_file() else path
+    if not (folder / "study.json").exists():
+        raise InputError(f"{path}: has no study.json. Name a study's folder, such as results/demo.")
+    return folder
+
+
+def _values(outcomes: Outcomes, own: Collection[str]) -> Iterator[tuple[str, NDArray, NDArray]]:
+    """Yield each metric's name, its queries' rows, and their values."""
+    for metric in per_query(outcomes):
+        yield metric.name, metric.rows, 100.0 * metric.values
+    for name in (name for name in own if name in outcomes.table.column_names):
+        rows = np.flatnonzero(np.isfinite(values := outcomes.column(name)))
+        yield name, rows, values[rows]
+
+
+def _of_queries(outcomes: Outcomes, features: bool) -> pa.Table:
+    table = outcomes.table
+    columns = {"image": table["image"].dictionary_encode(), "query": table["query"]}
+    if features:
+        names = [name for name in ("row", *FEATURES) if name in table.column_names]
+        columns |= {name: table[name] for name in names}
+        if "higher" in table.column_names:
+            columns["rank"] = 1 + outcomes.column("higher") + outcomes.column("tied")
+    return pa.table(columns)
+
+
+class StudyOutcomes:
+    """The outcomes beside a study's scores.csv. Runs of the first release have none."""
+
+    def __init__(self, scores_path: str | Path) -> None:
+        entries = study_of(scores_path).get("runs", ())
+        self._entries = {(e["run"], e["task"]): e for e in entries if not e["control"]}
+        stored = read_study_outcomes(Path(scores_path).with_name(OUTCOMES_FILE))
+        self.parts = {key: each for key, each in stored.items() if key[:2] in self._entries}
+
+    @property
+    def lacking(self) -> list[str]:
+        having = {run for run, _, _ in self.parts}
+        return list(dict.fromkeys(run for run, _ in self._entries if run not in having))
+
+    def table(
+        self,
+        tasks: Collection[str] | None = None,
+        metrics: Collection[str] | None = None,
+        features: bool = True,
+    ) -> pd.DataFrame:
+        blocks, keys = list[pa.Table](), list[dict[str, Any]]()
+        for (run, task, split), outcomes in self.parts.items():
+            if tasks is not None and task not in tasks:
+                continue
+            entry, queries = self._entries[run, task], _of_queries(outcomes, features)
+            for metric, rows, values in _values(outcomes, entry.get("metrics", ())):
+                if metrics is None or metric in metrics:
+                    blocks.append(queries.take(rows).append_column("value", pa.array(values)))
+                    keys.append(entry | {"split": split, "metric": metric})
+        if not blocks:
+            return pd.DataFrame(columns=[*_FIRST, *_NAMES])
+        table = pa.concat_tables(blocks, promote_options="default").to_pandas()
+        block_of = np.repeat(np.arange(len(blocks)), [len(block) for block in blocks])
+        for name in (*_OF_THE_RUN, "split", "metric", *_NAMES):
+            given = [key.get(name) for key in keys]
+            if name in ("rate", "pretrain_seed", "finetune_seed"):
+                table[name] = np.array(given, float)[block_of]
+            else:  # Categories take a byte or two for each row, where text would take tens.
+                codes, categories = pd.factorize(pd.Series(given))
+                table[name] = pd.Categorical.from_codes(codes[block_of], categories)
+        return table[[*_FIRST, *(name for name in table if name not in _FIRST)]]
+
+
+def load_outcomes(
+    folder: str | Path,
+    task: str | Collection[str] | None = None,
+    metric: str | Collection[str] | None = None,
+) -> pd.DataFrame:
+    """Return a row for each run, metric and query, from a study's folder such as results/demo.
+
+    A score is the mean of its rows' `value`, in percent. `task` and `metric` load only those.
+    """
+    found = StudyOutcomes(study_folder(folder) / "scores.csv")
+    tasks, metrics = ([each] if isinstance(each, str) else each for each in (task, metric))
+    known = list(dict.fromkeys(task for _, task, _ in found.parts))
+    for name in (name for name in tasks or () if known and name not in known):
+        raise InputError(f"{folder}: has no outcomes of the task {name}. {suggest(name, known)}")
+    table = found.table(tasks, metrics)
+    for name in (name for name in metrics or () if known and name not in table["metric"].unique()):
+        hint = suggest(name, found.table(tasks, features=False)["metric"].unique())
+        raise InputError(f"{folder}: no query has a value for the metric {name}. {hint}")
+    if lacking := found.lacking:
+        warn(
+            f"{len(lacking)} run(s) have no outcomes and are left out, such as {lacking[0]}. "
+            "`maskmill rescore` adds them to a run that has its weights."
+        )
+    return table

@@ -1,0 +1,116 @@
+"""The difference between two sets of runs."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import pandas as pd
+
+from maskmill.analysis.statistics.matching import Choice, Matched, match, with_all_columns
+from maskmill.analysis.statistics.pooling import CELL, Pooled, pool
+
+Names = str | Collection[str] | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """a minus b, in points. `low` and `high` bound its 95% interval, and `p` is two-sided.
+
+    Those three are NaN where the runs give no measure of their noise.
+    """
+
+    estimate: Pooled
+    pooled: dict[str, list]  # the strategies, rates, tasks, splits and metrics that went in
+    notes: tuple[str, ...] = ()
+
+    @property
+    def difference(self) -> float:
+        return self.estimate.value
+
+    @property
+    def low(self) -> float:
+        return float(self.estimate.interval()[0])
+
+    @property
+    def high(self) -> float:
+        return float(self.estimate.interval()[1])
+
+    @property
+    def p(self) -> float:
+        return float(self.estimate.p)
+
+    def as_dict(self) -> dict[str, object]:
+        """With None for NaN, as JSON needs."""
+        found = self.estimate
+        numbers = {name: getattr(self, name) for name in ("difference", "low", "high", "p")}
+        numbers |= {"se": found.se, "df": found.df}
+        return {name: None if math.isnan(value) else value for name, value in numbers.items()} | {
+            "seeds": found.n,
+            "noise": found.noise,
+            "paired": found.paired,
+            "images": found.images,
+            "by_seed": found.by_seed,
+            "pooled": self.pooled,
+            "notes": [found.coverage, *self.notes],
+        }
+
+    def __str__(self) -> str:
+        lines = [f"a - b = {self.difference:+.2f}"]
+        if not math.isnan(self.p):
+            lines[0] += f", 95% interval {self.low:+.2f} to {self.high:+.2f}, p = {self.p:.2g}"
+        if by_seed := self.estimate.by_seed:
+            lines.append("By seed: " + ", ".join(f"{each:+.2f}" for each in by_seed.values()))
+        used = (f"{axis} {', '.join(map(str, levels))}" for axis, levels in self.pooled.items())
+        return "\n".join([*lines, f"Runs: {'; '.join(used)}.", self.estimate.coverage, *self.notes])
+
+    __repr__ = __str__
+
+
+def _remarks(runs: pd.DataFrame, found: Pooled, paired: bool) -> list[str]:
+    remarks = []
+    if paired and not found.paired and found.n > 1:
+        remarks.append("The cells' seeds differ, so only cells with the same seeds are paired.")
+    if found.se == 0:
+        remarks.append("The difference never varies, so it has no interval. Check the runs.")
+    if "deviation" in runs and (lacking := runs["deviation"].isna()).any():
+        some = "These runs have" if lacking.all() else "Some of these runs have"
+        remarks.append(f"{some} no outcomes. `maskmill rescore` adds them where there are weights.")
+    elif found.images and (runs.groupby(CELL[2:])["images"].nunique() > 1).any():
+        remarks.append("The runs were scored on different images, which adds to the interval.")
+    return remarks
+
+
+def comparison_of(matched: Matched, paired: bool) -> Comparison:
+    runs, found = matched.runs, pool(matched.runs, paired)
+    pooled = {axis: runs[axis].unique().tolist() for axis in CELL}
+    return Comparison(found, pooled, (*matched.notes, *_remarks(runs, found, paired)))
+
+
+def on_both_sides(a: Choice, b: Choice, shared: Choice) -> tuple[Choice, Choice]:
+    given = {column: names for column, names in shared.items() if names is not None}
+    return ({**given, **a}, {**given, **b}) if given else (a, b)
+
+
+def compare(
+    table: pd.DataFrame,
+    a: Choice,
+    b: Choice,
+    metric: Names = None,
+    task: Names = None,
+    split: Names = None,
+    paired: bool | None = None,
+) -> Comparison:
+    """Return a minus b, from a table of scores or of outcomes.
+
+    a, b: each maps columns to a value or a list, as {"rate": 0.6}.
+    metric, task, split: for both sides. A list is pooled.
+    paired: equal seeds share their first weights and data order. By default that is assumed of a
+        table with the column `pretrain_run`, which maskmill's own have.
+
+    Strategies, rates and main metrics that are left open are pooled, in the cells that both sides
+    have. With outcomes the interval covers seeds and test images, and with scores only seeds.
+    """
+    checked = with_all_columns(table)
+    sides = on_both_sides(a, b, {"metric": metric, "task": task, "split": split})
+    is_paired = "pretrain_run" in table if paired is None else paired
+    return comparison_of(match(checked, *sides), is_paired)

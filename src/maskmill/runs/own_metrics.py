@@ -1,0 +1,59 @@
+"""A user's own metric: a function that gives a value for each query of a finished run.
+
+It is computed from the outcomes whenever the scores are gathered, so it is in no run's name.
+"""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maskmill.data.store.reading import STORE_FILE, Store
+from maskmill.errors import InputError
+from maskmill.plugins import Plugin, user_errors
+from maskmill.scoring.outcomes import Outcomes
+from maskmill.study.metrics import STORE_COLUMNS
+
+
+def _from_store(plugin: Plugin, keyword: str, outcomes: Outcomes, stores: Path) -> list[object]:
+    """Return a value for each query. An image that looks for its caption has None."""
+    folder = stores / str(outcomes.facts["store"])
+    if not (folder / STORE_FILE).exists():
+        raise InputError(
+            f"{plugin.file}: {plugin.name} reads `{keyword}`, and {folder} is not prepared. "
+            "Run the target `prepare` first."
+        )
+    store = Store(folder)
+    if store.facts["fingerprint"] != outcomes.facts["fingerprint"]:
+        raise InputError(
+            f"{folder}: holds other data than the runs were scored on, so {plugin.name} cannot "
+            f"be given `{keyword}`. Restore the data."
+        )
+    rows = outcomes.table["row"].to_pylist()
+    known = iter(store.values(STORE_COLUMNS[keyword], np.array([r for r in rows if r is not None])))
+    return [None if row is None else next(known) for row in rows]
+
+
+def own_values(plugin: Plugin, outcomes: Outcomes, stores: Path) -> NDArray[np.float64]:
+    """Return the metric's value for each query, with NaN for those that it leaves out."""
+    function = cast(Callable[..., object], plugin.load())
+    named = inspect.signature(function).parameters
+    given = {k: _from_store(plugin, k, outcomes, stores) for k in STORE_COLUMNS if k in named}
+    queries = outcomes.table.to_pandas()
+    if "higher" in queries:
+        queries["rank"] = 1 + queries["higher"] + queries["tied"]
+    with user_errors(plugin.name):
+        returned = np.asarray(function(queries, **given))
+    if returned.shape != (len(outcomes.table),) or returned.dtype.kind not in "biuf":
+        raise InputError(
+            f"{plugin.file}: {plugin.name} returned {returned.dtype} of shape {returned.shape}. "
+            f"Return a number or a boolean for each of the {len(outcomes.table)} rows of "
+            "`queries`, with NaN for a row that does not count."
+        )
+    values = 100.0 * returned if returned.dtype == bool else returned.astype(float)
+    if np.isinf(values).any():
+        raise InputError(f"{plugin.file}: {plugin.name} returned an infinite value. Mend it.")
+    return values

@@ -1,0 +1,104 @@
+"""Adding outcomes to a finished run that has none. Its result.json and weights stay as they are."""
+
+import os
+import shlex
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from maskmill.errors import InputError
+from maskmill.planning.paths import RESULT_FILE, Paths
+from maskmill.planning.progress import Meter
+from maskmill.planning.recipes import FinetuneRecipe, Pretraining, Recipe
+from maskmill.planning.specs import SPEC_FILE, read_spec
+from maskmill.plugins import user_errors
+from maskmill.runs.attempt import Attempt
+from maskmill.runs.execute import lock_run
+from maskmill.runs.redo import finetunes_of, no_such_run
+from maskmill.runs.result import Score, read_result
+from maskmill.scoring.outcomes import outcome_files, outcomes_path, write_outcomes
+from maskmill.settings import ComputeSettings
+
+# Another device rounds otherwise, which can move a few queries. In points.
+_TOLERANCE = 0.2
+
+
+@dataclass(frozen=True)
+class Rescored:
+    run: str
+    added: list[str]  # the splits that got outcomes
+    largest_change: float = 0.0  # of a score, in points; the recorded scores are kept
+
+    def __str__(self) -> str:
+        if not self.added:
+            return f"{self.run}: has its outcomes already."
+        agreement = (
+            f"differ from its recorded scores by up to {self.largest_change:.2f} points"
+            if self.largest_change > 1e-6
+            else "give its recorded scores"
+        )
+        return f"{self.run}: added the outcomes on {' and '.join(self.added)}, which {agreement}."
+
+
+def _largest_change(run: Path, split: str, recorded: list[Score], found: list[Score]) -> float:
+    """Refuse outcomes that do not belong to the recorded scores."""
+    now, largest = {score["metric"]: score["value"] for score in found}, 0.0
+    for score in recorded:
+        metric = score["metric"]
+        if score["split"] != split or "baseline" not in score or "queries" not in score:
+            continue  # A median rank and R@S follow from the others.
+        change = abs(now.get(metric, score["value"]) - score["value"])
+        if change > max(_TOLERANCE, 100 / score["queries"]) + 1e-9:
+            raise InputError(
+                f"{run}: {metric} on {split} is now {now[metric]:.2f}, and the run recorded "
+                f"{score['value']:.2f}, so no outcomes were added. Rescore it on the kind of "
+                "device that scored it, or run `maskmill redo` on it."
+            )
+        largest = max(largest, change)
+    return largest
+
+
+def _require_data(run: Path, recipe: FinetuneRecipe, paths: Paths) -> None:
+    read = [part for part in recipe.parts() if part.cache_folder and part != recipe.audit]
+    markers = [paths.folder(part) / part.marker for part in read]
+    if absent := [shlex.quote(os.path.relpath(path)) for path in markers if not path.exists()]:
+        raise InputError(
+            f"{run}: its data is not prepared. Give --cache if it is elsewhere, or build it with "
+            f"`snakemake --cores all {' '.join(absent)} --config study=ITS_STUDY`."
+        )
+
+
+def _one(run: Path, paths: Paths, compute: ComputeSettings) -> Rescored:
+    result = read_result(run)
+    wanted = sorted({score["split"] for score in result["scores"]} - set(outcome_files(run)))
+    if not wanted:
+        return Rescored(run.name, [])
+    recipe = read_spec(run, FinetuneRecipe)
+    _require_data(run, recipe, paths)
+    from maskmill.runs.finetune import Finetuner
+    from maskmill.training import hardware
+
+    hardware.join_ranks(compute)
+    # Scores so far are kept there, so the same command goes on after a stop.
+    scratch = paths.cache / "runs" / f"{run.name}.rescore"
+    with lock_run(run), user_errors():
+        attempt = Attempt(run, scratch, paths, compute, Meter(run, compute.devices))
+        found = Finetuner(attempt, recipe).score_again(result)
+        shutil.rmtree(scratch, ignore_errors=True)
+        changes = [_largest_change(run, s, result["scores"], found[s].rows) for s in wanted]
+        for split in wanted:
+            if outcomes := found[split].outcomes:
+                write_outcomes(outcomes_path(run, split), outcomes)
+    return Rescored(run.name, wanted, max(changes))
+
+
+def rescore(run: Path, cache: Path | None, compute: ComputeSettings) -> list[Rescored]:
+    """A pretraining run stands for all the finished runs that start from it."""
+    if not (run / SPEC_FILE).exists():
+        raise no_such_run(run)
+    if not (run / RESULT_FILE).exists():
+        raise InputError(f"{run}: this run is not finished. The workflow gives it its outcomes.")
+    recipe: Recipe = read_spec(run, Pretraining, FinetuneRecipe)
+    runs = finetunes_of(run, recipe) if isinstance(recipe, Pretraining) else [run]
+    paths = Paths.of(results=run.absolute().parent.parent, cache=cache)
+    return [_one(each, paths, compute) for each in runs if (each / RESULT_FILE).exists()]

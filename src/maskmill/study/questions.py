@@ -1,0 +1,89 @@
+"""Checking the names in a study's contrasts, claims and labels, before anything is trained."""
+
+import re
+from collections.abc import Sequence
+
+from maskmill.errors import suggest
+from maskmill.masking.strategies import STRATEGIES
+from maskmill.study.arms import split_arm, strategy_of
+from maskmill.study.checks import ZERO_SHOT_SUFFIX
+from maskmill.study.experiments import experiments_of
+from maskmill.study.problems import Problems
+from maskmill.study.schema import Contrast, LoadedStudy
+
+FINDINGS = ("F1", "F2", "F3")
+_OUR_METRIC = re.compile(
+    r"(image|text|video)_(r(1|5|10)(_fair|_1k)?|medr)|r_sum|accuracy|consistency"
+    r"|(text|image|group)_score|detection_ap(_shuffled)?"
+)
+
+
+def scored_tasks(study: LoadedStudy) -> dict[str, str]:
+    """Return each name under which scores can be listed, with the study's task that it is of."""
+    studies = [study, *study.varied.values()]
+    steps = ["", *(f"_step{step}" for each in studies for step in each.pretrain.snapshots)]
+    derived = {
+        name + form + step: name
+        for each in studies
+        for name, task in each.tasks.items()
+        for form in (("", ZERO_SHOT_SUFFIX) if task.zero_shot else ("",))
+        for step in steps
+    }
+    return derived | {name: name for name in study.tasks}
+
+
+def _own_metrics(study: LoadedStudy) -> list[str]:
+    studies = [study, *study.varied.values()]
+    return [name for each in studies for task in each.tasks.values() for name in task.metrics]
+
+
+def _contrast_problems(study: LoadedStudy, contrast: Contrast) -> Problems:
+    grid = study.grid
+    valid: dict[str, Sequence[object]] = {
+        "strategy": [*grid.names, *grid.imported],
+        "rate": [0.0, *grid.rates, *(rate for cells in grid.include for rate in cells.rate or ())],
+        "family": [each.family_name for each in experiments_of(study)],
+        "task": list(scored_tasks(study)),
+    }
+    named = [((), {"task": contrast.task or ()})]
+    named += [((s,), getattr(contrast, s).model_dump(exclude_none=True)) for s in ("a", "b")]  # type: ignore[misc]
+    for place, given in named:
+        for key, values in given.items():
+            for value in (value for value in values if value not in valid[key]):
+                hint = suggest(value, dict.fromkeys(map(str, valid[key])))
+                yield (*place, key), f"{value} is not in this study. {hint}"
+    if contrast.a == contrast.b:
+        yield ("b",), "this is the same as `a`. Name what differs, as in {rate: 0.15}."
+    for metric in contrast.metric or ():
+        if not _OUR_METRIC.fullmatch(metric) and metric not in _own_metrics(study):
+            fix = "Name one of ours, such as image_r1 or accuracy, or one in tasks.NAME.metrics."
+            yield ("metric",), f"{metric} is not a metric. {fix}"
+
+
+def _label_problems(study: LoadedStudy) -> Problems:
+    parts = [part for name in study.grid.names for part in split_arm(name) if part]
+    known = [*study.grid.names, *parts, *map(strategy_of, parts), *study.grid.imported]
+    known += [*STRATEGIES, *study.variants, *scored_tasks(study), *_own_metrics(study)]
+    first_with: dict[str, str] = {}
+    for name, label in study.labels.items():
+        if label and name not in known:
+            hint = suggest(name, dict.fromkeys(known))
+            yield ("labels", name), f"this is no strategy, variant or task of the study. {hint}"
+        elif label and first_with.setdefault(label, name) != name:
+            yield ("labels", name), f"{first_with[label]} has this label too. Choose another."
+
+
+def question_problems(study: LoadedStudy) -> Problems:
+    analysis, names = study.analysis, list(FINDINGS)
+    for key, section in (("contrasts", analysis.contrasts), ("claims", analysis.claims)):
+        for name, contrast in section.items():
+            if name in names:
+                yield ("analysis", key, name), "this name is taken. Choose another."
+            names.append(name)
+            for place, text in _contrast_problems(study, contrast) if contrast else ():
+                yield ("analysis", key, name, *place), text
+    for n, name in enumerate(analysis.exploratory):
+        if name not in names:
+            hint = suggest(name, names)
+            yield ("analysis", "exploratory", n), f"{name} is no finding, contrast or claim. {hint}"
+    yield from _label_problems(study)

@@ -1,0 +1,249 @@
+"""The difference between two sets of runs: what is pooled, and what its interval covers."""
+
+import numpy as np
+import pandas as pd
+import planted
+import pytest
+import statsmodels.api as sm
+from helpers import ROOT, maskmill
+from outcomes import simulated
+from scipy import stats
+
+from maskmill import analysis
+from maskmill.analysis.statistics.matching import with_all_columns
+from maskmill.analysis.statistics.pooling import by_run, pool
+from maskmill.errors import InputError
+
+HIGH, LOW = {"rate": 0.6}, {"rate": 0.15}
+TWO_CELLS = {("uniform", 0.6): 52, ("uniform", 0.15): 50}
+RECORD = ROOT / "results/reference/flickr8k"
+
+
+def scores(seeds=3, measures=planted.MEASURES[:1], **options):
+    return planted.grid(planted.story, pretraining=(seeds, 0.3), measures=measures, **options)
+
+
+def seed_means(table, rate):
+    return table[table["rate"] == rate].groupby("pretrain_seed")["value"].mean()
+
+
+def test_paired_scores_give_the_paired_t_test():
+    table = scores()
+    expected = stats.ttest_rel(seed_means(table, 0.6), seed_means(table, 0.15))
+    for found in (
+        analysis.compare(table, HIGH, LOW, paired=True),
+        analysis.compare(table.assign(pretrain_run="ours"), HIGH, LOW),
+    ):
+        assert found.p == pytest.approx(expected.pvalue)
+        assert (found.low, found.high) == pytest.approx(expected.confidence_interval())
+
+
+@pytest.mark.parametrize("paired", [None, True])
+def test_unequal_seeds_give_welch_s_test_on_all_of_them(paired):
+    table = scores(5).query("strategy == 'span' and (rate == 0.6 or pretrain_seed < 3)")
+    expected = stats.ttest_ind(seed_means(table, 0.6), seed_means(table, 0.15), equal_var=False)
+    found = analysis.compare(table, HIGH, LOW, paired=paired)
+    assert found.p == pytest.approx(expected.pvalue)
+    assert (found.low, found.high) == pytest.approx(expected.confidence_interval())
+    assert ("seeds differ" in str(found)) == bool(paired)
+
+
+def test_the_error_over_images_is_the_cluster_robust_one():
+    table = simulated(np.random.default_rng(0), TWO_CELLS, seeds=1, queries=3)
+    table = table[table["query"] % 7 != 0]  # Images have unequal numbers of queries.
+    high, low = (table[table["rate"] == rate].set_index("query") for rate in (0.6, 0.15))
+    differences = (high["value"] - low["value"]).to_numpy()
+    model = sm.OLS(differences, np.ones(len(differences)))
+    expected = model.fit(cov_type="cluster", cov_kwds={"groups": high["image"]}, use_t=True)
+    found = analysis.compare(table, HIGH, LOW)
+    assert [found.low, found.high] == pytest.approx(expected.conf_int()[0])
+    assert "for these pretrained models only" in str(found)
+
+
+def test_the_variance_is_that_of_a_two_way_layout():
+    table = simulated(np.random.default_rng(0), TWO_CELLS, seeds=4, images=30)
+    cells = table.pivot_table("value", ["rate", "pretrain_seed"], "image")
+    d = (cells.loc[0.6] - cells.loc[0.15]).to_numpy()
+    residuals = d - d.mean(0) - d.mean(1, keepdims=True) + d.mean()
+    squares = 30 * d.mean(1).var(ddof=1) + 4 * d.mean(0).var(ddof=1) - (residuals**2).sum() / 87
+    found = analysis.compare(table, HIGH, LOW)
+    assert found.difference == pytest.approx(d.mean())
+    assert found.estimate.se**2 == pytest.approx(squares / 120)
+
+
+def estimates(studies, **options):
+    """As `compare` gives them once it has matched the cells. Each study is a task of one table."""
+    random = np.random.default_rng(1)
+    tables = [simulated(random, TWO_CELLS, task=f"{n}", **options) for n in range(studies)]
+    runs = by_run(with_all_columns(pd.concat(tables, ignore_index=True)))
+    runs = runs.assign(weight=np.where(runs["rate"] == 0.6, 1, -1), term="")
+    return [pool(study, paired=True) for _, study in runs.groupby("task")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seeds", [3, 6, {("uniform", 0.6): range(3), ("uniform", 0.15): range(6)}])
+@pytest.mark.parametrize(("seed_sd", "image_sd"), [(0, 0), (3, 0), (0, 20), (3, 10)])
+def test_the_interval_covers_the_truth(seeds, seed_sd, image_sd):
+    found = estimates(500, seeds=seeds, seed_sd=seed_sd, image_sd=image_sd)
+    low, high = np.array([each.interval() for each in found]).T
+    assert 0.92 <= np.mean((low < 2) & (high > 2)) <= 0.99
+    assert np.mean(low > 2) <= 0.05
+
+
+def test_without_the_images_the_interval_would_not_cover_it():
+    found = estimates(120, seeds=6, seed_sd=0, image_sd=20)
+    covered = [abs(each.value - 2) < each.interval()[1] - each.value for each in found]
+    by_seeds = [abs(e.value - 2) < stats.t.ppf(0.975, 5) * e.seed_variance**0.5 for e in found]
+    assert np.mean(covered) > 0.9
+    assert np.mean(by_seeds) < 0.6
+
+
+def test_open_strategies_and_recalls_are_pooled_in_the_cells_that_both_sides_have():
+    table = scores(measures=planted.MEASURES[2:8], sd=0)
+    extras = table.assign(metric=table["metric"] + "_fair", value=0.0)
+    holed = pd.concat([table, extras]).query("strategy != 'uniform' or rate != 0.15")
+    found = analysis.compare(holed, HIGH, LOW)
+    others = table[table["strategy"] != "uniform"]
+    assert found.difference == pytest.approx(
+        (seed_means(others, 0.6) - seed_means(others, 0.15)).mean()
+    )
+    assert found.pooled["metric"] == planted.RECALLS
+    assert found.notes == ("Left out, as a side lacks runs: strategy uniform.",)
+
+
+def test_a_list_is_compared_only_at_the_rates_that_have_all_of_it():
+    table = scores().query("strategy != 'pmi' or rate == 0.6")
+    found = analysis.compare(table, {"strategy": "uniform"}, {"strategy": ["span", "pmi"]})
+    means = table[table["rate"] == 0.6].groupby("strategy")["value"].mean()
+    assert found.difference == pytest.approx(means["uniform"] - (means["span"] + means["pmi"]) / 2)
+
+
+def test_a_cell_with_one_seed_is_left_out_or_refused():
+    table = scores().query("strategy != 'pmi' or rate == 0.6 or pretrain_seed == 0")
+    assert "one pretraining seed: strategy pmi." in str(analysis.compare(table, HIGH, LOW))
+    pmi = {"strategy": "pmi"}
+    with pytest.raises(
+        InputError, match=r"pmi at 0.15 has one pretraining seed.*another cell has 3"
+    ):
+        analysis.compare(table, HIGH | pmi, LOW | pmi)
+    first = pmi | {"pretrain_seed": 0}
+    found = analysis.compare(table, HIGH | first, LOW | first)
+    assert "these pretrained models only. The interval covers 3 finetuning seeds" in str(found)
+
+
+def test_one_run_a_side_has_a_difference_and_no_interval():
+    found = analysis.compare(scores(1, finetunes=1), HIGH, LOW).as_dict()
+    assert found["difference"] == pytest.approx(3.4, abs=0.6)
+    assert (found["low"], found["high"], found["p"]) == (None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [
+        ({"task": "other"}, "several tasks: vqa, other"),
+        ({"split": "dev"}, "several splits: test, dev"),
+        ({"strategy": "vilem"}, "several families: vilt, vilem"),
+        ({}, "same measurement twice: strategy uniform, rate 0.6"),
+    ],
+)
+def test_what_is_never_pooled_unasked_is_refused(change, told):
+    table = scores().query("strategy == 'uniform'")
+    both = pd.concat([table, table.assign(**change, value=table["value"] * 3)])
+    with pytest.raises(InputError, match=told):
+        analysis.compare(both, HIGH, LOW)
+    for column, other in change.items():
+        named = {column: [table[column].iloc[0], other]}
+        alone = analysis.compare(table, HIGH, LOW).difference
+        assert analysis.compare(both, HIGH | named, LOW | named).difference == pytest.approx(
+            2 * alone
+        )
+
+
+@pytest.mark.parametrize(
+    "change", [{"strategy": "uniform+deep"}, {"task": "vqa_step5"}, {"task": "vqa_zero_shot"}]
+)
+def test_variants_and_snapshots_are_left_out_and_named(change):
+    table = scores().query("strategy == 'uniform'")
+    both = pd.concat([table, table.assign(**change, value=table["value"] * 3)])
+    found = analysis.compare(both, HIGH, LOW)
+    assert found.difference == pytest.approx(analysis.compare(table, HIGH, LOW).difference)
+    assert found.notes[0].endswith(f": {next(iter(change.values()))}.")
+
+
+def test_one_model_s_two_tasks_are_paired_without_being_told():
+    table = scores(finetunes=1).query("strategy == 'uniform' and rate == 0.6")
+    early = table.assign(task="vqa_step5", value=table["value"] - [1, 1.1, 1.2])
+    found = analysis.compare(pd.concat([table, early]), {"task": "vqa"}, {"task": "vqa_step5"})
+    assert found.estimate.by_seed == pytest.approx({0: 1, 1: 1.1, 2: 1.2})
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "told"),
+    [
+        ({"rate": 60}, LOW, "No run has the rate 60.* Valid: 0.15, 0.3"),
+        ({"stratgy": "span"}, LOW, "no column 'stratgy'. Did you mean 'strategy'"),
+        ({"strategy": "Span"}, {"strategy": "pmi"}, "Did you mean 'span'"),
+        (HIGH, HIGH, "runs in common"),
+        ({"rate": [0.6, 0.15]}, LOW, "runs in common"),
+        (0.6, 0.15, "Give each side as a dict"),
+        ({"rate": []}, LOW, "empty"),
+    ],
+)
+def test_a_faulty_side_is_named(a, b, told):
+    with pytest.raises(InputError, match=told):
+        analysis.compare(scores(), a, b)
+
+
+def test_an_arm_without_a_rate_meets_the_rate_that_is_named():
+    table = analysis.load_scores(RECORD / "scores.csv")
+    with pytest.raises(InputError, match=r"share no rate.*Name it on both sides"):
+        analysis.compare(table, {"strategy": "uniform"}, {"strategy": "no_mlm"})
+    found = analysis.compare(
+        table, {"strategy": "uniform"} | HIGH, {"strategy": "no_mlm"}, "image_r10"
+    )
+    assert found.difference == pytest.approx(17.1 - 6.7, abs=0.1)
+
+
+def test_the_command_gives_the_record_s_pooled_gain():
+    five = f"strategy={','.join(planted.STRATEGIES)}"
+    found = maskmill(
+        "compare", RECORD, "--a", "rate=60%", "--a", five, "--b=rate=.15", "--json"
+    ).json
+    assert list(found["by_seed"].values()) == pytest.approx([1.83, 2.13, 1.99], abs=0.005)
+    assert "leaves out the choice of test images" in found["notes"][0]
+    refused = maskmill("compare", RECORD, "--a", "0.6", "--b", "rate=0.15")
+    assert (refused.code, "COLUMN=VALUE" in refused.err) == (2, True)
+
+
+def test_the_command_reads_outcomes_as_a_spreadsheet_saves_them(tmp_path):
+    table = simulated(np.random.default_rng(0), TWO_CELLS, images=20)
+    table.rename(columns=str.title).to_csv(tmp_path / "a.csv", sep=";", decimal=",", index=False)
+    found = maskmill("compare", tmp_path / "a.csv", "--a=rate=0.6", "--b=rate=0.15", "--json").json
+    assert found["low"] == pytest.approx(analysis.compare(table, HIGH, LOW).low)
+    assert found["images"] == 20
+
+
+def test_seeds_needed_is_statsmodels_sample_size():
+    for effect in (0.3, 1, 2):
+        expected = sm.stats.TTestPower().solve_power(effect / 0.8, alpha=0.05, power=0.8)
+        assert analysis.seeds_needed(effect, seed_sd=0.8).seeds == np.ceil(expected)
+
+
+def test_seeds_needed_says_when_the_test_set_is_the_limit():
+    pilot = analysis.compare(simulated(np.random.default_rng(0), TWO_CELLS, seeds=6), HIGH, LOW)
+    small, large = (analysis.seeds_needed(effect, pilot) for effect in (2, 6))
+    assert (small.seeds, small.test_set_is_the_limit) == (None, True)
+    assert str(small).startswith("The test set is the limit")
+    assert small.smallest_effect == pytest.approx(2.8 * 10 * 2**0.5 / 10, rel=0.25)
+    assert 2 <= large.seeds <= 6
+    with pytest.raises(InputError, match="pilot has one pretraining seed"):
+        analysis.seeds_needed(1, analysis.compare(scores(1), HIGH, LOW))
+
+
+@pytest.mark.slow
+def test_that_many_seeds_show_the_effect_four_times_in_five():
+    noise = {"seed_sd": 1, "image_sd": 3, "images": 100}
+    of_a_seed = (2 * (1 + (8**2 + 5**2 / 2) / 100)) ** 0.5
+    seeds = analysis.seeds_needed(2, seed_sd=of_a_seed, image_se=3 * 2**0.5 / 10).seeds
+    shown = [each.p < 0.05 for each in estimates(400, seeds=seeds, **noise)]
+    assert 0.76 < np.mean(shown) < 0.9

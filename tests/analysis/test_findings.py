@@ -1,0 +1,236 @@
+"""The paper's three findings, and the user's own questions."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import planted
+import pytest
+from helpers import ROOT, STUDIES, maskmill, write_study
+from outcomes import grid_of, simulated
+
+from maskmill import analysis
+from maskmill.analysis.claims.findings import paper_findings
+from maskmill.analysis.measurements import Measurements
+from maskmill.analysis.report import analyse
+from maskmill.errors import InputError
+from maskmill.study.loading import load_study
+
+FIVE = planted.STRATEGIES
+
+
+def drawing_together(strategy, rate, task="", metric=""):
+    """They gain 3 on average. Their means have a spread of 1.58 at 0.15, and are level at 0.6."""
+    return 3 if rate == 0.6 else FIVE.index(strategy) - 2
+
+
+def grid(truth, seed=0, seeds=3, noise=0.1, measures=planted.MEASURES, **options):
+    options = {"rates": (0.15, 0.6), "finetunes": 1, "sd": 0} | options
+    return planted.grid(truth, seed, pretraining=(seeds, noise), measures=measures, **options)
+
+
+def findings(table, **options):
+    return {row["id"]: row for row in paper_findings(Measurements(table), **options)}
+
+
+def verdicts(found):
+    return [row["verdict"] for row in found.values()]
+
+
+def test_planted_findings_are_supported_with_each_task_s_figure_beneath():
+    def truth(strategy, rate, task, metric):
+        return drawing_together(strategy, rate) * (2 if task == "vqa" else 1)
+
+    found = findings(grid(truth))
+    assert verdicts(found) == ["supported"] * 3
+    assert not found["F1"]["analogue"]
+    for name, size in (("F1", 3), ("F2", 0), ("F3", 2.5**0.5)):
+        assert found[name]["low"] < 1.25 * size < found[name]["high"]
+        by_task = {each["task"]: each["estimate"] for each in found[name]["tasks"]}
+        expected = {"vqa": 2 * size, "nlvr2": size, "flickr30k": size, "coco": size}
+        assert by_task == pytest.approx(expected, abs=0.2)
+        assert found[name]["estimate"] == pytest.approx(np.mean(list(by_task.values())))
+
+
+def test_their_opposites_are_contradicted():
+    found = findings(grid(lambda s, rate, *_: (FIVE.index(s) - 5) * (rate == 0.6)))
+    assert verdicts(found) == ["contradicted"] * 3
+    assert found["F1"]["sentence"].startswith("Masking 60% is worse than masking 15%: ")
+
+
+def test_the_three_are_corrected_as_one_family():
+    table = grid(lambda *_: 0, noise=0.3, measures=planted.MEASURES[:1])
+    null = analysis.compare(table, {"rate": 0.6}, {"rate": 0.15})
+    table.loc[table["rate"] == 0.6, "value"] -= null.low - 0.01  # just significant, alone
+    alone, found = analysis.compare(table, {"rate": 0.6}, {"rate": 0.15}), findings(table)
+    assert 0.05 / 2 < alone.p < 0.05
+    assert found["F1"]["p"] > 0.05
+    assert found["F1"]["verdict"] == "inconclusive"
+
+
+def test_seed_noise_is_taken_out_of_the_spread():
+    """The strategies are level at both rates, and their runs are noisier at the low one."""
+    table = grid(lambda *_: 0, noise=1, measures=planted.MEASURES[:1])
+    low = table["rate"] == 0.15
+    table.loc[low, "value"] = 50 + 4 * (table["value"][low] - 50)
+    spreads = table.groupby(["rate", "strategy"])["value"].mean().groupby("rate").std()
+    found = findings(table)["F3"]
+    assert found["estimate"] < spreads[0.15] - spreads[0.6] - 0.5
+    assert found["verdict"] == "inconclusive"
+
+
+NULLS = {
+    "all level": lambda s, rate: 0,
+    "a steady spread, and uniform at the margin": lambda s, rate: (-0.5, -2, -1, 1, 2)[
+        FIVE.index(s)
+    ],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seeds", [3, 6])
+@pytest.mark.parametrize("name", NULLS)
+def test_a_null_effect_is_seldom_supported(name, seeds):
+    random, means = np.random.default_rng(0), grid_of(NULLS[name], FIVE)
+    studies = [findings(simulated(random, means, seeds, 40, 0.7, 3, queries=1)) for _ in range(100)]
+    null = ("F1", "F3") if name == "all level" else ("F1", "F2", "F3")
+    assert np.mean([any(s[f]["verdict"] == "supported" for f in null) for s in studies]) <= 0.05
+    assert np.mean([s["F3"]["low"] <= 0 <= s["F3"]["high"] for s in studies]) >= 0.92
+
+
+def test_with_one_pretraining_seed_every_verdict_says_whose_it_is():
+    table = grid(drawing_together, seeds=1, noise=0, sd=0.05, finetunes=3)
+    for row in findings(table).values():
+        assert row["verdict"] == "supported"
+        assert row["sentence"].startswith("For these pretrained models only, ")
+    claims = analysis.judge_claims(table).set_index("id")
+    assert analysis.stated_verdicts(claims)["M1"] == "supported (for these pretrained models only)"
+    assert set(analysis.judge_claims(grid(drawing_together))["scope"]) == {""}
+
+
+def test_a_finding_that_lacks_runs_is_not_testable():
+    table = grid(drawing_together)
+    assert verdicts(findings(table.query("strategy == 'uniform'")))[1:] == ["not testable"] * 2
+    assert verdicts(findings(table.query("rate == 0.6"))) == [
+        "not testable",
+        "supported",
+        "not testable",
+    ]
+    holed = findings(table.query("strategy != 'pmi' or rate != 0.15 or task != 'vqa'"))
+    assert "Left out, as a side lacks runs: strategy pmi." in holed["F1"]["notes"]
+
+
+def test_splits_variants_and_vilem_stay_out_of_the_findings():
+    table = grid(drawing_together, measures=planted.MEASURES[:1])
+    uniform = table.query("strategy == 'uniform'").assign(value=lambda t: 90 * t["rate"])
+    others = [uniform.assign(strategy=name) for name in ("uniform+deep", "vilem", "span_matched")]
+    mixed = findings(
+        pd.concat([table.assign(split="dev", value=table["value"] * 2), table, *others])
+    )
+    for name, row in findings(table).items():
+        assert mixed[name]["estimate"] == pytest.approx(row["estimate"])
+    assert [each["split"] for each in mixed["F1"]["tasks"]] == ["dev", "test"]
+
+
+def test_the_record_states_its_pooled_gain_as_chosen_after_the_fact(tmp_path, monkeypatch):
+    monkeypatch.setattr(analyse, "_run_all", lambda notebooks, out: out / "report.html")
+    scores = ROOT / "results/reference/flickr8k/scores.csv"
+    first, *others = maskmill("analyze", scores, "--out", tmp_path, "--json").json["findings"]
+    assert [row["id"] for row in (first, *others)] == ["F1", "F2", "F3"]
+    assert first["sentence"] == (
+        "Chosen after the fact, masking 60% beats masking 15%: the difference is +1.98 points "
+        "(95% interval +1.61 to +2.35)."
+    )
+    assert any("leaves out the choice of test images" in note for note in first["notes"])
+
+
+def answers_of(folder, table, **study):
+    table.assign(run="any").to_csv(folder / "scores.csv", index=False)
+    stamp = {"format": "maskmill.manifest", "version": 1}
+    (folder / "study.json").write_text(json.dumps(stamp | study))
+    analysis.use_labels(folder / "scores.csv")
+    return analysis.Answers(folder / "scores.csv")
+
+
+def test_each_new_arm_is_held_against_its_reference(tmp_path):
+    table = grid(lambda s, rate, *_: FIVE.index(s) * rate, measures=planted.MEASURES[:1])
+    table = table.replace({"whole_word": "mine:a", "noun_verb": "mine:a+deep", "span": "no_mlm"})
+    table = table.query("strategy != 'no_mlm' or rate == 0.6")
+    table.loc[table["strategy"] == "no_mlm", "rate"] = 0
+    answers = answers_of(tmp_path, table, labels={"mine:a": "<i>Mine</i>", "deep": "4 layers"})
+    references = {row["arm"]: row["reference"] for row in answers.arms}
+    assert references == {
+        "mine:a": "uniform",
+        "mine:a+deep": "mine:a",
+        "no_mlm": "uniform",
+        "pmi": "uniform",
+    }
+    first = answers.leading[0]
+    assert first["estimate"] == pytest.approx((0.15 + 0.6) / 2, abs=0.1)
+    assert first["where"].startswith("It does best on masking 60%")
+    assert "&lt;i&gt;Mine&lt;/i&gt; + 4 layers is better than" in answers.html(answers.leading)
+
+
+@pytest.mark.parametrize(
+    ("asked", "verdict"),
+    [
+        ({}, "supported"),
+        ({"expect": "lower"}, "contradicted"),
+        ({"expect": "no_worse"}, "supported"),
+        ({"expect": "equivalent"}, "contradicted"),
+        ({"expect": "equivalent", "margin": 4}, "supported"),
+        ({"split": ["dev"]}, "not testable"),
+    ],
+)
+def test_a_study_s_own_claim_and_contrast(tmp_path, asked, verdict):
+    sides = {"a": {"rate": [0.6]}, "b": {"rate": [0.15]}, "task": ["coco"]}
+    own = {
+        "claims": {"more": sides | {"text": "More helps."} | asked},
+        "contrasts": {"gain": sides},
+    }
+    answers = answers_of(
+        tmp_path,
+        grid(drawing_together, measures=planted.MEASURES[-6:]),
+        analysis=own | {"exploratory": ["gain"]},
+    )
+    claim, contrast = answers.leading
+    assert claim["verdict"] == verdict
+    assert contrast["sentence"].startswith("Chosen after the fact, 60% is above 15%: ")
+    assert contrast["estimate"] == pytest.approx(3, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        (
+            "analysis: {contrasts: {x: {a: {strategy: pim}, b: {rate: 0.15}}}}",
+            "x.a.strategy: .*'pmi'",
+        ),
+        ("analysis: {contrasts: {x: {a: {rate: 0.15}, b: {rate: 0.15}}}}", "the same as `a`"),
+        (
+            "analysis: {claims: {x: {a: {rate: 0.15}, b: {rate: 0}}}}",
+            "x.text: this key is required",
+        ),
+        ("analysis: {contrasts: {x: {a: {rat: 1}, b: {}}}}", "Did you mean 'rate'"),
+        ("analysis: {contrasts: {x: {a: {rate: 0}, b: {}, metric: R@1}}}", "R@1 is not a metric"),
+        ("analysis: {exploratory: [F4]}", "F4 is no finding"),
+        ("labels: {retreival: A}", "Did you mean 'retrieval'"),
+        ("labels: {pmi: A, pairs: A}", "pmi has this label too"),
+        ("tasks: {pairs: {metrics: [mrr]}}", "Name one as module:function"),
+    ],
+)
+def test_a_faulty_question_is_refused_before_anything_is_trained(tmp_path, text, told):
+    with pytest.raises(InputError, match=f"line 2: .*{told}"):
+        load_study(write_study(tmp_path, text), STUDIES)
+
+
+def test_plan_warns_of_one_pretraining_seed_and_prices_three(tmp_path):
+    def plan(text, *flags):
+        return maskmill("plan", write_study(tmp_path, text), "--results", tmp_path, *flags)
+
+    control = "grid: {shuffled_control: true, pretrain_seeds: [%s]}"
+    one, three = (plan(control % seeds, "--json").json for seeds in ("4", "4, 5, 6"))
+    assert one["with_three_seeds"]["runs"] == three["runs"]
+    assert one["with_three_seeds"]["gpu_hours"] == pytest.approx(three["gpu_hours"])
+    assert three["with_three_seeds"] is None
+    assert "these pretrained models only" in plan("").out
