@@ -38,9 +38,12 @@ def test_paired_scores_give_the_paired_t_test():
         assert (found.low, found.high) == pytest.approx(expected.confidence_interval())
 
 
-@pytest.mark.parametrize("paired", [None, True])
-def test_unequal_seeds_give_welch_s_test_on_all_of_them(paired):
-    table = scores(5).query("strategy == 'span' and (rate == 0.6 or pretrain_seed < 3)")
+@pytest.mark.parametrize(
+    ("paired", "kept"),
+    [(None, "rate == 0.6 or pretrain_seed < 3"), (True, "(rate == 0.6) == (pretrain_seed < 3)")],
+)
+def test_unequal_seeds_that_pair_with_none_give_welch_s_test(paired, kept):
+    table = scores(8).query(f"strategy == 'span' and ({kept})")
     expected = stats.ttest_ind(seed_means(table, 0.6), seed_means(table, 0.15), equal_var=False)
     found = analysis.compare(table, HIGH, LOW, paired=paired)
     assert found.p == pytest.approx(expected.pvalue)

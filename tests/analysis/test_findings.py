@@ -138,8 +138,8 @@ def test_the_record_states_its_pooled_gain_as_chosen_after_the_fact(tmp_path, mo
     first, *others = maskmill("analyze", scores, "--out", tmp_path, "--json").json["findings"]
     assert [row["id"] for row in (first, *others)] == ["F1", "F2", "F3"]
     assert first["sentence"] == (
-        "Chosen after the fact, masking 60% beats masking 15%: the difference is +1.98 points "
-        "(95% interval +1.61 to +2.35)."
+        "Masking 60% beats masking 15%: the difference is +1.98 points "
+        "(95% interval +1.61 to +2.35), but this test was chosen after the fact."
     )
     assert any("leaves out the choice of test images" in note for note in first["notes"])
 
@@ -195,7 +195,8 @@ def test_a_study_s_own_claim_and_contrast(tmp_path, asked, verdict):
     )
     claim, contrast = answers.leading
     assert claim["verdict"] == verdict
-    assert contrast["sentence"].startswith("Chosen after the fact, 60% is above 15%: ")
+    assert contrast["sentence"].startswith("60% is above 15%: ")
+    assert contrast["sentence"].endswith("chosen after the fact.")
     assert contrast["estimate"] == pytest.approx(3, abs=0.1)
 
 

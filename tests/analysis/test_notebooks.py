@@ -9,6 +9,7 @@ import pandas as pd
 import planted
 import pytest
 from helpers import ROOT, maskmill
+from latex import compiles
 from PIL import Image
 
 from maskmill import analysis
@@ -21,17 +22,6 @@ NO_TORCH = "import sys\nassert 'torch' not in sys.modules"
 
 def colours(path):
     return {rgba[:3] for _, rgba in Image.open(path).getcolors(10**6)}
-
-
-def compiles(folder):
-    if not shutil.which("pdflatex"):
-        pytest.skip("pdflatex is not installed, so the LaTeX tables are not compiled")
-    tables = "".join(f"\\input{{{p.name}}}\\clearpage\n" for p in folder.glob("*.tex"))
-    page = f"\\documentclass{{article}}\\begin{{document}}\n{tables}\\end{{document}}"
-    (folder / "all.latex").write_text(page)
-    command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "all.latex"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
-    assert done.returncode == 0, done.stdout[-2000:]
 
 
 def test_analyze_recovers_effects_planted_in_the_whole_grid(tmp_path):

@@ -1,6 +1,8 @@
 """Each query's outcome, from a run to a table."""
 
+import re
 import shutil
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -90,8 +92,10 @@ def test_an_outcome_names_its_image_and_describes_its_text_without_holding_it(st
     assert captions["image"].tolist() == np.repeat(images["image"], 3).tolist()
     scenes = [name.partition("#")[0] for name in store.values("id", rows)]
     assert captions["image"].tolist() == [f"scene-{scene}.png" for scene in scenes]
-    training = " ".join(store.values("text", store.rows(["train"]))).split()
-    assert captions["rarest"].tolist() == [min(map(training.count, t.split())) for t in texts]
+    training = " ".join(store.values("text", store.rows(["train"])))
+    counts = Counter(re.findall("[a-z]+", training.lower()))
+    rarest = [min(counts[word] for word in re.findall("[a-z]+", text.lower())) for text in texts]
+    assert captions["rarest"].tolist() == rarest
     assert (captions["nouns"] + captions["adjectives"]).between(2, captions["words"] - 1).all()
     assert not set(texts) & {
         str(value) for row in stored.table.to_pylist() for value in row.values()
@@ -202,7 +206,9 @@ grid: {strategies: [uniform]}
     plan, _ = trained(tmp_path, text, fetch=True)
     scores_of(plan)
     told = why_recalls_differ(analysis.load_scores(plan.table()), plan.table())
-    assert "33% of the queries have a caption that another image has too" in told["retrieval"]
+    assert (
+        "33% of the queries have a caption that another image has too" in told["retrieval", "test"]
+    )
 
 
 def test_errors_are_grouped_and_examples_need_the_data_and_no_record(copied, tmp_path):

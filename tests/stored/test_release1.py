@@ -11,6 +11,7 @@ from helpers import ROOT, STUDIES, Workspace
 from runs import build, curves, result, train
 from safetensors.torch import load_file
 
+from maskmill.analysis import load_scores
 from maskmill.planning.plan import Plan
 
 HERE = Path(__file__).with_name("release1")
@@ -55,6 +56,9 @@ def test_every_family_and_task_gives_its_losses_learning_rates_and_scores(traine
         found = [float(row[column]) for row in curves(folder)]
         assert found == pytest.approx(values, rel=1e-3, abs=1e-5), column
     scores = result(folder).get("scores")
+    if scores:  # It has more metrics now.
+        known = {(row["split"], row["metric"]) for row in expected["scores"]}
+        scores = [row for row in scores if (row["split"], row["metric"]) in known]
     assert scores == (expected["scores"] and [pytest.approx(row) for row in expected["scores"]])
 
 
@@ -109,11 +113,11 @@ def test_runs_of_a_strategy_with_a_helper_are_reused_until_the_helper_is_edited(
 @pytest.mark.slow
 def test_a_workspace_with_its_own_copy_of_the_old_rules_still_runs(workspace):
     folder = workspace.folder
-    before = (folder / "results/own/scores.csv").read_text()
+    before = load_scores(folder / "results/own/scores.csv")
     printed = workspace.snakemake("results/own/scores.csv", study="own.yaml").stdout
     assert "rule finetune" not in printed
     assert "Warning: Runs of mine:colours are reused" in printed
-    assert (folder / "results/own/scores.csv").read_text() == before
+    assert load_scores(folder / "results/own/scores.csv")[before.columns].equals(before)
 
     (folder / "more.yaml").write_text("extends: own\ngrid: {strategies: [mine:colours, span]}")
     jobs = workspace.jobs("results/more/figures/curves.png", study="more.yaml")

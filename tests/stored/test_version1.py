@@ -20,6 +20,8 @@ from maskmill.files import FORMATS, WEIGHTS_FILE, read_json
 from maskmill.masking import Draws
 from maskmill.masking.editing import Editing
 from maskmill.planning.plan import Plan
+from maskmill.scoring.metrics import scores_of
+from maskmill.scoring.outcomes import read_outcomes
 from maskmill.settings import BackboneSettings, ImageSettings
 from maskmill.study.loading import load_site
 
@@ -71,7 +73,16 @@ def test_its_checkpoint_store_groups_and_embeddings_carry_a_run_to_its_end(plan)
     shutil.copy(HERE / "resume.safetensors", scratch)
     train(first, last)
     assert "training from step 3 of 4" in (first / "log.txt").read_text()
-    assert result(last)["scores"] == result(HERE / "runs" / last.name)["scores"]
+    assert all(row in result(last)["scores"] for row in result(HERE / "runs" / last.name)["scores"])
+
+
+def test_a_run_from_before_outcomes_is_rescored_to_the_stored_ones(plan):
+    run = plan.paths.runs / "pmi-0.15-p0-scenes-f0-8acc78ca62"
+    before = (run / "result.json").read_bytes()
+    assert maskmill("rescore", run, "--json").json["runs"][0]["largest_change"] == 0
+    assert (run / "result.json").read_bytes() == before
+    stored, made = (read_outcomes(folder / "outcomes-test.parquet") for folder in (HERE, run))
+    assert scores_of(stored) == scores_of(made)
 
 
 def test_its_other_files_open():

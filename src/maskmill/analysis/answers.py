@@ -91,6 +91,7 @@ class Answers:
                 signs = ("better", "worse") if "arm" in row else ("higher", "lower")
                 verdict = {SUPPORTED: signs[0], CONTRADICTED: signs[1]}.get(verdict, verdict)
             head = verdict.capitalize() if "arm" in row else f"{row['id']}, {verdict}"
+            head += " after the fact" if row["exploratory"] and verdict == SUPPORTED else ""
             said = " ".join(filter(None, (row["sentence"], row.get("where"))))
             items.append(f"<li><b>{escape(head)}.</b> {escape(said)}</li>")
         return f'<ul class="answers">{"".join(items)}</ul>'
@@ -108,7 +109,7 @@ class Answers:
                 groups = self.breakdowns[row["id"]].rename(columns={"group": "name"})
                 points += groups.assign(series=series, main=False).to_dict("records")  # type: ignore[arg-type]
                 continue
-            name = " ".join(filter(None, (row["id"], row.get("title"))))
+            name = ": ".join(filter(None, (row["id"], row.get("title"))))
             points.append(row | {"name": name, "series": "", "main": True})
             for each in row["tasks"] if len(row["tasks"]) > 1 else ():
                 name = f"{row['id']} on {task_label(each['task'])} ({each['split']})"

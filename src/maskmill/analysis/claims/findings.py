@@ -152,8 +152,8 @@ def paper_findings(
         ),
         Statement(
             "F2",
-            f"at {at_high}, {name} is no worse than the other strategies, within {margin:g} points",
-            f"at {at_high}, {name} is over {margin:g} points worse than the other strategies",
+            f"{name} is no worse than the other strategies at {at_high}, within {margin:g} points",
+            f"{name} is over {margin:g} points worse than the other strategies at {at_high}",
             why_not=f"It needs {name} and another strategy at {at_high}, with as many seeds.",
             what="its lead",
             **_over_tasks(measured, with_focus, each.focus_and_rivals, each.lead),
@@ -174,6 +174,6 @@ def paper_findings(
         and (low, high, focus) == (paper.LOW, paper.HIGH, "uniform")
     )
     rows = judged(statements, measured.study.get("analysis", {}).get("exploratory", ()))
-    titles = (f"{at_high} minus {at_low}", f"{name} minus the others", "fall in the spread")
+    titles = (f"{at_high} minus {at_low}", f"lead of {name}", "fall in the spread")
     shared = {"analogue": not is_the_paper_s, "strategies": strategies}
     return [row | {"title": title} | shared for row, title in zip(rows, titles, strict=True)]

@@ -63,12 +63,12 @@ def _sentence(statement: Statement, verdict: str, scope: str, is_exploratory: bo
         return statement.why_not
     said = {SUPPORTED: statement.holds, CONTRADICTED: statement.fails}.get(verdict)
     said = said or f"these runs cannot tell whether {statement.holds}"
-    limits = ["chosen after the fact"] * is_exploratory + [scope] * bool(scope)
-    sentence = ", ".join([" and ".join(limits), said]) if limits else said
+    sentence = f"{scope}, {said}" if scope else said
     # A user's name for an arm keeps its case, so only our own first words get a capital.
-    if sentence.startswith(("chosen ", "for ", "these ", "masking ", "at ", "on ", "the ", "it ")):
+    if sentence.startswith(("for ", "these ", "masking ", "the ", "uniform ")):
         sentence = sentence[0].upper() + sentence[1:]
-    return f"{sentence}: {statement.what} is {result.numbers}."
+    warning = ", but this test was chosen after the fact" if is_exploratory else ""
+    return f"{sentence}: {statement.what} is {result.numbers}{warning}."
 
 
 def _figures(result: Result | None) -> dict[str, float | None]:

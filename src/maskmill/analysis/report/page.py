@@ -10,7 +10,13 @@ import pandas as pd
 from nbconvert.filters import markdown2html
 
 from maskmill.analysis.measures import MEASURE, is_extra
-from maskmill.analysis.plots.style import measure_label, strategy_label, use_labels
+from maskmill.analysis.plots.style import (
+    measure_label,
+    metric_label,
+    strategy_label,
+    task_label,
+    use_labels,
+)
 from maskmill.analysis.report.markup import first_heading, fitted
 from maskmill.analysis.report.summary import what_was_run, why_recalls_differ
 from maskmill.analysis.report.tables import spread_table
@@ -64,16 +70,13 @@ def _score_table(scores: pd.DataFrame) -> str:
         for strategy, rate in zip(means["strategy"], means["rate"], strict=True)
     ]
     table = spread_table(means, "mean", labels)
-    if "baseline" not in scores:
-        return table.T.to_html()
-    baselines = {
-        measure_label(*row[MEASURE], separator=" "): f"{row['baseline']:.2f}"
-        for _, row in scores.dropna(subset="baseline").drop_duplicates(MEASURE).iterrows()
-    }
-    table.insert(
-        0, "By chance or majority", [baselines.get(measure, "") for measure in table.index]
-    )
-    return table.T.to_html()
+    measures = scores.drop_duplicates(MEASURE).to_dict("records")
+    by_label = {measure_label(*(m[key] for key in MEASURE), separator=" "): m for m in measures}
+    shown = [by_label[label] for label in table.index]
+    if "baseline" in scores:
+        baselines = ["" if pd.isna(m["baseline"]) else f"{m['baseline']:.2f}" for m in shown]
+        table.insert(0, "By chance or majority", baselines)
+    return table.T.set_axis([metric_label(m["metric"]) for m in shown], axis=1).to_html()
 
 
 def _score_tables(path: Path) -> dict[str, Any]:
@@ -81,13 +84,15 @@ def _score_tables(path: Path) -> dict[str, Any]:
         return {"tables": []}
     scores = load_scores(path).fillna({"rate": -1})  # An imported model has no rate.
     differences, tables = why_recalls_differ(scores, path), []
-    for task, rows in scores.groupby("task", sort=False):
+    for (task, split), rows in scores.groupby(["task", "split"], sort=False):
         is_main = ~rows["metric"].map(is_extra).astype(bool)
         main, extra = (
             fitted(_score_table(part)) if len(part) else ""
             for part in (rows[is_main], rows[~is_main])
         )
-        tables.append({"main": main, "extra": extra, "why": differences.get(str(task))})
+        title = task_label(str(task)) + ("" if split == "unstated" else f" ({split})")
+        why = differences.get((str(task), str(split)))
+        tables.append({"title": title, "main": main, "extra": extra, "why": why})
     return {"tables": tables, "note": error_note(cell_means(scores))}
 
 

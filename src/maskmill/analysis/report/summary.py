@@ -47,14 +47,14 @@ def what_was_run(scores: pd.DataFrame, study: dict[str, Any]) -> str:
     return f"{told} Scored on {_listed(tasks)}."
 
 
-def why_recalls_differ(scores: pd.DataFrame, scores_path: Path) -> dict[str, str]:
-    """Return a sentence for each task on which a fair recall is not the plain one."""
+def why_recalls_differ(scores: pd.DataFrame, scores_path: Path) -> dict[tuple[str, str], str]:
+    """Return a sentence for each task and split on which a fair recall is not the plain one."""
     parts, told = StudyOutcomes(scores_path).parts, {}
     fair = scores[scores["metric"].str.endswith(FAIR_SUFFIX)]
     keys = ["strategy", "rate", "pretrain_seed", "finetune_seed", "task", "split", "metric"]
     both = fair.assign(metric=fair["metric"].str.removesuffix(FAIR_SUFFIX)).merge(scores, on=keys)
-    for task, rows in both.groupby("task", sort=False):
-        outcomes = [each for key, each in parts.items() if key[1] == task]
+    for (task, split), rows in both.groupby(["task", "split"], sort=False):
+        outcomes = [each for key, each in parts.items() if key[1:] == (task, split)]
         if (gap := (rows["value_x"] - rows["value_y"]).abs().max()) < 0.005 or not outcomes:
             continue
         shared = np.concatenate([o.column("fair_right") > o.column("right") for o in outcomes])
@@ -64,7 +64,7 @@ def why_recalls_differ(scores: pd.DataFrame, scores_path: Path) -> dict[str, str
             "have their right item tied with a wrong one": tied.mean(),
         }
         found = [f"{100 * share:.2g}% of the queries {c}" for c, share in causes.items() if share]
-        told[str(task)] = (
+        told[str(task), str(split)] = (
             f"The fair recalls differ from the plain ones by up to {gap:.2f} points, because "
             f"{_listed(found)}. A plain recall counts a tie, or another image's identical caption, "
             "as a miss. A fair one gives a tie its expected credit, and that caption a hit."

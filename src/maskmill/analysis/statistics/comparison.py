@@ -69,7 +69,7 @@ class Comparison:
 def _remarks(runs: pd.DataFrame, found: Pooled, paired: bool) -> list[str]:
     remarks = []
     if paired and not found.paired and found.n > 1:
-        remarks.append("The cells' seeds differ, so only cells with the same seeds are paired.")
+        remarks.append("The cells' seeds differ. All runs are used, and equal seeds are paired.")
     if found.se == 0:
         remarks.append("The difference never varies, so it has no interval. Check the runs.")
     if "deviation" in runs and (lacking := runs["deviation"].isna()).any():

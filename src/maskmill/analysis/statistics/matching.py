@@ -257,7 +257,6 @@ def match(table: pd.DataFrame, a: Choice, b: Choice) -> Matched:
         if side.rows.empty:
             raise InputError(f"{side.name} has no run in a cell that the other side has too.")
         side.rows = by_run(side.rows)
-        side.rows = side.rows.astype(dict.fromkeys(side.rows.select_dtypes("category"), str))
     _in_shared_cells(first, second, matched, notes)
     runs = pd.concat([weighted(first.rows, 1, "a"), weighted(second.rows, -1, "b")])
     return Matched(runs, notes)

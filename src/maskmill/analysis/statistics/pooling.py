@@ -108,8 +108,9 @@ def by_run(table: pd.DataFrame) -> pd.DataFrame:
     scores = sums.sum(axis=1, keepdims=True) / total
     deviations = (sums - counts * scores) / total * np.sqrt(images / np.maximum(1, images - 1))
     runs = table.iloc[np.unique(run_of, return_index=True)[1]][keys].reset_index(drop=True)
-    runs = runs.astype(dict.fromkeys(runs.select_dtypes("category"), str))
-    return runs.assign(value=scores.ravel(), images=images.ravel(), deviation=list(deviations))
+    return _plain(runs).assign(
+        value=scores.ravel(), images=images.ravel(), deviation=list(deviations)
+    )
 
 
 class _Run(NamedTuple):
@@ -150,7 +151,7 @@ def _noise(cells: list[list[_Run]], has_images: bool) -> tuple[str, str | None]:
 
 
 def _blocks(cells: list[list[_Run]], unit: str | None, paired: bool) -> list[dict[int, NDArray]]:
-    """Group the cells whose runs go together seed by seed. The groups are independent.
+    """Group the cells that have the same seeds, and whose runs go together seed by seed.
 
     Each maps a seed to the weights, one for each run, that give its replicate of the group's sum.
     """
@@ -168,6 +169,12 @@ def _blocks(cells: list[list[_Run]], unit: str | None, paired: bool) -> list[dic
     return list(blocks.values())
 
 
+def _welch_df(variances: list[tuple[float, int]]) -> float:
+    """Each variance is of a mean of so many values."""
+    spread = sum(variance**2 / (count - 1) for variance, count in variances)
+    return sum(variance for variance, _ in variances) ** 2 / spread if spread else 0.0
+
+
 def pool(runs: pd.DataFrame, paired: bool) -> Pooled:
     """`runs` has rows of `by_run`, each with its cell's `weight` and the `term` that it is in.
 
@@ -177,31 +184,35 @@ def pool(runs: pd.DataFrame, paired: bool) -> Pooled:
     noise, unit = _noise(cells := _cells(runs), has_images)
     blocks, values = _blocks(cells, unit, paired), runs["value"].to_numpy(float)
     deviations = np.stack(runs["deviation"].tolist()) if has_images else np.zeros((len(runs), 1))
-    value, by_image, residual = 0.0, np.zeros(deviations.shape[1]), 0.0
-    seed_parts, by_seed = list[tuple[float, int]](), dict[int, float]()
-    for block in blocks:
-        weights, count = np.stack(list(block.values())), len(block)
-        replicates, moved = weights @ values, weights @ deviations
-        value += replicates.mean()
-        by_image += moved.mean(axis=0)
+    # Column 0 has each run's score, and the others how far each image moves it.
+    measured = np.column_stack([values, deviations])
+    total, by_seed = np.zeros(measured.shape[1]), dict[int, float]()
+    block_variances: list[tuple[float, int]] = []
+    moved_by: dict[Hashable, NDArray] = {}  # how far each seed moves the total
+    for number, block in enumerate(blocks):
+        replicates, count = np.stack(list(block.values())) @ measured, len(block)
+        total += replicates.mean(axis=0)
         if count > 1:
-            seed_parts.append((replicates.var(ddof=1) / count, count))
-            residual += moved.var(axis=0, ddof=1).sum() / count
-            by_seed = dict(zip(block, replicates.tolist(), strict=True))
+            block_variances.append((replicates[:, 0].var(ddof=1) / count, count))
+            by_seed = dict(zip(block, replicates[:, 0].tolist(), strict=True))
+            moves = (replicates - replicates.mean(axis=0)) / math.sqrt(count * (count - 1))
+            for seed, move in zip(block, moves, strict=True):
+                key = seed if paired else (number, seed)
+                moved_by[key] = moved_by.get(key, 0) + move
     if noise == ONE_RUN:
-        return Pooled(value, math.nan, 0, 1, noise)
+        return Pooled(float(total[0]), math.nan, 0, 1, noise)
 
-    seeds_count = min((count for _, count in seed_parts), default=1)
-    seed_variance = sum(variance for variance, _ in seed_parts)
-    spread = sum(variance**2 / (count - 1) for variance, count in seed_parts)
-    seed_df = seed_variance**2 / spread if spread else seeds_count - 1  # Welch and Satterthwaite
+    seeds_count = min((count for _, count in block_variances), default=1)
+    seed_variance = float(sum(move[0] ** 2 for move in moved_by.values()))
+    seed_df = _welch_df(block_variances) or seeds_count - 1
     # What a seed and an image do together is in the seeds' variance already.
-    image_variance = max(0.0, float(by_image @ by_image) - residual)
+    together = sum(move[1:] @ move[1:] for move in moved_by.values())
+    image_variance = max(0.0, float(total[1:] @ total[1:] - together))
     images = int(runs["images"].min()) if has_images else 0
     se = math.sqrt(seed_variance + image_variance)
     is_paired = len(blocks) == 1 and unit is not None and len(cells) > 1
     return Pooled(
-        float(value),
+        float(total[0]),
         se if se > 1e-10 else 0.0,  # Differences that are equal but for rounding have no spread.
         joint_df(seed_variance, seed_df, image_variance, images),
         seeds_count,

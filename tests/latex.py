@@ -1,0 +1,21 @@
+"""Checking a folder of LaTeX tables."""
+
+import shutil
+import subprocess
+
+import pytest
+
+
+def compiles(folder):
+    """Each table says what its ± is, and pdfLaTeX takes them all."""
+    for table in folder.glob("*.tex"):
+        head, _, body = table.read_text().partition(r"\begin{tabular}")
+        assert r"\pm" not in body or (r"\pm" in head and "standard error" in head), table.name
+    if not shutil.which("pdflatex"):
+        pytest.skip("pdflatex is not installed, so the LaTeX tables are not compiled")
+    tables = "".join(f"\\input{{{p.name}}}\\clearpage\n" for p in folder.glob("*.tex"))
+    page = f"\\documentclass{{article}}\\begin{{document}}\n{tables}\\end{{document}}"
+    (folder / "all.latex").write_text(page)
+    command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "all.latex"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stdout[-2000:]
