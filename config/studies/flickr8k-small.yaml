@@ -22,7 +22,8 @@ tasks:
   retrieval: {splits: [dev], finetune: false}
 
 variants:
-  contrastive: {pretrain: {objectives: {contrastive: 1}}}
+  # Its steps take longer, so it gets fewer.
+  contrastive: {pretrain: {steps: 1200, objectives: {contrastive: 1}}}
 
 grid:
   strategies: [uniform]

@@ -1,12 +1,16 @@
 """Devices, precision and processes."""
 
+import ctypes
 import os
+import platform
 from datetime import timedelta
 
 import torch
 
 from maskmill.errors import InputError
 from maskmill.settings import ComputeSettings
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def accelerator(compute: ComputeSettings) -> str:
@@ -42,11 +46,21 @@ def device_name(compute: ComputeSettings) -> str:
     return f"CPU process of {max(1, compute.threads // compute.devices)} thread(s)"
 
 
+def _keep_freed_memory() -> None:
+    """glibc gives large freed blocks back to the system, so a CPU would fault in the pages of an
+    embedding's gradient again in every step."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
 def join_ranks(compute: ComputeSettings) -> None:
     """Meet the other processes of this job, if it has any."""
     torch.set_num_threads(max(1, compute.threads // compute.devices))
     # Saturated softmaxes give subnormal numbers, on which a CPU is many times slower.
     torch.set_flush_denormal(True)
+    _keep_freed_memory()
     if compute.devices > 1 and not torch.distributed.is_initialized():
         on_gpu = accelerator(compute) == "cuda"
         if on_gpu:

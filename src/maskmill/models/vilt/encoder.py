@@ -92,11 +92,9 @@ class Block(nn.Module):
         """Return (3, sequences, heads, tokens, values): padded x's queries, keys and values."""
         return self.project(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
 
-    def forward_padded(self, x: Tensor, mask: Tensor, first_only: bool = False) -> Tensor:
-        """x: (sequences, tokens, width). With `first_only`, one token of each comes out."""
+    def forward_padded(self, x: Tensor, mask: Tensor) -> Tensor:
+        """x: (sequences, tokens, width)"""
         q, k, v = self.heads_of(x)
-        if first_only:
-            x, q = x[:, :1], q[:, :, :1]
         mixed = F.scaled_dot_product_attention(q, k, v, mask[:, None, None]).transpose(1, 2)
         return self.finish(x.flatten(0, 1), mixed.flatten(0, 1).flatten(1)).view(x.shape)
 
@@ -156,10 +154,11 @@ class Transformer(nn.Module):
             x = block.forward_padded(x, mask)
         return x
 
-    def first_states(self, x: Tensor, mask: Tensor) -> Tensor:
-        """Return (sequences, width): the final state of each padded sequence's first token."""
-        x = self.blocks[-1].forward_padded(self._before_last_block(x, mask), mask, first_only=True)
-        return x[:, 0] if self._post_norm else self.norm(x[:, 0])
+    def mean_states(self, x: Tensor, mask: Tensor) -> Tensor:
+        """Return (sequences, width): the mean of each padded sequence's final states."""
+        x = self.blocks[-1].forward_padded(self._before_last_block(x, mask), mask)
+        x = x if self._post_norm else self.norm(x)
+        return (x * mask[:, :, None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
 
     def first_attention(self, x: Tensor, mask: Tensor) -> Tensor:
         """Return (sequences, tokens): the first token's attention in the last block, as the mean

@@ -49,6 +49,9 @@ class Vilt(Model):
 
     def initialise(self, seed: int) -> "Vilt":
         initialise(self, self.blueprint.model.init_std, seed)
+        for name in _PROJECTIONS if self.heads.embed else ():
+            # From small random weights, a small model's embeddings keep fewer dimensions.
+            nn.init.eye_(self.get_parameter(f"{name}.weight"))
         return self
 
     def text_tokens(self, texts: PackedTexts) -> Tensor:
@@ -72,14 +75,13 @@ class Vilt(Model):
         return x, F.pad(images.mask, (1, 0), value=True)
 
     def embed_texts(self, texts: Texts) -> Tensor:
-        """The transformer reads the text alone, and its [CLS] is projected."""
-        first = self.transformer.first_states(self._padded_text(texts), texts.mask)
-        return F.normalize(self.text_projection(first).float(), dim=1)
+        """The transformer reads the text alone, and the mean of its states is projected."""
+        mean = self.transformer.mean_states(self._padded_text(texts), texts.mask)
+        return F.normalize(self.text_projection(mean).float(), dim=1)
 
     def embed_images(self, images: Images) -> Tensor:
-        """The transformer reads the image alone, and its class token is projected."""
-        first = self.transformer.first_states(*self._padded_image(images))
-        return F.normalize(self.image_projection(first).float(), dim=1)
+        mean = self.transformer.mean_states(*self._padded_image(images))
+        return F.normalize(self.image_projection(mean).float(), dim=1)
 
     def attention(self, texts: Texts, images: Images) -> Tensor:
         image, image_mask = self._padded_image(images)
@@ -132,6 +134,7 @@ class Vilt(Model):
             forward += 2 * predicted * self.width * (self.width + len(self.mlm_score.bias))
         if batch.texts and batch.images:
             for mask in (batch.texts.mask, batch.images.mask):
-                forward += self._encoder_flops(math.prod(mask.shape), batch.size, batch.size)
+                tokens = math.prod(mask.shape)
+                forward += self._encoder_flops(tokens, batch.size, tokens)
             patch_values += batch.images.values.numel()
         return 3 * forward + 4 * patch_values * self.width
