@@ -20,11 +20,13 @@ from maskmill.data.fetch.hub import load_tokenizer
 from maskmill.data.fetch.locations import locate
 from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import Reading
+from maskmill.data.store.accounts import Tolerance
 from maskmill.data.store.finishing import finish
 from maskmill.data.store.index import Index, write_index
 from maskmill.data.store.parts import PartWriter, Preparing
 from maskmill.data.store.reading import Store
 from maskmill.data.text.tags import load_tagger
+from maskmill.files import write_json
 from maskmill.settings import ImageSettings, ModelSettings, TextSettings
 from maskmill.study.notebooks import SHIPPED
 
@@ -82,7 +84,9 @@ def build_store(folder, name, data=None, sizes=None, paths=None, **options):
     writer = PartWriter(job, index := Index(folder / "index.sqlite"))
     for part in writer.parts:
         writer.write(*part)
-    finish(job, index, {"coverage": None})
+    write_json(
+        folder / "store.json", "store", finish(job, index, Tolerance(1, 1)) | {"coverage": None}
+    )
     return Store(folder)
 
 

@@ -12,12 +12,14 @@ from PIL import Image
 
 from maskmill.data.fetch.hub import load_tokenizer
 from maskmill.data.sources.base import Example, Reading, Source
+from maskmill.data.store.accounts import Tolerance
 from maskmill.data.store.finishing import finish
 from maskmill.data.store.index import Index, write_index
 from maskmill.data.store.parts import PartWriter, Preparing
-from maskmill.data.store.reading import Store
+from maskmill.data.store.reading import STORE_FILE, Store
 from maskmill.data.text.tokenizer import SPECIAL_TOKENS, TextTokenizer
 from maskmill.errors import InputError
+from maskmill.files import write_json
 from maskmill.settings import TextSettings
 
 EXAMPLES = 512  # so many that no loader keeps them decoded
@@ -89,7 +91,7 @@ def _store(
     writer = PartWriter(job, index := Index(folder / "index.sqlite"))
     for part in writer.parts:
         writer.write(*part)
-    finish(job, index, {"coverage": None})
+    write_json(job.folder / STORE_FILE, "store", finish(job, index, Tolerance()))
     return Store(folder)
 
 

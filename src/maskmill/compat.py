@@ -4,10 +4,11 @@ Those rules take manifests as inputs and go by dates alone, so for them the file
 the repairs made, each time that the Snakefile is read.
 """
 
+import uuid
 from pathlib import Path
 
 from maskmill.files import write_text
-from maskmill.planning.inventory import outdated_tables
+from maskmill.planning.inventory import Outdated
 from maskmill.planning.paths import Paths
 from maskmill.planning.plan import Plan
 from maskmill.runs import starting
@@ -27,12 +28,13 @@ class FirstReleasePlan(Plan):
         return super().score_inputs(name) + ([str(outdated)] if outdated.exists() else [])
 
 
-def write_at_parse(plan: Plan) -> None:
+def write_at_parse(plan: Plan, found: Outdated) -> None:
     starting.repair(plan)
-    outdated = outdated_tables(plan)
     for table in map(plan.table, (None, *plan.slices)):
-        if table in outdated:  # A changed input makes Snakemake gather the table again.
-            write_text(_outdated_file(table), str(table.stat().st_mtime_ns))
+        # A changed input makes Snakemake gather the table again, and redo all that follows from it.
+        is_stale = table in found.outputs or (table == plan.table() and bool(found.files))
+        if is_stale and (table.exists() or (table == plan.table() and found.files)):
+            write_text(_outdated_file(table), uuid.uuid4().hex)
         else:
             _outdated_file(table).unlink(missing_ok=True)
     starting.write_manifests(plan)

@@ -1,7 +1,9 @@
-"""The errors that reach users as a message, without a traceback."""
+"""The errors and warnings that reach users as a message, without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class MaskmillError(Exception):
@@ -28,3 +30,26 @@ def suggest(wrong: object, valid: Iterable[str]) -> str:
     near = difflib.get_close_matches(str(wrong).lower(), names, n=1, cutoff=0.5)
     listed = f"Valid: {', '.join(names) or 'none'}."
     return f"Did you mean {near[0]!r}? {listed}" if near else listed
+
+
+_SHOWN_WARNINGS = 5
+_collectors: list[list[str]] = []
+
+
+def warn(message: str) -> None:
+    if not _collectors:
+        print(f"Warning: {message}", file=sys.stderr)
+    elif message not in _collectors[-1] and len(_collectors[-1]) < _SHOWN_WARNINGS:
+        _collectors[-1].append(message)
+
+
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Gather the first few distinct warnings, and print them at the end."""
+    _collectors.append(messages := list[str]())
+    try:
+        yield messages
+    finally:
+        _collectors.pop()
+        for message in messages:
+            warn(message)

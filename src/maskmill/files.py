@@ -1,23 +1,19 @@
 """Reading and writing files so that a crash never leaves half of one."""
 
-import codecs
 import errno
 import hashlib
-import io
-import itertools
 import json
 import os
-import re
-import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from maskmill.errors import InputError, MaskmillError
+from maskmill.parsing import decode, parse_json
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # A run's files that both training and those who watch it, without torch, must find.
@@ -47,6 +43,8 @@ FORMATS = {
     "outcomes": 1,
     "entered": 1,
     "manifest": 1,
+    "sources": 1,
+    "seal": 1,
 }
 
 
@@ -64,6 +62,8 @@ def check_stamp(content: Any, kind: str, path: Path) -> dict[str, Any]:
     """Return `content` without its stamp, if this release can read it."""
     if not isinstance(content, dict) or content.get("format") != f"maskmill.{kind}":
         raise InputError(f"{path}: this is not a maskmill {kind} file. Check the path.")
+    if not isinstance(content.get("version"), int):
+        raise InputError(f"{path}: its version is not a number. Restore the file.")
     if content["version"] > FORMATS[kind]:
         raise InputError(
             f"{path}: written in {kind} format {content['version']}, and this release reads up "
@@ -119,82 +119,30 @@ def write_json(path: Path, kind: str, content: dict[str, Any]) -> None:
     write_text(path, json_text(kind, content))
 
 
-def read_json(path: Path, kind: str) -> dict[str, Any]:
-    return check_stamp(parse_json(read_text(path), str(path)), kind, path)
+def read_json(path: Path, kind: str, fix: str = "restore it or get it again") -> dict[str, Any]:
+    """Read a file of ours. `fix` says what to do if it is cut off."""
+    text = read_bytes(path).decode("utf-8-sig", "replace")
+    return check_stamp(parse_json(text, str(path), fix), kind, path)
 
 
-def parse_json(text: str, where: str) -> Any:
+def is_cut_json(path: Path) -> bool:
     try:
-        return json.loads(text)
-    except RecursionError:
-        raise InputError(f"{where}: this JSON is nested too deeply. Check the file.") from None
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{where}: not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}). "
-            "The file may be cut off: restore it or get it again."
-        ) from None
+        json.loads(path.read_bytes())
+    except ValueError:
+        return True
+    return False
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     try:
-        return decode(path.read_bytes(), str(path))
+        return path.read_bytes()
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
 
 
-def lines(text: str) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers. Only \\n ends a line."""
-    for number, line in enumerate(text.split("\n"), start=1):
-        if line.strip():
-            yield number, line.strip()
-
-
-def read_captions(path: Path) -> list[str]:
-    """One caption per line. The path `-` is standard input."""
-    text = (
-        decode(sys.stdin.buffer.read(), "standard input") if path == Path("-") else read_text(path)
-    )
-    if not (captions := [line for _, line in lines(text)]):
-        raise InputError(f"{path}: there is no text. Give one caption per line.")
-    return captions
-
-
-def decode(content: bytes, where: str) -> str:
-    """Text as editors save it, with \\n line ends."""
-    return re.sub(
-        r"\r\n?", "\n", content.decode(encoding_of(io.BytesIO(content), where), "replace")
-    )
-
-
-def encoding_of(file: IO[bytes], where: str) -> str:
-    """UTF-8, UTF-16 or Windows-1252, decided on the whole file, which is read in pieces."""
-    chunk, encoding = file.read(1 << 20), "utf-8-sig"
-    if chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif re.match(rb"([\t-~]\0){4}", chunk):
-        encoding = "utf-16-le"
-    decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
-    line, first_bad, real_utf8 = 1, 0, False
-    try:
-        for piece in itertools.chain([chunk], iter(lambda: file.read(1 << 20), b"")):
-            text = decoder.decode(piece, final=len(piece) < 1 << 20)
-            if "\0" in text:
-                raise InputError(f"{where}: not text (it holds NUL bytes). Save it as UTF-8.")
-            if not text.isascii():
-                real_utf8 = real_utf8 or bool(re.search("[^\0-\x7f\udc80-\udcff]", text))
-                if not first_bad and (bad := re.search("[\udc80-\udcff]", text)):
-                    first_bad = line + text.count("\n", 0, bad.start())
-            line += text.count("\n")
-    except UnicodeDecodeError:
-        first_bad = line
-    if not first_bad:
-        return encoding
-    problem = f"{where}, line {first_bad}: not valid {'UTF-16' if '16' in encoding else 'UTF-8'}"
-    # A file with real UTF-8 sequences in it is damaged, not in another encoding.
-    if "16" in encoding or real_utf8:
-        raise InputError(f"{problem}. Mend that line, or save the file as UTF-8.")
-    warn(f"{problem}, so the file is read as Windows-1252.")
-    return "cp1252"
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Without an `encoding`, the file is a user's, which an editor may have saved in another."""
+    return decode(read_bytes(path), str(path), encoding)
 
 
 def checksum(path: Path, algorithm: str = "sha256") -> str:
@@ -222,7 +170,3 @@ def lease(folder: Path, wait: bool = False) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def warn(message: str) -> None:
-    print(f"Warning: {message}", file=sys.stderr)

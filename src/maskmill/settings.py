@@ -82,6 +82,8 @@ class DatasetSettings:
     sizes: dict[str, int] = field(default_factory=dict)
     format: str | None = opt_in(None)
     columns: dict[str, str] | None = opt_in(None)
+    encoding: str | None = opt_in(None)
+    reader: str | None = opt_in(None)
 
 
 @dataclass(frozen=True)

@@ -6,22 +6,27 @@ import shutil
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from maskmill import compat
+from maskmill import codebase, compat
 from maskmill.cluster import driver, executor, slurm
 from maskmill.cluster.checks import cluster_problems
 from maskmill.cluster.requests import Requests
+from maskmill.cluster.sharing import spare_shared_outputs
 from maskmill.data.fetch.locations import known_files
-from maskmill.errors import InputError, MaskmillError
-from maskmill.files import Busy, lease, warn
-from maskmill.planning.inventory import stale_outputs
+from maskmill.errors import InputError, MaskmillError, collected_warnings, warn
+from maskmill.files import Busy, lease
+from maskmill.planning.config import as_typed
+from maskmill.planning.inventory import Outdated, outdated, stale_markers
 from maskmill.planning.plan import Plan
-from maskmill.planning.preflight import check_sources, preflight
+from maskmill.planning.preflight import preflight
 from maskmill.planning.progress import progress_mark, show_progress
+from maskmill.planning.sources import SourceCheck, check_sources
 from maskmill.runs import starting
+from maskmill.runs.notices import Notices
 from maskmill.study.loading import find_study
 from maskmill.workspace import template
 
@@ -32,6 +37,7 @@ __all__ = [
     "adapt_executor",
     "existing",
     "find_img2dataset",
+    "finish",
     "open_plan",
     "read_plan",
     "rerun_if_stale",
@@ -46,6 +52,19 @@ _LAUNCH_VARIABLE = "MASKMILL_LAUNCH"
 _READING_RULES = {"partial", "verify"}
 _held = ExitStack()  # The study's lease, until this process ends.
 
+
+@dataclass
+class _Findings:
+    """What the main process learnt as it read the Snakefile, to act on under the lease."""
+
+    sources: SourceCheck
+    outdated: Outdated
+    notices: Notices
+    shipped_dir: Path
+    config: Mapping[str, Any]
+
+
+_found: dict[Plan, _Findings] = {}
 
 RULES = str(template() / "workflow/rules/study.smk")
 
@@ -68,24 +87,31 @@ def read_plan(
     """Called as the Snakefile is read. It writes nothing."""
     # Jobs then find this environment's `maskmill`, whether or not it is activated.
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    spare_shared_outputs()
     with _no_traceback():
         if not main_process and _LAUNCH_VARIABLE in os.environ:
             return kind.thaw(Path(os.environ[_LAUNCH_VARIABLE]))
-        plan = kind.from_config(config, shipped_dir)
+        plan = kind.from_config(config := as_typed(config, sys.argv[1:]), shipped_dir)
         if main_process:
             plan.check_targets(sys.argv[1:])
-            check_sources(plan)
-            for note in plan.notes:
+            sources = check_sources(plan).require()
+            found = outdated(plan, _notebooks_dir(shipped_dir))
+            _found[plan] = _Findings(sources, found, Notices(plan), shipped_dir, config)
+            for note in (*plan.notes, *sources.warnings):
                 warn(note)
     return plan
+
+
+def _notebooks_dir(shipped_dir: Path) -> Path:
+    return shipped_dir.parents[1] / "notebooks"
 
 
 def open_plan(config: Mapping[str, Any], shipped_dir: Path, main_process: bool) -> Plan:
     """What the Snakefile of a workspace from the first release calls in place of `read_plan`."""
     plan = read_plan(config, shipped_dir, main_process, compat.FirstReleasePlan)
     if main_process:
-        with _no_traceback():
-            compat.write_at_parse(plan)
+        with _no_traceback(), suppress(Busy), lease(plan.out / ".workflow"):
+            compat.write_at_parse(plan, _found[plan].outdated)
     return plan
 
 
@@ -95,7 +121,12 @@ def rerun_if_stale(plan: Plan, workflow: Any) -> Callable[[object], list[str]]:
     Snakemake goes by dates, and a file that is stale by its content could otherwise be told to it
     only by a write. `--forcerun` would not do, as it also makes the files targets.
     """
-    stale = set(map(str, stale_outputs(plan))) if workflow.is_main_process else set()
+    stale: set[str] = set()
+    if workflow.is_main_process:
+        found = _found[plan].outdated
+        # With nothing else to do, it is the report's job that gets the outdated files removed.
+        report = [plan.out / "report.html"] if found.files else []
+        stale = set(map(str, (*stale_markers(plan), *found.outputs, *report)))
 
     def mark(_wildcards: object) -> list[str]:
         workflow.dag.forcefiles.update(stale)
@@ -121,6 +152,7 @@ def find_img2dataset(config: Mapping[str, Any], root: Path) -> str:
 
 def study_flags(config: Mapping[str, Any], shipped_dir: Path) -> list[str]:
     """The workflow's config, as the arguments of a command that takes a study."""
+    config = as_typed(config, sys.argv[1:])
     words = [str(find_study(str(config.get("study") or "demo"), shipped_dir))]
     words += [f"--{k}={config[k]}" for k in ("site", "data", "results", "cache") if config.get(k)]
     return words + [f"--mirror={key}={to}" for key, to in (config.get("mirrors") or {}).items()]
@@ -154,6 +186,9 @@ def start(plan: Plan, workflow: Any) -> None:
             print(driver.submit(plan, sys.argv[1:]))
             raise SystemExit(0)
         _hold(plan)
+        _found[plan].sources.keep()
+        inputs = {Path(path) for job in jobs for path in job.input}
+        starting.remove_outdated(plan, _found[plan].outdated, spared=inputs - outputs)
         starting.repair(plan)
         starting.write_manifests(plan)
         starting.write_specs(plan)
@@ -161,7 +196,33 @@ def start(plan: Plan, workflow: Any) -> None:
             launch = plan.paths.results / "logs" / plan.name / f"launch-{uuid.uuid4().hex[:8]}.json"
             plan.freeze(launch)
             os.environ[_LAUNCH_VARIABLE] = str(launch.absolute())
+    _found[plan].notices.follow()
     show_progress(plan)
+
+
+def finish(plan: Plan) -> None:
+    """Called when every job has succeeded."""
+    found = _found[plan]
+    found.notices.of_data()
+    found.notices.of_code()
+    if (report := plan.out / "report.html").exists() and _is_overtaken(plan, found, report):
+        warn(
+            "the study, its data or its code was edited while it ran, so the results are of the "
+            "study as it began. Run the same command again."
+        )
+    print(f"The results are in {plan.out}")
+
+
+def _is_overtaken(plan: Plan, found: _Findings, report: Path) -> bool:
+    codebase.package_digest.cache_clear()
+    try:
+        with collected_warnings() as told:
+            today = type(plan).from_config(found.config, found.shipped_dir)
+            told.clear()
+        check_sources(today).require()
+        return report in outdated(today, _notebooks_dir(found.shipped_dir)).outputs
+    except MaskmillError:
+        return True
 
 
 def adapt_executor(plan: Plan, workflow: Any) -> None:

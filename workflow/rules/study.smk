@@ -10,6 +10,7 @@ from maskmill.workflow import (
     adapt_executor,
     existing,
     find_img2dataset,
+    finish,
     read_plan,
     rerun_if_stale,
     start,
@@ -63,4 +64,4 @@ onstart:
 
 
 onsuccess:
-    print(f"The results are in {plan.out}")
+    finish(plan)

@@ -15,6 +15,8 @@ from maskmill.data.store.leaks import SCREEN_FILE
 from maskmill.data.store.reading import STORE_FILE, Store, spaced
 from maskmill.files import read_json
 
+_SIDE, _ASPECT = 1024, 4  # of the box that a sample is fitted into
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -111,9 +113,19 @@ def _samples(store: Store, chosen: NDArray[np.integer]) -> list[Sample]:
     ]
 
 
+def _fitted(image: Image.Image) -> Image.Image:
+    """A notebook scales a sample to one height, which would make a thin one huge."""
+    image.thumbnail((_SIDE, _SIDE))
+    least = max(image.size) // _ASPECT
+    box = (max(image.width, least), max(image.height, least))
+    fitted = Image.new("RGB", box, "white")
+    fitted.paste(image)
+    return fitted
+
+
 def _pictures(store: Store, number: int) -> list[Image.Image]:
     if store.facts["kind"] != "clips":
-        return [decode(store.image(number))]
+        return [_fitted(decode(store.image(number)))]
     from maskmill.data.images.video import frames
 
     return frames(store.image(number), 3)

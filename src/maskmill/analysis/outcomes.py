@@ -10,8 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from maskmill.analysis.scores import study_of
-from maskmill.errors import InputError, suggest
-from maskmill.files import warn
+from maskmill.errors import InputError, suggest, warn
 from maskmill.runs.outcomes import OUTCOMES_FILE, read_study_outcomes
 from maskmill.scoring.metrics import per_query
 from maskmill.scoring.outcomes import Outcomes

@@ -16,6 +16,7 @@ from maskmill.data.readers.documents import Document
 from maskmill.errors import InputError
 from maskmill.files import read_json
 from maskmill.masking.strategies import NO_MLM
+from maskmill.planning.seals import check_sealed
 
 _SEEDS = ["pretrain_seed", "finetune_seed"]
 _REQUIRED = ("strategy", "rate", *_SEEDS, "task", "metric", "value")
@@ -64,6 +65,7 @@ def read_measurements(path: Path, keys: Sequence[str] = ()) -> pd.DataFrame:
     """`keys`: more columns that tell rows apart, if the file has them."""
     if not path.exists():
         raise InputError(f"{path}: no such file. Run the study first: `./run` makes the demo's.")
+    check_sealed(path)
     document = Document.at(path)
     found = find_header(document, lambda names: len({*map(plain_name, names)} & {*_REQUIRED}))
     header = [plain_name(name) for name in found.names] if found else []
@@ -102,7 +104,7 @@ def facts_of(scores_path: str | Path) -> dict[str, Any]:
 
 def caveats(scores_path: str | Path) -> list[str]:
     """What a reader of these scores must be told."""
-    return study_of(scores_path).get("caveats", [])
+    return [*facts_of(scores_path).get("caveats", []), *study_of(scores_path).get("caveats", [])]
 
 
 def _holes(scores: pd.DataFrame) -> list[str]:
@@ -138,4 +140,4 @@ def describe(scores_path: str | Path) -> str:
     if absent := study.get("missing") if of_vilem else None:
         told.append(f"Not run: {'; '.join(dict.fromkeys(run['pretrain_run'] for run in absent))}.")
     told += [f"Not run: {'; '.join(holes)}."] if (holes := _holes(graded)) else []
-    return "\n".join([*told, *study.get("caveats", [])])
+    return "\n".join([*told, *caveats(scores_path)])

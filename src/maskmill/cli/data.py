@@ -53,12 +53,16 @@ def check(
         str | None, Option(help="captions, questions, statements or statement_pairs.")
     ] = None,
     column: Annotated[list[str] | None, Option(help="ROLE=NAME, such as text=alt.")] = None,
+    encoding: Annotated[str | None, Option(help="Default: UTF-8, UTF-16 or cp1252.")] = None,
+    reader: Annotated[str | None, Option(help="module:function that yields records.")] = None,
+    tokenizer: Annotated[str | None, Option(help="Count its [UNK] tokens in the text.")] = None,
     as_json: Json = False,
 ) -> None:
     """Read a data set as a study would. Print its format, counts, rejects and first examples."""
-    from maskmill.data.check import check_data
+    from maskmill.data.check import Options, check_data
 
-    found = check_data(path, images, format_, source, pairs("--column", column))
+    columns = pairs("--column", column)
+    found = check_data(path, Options(images, format_, source, columns, encoding, reader, tokenizer))
     if as_json:
         print(json.dumps(found))
     else:
@@ -75,10 +79,10 @@ def verify(
     results: Results = None,
     cache: Cache = None,
     mirror: Mirrors = None,
-    quick: Annotated[bool, Option("--quick", help="Compare sizes, and hash nothing.")] = False,
+    quick: Annotated[bool, Option("--quick", help="Trust sizes and dates.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Check that a study's fetched files are all there and unchanged, as after a copy."""
+    """Check by their content that a study's source files and images are there and unchanged."""
     from maskmill.planning.verify import verify_study
 
     found = verify_study(open_study(study, site, data, results, cache, mirror), quick)

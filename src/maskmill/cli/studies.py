@@ -14,7 +14,7 @@ from rich.text import Text
 from typer import Argument, Option
 
 from maskmill.cli.options import Cache, Data, Json, Mirrors, Results, SiteFile, Study, open_study
-from maskmill.files import warn
+from maskmill.errors import warn
 
 app = typer.Typer()
 _PASSED_ON = {"allow_extra_args": True, "ignore_unknown_options": True}

@@ -1,7 +1,8 @@
 """A study's data sets: their recipes, and where their files are. No path enters a recipe."""
 
 import hashlib
-from dataclasses import dataclass, replace
+import os
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ from maskmill.data.fetch.locations import Located, check_mirrors, locate
 from maskmill.data.readers.archives import TAR_SUFFIXES, is_image, outer_file, walk
 from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import Reading
+from maskmill.data.store.accounts import Tolerance
 from maskmill.errors import InputError
-from maskmill.files import checksum, read_json, write_json
+from maskmill.files import checksum, is_cut_json, read_json, write_json
 from maskmill.planning.recipes import StoreRecipe
+from maskmill.plugins import Plugin
 from maskmill.settings import DatasetSettings, TextSettings
 from maskmill.study.schema import DatasetSection, LoadedStudy, settings_of
 
@@ -24,9 +27,16 @@ _BYTES_PER_JOB = {"text": 10 << 20, "images": 2 << 30}
 _MOST_JOBS = 32
 
 
-def reading_of(store: StoreRecipe, paths: dict[str, Path], text_only: bool = False) -> Reading:
-    dataset = store.dataset
-    return Reading(paths, dataset.sizes, dataset.format, dataset.columns or {}, text_only)
+def reading_of(
+    store: StoreRecipe, paths: dict[str, Path], reader_file: str | None = None
+) -> Reading:
+    dataset, code, reader = store.dataset, store.reader, None
+    if code and dataset.reader:
+        reader = Plugin(dataset.reader, code.code, reader_file or "reader.py", code.helpers)
+    columns = dataset.columns or {}
+    return Reading(
+        paths, dataset.sizes, dataset.format, columns, encoding=dataset.encoding, reader=reader
+    )
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,8 @@ class DataSet:
     paths: dict[str, Path]
     jobs: int
     min_coverage: float
+    tolerance: Tolerance
+    reader_file: str | None
 
     @property
     def crawl(self) -> Crawl | None:
@@ -69,7 +81,8 @@ class DataSet:
 
     def write_source_paths(self, folder: Path) -> None:
         paths = {role: str(path.absolute()) for role, path in self.paths.items()}
-        facts = {"paths": paths, "min_coverage": self.min_coverage}
+        facts: dict[str, Any] = {"paths": paths, "min_coverage": self.min_coverage}
+        facts |= {"tolerance": asdict(self.tolerance), "reader": self.reader_file}
         write_json(folder / SOURCE_PATHS_FILE, "manifest", facts)
 
 
@@ -77,17 +90,21 @@ def _own_path(given: str, data: Path) -> Path:
     return data / given if outer_file(data / given).exists() else Path(given)
 
 
-def _own_files(path: Path) -> list[tuple[str, Path]]:
+def _own_files(path: Path, every_file: bool) -> list[tuple[str, Path]]:
     if not path.is_dir():
         return [("", outer_file(path))]
     suffixes = (*_TEXT_SUFFIXES, *TAR_SUFFIXES)
-    return [(n, path / n) for n in walk(path) if is_image(n) or n.lower().endswith(suffixes)]
+    names = (n for n in walk(path) if every_file or is_image(n) or n.lower().endswith(suffixes))
+    return [(name, path / name) for name in names]
 
 
-def _measure(path: Path, known: dict[str, Any] | None) -> dict[str, Any]:
+def measure(path: Path, known: dict[str, Any] | None, every_file: bool) -> dict[str, Any]:
     """The digest of a user's table, or of a folder: its text, and its other files' names and
-    sizes. It is computed again only if a file's size or date has changed."""
-    files = [(name, file, file.stat()) for name, file in _own_files(path)]
+    sizes. It is computed again only if a file's size or date has changed.
+
+    every_file: a user's reader may open files of any kind.
+    """
+    files = [(name, file, file.stat()) for name, file in _own_files(path, every_file)]
     member = path.name if outer_file(path) != path else ""
     state = [member, *((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, _, s in files)]
     signature = hashlib.sha256(repr(state).encode()).hexdigest()
@@ -115,7 +132,9 @@ class DataSets:
         self._data, self._mirrors = data, check_mirrors(mirrors)
         self._memory = memory
         self._frozen = frozen is not None
-        self.tables = frozen or (read_json(memory, "manifest")["tables"] if memory.exists() else {})
+        is_kept = memory.exists() and not is_cut_json(memory)
+        self.tables = frozen or (read_json(memory, "manifest")["tables"] if is_kept else {})
+        self._plugins = study.plugins
         self.sets: dict[str, DataSet] = {}
         self.varied: dict[str, dict[str, StoreRecipe]] = {}  # by variant, then by name
         for variant, its in ({"": study} | study.varied).items():
@@ -143,23 +162,35 @@ class DataSets:
         listed = source.links
         links = locate(self._data, section.source, listed.file, mirrors) if listed else None
         paths, content, jobs = {role: file.path for role, file in files.items()}, None, source.jobs
+        reader = self._plugins[section.reader] if section.reader else None
         if source.own:
             given = {"table": section.path, "images": section.images}
             paths = {role: _own_path(path, self._data) for role, path in given.items() if path}
-            measured = self._measured(name, paths["table"])
+            measured = self._measured(name, paths, every_file=bool(reader))
             content, jobs = measured["digest"], measured["jobs"]
-        store = StoreRecipe(settings, text, content)
-        return DataSet(name, store, files, links, paths, section.jobs or jobs, section.min_coverage)
+        store = StoreRecipe(settings, text, content, reader=reader.hashed if reader else None)
+        tolerance = Tolerance(section.max_rejected, section.max_unknown)
+        limits = (section.min_coverage, tolerance, reader.file if reader else None)
+        return DataSet(name, store, files, links, paths, section.jobs or jobs, *limits)
 
-    def _measured(self, name: str, path: Path) -> dict[str, Any]:
-        known = self.tables.get(name)
-        if outer_file(path).exists() and not self._frozen:
-            self.tables[name] = _measure(path, known)
-        elif not known or known["file"] != path.name:
-            raise InputError(
-                f"datasets.{name}.path: there is no {path} beside the study file, in {self._data} "
-                "or in this folder. Check the path."
-            )
+    def _measured(self, name: str, paths: dict[str, Path], every_file: bool) -> dict[str, Any]:
+        """A path that is not there must be one that was, or else it is mistyped."""
+        known, table = self.tables.get(name, {}), paths["table"]
+        if self._frozen:
+            return self.tables[name]
+        seen = dict(known.get("paths", {}))
+        for role, path in paths.items():
+            if outer_file(path).exists():
+                seen[role] = os.path.abspath(path)  # noqa: PTH100
+                continue
+            is_unknown = role == "table" and known.get("file") != path.name
+            if is_unknown or not _may_be(path, seen.get(role)):
+                raise InputError(
+                    f"datasets.{name}.{'path' if role == 'table' else role}: there is no {path} "
+                    f"beside the study file, in {self._data} or in this folder. Check the path."
+                )
+        measured = measure(table, known, every_file) if outer_file(table).exists() else known
+        self.tables[name] = measured | {"paths": seen}
         return self.tables[name]
 
     def remember(self) -> None:
@@ -178,6 +209,12 @@ class DataSets:
         if url is None:
             raise InputError(f"{path}: this study downloads no such file.")
         return url
+
+
+def _may_be(given: Path, seen: str | None) -> bool:
+    """Could `given`, which is not there, be where a file was last `seen`?"""
+    parts = tuple(part for part in Path(os.path.normpath(given)).parts if part != "..")
+    return seen is None or Path(seen).parts[-len(parts) :] == parts
 
 
 def _images_of(dataset: DataSet) -> Path | None:

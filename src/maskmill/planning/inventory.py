@@ -1,15 +1,19 @@
-"""Which of a study's files on disk are out of date, though their dates do not show it."""
+"""Which of a study's files on disk are out of date, whatever their dates say."""
 
-import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import cast
 
+from maskmill.data.fetch.integrity import is_cut
 from maskmill.files import json_text
+from maskmill.planning import seals
 from maskmill.planning.manifests import manifests
 from maskmill.planning.plan import Plan
-from maskmill.runs.result import RESULT_FILE
-from maskmill.scoring.outcomes import outcome_files
+from maskmill.study.notebooks import Notebook, data_notebook
+
+_SLICES = ("configs", "tasks", "seeds")
 
 
 def receipts(plan: Plan) -> dict[Path, bool]:
@@ -18,47 +22,115 @@ def receipts(plan: Plan) -> dict[Path, bool]:
     return {receipt: all(map(plan.done, plan.runs_of(receipt))) for receipt in outputs}
 
 
-def incomplete_markers(plan: Plan) -> list[Path]:
-    """Return the files which say that a cache folder, or a share of it, is built when it is not."""
-    shares = (path for marker in plan.incomplete for path in marker.parent.glob("jobs/*-of-*"))
-    indexed = (marker.parent / "jobs/indexed" for marker in plan.incomplete)
-    return [*plan.incomplete, *shares, *indexed]
-
-
-def outdated_tables(plan: Plan) -> list[Path]:
-    """Return the tables of scores of which a run is gone, was done again, or was rescored.
-
-    Snakemake would see neither: it misses no receipt of a table that exists, and takes a new empty
-    file for the old one.
-    """
-
-    @cache  # A run is in several tables.
-    def finished_at(folder: Path) -> float:
-        result = folder / RESULT_FILE
-        return result.stat().st_mtime_ns if result.exists() else math.inf
-
-    @cache
-    def rescored_at(name: str) -> float:
-        runs = plan.record.runs if name in plan.record.names else plan.paths.runs
-        files = outcome_files(cast(Path, runs) / name).values()
-        return max((path.stat().st_mtime_ns for path in files), default=0)
-
-    outdated = []
-    for name in (name for name in (None, *plan.slices) if plan.table(name).exists()):
-        folders = (plan.paths.folder(cell.recipe) for cell in plan.trained_here(name))
-        cells = plan.slices[name] if name else plan.cells
-        changes = [*map(finished_at, folders), *(rescored_at(cell.recipe.name) for cell in cells)]
-        if max(changes, default=0) > plan.table(name).stat().st_mtime_ns:
-            outdated.append(plan.table(name))
-    return outdated
-
-
-def stale_outputs(plan: Plan) -> set[Path]:
-    """Return the outputs that Snakemake must make again if its targets need them."""
+def stale_markers(plan: Plan) -> set[Path]:
+    """Return the files which say that a run, a cache folder or a model is whole when it is not."""
     stale = {receipt for receipt, done in receipts(plan).items() if not done and receipt.exists()}
-    stale |= {*incomplete_markers(plan), *outdated_tables(plan)}
-    for manifest in manifests(plan):
-        text = json_text("manifest", manifest.content)
-        if not manifest.path.is_file() or manifest.path.read_bytes() != text.encode():
-            stale |= {output for output in manifest.outputs if output.exists()}
-    return stale
+    for marker in plan.incomplete:
+        stale |= {marker, marker.parent / "jobs/indexed", *marker.parent.glob("jobs/*-of-*")}
+    models = {path for recipe in plan.unprepared() for path in plan.model_files(recipe)}
+    return stale | set(filter(is_cut, models))
+
+
+def _sealed_outputs(out: Path) -> Iterator[Path]:
+    for folder in (out, *(out / name for name in ("notebooks", *_SLICES))):
+        for path in folder.glob(f".*{seals.SUFFIX}"):
+            yield folder / path.name[1:].removesuffix(seals.SUFFIX)
+
+
+def _written(output: Path, out: Path) -> dict[Path, str | None]:
+    """Return the checksums of the files in `out` that the step for `output` wrote."""
+    wrote = seal.wrote if (seal := seals.read_seal(output)) else {}
+    within = {os.path.relpath(output.parent / name, out): known for name, known in wrote.items()}
+    return {out / name: known for name, known in within.items() if not name.startswith("..")}
+
+
+def sealed_files(out: Path) -> dict[Path, set[str | None]]:
+    """Return each file that a seal lists, with its checksums. Two notebooks may write one file."""
+    files: dict[Path, set[str | None]] = {}
+    for output in _sealed_outputs(out):
+        for path, known in _written(output, out).items():
+            files.setdefault(path, set()).add(known)
+    return files
+
+
+@dataclass(frozen=True)
+class Outdated:
+    outputs: set[Path]  # of the analysis's rules; each must be made again before it is used
+    remade: set[Path]  # files to delete, which are as the workflow wrote them
+    foreign: set[Path]  # files to set aside, since a person may have had a hand in them
+
+    @property
+    def files(self) -> set[Path]:
+        return self.remade | self.foreign
+
+
+class _Survey:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.out = plan, plan.out
+        self.sealed, self.content = sealed_files(plan.out), cache(seals.content_of)
+        self.manifests, self._of_run = list(manifests(plan)), cache(seals.run_digest)
+        self.rewritten = {
+            each.path
+            for each in self.manifests
+            if not each.path.is_file()
+            or each.path.read_bytes() != json_text("manifest", each.content).encode()
+        }
+
+    def is_intact(self, path: Path) -> bool:
+        return self.content(path) in self.sealed.get(path, ())
+
+    def holds(self, output: Path, inputs: str, source: Path = Path()) -> bool:
+        seal = seals.read_seal(output)
+        if not seal or seal.inputs != inputs or not seal.uses_todays(source.parent):
+            return False
+        return all(map(self.is_intact, _written(output, self.out)))
+
+    def tables(self) -> Iterator[tuple[Path, bool]]:
+        runs, record = self.plan.paths.runs, self.plan.record.runs
+        for each in self.manifests:
+            if each.table and (not each.table.exists() or each.path in self.rewritten):
+                yield each.table, False
+            elif each.table:
+                folders = seals.run_folders(each.content["runs"], runs, record).values()
+                inputs = seals.table_inputs(each.content, folders, self._of_run)
+                yield each.table, self.holds(each.table, inputs)
+
+    def notebook(self, notebook: Notebook, has_inputs: bool) -> tuple[Path, bool]:
+        executed = self.out / "notebooks" / f"{notebook.name}.ipynb"
+        if not has_inputs or not executed.exists():
+            return executed, False
+        inputs = seals.notebook_inputs(notebook, self.out)
+        return executed, self.holds(executed, inputs, notebook.source)
+
+    def freshness(self, notebooks_dir: Path) -> dict[Path, bool]:
+        """Return every output of the analysis, and whether it is of today's study."""
+        fresh, report = dict(self.tables()), self.out / "report.html"
+        has_scores = fresh[self.plan.table()]
+        shown = dict(self.notebook(n, has_scores) for n in self.plan.notebooks(notebooks_dir))
+        is_current = has_scores and all(shown.values())
+        fresh[report] = is_current and self.holds(report, seals.report_inputs(self.out, [*shown]))
+        has_data = self.out / "data.json" not in self.rewritten
+        return dict([self.notebook(data_notebook(notebooks_dir), has_data)]) | fresh | shown
+
+    def unsealed(self, has_scores: bool) -> Iterator[Path]:
+        """Yield what else is ours or was drawn from the scores, as an earlier release left it."""
+        for kind in _SLICES:
+            yield from (*self.out.glob(f"{kind}/*.csv"), *self.out.glob(f"{kind}/.*.json"))
+        for manifest in self.out.glob("notebooks/.*.json"):
+            yield from (manifest, manifest.with_name(f"{manifest.stem[1:]}.ipynb"))
+        if not has_scores:
+            yield from (self.out / name for name in seals.COMPANIONS)
+            yield from (*self.out.glob("figures/*"), *self.out.glob("tables/*"))
+
+
+def outdated(plan: Plan, notebooks_dir: Path) -> Outdated:
+    survey = _Survey(plan)
+    fresh = survey.freshness(notebooks_dir)
+    kept = {manifest.path for manifest in survey.manifests}
+    for output in (output for output, is_fresh in fresh.items() if is_fresh):
+        kept |= {seals.seal_path(output), *_written(output, plan.out)}
+    ours = {*fresh, *survey.sealed, *map(seals.seal_path, _sealed_outputs(plan.out))}
+    files = {p for p in {*ours, *survey.unsealed(fresh[plan.table()])} - kept if p.is_file()}
+    remade = {path for path in files if path.name.startswith(".") or survey.is_intact(path)}
+    outputs = {output for output, is_fresh in fresh.items() if not is_fresh}
+    return Outdated(outputs, remade, files - remade)

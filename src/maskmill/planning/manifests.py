@@ -219,22 +219,21 @@ def _data_manifest(plan: Plan) -> dict[str, Any]:
 class Manifest:
     path: Path
     content: dict[str, Any]
-    outputs: tuple[Path, ...] = ()  # of the rules that read it
+    table: Path | None = None  # that is gathered from the runs which it lists
 
 
 def manifests(plan: Plan) -> Iterator[Manifest]:
     out, notebooks = plan.out, plan.notebooks(Path())
-    yield Manifest(out / "study.json", study_manifest(plan), (plan.table(),))
-    yield Manifest(out / "data.json", _data_manifest(plan), (out / "notebooks/data.ipynb",))
+    yield Manifest(out / "study.json", study_manifest(plan), plan.table())
+    yield Manifest(out / "data.json", _data_manifest(plan))
     if files := {name: own.file for name, own in plan.study.own.items()}:  # for the playground
         yield Manifest(out / ".strategies.json", {"files": files})
     for notebook in notebooks:
         given = {"shared": notebook.shared, "own": notebook.own, "file": notebook.source.name}
-        executed = out / f"notebooks/{notebook.name}.ipynb"
-        yield Manifest(out / f"notebooks/.{notebook.name}.json", given, (executed,))
+        yield Manifest(out / f"notebooks/.{notebook.name}.json", given)
     names = {"notebooks": [notebook.name for notebook in notebooks]}
-    yield Manifest(out / ".report.json", names, (out / "report.html",))
+    yield Manifest(out / ".report.json", names)
     for name, cells in plan.slices.items():
         kind, _, own = name.partition("/")
         runs = _listing(plan, [_entry(plan, cell) for cell in cells], plan.out / kind)
-        yield Manifest(out / kind / f".{own}.json", runs, (plan.table(name),))
+        yield Manifest(out / kind / f".{own}.json", runs, plan.table(name))

@@ -2,6 +2,7 @@
 
 import uuid
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 
 from maskmill.files import write_text
@@ -38,6 +39,14 @@ class Paths:
     @property
     def models(self) -> Path:
         return self.cache / "models"
+
+    def set_aside(self) -> Path:
+        """Return a new folder for what is no longer used, and must not be lost."""
+        return self.results / "set-aside" / f"{datetime.now(UTC):%Y-%m-%dT%H%M%S.%f}"
+
+    def ledger(self, store: str, fingerprint: str) -> Path:
+        """A copy of a store's ledger stays with the runs, so that it outlasts the cache."""
+        return self.results / ".sources" / f"{store}-{fingerprint[:10]}.arrow"
 
     def folder(self, recipe: Recipe | Imported) -> Path:
         if isinstance(recipe, Recipe) and recipe.cache_folder:

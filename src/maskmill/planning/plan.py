@@ -11,10 +11,12 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from maskmill.data.fetch.integrity import is_cut
 from maskmill.errors import InputError, suggest
 from maskmill.files import read_json, write_json
 from maskmill.models.api import Family
-from maskmill.planning.config import WorkflowConfig, read_config
+from maskmill.planning.caches import damaged_files
+from maskmill.planning.config import WorkflowConfig, check_path, read_config
 from maskmill.planning.datasets import DataSets
 from maskmill.planning.earlier import EarlierRuns
 from maskmill.planning.grid import expand, shortlister
@@ -62,12 +64,10 @@ class Plan:
         for recipe in (*(cell.recipe for cell in self.cells), *self.data.stores.values()):
             self._add(recipe)
         self.runs: list[Run] = [r for r in self.recipes.values() if isinstance(r, Run)]
-        # A purge of scratch space takes single files, so a marker does not prove a whole folder.
         self.incomplete = {
             folder / recipe.marker
             for folder, recipe in self.recipes.items()
-            if recipe.cache_folder and (folder / recipe.marker).exists()
-            if not all(path.exists() for path in recipe.files(folder))
+            if recipe.cache_folder and damaged_files(recipe, folder)
         }
         # A shortlister is run even if the grid does not score it.
         shortlisters = (
@@ -94,6 +94,7 @@ class Plan:
             read_config(config),
             find_study(str(config.get("study") or "demo"), shipped_dir),
         )
+        check_path(path.stem, str(path))
         if path.stem in ("runs", "cache", "logs", "set-aside", "reference", "by-hand"):
             raise InputError(f"{path}: results/{path.stem} has another use. Rename the file.")
         return cls(path.stem, load_study(path, shipped_dir, read.paths.models), read)
@@ -240,8 +241,8 @@ class Plan:
         return [self.paths.models / file for file in recipe.model_files()]
 
     def to_fetch(self, recipe: Recipe) -> list[str]:
-        """Only what is absent: a file that Snakemake is told of, it may delete and fetch again."""
-        paths = [path for path in self.model_files(recipe) if not path.exists()]
+        """Return the files that are absent, and a model's that are cut off."""
+        paths = [path for path in self.model_files(recipe) if not path.exists() or is_cut(path)]
         paths += self.data.of(recipe).to_fetch() if isinstance(recipe, StoreRecipe) else []
         return [str(path) for path in paths]
 

@@ -7,16 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from maskmill.data.fetch.integrity import is_published, record_path, verify
-from maskmill.data.store.parts import short_hash
-from maskmill.data.store.reading import STORE_FILE
 from maskmill.data.text.tags import require_tagger
-from maskmill.errors import InputError
-from maskmill.files import nearest_existing, read_json, warn
+from maskmill.errors import InputError, warn
+from maskmill.files import nearest_existing, read_json
 from maskmill.masking.trial import is_repeatable
-from maskmill.planning.datasets import DataSet, file_sizes, missing_files, reading_of
+from maskmill.planning.datasets import DataSet, missing_files
 from maskmill.planning.paths import RESULT_FILE
 from maskmill.planning.plan import Plan
-from maskmill.planning.recipes import Pretraining
+from maskmill.planning.recipes import Pretraining, StoreRecipe
 from maskmill.planning.specs import SPEC_FILE
 from maskmill.settings import plain
 
@@ -26,39 +24,17 @@ _QUICK_TO_HASH = 2 << 30
 _PRECIOUS_SECONDS = 3600
 
 
-def _changed_files(data: DataSet, folder: Path) -> Iterator[Path]:
-    facts, source = read_json(folder / STORE_FILE, "store"), data.store.source
-    if not source.own:
-        for role, (name, size) in file_sizes(data.paths).items():
-            built_from = facts["files"].get(role, [None])
-            if built_from[0] == name and built_from[1] != size:
-                yield data.paths[role]
-    elif not missing_files(data) and data.paths["table"].suffix != ".parquet":
-        # The run's name covers the table and not the images, so a few of those are compared.
-        table = data.paths["table"]
-        if "images" in data.paths or not (table.is_dir() or table.suffix in (".tar", ".zip")):
-            read = source.images(reading_of(data.store, data.paths))
-            for name, digest in facts["probes"].items():
-                try:
-                    if short_hash(read(name)) != digest:
-                        yield data.paths.get("images", table.parent) / name
-                        return
-                except FileNotFoundError:  # The store has them, so they may have been removed.
-                    return
-
-
-def check_sources(plan: Plan) -> None:
-    """Refuse to pass off runs on one version of a file as runs on another."""
-    changed = [
-        f"{path} is not the file that {plan.paths.folder(data.store)} was built from. To use it, "
-        f"set `revision: {data.store.dataset.revision + 1}` on the data set {data.name} in the "
-        "study, which makes new runs and keeps the old ones."
-        for data in plan.data.sets.values()
-        if plan.done(data.store)
-        for path in _changed_files(data, plan.paths.folder(data.store))
-    ]
-    if changed:
-        raise InputError("\n".join(changed))
+def _past_tolerance(plan: Plan) -> Iterator[str]:
+    """A store may have been built for another study, with other limits."""
+    for store in {part.name: part for run in plan.to_do() for part in run.parts()}.values():
+        if isinstance(store, StoreRecipe) and plan.done(store):
+            facts, data = read_json(plan.output(store), "store"), plan.data.of(store)
+            used, tolerance = sum(facts["texts"].values()), data.tolerance
+            found = (
+                tolerance.rejects_problem(facts["skipped"], used, store.source.own),
+                tolerance.unknown_problem(facts.get("unknown_share") or 0),
+            )
+            yield from (f"The data set {data.name}: {problem}" for problem in found if problem)
 
 
 def _cut_copies(data: DataSet) -> Iterator[str]:
@@ -139,6 +115,7 @@ def preflight(plan: Plan, outputs: set[Path], more: list[str]) -> None:
     preparing = [data for data in sets if plan.output(data.store) in outputs]
     problems = [*filter(None, map(missing_files, preparing)), *_cannot_download(plan, outputs)]
     problems += [text for data in preparing for text in _cut_copies(data)]
+    problems += _past_tolerance(plan)
     problems += [*_repeated_pretraining(plan, outputs), *_faulty_strategies(plan), *more]
     for tagger in {data.store.text.tagger for data in preparing if data.store.tagged}:
         try:

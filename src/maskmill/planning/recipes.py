@@ -21,7 +21,7 @@ from maskmill.data.fetch import hub
 from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import Source
 from maskmill.data.store.leaks import SCREEN_FILE, screened_path
-from maskmill.data.store.reading import FEATURES_FILE, STORE_FILE, part_path, rows_path
+from maskmill.data.store.reading import FEATURES_FILE, STORE_FILE, part_path, rows_path, rows_size
 from maskmill.data.text.pmi_files import TABLE_FILE, groups_path
 from maskmill.data.text.tokenizer import TOKENIZER_FILE
 from maskmill.files import read_json
@@ -76,9 +76,9 @@ class Recipe:
         """Return the files of pretrained models that it reads, as paths in the cache's models."""
         return []
 
-    def files(self, folder: Path) -> list[Path]:
-        """Return what a built folder must hold besides its marker."""
-        return []
+    def files(self, folder: Path) -> dict[Path, int | None]:
+        """Return what a built folder holds besides its marker, with a size for each raw file."""
+        return {}
 
 
 def present(*parts: object) -> list[Recipe]:
@@ -98,6 +98,7 @@ class StoreRecipe(Recipe):
     text: TextSettings
     content: str | None = opt_in(None)  # a digest of the user's own table
     recipe_version: int = 1
+    reader: Code | None = opt_in(None)
 
     @property
     def label(self) -> str:
@@ -115,18 +116,17 @@ class StoreRecipe(Recipe):
         name = self.text.tokenizer
         return [] if name == "scenes" else [f"{name}/{TOKENIZER_FILE}"]
 
-    def files(self, folder: Path) -> list[Path]:
-        layout = read_json(folder / STORE_FILE, "store")["layout"]
+    def files(self, folder: Path) -> dict[Path, int | None]:
+        layout = (facts := read_json(folder / STORE_FILE, "store"))["layout"]
         parts = [
             part_path(folder, what, number)
             for what in ("texts", "images")
             for number in range(-(-layout[what] // layout[f"{what}_per_part"]))
         ]
-        return [
-            *parts,
-            folder / TOKENIZER_FILE,
-            *(rows_path(folder, s) for s in self.source.splits),
-        ]
+        return dict.fromkeys([*parts, folder / TOKENIZER_FILE]) | {
+            rows_path(folder, split): rows_size(count, layout["pictures"])
+            for split, count in facts["texts"].items()
+        }
 
 
 class CachedImages(Recipe):
@@ -185,9 +185,9 @@ class EditsRecipe(Recipe):
     def model_files(self) -> list[str]:
         return [*network_files(self.editor), f"{self.editor}/{hub.VOCABULARY_FILE}"]
 
-    def files(self, folder: Path) -> list[Path]:
+    def files(self, folder: Path) -> dict[Path, int | None]:
         parts = range(read_json(folder / EDITS_FILE, "edits")["parts"])
-        return [part_path(folder, what, n) for what in ("words", "starts") for n in parts]
+        return {part_path(folder, what, n): None for what in ("words", "starts") for n in parts}
 
 
 @dataclass(frozen=True)
@@ -206,8 +206,8 @@ class PmiRecipe(Recipe):
     def parts(self) -> list[Recipe]:
         return [*self.stores]
 
-    def files(self, folder: Path) -> list[Path]:
-        return [groups_path(folder, store.name) for store in self.stores]
+    def files(self, folder: Path) -> dict[Path, int | None]:
+        return {groups_path(folder, store.name): None for store in self.stores}
 
 
 @dataclass(frozen=True)
@@ -228,8 +228,9 @@ class ScreenRecipe(Recipe):
     def parts(self) -> list[Recipe]:
         return [*self.stores, *self.held_out]
 
-    def files(self, folder: Path) -> list[Path]:
-        return [screened_path(folder, store.name) for store in self.stores]
+    def files(self, folder: Path) -> dict[Path, int | None]:
+        stores = read_json(folder / SCREEN_FILE, "screen")["stores"]
+        return {screened_path(folder, n): rows_size(s["texts"], 1) for n, s in stores.items()}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """How large a data set is: measured once it is prepared, and else counted or as published."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -83,7 +83,7 @@ def _measured(store: Store, images: ImageSettings) -> Size:
 def _counted(data: DataSet) -> dict[str, tuple[int, int]]:
     """Neighbouring texts of one image are taken to be all of its texts."""
     texts, images, last = Counter[str](), Counter[str](), None
-    reading = reading_of(data.store, data.paths, text_only=True)
+    reading = replace(reading_of(data.store, data.paths, data.reader_file), text_only=True)
     for example in () if missing_files(data) else data.store.source.read(reading):
         texts[example.split] += 1
         images[example.split] += example.pictures != last

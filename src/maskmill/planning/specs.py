@@ -10,7 +10,7 @@ from typing import TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from maskmill.errors import InputError
-from maskmill.files import read_json, write_json
+from maskmill.files import is_cut_json, read_json, write_json
 from maskmill.models.families import shipped_families
 from maskmill.planning.recipes import Parent, Recipe
 from maskmill.plugins import resolve
@@ -50,8 +50,8 @@ def parse_parent(content: object) -> Parent:
 
 
 def write_spec(folder: Path, recipe: Recipe) -> None:
-    """Write the spec if the folder has none. A spec never changes."""
-    if not (folder / SPEC_FILE).exists():
+    """Write the spec if the folder has no whole one. A spec never changes."""
+    if not (folder / SPEC_FILE).exists() or is_cut_json(folder / SPEC_FILE):
         write_json(folder / SPEC_FILE, "spec", {"recipe": plain(recipe)})
 
 

@@ -1,4 +1,4 @@
-"""Checking a study's fetched files against what was recorded or published, as after a copy."""
+"""Checking a study's source files against what was recorded or published, as after a copy."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,10 +6,12 @@ from typing import Any
 
 from maskmill.data.fetch.crawl import CRAWL_FILE
 from maskmill.data.fetch.integrity import differs, is_published, record_path, verify
+from maskmill.data.readers.archives import outer_file
 from maskmill.data.sources.base import File
 from maskmill.files import read_json
 from maskmill.planning.datasets import missing_files
 from maskmill.planning.plan import Plan
+from maskmill.planning.sources import check_sources
 
 Finding = tuple[Path, str, str]  # the file; ok, unchecked, missing or damaged; and a remark
 
@@ -60,5 +62,15 @@ def verify_study(plan: Plan, quick: bool) -> dict[str, Any]:
         advice.append("Copy the damaged files again, or remove them and run `snakemake fetch`.")
     if "missing" in states and not advice:
         advice.append("Copy the missing files, or run `snakemake fetch`.")
+    sources = check_sources(plan, full=not quick)
+    findings = [found for found in findings if not sources.checked.get(found[0])]
+    for path, problem in sources.checked.items():
+        if outer_file(path).exists():
+            findings.append(
+                (path, "damaged" if problem else "ok", "it has changed" * bool(problem))
+            )
+    advice += sources.problems
+    if not quick and not sources.problems:
+        sources.keep()
     files = [{"path": str(path), "state": state, "remark": told} for path, state, told in findings]
     return {"ok": not advice, "files": files, "advice": advice}

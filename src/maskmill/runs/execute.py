@@ -4,15 +4,12 @@ Nothing heavy is imported until a run turns out to be unfinished.
 """
 
 import gc
-import importlib.metadata
 import os
-import platform
 import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import cast
 
@@ -26,11 +23,10 @@ from maskmill.planning.specs import read_spec
 from maskmill.plugins import user_errors
 from maskmill.runs.attempt import Attempt
 from maskmill.runs.launch import own_gpus, start_local_ranks, take_slurm_rank
-from maskmill.runs.result import Provenance, write_result
-from maskmill.settings import ComputeSettings, plain
+from maskmill.runs.provenance import code_version, keep_ledgers, note_attempt, provenance
+from maskmill.runs.result import write_result
+from maskmill.settings import ComputeSettings
 from maskmill.training import stopping
-
-_RECORDED_PACKAGES = ("maskmill", "torch", "pytorch-lightning", "numpy", "pillow")
 
 
 def execute(
@@ -80,6 +76,7 @@ def lock_run(folder: Path, wait: bool = False) -> Iterator[None]:
 def _one(folder: Path, paths: Paths, compute: ComputeSettings, wait: bool) -> None:
     recipe = read_spec(folder, Pretraining, FinetuneRecipe)
     meter = Meter(folder, compute.devices)
+    code_version()
 
     # The libraries make a million objects that live to the end, so collecting is wasted on them.
     first = "pytorch_lightning" not in sys.modules
@@ -103,6 +100,7 @@ def _one(folder: Path, paths: Paths, compute: ComputeSettings, wait: bool) -> No
         meter.writes = leader
         attempt = Attempt(folder, scratch, paths, compute, meter)
         attempt.note(f"started on {compute.devices} device(s) of {compute.nodes} node(s)")
+        earlier_code = note_attempt(scratch) if leader else []
         try:
             with user_errors():
                 if isinstance(recipe, Pretraining):
@@ -117,26 +115,11 @@ def _one(folder: Path, paths: Paths, compute: ComputeSettings, wait: bool) -> No
         finally:
             meter.tick(now=True)
         if leader:
-            result["provenance"] = _provenance(compute, meter)
+            result["provenance"] = provenance(compute, meter, earlier_code)
+            keep_ledgers(paths, result["inputs"]["data"])
             write_result(folder, result)
             with suppress(OSError):
                 (folder / PROGRESS_FILE).unlink()
             shutil.rmtree(scratch, ignore_errors=True)
             attempt.note("finished")
         distributed.barrier()
-
-
-def _provenance(compute: ComputeSettings, meter: Meter) -> Provenance:
-    from maskmill.training import hardware
-
-    return {
-        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-        "machine": f"{platform.system()} {platform.machine()}",
-        "packages": {name: importlib.metadata.version(name) for name in _RECORDED_PACKAGES},
-        "compute": {key: value for key, value in plain(compute).items() if key != "loggers"}
-        | {"accelerator": hardware.accelerator(compute), "precision": hardware.precision(compute)},
-        "device": hardware.device_name(compute),
-        "visible_gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
-        "device_seconds": meter.total(),
-        "scoring_seconds": round(meter.scoring_seconds, 2),
-    }

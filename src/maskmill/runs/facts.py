@@ -5,7 +5,10 @@ import statistics
 from pathlib import Path
 from typing import Any, cast
 
+from maskmill.data.store.accounts import remarks
+from maskmill.errors import warn
 from maskmill.files import CURVES_FILE
+from maskmill.runs.code_versions import code_versions, mixed_code
 from maskmill.runs.result import Provenance, RunResult
 
 _CURVE_POINTS = 50
@@ -16,12 +19,31 @@ _OF_THE_LOOP |= {"samples_per_second", "flop_utilisation", "data_wait_share"}
 Row = dict[str, Any]
 
 
+def _whole_rows(path: Path) -> list[dict[str, str]]:
+    """A curve is no score, so a damaged line is left out and never stops the gathering."""
+    *lines, rest = path.read_text(errors="replace").split("\n")
+    header, cells = next(csv.reader(lines[:1]), []), [line.split(",") for line in lines[1:]]
+    whole = [row for row in cells if len(row) == len(header) and all(map(_is_number, row))]
+    rows = [dict(zip(header, row, strict=True)) for row in whole]
+    rows = [row for row in rows if row.get("step", "").isdigit()]
+    if rest or len(rows) < len(cells):
+        warn(f"{path}: it is cut off or damaged, so this run's curve has only its whole lines.")
+    return rows
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        float(cell or 0)
+    except ValueError:
+        return False
+    return True
+
+
 def mean_curves(folder: Path) -> dict[str, list[float]]:
     """Return what the objectives logged, as means over at most _CURVE_POINTS stretches of steps."""
     if not (folder / CURVES_FILE).exists():
         return {}
-    with (folder / CURVES_FILE).open() as file:
-        rows = list(csv.DictReader(file))
+    rows = _whole_rows(folder / CURVES_FILE)
     size = -(-len(rows) // _CURVE_POINTS) or 1
     stretches = [rows[start : start + size] for start in range(0, len(rows), size)]
     means = {
@@ -93,4 +115,8 @@ def study_facts(listed: list[Row], results: dict[str, RunResult], folders: dict[
     facts: Row = {"pretraining": pretraining, "leaks": leaks}
     facts |= _of_editing(listed, results, folders)
     facts["costs"] = {n: _cost(r["provenance"]) for n, r in results.items() if "provenance" in r}
+    facts["code"] = code_versions(results)
+    data = (r["inputs"]["data"].items() for r in results.values() if "inputs" in r)
+    of_data = (f"In {name}: {text}" for items in data for name, d in items for text in remarks(d))
+    facts["caveats"] = list(dict.fromkeys(filter(None, [mixed_code(facts["code"]), *of_data])))
     return facts

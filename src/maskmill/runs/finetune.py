@@ -187,6 +187,8 @@ class Finetuner:
         for split, found in by_split.items():
             if found.outcomes and distributed.rank() == 0:
                 write_outcomes(outcomes_path(attempt.folder, split), found.outcomes)
+            if found.outcomes:
+                result.setdefault("outcomes", []).append(split)
             result["scores"] += [{"split": split, **row} for row in found.rows]
             if found.examples:
                 result.setdefault("examples", found.examples)

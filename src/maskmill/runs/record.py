@@ -19,7 +19,7 @@ from maskmill.scoring.outcomes import outcome_files
 def _copy(run: Path, kept: Path) -> None:
     for name in (SPEC_FILE, ENTERED_FILE):
         if (run / name).exists():
-            write_text(kept / name, read_text(run / name))
+            write_text(kept / name, read_text(run / name, "utf-8"))
     for path in outcome_files(run).values():
         with atomic(kept / path.name) as partial:
             shutil.copyfile(path, partial)

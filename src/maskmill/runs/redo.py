@@ -1,10 +1,10 @@
 """Setting a finished run aside, so that the workflow makes it again."""
 
 from contextlib import ExitStack
-from datetime import UTC, datetime
 from pathlib import Path
 
 from maskmill.errors import InputError, suggest
+from maskmill.planning.paths import Paths
 from maskmill.planning.recipes import FinetuneRecipe, Pretraining, Recipe
 from maskmill.planning.specs import SPEC_FILE, read_spec
 from maskmill.runs.execute import lock_run
@@ -29,7 +29,7 @@ def set_aside(run: Path) -> list[Path]:
         raise no_such_run(run)
     recipe: Recipe = read_spec(run, Pretraining, FinetuneRecipe)
     folders = finetunes_of(run, recipe) if isinstance(recipe, Pretraining) else []
-    aside = run.absolute().parent.parent / "set-aside" / f"{datetime.now(UTC):%Y-%m-%dT%H%M%S.%f}"
+    aside = Paths.of(results=run.absolute().parent.parent).set_aside()
     with ExitStack() as held:
         for folder in (*folders, run):
             held.enter_context(lock_run(folder))

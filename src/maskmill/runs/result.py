@@ -1,5 +1,6 @@
 """result.json: what a finished run recorded. It is written last, and never changes."""
 
+import shlex
 from pathlib import Path
 from typing import NotRequired, TypedDict, cast
 
@@ -31,6 +32,8 @@ class DataFacts(TypedDict):
     coverage: dict[str, int] | None
     training_images: int
     training_texts: int
+    unknown_share: float | None
+    warnings: list[str] | None
 
 
 class Inputs(TypedDict):
@@ -68,7 +71,16 @@ class ImageUse(TypedDict):
     tokens: int
 
 
+class CodeVersion(TypedDict):
+    version: str
+    commit: str | None  # None: it was not installed from a checkout
+    dirty: bool | None  # the package had changes that were not committed
+    digest: str  # of the code that prepares, trains and scores
+
+
 class Provenance(TypedDict):
+    code: NotRequired[CodeVersion]
+    earlier_code: NotRequired[list[CodeVersion]]  # that earlier attempts at this run had
     finished: str
     machine: str
     packages: dict[str, str]
@@ -95,12 +107,14 @@ class RunResult(TypedDict, total=False):
     # Of a run that scored.
     scores: list[Score]
     scorer: str
+    outcomes: list[str]  # the splits that have a file of them
     methods: list[Json]  # each way to retrieve, with its recalls and its time
     examples: Json  # for the figures
 
 
 def read_result(folder: Path, name: str = RESULT_FILE) -> RunResult:
-    return cast(RunResult, read_json(folder / name, "result"))
+    fix = f"restore it, or run `maskmill redo {shlex.quote(str(folder))}` to make the run again"
+    return cast(RunResult, read_json(folder / name, "result", fix))
 
 
 def write_result(folder: Path, result: RunResult, name: str = RESULT_FILE) -> None:

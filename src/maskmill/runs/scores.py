@@ -3,16 +3,20 @@
 import csv
 import io
 import re
+import shutil
 from pathlib import Path
 
 from maskmill.errors import InputError
 from maskmill.files import read_json, write_json, write_text
 from maskmill.planning.paths import ENTERED_FILE, RESULT_FILE
+from maskmill.planning.seals import COMPANIONS, run_folders, table_inputs, write_seal
 from maskmill.runs.facts import Row, study_facts
 from maskmill.runs.outcomes import OUTCOMES_FILE, Gatherer, write_study_outcomes
 from maskmill.runs.result import DataFacts, RunResult, read_result
+from maskmill.scoring.outcomes import outcomes_path
 from maskmill.study.schema import NAME_PATTERN
 
+PARTIAL_FOLDER = "partial"  # a report on some of the runs, which the whole scores outdate
 SCORE_COLUMNS = (
     *("strategy", "rate", "pretrain_seed", "finetune_seed", "task", "split", "metric", "value"),
     *("baseline", "queries", "realised_rate", "run", "pretrain_run", "family"),
@@ -54,11 +58,8 @@ def gather(manifest: Path, runs: Path, out: Path, whole_study: bool, record: Pat
     """Write `out`. For a whole study, controls go apart, so that no mean ever includes them."""
     content = read_json(manifest, "manifest")
     listed, outcomes = content["runs"], Gatherer(content, manifest.parent)
-    folders = {
-        entry[key]: (record if record and entry["recorded"] else runs) / entry[key]
-        for entry in listed
-        for key in ("pretrain_run", "run")
-    }
+    folders = run_folders(listed, runs, record)
+    inputs = table_inputs(content, folders.values())
     results = {name: read_result(folder) for name, folder in folders.items()}
     data, rows = _shared_data(results, folders), []
     for entry in listed:
@@ -68,6 +69,11 @@ def gather(manifest: Path, runs: Path, out: Path, whole_study: bool, record: Pat
                 f"{runs / entry['run']}: finetuned from other weights than {entry['pretrain_run']} "
                 "now has. Move this folder away, and the workflow finetunes it again."
             )
+        for split in result.get("outcomes", ()):
+            if not (path := outcomes_path(folders[entry["run"]], split)).exists():
+                raise InputError(
+                    f"{path}: it is missing. Restore it, or run `maskmill rescore {path.parent}`."
+                )
         realised = {
             "realised_rate": parent["training"].get("realised_rate")
             if "training" in parent
@@ -87,7 +93,10 @@ def gather(manifest: Path, runs: Path, out: Path, whole_study: bool, record: Pat
         facts = {"data": data} | study_facts(listed, results, folders)
         write_json(out.with_name("facts.json"), "manifest", facts)
         write_study_outcomes(out.with_name(OUTCOMES_FILE), outcomes.gathered)
+        if (out.with_name(PARTIAL_FOLDER) / "study.json").exists():
+            shutil.rmtree(out.with_name(PARTIAL_FOLDER), ignore_errors=True)
     _write_csv(out, rows)
+    write_seal(out, inputs, [out, *(out.with_name(n) for n in COMPANIONS if whole_study)])
 
 
 def enter_score(folder: Path, split: str, metric: str, value: float) -> None:

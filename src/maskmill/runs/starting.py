@@ -1,11 +1,16 @@
-"""What is written when a study starts, under its lock: repairs, manifests and specs."""
+"""What is written when a study starts, under its lock: repairs, removals, manifests and specs."""
 
+import shutil
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from maskmill.data.fetch import hub
-from maskmill.files import write_json
+from maskmill.errors import warn
+from maskmill.files import Busy, lease, write_json
+from maskmill.planning.caches import remove_damage
 from maskmill.planning.datasets import SOURCE_PATHS_FILE
-from maskmill.planning.inventory import incomplete_markers, receipts
+from maskmill.planning.inventory import Outdated, receipts
 from maskmill.planning.manifests import manifests
 from maskmill.planning.plan import Plan
 from maskmill.planning.recipes import FinetuneRecipe, Pretraining, Recipe, StoreRecipe
@@ -16,12 +21,29 @@ def repair(plan: Plan) -> None:
     """Bring the files that decide what reruns in line with the run folders and the cache."""
     plan.data.remember()
     plan.earlier.remember()
-    for marker in incomplete_markers(plan):
-        marker.unlink(missing_ok=True)
+    for marker in plan.incomplete:
+        with suppress(Busy), lease(marker.parent):  # Another study may be mending it.
+            remove_damage(plan.recipes[marker.parent], marker.parent)
     plan.incomplete.clear()
     for receipt, done in receipts(plan).items():
         if not done:  # A receipt must not outlive its run.
             receipt.unlink(missing_ok=True)
+
+
+def remove_outdated(plan: Plan, found: Outdated, spared: Collection[Path] = ()) -> None:
+    """No old file may stay beside the new ones. What a person may have made is only moved."""
+    for path in found.remade.difference(spared):
+        path.unlink(missing_ok=True)
+    aside = plan.paths.set_aside() / plan.name
+    if moved := sorted(path for path in found.foreign.difference(spared) if path.exists()):
+        for path in moved:
+            (place := aside / path.relative_to(plan.out)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, place)
+        more = f" and {len(moved) - 1} more files" * (len(moved) > 1)
+        warn(
+            f"Moved {moved[0]}{more} to {aside}: outdated, and not known to be as the workflow "
+            "wrote them."
+        )
 
 
 def write_manifests(plan: Plan) -> None:

@@ -7,8 +7,10 @@ from pathlib import Path
 from maskmill.data.readers.detection import FORMATS
 from maskmill.data.sources import SOURCES
 from maskmill.data.sources.own import NEEDS, roles_of
-from maskmill.errors import suggest
+from maskmill.errors import InputError, suggest
 from maskmill.masking.plugin import SUPPLIED
+from maskmill.parsing import check_encoding
+from maskmill.plugins import is_plugin
 from maskmill.study.notebooks import SHIPPED
 from maskmill.study.problems import (
     Place,
@@ -77,7 +79,8 @@ def _dataset(dataset: DatasetSection) -> Problems:
     if dataset.min_coverage and not source.links:
         yield ("min_coverage",), f"this is for lists of URLs, not {dataset.source}. Remove it."
     if not source.own:
-        for key in (k for k in ("path", "images", "format", "columns") if getattr(dataset, k)):
+        own_keys = ("path", "images", "format", "columns", "encoding", "reader")
+        for key in (key for key in own_keys if getattr(dataset, key)):
             told = (
                 f"this is for your own data: {', '.join(NEEDS)}. Point to {dataset.source}'s files"
             )
@@ -87,6 +90,15 @@ def _dataset(dataset: DatasetSection) -> Problems:
         yield ("path",), "give the path of your table, folder or shards, or name another `source`."
     if dataset.format and dataset.format not in FORMATS:
         yield ("format",), f"{dataset.format!r} is not a format. {suggest(dataset.format, FORMATS)}"
+    if dataset.reader and not is_plugin(dataset.reader):
+        yield ("reader",), f"{dataset.reader!r} is not a function. Write it as module:function."
+    for key in ("format", "encoding") if dataset.reader else ():
+        if getattr(dataset, key):
+            yield (key,), "your reader opens the files itself. Remove this."
+    try:
+        check_encoding(dataset.encoding or "utf-8")
+    except InputError as error:
+        yield ("encoding",), str(error)
     roles = roles_of(dataset.source)
     for role in (role for role in dataset.columns or () if role not in roles):
         yield ("columns", role), f"{dataset.source} has no such role. {suggest(role, roles)}"

@@ -13,11 +13,11 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
-from ruamel.yaml import YAML, YAMLError
 
 from maskmill.data.readers.archives import outer_file
-from maskmill.errors import InputError, suggest
-from maskmill.files import FORMATS, read_text, warn
+from maskmill.data.readers.functions import check_reader
+from maskmill.errors import InputError, suggest, warn
+from maskmill.files import FORMATS
 from maskmill.masking.plugin import PluginStrategy, find_own_strategy
 from maskmill.models.families import load_family
 from maskmill.objectives.registry import check_objective_name, plugin_needs
@@ -31,7 +31,9 @@ from maskmill.study.problems import Place
 from maskmill.study.questions import question_problems
 from maskmill.study.schema import LoadedStudy, Study
 from maskmill.study.site import Site
+from maskmill.study.size import size_problems
 from maskmill.study.variants import Variant, variant_problems, variants_of, with_sweep
+from maskmill.study.yaml_files import read_yaml
 
 # The mappings of names, from which a null removes an inherited entry.
 _NAMED = ("datasets", "tasks")
@@ -59,17 +61,7 @@ def find_study(name: str, shipped_dir: Path, beside: Path = Path()) -> Path:
 
 
 def _parse(path: Path, example: str = "extends: demo") -> _Layer:
-    text = read_text(path)
-    try:
-        values, marked = YAML(typ="safe", pure=True).load(text), YAML().load(text)
-    except YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        line = f", line {mark.line + 1}" if mark else ""
-        problem = " ".join(str(getattr(error, "problem", None) or error).split())
-        raise InputError(
-            f"{path}{line}: not valid YAML ({problem}). Indent with spaces, give each key once, "
-            "and quote text that holds a colon."
-        ) from None
+    values, marked = read_yaml(path)
     if not isinstance(values, dict):
         raise InputError(f"{path}: expected `key: value` lines, such as `{example}`.")
     for named in ("datasets", "notebooks"):
@@ -251,7 +243,7 @@ def _own_strategies(study: Study, layers: list[_Layer]) -> dict[str, PluginStrat
 
 
 def _plugins(study: Study, at: Callable[[Place], Place], layers: list[_Layer]) -> dict[str, Plugin]:
-    """Load the user's family, objectives and metrics, so that a fault is told before any job."""
+    """Load the user's family, objectives, metrics and readers, to tell a fault before any job."""
     folders, found = _plugin_folders(layers), {}
     wanted = {n: ("pretrain", "objectives", n) for n, w in study.pretrain.objectives.items() if w}
     places: dict[str, Place] = dict(wanted)
@@ -271,6 +263,11 @@ def _plugins(study: Study, at: Callable[[Place], Place], layers: list[_Layer]) -
             with _located(layers, at(("tasks", task, "metrics", n))):
                 found[name] = find_plugin(name, folders)
                 check_metric(found[name])
+    for dataset, declared in study.datasets.items():
+        if declared.reader:
+            with _located(layers, at(("datasets", dataset, "reader"))):
+                found[declared.reader] = find_plugin(declared.reader, folders)
+                check_reader(found[declared.reader])
     return found
 
 
@@ -290,6 +287,7 @@ def load_study(path: Path, shipped_dir: Path, models: Path | None = None) -> Loa
         _refuse([layer], list(name_folders(layer.values, layer.path.parent, models, folders)))
         merged = _merge(merged, layer.values)
     study = _validated(Study, merged, layers)
+    _refuse(layers, list(size_problems(study)))
     _refuse(layers, [*problems(study), *variant_problems(study)])
     variants = variants_of(study)
     varied = {variant.name: _varied(study, merged, variant, layers) for variant in variants}

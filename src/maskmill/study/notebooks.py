@@ -69,3 +69,8 @@ def notebooks_of(
             products = () if section.path else SHIPPED[name]
             found.append(Notebook(name, source, products, shared, section.parameters))
     return found
+
+
+def data_notebook(shipped_dir: Path) -> Notebook:
+    """Return the one that the target `prepare` runs."""
+    return Notebook("data", shipped_dir / "data.ipynb")

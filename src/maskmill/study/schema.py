@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
+from maskmill import limits
 from maskmill.masking.plugin import PluginStrategy
 from maskmill.masking.strategies import check_rate
 from maskmill.models.families import DEFAULT_FAMILY, check_family_name
@@ -90,6 +91,8 @@ class DatasetSection(DatasetSettings):
     images: str | None = None
     jobs: int | None = count(None, most=1000)
     min_coverage: float = share(0.0)
+    max_rejected: float = share(limits.REJECTED_SHARE)
+    max_unknown: float = share(limits.UNKNOWN_SHARE)
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,8 @@ class CurveFile:
 
     def __init__(self, path: Path, start: int) -> None:
         # The steps before the checkpoint are kept. The later ones are taken again.
-        lines = path.read_text().splitlines()[: start + 1] if start and path.exists() else []
+        text = path.read_text(errors="replace") if start and path.exists() else ""
+        lines = text.split("\n")[:-1][: start + 1]  # A crash may have left half a line.
         write_text(path, "".join(line + "\n" for line in lines))
         self._path, self._columns = path, next(csv.reader(lines), [])
 

@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from maskmill import distributed
 from maskmill.data.stream import BatchSplit
-from maskmill.errors import MaskmillError, Stopped
-from maskmill.files import CURVES_FILE, warn
+from maskmill.errors import MaskmillError, Stopped, warn
+from maskmill.files import CURVES_FILE
 from maskmill.masking import Draws
 from maskmill.models.packing import Batch, to_device
 from maskmill.runs.result import Tuning

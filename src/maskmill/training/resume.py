@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from maskmill.errors import InputError
-from maskmill.files import STEP_FILE, check_stamp, parse_json, remove_partials, warn, write_text
+from maskmill.errors import InputError, warn
+from maskmill.files import STEP_FILE, check_stamp, remove_partials, write_text
+from maskmill.parsing import parse_json
 from maskmill.runs.result import Inputs
 from maskmill.tensors import State, load_strictly, read_safetensors, save_tensors
 from maskmill.training.learner import Learner

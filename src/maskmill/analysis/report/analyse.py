@@ -17,13 +17,14 @@ from maskmill.analysis.report.notebook import run_notebook
 from maskmill.analysis.report.page import write_report
 from maskmill.errors import InputError, suggest
 from maskmill.files import write_json, write_text
+from maskmill.planning.inventory import sealed_files
 from maskmill.planning.manifests import study_manifest
 from maskmill.planning.plan import Plan
-from maskmill.runs.scores import gather
+from maskmill.planning.seals import COMPANIONS, content_of
+from maskmill.runs.scores import PARTIAL_FOLDER, gather
 from maskmill.study.notebooks import NEED_OUR_RUNS, Notebook, notebooks_of
 from maskmill.workspace import shipped
 
-_COMPANIONS = ("study.json", "facts.json", "controls.csv", "outcomes.parquet")
 _MADE_HERE = ".analyzed"
 
 
@@ -42,7 +43,7 @@ def analyse_finished(plan: Plan) -> Path:
     """It has a folder of its own, so that it is never taken for the whole study's."""
     if not any(plan.done(cell.recipe) for cell in plan.cells):
         plan.record.stand_alone()
-    manifest, out = study_manifest(plan, finished_only=True), plan.out / "partial"
+    manifest, out = study_manifest(plan, finished_only=True), plan.out / PARTIAL_FOLDER
     if all(run["control"] for run in manifest["runs"]):
         raise InputError(f"{plan.name}: no run has been scored yet. See `maskmill status`.")
     shutil.rmtree(out, ignore_errors=True)
@@ -59,7 +60,10 @@ def _bring(path: Path, out: Path) -> None:
         raise InputError(f"--out {out}: it has another scores.csv. Name a new folder.")
     write_text(out / _MADE_HERE, "")
     shutil.copyfile(path, out / "scores.csv")
-    for name in _COMPANIONS:
+    for file, written in sealed_files(out).items():  # of the scores that were here before
+        if content_of(file) in written:
+            file.unlink(missing_ok=True)
+    for name in ("study.json", *COMPANIONS):
         (out / name).unlink(missing_ok=True)
         if path.name == "scores.csv" and path.with_name(name).exists() and out != path.parent:
             shutil.copyfile(path.with_name(name), out / name)

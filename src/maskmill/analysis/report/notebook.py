@@ -1,18 +1,26 @@
 """Running one notebook with papermill."""
 
+import importlib.util
+import json
 import os
+import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import nbformat
 import papermill
 from traitlets.config import Config
 
+from maskmill import codebase
 from maskmill.errors import InputError, MaskmillError, suggest
-from maskmill.files import parse_json, read_text, write_text
+from maskmill.files import read_text, write_text
+from maskmill.parsing import parse_json
+from maskmill.planning.seals import checksums, notebook_inputs, write_seal
 from maskmill.study.notebooks import Notebook
 
 _PLACES = {"scores_path": "../scores.csv", "data_path": "../data.json", "out_dir": ".."}
+_LARGEST_WATCHED = 64 << 20
 
 
 def _copy(notebook: Notebook, copy: Path) -> dict[str, object]:
@@ -33,6 +41,41 @@ def _copy(notebook: Notebook, copy: Path) -> dict[str, object]:
     return given | notebook.own
 
 
+def _is_users(path: Path, source: Path, study_dir: Path) -> bool:
+    """Is this a module or a small file of the user's, beside the notebook or in the workspace?"""
+    others = [Path(sys.prefix), Path(sys.base_prefix), codebase.PACKAGE, study_dir]
+    others += [study_dir.parent / name for name in ("runs", "cache", "logs")]
+    if not path.is_file() or any(path.is_relative_to(folder.resolve()) for folder in others):
+        return False
+    homes = [
+        folder for folder in (source.resolve().parent, Path.cwd()) if path.is_relative_to(folder)
+    ]
+    is_shown = any("/." not in f"/{path.relative_to(home)}" for home in homes)
+    is_module = path.suffix == ".py" and not {"site-packages", "dist-packages"} & {*path.parts}
+    return is_module or (is_shown and path.stat().st_size <= _LARGEST_WATCHED)
+
+
+def _opened(log: Path) -> tuple[set[Path], set[Path]]:
+    """Return the files that the kernel only read, and those that it wrote."""
+    read, written = set[Path](), set[Path]()
+    for name, is_written in map(json.loads, set(log.read_text().splitlines())):
+        if "__pycache__" not in name:
+            (written if is_written else read).add(Path(name))
+        elif not is_written and name.endswith(".pyc"):
+            with suppress(ValueError):
+                read.add(Path(importlib.util.source_from_cache(name)))
+    return read - written, written
+
+
+def _seal(notebook: Notebook, executed: Path, inputs: str, log: Path) -> None:
+    (read, written), study_dir = _opened(log), executed.parent.parent.resolve()
+    wrote = [path for path in written if path.is_relative_to(study_dir) and path.is_file()]
+    used = (path for path in read if _is_users(path, notebook.source, study_dir))
+    write_seal(
+        executed, inputs, {executed.resolve(), *wrote}, checksums(used, notebook.source.parent)
+    )
+
+
 def run_notebook(notebook: Notebook, study_dir: Path) -> None:
     """The executed copy runs in its own folder, on relative paths, so it reruns anywhere."""
     executed = study_dir.absolute() / "notebooks" / f"{notebook.name}.ipynb"
@@ -41,7 +84,10 @@ def run_notebook(notebook: Notebook, study_dir: Path) -> None:
     # path must be short, so it goes in /tmp and not in $TMPDIR.
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
         source, written = Path(scratch, "source.ipynb"), Path(scratch, executed.name)
+        inputs, log = notebook_inputs(notebook, study_dir), Path(scratch, "opened")
         parameters = _copy(notebook, source)
+        watch = f"__import__('maskmill.watching').watching.watch({str(log)!r})"
+        log.touch()
         executed.parent.mkdir(parents=True, exist_ok=True)
         try:
             papermill.execute_notebook(
@@ -53,7 +99,10 @@ def run_notebook(notebook: Notebook, study_dir: Path) -> None:
                 cwd=executed.parent,
                 progress_bar=False,
                 # Jupyter interrupts a kernel to end it, which a busy one would log as an error.
-                extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
+                extra_arguments=[
+                    "--IPKernelApp.log_level=CRITICAL",
+                    f"--IPKernelApp.code_to_run={watch}",
+                ],
                 config=Config({"KernelManager": {"transport": "ipc", "ip": f"{scratch}/kernel"}}),
             )
         except papermill.PapermillExecutionError as error:
@@ -61,4 +110,5 @@ def run_notebook(notebook: Notebook, study_dir: Path) -> None:
                 f"{notebook.source}, cell {error.cell_index}: {error.ename}: {error.evalue}\n"
                 f"The cell:\n{error.source}"
             ) from None
-        write_text(executed, read_text(written))
+        write_text(executed, read_text(written, "utf-8"))
+        _seal(notebook, executed, inputs, log)

@@ -20,10 +20,11 @@ from maskmill.analysis.plots.style import (
 from maskmill.analysis.report.markup import first_heading, fitted
 from maskmill.analysis.report.summary import what_was_run, why_recalls_differ
 from maskmill.analysis.report.tables import spread_table
-from maskmill.analysis.scores import describe, facts_of, load_scores, study_of
+from maskmill.analysis.scores import caveats, describe, facts_of, load_scores, study_of
 from maskmill.analysis.statistics.summaries import cell_means, error_note
 from maskmill.files import write_text
 from maskmill.planning.manifests import GENERATED_CAVEAT
+from maskmill.planning.seals import report_inputs, write_seal
 
 _NO_STUDY = {"title": "Masking scores", "caveats": []}
 _NO_FACTS: dict[str, Any] = {"data": {}, "pretraining": {}, "leaks": {}}
@@ -105,10 +106,12 @@ def write_report(study_dir: Path, notebooks: Sequence[Path]) -> None:
     environment.filters["fitted"] = fitted
     scores_path = study_dir / "scores.csv"
     use_labels(scores_path)
-    study = _NO_STUDY | study_of(scores_path)
+    study = _NO_STUDY | study_of(scores_path) | {"caveats": caveats(scores_path)}
+    inputs = report_inputs(study_dir, notebooks)
     page = environment.get_template("report.html.jinja").render(
         study=study,
         generated=GENERATED_CAVEAT,
+        urgent=facts_of(scores_path).get("caveats", []),
         what_was_run=what_was_run(load_scores(scores_path), study),
         summary=describe(scores_path).split("\n")[1:],
         facts=_NO_FACTS | facts_of(scores_path),
@@ -116,4 +119,5 @@ def write_report(study_dir: Path, notebooks: Sequence[Path]) -> None:
         scores=_score_tables(scores_path),
         controls=_score_tables(study_dir / "controls.csv"),
     )
-    write_text(study_dir / "report.html", page)
+    write_text(report := study_dir / "report.html", page)
+    write_seal(report, inputs, [report])

@@ -9,12 +9,14 @@ from maskmill.data.edits.cache import EDITS_FILE, write_part
 from maskmill.data.edits.editor import Editor
 from maskmill.data.edits.vocabulary import Editable
 from maskmill.data.fetch.hub import load_tokenizer
+from maskmill.data.readers.documents import read_captions
 from maskmill.data.store.reading import Store
 from maskmill.data.text.preview import shown_captions
-from maskmill.files import lease, read_captions, write_json
+from maskmill.files import write_json
 from maskmill.masking import Draws
 from maskmill.masking.editing import Editing, replace_words, select_words
 from maskmill.masking.strategies import check_rate
+from maskmill.planning.caches import building
 from maskmill.planning.paths import Paths
 from maskmill.planning.recipes import EditsRecipe
 from maskmill.planning.specs import read_spec
@@ -26,7 +28,9 @@ from maskmill.training import hardware
 def build_edits(folder: Path, paths: Paths, compute: ComputeSettings) -> None:
     recipe = read_spec(folder, EditsRecipe)
     store = Store(paths.folder(recipe.store))
-    with own_gpus(compute), lease(folder):
+    with building(recipe, folder) as is_needed, own_gpus(compute):
+        if not is_needed:
+            return
         hardware.join_ranks(compute)
         editor = Editor(recipe.editor, store.tokenizer, paths.models, hardware.accelerator(compute))
         parts = range(len(store.text_parts))

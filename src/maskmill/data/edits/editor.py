@@ -30,7 +30,8 @@ class Editor:
     ) -> None:
         model, _ = load_bert(hub.network_folder(name, models), "editor", needs_head=True)
         self._model, self._device = model.to(device), torch.device(device)
-        listed = read_text(hub.locate(name, hub.VOCABULARY_FILE, models)).rstrip("\n").split("\n")
+        vocabulary = read_text(hub.locate(name, hub.VOCABULARY_FILE, models), "utf-8")
+        listed = vocabulary.rstrip("\n").split("\n")
         self._theirs = {piece: number for number, piece in enumerate(listed)}
         self._pieces = tokenizer.wordpieces
         self._lower_case = "The" not in self._theirs and not tokenizer.is_bert_like

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from maskmill.data import limits
+from maskmill import limits
 from maskmill.data.readers.detection import open_table
 from maskmill.data.readers.rows import as_text
 from maskmill.errors import InputError, MaskmillError

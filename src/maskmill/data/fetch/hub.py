@@ -11,11 +11,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from maskmill.data.fetch.integrity import write_record
+from maskmill.data.fetch.integrity import is_cut, write_record
 from maskmill.data.sources import scene_language
 from maskmill.data.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from maskmill.errors import InputError
-from maskmill.files import atomic, checksum, parse_json, read_json, read_text, write_json
+from maskmill.files import atomic, checksum, read_json, read_text, write_json
+from maskmill.parsing import parse_json
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -109,19 +110,21 @@ def network_folder(name: str, models: Path | None = None) -> Path:
 
 def read_config(folder: Path) -> dict[str, Any]:
     path = folder / CONFIG_FILE
-    return parse_json(read_text(path), str(path))
+    return parse_json(read_text(path, "utf-8"), str(path))
 
 
 def read_processor(folder: Path) -> dict[str, Any]:
     """Return how a transformers model wants its pixels scaled, or nothing if it does not say."""
     path = folder / PROCESSOR_FILE
-    return parse_json(read_text(path), str(path)) if path.is_file() else {}
+    return parse_json(read_text(path, "utf-8"), str(path)) if path.is_file() else {}
 
 
 def _convert_weights(name: str, models: Path, to: Path) -> None:
     """Write sharded or pickled weights as one safetensors file. No pickled code runs."""
     try:
-        shards = json.loads(read_text(locate(name, _SHARD_INDEX_FILE, models)))["weight_map"]
+        shards = json.loads(read_text(locate(name, _SHARD_INDEX_FILE, models), "utf-8"))[
+            "weight_map"
+        ]
         paths = [locate(name, shard, models) for shard in sorted(set(shards.values()))]
     except InputError:
         paths = [locate(name, _PICKLED_FILE, models)]
@@ -149,8 +152,9 @@ def _convert_tokenizer(name: str, models: Path | None) -> str:
 
 def _copy(name: str, file: str, models: Path) -> None:
     place = models / name / file
-    if place.is_file():
+    if place.is_file() and not is_cut(place):
         return
+    place.unlink(missing_ok=True)
     with atomic(place) as partial:
         try:
             shutil.copyfile(locate(name, file, models), partial)
@@ -186,4 +190,4 @@ def load_tokenizer(name: str, models: Path | None = None) -> TextTokenizer:
             return TextTokenizer(_convert_tokenizer(name, models), name)
         except InputError:
             raise missing from None
-    return TextTokenizer(read_text(path), str(path))
+    return TextTokenizer(read_text(path, "utf-8"), str(path))

@@ -6,7 +6,7 @@ from maskmill.data.readers.archives import Archive, is_archive
 from maskmill.data.readers.documents import DAMAGED, Document, is_web_page
 from maskmill.data.sources.base import File
 from maskmill.errors import InputError
-from maskmill.files import checksum, read_json, write_json
+from maskmill.files import checksum, is_cut_json, read_json, write_json
 
 
 def record_path(path: Path) -> Path:
@@ -65,3 +65,9 @@ def verify(path: Path, quick: bool = False) -> str | None:
     """How `path` differs from its record, which it must have."""
     record = read_json(record_path(path), "download")
     return differs(path, record["bytes"], record["sha256"], quick)
+
+
+def is_cut(path: Path) -> bool:
+    """Has a fetched file another size than its record says?"""
+    is_recorded = path.is_file() and record_path(path).exists()
+    return is_recorded and not is_cut_json(record_path(path)) and bool(verify(path, quick=True))

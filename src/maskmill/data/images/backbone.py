@@ -19,8 +19,7 @@ from maskmill.data.fetch import hub
 from maskmill.data.images.decoding import decode
 from maskmill.data.store.arrow import matrix_column, table_writer
 from maskmill.data.store.reading import Store
-from maskmill.errors import InputError
-from maskmill.files import warn
+from maskmill.errors import InputError, warn
 from maskmill.settings import BackboneSettings
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)

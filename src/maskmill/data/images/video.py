@@ -8,7 +8,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from maskmill.data import limits
+from maskmill import limits
 from maskmill.data.images.decoding import Unreadable
 
 

@@ -1,16 +1,17 @@
 """The files in a zip, a tar or a folder. They are read in place, and nothing is ever unpacked."""
 
 import os
+import re
 import sqlite3
 import tarfile
 import unicodedata
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any
 
-from maskmill.data import limits
+from maskmill import limits
 from maskmill.data.readers.documents import DAMAGED, Document
 from maskmill.errors import InputError
 
@@ -45,6 +46,18 @@ def _stem(name: str) -> str:
     return name.rpartition(".")[0] if name.lower().endswith(_MEDIA_SUFFIXES) else name
 
 
+def _number(stem: str) -> str | None:
+    """COCO's tables say 17 for 000000000017.jpg, and a spreadsheet says 7 for 007."""
+    found = re.fullmatch(r"(?:coco_[a-z]+\d{4}_)?0*(\d+)", stem)
+    return found[1] if found else None
+
+
+def file_key(name: str) -> str:
+    """Return what all the spellings that `Archive.find` takes for one file have in common."""
+    stem = _folded(_stem(name.replace("\\", "/").rpartition("/")[2]))
+    return _number(stem) or stem
+
+
 def walk(folder: Path) -> Iterator[str]:
     """The files below `folder`, in sorted order."""
     seen = set()
@@ -64,7 +77,11 @@ def _undecodable(name: str) -> bool:
 
 
 class Archive:
-    def __init__(self, path: Path) -> None:
+    """`named` gives each member its name, where the last of several with one name must not win."""
+
+    def __init__(
+        self, path: Path, named: Callable[[list[str]], list[str]] = lambda names: names
+    ) -> None:
         self.path = path
         self._members: dict[str, Any] | None = None
         self._handle: Any = None
@@ -75,11 +92,9 @@ class Archive:
         try:
             is_tar = path.name.lower().endswith(TAR_SUFFIXES)
             members = self._tar_members() if is_tar else self._zip_members()
-            self._members = {
-                name.replace("\\", "/").removeprefix("./"): member
-                for name, member in members
-                if not _junk(name) and not _undecodable(name)
-            }
+            kept = [(n, m) for n, m in members if not _junk(n) and not _undecodable(n)]
+            names = named([name.replace("\\", "/").removeprefix("./") for name, _ in kept])
+            self._members = {name: member for name, (_, member) in zip(names, kept, strict=True)}
         except DAMAGED as error:
             raise self._damaged(error) from None
 
@@ -131,25 +146,26 @@ class Archive:
     def _listing(self) -> sqlite3.Connection:
         listing = sqlite3.connect("")  # Temporary, and on disk once it is large.
         listing.execute("create table files (stem, name)")
-        rows = ((_folded(_stem(name.rpartition("/")[2])), name) for name in self)
+        rows = ((file_key(name), name) for name in self)
         listing.executemany("insert into files values (?, ?)", rows)
         listing.execute("create index stems on files (stem)")
         return listing
 
     def find(self, given: str) -> str | None:
-        """The member that `given` means. It may have backslashes, another case, no suffix, and
-        more or fewer leading folders, as when a table was made on another machine."""
+        """The member that `given` means. It may have backslashes, another case, no suffix, no
+        leading zeros, and more or fewer leading folders, as when a table was made elsewhere."""
         given = given.replace("\\", "/").removeprefix("./")
         if given in self:
             return given
         wanted = _folded(given).split("/")
         query = "select name from files where stem = ?"
-        fits: dict[str, tuple[int, bool]] = {}
-        for (name,) in self._listing.execute(query, (_stem(wanted[-1]),)):
+        fits: dict[str, tuple[bool, int, bool]] = {}
+        for (name,) in self._listing.execute(query, (file_key(given),)):
             parts = _folded(name if _stem(given) != given else _stem(name)).split("/")
-            shared = min(len(parts), len(wanted))
-            if parts[-shared:] == wanted[-shared:]:
-                fits[name] = shared, name.rpartition("/")[2] == given.rpartition("/")[2]
+            shared, is_spelt = min(len(parts), len(wanted)), parts[-1] == wanted[-1]
+            is_numbered = wanted[-1] == file_key(name) and _stem(name) != name
+            if parts[-shared:-1] == wanted[-shared:-1] and (is_spelt or is_numbered):
+                fits[name] = is_spelt, shared, name.rpartition("/")[2] == given.rpartition("/")[2]
         best = [name for name, fit in fits.items() if fit == max(fits.values())]
         # Some releases hold their folder twice.
         if len(best) > 1 and any(self.read(name) != self.read(best[0]) for name in best[1:]):
@@ -187,11 +203,11 @@ class Archive:
             while self._handle.fileobj.read(1 << 20):  # gzip's checksum comes last.
                 pass
 
-    def document(self, given: str) -> Document:
+    def document(self, given: str, encoding: str | None = None) -> Document:
         if (name := self.find(given)) is None:
             raise InputError(f"{self.path}: holds no {given}. Check that it is the right file.")
         # Two readers of one compressed tar would each unpack it from the start at every turn.
-        return Document(f"{self.path}/{name}", partial(self._open, name, own_handle=True))
+        return Document(f"{self.path}/{name}", partial(self._open, name, own_handle=True), encoding)
 
 
 def document_in(path: Path, name: str) -> Document:

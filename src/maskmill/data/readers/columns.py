@@ -28,6 +28,7 @@ USUAL = {
         "question|statement",
         "texts?|txt|sentences?|raw|description|phrase|alt_?text",
         "comment|title",
+        "conversations?|messages",
     ),
     "answer": ("answers", "answer|multiple_choice_answer"),
     "label": ("label|truth|is_true",),

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from maskmill.data import limits
+from maskmill import limits
 from maskmill.data.readers.documents import Document
 from maskmill.errors import InputError
 

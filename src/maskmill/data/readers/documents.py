@@ -1,8 +1,10 @@
 """A file on disk or inside an archive, read as text or JSON without holding it in memory."""
 
+import codecs
 import gzip
 import io
 import re
+import sys
 import tarfile
 import zipfile
 import zlib
@@ -13,15 +15,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from maskmill.data import limits
+from maskmill import limits
 from maskmill.errors import InputError
-from maskmill.files import encoding_of, parse_json
+from maskmill.files import read_text
+from maskmill.parsing import (
+    SAY_ENCODING,
+    NestingGuard,
+    check_line,
+    decode,
+    encoding_of,
+    lines,
+    parse_json,
+    undecodable,
+)
 
 # What a damaged or encrypted archive raises, when it is opened or while it is read.
 DAMAGED = (
     *(EOFError, zlib.error, zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile),
     NotImplementedError,
 )
+_PIECE = 1 << 20
+_CONTINUATION = re.compile(rb"[\x80-\xbf]*")  # of a character in UTF-8
 
 
 def is_web_page(start: bytes) -> bool:
@@ -32,23 +46,24 @@ def is_web_page(start: bytes) -> bool:
 class _Utf8:
     """The JSON parser takes UTF-8 alone."""
 
-    def __init__(self, text: IO[str]) -> None:
-        self._text = text
+    def __init__(self, text: IO[str], name: str) -> None:
+        self._text, self._guard = text, NestingGuard(name)
 
     def read(self, size: int) -> bytes:
-        return self._text.read(size).encode()
+        self._guard.check(piece := self._text.read(size).encode())
+        return piece
 
 
 @dataclass(frozen=True)
 class Document:
     name: str  # for messages; it ends with the file's own name
     open: Callable[[], IO[bytes]]
+    given_encoding: str | None = None
 
     @classmethod
-    def at(cls, path: Path) -> "Document":
-        if path.suffix.lower() == ".gz":
-            return cls(str(path), lambda: gzip.open(path))  # type: ignore[arg-type,return-value]
-        return cls(str(path), lambda: path.open("rb"))
+    def at(cls, path: Path, encoding: str | None = None) -> "Document":
+        opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+        return cls(str(path), lambda: opener(path, "rb"), encoding)
 
     @contextmanager
     def _bytes(self) -> Iterator[IO[bytes]]:
@@ -66,24 +81,38 @@ class Document:
     def encoding(self) -> str:
         if is_web_page(self.start()):
             raise InputError(f"{self.name}: this is a web page, not data. Get the file again.")
+        if given := self.given_encoding:
+            return "utf-8-sig" if codecs.lookup(given).name == "utf-8" else given
+        return encoding_of(self._sample(), self.name)
+
+    def _sample(self) -> bytes:
+        """Return the first piece that is more than plain ASCII, ending with a whole character."""
         with self._bytes() as file:
-            return encoding_of(file, self.name)
+            for piece in iter(lambda: file.read(_PIECE), b""):
+                if not piece.isascii() or b"\0" in piece:
+                    return piece + _CONTINUATION.match(file.read(3))[0] * (b"\0" not in piece)  # type: ignore[index]
+        return b""
 
     @contextmanager
     def text(self) -> Iterator[IO[str]]:
         encoding = self.encoding
-        with self._bytes() as file:
-            yield io.TextIOWrapper(file, encoding, "replace")
+        try:
+            with self._bytes() as file:
+                yield io.TextIOWrapper(file, encoding)
+        except UnicodeDecodeError as error:
+            raise undecodable(error, self.name) from None
+        except UnicodeError as error:
+            raise InputError(f"{self.name}: not {encoding} ({error}). {SAY_ENCODING}") from None
 
     def raw_lines(self) -> Iterator[str]:
         """Every line, ending in \\n whatever the file has."""
         with self.text() as text:
             read = iter(lambda: text.readline(limits.LINE_CHARACTERS), "")
             for number, line in enumerate(read, start=1):
-                if len(line) == limits.LINE_CHARACTERS:
+                check_line(line, self.name, number)
+                if "\0" in line:
                     raise InputError(
-                        f"{self.name}, line {number}: over the limit of "
-                        f"{limits.LINE_CHARACTERS:,} characters. Put one record on each line."
+                        f"{self.name}, line {number}: not text (it holds NUL bytes). {SAY_ENCODING}"
                     )
                 yield line
 
@@ -103,8 +132,10 @@ class Document:
 
         with self.text() as text:
             try:
-                yield from getattr(ijson, parser)(_Utf8(text), *arguments, use_float=True)
-            except (ijson.JSONError, UnicodeError) as error:
+                yield from getattr(ijson, parser)(
+                    _Utf8(text, self.name), *arguments, use_float=True
+                )
+            except ijson.JSONError as error:
                 detail = error.args[0] if error.args else ""
                 detail = detail.decode(errors="replace") if isinstance(detail, bytes) else detail
                 found = " ".join(str(detail).replace("(right here) ------^", "").split())
@@ -119,6 +150,22 @@ class Document:
         for number, item in enumerate(items):
             place = f"{self.name}, {under or 'record '}[{number}]"
             yield place, _record(place, item)
+
+
+def read_captions(path: Path) -> list[str]:
+    """One caption per line. The path `-` is standard input."""
+    if path.is_file():
+        read = enumerate(map(str.strip, Document.at(path).raw_lines()), start=1)
+        numbered = [(number, line) for number, line in read if line]
+    else:  # A pipe can be read only once.
+        is_stdin = path == Path("-")
+        text = decode(sys.stdin.buffer.read(), "standard input") if is_stdin else read_text(path)
+        numbered = list(lines(text))
+    for number, line in numbered:
+        check_line(line, str(path), number)
+    if not numbered:
+        raise InputError(f"{path}: there is no text. Give one caption per line.")
+    return [line for _, line in numbered]
 
 
 class _Record(dict[str, Any]):

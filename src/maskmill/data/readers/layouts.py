@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Iterator
 
 from maskmill.data.readers.documents import Document, inner_records
-from maskmill.data.readers.rows import Row, as_text
+from maskmill.data.readers.rows import USE_A_READER, Row, as_text
 from maskmill.errors import InputError
 
 
@@ -35,7 +35,7 @@ def karpathy(document: Document) -> Iterator[Row]:
         folder = f"{image['filepath']}/" if image.get("filepath") else ""
         shared = {"image": f"{folder}{image['filename']}", "split": image.get("split")}
         shared["aliases"] = (f"coco:{image['cocoid']}",) if "cocoid" in image else ()
-        for sentence in inner_records(place, image, "sentences"):
+        for sentence in inner_records(place, image, "sentences") or [{}]:
             text = sentence.get("raw") or " ".join(map(str, sentence.get("tokens") or ()))
             yield place, shared | {"id": sentence.get("sentid"), "text": text}
 
@@ -58,9 +58,33 @@ def sbu(document: Document) -> Iterator[Row]:
 
 
 def by_image(document: Document) -> Iterator[Row]:
-    """{"a.jpg": "a caption", "b.jpg": ["one", "another"]}"""
+    """{"a.jpg": "a caption", "17": ["one", "another"]}"""
     for name, text in document.json("kvitems", ""):
         yield f"{document.name}, {name}", {"image": name, "text": text}
+
+
+def by_id(document: Document, under: str) -> Iterator[Row]:
+    """{"17": {"caption": "a caption"}}. The key is the record's id, and else its image."""
+    for key, value in document.json("kvitems", under):
+        for record in value if isinstance(value, list) else [value]:
+            place = f"{document.name}, {key}"
+            if not isinstance(record, dict):
+                raise InputError(f"{place}: expected a JSON object, as above it. {USE_A_READER}")
+            yield place, {"id": key} | record
+
+
+def by_column(document: Document) -> Iterator[Row]:
+    """{"image": {"0": "a.jpg"}, "caption": {"0": "a caption"}}, as pandas writes it, or lists."""
+    columns = {
+        name: dict(enumerate(cells)) if isinstance(cells, list) else cells
+        for name, cells in document.json("kvitems", "")
+        if isinstance(cells, list | dict)
+    }
+    rows = next(iter(columns.values()), {}).keys()
+    if any(cells.keys() != rows for cells in columns.values()):
+        raise InputError(f"{document.name}: its columns differ in length. Give each row all cells.")
+    for row in rows:
+        yield f"{document.name}, row {row}", {name: cells[row] for name, cells in columns.items()}
 
 
 def vqa(questions: Document, annotations: Document | None) -> Iterator[Row]:

@@ -13,6 +13,8 @@ from maskmill.data.readers.rows import Table
 from maskmill.data.readers.tabular import Records, Wanted, by_role
 from maskmill.errors import InputError
 
+_FROM_NAME = "the files' names"
+
 
 class _Parquet:
     """Hugging Face's image columns hold the files themselves. Such an image's name is its row."""
@@ -36,7 +38,8 @@ class _Parquet:
         with self.guard(file):
             return pq.ParquetFile(self._paths[file], buffer_size=1 << 20, pre_buffer=False)
 
-    def records(self, columns: dict[str, list[str]]) -> Records:
+    def records(self, columns: dict[str, list[str]], splits: list[str]) -> Records:
+        """`splits` has each file's, where their names give them."""
         names = [name for found in columns.values() for name in found]
         pictures = columns["image"] + columns.get("image2", [])
         for file, path in enumerate(self._paths):
@@ -48,7 +51,8 @@ class _Parquet:
                             record[name] = f"{file}/{row}/{name}"
                         elif isinstance(cell, dict):
                             record[name] = cell.get("path")
-                    yield f"{path}, row {row + 1}", record
+                    split = {_FROM_NAME: splits[file]} if splits else {}
+                    yield f"{path}, row {row + 1}", record | split
 
     def image(self, key: str) -> bytes:
         if not (found := re.fullmatch(r"(\d+)/(\d+)/(.*)", key)):
@@ -75,11 +79,13 @@ def _content(cell: Any) -> bytes:
     return content if isinstance(content, bytes) else b""
 
 
-def parquet(paths: Sequence[Path], wanted: Wanted) -> Table:
+def parquet(paths: Sequence[Path], wanted: Wanted, splits: Sequence[str] = ()) -> Table:
     files = _Parquet(paths)
     columns = wanted.columns(files.open(0).schema_arrow.names, str(paths[0]))
     with files.guard(0):
         first = next(files.open(0).iter_batches(64, columns=columns["image"]), None)
     embedded = first is not None and any(map(_content, first[0].to_pylist()))
     own_images = files.image if embedded else None
-    return by_role("parquet", files.records(columns), columns, own_images=own_images)
+    named = [] if "split" in columns else list(splits)
+    records, by_name = files.records(columns, named), {"split": [_FROM_NAME]} if named else {}
+    return by_role("parquet", records, columns | by_name, own_images=own_images)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from maskmill.data.readers.archives import Archive, read_first
 from maskmill.data.readers.rows import as_text, as_texts
 from maskmill.errors import InputError
+from maskmill.plugins import Plugin
 
 Kind = Literal["captions", "questions", "statements", "contrasts", "clips"]
 ReadImage = Callable[[str], bytes]  # raises FileNotFoundError for an image that is not there
@@ -60,6 +61,8 @@ class Reading:
     columns: dict[str, str] = field(default_factory=dict)
     text_only: bool = False  # no image will be looked for
     reject: Callable[[str, str], None] = lambda reason, place: None
+    encoding: str | None = None
+    reader: Plugin | None = None
 
 
 @dataclass(frozen=True)

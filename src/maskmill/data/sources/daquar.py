@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from maskmill.data.sources.base import Example, File, Reading, Source, images_in
 from maskmill.errors import InputError
-from maskmill.files import lines, read_text
+from maskmill.files import read_text
+from maskmill.parsing import lines
 
 
 def _read(reading: Reading) -> Iterator[Example]:

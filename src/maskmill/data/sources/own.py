@@ -8,6 +8,7 @@ from pathlib import Path
 
 from maskmill.data.readers.archives import Archive, is_archive, outer_file, read_first
 from maskmill.data.readers.detection import open_table
+from maskmill.data.readers.functions import read_with
 from maskmill.data.readers.rows import Table, as_text, as_texts
 from maskmill.data.readers.tabular import Wanted
 from maskmill.data.sources.base import Example, Kind, ReadImage, Reading, Source, example_of
@@ -32,10 +33,16 @@ def roles_of(name: str) -> tuple[str, ...]:
     return ("image", "text", *NEEDS[name], "split", "id", "group")
 
 
+def open_own(reading: Reading, wanted: Wanted) -> Table:
+    if reading.reader:
+        return read_with(reading.reader, reading.paths["table"], wanted)
+    return open_table(reading.paths["table"], reading.format, wanted)
+
+
 def table_of(name: str, reading: Reading) -> Table:
     required, path = ("image", "text", *NEEDS[name]), reading.paths["table"]
-    wanted = Wanted(roles_of(name), required, reading.columns)
-    table = open_table(path, reading.format, wanted)
+    wanted = Wanted(roles_of(name), required, reading.columns, reading.encoding)
+    table = open_own(reading, wanted)
     if lacking := [role for role in required if role not in table.roles]:
         raise InputError(
             f"{path}: the {table.format} format has no {lacking[0]}, which the source {name} "
@@ -59,17 +66,10 @@ def _images(name: str, reading: Reading) -> ReadImage:
         try:
             return read_first(key, archive)
         except FileNotFoundError as error:
-            raise FileNotFoundError(f"{error}{_why_missing(key, archive)}") from None
+            why = " (a list of URLs must go through img2dataset first)" * ("://" in key)
+            raise FileNotFoundError(f"{error}{why}") from None
 
     return read
-
-
-def _why_missing(key: str, archive: Archive) -> str:
-    if "://" in key:
-        return " (a list of URLs must go through img2dataset first)"
-    padded = (archive.find("0" * n + key) for n in range(1, 13) if key.isdigit())
-    found = next(filter(None, padded), None)
-    return f" (but {found} is: a spreadsheet may have dropped leading zeros)" if found else ""
 
 
 def _namer(table: Table, reading: Reading) -> Callable[[str], str]:
@@ -98,7 +98,7 @@ def examples_in(table: Table, name: str, reading: Reading) -> Iterator[Example]:
         given = [as_text(row.get(role), role, place) for role in roles]
         texts = as_texts(row.get("text"), "text", place)
         # A note under a table fills one cell, and has no split.
-        whole = all(given) and any(texts)
+        whole = all(given) and any(texts) and "problem" not in row
         split = _split(row["split"], place) if "split" in table.roles and whole else ""
         if not whole and "problem" not in row:
             split = _SPLIT_OF.get(as_text(row.get("split"), "split", place).lower(), "")
@@ -109,7 +109,8 @@ def examples_in(table: Table, name: str, reading: Reading) -> Iterator[Example]:
                     f"{place}: this row of the {split} split lacks its image or its text. Scores "
                     "on part of a split would not be comparable, so mend the row or remove it."
                 )
-            reading.reject(row["problem"], place)
+            for _ in texts:
+                reading.reject(row["problem"], place)
             continue
         pictures = tuple(map(named, given))
         unread = {"answer", "label"}.difference(NEEDS[name])

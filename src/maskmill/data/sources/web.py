@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from maskmill.data.readers import bundles
+from maskmill.data.readers import shards
 from maskmill.data.readers.rows import Table
+from maskmill.data.readers.tabular import Wanted
 from maskmill.data.sources.base import Example, File, Links, ReadImage, Reading, Source, example_of
 from maskmill.errors import InputError
 
@@ -11,9 +12,9 @@ from maskmill.errors import InputError
 def _table(reading: Reading) -> Table:
     folder = reading.paths["shards"]
     # Ready-made copies of CC3M come with its validation set.
-    if not (paths := [p for p in bundles.shards_in(folder) if "validation" not in p.name]):
+    if not (paths := [p for p in shards.shards_in(folder) if "validation" not in p.name]):
         raise InputError(f"{folder}: holds no .tar file. Put the webdataset shards there.")
-    return bundles.webdataset(folder, paths)
+    return shards.webdataset(folder, paths, None, Wanted(encoding="utf-8"))
 
 
 def _read(reading: Reading) -> Iterator[Example]:

@@ -45,7 +45,7 @@ class MappedTable(Mapped):
         except (OSError, pa.ArrowInvalid):
             raise InputError(
                 f"{path}: not a maskmill {kind} file, or cut off. "
-                "Check the path, or build it again."
+                "Check the path. If it is in the cache, run the workflow, which builds it again."
             ) from None
         facts = json.loads((self.table.schema.metadata or {}).get(b"maskmill", b"{}"))
         self.facts = check_stamp(facts, kind, path)

@@ -1,6 +1,7 @@
 """Preparing one data set: images checked, text tokenized and tagged."""
 
 import json
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,35 +12,58 @@ from maskmill.data.fetch.crawl import CRAWL_FILE, require_coverage
 from maskmill.data.fetch.hub import load_tokenizer
 from maskmill.data.fetch.integrity import is_published
 from maskmill.data.readers.archives import outer_file
+from maskmill.data.sources.base import Reading
+from maskmill.data.sources.own import table_of
+from maskmill.data.store.accounts import Tolerance
+from maskmill.data.store.arrow import MappedTable
 from maskmill.data.store.finishing import finish
 from maskmill.data.store.index import Index, write_index
+from maskmill.data.store.ledger import LEDGER_FILE
+from maskmill.data.store.listing import list_sources
 from maskmill.data.store.parts import PartWriter, Preparing
-from maskmill.data.store.reading import REJECTED_FILE, STORE_FILE
+from maskmill.data.store.reading import REJECTED_FILE, STORE_FILE, part_path
 from maskmill.data.text.tags import load_tagger
-from maskmill.errors import InputError
-from maskmill.files import lease, read_json, remove_partials
-from maskmill.planning.datasets import SOURCE_PATHS_FILE, file_sizes, reading_of
+from maskmill.errors import InputError, collected_warnings
+from maskmill.files import read_json, remove_partials, write_json
+from maskmill.planning.caches import building, is_built
+from maskmill.planning.datasets import SOURCE_PATHS_FILE, file_sizes, measure, reading_of
 from maskmill.planning.paths import Paths
 from maskmill.planning.progress import PROGRESS_FILE, Reporter
 from maskmill.planning.recipes import StoreRecipe
-from maskmill.planning.specs import read_spec
+from maskmill.planning.specs import SPEC_FILE, read_spec
 
 _INDEX_FILE = "index.sqlite"
+_INDEX_VERSION = 2
 
 
 def _signature(paths: dict[str, Path]) -> str:
     """It changes when a file is replaced or a folder gains one, and not when they move."""
     stats = {role: outer_file(path).stat() for role, path in paths.items()}
-    return json.dumps({role: (stat.st_size, int(stat.st_mtime)) for role, stat in stats.items()})
+    state = {role: (stat.st_size, int(stat.st_mtime)) for role, stat in stats.items()}
+    return json.dumps([_INDEX_VERSION, state])
 
 
-def _index(job: Preparing) -> Index:
+def _require_named_table(recipe: StoreRecipe, reading: Reading) -> None:
+    """The table may have been edited while this job waited, or while it ran."""
+    if recipe.content:
+        path = reading.paths["table"]
+        if measure(path, None, every_file=bool(recipe.reader))["digest"] != recipe.content:
+            raise InputError(
+                f"{path}: it has changed since the workflow started, so it is not the table that "
+                f"{recipe.name} is named for. Nothing was made from it. Run the workflow again."
+            )
+
+
+def _index(job: Preparing, recipe: StoreRecipe) -> Index:
     path, signature = job.folder / "jobs" / _INDEX_FILE, _signature(job.reading.paths)
     path.parent.mkdir(exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         if not path.exists() or Index(path).signature != signature:
             remove_partials(path.parent)
-            write_index(path, job.source, job.reading, signature)
+            _require_named_table(recipe, job.reading)
+            write_index(unchecked := path.with_suffix(".new"), job.source, job.reading, signature)
+            _require_named_table(recipe, job.reading)
+            unchecked.replace(path)
         return Index(path)
 
 
@@ -58,8 +82,15 @@ def build_store(
 ) -> None:
     """With a `share`, (k, n), write every nth part. Without, whatever is left and the rest."""
     recipe = read_spec(folder, StoreRecipe)
-    if (folder / STORE_FILE).exists():
-        return
+    is_whole_job = not (share or index_only)
+    with building(recipe, folder) if is_whole_job else nullcontext():
+        if not is_built(recipe, folder):
+            _build(folder, recipe, paths, share, index_only)
+
+
+def _build(
+    folder: Path, recipe: StoreRecipe, paths: Paths, share: tuple[int, int] | None, index_only: bool
+) -> None:
     located = read_json(folder / SOURCE_PATHS_FILE, "manifest")
     files = {role: Path(path) for role, path in located["paths"].items()}
     if absent := [str(path) for path in files.values() if not outer_file(path).exists()]:
@@ -69,12 +100,12 @@ def build_store(
     job = Preparing(
         folder,
         recipe.source,
-        reading_of(recipe, files),
+        reading_of(recipe, files, reader_file=located.get("reader")),
         load_tokenizer(recipe.text.tokenizer, paths.models),
         partial(load_tagger, recipe.text.tagger) if recipe.tagged else None,
         recipe.text.max_tokens,
     )
-    index = _index(job)
+    index = _index(job, recipe)
     coverage = _coverage(job, index, located["min_coverage"])
     if index_only:
         return
@@ -84,10 +115,25 @@ def build_store(
         if writer.write(what, number):
             report(len(list(folder.glob("parts/*.arrow"))), len(writer.parts))
     if not share:
-        _finish(job, index, recipe, coverage)
+        _finish(job, index, recipe, coverage, Tolerance(**located.get("tolerance", {})))
 
 
-def _finish(job: Preparing, index: Index, recipe: StoreRecipe, coverage: Any) -> None:
+def _write_ledger(job: Preparing, recipe: StoreRecipe, index: Index, fingerprint: str) -> None:
+    count = sum(what == "images" for what, _ in PartWriter(job, index).parts)
+    paths = [part_path(job.folder, "images", number) for number in range(count)]
+    begun = min(path.stat().st_mtime_ns for path in (job.folder / SPEC_FILE, *paths))
+    with collected_warnings() as warnings:
+        holds_images = job.source.own and bool(table_of(recipe.label, job.reading).own_images)
+        warnings.clear()  # The index has told them.
+    parts = (MappedTable(path, "store") for path in paths)
+    ledger = list_sources(job.source, job.reading, holds_images, parts, begun)
+    ledger.fingerprint = fingerprint
+    ledger.write(job.folder / LEDGER_FILE)
+
+
+def _finish(
+    job: Preparing, index: Index, recipe: StoreRecipe, coverage: Any, tolerance: Tolerance
+) -> None:
     paths = job.reading.paths
     unofficial = [
         paths[role].name
@@ -97,8 +143,10 @@ def _finish(job: Preparing, index: Index, recipe: StoreRecipe, coverage: Any) ->
         and not is_published(file, paths[role])
     ]
     origin = {"files": file_sizes(paths), "unofficial_files": unofficial, "coverage": coverage}
-    with lease(job.folder):
-        facts = finish(job, index, origin)
+    facts = origin | finish(job, index, tolerance)
+    _write_ledger(job, recipe, index, facts["fingerprint"])
+    _require_named_table(recipe, job.reading)
+    write_json(job.folder / STORE_FILE, "store", facts)
     for spent in (job.folder / "jobs" / _INDEX_FILE, job.folder / PROGRESS_FILE):
         spent.unlink(missing_ok=True)
     print(f"{recipe.label}: {facts['images']} images; texts by split: {facts['texts']}")

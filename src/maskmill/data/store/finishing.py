@@ -1,5 +1,6 @@
 """From a store's parts to its splits, its list of rejects and `store.json`."""
 
+import functools
 import hashlib
 import json
 from collections import Counter
@@ -12,25 +13,20 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from maskmill.data.store import parts
+from maskmill.data.store.accounts import BROKEN, SHARED, Tolerance
 from maskmill.data.store.arrow import MappedTable, Matrix
 from maskmill.data.store.index import UNSPLIT, Index
 from maskmill.data.store.parts import Preparing
 from maskmill.data.store.reading import (
     REJECTED_FILE,
     ROW_TYPE,
-    STORE_FILE,
     part_path,
     rows_path,
-    spaced,
 )
 from maskmill.data.store.splitting import split_images
 from maskmill.data.text.tokenizer import TOKENIZER_FILE
 from maskmill.errors import InputError
-from maskmill.files import atomic, write_json, write_text
-
-BROKEN = "texts of missing or broken images"
-_SHARED = "training captions of images that are also held out"
-_PROBES = 8
+from maskmill.files import atomic, write_text
 
 
 class _Finisher:
@@ -38,9 +34,12 @@ class _Finisher:
         self.job, self.index, self.source = job, index, job.source
         self.digest, self.skipped = hashlib.sha256(), Counter[str]()
         self.where = ", ".join(map(str, job.reading.paths.values())) or job.folder
-        count = index.image_count
+        count, self.tokens = index.image_count, np.zeros(2, int)  # unknown ones, and all
         self.broken, self.image_bytes = np.zeros(count, bool), 0
         self.file_hashes, self.pixel_hashes = np.zeros(count, np.uint64), np.zeros(count, np.uint64)
+        self._open_part = functools.lru_cache(8)(
+            lambda number: MappedTable(part_path(job.folder, "images", number), "store").table
+        )
         for start in range(0, count, parts.IMAGES_PER_PART):
             table, here = self._image_part(start), slice(start, start + parts.IMAGES_PER_PART)
             self.broken[here] = pc.not_equal(table["problem"], "").to_numpy()
@@ -49,8 +48,7 @@ class _Finisher:
             self.image_bytes += pc.sum(table["size"]).as_py()
 
     def _image_part(self, image: int) -> Any:
-        path = part_path(self.job.folder, "images", image // parts.IMAGES_PER_PART)
-        return MappedTable(path, "store").table
+        return self._open_part(image // parts.IMAGES_PER_PART)
 
     def image_cell(self, image: int, column: str) -> str:
         return self._image_part(image)[column][image % parts.IMAGES_PER_PART].as_py()
@@ -62,12 +60,15 @@ class _Finisher:
             images = Matrix([file], "images").chunks[0][:, : self.source.pictures]
             yield start, file, file.table["split"].to_numpy(), images
 
-    def _refuse(self, images: NDArray[np.integer], told: str) -> InputError:
+    def _forget(self, images: NDArray[np.integer]) -> None:
         """The parts with these images go, so that they are looked at again next time."""
-        first = int(images[0])
-        name, problem = (self.image_cell(first, column) for column in ("name", "problem"))
         for number in np.unique(images // parts.IMAGES_PER_PART).tolist():
             part_path(self.job.folder, "images", number).unlink()
+
+    def _refuse(self, images: NDArray[np.integer], told: str) -> InputError:
+        first = int(images[0])
+        name, problem = (self.image_cell(first, column) for column in ("name", "problem"))
+        self._forget(images)
         return InputError(
             f"{self.index.place_of(first)}: {told.format(name=name, problem=problem)}"
         )
@@ -114,11 +115,12 @@ class _Finisher:
             files = [stack.enter_context(path.open("wb")) for path in paths]
             for start, part, splits, images in self.texts():
                 splits = splits if assigned is None else assigned[images[:, 0]]
-                broken = self.broken[images].any(axis=1)
+                broken = np.asarray(self.broken[images].any(axis=1))
                 leaked = shared[images[:, 0]] & np.isin(splits, training) & ~broken
-                self.skipped.update({BROKEN: int(broken.sum()), _SHARED: int(leaked.sum())})
-                for image in np.unique(images[leaked, 0]).tolist():
-                    _list(rejects, _SHARED, self.index.place_of(image))
+                self.skipped.update({BROKEN: int(broken.sum()), SHARED: int(leaked.sum())})
+                self._list_texts(rejects, start, images, broken, leaked)
+                ids = (Matrix([part], name).chunks[0] for name in ("token_ids", "word_ids"))
+                self.tokens += self.job.tokenizer.count_unknown(*ids)
                 matrix = np.column_stack([start + np.arange(len(images)), images]).astype(ROW_TYPE)
                 self.digest.update(part.facts["digest"].encode())
                 for number, split in enumerate(source.splits):
@@ -128,38 +130,63 @@ class _Finisher:
                     counts[split] += len(kept)
                     seen[number, kept[:, 1:]] = True
         self.digest.update(self.file_hashes.tobytes())
-        probed = np.flatnonzero(seen.any(axis=0))
-        probed = probed[spaced(len(probed), _PROBES)].tolist()
         return {
             "texts": counts,
             "images": int(seen.any(axis=0).sum()),
             "images_by_split": dict(zip(source.splits, seen.sum(axis=1).tolist(), strict=True)),
             "training_images": int(seen[training].any(axis=0).sum()),
             "training_texts": sum(counts[split] for split in source.train_splits),
-            "probes": {self.image_cell(n, "name"): int(self.file_hashes[n]) for n in probed},
         }
 
-    def list_rejects(self, rejects: IO[str]) -> None:
+    def _list_texts(
+        self, rejects: IO[str], start: int, images: NDArray, broken: NDArray, leaked: NDArray
+    ) -> None:
+        for row in np.flatnonzero(broken | leaked).tolist():
+            place = self.index.place_of_text(start + row)
+            if leaked[row]:
+                _list(rejects, SHARED, place)
+                continue
+            image = next(int(image) for image in images[row] if self.broken[image])
+            _list(
+                rejects,
+                BROKEN,
+                place,
+                **{c: self.image_cell(image, c) for c in ("name", "problem")},
+            )
+
+    def list_unread(self, rejects: IO[str]) -> None:
         for reason, where in self.index.rejected():
             self.skipped[reason] += 1
             _list(rejects, reason, where)
-        for start in range(0, len(self.broken), parts.IMAGES_PER_PART):
-            table = self._image_part(start).select(["name", "problem"])
-            for place in np.flatnonzero(self.broken[start : start + table.num_rows]).tolist():
-                (image,) = table.slice(place, 1).to_pylist()
-                _list(rejects, BROKEN, self.index.place_of(start + place), **image)
+
+    def require(self, tolerance: Tolerance, used: int) -> float:
+        """Stop at too many rejects or unknown tokens. Return the share of the latter."""
+        if problem := tolerance.rejects_problem(self.skipped, used, self.source.own):
+            self._forget(np.flatnonzero(self.broken))
+            raise InputError(f"{self.where}: {problem} See {self.job.folder / REJECTED_FILE}.")
+        if problem := tolerance.unknown_problem(share := self.tokens[0] / max(1, self.tokens[1])):
+            raise InputError(f"{self.where}: {problem}")
+        return round(float(share), 6)
 
 
 def _list(rejects: IO[str], reason: str, place: str, **more: str) -> None:
     print(json.dumps({"reason": reason, "place": place} | more, ensure_ascii=False), file=rejects)
 
 
-def finish(job: Preparing, index: Index, facts: dict[str, Any]) -> dict[str, Any]:
-    """Write all but the parts, with `store.json` last, and return what that file holds."""
+def _without_folders(text: str, job: Preparing) -> str:
+    """A store's facts go into reports and records, which name no folder of the user's."""
+    for path in job.reading.paths.values():
+        text = text.replace(f"{path.parent}/", "") if path.is_absolute() else text
+    return text
+
+
+def finish(job: Preparing, index: Index, tolerance: Tolerance) -> dict[str, Any]:
+    """Write all but the parts and `store.json`, and return the facts for that file."""
     finisher = _Finisher(job, index)
     with atomic(job.folder / REJECTED_FILE) as partial, partial.open("w", encoding="utf-8") as file:
         counts = finisher.write_rows(file)
-        finisher.list_rejects(file)
+        finisher.list_unread(file)
+    unknown = finisher.require(tolerance, sum(counts["texts"].values()))
     write_text(job.folder / TOKENIZER_FILE, job.tokenizer.definition)
     layout = {
         "texts": index.text_count,
@@ -173,7 +200,8 @@ def finish(job: Preparing, index: Index, facts: dict[str, Any]) -> dict[str, Any
         "fingerprint": finisher.digest.hexdigest(),
         "skipped": dict(+finisher.skipped),
         "broken_images": int(finisher.broken.sum()),
+        "records": index.text_count + sum(1 for _ in index.rejected()),
+        "unknown_share": unknown,
+        "warnings": [_without_folders(text, job) for text in index.warnings()],
     }
-    facts = facts | counts | measured | {"kind": job.source.kind, "layout": layout}
-    write_json(job.folder / STORE_FILE, "store", facts)
-    return facts
+    return counts | measured | {"kind": job.source.kind, "layout": layout}

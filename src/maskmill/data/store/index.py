@@ -11,9 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from maskmill.data import limits
+from maskmill import limits
 from maskmill.data.sources.base import Example, Reading, Source
-from maskmill.errors import InputError, suggest
+from maskmill.errors import InputError, collected_warnings, suggest
 from maskmill.files import atomic
 
 UNSPLIT = -1
@@ -23,7 +23,9 @@ pragma journal_mode = off; pragma synchronous = off; pragma cache_size = -200000
 create table images (number integer primary key, name unique, aliases, place);
 create table texts (row integer primary key, {", ".join(f'"{name}"' for name in TEXT_COLUMNS)});
 create table seen (image, digest, primary key (image, digest)) without rowid;
+create table places (row integer primary key, place);
 create table rejected (reason, place);
+create table warnings (message);
 create table origin (signature);
 """
 _COCO_NAME = re.compile(r"COCO_[a-z]+\d{4}_0*(\d+)")
@@ -84,6 +86,7 @@ class _Writer:
         judged = (answers, example.consensus, example.label, example.group)
         values = (self._texts, example.id, split, text, *images, *judged)
         self._run("insert into texts values (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+        self._run("insert into places values (?, ?)", (self._texts, place))
         self._texts += 1
 
 
@@ -93,8 +96,10 @@ def write_index(path: Path, source: Source, reading: Reading, signature: str = "
         try:
             database.executescript(_SCHEMA)
             writer = _Writer(database, source)
-            for example in source.read(replace(reading, reject=writer.reject)):
-                writer.add(example)
+            with collected_warnings() as warnings:
+                for example in source.read(replace(reading, reject=writer.reject)):
+                    writer.add(example)
+            database.executemany("insert into warnings values (?)", zip(warnings))
             database.execute("insert into origin values (?)", (signature,))
             database.commit()
         except sqlite3.OperationalError as error:
@@ -119,6 +124,12 @@ class Index:
     def place_of(self, image: int) -> str:
         """Where the source first names this image."""
         return self._one("select place from images where number = ?", image)
+
+    def place_of_text(self, row: int) -> str:
+        return self._one("select place from places where row = ?", row)
+
+    def warnings(self) -> list[str]:
+        return [message for (message,) in self._database.execute("select message from warnings")]
 
     def texts(self, start: int, stop: int) -> dict[str, tuple[Any, ...]]:
         """By column."""

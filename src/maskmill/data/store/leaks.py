@@ -104,7 +104,7 @@ def screen(
 def screened(folder: Path, store: Store) -> Selection:
     facts = read_json(folder / SCREEN_FILE, "screen")["stores"][store.folder.name]
     store.check_origin(folder, facts["fingerprint"])
-    return Selection([screened_path(folder, store.folder.name)], pictures=1)
+    return Selection({screened_path(folder, store.folder.name): facts["texts"]}, pictures=1)
 
 
 def count_seen(folder: Path, store: Store, held: HeldOut) -> int:

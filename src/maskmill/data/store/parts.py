@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from filelock import FileLock
 
-from maskmill.data import limits
+from maskmill import limits
 from maskmill.data.images.decoding import Unreadable, decode
 from maskmill.data.sources.base import ReadImage, Reading, Source
 from maskmill.data.store.arrow import MappedTable, matrix_column, table_writer
@@ -102,7 +103,10 @@ class PartWriter:
     def write(self, what: str, number: int) -> bool:
         """Write a part, unless it is there. Return whether it was written."""
         path = part_path(self._job.folder, what, number)
-        return (self._write_images if what == "images" else self._write_texts)(path, number)
+        locks = self._job.folder / "jobs"
+        locks.mkdir(parents=True, exist_ok=True)
+        with FileLock(locks / f"{path.stem}.lock"):  # Another study may be at the same part.
+            return (self._write_images if what == "images" else self._write_texts)(path, number)
 
     def _write_images(self, path: Path, number: int) -> bool:
         listed = list(self._index.images(number * IMAGES_PER_PART, (number + 1) * IMAGES_PER_PART))

@@ -4,10 +4,11 @@ store.json            counts and the fingerprint; written last
 parts/texts-N.arrow   every text that was read, with its tokens and the numbers of its images
 parts/images-N.arrow  every image that a text names, with its hashes; a broken one has no content
 rows-SPLIT.i32        the usable examples of a split: a text's row, then its images' numbers
-rejected.jsonl        what was left out, and why
+rejected.jsonl        each record that was left out, with its reason and place
+sources.arrow         the files that it was built from; see ledger.py
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,11 @@ def rows_path(folder: Path, split: str) -> Path:
     return folder / f"rows-{split}.i32"
 
 
+def rows_size(count: int, pictures: int) -> int:
+    """Return the bytes of a file of `count` examples."""
+    return count * (1 + pictures) * ROW_TYPE.itemsize
+
+
 def spaced(total: int, count: int) -> NDArray[np.int64]:
     """At most `count` places, spread evenly from the first to the last."""
     return np.unique(np.linspace(0, total - 1, count).astype(np.int64))
@@ -42,8 +48,15 @@ def spaced(total: int, count: int) -> NDArray[np.int64]:
 class Selection:
     """Some examples of a store: `rows` of its texts, and their `images`, (examples, pictures)."""
 
-    def __init__(self, paths: Sequence[Path], pictures: int) -> None:
-        self._files = [Mapped(path) for path in paths]
+    def __init__(self, counts: Mapping[Path, int], pictures: int) -> None:
+        """`counts` has each file's number of examples."""
+        self._files = [Mapped(path) for path in counts]
+        for file, (path, count) in zip(self._files, counts.items(), strict=True):
+            if file.buffer.size != rows_size(count, pictures):
+                raise InputError(
+                    f"{path}: it should hold {count:,} examples, and is cut off or damaged. Run "
+                    "the workflow, which builds it again."
+                )
         parts = [np.frombuffer(file.buffer, ROW_TYPE) for file in self._files]
         joined = parts[0] if len(parts) == 1 else np.concatenate(parts)
         self.matrix = joined.reshape(-1, 1 + pictures)
@@ -82,7 +95,7 @@ class Store:
 
     @cached_property
     def tokenizer(self) -> TextTokenizer:
-        return TextTokenizer(read_text(self.folder / TOKENIZER_FILE))
+        return TextTokenizer(read_text(self.folder / TOKENIZER_FILE, "utf-8"))
 
     @property
     def image_count(self) -> int:
@@ -97,8 +110,8 @@ class Store:
                 f"{self.folder}: the split {empty[0]!r} is empty. "
                 f"Use splits that have data: {', '.join(s for s in counts if counts[s])}."
             )
-        paths = [rows_path(self.folder, split) for split in counts if split in splits]
-        return Selection(paths, self.layout["pictures"])
+        files = {rows_path(self.folder, s): count for s, count in counts.items() if s in splits}
+        return Selection(files, self.layout["pictures"])
 
     def rows(self, splits: Sequence[str]) -> NDArray[np.int32]:
         return self.select(splits).rows

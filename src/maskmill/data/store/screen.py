@@ -5,7 +5,8 @@ from pathlib import Path
 from maskmill.data.store.leaks import SCREEN_FILE, HeldOut, count_seen, screen
 from maskmill.data.store.reading import Store
 from maskmill.errors import InputError
-from maskmill.files import lease, write_json
+from maskmill.files import write_json
+from maskmill.planning.caches import building
 from maskmill.planning.paths import Paths
 from maskmill.planning.recipes import AuditRecipe, Recipe, ScreenRecipe, StoreRecipe
 from maskmill.planning.specs import read_spec
@@ -17,7 +18,9 @@ def _held_out(store: StoreRecipe, paths: Paths) -> HeldOut:
 
 def build_screen(folder: Path, paths: Paths) -> None:
     recipe: Recipe = read_spec(folder, AuditRecipe, ScreenRecipe)
-    with lease(folder):
+    with building(recipe, folder) as is_needed:
+        if not is_needed:
+            return
         if isinstance(recipe, AuditRecipe):
             _audit(recipe, paths)
             write_json(folder / SCREEN_FILE, "screen", {"stores": {}})

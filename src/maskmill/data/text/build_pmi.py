@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from maskmill.data.readers.documents import Document
+from maskmill.data.readers.documents import Document, read_captions
 from maskmill.data.store.reading import Store
 from maskmill.data.text.lexicon import Lexicon
 from maskmill.data.text.pmi_files import TABLE_FILE, StoreWords, corpus_hash, write_table
 from maskmill.data.text.tokenizer import TextTokenizer
-from maskmill.errors import InputError
-from maskmill.files import lease, read_captions, warn
+from maskmill.errors import InputError, warn
 from maskmill.masking.grouping import Grouper, grouped_words
 from maskmill.masking.pmi import LENGTHS, PmiTable, build_table
 from maskmill.masking.words import END, Words
+from maskmill.planning.caches import building
 from maskmill.planning.paths import Paths
 from maskmill.planning.recipes import PmiRecipe
 from maskmill.planning.specs import read_spec
@@ -45,8 +45,10 @@ def _write(
 
 def build_study_table(folder: Path, paths: Paths) -> None:
     recipe = read_spec(folder, PmiRecipe)
-    stores = [Store(paths.folder(store)) for store in recipe.stores]
-    with lease(folder):
+    with building(recipe, folder) as is_needed:
+        if not is_needed:
+            return
+        stores = [Store(paths.folder(store)) for store in recipe.stores]
         lexicon = Lexicon(stores[0].tokenizer.words)
         texts = [
             StoreWords(store, declared.source.train_splits, lexicon)

@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskmill.data.fetch.hub import load_tokenizer
+from maskmill.data.readers.documents import read_captions
+from maskmill.data.store.accounts import remarks
 from maskmill.data.text.pmi_files import read_table, token_groups
 from maskmill.data.text.tags import load_tagger, token_classes
 from maskmill.data.text.tokenizer import Encoded, TextTokenizer
-from maskmill.errors import InputError
-from maskmill.files import read_captions
+from maskmill.errors import InputError, warn
 from maskmill.masking import Captions, Draws, corrupt, select
 from maskmill.masking.corpus import CorpusCounts
 from maskmill.masking.grouping import Grouper
@@ -55,6 +56,9 @@ def mask_file(
         )
     texts, pieces = read_captions(path), load_tokenizer(tokenizer)
     encoded = pieces.encode(texts, TextSettings.max_tokens)
+    unknown, tokens = pieces.count_unknown(encoded.token_ids, encoded.word_ids)
+    for remark in remarks({"unknown_share": unknown / max(1, tokens)}):
+        warn(f"{path}: {remark}")
     classes, groups = None, encoded.word_ids  # Without a table, each word is a group.
     if own or find_strategy(name).needs_classes:
         tagger = load_tagger("scenes" if tokenizer == "scenes" else TextSettings.tagger)

@@ -65,6 +65,7 @@ class TextTokenizer:
         self.mask_token: str = mask
         self.mask_id: int = self._special[mask]
         self.pad_id: int = self._special[self._special_named("pad") or last]
+        self.unknown_id: int = self._special.get(self._special_named("unk") or "", -1)
         self.size: int = self._tokenizer.get_vocab_size()
 
     def _special_named(self, *names: str) -> str | None:
@@ -140,6 +141,10 @@ class TextTokenizer:
             typed = np.isin(encoded.token_ids, list(self._special.values()))
             encoded.token_ids[typed & (encoded.word_ids >= 0)] = self._special[unknown]
         return encoded
+
+    def count_unknown(self, token_ids: NDArray, word_ids: NDArray) -> tuple[int, int]:
+        """Return how many of these texts' tokens are [UNK], and how many they have."""
+        return int((token_ids[word_ids >= 0] == self.unknown_id).sum()), int((word_ids >= 0).sum())
 
     def _words_of(self, text: str, tokens: Any) -> tuple[list[int], list[int]]:
         """Return each inner token's word number, and where in the text it starts.

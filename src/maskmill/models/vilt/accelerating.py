@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from maskmill.files import warn
+from maskmill.errors import warn
 from maskmill.models.packing import pack_pairs, to_device
 from maskmill.models.vilt.encoder import Block, Transformer
 from maskmill.models.vilt.kernels import varlen_attention

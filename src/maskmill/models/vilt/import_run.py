@@ -7,9 +7,10 @@ from typing import Any
 from maskmill.data.fetch.hub import load_tokenizer
 from maskmill.data.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from maskmill.errors import InputError
-from maskmill.files import WEIGHTS_FILE, checksum, lease, lines, read_text, write_json
+from maskmill.files import WEIGHTS_FILE, checksum, lease, read_text, write_json
 from maskmill.models.vilt.importing import read_vilt
 from maskmill.models.weights import save_model
+from maskmill.parsing import lines
 from maskmill.planning.paths import RESULT_FILE
 from maskmill.settings import TextSettings
 from maskmill.study.schema import NAME_PATTERN
@@ -25,7 +26,11 @@ def import_run(
     listed = tuple(line for _, line in lines(read_text(answers))) if answers else ()
     model = read_vilt(source, TextSettings(tokenizer), heads, listed)
     own, blueprint = source / TOKENIZER_FILE, model.blueprint
-    pieces = TextTokenizer(read_text(own), str(own)) if own.is_file() else load_tokenizer(tokenizer)
+    pieces = (
+        TextTokenizer(read_text(own, "utf-8"), str(own))
+        if own.is_file()
+        else load_tokenizer(tokenizer)
+    )
     if pieces.size != blueprint.vocabulary:
         raise InputError(
             f"{source}: the model has {blueprint.vocabulary} tokens and the tokenizer has "

@@ -1,0 +1,114 @@
+"""Seals: beside each output of the analysis, digests of what its step read and wrote.
+
+A step and the planner compute that digest with the same function, from content alone. So a seal
+holds in any folder and any checkout, and no date can make an old file pass for new.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from maskmill import codebase
+from maskmill.errors import InputError, warn
+from maskmill.files import CURVES_FILE, checksum, read_json, write_json
+from maskmill.planning.paths import ENTERED_FILE
+from maskmill.runs.result import RESULT_FILE
+from maskmill.scoring.outcomes import outcome_files
+from maskmill.study.notebooks import Notebook
+
+COMPANIONS = ("controls.csv", "facts.json", "outcomes.parquet")  # of a whole study's scores.csv
+DATA_NOTEBOOK = "data"
+SUFFIX = ".seal"
+
+
+def content_of(path: Path) -> str | None:
+    return checksum(path) if path.is_file() else None
+
+
+def _digest(*parts: object) -> str:
+    text = json.dumps([codebase.package_digest(), *parts], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def run_digest(folder: Path) -> str:
+    files = [folder / RESULT_FILE, folder / ENTERED_FILE, *outcome_files(folder).values()]
+    curves = folder / CURVES_FILE
+    return _digest(list(map(content_of, files)), curves.exists() and curves.stat().st_size)
+
+
+def run_folders(listed: list[dict[str, Any]], runs: Path, record: Path | None) -> dict[str, Path]:
+    """Return by name the folder of each run in a manifest, and of each that they start from."""
+    return {
+        entry[key]: (record if record and entry["recorded"] else runs) / entry[key]
+        for entry in listed
+        for key in ("pretrain_run", "run")
+    }
+
+
+def table_inputs(
+    manifest: dict[str, Any], folders: Iterable[Path], of_run: Callable[[Path], str] = run_digest
+) -> str:
+    return _digest(manifest, list(map(of_run, folders)))
+
+
+def _gathered(study_dir: Path) -> list[str | None]:
+    return [content_of(study_dir / name) for name in ("study.json", "scores.csv", *COMPANIONS)]
+
+
+def notebook_inputs(notebook: Notebook, study_dir: Path) -> str:
+    is_of_data = notebook.name == DATA_NOTEBOOK
+    read = content_of(study_dir / "data.json") if is_of_data else _gathered(study_dir)
+    return _digest(content_of(notebook.source), notebook.shared, notebook.own, read)
+
+
+def report_inputs(study_dir: Path, notebooks: Sequence[Path]) -> str:
+    return _digest(_gathered(study_dir), [(path.name, content_of(path)) for path in notebooks])
+
+
+@dataclass(frozen=True)
+class Seal:
+    inputs: str
+    wrote: dict[str, str | None]  # checksums, by path from the output's folder
+    used: dict[str, str | None]  # a notebook's own modules and files, by path from its folder
+    size: int  # of the output
+
+    def uses_todays(self, folder: Path) -> bool:
+        return all(content_of(folder / name) == known for name, known in self.used.items())
+
+
+def seal_path(output: Path) -> Path:
+    return output.with_name(f".{output.name}{SUFFIX}")
+
+
+def checksums(paths: Iterable[Path], folder: Path) -> dict[str, str | None]:
+    return {os.path.relpath(p.resolve(), folder.resolve()): content_of(p) for p in sorted(paths)}
+
+
+def write_seal(
+    output: Path, inputs: str, wrote: Iterable[Path], used: dict[str, str | None] | None = None
+) -> None:
+    """`inputs` must have been computed before the step read them."""
+    seal = Seal(inputs, checksums(wrote, output.parent), used or {}, output.stat().st_size)
+    write_json(seal_path(output), "seal", asdict(seal))
+
+
+def read_seal(output: Path) -> Seal | None:
+    with suppress(InputError, TypeError):  # It is absent or cut off.
+        return Seal(**read_json(seal_path(output), "seal"))
+    return None
+
+
+def check_sealed(table: Path) -> None:
+    """Refuse a table of the workflow's that is cut off. One that was edited gets a warning."""
+    if (seal := read_seal(table)) and seal.wrote.get(table.name) != content_of(table):
+        fix = "Run the study, which gathers it again"
+        if table.stat().st_size < seal.size and not table.read_bytes().endswith(b"\n"):
+            raise InputError(
+                f"{table}: it is cut off. {fix}. If you edited it, copy it to another folder."
+            )
+        warn(f"{table}: it is not as the workflow wrote it. {fix}, unless you edited it.")

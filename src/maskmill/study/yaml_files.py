@@ -1,0 +1,69 @@
+"""Parsing a YAML file, within limits."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError
+
+from maskmill import limits
+from maskmill.errors import InputError
+from maskmill.files import read_text
+from maskmill.parsing import too_deep
+
+
+def _check_size(text: str, path: Path) -> None:
+    """Aliases let a few lines stand for a billion values, or for a value that holds itself."""
+    anchored: dict[str, tuple[int, int]] = {}  # its number of values, and its depth
+    opened: list[tuple[str, int]] = []  # each open collection's anchor, and the count before it
+    deepest, count = [0], 0
+    for event in YAML(typ="safe", pure=True).parse(text):
+        where, depth = f"{path}, line {event.start_mark.line + 1}", 0
+        if isinstance(event, events.CollectionStartEvent):
+            opened.append((event.anchor, count))
+            deepest.append(0)
+            count += 1
+        elif isinstance(event, events.CollectionEndEvent):
+            (anchor, before), depth = opened.pop(), deepest.pop() + 1
+            anchored[anchor] = count - before, depth
+        elif isinstance(event, events.AliasEvent):
+            if any(event.anchor == anchor for anchor, _ in opened):
+                raise InputError(f"{where}: *{event.anchor} is inside its own value. Write it out.")
+            size, depth = anchored.get(event.anchor, (1, 0))
+            count += size
+        elif isinstance(event, events.ScalarEvent):
+            count += 1
+        deepest[-1] = max(deepest[-1], depth)
+        if len(opened) + depth > limits.NESTING:
+            raise too_deep(where)
+        if count > limits.YAML_VALUES:
+            raise InputError(
+                f"{where}: over the limit of {limits.YAML_VALUES:,} values, with each alias "
+                "written out. Shorten it."
+            )
+
+
+def read_yaml(path: Path) -> tuple[Any, Any]:
+    """Return the file's values, and the same with their line numbers."""
+    # No encoding takes over four bytes for a character.
+    is_huge = path.is_file() and path.stat().st_size > 4 * limits.YAML_CHARACTERS
+    if is_huge or len(text := read_text(path)) > limits.YAML_CHARACTERS:
+        raise InputError(
+            f"{path}: over the limit of {limits.YAML_CHARACTERS:,} characters for a YAML file. "
+            "Check that it is the right one."
+        )
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            _check_size(text, path)
+            return YAML(typ="safe", pure=True).load(text), YAML().load(text)
+    except InputError:
+        raise
+    except Exception as error:  # A value that cannot be built raises whatever its type does.
+        mark = error.problem_mark if isinstance(error, MarkedYAMLError) else None
+        line = f", line {mark.line + 1}" if mark else ""
+        problem = " ".join(str(getattr(error, "problem", None) or error).split())[:200]
+        raise InputError(
+            f"{path}{line}: not valid YAML ({problem}). Indent with spaces, give each key once, "
+            "and quote text that holds a colon or looks like a date."
+        ) from None
