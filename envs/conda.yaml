@@ -243,6 +243,7 @@ dependencies:
       - "tzdata==2026.6"
       - "uri-template==1.3.0"
       - "urllib3==2.8.1"
+      - "uv==0.13.15"
       - "wasabi==1.1.3"
       - "wcwidth==0.9.6"
       - "weasel==1.1.0"

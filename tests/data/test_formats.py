@@ -165,7 +165,7 @@ def test_questions_statements_and_named_columns(folder):
         ("a.csv", 'image,caption\nb.jpg,"open\nc.jpg,a 5"', "line 2: a quote opens here"),
         ("a.csv", "image,caption,split\na.jpg,x,trian", "line 2: the split is 'trian'. Did you"),
         ("a.csv", "image,caption,split\na.jpg,,test", "line 2: this row of the test split"),
-        ("a.csv", "image,caption\né.jpg,x\nb.jpg,".encode() + b"\xe9", "line 3: not valid UTF-8"),
+        ("a.csv", b"image,caption\na.jpg,\x81\x8d", "not text in UTF-8"),
         ("a.csv", "<!DOCTYPE html><p>404", "a web page"),
         ("a.csv", "", "empty"),
         ("a.xlsx", b"PK\3\4", "Save the sheet as CSV"),
@@ -187,11 +187,11 @@ def test_an_ambiguous_or_damaged_file_is_refused_with_its_cause(folder, name, co
 
 def test_rejects_are_counted_and_placed_and_a_broken_test_image_is_an_error(folder):
     (folder / "photos/cut.jpg").write_bytes(PHOTOS["007.jpg"][:200])
-    rows = f"007.jpg,\n007.jpg,{'x' * 10_001}\n7,zeros lost\ncut.jpg,cut\nA note\n"
+    rows = f"007.jpg,\n007.jpg,{'x' * 10_001}\n8,lost\ncut.jpg,cut\nA note\n"
     found = check(folder, "a.csv", CLEAN + rows, "--images", folder / "photos").json
     assert (found["texts"], found["rejected"]) == (4, 5)
     told = "\n".join(f"{r['place']}: {r['reason']}" for r in found["rejects"])
-    for part in ("line 6: empty", "line 7: texts over", "leading zeros", "cut.jpg: it does not"):
+    for part in ("line 6: empty", "line 7: texts over", "8: it is not in", "cut.jpg: it does not"):
         assert part in told
     table = "image,caption,split\ncut.jpg,x,test"
     assert check(folder, "a.csv", table, "--images", folder / "photos").code == 2
@@ -233,7 +233,6 @@ def test_no_member_lands_on_disk_and_no_link_is_followed(folder):
     ("path", "counts"),
     [
         ("coco/captions_val2017.json", ("coco", 388, 0)),
-        ("coco/captions_train2014.json", ("coco", 0, 100)),
         ("karpathy/dataset_coco.json", ("karpathy", 5, 0)),
         ("flickr30k/results.csv", ("csv", 11, 0)),
         ("flickr30k/results_20130124.token", ("flickr_token", 10, 0)),
@@ -251,3 +250,8 @@ def test_real_excerpts(real_data, path, counts):
     found = maskmill("data", "check", real_data / "formats" / path, "--json").json
     assert (found["format"], found["texts"], found["rejected"]) == counts
     assert "http" not in (found["first_text"] or "")
+
+
+def test_a_real_excerpt_whose_captions_are_all_of_unlisted_images(real_data):
+    outcome = maskmill("data", "check", real_data / "formats/coco/captions_train2014.json")
+    assert (outcome.code, "100 texts of unlisted images" in outcome.out) == (2, True)

@@ -1,11 +1,14 @@
+import io
+import struct
+
 import numpy as np
 import pytest
 import transformers
 from helpers import encoded, noise_image
-from PIL import Image
+from PIL import Image, ImageOps, PngImagePlugin
 
 from maskmill.data.images.augment import OPERATIONS, rand_augment
-from maskmill.data.images.decoding import Unreadable, decode, resized_shape
+from maskmill.data.images.decoding import Unreadable, decode, resized_shape, to_rgb
 from maskmill.data.images.patches import to_patches
 from maskmill.settings import ImageSettings
 
@@ -69,6 +72,52 @@ def test_exif_turns_a_photo_upright():
     exif[274] = 6  # The stored left edge is the top.
     upright = decode(encoded(image, "JPEG", exif=exif))
     assert (upright.size, upright.getpixel((8, 4))) == ((16, 32), (255, 255, 255))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP"])
+def test_each_orientation_is_turned_as_pillow_turns_it(orientation, kind):
+    (exif := Image.Exif())[274] = orientation
+    content = encoded(noise_image(4, 3), kind, exif=exif, lossless=True)
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
+    assert np.array_equal(decode(content), expected)
+    assert np.array_equal(to_rgb(decode(content)), expected)
+
+
+@pytest.mark.parametrize(
+    ("tag", "kind", "value"), [(282, 2, b"72\0\0"), (271, 5, b"\x08\0\0\0"), (271, 4, b"\7\0\0\0")]
+)
+def test_another_tag_of_the_wrong_type_does_not_stop_the_turn(tag, kind, value):
+    odd = struct.pack("<HHI", tag, kind, 3 if kind == 2 else 1) + value
+    turn = struct.pack("<HHII", 274, 3, 1, 6)
+    exif = b"Exif\0\0II*\0\x08\0\0\0\2\0" + odd + turn + bytes(4)
+    assert decode(encoded(noise_image(32, 16), "JPEG", exif=exif)).size == (16, 32)
+
+
+def test_large_metadata_is_no_fault():
+    (notes := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", "x" * 10**7, zip=True)
+    assert decode(encoded(noise_image(4, 3), pnginfo=notes, icc_profile=bytes(10**7))).size == (
+        4,
+        3,
+    )
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "dtype", "kind"),
+    [
+        *((0, high, np.uint16, "PNG") for high in (255, 1023, 4095, 65535)),
+        *((low, high, np.int32, "TIFF") for low, high in ((0, 255), (-1000, 3000), (0, 10**6))),
+        *((0, high, np.float32, "TIFF") for high in (1, 255, 4095)),
+    ],
+)
+def test_a_deep_image_keeps_its_contrast(low, high, dtype, kind):
+    ramp = Image.fromarray(np.linspace(low, high, 256).astype(dtype)[None])
+    assert abs(np.asarray(decode(encoded(ramp, kind)))[0, :, 0] - np.arange(256)).max() <= 1
+
+
+def test_too_long_a_side_is_refused_from_the_header_alone():
+    with pytest.raises(Unreadable, match="1,000,000 on a side"):
+        decode(b"P5 1000001 1 255 ")
 
 
 @pytest.mark.parametrize("size", [(1, 1), (5000, 1), (1, 5000)])

@@ -125,10 +125,12 @@ def test_vilt_embeds_a_text_or_an_image_alone_as_its_packed_pass_does():
         model.image_tokens(pack_images(images)),
     )
     alone = pack_pairs(lengths, none, both, both, class_token=False)
-    expected = model.text_projection(model.fuse(text, image[:0], alone, alone.starts))
+    states = model.fuse(text, image[:0], alone, None).split(lengths.tolist())
+    expected = model.text_projection(torch.stack([each.mean(0) for each in states]))
     torch.testing.assert_close(model.embed_texts(pad_texts(ids, lengths)), F.normalize(expected))
     alone = pack_pairs(none, patch_counts(images), both, both)
-    expected = model.image_projection(model.fuse(text[:0], image, alone, alone.starts))
+    states = model.fuse(text[:0], image, alone, None).split((patch_counts(images) + 1).tolist())
+    expected = model.image_projection(torch.stack([each.mean(0) for each in states]))
     torch.testing.assert_close(
         model.embed_images(pad_images(images, "patches")), F.normalize(expected)
     )

@@ -107,7 +107,7 @@ def test_bad_options_exit_with_2_and_the_fix(file, options, told):
 
 @pytest.mark.parametrize(
     ("content", "told"),
-    [(b"\n \n", "no text"), (b"\x89PNG\0", "not text"), ("é\n".encode() + b"\xff", "line 2")],
+    [(b"\n \n", "no text"), (b"\x89PNG\0", "not text"), ("é\n".encode() + b"\x81", "encoding")],
 )
 def test_a_file_that_is_not_captions_is_refused(file, content, told):
     file.write_bytes(content)

@@ -1,5 +1,6 @@
 """Each query's outcome, from a run to a table."""
 
+import json
 import re
 import shutil
 from collections import Counter
@@ -7,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import STUDIES, maskmill, noise_image
+from helpers import ROOT, STUDIES, maskmill, noise_image
 from runs import plan_of, result, scores_of, trained
 
 from maskmill import analysis
@@ -15,7 +16,7 @@ from maskmill.analysis.report.summary import why_recalls_differ
 from maskmill.data.sources import SOURCES
 from maskmill.data.store.reading import Store
 from maskmill.errors import InputError
-from maskmill.planning.inventory import stale_outputs
+from maskmill.planning.inventory import outdated
 from maskmill.planning.plan import Plan
 from maskmill.runs.starting import write_manifests
 from maskmill.scoring.outcomes import read_outcomes
@@ -112,7 +113,7 @@ def test_a_user_s_metric_follows_its_file_and_renames_no_run(study, copied):
     (folder / "mine.py").write_text(METRICS.replace("100 /", "50 /"))
     edited = plan_of(folder, GRID + TASKS % ("mine:reciprocal_rank", "mine:says_red"))
     assert edited.to_do() == []
-    assert edited.table() in stale_outputs(edited)
+    assert edited.table() in outdated(edited, ROOT / "notebooks").outputs
     before, after = (
         table.query("metric == 'mine:reciprocal_rank'")["value"]
         for table in (scores, scores_of(reopened(folder)))
@@ -148,6 +149,10 @@ def test_rescoring_adds_the_same_outcomes_and_changes_nothing_else(copied):
     runs = [
         copied.paths.folder(cell.recipe) for cell in copied.cells if cell.recipe.parent.seed == 0
     ]
+    for run in runs:  # As the first release wrote it.
+        older = json.loads((run / "result.json").read_text())
+        del older["outcomes"]
+        (run / "result.json").write_text(json.dumps(older))
     before = [contents(run) for run in runs]
     for run in runs:
         (run / "outcomes-test.parquet").unlink()
@@ -158,7 +163,7 @@ def test_rescoring_adds_the_same_outcomes_and_changes_nothing_else(copied):
     done = maskmill("rescore", *parents, "--json").json["runs"]
     assert {(*each["added"], each["largest_change"]) for each in done} == {("test", 0)}
     assert [contents(run) for run in runs] == before
-    assert copied.table() in stale_outputs(copied)
+    assert copied.table() in outdated(copied, ROOT / "notebooks").outputs
     assert "has its outcomes already" in maskmill("rescore", runs[0]).out
 
 

@@ -14,12 +14,15 @@ from maskmill.analysis import load_scores
 from maskmill.data.edits.cache import Edits
 from maskmill.data.fetch.integrity import verify
 from maskmill.data.store.corpus import Corpus
+from maskmill.data.store.ledger import Differences, Ledger
 from maskmill.data.store.reading import Store
 from maskmill.data.text.pmi_files import read_table
+from maskmill.errors import InputError
 from maskmill.files import FORMATS, WEIGHTS_FILE, read_json
 from maskmill.masking import Draws
 from maskmill.masking.editing import Editing
 from maskmill.planning.plan import Plan
+from maskmill.planning.seals import check_sealed
 from maskmill.scoring.metrics import scores_of
 from maskmill.scoring.outcomes import read_outcomes
 from maskmill.settings import BackboneSettings, ImageSettings
@@ -83,6 +86,19 @@ def test_a_run_from_before_outcomes_is_rescored_to_the_stored_ones(plan):
     assert (run / "result.json").read_bytes() == before
     stored, made = (read_outcomes(folder / "outcomes-test.parquet") for folder in (HERE, run))
     assert scores_of(stored) == scores_of(made)
+
+
+def test_its_ledger_and_its_seal_still_tell_a_changed_file(tmp_path):
+    folder, found = shutil.copytree(HERE / "watched", tmp_path / "watched"), Differences()
+    ledger = Ledger.read(folder / "sources.arrow")
+    ledger.compare({"table": folder / "scores.csv"}, found, budget=1e6, hash_all=True)
+    assert found == Differences(redated=1)
+    check_sealed(folder / "scores.csv")
+    (folder / "scores.csv").write_text("strategy,ra")
+    ledger.compare({"table": folder / "scores.csv"}, found, budget=1e6, hash_all=True)
+    assert found.changed == [folder / "scores.csv"]
+    with pytest.raises(InputError, match="cut off"):
+        check_sealed(folder / "scores.csv")
 
 
 def test_its_other_files_open():

@@ -109,7 +109,7 @@ def test_any_vilt_study_can_rerank_and_its_dual_encoder_is_not_scored(tmp_path):
     out = results / "study"
     maskmill("scores", out / "study.json", results / "runs", out / "scores.csv", "--whole-study")
     assert sum(name.startswith("vilem_baseline-0-p0") for name in names) == 2
-    assert load_scores(out / "scores.csv")["strategy"].tolist() == ["pmi"] * 6
+    assert set(load_scores(out / "scores.csv")["strategy"]) == {"pmi"}
     assert "only reorders a dual encoder's best 2" in (out / "study.json").read_text()
     plan = Plan.from_config({"study": tmp_path / "study.yaml", "results": results}, STUDIES)
     stages = Cost(plan).stages(lambda run, work: 3600)

@@ -50,7 +50,7 @@ def test_one_command_ends_in_the_report(space):
     assert re.search(r"study \[[#.]+\] \d+/12 runs done", space.first)
     report = (space.out / "report.html").read_text()
     assert "A &lt;b&gt;tiny&lt;/b&gt; study &amp; 100% $x$" in report
-    assert "say nothing about the papers" in report
+    assert "are no evidence about the papers" in report
     assert report.count('src="data:image/png') == 2
     assert not re.search(r'(src|href)="http', report)
 

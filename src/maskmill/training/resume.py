@@ -65,6 +65,12 @@ def _read(path: Path) -> tuple[State, dict[str, Any]] | None:
     return (tensors, facts) if facts["crc"] == _crc(tensors) else None
 
 
+def _identity(inputs: Inputs) -> tuple[object, ...]:
+    """Return what decides a run's result. The rest describes the data, and varies by release."""
+    fingerprints = {store: facts["fingerprint"] for store, facts in inputs["data"].items()}
+    return fingerprints, inputs.get("screen"), inputs.get("parent_sha256")
+
+
 def load_resume(
     folder: Path, learner: Learner, inputs: Inputs
 ) -> tuple[Progress, dict[int, State]]:
@@ -78,7 +84,7 @@ def load_resume(
     else:
         return Progress(), {}
     tensors, facts = found
-    if facts["inputs"] != inputs:
+    if _identity(facts["inputs"]) != _identity(inputs):
         raise InputError(
             f"{path}: this run began on other data or another parent than it finds now. "
             f"Restore those, or remove {folder} to train from the start."

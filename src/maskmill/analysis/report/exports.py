@@ -59,10 +59,17 @@ def to_latex(cells: list[list[str]], caption: str) -> str:
         else "l"
         for column, wraps in zip(columns, prose, strict=True)
     )
-    header, *rows = (" & ".join(map(_latex_text, row)) + r" \\" for row in cells)
-    lines = [r"\begin{table*}", r"\centering\scriptsize", f"\\caption{{{_latex_text(caption)}}}"]
-    lines += [f"\\begin{{tabular}}{{{layout}}}", r"\hline", header, r"\hline", *rows, r"\hline"]
-    return "\n".join([*lines, r"\end{tabular}", r"\end{table*}", ""])
+    header, *rows = ([_latex_text(cell) for cell in row] for row in cells)
+    # Numbered columns, since a Styler refuses two of one name.
+    table = pd.DataFrame(rows, columns=range(len(header))).style.hide(axis="index")
+    table = table.format_index(lambda number: header[int(str(number))], axis="columns")
+    commands: Any = [
+        {"selector": "centering", "props": r":\scriptsize"},
+        *({"selector": f"{at}rule", "props": ":hline"} for at in ("top", "mid", "bottom")),
+    ]
+    return table.set_table_styles(commands).to_latex(
+        column_format=layout, environment="table*", caption=_latex_text(caption)
+    )
 
 
 def _markdown_text(text: str) -> str:
@@ -71,8 +78,12 @@ def _markdown_text(text: str) -> str:
 
 
 def to_markdown(cells: list[list[str]], caption: str) -> str:
-    header, *rows = (f"| {' | '.join(map(_markdown_text, row))} |" for row in cells)
-    return "\n".join([_markdown_text(caption), "", header, "|---" * len(cells[0]) + "|", *rows, ""])
+    header, *rows = ([_markdown_text(cell) for cell in row] for row in cells)
+    # With no alignment the cells are not padded, so a changed number is a one-line diff.
+    table = pd.DataFrame(rows, columns=header).to_markdown(
+        index=False, tablefmt="github", stralign=None, disable_numparse=True
+    )
+    return f"{_markdown_text(caption)}\n\n{table}\n"
 
 
 def save_table(

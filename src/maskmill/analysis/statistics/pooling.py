@@ -59,7 +59,7 @@ def joint_df(seed_variance: float, seed_df: float, image_variance: float, images
     """The harmonic mean of the two parts' degrees of freedom, weighted by their variances.
 
     Satterthwaite's formula trusts three seeds too far when they happen to agree: its intervals
-    cover as little as 92%, where these cover 94 to 97%.
+    cover as little as 92%, where these cover 94 to 96%.
     """
     parts = [(seed_variance, seed_df), (image_variance, images - 1)]
     spread = sum(variance / df for variance, df in parts if variance > 0)

@@ -55,8 +55,9 @@ def decode(content: bytes) -> Image.Image:
 def _upright(image: Image.Image) -> Image.Image:
     """Pillow's `exif_transpose` also writes the other tags again, and fails on an odd one."""
     with suppress(SyntaxError, TypeError, ValueError, struct.error):  # Damaged EXIF data.
-        if turn := _TURNS.get(int(image.getexif().get(ExifTags.Base.Orientation, 1))):
-            image = image.transpose(turn)
+        orientation = int(image.getexif().get(ExifTags.Base.Orientation, 1))
+        if orientation in _TURNS:
+            image = image.transpose(_TURNS[orientation])
             image.info = {key: image.info[key] for key in image.info.keys() & {"transparency"}}
     return image
 

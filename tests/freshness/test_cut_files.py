@@ -1,0 +1,151 @@
+"""A cut cache is built again, a cut result is refused, and runs of other code are told apart."""
+
+import json
+import shutil
+
+import pytest
+from helpers import RETRIEVAL_ONLY, maskmill
+from own_data import own_plan, write_own
+from runs import build, plan_of, result, scores_of, train, trained
+
+from maskmill import codebase
+from maskmill.analysis import caveats, load_scores
+from maskmill.errors import InputError
+from maskmill.planning.inventory import stale_markers
+from maskmill.runs.starting import repair
+from maskmill.training.curves import CurveFile
+
+STUDY = RETRIEVAL_ONLY + "grid: {finetune_seeds: [0]}"
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    plan, _ = trained(folder := tmp_path_factory.mktemp("finished"), STUDY)
+    scores_of(plan)
+    return folder
+
+
+@pytest.fixture
+def plan(finished, tmp_path):
+    return plan_of(shutil.copytree(finished, tmp_path / "copy"), STUDY)
+
+
+def cut(path, size=None):
+    content = path.read_bytes()
+    path.write_bytes(content[: len(content) // 2 if size is None else size])
+    return content
+
+
+def gathering(plan):
+    return maskmill(
+        "scores", plan.out / "study.json", plan.paths.runs, plan.table(), "--whole-study"
+    )
+
+
+def scored_run(plan):
+    return plan.paths.folder(plan.cells[0].recipe)
+
+
+CACHE_FILES = [
+    *(f"stores/scenes-*/{name}" for name in ("rows-test.i32", "store.json", "tokenizer.json")),
+    *(f"stores/scenes-*/parts/{name}-*" for name in ("texts", "images")),
+    *("pmi/*/table.arrow", "pmi/*/groups-*"),
+]
+
+
+@pytest.mark.parametrize("pattern", CACHE_FILES)
+def test_a_cut_file_of_the_cache_is_built_again_as_it_was(plan, pattern):
+    assert stale_markers(plan) == set()
+    whole = cut(path := next(plan.paths.cache.glob(pattern)))
+    plan = plan_of(plan.paths.results.parent, STUDY)
+    assert any(path.is_relative_to(marker.parent) for marker in stale_markers(plan))
+    repair(plan)
+    build(plan)
+    assert path.read_bytes() == whole
+
+
+@pytest.mark.parametrize("pattern", ["screens/*/rows-*", "screens/*/screen.json"])
+def test_a_cut_screen_is_built_again_as_it_was(tmp_path, pattern):
+    build(plan := own_plan(write_own(tmp_path)))
+    whole = cut(path := next(plan.paths.cache.glob(pattern)))
+    repair(plan := own_plan(tmp_path))
+    build(plan)
+    assert path.read_bytes() == whole
+
+
+def test_a_job_does_not_score_part_of_a_split(plan):
+    (run := scored_run(plan)).joinpath("result.json").unlink()
+    cut(next(plan.paths.cache.glob("stores/scenes-*/rows-test.i32")), 16)
+    outcome = maskmill("train", run)
+    assert (outcome.code, "rows-test.i32: it should hold 60 examples" in outcome.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "fix"), [("result.json", "redo"), ("outcomes-test.parquet", "rescore")]
+)
+def test_a_cut_result_is_refused_with_its_fix(plan, name, fix):
+    cut(path := scored_run(plan) / name)
+    assert (str(path) in gathering(plan).err, f"maskmill {fix}" in gathering(plan).err) == (
+        True,
+        True,
+    )
+
+
+def test_outcomes_that_are_lost_are_not_taken_for_those_of_an_older_run(plan):
+    (scored_run(plan) / "outcomes-test.parquet").unlink()
+    assert "it is missing. Restore it, or run `maskmill rescore" in gathering(plan).err
+
+
+def test_a_cut_table_is_refused_and_an_edited_one_is_told(plan, capsys):
+    whole = cut(plan.table(), plan.table().read_bytes().index(b"image_r5,") + 10)
+    with pytest.raises(InputError, match=r"scores\.csv: it is cut off\. Run the study"):
+        load_scores(plan.table())
+    plan.table().write_bytes(b"".join(whole.splitlines(keepends=True)[:3]))
+    assert (
+        len(load_scores(plan.table())),
+        "not as the workflow wrote it" in capsys.readouterr().err,
+    ) == (2, True)
+
+
+@pytest.mark.parametrize("lost", [3, 30, 10**6])
+def test_cut_curves_block_no_score_and_a_resumed_run_drops_the_half_line(plan, lost):
+    before, path = plan.table().read_text(), plan.paths.folder(plan.runs[0]) / "curves.csv"
+    whole = cut(path, -lost).decode()
+    assert (gathering(plan).code, plan.table().read_text()) == (0, before)
+    CurveFile(path, start=4)
+    assert path.read_text().splitlines() == whole.splitlines()[: 4 if lost < 100 else 0]
+
+
+def test_a_run_records_its_code_and_a_table_of_several_versions_is_flagged(plan, monkeypatch):
+    made = result(run := scored_run(plan))["provenance"]
+    assert made["code"]["digest"] == codebase.training_digest()
+    assert (made["code"]["commit"], made["code"]["dirty"]) == codebase.commit()
+    assert {"maskmill", "torch", "transformers"} <= made["packages"].keys()
+    assert not any("different code" in text for text in caveats(plan.table()))
+    (run / "result.json").unlink()
+    monkeypatch.setattr(codebase, "training_digest", lambda: "0123456789abcdef")
+    train(run)
+    scores_of(plan)
+    assert maskmill("report", plan.out).code == 0
+    header = (plan.out / "report.html").read_text().partition('class="first-screen"')[0]
+    assert "mix runs made by different code" in header
+    assert f"(code 01234567), such as {run.name}" in header
+
+
+def test_another_version_of_torch_is_other_code(plan):
+    content = result(run := scored_run(plan))
+    content["provenance"]["packages"]["torch"] = "1.0"
+    (run / "result.json").write_text(json.dumps(content))
+    scores_of(plan)
+    assert ", torch 1.0, such as" in caveats(plan.table())[0]
+
+
+def test_the_digests_follow_the_package_s_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(codebase, "PACKAGE", tmp_path)
+    seen = []
+    for name in ("training/loop.py", "analysis/report.css", "training/__pycache__/loop.pyc"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("x")
+        seen.append((codebase.training_digest.__wrapped__(), codebase.package_digest.__wrapped__()))
+    assert [len(set(digests)) for digests in zip(*seen, strict=True)] == [1, 2]
+    assert codebase.commit.__wrapped__() == (None, None)

@@ -1,0 +1,48 @@
+"""A study of seconds on a user's table and images."""
+
+import json
+
+from helpers import STUDIES, encoded, noise_image
+
+from maskmill.planning.plan import Plan
+from maskmill.study.notebooks import SHIPPED
+
+STUDY = f"""\
+text: {{max_tokens: 12, tagger: en_core_web_sm}}
+images: {{size: 32, patch: 16}}
+model: {{width: 16, layers: 1, heads: 2, mlp_ratio: 2}}
+pretrain: {{data: [mine], steps: 2, batch_size: 4, mlm_vocabulary: corpus}}
+tasks:
+  retrieval: {{data: mine, finetune: false}}
+grid: {{strategies: [uniform], rates: [0.15]}}
+compute: {{accelerator: cpu, group_finetunes: true, group_pretraining: true}}
+notebooks: {json.dumps(dict.fromkeys(SHIPPED))}
+"""
+COUNT = 30
+
+
+def paint(folder, number, seed=0):
+    """Every image has the same size in bytes."""
+    (folder / "photos").mkdir(exist_ok=True)
+    content = encoded(noise_image(8, 8, 1000 * seed + number), "BMP")
+    (path := folder / f"photos/{number:03}.bmp").write_bytes(content)
+    return path
+
+
+def declare(folder, keys="", path="captions.csv", images="photos"):
+    dataset = f"datasets:\n  mine: {{path: {path}, images: {images}, {keys}}}\n"
+    (folder / "own.yaml").write_text(dataset + STUDY)
+
+
+def write_own(folder, text="a dog number {}"):
+    rows = ["image,caption,split"]
+    for n in range(COUNT):
+        rows.append(f"{paint(folder, n).name},{text.format(n)},{'test' if n >= 24 else 'train'}")
+    (folder / "captions.csv").write_text("\n".join(rows) + "\n")
+    declare(folder)
+    return folder
+
+
+def own_plan(folder):
+    config = {"study": folder / "own.yaml", "results": folder / "results", "data": folder / "data"}
+    return Plan.from_config(config, STUDIES)
