@@ -1,6 +1,5 @@
 """What is asked of a cluster, and in what order. No Slurm is needed."""
 
-import json
 import re
 import subprocess
 import sys
@@ -170,7 +169,7 @@ def test_the_profile_keeps_the_paper_study_when_other_config_is_typed(tmp_path):
     ]
     done = subprocess.run(command, cwd=Workspace(tmp_path).folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert json.loads((tmp_path / "r/paper/study.json").read_text())["name"] == "paper"
+    assert "r/paper/report.html" in done.stdout
     jobs = re.split(r"(?m)^(?=(?:local)?rule )", done.stdout)
     assert {"gres=gpu:8" in job for job in jobs if "rule pretrain:" in job} == {True}
     assert {"gres=" in job for job in jobs if "rule store" in job or "rule pmi" in job} == {False}
