@@ -3,10 +3,11 @@
 import errno
 import hashlib
 import json
+import math
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from maskmill.errors import InputError, MaskmillError
 from maskmill.parsing import decode, parse_json
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 # A run's files that both training and those who watch it, without torch, must find.
 WEIGHTS_FILE = "weights.safetensors"
 CURVES_FILE = "curves.csv"
@@ -45,6 +47,9 @@ FORMATS = {
     "manifest": 1,
     "sources": 1,
     "seal": 1,
+    "attempts": 1,
+    "budget": 1,
+    "doctor": 1,
 }
 
 
@@ -155,18 +160,35 @@ class Busy(MaskmillError):
 
 
 @contextmanager
-def lease(folder: Path, wait: bool = False) -> Iterator[None]:
-    """Be the only writer of `folder`. The system frees the lease when its holder dies."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lease")
+def locked(path: Path, seconds: float = math.inf) -> Iterator[bool]:
+    """Hold a lock that the system frees when its holder dies. Raise Timeout after `seconds`.
+
+    Yield False on a file system that has no locks. A marker file would not do there: one that a
+    killed job leaves behind would block every other node for ever.
+    """
+    lock = FileLock(path, fallback_to_soft=False)
     try:
-        lock.acquire(timeout=-1 if wait else 0, poll_interval=0.5)
-    except Timeout:
-        raise Busy(
-            f"{folder}: another job is writing here. Wait for it to end, or stop it."
-        ) from None
+        lock.acquire(timeout=-1 if seconds == math.inf else seconds, poll_interval=0.2)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
     try:
-        remove_partials(folder)
-        yield
+        yield lock.is_locked
     finally:
         lock.release()
+
+
+@contextmanager
+def lease(folder: Path, wait: bool = False, seconds: float = math.inf) -> Iterator[None]:
+    """Be the only writer of `folder`. With `wait`, wait up to `seconds` for another to finish."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as held:
+        try:
+            is_alone = held.enter_context(locked(folder / ".lease", seconds if wait else 0))
+        except Timeout:
+            raise Busy(
+                f"{folder}: another job is writing here. Wait for it to end, or stop it."
+            ) from None
+        if is_alone:
+            remove_partials(folder)
+        yield

@@ -231,3 +231,5 @@ class ComputeSettings(ComputeRequest):
 
     nodes: int = 1
     keep_finetuned_weights: bool = True
+    hang_minutes: float | None = opt_in(None)
+    memory_gb: int | None = opt_in(None)  # for each rank; None is its share of the machine's

@@ -30,7 +30,7 @@ def read_safetensors(path: Path) -> tuple[State, dict[str, str]]:
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"{path}: cannot be read ({error}). Check the path, or restore it."
-        ) from None
+        ) from error
 
 
 def write_safetensors(path: Path, tensors: State, metadata: dict[str, str]) -> None:

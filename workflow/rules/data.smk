@@ -142,7 +142,7 @@ rule edits:
     params:
         folder=subpath(output[0], parent=True),
         cache=lambda _: paths.cache,
-        accelerator=plan.study.compute.accelerator,
+        accelerator=ask.accelerator,
     shell:
         "maskmill edits {params.folder:q} --cache {params.cache:q} --threads {threads}"
         " --accelerator {params.accelerator} > {log:q} 2>&1"

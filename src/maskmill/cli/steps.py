@@ -139,6 +139,9 @@ def train(
     discard_finetuned: Annotated[bool, Option("--discard-finetuned", help="Once scored.")] = False,
     srun: Annotated[bool, Option("--srun", help="srun starts one process per device.")] = False,
     wait: Annotated[bool, Option("--wait", help="Wait for another job in the folder.")] = False,
+    hang_minutes: Annotated[float | None, Option(min=0, help="Default: 10 on a GPU.")] = None,
+    memory_gb: Annotated[int | None, Option(min=1, help="Of each rank.")] = None,
+    budget: Annotated[Path | None, Option(help="The study's budget.json.")] = None,
 ) -> None:
     """Pretrain, or finetune and score, as each folder's spec.json says."""
     from maskmill.runs.execute import execute
@@ -146,9 +149,24 @@ def train(
     loggers = tuple(LoggerSettings(**json.loads(text)) for text in logger or ())
     how = (devices, threads, workers, micro_batch, accelerator, precision, checkpoint_minutes)
     compute = ComputeSettings(
-        *how, loggers, compile, nodes, keep_finetuned_weights=not discard_finetuned
+        *how, loggers, compile, nodes, not discard_finetuned, hang_minutes, memory_gb
     )
-    execute(folders, cache, compute, srun, wait)
+    execute(folders, cache, compute, srun, wait, budget)
+
+
+@step()
+def probe(
+    out: Annotated[Path, Argument(help="The folder for each rank's findings.")],
+    folder: Annotated[list[Path], Option(help="A folder that jobs must write to.")],
+    devices: Annotated[int, Option(min=1)] = 1,
+    nodes: Annotated[int, Option(min=1)] = 1,
+    accelerator: Literal["auto", "cpu", "cuda"] = "auto",
+    srun: Annotated[bool, Option("--srun", help="srun starts one process per device.")] = False,
+) -> None:
+    """Check the machines that this runs on. This is the job of `doctor`."""
+    from maskmill.runs.probe import probe as check
+
+    check(out, folder, ComputeSettings(devices, accelerator=accelerator, nodes=nodes), srun)
 
 
 @step()

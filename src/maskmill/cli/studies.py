@@ -14,7 +14,7 @@ from rich.text import Text
 from typer import Argument, Option
 
 from maskmill.cli.options import Cache, Data, Json, Mirrors, Results, SiteFile, Study, open_study
-from maskmill.errors import warn
+from maskmill.errors import InputError, MaskmillError, warn
 
 app = typer.Typer()
 _PASSED_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -71,6 +71,8 @@ def plan(
         warn(note)
     found = estimate(opened, gpu, calibrate)
     print(json.dumps(found)) if as_json else _print_plan(found)
+    if found["over_budget"]:
+        raise InputError(f"{opened.name}: {found['over_budget']}")
 
 
 @app.command()
@@ -92,13 +94,35 @@ def status(
     alive = None if jobs is None else {j.comment: (j.id, j.state) for j in jobs if j.alive}
     states = run_states(opened, alive)
     hours = sum(state.device_hours for state in states)
+    cap = opened.study.budget.gpu_hours
     if as_json:
-        print(json.dumps({"runs": [asdict(state) for state in states], "device_hours": hours}))
+        runs = [asdict(state) for state in states]
+        print(json.dumps({"runs": runs, "device_hours": hours, "budget_gpu_hours": cap}))
         return
     Console(width=max(200, Console().width)).print(
         render(opened.name, states, data_states(opened), detailed=True), soft_wrap=True
     )
-    print(f"Spent: {_amount(hours)} device-hours.")
+    budget = f" The budget is {cap:,g}, so {_amount(max(0, cap - hours))} are left." if cap else ""
+    print(f"Spent: {_amount(hours)} device-hours.{budget}")
+
+
+@app.command()
+def doctor(
+    study: Study = None,
+    here: Annotated[bool, Option("--here", help="Check this machine, without Slurm.")] = False,
+    site: SiteFile = None,
+    data: Data = None,
+    results: Results = None,
+    cache: Cache = None,
+    as_json: Json = False,
+) -> None:
+    """Check that a site can train: its GPUs, network, locks, disks and limits. It takes one job."""
+    from maskmill.cluster.doctor import examine
+
+    verdict = examine(open_study(study, site, data, results, cache), here)
+    print(json.dumps(verdict.as_json()) if as_json else verdict)
+    if not verdict.passed:
+        raise MaskmillError("The site cannot train yet. Mend what failed, and run this again.")
 
 
 @app.command()

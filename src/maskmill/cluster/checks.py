@@ -42,13 +42,14 @@ def _refusals(plan: Plan, receipts: list[Path]) -> Iterator[str]:
         for key, name in unknown:
             yield f"{plan.site_file}: {key}: there is no {name!r}. {suggest(name, partitions)}"
         return
-    requests = {tuple(sbatch_options(cpu_request(site, 4))): "CPU jobs"} | {
-        tuple(sbatch_options(training_request(site, plan.compute(receipt)))): "training jobs"
+    requests = {tuple(sbatch_options(cpu_request(site, 4), site.exclude)): "CPU jobs"} | {
+        tuple(sbatch_options(training_request(site, plan.compute(receipt)), site.exclude)): "training jobs"
         for receipt in receipts
         if not problems[plan.request(receipt)]
     }
     for options, what in requests.items():
-        if (trial := slurm.ask("sbatch", "--test-only", *options, "--wrap=true")).returncode:
+        trial = slurm.ask("sbatch", "--test-only", *options, "--wrap=true")
+        if trial.returncode and not slurm.is_passing(trial.stderr):
             asked = " ".join(o for o in options if not o.startswith(("--signal", "--nice")))
             told = " ".join(trial.stderr.split())
             yield f"Slurm would refuse the {what} ({asked}): {told}. Change {plan.site_file}."

@@ -1,11 +1,14 @@
 """What each rule asks of Slurm, as Snakemake resources. Without Slurm, nothing."""
 
+import os
+import re
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from maskmill.planning.hardware import CPU_RANK_GB
 from maskmill.planning.plan import Plan
 from maskmill.settings import ComputeSettings
 from maskmill.study.site import Site
@@ -13,10 +16,20 @@ from maskmill.study.site import Site
 _SETUP = """\
 if ! type module >/dev/null 2>&1 && [ -n "${MODULESHOME:-}" ]; then . "$MODULESHOME/init/bash"; fi
 """
+# Inside a job, Snakemake drops SLURM_CONF, without which some sites' srun and squeue find no Slurm.
+CONF_VARIABLE = "MASKMILL_SLURM_CONF"
+_RESTORE_CONF = f'if [ -n "${{{CONF_VARIABLE}:-}}" ]; then export SLURM_CONF="${CONF_VARIABLE}"; fi'
+
+
+def carry_slurm_conf() -> None:
+    if "SLURM_CONF" in os.environ:
+        os.environ[CONF_VARIABLE] = os.environ["SLURM_CONF"]
 
 
 def _common(site: Site) -> dict[str, Any]:
-    return {"slurm_account": site.account, "qos": site.qos, "runtime": site.minutes}
+    # With the key `mpi` the plugin starts no srun of its own, which would run before our shell
+    # prefix. With no value it allows a single task, which it refuses of a real MPI job.
+    return {"slurm_account": site.account, "qos": site.qos, "runtime": site.minutes, "mpi": ""}
 
 
 def cpu_request(site: Site, memory_gb: int) -> dict[str, Any]:
@@ -26,6 +39,9 @@ def cpu_request(site: Site, memory_gb: int) -> dict[str, Any]:
 def training_request(site: Site, compute: ComputeSettings, rank: int = 0) -> dict[str, Any]:
     per_node, on_gpus = compute.devices // compute.nodes, compute.accelerator != "cpu"
     gres = ":".join(filter(None, ("gpu", site.gpu_type, str(per_node))))
+    extra = f"--ntasks-per-node={per_node} --signal=USR1@{site.warning} --nice={10 * rank}"
+    if on_gpus and re.search(r"\W", site.gpu_type or ""):  # The plugin refuses it as `gres`.
+        gres, extra = "", f"--gpus-per-node={site.gpu_type}:{per_node} {extra}"
     cpus = site.cpus_per_gpu if on_gpus else compute.threads // compute.devices + compute.workers
     return _common(site) | {
         "slurm_partition": site.partition if on_gpus else site.cpu_partition,
@@ -34,24 +50,41 @@ def training_request(site: Site, compute: ComputeSettings, rank: int = 0) -> dic
         "nodes": compute.nodes,
         "tasks": compute.devices,
         "cpus_per_task": cpus,
-        "mem_mb": 1000 * per_node * (site.memory_gb_per_gpu if on_gpus else 4),
-        # With this key the plugin starts no srun of its own. With no value it allows a single
-        # task, which it refuses of a real MPI job.
-        "mpi": "",
-        # Or it turns `tasks` into --ntasks-per-gpu, which many sites refuse.
+        "mem_mb": 1000 * per_node * (site.memory_gb_per_gpu if on_gpus else CPU_RANK_GB),
+        # Or the plugin turns `tasks` into --ntasks-per-gpu, which many sites refuse.
         "tasks_per_gpu": 0,
-        "slurm_extra": f"--ntasks-per-node={per_node} --signal=USR1@{site.warning} "
-        f"--nice={10 * rank}",
+        "slurm_extra": extra,
     }
 
 
-def sbatch_options(request: dict[str, Any]) -> list[str]:
+def asks_for_gpus(request: Mapping[str, Any]) -> bool:
+    return bool(request.get("gres")) or "--gpus-per-node" in (request.get("slurm_extra") or "")
+
+
+def sbatch_options(request: dict[str, Any], exclude: str | None = None) -> list[str]:
     """The same request, for sbatch itself."""
     flags = {"slurm_account": "account", "slurm_partition": "partition", "runtime": "time"}
     flags |= {"mem_mb": "mem", "tasks": "ntasks", "cpus_per_task": "cpus-per-task"}
-    flags |= {name: name for name in ("qos", "gres", "constraint", "nodes")}
+    flags |= {name: name for name in ("qos", "gres", "constraint", "nodes", "exclude")}
+    request = request | {"exclude": exclude}
     options = [f"--{flag}={request[key]}" for key, flag in flags.items() if request.get(key)]
     return options + request.get("slurm_extra", "").split()
+
+
+def srun(site: Site, compute: ComputeSettings) -> list[str]:
+    """What starts one rank per device. The plugin hides the job's layout from srun."""
+    cpus = training_request(site, compute)["cpus_per_task"]
+    return [
+        *("srun", f"--nodes={compute.nodes}", f"--ntasks={compute.devices}"),
+        f"--ntasks-per-node={compute.devices // compute.nodes}",
+        *(f"--cpus-per-task={cpus}", "--kill-on-bad-exit", "--export=ALL"),
+    ]
+
+
+def setup_lines(site: Site) -> str:
+    """What a job runs first. A module that brings its own Python does not displace ours."""
+    ours = f'export PATH={shlex.quote(str(Path(sys.executable).parent))}:"$PATH"'
+    return "\n".join(["set -eo pipefail", _RESTORE_CONF, _SETUP, *site.setup, ours, "set -u;"])
 
 
 class Requests:
@@ -82,20 +115,15 @@ class Requests:
         keys = training_request(self._site, ComputeSettings()) if self._plan.on_slurm else {}
         return {key: getter(key) for key in keys}
 
+    @property
+    def accelerator(self) -> str:
+        """For a job of `one_device`. One that asks Slurm for a GPU must use it."""
+        wished = self._plan.study.compute.accelerator
+        return "cuda" if self._plan.on_slurm and wished == "auto" else wished
+
     def launcher(self, receipt: str | Path) -> list[str]:
-        """What goes before `maskmill train`. The plugin hides the layout from srun."""
-        if not self._plan.on_slurm:
-            return ["env"]
-        compute = self._plan.compute(Path(receipt))
-        request = training_request(self._site, compute)
-        return [
-            *("srun", f"--nodes={compute.nodes}", f"--ntasks={compute.devices}"),
-            f"--ntasks-per-node={compute.devices // compute.nodes}",
-            *(f"--cpus-per-task={request['cpus_per_task']}", "--kill-on-bad-exit", "--export=ALL"),
-        ]
+        """What goes before `maskmill train`."""
+        return srun(self._site, self._plan.compute(Path(receipt))) if self._plan.on_slurm else ["env"]
 
     def shell_prefix(self) -> str:
-        """The site's setup lines. A module that brings its own Python does not displace ours."""
-        ours = f'export PATH={shlex.quote(str(Path(sys.executable).parent))}:"$PATH"'
-        lines = ["set -eo pipefail", _SETUP, *self._site.setup, ours, "set -u;"]
-        return "\n".join(lines).replace("{", "{{").replace("}", "}}")
+        return setup_lines(self._site).replace("{", "{{").replace("}", "}}")

@@ -1,7 +1,8 @@
 """What a study costs in arithmetic, device time and disk."""
 
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
 from maskmill.errors import InputError, suggest
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 TRAINING_SHARE, SCORING_SHARE = 0.4, 0.7  # of the peak; assumed
 CLIP_FRAMES = 8
+# Images of 384 pixels that one core loads in a second, as docs/performance.md measures them.
+IMAGES_PER_CORE, FAST_IMAGES_PER_CORE, _MEASURED_SIDE = 150, 341, 384
 _BERT_VOCABULARY, _SCENE_VOCABULARY = 30_522, 100
 _BACKBONE_WIDTH = 768  # assumed: planning does not load the backbone
 _BYTES_PER_EDITABLE_WORD = 132
@@ -35,6 +38,7 @@ class Work:
     scoring_flop: float
     kept_bytes: float  # what it leaves in the results
     checkpoint_bytes: float  # what it takes in the cache until it is finished
+    images_per_item: float = 1.0  # that the loader decodes
 
 
 Timer = Callable[[Recipe, Work], float]  # (recipe, its work) -> device-seconds
@@ -45,6 +49,31 @@ def by_data_sheet(gpu: str) -> Timer:
         raise InputError(f"--gpu {gpu}: not known. {suggest(gpu, GPUS)} Or use --calibrate.")
     training, scoring = GPUS[gpu][0] * TRAINING_SHARE, GPUS[gpu][1] * SCORING_SHARE
     return lambda _, work: (work.training_flop / training + work.scoring_flop / scoring) / 1e12
+
+
+def gpu_of(plan: "Plan") -> str:
+    """The site's GPU, if its name has a known one in it."""
+    named = re.sub(r"[^a-z0-9]", "", (plan.site.gpu_type or "").lower())
+    return max((gpu for gpu in GPUS if gpu in named), key=len, default="a100")
+
+
+def loader_workers(plan: "Plan") -> int:
+    return min(plan.study.compute.workers, plan.site.cpus_per_gpu - 1)
+
+
+def with_loading(plan: "Plan", timer: Timer) -> Timer:
+    """Have training take as long as the slower of the device and its loader."""
+
+    def seconds(run: Recipe, work: Work) -> float:
+        images, workers = plan.experiment_of(run).study.images, loader_workers(plan)
+        if images.backbone:  # Stored features need no decoding.
+            return timer(run, work)
+        rate = FAST_IMAGES_PER_CORE if images.fast_resize else IMAGES_PER_CORE
+        loading = work.items * work.images_per_item * (images.size / _MEASURED_SIDE) ** 2 / rate
+        training = timer(run, replace(work, scoring_flop=0))
+        return timer(run, work) + (max(0, loading / workers - training) if workers else loading)
+
+    return seconds
 
 
 class Cost:

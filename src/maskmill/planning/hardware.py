@@ -12,6 +12,7 @@ from maskmill.settings import ComputeSettings
 from maskmill.study.site import Site
 
 SCORING_STAGE = "scoring"  # that one device does alone, whatever the site offers
+CPU_RANK_GB = 4  # the memory of a rank that trains on a cluster's CPUs
 
 
 @cache
@@ -75,7 +76,7 @@ def _devices(request: HardwareRequest, site: Site) -> int:
 def on_the_cluster(
     request: HardwareRequest, compute: ComputeSettings, site: Site
 ) -> ComputeSettings:
-    devices = _devices(request, site)
+    devices, on_gpus = _devices(request, site), compute.accelerator != "cpu"
     threads = min(site.cpus_per_gpu, max(1, compute.threads // request.devices))
     return replace(
         compute,
@@ -83,6 +84,8 @@ def on_the_cluster(
         nodes=-(-devices // site.gpus_per_node),
         threads=threads * devices,
         workers=min(compute.workers, site.cpus_per_gpu - 1),
+        accelerator="cuda" if on_gpus else "cpu",
+        memory_gb=site.memory_gb_per_gpu if on_gpus else CPU_RANK_GB,
         micro_batch=request.micro_batch,
     )
 

@@ -181,7 +181,8 @@ class Plan:
             "loggers": self.study.compute.loggers
         }
         del wished["group_finetunes"], wished["group_pretraining"]
-        compute = ComputeSettings(**wished, keep_finetuned_weights=self.site.keep_finetuned_weights)
+        wished |= self.site.model_dump(include={"keep_finetuned_weights", "hang_minutes"})
+        compute = ComputeSettings(**wished)
         if self.on_slurm:
             return on_the_cluster(self.request(receipt), compute, self.site)
         return on_this_machine(self.request(receipt), compute)
@@ -316,6 +317,10 @@ class Plan:
         entered = filter(Path.exists, (folder / ENTERED_FILE for folder in sorted(folders)))
         return [str(path) for path in (*receipts, *entered) if not self._is_spared(path)]
 
+    @property
+    def budget_file(self) -> Path:
+        return self.paths.results / "logs" / self.name / "budget.json"
+
     def table(self, name: str | None = None) -> Path:
         """Return the file with one slice's scores, or with all."""
         return self.out / f"{name or 'scores'}.csv"
@@ -339,6 +344,7 @@ class Plan:
         words = [f"--{key.replace('_', '-')}={v}" for key, v in values.items() if v is not None]
         words += [f"--logger={json.dumps(plain(logger))}" for logger in compute.loggers]
         words += ["--discard-finetuned"] * (not compute.keep_finetuned_weights)
+        words += [f"--budget={self.budget_file}"] if self.study.budget.gpu_hours else []
         return [*words, f"--cache={self.paths.cache}", "--wait", *["--srun"] * self.on_slurm]
 
 

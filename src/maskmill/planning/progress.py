@@ -25,6 +25,7 @@ LOG_FILE = "log.txt"
 _SPENT_FILE = "device-seconds.json"
 # A job that has written nothing for this long is taken to be gone.
 _SILENT_SECONDS = 600
+_TICK_SECONDS = 10
 
 
 class Reporter:
@@ -67,14 +68,31 @@ class Meter:
         self._folder, self._devices, self.writes = folder, devices, False
         self.scoring_seconds = 0.0
         self._attempt = uuid.uuid4().hex[:8]
-        self._started = self._written = time.monotonic()
+        self._started = time.monotonic()
 
-    def tick(self, now: bool = False) -> None:
-        if self.writes and (now or time.monotonic() - self._written >= 10):
-            self._written = time.monotonic()
-            seconds = {self._attempt: round(self._devices * (self._written - self._started), 1)}
+    def tick(self) -> None:
+        if self.writes:
+            seconds = {self._attempt: round(self._devices * (time.monotonic() - self._started), 1)}
             with suppress(OSError):
                 write_text(self._folder / _SPENT_FILE, json.dumps(self._spent() | seconds))
+
+    @contextmanager
+    def running(self, after_tick: Callable[[], None]) -> Iterator[None]:
+        """Tick in a thread, so that the time of a job that hangs is counted too."""
+        ended = threading.Event()
+
+        def count() -> None:
+            while not ended.wait(_TICK_SECONDS):
+                self.tick()
+                after_tick()
+
+        (thread := threading.Thread(target=count, daemon=True)).start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
+            self.tick()
 
     def _spent(self) -> dict[str, float]:
         return _known(self._folder, _SPENT_FILE)
@@ -94,7 +112,6 @@ class Meter:
         def report(done: int, total: int) -> None:
             if self.writes:
                 reporter(done, total)
-                self.tick()
 
         return report
 
@@ -110,7 +127,11 @@ def progress_mark(plan: Plan, output: Path) -> list[Any]:
         folder = plan.paths.folder(run)
         marks += [plan.done(run), (folder / TRAINED_FILE).exists()]
         if scratch := plan.paths.scratch(folder):
-            marks += [_known(scratch, STEP_FILE), len(list(scratch.glob("scoring/*/*/*.npy")))]
+            scored = 0
+            for shard in scratch.glob("scoring/*/*/*.npy"):
+                with suppress(FileNotFoundError):  # A begun shard goes once it is whole.
+                    scored += shard.stat().st_size
+            marks += [_known(scratch, STEP_FILE), scored]
     store = output.parent.parent if output.parent.name == "jobs" else output.parent
     return marks or [len(list(store.glob("parts/*.arrow")))]
 

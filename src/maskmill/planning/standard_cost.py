@@ -12,9 +12,10 @@ def pretraining_work(run: PretrainRecipe, cost: Cost) -> Work:
     texts, tokens, patches = cost.average(run, [(s, s.source.train_splits) for s in run.stores])
     passes = cost.passes(run, tokens, min(patches, settings.max_patches))
     vocabulary, embedding = cost.vocabulary(run), patches * passes.per_patch
-    each = embedding
+    each, images = embedding, 1.0
     if weights.keys() & {"itm", "alignment"}:  # Half of the captions get a wrong image too.
         each += passes.pair + embedding / 2
+        images += 0 if settings.neighbour_negatives else 0.5
     if "mlm" in weights and (run.rate or settings.final_rate):
         each += passes.pair if settings.mlm_image else passes.text
         each += run.rate * (tokens - 2) * 2 * passes.width * (passes.width + vocabulary)
@@ -25,7 +26,7 @@ def pretraining_work(run: PretrainRecipe, cost: Cost) -> Work:
     items = settings.total_steps(texts) * settings.batch_size
     parameters = passes.parameters + (vocabulary * passes.width if "mlm" in weights else 0)
     kept = 4 * parameters * (1 + len(run.snapshots))
-    return Work(items, 3 * items * each, 0, 0, 5e6 + kept, _CHECKPOINT_BYTES * parameters)
+    return Work(items, 3 * items * each, 0, 0, 5e6 + kept, _CHECKPOINT_BYTES * parameters, images)
 
 
 def task_work(run: FinetuneRecipe, cost: Cost) -> Work:
@@ -52,4 +53,5 @@ def task_work(run: FinetuneRecipe, cost: Cost) -> Work:
         scored = sum(images * texts for images, texts in galleries)
         if run.rerank and not run.rerank.compare:
             scored = min(scored, run.rerank.k * sum(map(sum, galleries)))
-    return Work(items, 3 * items * per_item, scored, scored * passes.pair, kept, checkpoints)
+    training, loaded = 3 * items * per_item, 0 if settings.text_only else source.pictures
+    return Work(items, training, scored, scored * passes.pair, kept, checkpoints, loaded)

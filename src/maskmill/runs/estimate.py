@@ -3,17 +3,12 @@
 import re
 from typing import Any
 
-from maskmill.planning.cost import SCORING_SHARE, TRAINING_SHARE, Cost, Timer, by_data_sheet
+from maskmill.planning.cost import SCORING_SHARE, TRAINING_SHARE, Cost, Timer, by_data_sheet, gpu_of, with_loading, loader_workers, IMAGES_PER_CORE
+from maskmill.planning import budget
 from maskmill.planning.plan import Plan
 from maskmill.planning.progress import hours_spent
 from maskmill.planning.recipes import EditsRecipe, FinetuneRecipe, Pretraining, Recipe, StoreRecipe
 from maskmill.settings import GPUS
-
-
-def _gpu_of(plan: Plan) -> str:
-    """The site's GPU, if its name has a known one in it."""
-    named = re.sub(r"[^a-z0-9]", "", (plan.site.gpu_type or "").lower())
-    return max((gpu for gpu in GPUS if gpu in named), key=len, default="a100")
 
 
 def _with_three_seeds(plan: Plan, timer: Timer) -> dict[str, float] | None:
@@ -47,12 +42,14 @@ def estimate(plan: Plan, gpu: str | None, calibrated: bool) -> dict[str, Any]:
             "Start-up is included. Time lost between devices is not."
         )
     else:
-        timer = by_data_sheet(device := (gpu or _gpu_of(plan)).lower())
+        timer = with_loading(plan, by_data_sheet(device := (gpu or gpu_of(plan)).lower()))
         speed = (
             f"One {device.upper()} is assumed to train at {TRAINING_SHARE:.0%} of its "
             f"{GPUS[device][0]:g} TFLOP/s, and to score in fp32 at {SCORING_SHARE:.0%} of "
             f"{GPUS[device][1]:g}. That has not been measured, and a small model gets nowhere near "
-            "it: use --calibrate. Loading, start-up and the queue are left out."
+            "it: use --calibrate. Training takes as long as the slower of the GPU and its "
+            f"{loader_workers(plan)} loader worker(s), at {IMAGES_PER_CORE} images of 384 pixels a "
+            "second each. Start-up and the queue are left out."
         )
     cost = Cost(plan)
     by_stage = cost.stages(timer)
@@ -86,7 +83,9 @@ def estimate(plan: Plan, gpu: str | None, calibrated: bool) -> dict[str, Any]:
         "pretrain_runs": sum(isinstance(run, Pretraining) for run in plan.runs),
         "finetune_runs": sum(seed is not None for seed in finetunes),
         "zero_shot_runs": finetunes.count(None),
-        "gpu_hours_spent": sum(hours_spent(plan.paths.folder(run)) for run in plan.runs),
+        "gpu_hours_spent": budget.spent(plan),
+        "budget_gpu_hours": plan.study.budget.gpu_hours,
+        "over_budget": budget.excess(plan, plan.runs, timer, cost),
         "stores_gb": sum([*map(cost.store_bytes, used), *map(cost.edits_bytes, edits)]) / 1e9,
         "checkpoints_gb_per_running_job": cost.checkpoint_bytes / 1e9,
         "stages": stages,

@@ -4,6 +4,7 @@ Nothing heavy is imported until a run turns out to be unfinished.
 """
 
 import gc
+import math
 import os
 import shutil
 import sys
@@ -27,10 +28,18 @@ from maskmill.runs.provenance import code_version, keep_ledgers, note_attempt, p
 from maskmill.runs.result import write_result
 from maskmill.settings import ComputeSettings
 from maskmill.training import stopping
+from maskmill.planning import budget
+
+_QUEUED_WAIT_SECONDS = 600  # for another job in the folder; this one's GPUs stand idle meanwhile
 
 
 def execute(
-    folders: Sequence[Path], cache: Path | None, compute: ComputeSettings, srun: bool, wait: bool
+    folders: Sequence[Path],
+    cache: Path | None,
+    compute: ComputeSettings,
+    srun: bool,
+    wait: bool,
+    budget_file: Path | None = None,
 ) -> None:
     """srun: this process is one of the ranks that srun started."""
     stopping.heed_warning()
@@ -44,7 +53,8 @@ def execute(
             start_local_ranks(compute.devices)
         else:
             for folder in unfinished:
-                _one(folder, Paths.of(results=folder.parent.parent, cache=cache), compute, wait)
+                paths = Paths.of(results=folder.parent.parent, cache=cache)
+                _one(folder, paths, compute, wait, budget_file)
     for folder in folders if os.environ.get("RANK", "0") == "0" else ():
         (folder / RECEIPT_FILE).touch()
 
@@ -56,11 +66,13 @@ def lock_run(folder: Path, wait: bool = False) -> Iterator[None]:
     On some file systems a lock does not reach other nodes.
     """
     owner, ours = folder / OWNER_FILE, os.environ.get("SLURM_JOB_ID", "")
-    with lease(folder, wait):
+    seconds = _QUEUED_WAIT_SECONDS if ours else math.inf
+    end = time.monotonic() + seconds
+    with lease(folder, wait, seconds):
         while (other := owner.read_text() if owner.exists() else ours) != ours:
-            if not slurm.is_running(other):
+            if not slurm.may_be_running(other):
                 break
-            if not wait:
+            if not wait or time.monotonic() >= end:
                 raise Busy(
                     f"{folder}: Slurm job {other} is writing here. Wait for it, or cancel it."
                 )
@@ -73,7 +85,7 @@ def lock_run(folder: Path, wait: bool = False) -> Iterator[None]:
             owner.unlink(missing_ok=True)
 
 
-def _one(folder: Path, paths: Paths, compute: ComputeSettings, wait: bool) -> None:
+def _one(folder: Path, paths: Paths, compute: ComputeSettings, wait: bool, budget_file: Path | None) -> None:
     recipe = read_spec(folder, Pretraining, FinetuneRecipe)
     meter = Meter(folder, compute.devices)
     code_version()
@@ -97,12 +109,20 @@ def _one(folder: Path, paths: Paths, compute: ComputeSettings, wait: bool) -> No
         going = leader and not (folder / RESULT_FILE).exists()
         if not (scratch := distributed.from_leader(going and paths.scratch(folder, create=True))):
             return
+        watch = budget.Watch(budget_file, paths.runs, compute.devices, leader)
+        if told := distributed.from_leader(leader and watch.used_up()):
+            raise Stopped(f"{folder}: not started. {told}")
+
+        def heed_budget() -> None:
+            if told := watch.used_up():
+                stopping.request(told)
+
         meter.writes = leader
         attempt = Attempt(folder, scratch, paths, compute, meter)
         attempt.note(f"started on {compute.devices} device(s) of {compute.nodes} node(s)")
         earlier_code = note_attempt(scratch) if leader else []
         try:
-            with user_errors():
+            with meter.running(heed_budget), user_errors():
                 if isinstance(recipe, Pretraining):
                     result = Pretrainer(attempt, recipe).run()
                 else:
@@ -112,8 +132,6 @@ def _one(folder: Path, paths: Paths, compute: ComputeSettings, wait: bool) -> No
             attempt.note(f"{state}: {str(error) or type(error).__name__}")
             mark(folder, state)
             raise
-        finally:
-            meter.tick(now=True)
         if leader:
             result["provenance"] = provenance(compute, meter, earlier_code)
             keep_ledgers(paths, result["inputs"]["data"])

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from maskmill.cluster import slurm
 from maskmill.errors import MaskmillError
+from maskmill.files import locked
 from maskmill.planning.hardware import visible_gpus
 from maskmill.settings import ComputeSettings
 
@@ -26,7 +27,7 @@ def take_slurm_rank(compute: ComputeSettings) -> None:
         "LOCAL_RANK": given["SLURM_LOCALID"],
         "GROUP_RANK": given["SLURM_NODEID"],
         "WORLD_SIZE": str(compute.devices),
-        "MASTER_ADDR": slurm.first_host(given["SLURM_STEP_NODELIST"]),
+        "MASTER_ADDR": slurm.first_address(given["SLURM_STEP_NODELIST"]),
         "MASTER_PORT": str(port),
     }
 
@@ -53,16 +54,18 @@ def own_gpus(compute: ComputeSettings) -> Iterator[None]:
     if compute.devices > len(gpus):
         yield  # None, or too few: training says what is wrong.
         return
-    folder = Path(tempfile.gettempdir(), f"maskmill-gpus-{os.getuid()}")
+    # Slurm gives each job other GPUs, though every one of them may call its first "0".
+    job = os.environ.get("SLURM_JOB_ID")
+    folder = Path(tempfile.gettempdir(), f"maskmill-gpus-{os.getuid()}" + f"-{job}" * bool(job))
     folder.mkdir(exist_ok=True)
     before, mine = os.environ.get("CUDA_VISIBLE_DEVICES"), list[str]()
     with ExitStack() as held:
-        with FileLock(folder / "queue"):  # One job gathers at a time, so two never hold half each.
+        with locked(folder / "queue"):  # One job gathers at a time, so two never hold half each.
             while len(mine) < compute.devices:
                 for gpu in [gpu for gpu in gpus if gpu not in mine]:
                     with suppress(Timeout):
                         if len(mine) < compute.devices:
-                            held.enter_context(FileLock(folder / gpu.replace("/", "-"), timeout=0))
+                            held.enter_context(locked(folder / gpu.replace("/", "-"), 0))
                             mine.append(gpu)
                 if len(mine) < compute.devices:
                     time.sleep(0.5)

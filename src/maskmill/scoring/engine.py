@@ -98,8 +98,7 @@ def _joint_retrieval(model: Model, scoring: Scoring) -> Scored:
     if scoring.shortlister:
         return _reranked_retrieval(model, scoring, scoring.shortlister)
     gallery = Gallery(scoring.corpus, scoring.shards, scoring.captions_per_image)
-    gallery.score(model, distributed.rank(), distributed.world_size(), scoring.report)
-    distributed.barrier()
+    gallery.score_together(model, scoring.report)
     if distributed.rank():
         return Scored()
     return Scored(_retrieved(scoring, gallery, dict.fromkeys(SIDES, gallery.blocks)))

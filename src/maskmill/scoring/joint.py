@@ -9,11 +9,15 @@ from numpy.typing import NDArray
 
 from maskmill.data.images.decoding import PatchGrid
 from maskmill.data.store.corpus import Corpus
+from maskmill import distributed
+from maskmill.errors import Stopped
 from maskmill.files import atomic
+from maskmill.training import stopping, watchdog
 from maskmill.models.base import Model
 from maskmill.models.packing import pack_images, pack_pairs, pack_texts, patch_counts, to_device
 
 _PAIRS_PER_SHARD = 500_000
+_PAIRS_BETWEEN_CHECKS = 50_000  # under 3 minutes of an A100, so within Slurm's warning
 
 
 def pairs_per_batch(model: Model) -> int:
@@ -76,6 +80,11 @@ def sparse_scores(
     return scores
 
 
+def _save(path: Path, blocks: list[NDArray[np.float32]]) -> None:
+    with atomic(path) as partial, partial.open("wb") as file:
+        np.save(file, np.concatenate(blocks))
+
+
 class Gallery:
     """A split's images and captions, and the folder that holds their scores so far."""
 
@@ -105,22 +114,57 @@ class Gallery:
         ranks: int = 1,
         report: Callable[[int, int], None] | None = None,
         wanted: Callable[[slice], NDArray[np.bool_]] | None = None,
-    ) -> None:
-        """Write those of this rank's shards that are missing. `wanted` picks some images' pairs."""
+    ) -> bool:
+        """Write those of this rank's shards that are missing. `wanted` picks some images' pairs.
+
+        Return False if the job was told to stop first. The shard so far is then kept.
+        """
         scorer = PairScorer(model, *(texts := self._corpus.texts(self.captions)))
+
+        def scores_of(rows: slice) -> NDArray[np.float32]:
+            images = self._corpus.images(self.images[rows])
+            if wanted:
+                return sparse_scores(model, *texts, images, wanted(rows))
+            return scorer.scores(images)
+
         mine = list(self._shards.items())[rank::ranks]
         for done, (path, rows) in enumerate(mine):
             if report:
                 report(done, len(mine))
-            if not path.exists():
-                images = self._corpus.images(self.images[rows])
-                scores = (
-                    sparse_scores(model, *texts, images, wanted(rows))
-                    if wanted
-                    else scorer.scores(images)
-                )
-                with atomic(path) as partial, partial.open("wb") as file:
-                    np.save(file, scores)
+            if not path.exists() and not self._write_shard(path, rows, scores_of):
+                return False
+        return True
+
+    def _write_shard(
+        self, path: Path, rows: slice, scores_of: Callable[[slice], NDArray[np.float32]]
+    ) -> bool:
+        begun = path.with_name(f"begun-{path.name}")
+        found = [np.load(begun)] if begun.exists() else []
+        size = max(1, _PAIRS_BETWEEN_CHECKS // len(self.captions))
+        end = min(rows.stop, len(self.images))
+        for start in range(rows.start + sum(map(len, found)), end, size):
+            if stopping.requested.is_set():
+                if found:
+                    _save(begun, found)
+                return False
+            found.append(scores_of(slice(start, min(start + size, end))))
+            watchdog.feed()
+        _save(path, found)
+        begun.unlink(missing_ok=True)
+        return True
+
+    def score_together(
+        self,
+        model: Model,
+        report: Callable[[int, int], None],
+        wanted: Callable[[slice], NDArray[np.bool_]] | None = None,
+    ) -> None:
+        """Every rank must call this. It returns once all shards are written."""
+        with watchdog.watching():
+            whole = self.score(model, distributed.rank(), distributed.world_size(), report, wanted)
+        # The first rank to exit ends the others, so each waits until all have saved.
+        if not all(distributed.all_gather_objects(whole)):
+            raise Stopped(f"{self._folder}: stopped while scoring. {stopping.way_on()}")
 
     def blocks(self) -> Iterator[NDArray[np.float32]]:
         return (np.load(path) for path in self._shards)

@@ -29,8 +29,7 @@ def reranked_scores(
 ) -> dict[str, Blocks]:
     shortlists = Shortlists(shortlister.scores, shortlister.k)
     wanted = None if shortlister.load else shortlists.wanted
-    gallery.score(model, distributed.rank(), distributed.world_size(), report, wanted)
-    distributed.barrier()
+    gallery.score_together(model, report, wanted)
     return shortlists.reordered(gallery.blocks)
 
 

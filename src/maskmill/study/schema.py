@@ -182,6 +182,10 @@ class NotebookSection(_Section):
     parameters: dict[str, JsonValue] = Field(default_factory=dict)
 
 
+class Budget(_Section):
+    gpu_hours: float | None = Field(default=None, strict=True, gt=0, allow_inf_nan=False)
+
+
 class Study(_Section):
     version: Literal[1] = 1
     title: str = ""
@@ -200,6 +204,7 @@ class Study(_Section):
     grid: Grid = Grid()
     record: str | None = None
     compute: ComputeSection = ComputeSection()
+    budget: Budget = Budget()
     analysis: Analysis = Analysis()
     labels: dict[str, Annotated[str, Field(min_length=1)] | None] = Field(default_factory=dict)
     notebooks: dict[Name, NotebookSection | None] = Field(default_factory=dict)

@@ -31,6 +31,13 @@ def _word(value: Any) -> Any:
     return str(value) if type(value) is int else value  # Accounts are often numbers.
 
 
+def _joined(value: Any) -> Any:
+    """Nodes may come as a list, or as text with commas or spaces between them."""
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+    return (re.sub(r"[,\s]+", ",", text.strip()) or None) if isinstance(text, str) else text
+
+
+Nodes = Annotated[str, Field(pattern=r"^[\w.,\[\]-]+$")]
 Word = Annotated[Annotated[str, Field(pattern=r"^[\w.,@+-]+$")], BeforeValidator(_word)]
 Count = Annotated[int, Field(strict=True, ge=1)]
 Folder = Annotated[str, AfterValidator(_expanded)]
@@ -54,6 +61,9 @@ class Site(BaseModel):
     time_limit: Annotated[str, BeforeValidator(lambda value: f"{_minutes(value)}m")] = "240m"
     warning_seconds: Count = 300
     attempts: Count = 3
+    hang_minutes: Annotated[float, Field(strict=True, gt=0, le=10_000)] | None = None
+    max_jobs: Count | None = None
+    exclude: Annotated[Nodes | None, BeforeValidator(_joined)] = None
     poll_seconds: Count = 30
     setup: Annotated[
         tuple[str, ...],

@@ -34,7 +34,9 @@ def _trial(job: Job, batch: Batch) -> None:
     learner, device = job.learner.train(), hardware.device(job.compute)
     buffers = [buffer.clone() for buffer in learner.buffers()]
     try:
-        with torch.autocast(device.type, torch.bfloat16, enabled=hardware.is_half(job.compute)):
+        half = hardware.is_half(job.compute)
+        # As Lightning calls it, or compiled blocks would be compiled again.
+        with torch.autocast(device.type, torch.bfloat16, half, cache_enabled=False):
             learner.begin_step([batch], [0], alone=True)
             loss = learner.losses(batch)["loss"]
         loss.backward()

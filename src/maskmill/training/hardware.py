@@ -7,23 +7,48 @@ from datetime import timedelta
 
 import torch
 
-from maskmill.errors import InputError
+from maskmill import distributed
+from maskmill.errors import InputError, warn
+from maskmill.training import gpus, watchdog
+from functools import cache
 from maskmill.settings import ComputeSettings
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
+def _was_given_gpus() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "").strip() not in ("", "-1", "NoDevFiles")
+
+
+@cache
+def _warn_of_unused_gpus() -> None:
+    warn(f"the GPUs here are not used: {gpus.driver_problem()}")
+
+
 def accelerator(compute: ComputeSettings) -> str:
-    if compute.accelerator == "cpu" or (
-        compute.accelerator == "auto" and not torch.cuda.is_available()
-    ):
+    """A job that Slurm gave GPUs uses them or fails. It never falls back on the CPU."""
+    if compute.accelerator == "cpu":
         return "cpu"
-    if torch.cuda.device_count() < (wanted := compute.devices // compute.nodes):
+    if compute.accelerator == "auto" and not torch.cuda.is_available():
+        if not _was_given_gpus():
+            return "cpu"
+        if "SLURM_JOB_ID" not in os.environ:
+            _warn_of_unused_gpus()
+            return "cpu"
+    wanted = compute.devices // compute.nodes
+    problem = gpus.driver_problem()
+    if not problem and torch.cuda.device_count() < wanted:
+        problem = f"torch sees {torch.cuda.device_count()}. Check CUDA_VISIBLE_DEVICES."
+    if problem := problem or gpus.architecture_problem(_local_rank()):
         raise InputError(
-            f"This job needs {wanted} GPUs here, and torch sees {torch.cuda.device_count()}. Check "
-            "the driver and CUDA_VISIBLE_DEVICES, or set compute.accelerator to cpu."
+            f"This job needs {wanted} GPUs on {platform.node()}, but {problem} To train on the "
+            "CPU, set compute.accelerator to cpu."
         )
     return "cuda"
+
+
+def _local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", "0"))
 
 
 def precision(compute: ComputeSettings) -> str:
@@ -37,7 +62,7 @@ def precision(compute: ComputeSettings) -> str:
 def device(compute: ComputeSettings) -> torch.device:
     if accelerator(compute) == "cpu":
         return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    return torch.device("cuda", _local_rank())
 
 
 def device_name(compute: ComputeSettings) -> str:
@@ -61,13 +86,15 @@ def join_ranks(compute: ComputeSettings) -> None:
     # Saturated softmaxes give subnormal numbers, on which a CPU is many times slower.
     torch.set_flush_denormal(True)
     _keep_freed_memory()
+    on_gpu = accelerator(compute) == "cuda"
+    # A full-size step can take a CPU an hour, so there is no usual limit there.
+    minutes = compute.hang_minutes or (watchdog.GPU_MINUTES if on_gpu else None)
+    watchdog.set_limit(minutes)
     if compute.devices > 1 and not torch.distributed.is_initialized():
-        on_gpu = accelerator(compute) == "cuda"
         if on_gpu:
             torch.cuda.set_device(device(compute))
-        # One rank may wait hours for another's share of the scoring. Its launcher ends dead jobs.
-        backend = "nccl" if on_gpu else "gloo"
-        torch.distributed.init_process_group(backend, timeout=timedelta(days=1))
+        timeout = timedelta(minutes=max(minutes, watchdog.GPU_MINUTES)) if minutes else None
+        distributed.join("nccl" if on_gpu else "gloo", timeout)
 
 
 def is_half(compute: ComputeSettings) -> bool:

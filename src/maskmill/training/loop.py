@@ -25,7 +25,8 @@ from maskmill.masking import Draws
 from maskmill.models.packing import Batch, to_device
 from maskmill.runs.result import Tuning
 from maskmill.settings import TrainSettings
-from maskmill.training import hardware, speed, stopping
+from maskmill.training import hardware, speed, stopping, watchdog
+from maskmill.training.loading import Loaded, make_loader
 from maskmill.training.autotune import accelerate_job, flop_counter, micro_batch_of
 from maskmill.training.batches import Batches, StepBatches
 from maskmill.training.curves import CurveFile, make_loggers
@@ -34,26 +35,6 @@ from maskmill.training.optimiser import lr_factor, make_optimiser
 from maskmill.training.resume import RESUME_FILE, Progress, load_resume, save_resume
 
 _LOGGED_POINTS = 250
-
-
-Loaded = StepBatches | MaskmillError | None
-
-
-class _Steps(Dataset[Loaded]):
-    """With no `batches` it yields None, and each step makes its own batch."""
-
-    def __init__(self, batches: Batches | None, parts: list[slice]) -> None:
-        self._batches, self._parts = batches, parts
-
-    def __getitem__(self, step: int) -> Loaded:
-        try:
-            return self._batches.step(step, self._parts) if self._batches else None
-        except MaskmillError as error:  # If a worker raised it, torch would add a traceback.
-            return error
-
-
-def _in_a_list(loaded: Loaded) -> list[Loaded]:
-    return [loaded]  # Lightning would skip a step whose batch is None.
 
 
 @dataclass(frozen=True)
@@ -111,12 +92,14 @@ class _Module(pl.LightningModule):
             waits = isinstance(strategy, DDPStrategy) and batch is not micro_batches[-1]
             with strategy.block_backward_sync() if waits else nullcontext():  # type: ignore[attr-defined]
                 losses = self.learner.losses(batch)
-                # DDP averages the ranks' gradients, and these shares must be summed.
-                self.manual_backward(losses["loss"] * self.trainer.world_size)
+                # Under autocast, a term that was computed in fp32 would get bf16 gradients.
+                with torch.autocast(self.device.type, enabled=False):
+                    # DDP averages the ranks' gradients, and these shares must be summed.
+                    self.manual_backward(losses["loss"] * self.trainer.world_size)
             shares.append(torch.stack([value.detach().float() for value in losses.values()]))
         sums = torch.stack(shares).sum(dim=0)
         told = sums.new_full((1,), stopping.requested.is_set())
-        totals = strategy.reduce(torch.cat([sums, told]), reduce_op="sum")
+        totals = distributed.add_up(torch.cat([sums, told]))
         gradients = [p.grad for p in self.learner.parameters() if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
         return speed.DeviceValues(
@@ -141,7 +124,7 @@ class _Module(pl.LightningModule):
             self._save()
         if stop:
             distributed.barrier()  # The first rank to exit ends the others.
-            raise Stopped(f"{job.folder}: stopped at step {self._step}. The same command goes on.")
+            raise Stopped(f"{job.folder}: stopped at step {self._step}. {stopping.way_on()}")
         factor = lr_factor(self._step, job.steps, job.settings.warmup, job.schedule)
         for group in self._optimiser.param_groups:
             group["lr"] = group["peak_lr"] * factor
@@ -150,6 +133,7 @@ class _Module(pl.LightningModule):
         self.learner.model.end_step()
         if self.trainer.is_global_zero:
             job.after_step(self._step + 1)
+        watchdog.feed()
         flops = sum(map(self.flops, micro_batches))
         self._step, self._returned = self._step + 1, time.monotonic()
         seconds, self._clock = self._returned - self._clock, self._returned
@@ -224,14 +208,7 @@ def speeds(examples: int, peak_seconds: float, waited: float, seconds: float) ->
     }
 
 
-def _workers(job: Job) -> int:
-    if job.batches.needs_model:
-        return 0
-    if job.is_custom and multiprocessing.get_start_method() != "fork":
-        return 0  # A worker that starts afresh could not import a plug-in's stored code.
-    return job.compute.workers
-
-
+@watchdog.watching()
 def train(job: Job) -> tuple[Progress, Tuning]:
     """Train `job.learner` in place, from the folder's checkpoint if it has one. Also return how."""
     compute, module = job.compute, _Module(job)
@@ -239,15 +216,7 @@ def train(job: Job) -> tuple[Progress, Tuning]:
     split = BatchSplit(job.settings.batch_size, compute.devices, how["micro_batch"])
     module.parts = split.micro_batches(distributed.rank())
     module.flops = flop_counter(job, module.parts[0].stop - module.parts[0].start)
-    loader = DataLoader(
-        _Steps(None if job.batches.needs_model else job.batches, module.parts),
-        batch_size=None,
-        sampler=range(module.progress.step, job.steps),
-        collate_fn=_in_a_list,  # type: ignore[arg-type]
-        num_workers=_workers(job),
-        worker_init_fn=stopping.outlast_signals,
-        pin_memory=hardware.accelerator(compute) == "cuda",
-    )
+    loader = make_loader(job, module.parts, module.progress.step)
     logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", category=FutureWarning, message=".*LeafSpec")

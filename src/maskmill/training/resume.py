@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from maskmill.errors import InputError, warn
+from maskmill import distributed
+from maskmill.errors import InputError, MaskmillError, warn
 from maskmill.files import STEP_FILE, check_stamp, remove_partials, write_text
 from maskmill.parsing import parse_json
 from maskmill.runs.result import Inputs
@@ -55,11 +56,19 @@ def save_resume(
     write_text(folder / STEP_FILE, str(progress.step))
 
 
-def _read(path: Path) -> tuple[State, dict[str, Any]] | None:
+Checkpoint = tuple[State, dict[str, Any]]
+
+
+def _read(path: Path) -> Checkpoint | None:
+    """Return None if it is damaged. A disk's error says nothing about the file, and is raised."""
     try:
         tensors, metadata = read_safetensors(path)
         stamped = parse_json(metadata.get("maskmill", ""), str(path))
-    except InputError:
+    except InputError as error:
+        if isinstance(error.__cause__, OSError):
+            raise MaskmillError(
+                f"{path}: cannot be read ({error.__cause__}). The file is kept. Run the job again."
+            ) from None
         return None
     facts = check_stamp(stamped, "resume", path)  # One from a newer release is not damaged.
     return (tensors, facts) if facts["crc"] == _crc(tensors) else None
@@ -71,18 +80,35 @@ def _identity(inputs: Inputs) -> tuple[object, ...]:
     return fingerprints, inputs.get("screen"), inputs.get("parent_sha256")
 
 
-def load_resume(
-    folder: Path, learner: Learner, inputs: Inputs
-) -> tuple[Progress, dict[int, State]]:
-    """Put the newest sound checkpoint's weights into `learner`. Return the optimiser's state."""
+def _newest_sound(folder: Path) -> tuple[str | None, Checkpoint | None]:
     for path in (p for name in (RESUME_FILE, PREVIOUS_FILE) if (p := folder / name).exists()):
         if found := _read(path):
-            break
+            return path.name, found
         warn(f"{path} is damaged, so the run goes on from an earlier step.")
         if path.name == RESUME_FILE:  # Or the next save would put it in the sound one's place.
             path.unlink(missing_ok=True)
-    else:
+    return None, None
+
+
+def load_resume(
+    folder: Path, learner: Learner, inputs: Inputs
+) -> tuple[Progress, dict[int, State]]:
+    """Put the newest sound checkpoint's weights into `learner`. Return the optimiser's state.
+
+    The first rank picks the file. DDP copies only weights, so it would not notice a rank that had
+    another step or optimiser state.
+    """
+    name, found = _newest_sound(folder) if distributed.rank() == 0 else (None, None)
+    if not (name := distributed.from_leader(name)):
         return Progress(), {}
+    path = folder / name
+    found = found or _read(path)
+    steps = distributed.all_gather_objects(found[1]["progress"]["step"] if found else None)
+    if not found or len(set(steps)) > 1:
+        raise MaskmillError(
+            f"{path}: the ranks do not read the same checkpoint (their steps: {steps}). The file "
+            "is kept. Run the job again, and check that its nodes share this folder."
+        )
     tensors, facts = found
     if _identity(facts["inputs"]) != _identity(inputs):
         raise InputError(

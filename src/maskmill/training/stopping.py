@@ -11,12 +11,29 @@ requested = threading.Event()
 _WORKER_GRACE_SECONDS = 20
 
 
+_USUAL_WAY_ON = "The same command goes on."
+_way_on = _USUAL_WAY_ON
+
+
 def _request(*_: Any) -> None:
     requested.set()
 
 
+def request(how_to_go_on: str) -> None:
+    global _way_on
+    _way_on = how_to_go_on
+    requested.set()
+
+
+def way_on() -> str:
+    """Return what to tell the user of a job that has stopped."""
+    return _way_on
+
+
 def heed_warning() -> None:
     """Slurm sends SIGUSR1 some minutes before the time limit."""
+    global _way_on
+    _way_on = _USUAL_WAY_ON
     requested.clear()
     signal.signal(signal.SIGUSR1, _request)
 

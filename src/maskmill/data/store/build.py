@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
 
 from maskmill.data.fetch.crawl import CRAWL_FILE, require_coverage
 from maskmill.data.fetch.hub import load_tokenizer
@@ -23,6 +22,7 @@ from maskmill.data.store.listing import list_sources
 from maskmill.data.store.parts import PartWriter, Preparing
 from maskmill.data.store.reading import REJECTED_FILE, STORE_FILE, part_path
 from maskmill.data.text.tags import load_tagger
+from maskmill.files import locked
 from maskmill.errors import InputError, collected_warnings
 from maskmill.files import read_json, remove_partials, write_json
 from maskmill.planning.caches import building, is_built
@@ -57,7 +57,7 @@ def _require_named_table(recipe: StoreRecipe, reading: Reading) -> None:
 def _index(job: Preparing, recipe: StoreRecipe) -> Index:
     path, signature = job.folder / "jobs" / _INDEX_FILE, _signature(job.reading.paths)
     path.parent.mkdir(exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
+    with locked(path.with_suffix(".lock")):
         if not path.exists() or Index(path).signature != signature:
             remove_partials(path.parent)
             _require_named_table(recipe, job.reading)

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from filelock import FileLock
 
 from maskmill import limits
 from maskmill.data.images.decoding import Unreadable, decode
@@ -20,6 +19,7 @@ from maskmill.data.store.index import Index
 from maskmill.data.store.reading import part_path
 from maskmill.data.text.tags import Tagger, token_classes
 from maskmill.data.text.tokenizer import TextTokenizer
+from maskmill.files import locked
 from maskmill.errors import InputError
 from maskmill.files import remove_partials
 
@@ -105,7 +105,7 @@ class PartWriter:
         path = part_path(self._job.folder, what, number)
         locks = self._job.folder / "jobs"
         locks.mkdir(parents=True, exist_ok=True)
-        with FileLock(locks / f"{path.stem}.lock"):  # Another study may be at the same part.
+        with locked(locks / f"{path.stem}.lock"):  # Another study may be at the same part.
             return (self._write_images if what == "images" else self._write_texts)(path, number)
 
     def _write_images(self, path: Path, number: int) -> bool:

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch._dynamo.config
+import torch._functorch.config
 
 from maskmill.errors import warn
 from maskmill.models.packing import pack_pairs, to_device
@@ -26,6 +28,9 @@ def _compiler(backend: str) -> Callable[[Block], None]:
     def apply(block: Block) -> None:
         """What comes before and after attention sees only (tokens, width), so one graph serves
         every batch and every block."""
+        # DDP's optimiser would cut each of these small graphs in two.
+        torch._dynamo.config.optimize_ddp = False
+        torch._functorch.config.backward_pass_autocast = "off"  # as the loop runs backward
         options: dict[str, Any] = {"dynamic": True, "fullgraph": True, "backend": backend}
         block.stages = (
             torch.compile(Block.project, **options),
@@ -43,7 +48,8 @@ def _trial(block: Block, half: bool) -> list[torch.Tensor]:
     )
     x = torch.randn(len(pairs.slots), len(weight), generator=torch.Generator().manual_seed(0))
     x = x.to(weight.device).requires_grad_()
-    with torch.autocast(weight.device.type, torch.bfloat16, enabled=half):
+    # As Lightning calls it, or the first step would compile other graphs than these.
+    with torch.autocast(weight.device.type, torch.bfloat16, half, cache_enabled=False):
         added = block(x, pairs) - x
     return [added.detach(), *torch.autograd.grad(added.square().sum(), x)]
 
@@ -53,7 +59,10 @@ def _passes(name: str, change: Callable[[Block], None], block: Block, half: bool
     try:
         change(changed)
         found, expected = _trial(changed, half), _trial(plain, half)
-        if all(
+        device = block.norm1.weight.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            with_dropout = _trial(changed.train(), half)  # These are the graphs that train.
+        if all(each.isfinite().all() for each in with_dropout) and all(
             (a - b).norm() <= _TOLERANCE * b.norm() for a, b in zip(found, expected, strict=True)
         ):
             return True

@@ -1,0 +1,124 @@
+"""The checks of a site that need its compute nodes. Each rank writes its findings to a file."""
+
+import os
+import platform
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from filelock import Timeout
+
+from maskmill import distributed
+from maskmill.cluster.findings import Finding, Verdict
+from maskmill.errors import MaskmillError
+from maskmill.files import locked, write_json, write_text
+from maskmill.runs.launch import start_local_ranks, take_slurm_rank
+from maskmill.settings import ComputeSettings
+from maskmill.training import gpus, hardware, watchdog
+from maskmill.training.loading import raise_open_files_limit
+
+_MINUTES = 2  # for the ranks to meet and add up
+_ENOUGH_FILES = 4096
+_NUMBERS = 1 << 22
+_NO_ALL_REDUCE = (
+    "the ranks did not finish one. Export NCCL_DEBUG=INFO in the site's `setup` to see why, and "
+    "NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to name the network that the nodes share."
+)
+
+
+def _gpu(compute: ComputeSettings) -> Iterator[Finding]:
+    if compute.accelerator == "cpu":
+        yield Finding("driver", "warning", "no GPU was checked, as this job has none.")
+        return
+    if problem := gpus.driver_problem():
+        yield Finding("driver", "failed", f"{platform.node()}: {problem}")
+        return
+    yield Finding("driver", "ok", f"{gpus.driver_version()} runs torch {torch.__version__}.")
+    try:
+        ones = torch.ones(8, 8, device=hardware.device(compute))
+        (ones @ ones).sum().item()
+    except (MaskmillError, RuntimeError) as error:
+        yield Finding("architecture", "failed", str(error).strip().partition("\n")[0])
+        return
+    how = "bf16" if hardware.is_half(compute) else "fp32, as it has no bf16"
+    yield Finding("architecture", "ok", f"{hardware.device_name(compute)} trains in {how}.")
+
+
+def _open_files() -> Finding:
+    if (most := raise_open_files_limit()) >= _ENOUGH_FILES:
+        return Finding("open files", "ok", f"a rank may open {most:,}.")
+    told = f"a rank may open only {most:,}, so runs on few GPUs get fewer loader workers."
+    return Finding("open files", "warning", f"{told} Ask for a `ulimit -Hn` of {_ENOUGH_FILES:,}.")
+
+
+def _writing(folder: Path) -> Finding:
+    trial = folder / f".probe-{platform.node()}-{os.getpid()}"
+    try:
+        write_text(trial, "x" * 4096)
+        trial.unlink()
+    except OSError as error:
+        told = f"{platform.node()} cannot write to {folder} ({error.strerror})."
+        return Finding("disk", "failed", f"{told} Name another folder in the site file.")
+    return Finding("disk", "ok", f"jobs can write to {folder}.")
+
+
+def _all_reduce(compute: ComputeSettings) -> Finding:
+    if (ranks := distributed.world_size()) == 1:
+        return Finding("all-reduce", "ok", "one rank needs none.")
+    values = torch.full((_NUMBERS,), distributed.rank() + 1.0, device=hardware.device(compute))
+    distributed.add_up(values.clone()).sum().item()  # The first one opens the connections.
+    started = time.monotonic()
+    is_right = bool((distributed.add_up(values) == ranks * (ranks + 1) / 2).all())
+    rate = distributed.from_leader(values.nbytes / (time.monotonic() - started) / 1e9)
+    if not is_right:
+        return Finding("all-reduce", "failed", "its sums are wrong. Tell the cluster's staff.")
+    layout = f"{ranks} ranks on {compute.nodes} node(s)"
+    return Finding("all-reduce", "ok", f"{layout} add up, at {rate:.2g} GB/s.")
+
+
+def _locks(path: Path) -> Finding:
+    """The first rank holds a lock, and every rank then asks for it."""
+    with ExitStack() as held:
+        exist = distributed.from_leader(distributed.rank() == 0 and held.enter_context(locked(path)))
+        try:
+            with locked(path, 0):
+                is_refused = False
+        except Timeout:
+            is_refused = True
+        hold = all(distributed.all_gather_objects(is_refused))
+    if hold:
+        return Finding("file locks", "ok", "a lock keeps every rank out.")
+    told = "they do not reach other nodes" if exist else "this file system has none"
+    return Finding(
+        "file locks",
+        "warning",
+        f"{told}. Slurm still keeps two jobs out of one run. Start one Snakemake per study, and do "
+        "not prepare one data set from two studies at once.",
+    )
+
+
+def probe(out: Path, folders: Sequence[Path], compute: ComputeSettings, srun: bool) -> None:
+    if srun:
+        take_slurm_rank(compute)
+    if compute.devices > 1 and "RANK" not in os.environ:
+        start_local_ranks(compute.devices)
+        return
+
+    def write(*findings: Finding) -> None:
+        path = out / f"rank-{os.environ.get('RANK', '0')}.json"
+        write_json(path, "doctor", Verdict(findings).as_json())
+
+    found = (*_gpu(compute), _open_files(), *map(_writing, folders))
+    if not Verdict(found).passed:
+        write(*found)
+        raise MaskmillError(str(Verdict(found)))
+    write(*found, Finding("all-reduce", "failed", _NO_ALL_REDUCE))  # in case it never returns
+    watchdog.set_limit(_MINUTES)
+    with watchdog.watching():
+        watchdog.feed()
+        hardware.join_ranks(replace(compute, hang_minutes=_MINUTES))
+        write(*found, _all_reduce(compute), _locks(out / ".lock"))
+        distributed.barrier()
