@@ -7,6 +7,8 @@ gpu_type: null # such as a100, if your cluster asks for one
 gpus_per_node: 8
 cpus_per_gpu: 8
 time_limit: 4h # of each job; a longer run goes on in the next
+max_jobs: null # in the queue at once, if your cluster limits that
+exclude: [] # nodes to stay away from
 setup: [] # shell lines for the start of each job, such as `module load cuda`
 
 # These hold with or without the profile. $SCRATCH and ~ are expanded.

@@ -12,18 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from maskmill import codebase, compat
-from maskmill.cluster import driver, executor, slurm
+from maskmill.cluster import driver, executor
 from maskmill.cluster.checks import cluster_problems
-from maskmill.cluster.requests import Requests
+from maskmill.cluster.requests import Requests, carry_slurm_conf
 from maskmill.cluster.sharing import spare_shared_outputs
+from maskmill.cluster.steward import Steward
 from maskmill.data.fetch.locations import known_files
 from maskmill.errors import InputError, MaskmillError, collected_warnings, warn
 from maskmill.files import Busy, lease
+from maskmill.planning import budget
 from maskmill.planning.config import as_typed
 from maskmill.planning.inventory import Outdated, outdated, stale_markers
 from maskmill.planning.plan import Plan
 from maskmill.planning.preflight import preflight
-from maskmill.planning.progress import progress_mark, show_progress
+from maskmill.planning.progress import show_progress
 from maskmill.planning.sources import SourceCheck, check_sources
 from maskmill.runs import starting
 from maskmill.runs.notices import Notices
@@ -36,6 +38,7 @@ __all__ = [
     "Requests",
     "adapt_executor",
     "existing",
+    "fail",
     "find_img2dataset",
     "finish",
     "open_plan",
@@ -181,7 +184,9 @@ def start(plan: Plan, workflow: Any) -> None:
                 "Use Slurm through `--profile slurm` alone. A `--configfile` replaces the "
                 "profile's, so name that one too: `--configfile slurm/study.yaml yours.yaml`."
             )
-        preflight(plan, outputs, list(cluster_problems(plan, outputs, queues)))
+        runs = {run.name: run for output in outputs for run in plan.runs_of(output)}.values()
+        problems = (*cluster_problems(plan, outputs, queues), budget.excess(plan, runs))
+        preflight(plan, outputs, list(filter(None, problems)))
         if driver.SUBMIT_VARIABLE in os.environ:
             print(driver.submit(plan, sys.argv[1:]))
             raise SystemExit(0)
@@ -192,7 +197,9 @@ def start(plan: Plan, workflow: Any) -> None:
         starting.repair(plan)
         starting.write_manifests(plan)
         starting.write_specs(plan)
+        budget.publish(plan)
         if plan.on_slurm:
+            carry_slurm_conf()
             launch = plan.paths.results / "logs" / plan.name / f"launch-{uuid.uuid4().hex[:8]}.json"
             plan.freeze(launch)
             os.environ[_LAUNCH_VARIABLE] = str(launch.absolute())
@@ -213,6 +220,12 @@ def finish(plan: Plan) -> None:
     print(f"The results are in {plan.out}")
 
 
+def fail(plan: Plan) -> None:
+    """Called when a job has failed, and the others have ended."""
+    if told := budget.used_up(plan):
+        print(f"Error: {told}", file=sys.stderr)
+
+
 def _is_overtaken(plan: Plan, found: _Findings, report: Path) -> bool:
     codebase.package_digest.cache_clear()
     try:
@@ -228,6 +241,4 @@ def _is_overtaken(plan: Plan, found: _Findings, report: Path) -> bool:
 def adapt_executor(plan: Plan, workflow: Any) -> None:
     """Called as the Snakefile is read, which is before Snakemake makes its executor."""
     if plan.on_slurm and workflow.is_main_process:
-        executor.adapt(
-            slurm.tag(plan.paths.results), plan.site, lambda output: progress_mark(plan, output)
-        )
+        executor.serve(workflow, Steward(plan))

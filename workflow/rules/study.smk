@@ -9,6 +9,7 @@ from maskmill.workflow import (
     Requests,
     adapt_executor,
     existing,
+    fail,
     find_img2dataset,
     finish,
     read_plan,
@@ -65,3 +66,7 @@ onstart:
 
 onsuccess:
     finish(plan)
+
+
+onerror:
+    fail(plan)

@@ -54,7 +54,9 @@ class AttemptFiles:
 
     def write(self, output: str, attempts: Attempts) -> None:
         with suppress(OSError):  # A full disk must not end the Snakemake that keeps the count.
-            write_json(self._path(output), "attempts", {"for": output, "attempts": asdict(attempts)})
+            write_json(
+                self._path(output), "attempts", {"for": output, "attempts": asdict(attempts)}
+            )
 
     def remove(self, output: str) -> None:
         self._path(output).unlink(missing_ok=True)

@@ -43,7 +43,9 @@ def _refusals(plan: Plan, receipts: list[Path]) -> Iterator[str]:
             yield f"{plan.site_file}: {key}: there is no {name!r}. {suggest(name, partitions)}"
         return
     requests = {tuple(sbatch_options(cpu_request(site, 4), site.exclude)): "CPU jobs"} | {
-        tuple(sbatch_options(training_request(site, plan.compute(receipt)), site.exclude)): "training jobs"
+        tuple(
+            sbatch_options(training_request(site, plan.compute(receipt)), site.exclude)
+        ): "training jobs"
         for receipt in receipts
         if not problems[plan.request(receipt)]
     }

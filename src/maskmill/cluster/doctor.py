@@ -36,7 +36,11 @@ def _queue(plan: Plan) -> Iterator[Finding]:
         told = f"you may have {limits.jobs} job(s) at once. The others wait in Snakemake."
         yield Finding("queue", "warning", f"{told} `max_jobs: {limits.jobs}` spares the refusals.")
     else:
-        told = f"you may have {limits.jobs} job(s) at once." if limits.jobs else "Slurm names no limit on your number of jobs."
+        told = (
+            f"you may have {limits.jobs} job(s) at once."
+            if limits.jobs
+            else "Slurm names no limit on your number of jobs."
+        )
         yield Finding("queue", "ok", told)
 
 
@@ -71,7 +75,9 @@ def _of_ranks(out: Path, ranks: int, ending: str) -> list[Finding]:
     if any(each.status == "failed" and each.check != "all-reduce" for each in found):
         found = [each for each in found if each.check != "all-reduce"]  # It was never tried.
     elif len(files) < ranks or not Verdict(tuple(found)).passed:
-        found.append(Finding("job", "failed", f"{len(files)} of {ranks} rank(s) reported. {ending}"))
+        found.append(
+            Finding("job", "failed", f"{len(files)} of {ranks} rank(s) reported. {ending}")
+        )
     worst = {
         each.check: each.status
         for each in sorted(found, key=lambda each: -_WORST_FIRST.index(each.status))
@@ -156,6 +162,7 @@ class Visit:
         self.job: str | None = None
 
     def advance(self, known: list[slurm.Job], has_room: bool = True) -> Verdict | None:
+        """A job that this submits is added to `known`."""
         self.job = self.job or self._checkup.find(known)
         if self.job:
             state = next((job.state for job in known if job.id == self.job), slurm.FORGOTTEN)
@@ -166,6 +173,7 @@ class Visit:
         elif has_room:
             if not (done := self._checkup.submit()).returncode:
                 self.job = done.stdout.strip().partition(";")[0]
+                known.append(slurm.Job(self.job, "PENDING", "", "doctor"))
             elif not slurm.is_passing(done.stderr):
                 return self._checkup.refused(done.stderr)
         return None

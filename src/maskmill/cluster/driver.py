@@ -55,7 +55,9 @@ def submit(plan: Plan, arguments: Sequence[str]) -> str:
         parents=True, exist_ok=True
     )
     options = [
-        *sbatch_options(cpu_request(plan.site, 4) | {"tasks": 1, "cpus_per_task": 2}, plan.site.exclude),
+        *sbatch_options(
+            cpu_request(plan.site, 4) | {"tasks": 1, "cpus_per_task": 2}, plan.site.exclude
+        ),
         *(f"--job-name={_name(plan)}", f"--output={log.absolute()}", "--open-mode=append"),
         *("--no-requeue", "--export=ALL"),
     ]
@@ -102,6 +104,8 @@ def cancel(plan: Plan, labels: set[str]) -> int:
     alive = [job for job in known if job.alive]
     drivers = [job for job in alive if job.name == _name(plan)]
     workers = [job for job in alive if any(label in job.comment for label in labels)]
+    if not any(job not in (*drivers, *workers) and job.comment != "doctor" for job in alive):
+        workers += [job for job in alive if job.comment == "doctor"]  # No other study waits for it.
     for job in [*sorted(drivers, key=lambda job: job.state != "PENDING"), *workers]:
         slurm.ask("scancel", job.id)
     return len(drivers) + len(workers)

@@ -28,7 +28,9 @@ def _accounting(*query: str) -> list[list[str]]:
 def _of_account(site: Site) -> tuple[str, str]:
     """Return the limits on jobs and on time. A QOS's come before its account's."""
     user = getpass.getuser()
-    account = site.account or "".join(*_accounting("user", user, "format=DefaultAccount")[:1] or [[]])
+    account = site.account or "".join(
+        *_accounting("user", user, "format=DefaultAccount")[:1] or [[]]
+    )
     fields = "format=Partition,MaxSubmit,MaxWall,DefaultQOS"
     rows = _accounting("association", f"user={user}", f"account={account}", fields)
     fitting = [row for row in rows if len(row) == 4 and row[0] in ("", site.partition)]

@@ -40,7 +40,7 @@ def training_request(site: Site, compute: ComputeSettings, rank: int = 0) -> dic
     per_node, on_gpus = compute.devices // compute.nodes, compute.accelerator != "cpu"
     gres = ":".join(filter(None, ("gpu", site.gpu_type, str(per_node))))
     extra = f"--ntasks-per-node={per_node} --signal=USR1@{site.warning} --nice={10 * rank}"
-    if on_gpus and re.search(r"\W", site.gpu_type or ""):  # The plugin refuses it as `gres`.
+    if on_gpus and re.search(r"[^\w.]", site.gpu_type or ""):  # The plugin refuses it as `gres`.
         gres, extra = "", f"--gpus-per-node={site.gpu_type}:{per_node} {extra}"
     cpus = site.cpus_per_gpu if on_gpus else compute.threads // compute.devices + compute.workers
     return _common(site) | {
@@ -123,7 +123,9 @@ class Requests:
 
     def launcher(self, receipt: str | Path) -> list[str]:
         """What goes before `maskmill train`."""
-        return srun(self._site, self._plan.compute(Path(receipt))) if self._plan.on_slurm else ["env"]
+        return (
+            srun(self._site, self._plan.compute(Path(receipt))) if self._plan.on_slurm else ["env"]
+        )
 
     def shell_prefix(self) -> str:
         return setup_lines(self._site).replace("{", "{{").replace("}", "}}")

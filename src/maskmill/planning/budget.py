@@ -85,7 +85,10 @@ class Watch:
 
     def _check(self, file: Path) -> None:
         known = read_json(file, "budget")
-        hours, cap = sum(hours_spent(self._runs / name) for name in known["runs"]), known["gpu_hours"]
+        hours, cap = (
+            sum(hours_spent(self._runs / name) for name in known["runs"]),
+            known["gpu_hours"],
+        )
         lasts = 3600 * (cap - hours) / self._devices
         self._next_check = time.monotonic() + min(_CHECK_SECONDS, lasts)
         if told := _used_up(hours, cap):

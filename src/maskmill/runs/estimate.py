@@ -3,10 +3,19 @@
 import re
 from typing import Any
 
-from maskmill.planning.cost import SCORING_SHARE, TRAINING_SHARE, Cost, Timer, by_data_sheet, gpu_of, with_loading, loader_workers, IMAGES_PER_CORE
 from maskmill.planning import budget
+from maskmill.planning.cost import (
+    IMAGES_PER_CORE,
+    SCORING_SHARE,
+    TRAINING_SHARE,
+    Cost,
+    Timer,
+    by_data_sheet,
+    gpu_of,
+    loader_workers,
+    with_loading,
+)
 from maskmill.planning.plan import Plan
-from maskmill.planning.progress import hours_spent
 from maskmill.planning.recipes import EditsRecipe, FinetuneRecipe, Pretraining, Recipe, StoreRecipe
 from maskmill.settings import GPUS
 

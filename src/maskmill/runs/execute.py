@@ -17,6 +17,7 @@ from typing import cast
 from maskmill.cluster import slurm
 from maskmill.errors import Stopped
 from maskmill.files import Busy, lease, write_text
+from maskmill.planning import budget
 from maskmill.planning.paths import OWNER_FILE, RECEIPT_FILE, RESULT_FILE, Paths
 from maskmill.planning.progress import PROGRESS_FILE, Meter, mark
 from maskmill.planning.recipes import FinetuneRecipe, Pretraining
@@ -28,7 +29,6 @@ from maskmill.runs.provenance import code_version, keep_ledgers, note_attempt, p
 from maskmill.runs.result import write_result
 from maskmill.settings import ComputeSettings
 from maskmill.training import stopping
-from maskmill.planning import budget
 
 _QUEUED_WAIT_SECONDS = 600  # for another job in the folder; this one's GPUs stand idle meanwhile
 
@@ -85,7 +85,9 @@ def lock_run(folder: Path, wait: bool = False) -> Iterator[None]:
             owner.unlink(missing_ok=True)
 
 
-def _one(folder: Path, paths: Paths, compute: ComputeSettings, wait: bool, budget_file: Path | None) -> None:
+def _one(
+    folder: Path, paths: Paths, compute: ComputeSettings, wait: bool, budget_file: Path | None
+) -> None:
     recipe = read_spec(folder, Pretraining, FinetuneRecipe)
     meter = Meter(folder, compute.devices)
     code_version()

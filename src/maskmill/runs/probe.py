@@ -82,7 +82,9 @@ def _all_reduce(compute: ComputeSettings) -> Finding:
 def _locks(path: Path) -> Finding:
     """The first rank holds a lock, and every rank then asks for it."""
     with ExitStack() as held:
-        exist = distributed.from_leader(distributed.rank() == 0 and held.enter_context(locked(path)))
+        exist = distributed.from_leader(
+            distributed.rank() == 0 and held.enter_context(locked(path))
+        )
         try:
             with locked(path, 0):
                 is_refused = False

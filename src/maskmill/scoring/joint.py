@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from maskmill import distributed
 from maskmill.data.images.decoding import PatchGrid
 from maskmill.data.store.corpus import Corpus
-from maskmill import distributed
 from maskmill.errors import Stopped
 from maskmill.files import atomic
-from maskmill.training import stopping, watchdog
 from maskmill.models.base import Model
 from maskmill.models.packing import pack_images, pack_pairs, pack_texts, patch_counts, to_device
+from maskmill.training import stopping, watchdog
 
 _PAIRS_PER_SHARD = 500_000
 _PAIRS_BETWEEN_CHECKS = 50_000  # under 3 minutes of an A100, so within Slurm's warning

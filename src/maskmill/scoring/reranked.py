@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from maskmill import distributed
 from maskmill.data.store.corpus import Corpus
 from maskmill.models.base import Model
 from maskmill.scoring.joint import Gallery

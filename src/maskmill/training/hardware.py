@@ -4,14 +4,14 @@ import ctypes
 import os
 import platform
 from datetime import timedelta
+from functools import cache
 
 import torch
 
 from maskmill import distributed
 from maskmill.errors import InputError, warn
-from maskmill.training import gpus, watchdog
-from functools import cache
 from maskmill.settings import ComputeSettings
+from maskmill.training import gpus, watchdog
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 

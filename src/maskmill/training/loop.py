@@ -2,7 +2,6 @@
 
 import logging
 import math
-import multiprocessing
 import time
 import warnings
 from collections.abc import Callable
@@ -15,7 +14,6 @@ import torch
 from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
-from torch.utils.data import DataLoader, Dataset
 
 from maskmill import distributed
 from maskmill.data.stream import BatchSplit
@@ -26,11 +24,10 @@ from maskmill.models.packing import Batch, to_device
 from maskmill.runs.result import Tuning
 from maskmill.settings import TrainSettings
 from maskmill.training import hardware, speed, stopping, watchdog
-from maskmill.training.loading import Loaded, make_loader
 from maskmill.training.autotune import accelerate_job, flop_counter, micro_batch_of
-from maskmill.training.batches import Batches, StepBatches
 from maskmill.training.curves import CurveFile, make_loggers
 from maskmill.training.job import Job
+from maskmill.training.loading import Loaded, make_loader
 from maskmill.training.optimiser import lr_factor, make_optimiser
 from maskmill.training.resume import RESUME_FILE, Progress, load_resume, save_resume
 

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-
 from maskmill.data.fetch.crawl import CRAWL_FILE, require_coverage
 from maskmill.data.fetch.hub import load_tokenizer
 from maskmill.data.fetch.integrity import is_published
@@ -22,9 +21,8 @@ from maskmill.data.store.listing import list_sources
 from maskmill.data.store.parts import PartWriter, Preparing
 from maskmill.data.store.reading import REJECTED_FILE, STORE_FILE, part_path
 from maskmill.data.text.tags import load_tagger
-from maskmill.files import locked
 from maskmill.errors import InputError, collected_warnings
-from maskmill.files import read_json, remove_partials, write_json
+from maskmill.files import locked, read_json, remove_partials, write_json
 from maskmill.planning.caches import building, is_built
 from maskmill.planning.datasets import SOURCE_PATHS_FILE, file_sizes, measure, reading_of
 from maskmill.planning.paths import Paths

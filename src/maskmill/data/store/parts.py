@@ -19,9 +19,8 @@ from maskmill.data.store.index import Index
 from maskmill.data.store.reading import part_path
 from maskmill.data.text.tags import Tagger, token_classes
 from maskmill.data.text.tokenizer import TextTokenizer
-from maskmill.files import locked
 from maskmill.errors import InputError
-from maskmill.files import remove_partials
+from maskmill.files import locked, remove_partials
 
 TEXTS_PER_PART = 50_000
 IMAGES_PER_PART = 5_000
