@@ -1,11 +1,13 @@
 """Build an environment from its pins. Standard library only.
 
 python envs/install.py               .venv, with maskmill and spaCy's model
+python envs/install.py cu126         the same, with another build of torch; `default` goes back
 python envs/install.py img2dataset   .venv-img2dataset
 """
 
 import hashlib
 import importlib.util
+import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +20,9 @@ MODEL_WHEEL = (
     "https://github.com/explosion/spacy-models/releases/download/"
     f"{MODEL}-{MODEL_VERSION}/{MODEL}-{MODEL_VERSION}-py3-none-any.whl"
 )
+# The pinned torch is built for CUDA 13. This build runs on a V100, and on drivers from 525.
+TORCH_BUILDS = ("default", "cu126")
+_TORCH, _ITS_LIBRARIES = r"torch(vision)?==", r"nvidia-|cuda-|triton=="
 
 
 def succeeds(*command: str | Path, quiet: bool = False) -> bool:
@@ -34,23 +39,42 @@ def create(venv: Path) -> bool:
     )
 
 
-def install_packages(venv: Path, pins: Path, *project: Path) -> None:
-    """Install again whenever the pins change or the folder moves."""
-    python, stamp = venv / "bin/python", venv / "maskmill-pins"
+def install_pins(python: Path, pins: Path, build: str) -> bool:
+    """The pins are complete, so pip resolves nothing. Another torch brings its own libraries."""
+    install = (python, "-m", "pip", "install", "--quiet", "--no-deps")
+    if build == "default":
+        return succeeds(*install, "--requirement", pins)
+    lines = pins.read_text().splitlines()
+    others = python.parents[1] / "maskmill-pins-without-torch.txt"
+    others.write_text("\n".join(x for x in lines if not re.match(f"{_TORCH}|{_ITS_LIBRARIES}", x)))
+    torch = [line.split()[0] for line in lines if re.match(_TORCH, line)]
+    by_uv = (python, "-m", "uv", "pip", "install", "--python", python, "--constraint", others)
+    return succeeds(*install, "--requirement", others) and succeeds(
+        *by_uv, f"--torch-backend={build}", *torch
+    )
+
+
+def install_packages(venv: Path, pins: Path, *project: Path, build: str | None = None) -> None:
+    """Install again whenever the pins change or the folder moves. The last `build` is kept."""
+    python, stamp, choice = venv / "bin/python", venv / "maskmill-pins", venv / "maskmill-torch"
+    earlier = choice.read_text() if choice.exists() else "default"
+    build = build or earlier
     described = (pins, *(folder / "pyproject.toml" for folder in project))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in described))
     wanted = f"{ROOT}\n{digest.hexdigest()}\n"
     found = stamp.read_text() if stamp.exists() else ""
-    if found == wanted and python.exists():
+    if found == wanted and python.exists() and build == earlier:
         return
     print(f"Installing into {venv}. The first time, this takes a few minutes.", flush=True)
     pip = (str(python), "-m", "pip")
     moved = found and not found.startswith(f"{ROOT}\n")
-    usable = not moved and python.exists() and succeeds(*pip, "--version", quiet=True)
+    is_kept = not moved and build == earlier  # Two builds' libraries would overwrite each other.
+    usable = is_kept and python.exists() and succeeds(*pip, "--version", quiet=True)
+    if is_made := usable or create(venv):
+        choice.write_text(build)
     if not (
-        (usable or create(venv))
-        # The pins are complete, so there is nothing for pip to resolve.
-        and succeeds(*pip, "install", "--quiet", "--no-deps", "--requirement", pins)
+        is_made
+        and install_pins(python, pins, build)
         and all(succeeds(*pip, "install", "--quiet", "--no-deps", "--editable", p) for p in project)
     ):
         sys.exit("Error: the install failed, for the reason above. Run ./run again to go on.")
@@ -96,6 +120,8 @@ def install_model(venv: Path) -> None:
 if __name__ == "__main__":
     if sys.argv[1:] == ["img2dataset"]:
         install_packages(ROOT / ".venv-img2dataset", ROOT / "envs/img2dataset.txt")
+    elif (chosen := next(iter(sys.argv[1:]), None)) not in (None, *TORCH_BUILDS):
+        sys.exit(f"Error: {chosen} is no build of torch. Give {' or '.join(TORCH_BUILDS)}.")
     else:
-        install_packages(ROOT / ".venv", ROOT / "envs/requirements.txt", ROOT)
+        install_packages(ROOT / ".venv", ROOT / "envs/requirements.txt", ROOT, build=chosen)
         install_model(ROOT / ".venv")

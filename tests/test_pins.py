@@ -1,12 +1,21 @@
 import shutil
 
+import install
 import pins
 import pytest
 from helpers import ROOT
 
-pytestmark = pytest.mark.slow  # uv asks the package index.
+
+def test_another_build_of_torch_leaves_out_the_pinned_cuda_libraries(tmp_path, monkeypatch):
+    commands = []
+    monkeypatch.setattr(install, "succeeds", lambda *command: not commands.append(command))
+    assert install.install_pins(tmp_path / "bin/python", ROOT / "envs/requirements.txt", "cu126")
+    assert commands[1][-3:] == ("--torch-backend=cu126", "torch==2.14.1", "torchvision==0.29.1")
+    others = commands[0][-1].read_text()
+    assert ("\nuv==" in others, "nvidia" in others, "\ntorch==" in others) == (True, False, False)
 
 
+@pytest.mark.slow  # uv asks the package index.
 @pytest.mark.parametrize(
     ("file", "old", "new", "told"),
     [

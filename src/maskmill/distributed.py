@@ -1,7 +1,7 @@
 """What the ranks of one job exchange. Each function also works in a job of one process."""
 
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ T = TypeVar("T")
 # One rank may wait hours for another's share of the scoring. Such waits have a group of their own,
 # so that the collectives of training can give up after minutes.
 _PATIENCE = timedelta(days=1)
-_patient: torch.distributed.ProcessGroup | None = None
+_patient: Any = None  # their process group
 
 
 def join(backend: str, timeout: timedelta | None) -> None:

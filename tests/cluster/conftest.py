@@ -21,7 +21,8 @@ cpus_per_gpu: 2
 memory_gb_per_gpu: 2
 time_limit: {limit}
 poll_seconds: 1
-setup: ['export FROM_SETUP="${{HOME}} it ran"', 'echo "$FROM_SETUP" > setup.txt']
+setup: ['export FROM_SETUP="${{HOME}} it ran"', 'echo "$FROM_SETUP" > setup.txt',
+        '[ ! -e "broken-$SLURMD_NODENAME" ] || exit 1']
 cache: scratch
 """
 STUDY = """
@@ -43,14 +44,16 @@ class Cluster(Workspace):
         # The script enters the cluster's mounts but not its working folder, so we go there again.
         self._prefix, self.started = [SCRIPT, "exec", state, "env", f"--chdir={folder}"], []
         tests = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
-        self.env = os.environ | {"PYTHONPATH": tests}
+        self.without_pretence = os.environ | {"PYTHONPATH": tests}
+        self.env = os.environ | {"PYTHONPATH": f"{SCRIPT.with_name('pretended_gpus')}:{tests}"}
         self.site()
 
-    def site(self, limit="30m"):
-        (self.folder / "slurm/site.yaml").write_text(SITE.format(limit=limit))
+    def site(self, limit="30m", more=""):
+        (self.folder / "slurm/site.yaml").write_text(SITE.format(limit=limit) + more)
 
-    def study(self, steps, devices, rates=(0.15,)):
-        write_study(self.folder, STUDY.format(steps=steps, devices=devices, rates=list(rates)))
+    def study(self, steps, devices, rates=(0.15,), more=""):
+        text = STUDY.format(steps=steps, devices=devices, rates=list(rates))
+        write_study(self.folder, text + more)
 
     def start(self, *command):
         """In the cluster. What it prints goes to the file that is its `log`."""
@@ -112,11 +115,15 @@ class Cluster(Workspace):
 
 
 @pytest.fixture
-def cluster(tmp_path):
+def cluster(tmp_path, request):
+    """A test may give the script's settings as the fixture's parameter."""
+    settings = {"GPUS": "2"} | getattr(request, "param", {})
+    if "ACCOUNTING" in settings and not shutil.which("slurmdbd", path="/usr/sbin"):
+        pytest.skip("limits need slurmdbd and mariadb-server")
     if os.geteuid() or not shutil.which("slurmctld", path=f"{os.environ['PATH']}:/usr/sbin"):
         pytest.skip("a test cluster needs root and Slurm: see the head of local-slurm.sh")
     with tempfile.TemporaryDirectory(dir="/tmp") as state:  # A socket's path must be short.
-        subprocess.run([SCRIPT, "start", state], env=os.environ | {"GPUS": "2"}, check=True)
+        subprocess.run([SCRIPT, "start", state], env=os.environ | settings, check=True)
         running = Cluster(tmp_path, state)
         try:
             yield running

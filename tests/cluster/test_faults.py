@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import sys
+from contextlib import suppress
 
 import pytest
 from helpers import write_study
@@ -87,16 +88,50 @@ def test_a_run_outlasts_every_fault(cluster):
     assert "Nothing to be done" in cluster.run(*cluster.on_slurm())
 
 
+@pytest.mark.parametrize("cluster", [{"NODES": "3", "ACCOUNTING": "1"}], indirect=True)
+def test_three_configs_outlast_a_limit_of_one_job_a_hang_and_a_dead_node(cluster):
+    cluster.study(steps=80, devices=2, rates=(0.15, 0.6, 0.75))
+    cluster.site(more="hang_minutes: 0.25")
+    cluster.run("sacctmgr", "--immediate", "modify", "user", "root", "set", "MaxSubmitJobs=1")
+    assert "needs 3" in cluster.maskmill("submit", "--config", "study=study.yaml", code=2)
+    (cluster.folder / "brake").touch()
+    running = cluster.start(*cluster.on_slurm())
+
+    os.kill((at := cluster.training())[0], signal.SIGSTOP)
+    at = cluster.training(at)
+    (nodes,) = cluster.run("squeue", "--noheader", "--format=%N").split()
+    node = cluster.run("scontrol", "show", "hostnames", nodes).split()[0]
+    cluster.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
+    with suppress(ProcessLookupError):
+        os.kill(at[0], signal.SIGKILL)
+    (cluster.folder / "brake").unlink()
+
+    assert running.wait(timeout=1500) == 0, running.log.read_text()
+    told = running.log.read_text()
+    assert "AssocMaxSubmitJobLimit" in told
+    assert "you may have 1 job(s) at once" in told
+    assert sorted(set(cluster.jobs_seen("%T"))) == ["COMPLETED", "FAILED", "NODE_FAIL"]
+    cluster.snakemake(study="study.yaml", results="calm", env=cluster.env)
+    assert cluster.outcome() == cluster.outcome("calm")
+    assert len(set(cluster.outcome()[1]) - {None}) == 6
+
+
 def test_a_job_without_progress_is_left_and_the_others_finish(cluster):
     cluster.study(steps=5, devices=1, rates=(0.15, 0.6))
+    cluster.site(more="max_jobs: 1")
     cluster.run(
         *cluster.on_slurm()[:3], "results/study/configs/span-0.6.csv", *cluster.on_slurm()[3:]
     )
     (spec,) = cluster.folder.glob("results/runs/span-0.15-p0-??????????/spec.json")
-    spec.write_text("{")
+    (spec.parent / "curves.csv").mkdir()
+    (cluster.folder / "broken-node1").touch()  # Slurm tries it first, and takes it for healthy.
     cluster.study(steps=5, devices=1, rates=(0.15, 0.6, 0.75))
     assert "no progress in 3 attempts" in cluster.run(*cluster.on_slurm(), code=1)
-    assert sum(f"pretrain_wildcards_{spec.parent.name}" in job for job in cluster.jobs_seen()) == 3
+    jobs = cluster.jobs_seen("%k %T %N")
+    assert sum(f"pretrain_wildcards_{spec.parent.name}" in job for job in jobs) == 3
+    moved = [job.split()[1:] for job in jobs if "pretrain_wildcards_span-0.75" in job]
+    assert moved == [["FAILED", "node1"], ["COMPLETED", "node2"]]
+    assert sum(job.startswith("doctor") for job in jobs) == 1
     assert (cluster.folder / "results/study/configs/span-0.75.csv").exists()
     cluster.run(*cluster.on_slurm()[:3], "partial", *cluster.on_slurm()[3:])
     assert (
@@ -122,6 +157,6 @@ def test_vilem_on_two_nodes_gives_the_scores_that_it_gives_without_slurm(cluster
     cluster.snakemake("fetch", study="study.yaml")
     cluster.run(*cluster.on_slurm())
     asked = [re.sub(r"_wildcards\S+|gres[:/]", "", job) for job in cluster.jobs_seen("%k %b %D")]
-    assert asked[1:3] == ["rule_edits gpu:1 1", "rule_pretrain gpu:1 2"]
+    assert asked[2:4] == ["rule_edits gpu:1 1", "rule_pretrain gpu:1 2"]
     cluster.snakemake(study="study.yaml", results="local")
     assert cluster.outcome() == cluster.outcome("local")

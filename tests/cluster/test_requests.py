@@ -7,7 +7,7 @@ import sys
 import pytest
 from helpers import ROOT, STUDIES, Workspace, maskmill, write_study
 
-from maskmill.cluster.executor import Attempts
+from maskmill.cluster.attempts import Attempts
 from maskmill.cluster.requests import sbatch_options, training_request
 from maskmill.errors import InputError
 from maskmill.planning.plan import Plan

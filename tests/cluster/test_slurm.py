@@ -20,7 +20,12 @@ def test_one_process_gives_the_same_scores_with_and_without_slurm(cluster):
         (cluster.folder / f"{name}.away").rename(cluster.folder / name)
 
     asked = [re.sub(r"_wildcards\S+|gres[:/]", "", job) for job in cluster.jobs_seen("%k %b %D")]
-    assert asked == ["rule_store N/A 1", "rule_pretrain gpu:1 1", "rule_finetune_group gpu:1 1"]
+    assert asked == [
+        "rule_store N/A 1",
+        "doctor gpu:1 1",
+        "rule_pretrain gpu:1 1",
+        "rule_finetune_group gpu:1 1",
+    ]
     assert (cluster.folder / "setup.txt").read_text().endswith(" it ran\n")
     cluster.snakemake(study="study.yaml", results="local", cache="other", env=cluster.env)
     assert cluster.outcome() == cluster.outcome("local")
@@ -28,6 +33,9 @@ def test_one_process_gives_the_same_scores_with_and_without_slurm(cluster):
 
 def test_two_nodes_go_on_after_a_preemption_to_the_weights_of_an_unbroken_run(cluster):
     cluster.study(steps=200, devices=2)
+    # The profile of the first release.
+    profile = cluster.folder / "slurm/config.yaml"
+    profile.write_text(profile.read_text().replace("maskmill", "slurm"))
     (cluster.folder / "brake").touch()
     running = cluster.start(*cluster.on_slurm())
     cluster.training()
@@ -38,7 +46,7 @@ def test_two_nodes_go_on_after_a_preemption_to_the_weights_of_an_unbroken_run(cl
     (cluster.folder / "brake").unlink()
     assert running.wait(timeout=900) == 0, running.log.read_text()
 
-    assert cluster.jobs_seen("%T %D")[1] == "PREEMPTED 2"
+    assert cluster.jobs_seen("%T %D")[2] == "PREEMPTED 2"
     first, again = map(int, re.findall(r"training from step (\d+)", cluster.run_log()))
     assert (first, again > 5, "of 2 node(s)" in cluster.run_log()) == (0, True, True)
     cluster.snakemake(study="study.yaml", results="local", env=cluster.env)
@@ -61,3 +69,24 @@ def test_the_preflight_names_everything_at_once_and_queues_nothing(cluster):
     site.write_text("gpu_type: h100")
     assert "Slurm would refuse the training jobs" in cluster.run(*cluster.on_slurm(), code=2)
     assert cluster.jobs_seen() == []
+
+
+def test_a_site_whose_gpus_do_not_work_fails_its_check_and_gets_no_gpu_job(cluster):
+    cluster.study(steps=10, devices=2)
+    cluster.env, pretending = cluster.without_pretence, cluster.env
+    told = cluster.run(*cluster.on_slurm(), code=1)
+    assert re.search(r"failed +driver .*no NVIDIA driver", told), told
+    assert "no GPU job is submitted" in told
+    assert [job.partition("_wildcards")[0] for job in cluster.jobs_seen()] == [
+        "rule_store",
+        "doctor",
+    ]
+
+    cluster.env = pretending
+    cluster.run("scontrol", "update", "PartitionName=main", "MaxTime=40")
+    found = json.loads(cluster.maskmill("doctor", "study.yaml", "--json").splitlines()[-1])
+    details = {each["check"]: each for each in found["findings"]}
+    assert found["passed"]
+    assert details["all-reduce"]["detail"].startswith("2 ranks on 2 node(s) add up")
+    assert {details[name]["status"] for name in ("file locks", "disk", "disk space")} == {"ok"}
+    assert any("may take 40 minutes" in each["detail"] for each in found["findings"])

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from maskmill import distributed
 from maskmill.data.store.corpus import Corpus
 from maskmill.errors import MaskmillError
 from maskmill.models.base import Model
@@ -27,5 +28,6 @@ def predict_classes(
             raise MaskmillError("The model gave a logit that is not finite, so it has no accuracy.")
         predictions[start : start + size] = logits.argmax(dim=1)
     if ranks > 1:
-        torch.distributed.all_reduce(predictions)
+        distributed.barrier()  # This waits for the slowest rank. The sum would give up on it.
+        distributed.add_up(predictions)
     return predictions.cpu().numpy()

@@ -1,0 +1,137 @@
+"""Forward passes and scorers on fake CUDA tensors, which have shapes and devices but no values.
+
+They show a tensor on the wrong device, and a training loss that reads a value on the host. They
+cannot show a fault in a kernel, in NCCL, in memory use or in the backward pass.
+"""
+
+import copy
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from runs import copy_examples, trained
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from maskmill.models.packing import to_device
+from maskmill.models.vilt.kernels import varlen_attention
+from maskmill.objectives.mlm import MaskedLanguageModelling
+from maskmill.runs import finetune, fit
+from maskmill.scoring import engine
+
+GPU = torch.device("cuda", 0)
+STUDY = """
+model: {dropout: 0.1}
+pretrain: {steps: 1}
+vilem: {pretrain: {steps: 1}}
+tasks:
+  retrieval: {steps: 1, vilem: {steps: 1}}
+  questions: {steps: 1}
+  pairs: {steps: 1}
+grid: {strategies: [uniform, vilem, uniform+both], finetune_seeds: [0]}
+variants: {both: {pretrain: {objectives: {contrastive: 1}}}}
+"""
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory, tiny_bert):
+    """What a real study trains and scores."""
+    jobs, scorings = [], []
+    train, score_split = fit.train, finetune.score_split
+    with (
+        patch.object(fit, "train", lambda job: jobs.append(job) or train(job)),
+        patch.object(finetune, "score_split", lambda *a: scorings.append(a) or score_split(*a)),
+    ):
+        trained(copy_examples(tmp_path_factory.mktemp("study")), STUDY, fetch=True)
+    return jobs, scorings
+
+
+@contextmanager
+def on_fake_gpu(module):
+    module = copy.deepcopy(module)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        for part in module.modules():
+            for held in (part._parameters, part._buffers):
+                for name, real in held.items():
+                    if real is not None:
+                        fake = torch.empty(real.shape, dtype=real.dtype, device=GPU)
+                        held[name] = fake.requires_grad_(real.requires_grad)
+        yield module
+
+
+@contextmanager
+def bf16():
+    """torch.autocast would turn itself off, as it finds no GPU."""
+    torch.set_autocast_dtype("cuda", torch.bfloat16)
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+        torch.set_autocast_dtype("cuda", torch.float16)
+        torch.clear_autocast_cache()
+
+
+def take_step(job, half=False):
+    size = job.settings.batch_size
+    batches, _ = job.batches.step(0, [slice(0, size // 2), slice(size // 2, size)])
+    with on_fake_gpu(job.learner) as learner, bf16() if half else ExitStack():
+        for block in learner.modules() if half else ():
+            if hasattr(block, "attend"):
+                block.attend = varlen_attention
+        batches = to_device(batches, GPU)
+        learner.train().begin_step(batches, [0, 1])
+        losses = [learner.losses(batch)["loss"] for batch in batches]
+        learner.model.end_step()
+    return losses
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_every_training_loss_stays_on_the_gpu(seen, half):
+    assert len(seen[0]) == 10
+    for job in seen[0]:
+        assert {(loss.device, loss.dtype) for loss in take_step(job, half)} == {
+            (GPU, torch.float32)
+        }
+
+
+@pytest.mark.parametrize(
+    ("fault", "told"),
+    [(lambda loss: loss + torch.ones(2), "device"), (lambda loss: loss * loss.item(), "scalar")],
+)
+def test_a_planted_fault_is_seen(seen, fault, told):
+    own = MaskedLanguageModelling.loss
+
+    def loss(*arguments):
+        found = own(*arguments)
+        return fault(found["loss"] if isinstance(found, dict) else found).sum()
+
+    with (
+        patch.object(MaskedLanguageModelling, "loss", loss),
+        pytest.raises(RuntimeError, match=told),
+    ):
+        take_step(seen[0][0])
+
+
+def test_every_scorer_brings_its_results_to_the_host(seen, tmp_path):
+    def values(tensor):
+        assert tensor.device.type == "cpu"
+        return np.zeros(tensor.shape, str(tensor.dtype).removeprefix("torch."))
+
+    kinds = set()
+    for number, (model, scoring) in enumerate(seen[1]):
+        scoring = replace(scoring, folder=tmp_path, shards=tmp_path / str(number))
+        with (
+            on_fake_gpu(model) as on_gpu,
+            patch.object(FakeTensor, "numpy", values),
+            patch.object(FakeTensor, "item", lambda tensor: 1),
+            patch.object(FakeTensor, "__bool__", lambda tensor: True),
+        ):
+            assert engine.score_split(on_gpu, scoring).rows
+        kinds.add((scoring.scorer, scoring.corpus.store.facts["kind"]))
+    assert kinds >= {
+        ("dual", "captions"),
+        *(("joint", k) for k in ("captions", "questions", "statements")),
+    }
