@@ -76,6 +76,7 @@ dependencies:
       - "ijson==3.6.0"
       - "immutables==0.21"
       - "import-linter==2.18"
+      - "indexed-gzip==1.10.3"
       - "iniconfig==2.3.1"
       - "interface-meta==2.0.1"
       - "ipykernel==7.4.0"

@@ -26,22 +26,28 @@ model:
   mlp_ratio: 4 # Table 3
   dropout: 0.1 # Table 3
   init_std: 0.02 # [ViLT]
-  # Table 3 names the architecture. [ours] This tag is what timm offers for it today; ViLT used
-  # older weights, which google/vit-base-patch32-384 probably holds.
-  init: timm/vit_base_patch32_384.augreg_in21k_ft_in1k
+  # [ViLT] loads timm's jx_vit_base_p32_384, from which this was converted. We could not compare
+  # the two files.
+  init: google/vit-base-patch32-384
 
 # For `rerank`, and for vilem-paper. We have only ViLEM's supplement: docs/vilem.md gives the
 # origin of these values, and of the defaults that are not repeated here.
 vilem:
-  image: {init: timm/vit_base_patch16_224.augreg2_in21k_ft_in1k, size: 256, patch: 16}
+  image: {init: timm/deit_base_patch16_224.fb_in1k, size: 256, patch: 16}
   text: {init: google-bert/bert-base-uncased}
+  fusion_blocks: first
+  raw_states: true
   pretrain: {batch_size: 2048, epochs: 20, augment: true, devices: 32, micro_batch: 64}
 editor: google-bert/bert-base-uncased
 
 pmi:
   score: paper # section 2.3
   max_per_length: 800000 # section 2.3
-  min_count: 11 # [ours] the paper has no threshold; PMI-Masking's authors keep counts above 10
+  min_count: 1 # section 2.3 ranks all n-grams. docs/masking.md gives the other reading.
+
+variants:
+  # Add pmi+frequent to the grid for the reading of PMI-Masking's authors: counts above 10 only.
+  frequent: {pmi: {min_count: 11}}
 
 pretrain:
   data: [visual_genome, coco, sbu, cc3m] # section 3.2

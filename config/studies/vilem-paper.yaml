@@ -4,6 +4,7 @@ title: ViLEM at the supplement's scale
 note: The model is our reading of ViLEM, whose main paper we did not have.
 
 datasets:
+  visual_genome: {largest_regions: 769000} # Table 1
   vqa2: null
   nlvr2: null
   cc12m: {source: cc12m, min_coverage: 0.5}

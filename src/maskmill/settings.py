@@ -84,6 +84,8 @@ class DatasetSettings:
     columns: dict[str, str] | None = opt_in(None)
     encoding: str | None = opt_in(None)
     reader: str | None = opt_in(None)
+    leave_out: tuple[str, ...] = opt_in(())  # splits whose files are then not needed
+    largest_regions: int | None = opt_in(None, strict=True, ge=1)  # of Visual Genome's
 
 
 @dataclass(frozen=True)

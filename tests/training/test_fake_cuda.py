@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from maskmill.models.packing import to_device
 from maskmill.models.vilt.kernels import varlen_attention
-from maskmill.objectives.mlm import MaskedLanguageModelling
+from maskmill.objectives.mlm import MaskedTokens
 from maskmill.runs import finetune, fit
 from maskmill.scoring import engine
 
@@ -102,14 +102,14 @@ def test_every_training_loss_stays_on_the_gpu(seen, half):
     [(lambda loss: loss + torch.ones(2), "device"), (lambda loss: loss * loss.item(), "scalar")],
 )
 def test_a_planted_fault_is_seen(seen, fault, told):
-    own = MaskedLanguageModelling.loss
+    own = MaskedTokens.loss
 
     def loss(*arguments):
         found = own(*arguments)
         return fault(found["loss"] if isinstance(found, dict) else found).sum()
 
     with (
-        patch.object(MaskedLanguageModelling, "loss", loss),
+        patch.object(MaskedTokens, "loss", loss),
         pytest.raises(RuntimeError, match=told),
     ):
         take_step(seen[0][0])

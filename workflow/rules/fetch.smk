@@ -116,7 +116,7 @@ rule crawl:
 
 
 rule shards:
-    """A list's shards, put in place if enough of its links were alive."""
+    """A list's shards, crawled or from a ready-made copy, put in place if they hold enough."""
     input:
         lambda w: plan.data.crawling(w.source).crawl_receipts(),
     output:

@@ -56,11 +56,18 @@ def link_list(listing: Path, shards: Path) -> None:
 
 
 @step()
-def crawl(shards: Path, img2dataset: str, job: Job = None, min_coverage: float = 0.0) -> None:
+def crawl(
+    shards: Path,
+    img2dataset: str,
+    job: Job = None,
+    min_coverage: float = 0.0,
+    threads: Annotated[int | None, Option(min=1, help="Links that are open at once.")] = None,
+    copy: Annotated[str | None, Option(help="Fetch this Hugging Face data set instead.")] = None,
+) -> None:
     """Get the images of a list of URLs."""
     from maskmill.data.fetch.steps import crawl_list
 
-    crawl_list(shards, img2dataset, _share(job), min_coverage)
+    crawl_list(shards, img2dataset, _share(job), min_coverage, threads, copy)
 
 
 @step()

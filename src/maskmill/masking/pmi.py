@@ -1,10 +1,12 @@
 """Scoring a corpus's collocations by pointwise mutual information (Uniform Masking, 2.3)."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +46,12 @@ class PmiTable:
                 "no n-gram was cut from the PMI table, so the score has no effect. "
                 "For a small corpus, set keep_fraction to 0.5."
             )
+        uncut = [n for n, kept in self.ngrams.items() if 0 < len(kept.counts) == kept.candidates]
+        if uncut:
+            return (
+                f"no n-gram of {', '.join(map(str, uncut))} words was cut from the PMI table, so the "
+                "score has no effect on those. Lower keep_fraction or min_count."
+            )
         return None
 
 
@@ -55,10 +63,10 @@ def score_ngrams(log_p: Callable[[int, int], Floats], length: int, score: str) -
     cuts = itertools.chain.from_iterable(
         itertools.combinations(range(1, length), n) for n in range(1, length)
     )
-    products = np.array(
-        [sum(log_p(a, b) for a, b in itertools.pairwise((0, *cut, length))) for cut in cuts]
-    )
-    return log_p(0, length) - (products.min(axis=0) if score == "paper" else products.max(axis=0))
+    products = (sum(log_p(a, b) for a, b in itertools.pairwise((0, *cut, length))) for cut in cuts)
+    # One at a time: with a min_count of 1, each is as long as the corpus.
+    extreme: Any = np.minimum if score == "paper" else np.maximum
+    return log_p(0, length) - functools.reduce(extreme, products)
 
 
 def _frequent(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from maskmill.data.fetch.crawl import CRAWL_FILE, LIST_FILE, Crawl
-from maskmill.data.fetch.locations import Located, check_mirrors, locate
+from maskmill.data.fetch.locations import Located, check_mirrors, hub_dataset, locate, unused_folder
 from maskmill.data.readers.archives import TAR_SUFFIXES, is_image, outer_file, walk
 from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import Reading
@@ -35,7 +35,13 @@ def reading_of(
         reader = Plugin(dataset.reader, code.code, reader_file or "reader.py", code.helpers)
     columns = dataset.columns or {}
     return Reading(
-        paths, dataset.sizes, dataset.format, columns, encoding=dataset.encoding, reader=reader
+        paths,
+        dataset.sizes,
+        dataset.format,
+        columns,
+        encoding=dataset.encoding,
+        reader=reader,
+        largest_regions=dataset.largest_regions,
     )
 
 
@@ -50,10 +56,12 @@ class DataSet:
     min_coverage: float
     tolerance: Tolerance
     reader_file: str | None
+    threads: int | None = None  # of each job of a crawl
+    copy: str | None = None  # the Hugging Face data set that is fetched in place of a crawl
 
     @property
     def crawl(self) -> Crawl | None:
-        """The crawl that is still to be finished, if there is one."""
+        """The crawl, or the fetch of a copy, that is still to be finished, if there is one."""
         shards = self.files.get("shards")
         # A folder that the user has pointed to is never written to.
         return Crawl(shards.path) if shards and not (shards.present or shards.named) else None
@@ -61,7 +69,8 @@ class DataSet:
     def wanted(self) -> list[Located]:
         """The files that must be there. Shards that are there need no list."""
         if crawl := self.crawl:
-            return [] if (crawl.work / LIST_FILE).exists() or not self.links else [self.links]
+            is_needless = self.copy or (crawl.work / LIST_FILE).exists()
+            return [] if is_needless or not self.links else [self.links]
         return list(self.files.values())
 
     def downloads(self) -> list[Located]:
@@ -74,10 +83,12 @@ class DataSet:
 
     def crawl_receipts(self) -> list[Path]:
         work = Crawl(self.paths["shards"]).work
-        return [work / f"{job}-of-{self.jobs}" for job in range(1, self.jobs + 1)]
+        jobs = 0 if self.copy else self.jobs
+        return [work / f"{job}-of-{jobs}" for job in range(1, jobs + 1)]
 
     def crawl_flags(self, program: str) -> list[str]:
-        return [str(self.paths["shards"]), program, f"--min-coverage={self.min_coverage}"]
+        how = f"--copy={self.copy}" if self.copy else f"--threads={self.threads}"
+        return [str(self.paths["shards"]), program, f"--min-coverage={self.min_coverage}", how]
 
     def write_source_paths(self, folder: Path) -> None:
         paths = {role: str(path.absolute()) for role, path in self.paths.items()}
@@ -158,7 +169,12 @@ class DataSets:
         settings = replace(
             settings_of(section, DatasetSettings), sizes=source.sizes | section.sizes
         )
-        files = {r: locate(self._data, section.source, f, mirrors) for r, f in source.files.items()}
+        spared = {role for split in section.leave_out for role in source.optional[split]}
+        files = {
+            role: locate(self._data, section.source, file, mirrors)
+            for role, file in source.files.items()
+            if role not in spared
+        }
         listed = source.links
         links = locate(self._data, section.source, listed.file, mirrors) if listed else None
         paths, content, jobs = {role: file.path for role, file in files.items()}, None, source.jobs
@@ -171,7 +187,15 @@ class DataSets:
         store = StoreRecipe(settings, text, content, reader=reader.hashed if reader else None)
         tolerance = Tolerance(section.max_rejected, section.max_unknown)
         limits = (section.min_coverage, tolerance, reader.file if reader else None)
-        return DataSet(name, store, files, links, paths, section.jobs or jobs, *limits)
+        data = DataSet(name, store, files, links, paths, section.jobs or jobs, *limits)
+        if not (listed and links):
+            return data
+        copy = _copy_to_fetch(files["shards"], links, listed.copy)
+        return replace(data, threads=section.threads or listed.threads, copy=copy)
+
+    def unused_folders(self, data: DataSet) -> list[str]:
+        owners = {data.store.label, *(each.file.home or "" for each in data.downloads())}
+        return [told for owner in sorted(owners) if (told := unused_folder(owner, self._mirrors))]
 
     def _measured(self, name: str, paths: dict[str, Path], every_file: bool) -> dict[str, Any]:
         """A path that is not there must be one that was, or else it is mistyped."""
@@ -209,6 +233,16 @@ class DataSets:
         if url is None:
             raise InputError(f"{path}: this study downloads no such file.")
         return url
+
+
+def _copy_to_fetch(shards: Located, links: Located, usual: str | None) -> str | None:
+    """A user who has the list, or says where it is, wants it crawled."""
+    if named := hub_dataset(shards.url or ""):
+        return named
+    if shards.present or shards.named:
+        return None
+    is_begun = (Crawl(shards.path).work / LIST_FILE).exists()
+    return None if is_begun or links.present or links.url != links.file.url else usual
 
 
 def _may_be(given: Path, seen: str | None) -> bool:

@@ -65,7 +65,10 @@ class Paths:
         return (self.folder(recipe) / RESULT_FILE).exists()
 
     def started(self, recipe: Recipe) -> bool:
-        return self.finished(recipe) or (self.folder(recipe) / _SCRATCH_FILE).exists()
+        return self.has_begun(self.folder(recipe))
+
+    def has_begun(self, run: Path) -> bool:
+        return (run / RESULT_FILE).exists() or (run / _SCRATCH_FILE).exists()
 
     def receipt(self, recipe: Recipe) -> Path:
         return self.folder(recipe) / RECEIPT_FILE

@@ -52,6 +52,7 @@ class Plan:
         self.name, self.study, self._config = name, study, config
         self.paths, self.site, self.site_file = config.paths, config.site, config.site_file
         self.on_slurm, self.out = config.on_slurm, config.paths.results / name
+        self.may_retrain = config.may_retrain
         self.data = DataSets(
             study, self.paths.data, config.mirrors, self.out / "inputs.json", tables
         )

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from maskmill.data.fetch.crawl import CRAWL_FILE
 from maskmill.data.fetch.integrity import is_published, record_path, verify
 from maskmill.data.text.tags import require_tagger
 from maskmill.errors import InputError, warn
@@ -16,6 +17,7 @@ from maskmill.planning.paths import RESULT_FILE
 from maskmill.planning.plan import Plan
 from maskmill.planning.recipes import Pretraining, StoreRecipe
 from maskmill.planning.specs import SPEC_FILE
+from maskmill.planning.superseded import superseded
 from maskmill.settings import plain
 
 # A larger file is hashed by the job that prepares it, and not on a login node.
@@ -56,6 +58,18 @@ def _cannot_download(plan: Plan, outputs: set[Path]) -> Iterator[str]:
             yield (
                 f"{folder} lacks files and cannot be written to. Give data=DIR a folder of your "
                 "own, and name the read-only one in `mirrors`."
+            )
+
+
+def _other_copies(sets: list[DataSet]) -> Iterator[str]:
+    """Shards that are there are never replaced, so a copy that the user names must be those."""
+    for data in (data for data in sets if data.copy and not data.crawl):
+        path = data.paths["shards"] / CRAWL_FILE
+        facts = read_json(path, "crawl") if path.exists() else {}
+        if data.copy not in (facts.get("from"), f"{facts.get('from')}@{facts.get('revision')}"):
+            yield (
+                f"`mirrors` names {data.copy}, but {path.parent} holds other shards. Move that "
+                "folder away, or remove the entry."
             )
 
 
@@ -115,7 +129,9 @@ def preflight(plan: Plan, outputs: set[Path], more: list[str]) -> None:
     preparing = [data for data in sets if plan.output(data.store) in outputs]
     problems = [*filter(None, map(missing_files, preparing)), *_cannot_download(plan, outputs)]
     problems += [text for data in preparing for text in _cut_copies(data)]
-    problems += _past_tolerance(plan)
+    fetching = [data for data in sets if outputs.intersection(data.to_fetch())]
+    problems += [text for d in (*fetching, *preparing) for text in plan.data.unused_folders(d)]
+    problems += [*_past_tolerance(plan), *_other_copies(sets), *superseded(plan, outputs)]
     problems += [*_repeated_pretraining(plan, outputs), *_faulty_strategies(plan), *more]
     for tagger in {data.store.text.tagger for data in preparing if data.store.tagged}:
         try:

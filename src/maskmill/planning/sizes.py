@@ -106,6 +106,11 @@ def size_of(
     source = data.store.source
     unknown = (_counted(data) if counting else {}) if source.own or source.generated else {}
     splits, each = _PUBLISHED.get(data.store.label, (unknown, _USUAL_IMAGE_BYTES))
+    if most := data.store.dataset.largest_regions:
+        splits = {name: (n, min(texts, most)) for name, (n, texts) in splits.items()}
+    splits = {
+        name: size for name, size in splits.items() if name not in data.store.dataset.leave_out
+    }
     total = sum(count for count, _ in splits.values()) * (300 if source.generated else each)
     if data.files and all(file.present for file in data.files.values()):
         files = [p for f in data.files.values() for p in (f.path, *f.path.glob("*.tar"))]

@@ -23,11 +23,9 @@ def _shards(folder: Path, quick: bool) -> Iterator[Finding]:
     yield from ((folder / name, "damaged", fault) for name, fault in faults.items() if fault)
     if not any(faults.values()):
         share = crawl["images"] / crawl["listed"]
-        yield (
-            folder,
-            "ok",
-            f"{crawl['images']:,} of {crawl['listed']:,} listed images ({share:.1%})",
-        )
+        told = f"{crawl['images']:,} of {crawl['listed']:,} listed images ({share:.1%})"
+        origin = f", from {crawl['from']}@{crawl['revision']}" if "from" in crawl else ""
+        yield folder, "ok", told + origin
 
 
 def _check(path: Path, file: File | None, quick: bool) -> Iterator[Finding]:

@@ -76,8 +76,15 @@ def _dataset(dataset: DatasetSection) -> Problems:
             yield ("sizes", split), f"{dataset.source} has no such size. {suggest(split, sizes)}"
         elif size < 0:
             yield ("sizes", split), f"{size} is negative. Give a number of images."
-    if dataset.min_coverage and not source.links:
-        yield ("min_coverage",), f"this is for lists of URLs, not {dataset.source}. Remove it."
+    for key in () if source.links else ("min_coverage", "threads"):
+        if getattr(dataset, key):
+            yield (key,), f"this is for lists of URLs, not {dataset.source}. Remove it."
+    if dataset.largest_regions and dataset.source != "visual_genome":
+        yield ("largest_regions",), f"this is for visual_genome, not {dataset.source}. Remove it."
+    for n, split in enumerate(dataset.leave_out):
+        if split not in source.optional:
+            hint = suggest(split, source.optional)
+            yield ("leave_out", n), f"{dataset.source} cannot do without {split!r}. {hint}"
     if not source.own:
         own_keys = ("path", "images", "format", "columns", "encoding", "reader")
         for key in (key for key in own_keys if getattr(dataset, key)):

@@ -91,6 +91,7 @@ class DatasetSection(DatasetSettings):
     images: str | None = None
     jobs: int | None = count(None, most=1000)
     min_coverage: float = share(0.0)
+    threads: int | None = count(None, most=256)  # of each job of a crawl
     max_rejected: float = share(limits.REJECTED_SHARE)
     max_unknown: float = share(limits.UNKNOWN_SHARE)
 

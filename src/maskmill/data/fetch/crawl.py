@@ -1,22 +1,19 @@
-"""From a list of URLs to webdataset shards, one call of img2dataset per shard.
+"""From a list of URLs to webdataset shards, one shard at a time.
 
 SOURCE-links/    the list in pieces, and the finished shards until all are there
 SOURCE-shards/   appears whole, with crawl.json
 """
 
 import itertools
-import json
-import os
 import re
 import shutil
-import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from maskmill import limits
+from maskmill.data.fetch.img2dataset import Crawler
 from maskmill.data.readers.detection import open_table
 from maskmill.data.readers.rows import as_text
 from maskmill.errors import InputError, MaskmillError
@@ -25,28 +22,24 @@ from maskmill.files import atomic, checksum, read_json, remove_partials, write_j
 LIST_FILE = "links.json"
 CRAWL_FILE = "crawl.json"
 ROWS_PER_SHARD = 10_000
-_OPTIONS = {
-    "input_format": "parquet",
-    "caption_col": "caption",
-    "output_format": "webdataset",
-    # Its default pads every image to a white square. ViLT scales the short side to 384.
-    "resize_mode": "keep_ratio",
-    "image_size": 384,
-    "resize_only_if_bigger": True,
-    "max_image_area": limits.PIXELS,
-    "extract_exif": False,
-    "thread_count": 64,
-    "retries": 1,
-}
+THREADS = 16  # of a crawl that is started by hand
+_FAR_UNDER = 0.5  # of min_coverage; a crawl under this would not recover
 
 
-def require_coverage(where: Path, images: int, listed: int, least: float) -> None:
+def _reasons(dead: Mapping[str, int]) -> str:
+    return "".join(f"\n  {count:,} x {why}" for why, count in Counter(dead).most_common(5))
+
+
+def require_coverage(
+    where: Path, images: int, listed: int, least: float, dead: Mapping[str, int] | None = None
+) -> None:
     if images < max(1, least * listed):
         raise InputError(
             f"{where}: {images:,} of the {listed:,} listed images are here "
             f"({images / listed:.1%}), and the study's min_coverage for them is {least:g}. If the "
             "network was down or shards are missing, mend that and run the same command. "
-            "Otherwise lower min_coverage."
+            "Otherwise lower min_coverage, or do without this data set, as docs/fetching.md shows."
+            + _reasons(dead or {})
         )
 
 
@@ -65,6 +58,8 @@ class Crawl:
         def links() -> Iterator[dict[str, str]]:
             nonlocal listed
             for place, row in open_table(path).rows:
+                if str(row.get("split") or "train").lower() != "train":
+                    continue  # A folder of lists has the validation set too.
                 url, caption = (as_text(row.get(role), role, place) for role in ("image", "text"))
                 listed += 1
                 # img2dataset would also open a file: URL.
@@ -89,55 +84,69 @@ class Crawl:
         whole = path.exists() and path.with_suffix(".tar").exists()
         return read_json(path, "crawl") if whole else None
 
-    def gather(self, job: int, jobs: int, program: str, least: float, report: Callable) -> None:
+    def gather(
+        self,
+        job: int,
+        jobs: int,
+        program: str,
+        least: float,
+        report: Callable,
+        threads: int = THREADS,
+    ) -> None:
         """This job's shards: the new ones, and again those that came back poor."""
-        count = self.listing["shards"]
+        count, crawler = self.listing["shards"], Crawler(program, threads, ROWS_PER_SHARD)
+        images, rows, dead = 0, 0, Counter[str]()
         for shard in range(job - 1, count, jobs):
             before = self._outcome(shard)
             if not before or before["images"] < max(1, least * before["rows"]):
-                self._fetch(shard, program, before["images"] if before else -1)
+                self._fetch(shard, crawler, before["images"] if before else -1)
             report(len(list(self._done.glob("*.json"))), count)
-
-    def _fetch(self, shard: int, program: str, to_beat: int) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
-            shutil.copy(self.work / f"{shard:05d}.parquet", Path(scratch, "list.parquet"))
-            options = {"url_list": "list.parquet", "output_folder": "out", **_OPTIONS}
-            options["number_sample_per_shard"] = ROWS_PER_SHARD
-            subprocess.run(
-                [program, *(f"--{name}={value}" for name, value in options.items())],
-                cwd=scratch,
-                env=os.environ | {"NO_ALBUMENTATIONS_UPDATE": "1"},
-                check=False,  # It exits with 0 after an interrupt. Its statistics come last.
-            )
-            tar, stats = Path(scratch, "out/00000.tar"), Path(scratch, "out/00000_stats.json")
-            if not stats.exists():
-                raise MaskmillError(
-                    f"{self.work}: img2dataset did not finish shard {shard}. Its message is above. "
-                    "Run the same command to go on."
+            outcome = self._outcome(shard) or {}
+            images, rows = images + outcome["images"], rows + outcome["rows"]
+            dead.update(outcome["dead"])
+            if images < _FAR_UNDER * least * rows:
+                raise InputError(
+                    f"{self.shards}: the crawl stops early, as only {images:,} of its first "
+                    f"{rows:,} links ({images / rows:.1%}) gave an image, and min_coverage is "
+                    f"{least:g}. After many 429s, lower the data set's `threads` and `jobs`. Or "
+                    "lower min_coverage, or do without this data set, as docs/fetching.md shows. "
+                    f"The same command goes on from here.{_reasons(dead)}"
                 )
-            told = json.loads(stats.read_text())
-            outcome = {"rows": told["count"], "images": told["successes"]}
-            print(f"Shard {shard}: {outcome['images']} of {outcome['rows']} images.", flush=True)
-            if outcome["images"] > to_beat:
+
+    def _fetch(self, shard: int, crawler: Crawler, to_beat: int) -> None:
+        import pyarrow.parquet as pq
+
+        links = pq.read_table(self.work / f"{shard:05d}.parquet").to_pylist()
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                tar, failures = crawler.fetch(links, Path(scratch))
+            except MaskmillError as error:
+                raise MaskmillError(
+                    f"{self.work}: {error} shard {shard}. Its message is above. Run the same "
+                    "command to go on."
+                ) from None
+            images = len(links) - failures.total()
+            print(f"Shard {shard}: {images} of {len(links)} images.", flush=True)
+            if images > to_beat:
                 place = self._done / f"{shard:05d}.tar"
                 place.with_suffix(".json").unlink(missing_ok=True)
                 remove_partials(self._done, f"{place.stem}.*")
                 with atomic(place) as partial:
                     shutil.copyfile(tar, partial)
-                failures = {why: n for why, n in told["status_dict"].items() if why != "success"}
-                outcome |= {"bytes": tar.stat().st_size, "sha256": checksum(tar), "dead": failures}
-                write_json(place.with_suffix(".json"), "crawl", outcome)
+                outcome = {"rows": len(links), "images": images, "bytes": tar.stat().st_size}
+                more = {"sha256": checksum(tar), "dead": dict(failures.most_common(100))}
+                write_json(place.with_suffix(".json"), "crawl", outcome | more)
 
-    def close(self, program: str, least: float) -> dict[str, Any]:
+    def close(self, program: str, least: float, threads: int = THREADS) -> dict[str, Any]:
         """Try missing and empty shards once more. If enough came, put the shards in place."""
-        self.gather(1, 1, program, 0, lambda *_: None)
+        self.gather(1, 1, program, 0, lambda *_: None, threads)
         listing, dead = self.listing, Counter[str]()
         outcomes = {f"{n:05d}.tar": self._outcome(n) or {} for n in range(listing["shards"])}
         for outcome in outcomes.values():
             dead.update(outcome.pop("dead"))
         images = sum(outcome["images"] for outcome in outcomes.values())
         try:
-            require_coverage(self.shards, images, listing["listed"], least)
+            require_coverage(self.shards, images, listing["listed"], least, dead)
         except InputError:
             for receipt in self.work.glob("*-of-*"):  # So that the jobs run again.
                 receipt.unlink()

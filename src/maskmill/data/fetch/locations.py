@@ -3,15 +3,20 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import File
+from maskmill.data.sources.karpathy import train2017_beside
 from maskmill.errors import InputError, suggest
 
 UNCHECKED = "#unchecked"
 _URL = re.compile(r"(https?|ftp)://")
+_HUB_DATASET = re.compile(
+    r"(?:hf://|https://huggingface\.co/)datasets/([\w.-]+/[\w.-]+(?:@[\w.-]+)?)/?"
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,11 @@ def known_files() -> Iterator[tuple[str, File]]:
         yield from ((key_of(name, file), file) for file in (*source.files.values(), *listed))
 
 
+def hub_dataset(place: str) -> str | None:
+    """Return OWNER/NAME, with its @REVISION if it has one, if `place` is a Hugging Face data set."""
+    return found[1] if (found := _HUB_DATASET.fullmatch(place)) else None
+
+
 def check_mirrors(mirrors: Any) -> dict[str, str]:
     if not isinstance(mirrors or {}, Mapping):
         raise InputError(f"mirrors: expected `key: place` entries, and found {mirrors!r}.")
@@ -54,6 +64,18 @@ def check_mirrors(mirrors: Any) -> dict[str, str]:
             raise InputError(
                 f"mirrors: {key!r} is no source, no file of one, and the start of no file's URL. "
                 + suggest(key, valid)
+            )
+        is_shards = str(key).endswith("-shards")
+        if is_shards and hub_dataset(place):
+            continue
+        if is_shards and "://" in place.removeprefix("file://"):
+            raise InputError(
+                f"mirrors: {key} is {place!r}, and shards cannot be fetched from there. Give their "
+                "folder, or a Hugging Face data set as hf://datasets/OWNER/NAME."
+            )
+        if "://" in place.removeprefix("file://") and not _URL.match(place):
+            raise InputError(
+                f"mirrors: {key} is {place!r}. Give a path, or an http, https or ftp URL."
             )
     return dict(mirrors or {})
 
@@ -78,8 +100,40 @@ def locate(data: Path, source: str, file: File, mirrors: Mapping[str, str]) -> L
         *(_under(mirrors[start], (file.url or "")[len(start) :]) for start in starts[-1:]),
         file.url,
     ]
-    if (url := choices[0]) and not _URL.match(url):
+    if (url := choices[0]) and hub_dataset(url):  # What other folders hold is not that copy.
+        return Located(key, file, data / key, url)
+    if url and not _URL.match(url):
         return Located(key, file, _local(url), None, named=True)
     folders = [*(_local(lab) for lab in labs if not _URL.match(lab)), *(data / o for o in owners)]
     places = (folder / name for folder in (*folders, data) for name in file.names)
-    return Located(key, file, next(filter(_present, places), data / key), url)
+    elsewhere = (place for folder in folders for place in _in_layouts(folder, file))
+    return Located(key, file, next(filter(_present, chain(places, elsewhere)), data / key), url)
+
+
+def _in_layouts(folder: Path, file: File) -> Iterator[Path]:
+    for layout in file.layouts:
+        if "*" in layout or "[" in layout:
+            yield from (found.parent for found in islice(folder.glob(layout), 1))
+        elif "val2017" not in layout or train2017_beside(folder / layout):
+            yield folder / layout
+
+
+def unused_folder(source: str, mirrors: Mapping[str, str]) -> str | None:
+    """Return what to tell the user, if the folder named for `source` holds none of its files."""
+    if source not in mirrors or _URL.match(mirrors[source]):
+        return None
+    folder, known = _local(mirrors[source]), SOURCES[source]
+    files = [*known.files.values(), *([known.links.file] if known.links else [])]
+    files += [file for _, file in known_files() if file.home == source]
+    for file in files:
+        places = chain((folder / name for name in file.names), _in_layouts(folder, file))
+        if any(map(_present, places)):
+            return None
+    if not folder.is_dir():
+        return f"mirrors: {source} is {folder}, which is not a folder. Check the path."
+    names = ", ".join(dict.fromkeys(file.names[0] for file in files))
+    return (
+        f"mirrors: {source} is {folder}, which holds none of {names}, in any layout that "
+        f"docs/fetching.md lists. Name each file, as `{key_of(source, files[0])}: PATH`, or "
+        "remove the entry."
+    )

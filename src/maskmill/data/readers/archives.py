@@ -1,5 +1,6 @@
 """The files in a zip, a tar or a folder. They are read in place, and nothing is ever unpacked."""
 
+import gzip
 import os
 import re
 import sqlite3
@@ -9,7 +10,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 from maskmill import limits
 from maskmill.data.readers.documents import DAMAGED, Document
@@ -18,6 +19,7 @@ from maskmill.errors import InputError
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 _MEDIA_SUFFIXES = (*IMAGE_SUFFIXES, ".mp4")
+_LEAST_SPACING, _MOST_SEEK_POINTS = 1 << 18, 4096  # in a .tar.gz; a point takes 32 KB of memory
 
 
 def is_archive(path: Path) -> bool:
@@ -180,8 +182,19 @@ class Archive:
             return (self.path / name).open("rb")
         if isinstance(self._handle, zipfile.ZipFile):
             return self._handle.open(self._members[name])
-        tar: Any = tarfile.open(self.path) if own_handle else self._handle  # noqa: SIM115
+        tar: Any = tarfile.open(self.path) if own_handle else self._seekable  # noqa: SIM115
         return tar.extractfile(self._members[name])
+
+    @cached_property
+    def _seekable(self) -> tarfile.TarFile:
+        """The tar, to be read in any order. gzip itself goes back only by starting again."""
+        if not isinstance(self._handle.fileobj, gzip.GzipFile):
+            return self._handle
+        from indexed_gzip import IndexedGzipFile
+
+        spacing = max(_LEAST_SPACING, self._handle.offset // _MOST_SEEK_POINTS)
+        indexed = IndexedGzipFile(str(self.path), spacing=spacing, buffer_size=_LEAST_SPACING)
+        return tarfile.open(fileobj=indexed, mode="r:")
 
     def read(self, name: str) -> bytes:
         """Up to one byte more than the limit on an image, which tells that it is over it."""
@@ -215,7 +228,14 @@ def document_in(path: Path, name: str) -> Document:
     return Archive(path).document(name) if is_archive(path) else Document.at(path)
 
 
-def read_first(given: str, *archives: Archive) -> bytes:
+class HasFiles(Protocol):
+    path: Path
+
+    def find(self, given: str) -> str | None: ...
+    def read(self, name: str) -> bytes: ...
+
+
+def read_first(given: str, *archives: HasFiles) -> bytes:
     for archive in archives:
         if (name := archive.find(given)) is not None:
             return archive.read(name)

@@ -44,7 +44,8 @@ def visual_genome(document: Document) -> Iterator[Row]:
     for place, image in document.records():
         for region in inner_records(place, image, "regions"):
             name = f"{region['image_id']}.jpg"
-            yield place, {"id": region["region_id"], "image": name, "text": region["phrase"]}
+            row = {"id": region["region_id"], "image": name, "text": region["phrase"]}
+            yield place, row | {"area": (region.get("width") or 0) * (region.get("height") or 0)}
 
 
 def sbu(document: Document) -> Iterator[Row]:

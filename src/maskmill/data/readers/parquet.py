@@ -14,9 +14,10 @@ from maskmill.data.readers.tabular import Records, Wanted, by_role
 from maskmill.errors import InputError
 
 _FROM_NAME = "the files' names"
+_FAR = 256  # rows ahead, from which it pays to look for the row's group
 
 
-class _Parquet:
+class ParquetFiles:
     """Hugging Face's image columns hold the files themselves. Such an image's name is its row."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
@@ -59,7 +60,7 @@ class _Parquet:
             raise FileNotFoundError("its row holds a path and no image")
         file, row, column = int(found[1]), int(found[2]), found[3]
         with self.guard(file):
-            if file != self._at[0] or row < self._at[1]:
+            if file != self._at[0] or not self._at[1] <= row < self._at[2] + _FAR:
                 self._seek(file, row)
             while row >= self._at[2]:
                 self._batch = next(self._batches)
@@ -70,8 +71,21 @@ class _Parquet:
         opened, start, group = self.open(file), 0, 0
         while start + (size := opened.metadata.row_group(group).num_rows) <= row:
             start, group = start + size, group + 1
+        if file == self._at[0] and start <= self._at[1] <= row:
+            return  # It is further on in the row group that is being read.
         self._batches = opened.iter_batches(64, range(group, opened.num_row_groups))
         self._at = (file, start, start)
+
+
+def image_columns(file: Any) -> list[str]:
+    """Return the columns that hold files: as bytes, or as Hugging Face's `bytes` and `path`."""
+
+    def holds_files(kind: Any) -> bool:
+        if pa.types.is_struct(kind):
+            return kind.get_field_index("bytes") >= 0
+        return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+
+    return [column.name for column in file.schema_arrow if holds_files(column.type)]
 
 
 def _content(cell: Any) -> bytes:
@@ -80,7 +94,7 @@ def _content(cell: Any) -> bytes:
 
 
 def parquet(paths: Sequence[Path], wanted: Wanted, splits: Sequence[str] = ()) -> Table:
-    files = _Parquet(paths)
+    files = ParquetFiles(paths)
     columns = wanted.columns(files.open(0).schema_arrow.names, str(paths[0]))
     with files.guard(0):
         first = next(files.open(0).iter_batches(64, columns=columns["image"]), None)

@@ -1,17 +1,19 @@
 """What every data source declares and yields."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from maskmill.data.readers.archives import Archive, read_first
+from maskmill.data.readers.copies import ParquetCopy, is_parquet_copy
 from maskmill.data.readers.rows import as_text, as_texts
 from maskmill.errors import InputError
 from maskmill.plugins import Plugin
 
 Kind = Literal["captions", "questions", "statements", "contrasts", "clips"]
 ReadImage = Callable[[str], bytes]  # raises FileNotFoundError for an image that is not there
+PARQUET_COPY = ("*.parquet", "data/*.parquet")  # as layouts
 _LABELS = dict.fromkeys(("true", "1", "yes"), 1) | dict.fromkeys(("false", "0", "no"), 0)
 
 
@@ -41,6 +43,9 @@ class File:
     checksum: str | None = None  # as published: sha256:HEX or md5:HEX
     size: int | None = None
     home: str | None = None  # the source in whose folder it belongs, if several read it
+    # Where other tools keep it, below a folder that is this source's alone. A pattern stands
+    # for the folder of the files that it matches.
+    layouts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,8 @@ class Links:
 
     file: File
     listed: int  # the published list's length
+    threads: int  # of each job of a crawl
+    copy: str | None = None  # a Hugging Face data set with its shards, which spares the crawl
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,7 @@ class Reading:
     reject: Callable[[str, str], None] = lambda reason, place: None
     encoding: str | None = None
     reader: Plugin | None = None
+    largest_regions: int | None = None
 
 
 @dataclass(frozen=True)
@@ -81,20 +89,25 @@ class Source:
     fold_size: int | None = None  # retrieval is also scored in folds of this many images
     generated: bool = False
     own: bool = False  # the study names the files
+    # The splits that a study may leave out, each with the roles of the files that only it needs.
+    optional: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def held_out_splits(self) -> tuple[str, ...]:
         return tuple(split for split in self.splits if split not in self.train_splits)
 
 
+def open_images(paths: Iterable[Path]) -> ReadImage:
+    """Images by name, from the first of these archives, folders or Parquet copies that has them."""
+    sources = [
+        ParquetCopy(path) if is_parquet_copy(path) else Archive(path)
+        for path in dict.fromkeys(paths)
+    ]
+    return lambda name: read_first(name, *sources)
+
+
 def images_in(*roles: str) -> Callable[[Reading], ReadImage]:
-    """Images by name, from the first of these files that has them."""
-
-    def opened(reading: Reading) -> ReadImage:
-        archives = [Archive(reading.paths[role]) for role in roles]
-        return lambda name: read_first(name, *archives)
-
-    return opened
+    return lambda reading: open_images(reading.paths[role] for role in roles)
 
 
 def example_of(place: str, row: dict[str, Any], split: str, **changed: Any) -> Example:

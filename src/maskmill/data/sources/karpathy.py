@@ -7,7 +7,17 @@ from pathlib import Path
 from maskmill.data.readers import layouts
 from maskmill.data.readers.archives import document_in
 from maskmill.data.readers.rows import Row
-from maskmill.data.sources.base import Example, File, Reading, Source, example_of, images_in
+from maskmill.data.sources.base import (
+    PARQUET_COPY,
+    Example,
+    File,
+    ReadImage,
+    Reading,
+    Source,
+    example_of,
+    images_in,
+    open_images,
+)
 
 # Bytes and SHA-256, as TensorFlow Datasets records them.
 _COCO_ZIPS = {
@@ -15,6 +25,7 @@ _COCO_ZIPS = {
     "val2014": (6645013297, "fe9be816052049c34717e077d9e34aa60814a55679f804cd043e3cbee3b9fde0"),
     "test2015": (13270587935, "1a2aa896b81140a850a78fa8bff07d455698d2abf364ff05721763458a8101ca"),
 }
+_FLICKR_TARS = ("flickr30k-images.tar", "flickr30k-images.tar.gz")
 
 
 def splits_file(dataset: str) -> File:
@@ -24,13 +35,43 @@ def splits_file(dataset: str) -> File:
         "sha256:4cfd70132527b80933105e5829dc9034eaab9573482e2e680abbab6130244817",
         36745453,
         home="coco",
+        layouts=(f"karpathy/dataset_{dataset}.json", f"annotations/dataset_{dataset}.json"),
     )
 
 
 def coco_images(folder: str) -> File:
     size, digest = _COCO_ZIPS[folder]
     url = f"http://images.cocodataset.org/zips/{folder}.zip"
-    return File((f"{folder}.zip", folder), url, f"sha256:{digest}", size, home="coco")
+    elsewhere = [f"images/{folder}"]
+    if folder != "test2015":
+        later = folder.replace("2014", "2017")
+        elsewhere += [f"{later}.zip", later, f"images/{later}", *PARQUET_COPY]
+    return File((f"{folder}.zip", folder), url, f"sha256:{digest}", size, "coco", tuple(elsewhere))
+
+
+def train2017_beside(path: Path) -> Path | None:
+    """COCO 2017 has the images of 2014, but keeps most of val2014's in train2017."""
+    names = ("train2017.zip", "train2017") if path.name.startswith("val2017") else ()
+    return next(filter(Path.exists, map(path.with_name, names)), None)
+
+
+def coco_images_in(reading: Reading) -> ReadImage:
+    """From every role whose file is one of COCO's sets of images."""
+    paths = [p for role, p in reading.paths.items() if role.endswith(("train", "val", "images"))]
+    paths += filter(None, list(map(train2017_beside, paths)))
+    of_2017 = [path for path in paths if path.stem.endswith("2017")]
+    read = open_images(path for path in paths if path not in of_2017)
+    if not of_2017:
+        return read
+    by_number = open_images(of_2017)
+
+    def read_either(name: str) -> bytes:
+        try:
+            return read(name)
+        except FileNotFoundError:
+            return by_number(name.rpartition("_")[2])
+
+    return read_either
 
 
 def karpathy_rows(path: Path, dataset: str) -> Iterator[Row]:
@@ -47,7 +88,7 @@ def _read(dataset: str, reading: Reading) -> Iterator[Example]:
 COCO = Source(
     "captions",
     partial(_read, "coco"),
-    images_in("train", "val"),
+    coco_images_in,
     splits=("train", "restval", "val", "test"),
     train_splits=("train", "restval"),
     files={
@@ -65,8 +106,12 @@ FLICKR30K = Source(
     splits=("train", "val", "test"),
     files={
         "splits": splits_file("flickr30k"),
-        "photos": File(("flickr30k-images.zip", "flickr30k-images", "flickr30k_images")),
+        "photos": File(
+            ("flickr30k-images.zip", "flickr30k-images", "flickr30k_images", *_FLICKR_TARS),
+            layouts=("images/flickr30k-images", "images/*.jpg", *PARQUET_COPY),
+        ),
     },
-    obtain="Ask for the photographs with the form at https://forms.illinois.edu/sec/229675",
+    obtain="Ask for the photographs with the form at https://forms.illinois.edu/sec/229675, which "
+    "gives a .tar.gz. The .zip is that of nlphuji/flickr30k on Hugging Face",
     jobs=2,
 )

@@ -5,7 +5,15 @@ from collections.abc import Iterator
 from maskmill.data.readers import layouts
 from maskmill.data.readers.archives import Archive
 from maskmill.data.readers.documents import Document
-from maskmill.data.sources.base import Example, File, Reading, Source, example_of, images_in
+from maskmill.data.sources.base import (
+    PARQUET_COPY,
+    Example,
+    File,
+    Reading,
+    Source,
+    example_of,
+    images_in,
+)
 
 _PARTS = ("train", "dev", "test1")
 _TEXTS = "https://raw.githubusercontent.com/lil-lab/nlvr/master/nlvr2/data"
@@ -39,8 +47,14 @@ NLVR2 = Source(
     _read_pairs,
     images_in(*(f"{part} images" for part in _PARTS)),
     _PARTS,
-    files={part: File((f"{part}.json",), f"{_TEXTS}/{part}.json") for part in _PARTS}
-    | {f"{p} images": File((f"{p}_img.zip", f"{p}_img", f"images/{p}", p)) for p in _PARTS},
+    files={
+        part: File((f"{part}.json",), f"{_TEXTS}/{part}.json", layouts=(f"nlvr2/data/{part}.json",))
+        for part in _PARTS
+    }
+    | {
+        f"{p} images": File((f"{p}_img.zip", f"{p}_img", f"images/{p}", p), layouts=PARQUET_COPY)
+        for p in _PARTS
+    },
     obtain="Ask for the images with the form at https://goo.gl/forms/yS29stWnFWzrDBFH3",
     pictures=2,
     jobs=8,

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from maskmill.data.readers import layouts
 from maskmill.data.readers.archives import document_in
-from maskmill.data.sources.base import Example, File, Reading, Source, example_of, images_in
-from maskmill.data.sources.karpathy import coco_images
+from maskmill.data.sources.base import Example, File, Reading, Source, example_of
+from maskmill.data.sources.karpathy import coco_images, coco_images_in
 from maskmill.errors import InputError
 
 _FOLDERS = {"train": "train2014", "val": "val2014", "test": "test2015"}
@@ -21,6 +21,8 @@ def _holdout(image_ids: set[int], size: int) -> set[int]:
 
 def _read(reading: Reading) -> Iterator[Example]:
     for part, folder in _FOLDERS.items():
+        if f"{part} questions" not in reading.paths:  # The study leaves it out.
+            continue
         asked = document_in(reading.paths[f"{part} questions"], _QUESTIONS.format(folder))
         given, held_out = None, set()
         if part != "test":
@@ -47,13 +49,14 @@ def _read(reading: Reading) -> Iterator[Example]:
 def _zip(what: str, part: str, member: str) -> File:
     name = f"v2_{what}_{part.title()}_mscoco.zip"
     url = f"https://s3.amazonaws.com/cvmlp/vqa/mscoco/vqa/{name}"
-    return File((name, member.format(_FOLDERS[part])), url)
+    member = member.format(_FOLDERS[part])
+    return File((name, member), url, layouts=(f"annotations/{member}",))
 
 
 VQA2 = Source(
     "questions",
     _read,
-    images_in(*(f"{part} images" for part in _FOLDERS)),
+    coco_images_in,
     splits=("train", "val", "holdout", "test"),
     train_splits=("train", "val"),
     files={f"{part} images": coco_images(folder) for part, folder in _FOLDERS.items()}
@@ -61,4 +64,5 @@ VQA2 = Source(
     | {f"{part} answers": _zip("Annotations", part, _ANSWERS) for part in ("train", "val")},
     sizes={"holdout": 1000},
     jobs=8,
+    optional={"test": ("test images", "test questions")},
 )

@@ -28,7 +28,7 @@ def _require_heads(folder: Path, theirs: int, ours: int, side: str) -> None:
 
 
 def pretrained_image_encoder(
-    image: ImageEncoderSettings, depths: tuple[int, ...], models: Path
+    image: ImageEncoderSettings, depths: tuple[int, ...], models: Path, raw: bool = False
 ) -> tuple[ImageEncoder, bool]:
     """The encoder, and whether its blocks have DINOv2's scales."""
     vit, heads = read_vit(folder := models / str(image.init), "vilem.image.init")
@@ -39,7 +39,7 @@ def pretrained_image_encoder(
     if config.get("model_type") == "dinov2":
         known = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
     state = {name: torch.tensor(known.get(name, (0.5,) * 3)) for name in ("mean", "std")}
-    encoder = ImageEncoder(image, depths, layer_scale := "blocks.0.ls1.gamma" in vit)
+    encoder = ImageEncoder(image, depths, layer_scale := "blocks.0.ls1.gamma" in vit, raw)
     load_strictly(encoder, state | {f"vit.{name}": value for name, value in vit.items()}, folder)
     return encoder.eval(), layer_scale
 
@@ -63,7 +63,9 @@ def _load_text(model: DualEncoder, folder: Path) -> None:
 def new_model(blueprint: Blueprint, seed: int, models: Path | None) -> DualEncoder:
     settings, encoder = blueprint.model, None
     if models and settings.image.init:
-        encoder, layer_scale = pretrained_image_encoder(settings.image, settings.depths, models)
+        encoder, layer_scale = pretrained_image_encoder(
+            settings.image, settings.depths, models, settings.raw_states
+        )
         blueprint = replace(blueprint, layer_scale=layer_scale)
     model = DualEncoder(blueprint).initialise(seed)
     model.image_encoder = encoder or model.image_encoder
@@ -83,10 +85,10 @@ def restore(blueprint: dict[str, object], _family: object) -> DualEncoder:
 
 
 def frozen_encoder(
-    image: ImageEncoderSettings, depths: tuple[int, ...], models: Path
+    image: ImageEncoderSettings, depths: tuple[int, ...], models: Path, raw: bool = False
 ) -> Callable[[Sequence[Image.Image]], NDArray]:
     """Return the function that gives the states which a frozen image encoder's cache holds."""
-    encoder, _ = pretrained_image_encoder(image, depths, models)
+    encoder, _ = pretrained_image_encoder(image, depths, models, raw)
 
     @torch.inference_mode()
     def states(images: Sequence[Image.Image]) -> NDArray:

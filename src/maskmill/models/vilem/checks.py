@@ -32,6 +32,8 @@ def problems(study: Study, arms: list[str]) -> Problems:
     yield from snapshot_problems(study, vilem.pretrain.steps) if arms else ()
     if len(vilem.depths) > text.layers:
         yield ("vilem", "fusion_layers"), f"the text has {text.layers} layers. Use no more."
+    if vilem.raw_states and image.width != text.width:
+        yield ("vilem", "raw_states"), "the two encoders differ in width. Set it to false."
     if image.frozen and not image.init:
         yield ("vilem", "image", "frozen"), "it would stay random. Name its weights in `init`."
     if text.init and study.text.tokenizer == "scenes":

@@ -39,10 +39,14 @@ class ImageEncoder(nn.Module):
     std: Tensor
 
     def __init__(
-        self, image: ImageEncoderSettings, depths: tuple[int, ...], layer_scale: bool
+        self,
+        image: ImageEncoderSettings,
+        depths: tuple[int, ...],
+        layer_scale: bool,
+        raw: bool = False,
     ) -> None:
         super().__init__()
-        self._depths = depths
+        self._depths, self._raw = depths, raw
         self.vit = VisionTransformer(
             image.size,
             image.patch,
@@ -58,13 +62,19 @@ class ImageEncoder(nn.Module):
         self.register_buffer("std", torch.full((3,), 0.5))
 
     def forward(self, squares: Tensor, patches: bool = True) -> Tensor:
-        """(images, tokens, width): the last [CLS], then each fusion layer's patches."""
+        """(images, tokens, width): the last [CLS], then each fusion layer's patches.
+
+        With `raw`, the patches are not normalised, and the last [CLS] before its norm precedes them.
+        """
         pixels = ((squares / 255 - self.mean) / self.std).permute(0, 3, 1, 2)
         if not patches:
             return self.vit.forward_features(pixels)[:, :1]
-        blocks = sorted({depth - 1 for depth in self._depths})
-        last, inner = self.vit.forward_intermediates(pixels, blocks, norm=True, output_fmt="NLC")
-        return torch.cat([last[:, :1], *(inner[blocks.index(d - 1)] for d in self._depths)], dim=1)
+        blocks = sorted({depth - 1 for depth in self._depths} | {len(self.vit.blocks) - 1})
+        last, inner = self.vit.forward_intermediates(
+            pixels, blocks, return_prefix_tokens=True, norm=not self._raw, output_fmt="NLC"
+        )
+        firsts = [last[:, :1], inner[-1][1]] if self._raw else [last[:, :1]]
+        return torch.cat([*firsts, *(inner[blocks.index(d - 1)][0] for d in self._depths)], dim=1)
 
 
 class CrossAttention(nn.Module):
@@ -90,7 +100,8 @@ class ErrorModelling(nn.Module):
     def __init__(self, settings: VilemSettings, vocabulary: int) -> None:
         super().__init__()
         width = settings.text.width
-        self.whole_image = nn.Linear(settings.image.width, width)
+        is_raw = settings.raw_states
+        self.whole_image = nn.Identity() if is_raw else nn.Linear(settings.image.width, width)
         self.cross = nn.ModuleList(CrossAttention(settings) for _ in settings.depths)
         self.detection = nn.Sequential(_transform(width), nn.Linear(width, 2))
         self.correction = _transform(width)
@@ -105,7 +116,7 @@ class DualEncoder(Model):
         self.blueprint = blueprint
         self.temperature = nn.Parameter(torch.tensor(settings.temperature))
         self.image_encoder: nn.Module = ImageEncoder(
-            settings.image, settings.depths, blueprint.layer_scale
+            settings.image, settings.depths, blueprint.layer_scale, settings.raw_states
         )
         config = BertConfig(
             vocab_size=blueprint.vocabulary,
@@ -190,8 +201,9 @@ class DualEncoder(Model):
         """(texts, tokens, width) after the fusion layers. The local path attends to the patches.
         The global one has the image's [CLS] added to every token."""
         x, cross = self.bert.embeddings(ids), self.errors.cross
-        x = x if local else x + self.errors.whole_image(states[:, :1])
-        by_depth = states[:, 1:].chunk(len(cross), dim=1)
+        first = int(self.blueprint.model.raw_states)
+        x = x if local else x + self.errors.whole_image(states[:, first : first + 1])
+        by_depth = states[:, first + 1 :].chunk(len(cross), dim=1)
         for layer, attend, patches in zip(self.bert.encoder.layer, cross, by_depth, strict=False):
             x = layer.attention(x, present[:, None, None])[0]
             x = layer.feed_forward_chunk(attend(x, patches) if local else x)

@@ -53,6 +53,7 @@ class StatesRecipe(CachedImages):
     image: ImageEncoderSettings
     depths: tuple[int, ...]
     recipe_version: int = 1
+    raw: bool = opt_in(False)
 
     @property
     def label(self) -> str:
@@ -63,7 +64,7 @@ class StatesRecipe(CachedImages):
 
     def encoder(self, models: Path) -> Encoder:
         load = cast(Callable[..., Encoder], resolve("maskmill.models.vilem.build:frozen_encoder"))
-        return load(self.image, self.depths, models)
+        return load(self.image, self.depths, models, self.raw)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,7 +117,8 @@ class VilemRecipe(Pretraining):
 
     def cached_images(self, store: StoreRecipe, images: ImageSettings) -> CachedImages | None:
         is_cached = self.model.image.frozen and store.source.kind == "captions"
-        return StatesRecipe(store, self.model.image, self.model.depths) if is_cached else None
+        states = StatesRecipe(store, self.model.image, self.model.depths, raw=self.model.raw_states)
+        return states if is_cached else None
 
     def task_edits(self, store: StoreRecipe) -> EditsRecipe | None:
         return EditsRecipe(store, self.editor) if self.editor and store.tagged else None

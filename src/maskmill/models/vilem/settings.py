@@ -1,8 +1,9 @@
 """ViLEM's settings, and the sections of a study that hold them. Defaults are the paper's."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from maskmill.settings import DualTraining, count, number, share
+from maskmill.settings import DualTraining, count, number, opt_in, share
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,15 @@ class VilemSettings:
     momentum: float = number(0.995, ge=0, lt=1)
     queue: int = count(65_536, least=0)
     distillation: float = share(0.4)
+    fusion_blocks: Literal["last", "first"] = opt_in("last")  # of each text layer's share of them
+    raw_states: bool = opt_in(False)  # The edited paths read them without a norm or a linear map.
 
     @property
     def depths(self) -> tuple[int, ...]:
         """For each of the first text layers, the image block (from 1) whose patches it reads."""
         layers = self.fusion_layers or max(1, self.text.layers // 2)
+        if self.fusion_blocks == "first":
+            return tuple(1 + n * self.image.layers // layers for n in range(layers))
         return tuple(-(-n * self.image.layers // layers) for n in range(1, layers + 1))
 
 
