@@ -12,7 +12,7 @@ class Handler(BaseHTTPRequestHandler):
     """Serves `server.files`. Each request of a path takes the next of its `server.faults`."""
 
     def do_GET(self):
-        server, path = self.server, self.path.removeprefix("/moved")
+        server, path = self.server, self.path.removeprefix("/moved").partition("?blobs")[0]
         fault = (server.faults.get(path) or [None]).pop(0)
         start = int(self.headers.get("Range", "bytes=0-")[6:-1])
         server.requests.append((path, start))
@@ -37,6 +37,14 @@ class Handler(BaseHTTPRequestHandler):
         if fault == "hang":
             self.wfile.flush()
             server.closing.wait()
+
+    def do_HEAD(self):
+        """As Hugging Face answers for /datasets/OWNER/NAME/resolve/COMMIT/FILE."""
+        if (content := self.server.files.get(self.path)) is None:
+            return self.reply(404)
+        commit = self.path.partition("/resolve/")[2].partition("/")[0]
+        headers = {"ETag": f'"{crc32(content)}"', "X-Repo-Commit": commit}
+        self.reply(200, **headers, **{"Content-Length": len(content)})
 
     def reply(self, status, body=b"", **headers):
         self.send_response(status)

@@ -12,9 +12,10 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_list_becomes_shards_and_poor_ones_are_tried_again(
-    server, img2dataset, tmp_path, monkeypatch
+    server, img2dataset, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(crawl, "ROWS_PER_SHARD", 3)
+    monkeypatch.setattr("maskmill.data.fetch.img2dataset.PAUSES", (0.25, 0.5))
     photos = [encoded(noise_image(800, 500, n), "JPEG") for n in range(6)]
     server.files |= {"/0": photos[0], "/1": b"<html>", "/2": photos[2], "/3": photos[3]}
     server.faults |= {"/0": ["redirect"], "/2": [429]}
@@ -24,9 +25,12 @@ def test_a_list_becomes_shards_and_poor_ones_are_tried_again(
     work = crawl.Crawl(tmp_path / "cc3m/cc3m-shards")
     work.split_list(tmp_path / "list.tsv")
 
-    with pytest.raises(InputError, match=r"3 of the 7 listed images are here \(42.9%\)"):
-        work.close(img2dataset, 0.5)
-    assert not work.shards.exists()
+    with pytest.raises(InputError, match=r"3 of the 7 listed images are here \(42.9%\)") as error:
+        work.close(img2dataset, 0.5, threads=8)
+    assert ("2 x HTTP Error 404" in str(error.value), work.shards.exists()) == (True, False)
+    assert "tried again in 0.25 s, with 4 thread(s)" in capsys.readouterr().out
+    asked = [path for path, _ in server.requests]
+    assert [asked.count(path) for path in ("/1", "/2", "/4")] == [1, 2, 1]
 
     server.files["/4"] = photos[4]
     server.requests.clear()
@@ -39,3 +43,15 @@ def test_a_list_becomes_shards_and_poor_ones_are_tried_again(
     store = build_store(tmp_path / "store", "cc3m", tmp_path)
     assert column(store, "text", "train") == [f'"caption {n}' for n in (0, 2, 3, 4)]
     assert decode(store.image(0)).size == (614, 384)
+
+
+def test_a_crawl_far_under_its_floor_stops_after_one_shard_with_the_reasons(
+    server, img2dataset, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(crawl, "ROWS_PER_SHARD", 2)
+    server.faults |= {f"/{n}": [403] for n in range(6)}
+    (tmp_path / "list.tsv").write_text("".join(f"a cat\t{server.url}/{n}\n" for n in range(6)))
+    (work := crawl.Crawl(tmp_path / "sbu/sbu-shards")).split_list(tmp_path / "list.tsv")
+    with pytest.raises(InputError, match=r"(?s)only 0 of its first 2 links.*2 x HTTP Error 403"):
+        work.gather(1, 1, img2dataset, 0.5, lambda *_: None)
+    assert len(server.requests) == 2

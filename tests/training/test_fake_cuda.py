@@ -51,7 +51,8 @@ def seen(tmp_path_factory, tiny_bert):
 @contextmanager
 def on_fake_gpu(module):
     module = copy.deepcopy(module)
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    # cuDNN's operators have no fake versions.
+    with torch.backends.cudnn.flags(enabled=False), FakeTensorMode(allow_non_fake_inputs=True):
         for part in module.modules():
             for held in (part._parameters, part._buffers):
                 for name, real in held.items():
@@ -126,6 +127,7 @@ def test_every_scorer_brings_its_results_to_the_host(seen, tmp_path):
         with (
             on_fake_gpu(model) as on_gpu,
             patch.object(FakeTensor, "numpy", values),
+            patch.object(engine.DualScores, "save"),
             patch.object(FakeTensor, "item", lambda tensor: 1),
             patch.object(FakeTensor, "__bool__", lambda tensor: True),
         ):

@@ -49,8 +49,8 @@ class PmiTable:
         uncut = [n for n, kept in self.ngrams.items() if 0 < len(kept.counts) == kept.candidates]
         if uncut:
             return (
-                f"no n-gram of {', '.join(map(str, uncut))} words was cut from the PMI table, so the "
-                "score has no effect on those. Lower keep_fraction or min_count."
+                f"no n-gram of {', '.join(map(str, uncut))} words was cut from the PMI table, so "
+                "the score has no effect on those. Lower keep_fraction or min_count."
             )
         return None
 

@@ -204,6 +204,8 @@ def _task(study: Study, task: TaskSection) -> Problems:
         for n, split in enumerate(getattr(task, key)):
             if split not in source.splits:
                 yield (key, n), f"{name} has no split {split!r}. {suggest(split, source.splits)}"
+            elif split in study.datasets[task.data].leave_out:
+                yield (key, n), f"datasets.{task.data} leaves {split!r} out. Remove it here too."
     if not task.splits:
         yield ("splits",), f"name a split to score. {suggest('', source.splits)}"
     # The source's own training splits are pretrained on, and are prepared with faults left out.

@@ -103,7 +103,7 @@ def fetch_copy(
                 report(len(outcomes), len(names))
         images = sum(outcome["images"] for outcome in outcomes.values())
         require_coverage(crawl.shards, images, listed, least)
-        facts = {"listed": listed, "images": images, "dead": {}}
+        facts: dict[str, Any] = {"listed": listed, "images": images, "dead": {}}
         facts |= {"from": listing["from"], "revision": listing["revision"]}
         write_json(folder / CRAWL_FILE, "crawl", facts | {"shards": outcomes})
         folder.replace(crawl.shards)

@@ -48,7 +48,7 @@ def known_files() -> Iterator[tuple[str, File]]:
 
 
 def hub_dataset(place: str) -> str | None:
-    """Return OWNER/NAME, with its @REVISION if it has one, if `place` is a Hugging Face data set."""
+    """Return OWNER/NAME or OWNER/NAME@REVISION, if `place` is a Hugging Face data set."""
     return found[1] if (found := _HUB_DATASET.fullmatch(place)) else None
 
 

@@ -50,7 +50,7 @@ class ParquetCopy:
             with (files := self._open(number)).guard(0):
                 if not (columns := image_columns(file := files.open(0))):
                     raise InputError(
-                        f"{each}: holds no images. Move it, or name the images' folder in `mirrors`."
+                        f"{each}: holds no images. Move it, or name their folder in `mirrors`."
                     )
                 for row, names in enumerate(_names(file, columns, each)):
                     for name, column in zip(names, columns, strict=False):

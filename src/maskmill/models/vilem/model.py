@@ -64,7 +64,7 @@ class ImageEncoder(nn.Module):
     def forward(self, squares: Tensor, patches: bool = True) -> Tensor:
         """(images, tokens, width): the last [CLS], then each fusion layer's patches.
 
-        With `raw`, the patches are not normalised, and the last [CLS] before its norm precedes them.
+        With `raw`, the patches have no norm, and that [CLS] before its norm precedes them.
         """
         pixels = ((squares / 255 - self.mean) / self.std).permute(0, 3, 1, 2)
         if not patches:

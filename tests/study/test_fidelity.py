@@ -1,0 +1,115 @@
+"""What the full-size studies take from their papers, and what becomes of earlier runs."""
+
+import pytest
+import stand_ins
+import torch
+from helpers import STUDIES, build_store, column
+
+from maskmill.errors import InputError
+from maskmill.models.vilem.model import Blueprint, DualEncoder
+from maskmill.models.vilem.settings import EncoderSettings, ImageEncoderSettings, VilemSettings
+from maskmill.planning.plan import Plan
+from maskmill.planning.superseded import superseded
+from maskmill.runs.starting import write_specs
+from maskmill.settings import TextSettings
+
+
+def plan_of(study, folder, **more):
+    return Plan.from_config({"study": study, "results": folder, **more}, STUDIES)
+
+
+@pytest.mark.parametrize("study", ["paper", "paper-lite", "vilem-paper", "extended"])
+def test_runs_of_the_first_release_stop_the_study_until_the_user_chooses(tmp_path, study):
+    if study == "extended":
+        for name in ("paper", "paper-v1"):
+            (tmp_path / f"my-{name}.yaml").write_text(f"extends: {name}\npretrain: {{lr: 0.5}}")
+        old, new = (tmp_path / f"my-{name}.yaml" for name in ("paper-v1", "paper"))
+    else:
+        old, new = f"{study}-v1", study
+
+    def problems(study, **more):
+        plan = plan_of(study, tmp_path, **more)
+        return list(superseded(plan, set(map(plan.paths.receipt, plan.runs))))
+
+    write_specs(earlier := plan_of(old, tmp_path))
+    assert problems(new) == []
+    begun = [run for run in earlier.runs if earlier.task_of(run) == "pretraining"]
+    for run in begun:
+        earlier.paths.scratch(earlier.paths.folder(run), create=True)
+    (told,) = problems(new)
+    assert told.startswith(f"{len(begun)} pretraining run(s)")
+    assert problems(old) == problems(new, retrain="true") == []
+    today = plan_of(new, tmp_path)
+    today.paths.scratch(today.paths.folder(today.runs[0]), create=True)
+    assert problems(new) == []
+
+
+def test_retrain_is_true_or_false(tmp_path):
+    with pytest.raises(InputError, match="write true or false"):
+        plan_of("paper", tmp_path, retrain="ture")
+
+
+def test_paper_reads_pmi_literally_and_offers_the_other_reading(tmp_path):
+    (tmp_path / "mine.yaml").write_text("extends: paper\ngrid: {strategies: [pmi, pmi+frequent]}")
+    recipes = plan_of(tmp_path / "mine.yaml", tmp_path).recipes.values()
+    assert [r.settings.min_count for r in recipes if r.cache_folder == "pmi"] == [1, 11]
+    assert len(plan_of("paper", tmp_path).study.grid.strategies) == 5
+
+
+def test_vilem_paper_reads_the_odd_blocks_and_769_000_phrases(tmp_path):
+    run = plan_of("vilem-paper", tmp_path).runs[0]
+    assert (run.model.depths, run.model.raw_states) == ((1, 3, 5, 7, 9, 11), True)
+    assert run.stores[0].dataset.largest_regions == 769_000
+
+
+def test_raw_states_are_the_blocks_own_outputs_and_reach_the_text_unmapped():
+    image, text = ImageEncoderSettings(None, 8, 4, 2, size=32), EncoderSettings(None, 8, 4, 2)
+    settings = VilemSettings(image, text, fusion_blocks="first", raw_states=True)
+    model = DualEncoder(Blueprint(settings, TextSettings(), 9, edits=True)).initialise(0).eval()
+    outputs, entering, vit = [], [], model.image_encoder.vit
+    for block in vit.blocks:
+        block.register_forward_hook(lambda _, __, output: outputs.append(output))
+    states = model.encode_images(torch.randint(255, (2, 32, 32, 3), dtype=torch.uint8))
+    last = outputs[3][:, :1]
+    expected = torch.cat([vit.norm(last), last, outputs[0][:, 1:], outputs[2][:, 1:]], dim=1)
+    torch.testing.assert_close(states, expected)
+
+    attention = model.bert.encoder.layer[0].attention
+    attention.register_forward_pre_hook(lambda _, given: entering.append(given[0]))
+    ids, present = torch.tensor([[1, 2], [3, 4]]), torch.ones(2, 2, dtype=torch.bool)
+    model.fuse_text(ids, present, states, local=False)
+    torch.testing.assert_close(entering[0], model.bert.embeddings(ids) + last)
+
+
+def test_visual_genome_keeps_the_longer_phrases_of_the_largest_regions(tmp_path):
+    stand_ins.paper(data := tmp_path / "data")
+    sides = {1: 100, 2: 10, 3: 10}  # Image 3 is one of COCO's val images.
+    images = [
+        {"image_id": n, "coco_id": n if n == 3 else None, "width": s, "height": s}
+        for n, s in sides.items()
+    ]
+    phrases = {
+        1: [
+            ("a dog on grass", 20),
+            ("A dog on grass ", 90),
+            ("the sky", 100),
+            ("a tiny far bird", 30),
+        ],
+        2: [("a man in red", 5), ("a hat of straw", 2)],
+        3: [("a very large thing", 10)],
+    }
+    regions = [
+        {
+            "regions": [
+                {"region_id": 10 * n + k, "image_id": n, "phrase": p, "width": s, "height": s}
+                for k, (p, s) in enumerate(found)
+            ]
+        }
+        for n, found in phrases.items()
+    ]
+    for name, content in (("image_data", images), ("region_descriptions", regions)):
+        stand_ins.write_zip(data / f"visual_genome/{name}.json.zip", {f"{name}.json": content})
+    store = build_store(tmp_path / "store", "visual_genome", data, largest_regions=2)
+    assert column(store, "text", "train") == ["A dog on grass", "a man in red"]
+    assert store.facts["skipped"]["phrases of smaller regions"] == 2
+    assert store.facts["skipped"]["repeated phrases, and those under 4 words"] == 2
