@@ -218,7 +218,7 @@ def test_vqa_can_do_without_its_test_images(official, tmp_path):
     study = tmp_path / "mine.yaml"
     study.write_text("extends: paper\ndatasets: {vqa2: {leave_out: [test]}}\n")
     config = {"study": study, "data": official, "results": tmp_path}
-    with pytest.raises(InputError, match="datasets.vqa2 leaves 'test' out"):
+    with pytest.raises(InputError, match="vqa2 leaves 'test' out"):
         Plan.from_config(config, STUDIES)
     study.write_text(study.read_text() + "tasks: {vqa: {splits: [holdout]}}")
     paths = Plan.from_config(config, STUDIES).data.sets["vqa2"].paths

@@ -168,6 +168,8 @@ def test_a_table_says_when_it_is_empty_or_was_not_cut():
     assert "whole_word" in build_table(corpus, PmiSettings()).caveat()
     assert "no effect" in build_table(corpus, PmiSettings(min_count=1)).caveat()
     assert build_table(corpus, PmiSettings(min_count=1, keep_fraction=0.5)).caveat() is None
+    longer = build_table([list("abcd")], PmiSettings(min_count=1, max_per_length=2))
+    assert "no n-gram of 3 words was cut" in longer.caveat()
 
 
 def test_a_table_comes_back_from_disk_whole(tmp_path):

@@ -46,7 +46,7 @@ class PmiTable:
                 "no n-gram was cut from the PMI table, so the score has no effect. "
                 "For a small corpus, set keep_fraction to 0.5."
             )
-        uncut = [n for n, kept in self.ngrams.items() if 0 < len(kept.counts) == kept.candidates]
+        uncut = [n for n, kept in self.ngrams.items() if 1 < len(kept.counts) == kept.candidates]
         if uncut:
             return (
                 f"no n-gram of {', '.join(map(str, uncut))} words was cut from the PMI table, so "

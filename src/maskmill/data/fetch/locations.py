@@ -105,12 +105,13 @@ def locate(data: Path, source: str, file: File, mirrors: Mapping[str, str]) -> L
     if url and not _URL.match(url):
         return Located(key, file, _local(url), None, named=True)
     folders = [*(_local(lab) for lab in labs if not _URL.match(lab)), *(data / o for o in owners)]
-    places = (folder / name for folder in (*folders, data) for name in file.names)
-    elsewhere = (place for folder in folders for place in _in_layouts(folder, file))
-    return Located(key, file, next(filter(_present, chain(places, elsewhere)), data / key), url)
+    places = chain(*(_places(folder, file) for folder in folders), (data / n for n in file.names))
+    return Located(key, file, next(filter(_present, places), data / key), url)
 
 
-def _in_layouts(folder: Path, file: File) -> Iterator[Path]:
+def _places(folder: Path, file: File) -> Iterator[Path]:
+    """Yield where the file may be in a folder of its source."""
+    yield from (folder / name for name in file.names)
     for layout in file.layouts:
         if "*" in layout or "[" in layout:
             yield from (found.parent for found in islice(folder.glob(layout), 1))
@@ -125,10 +126,8 @@ def unused_folder(source: str, mirrors: Mapping[str, str]) -> str | None:
     folder, known = _local(mirrors[source]), SOURCES[source]
     files = [*known.files.values(), *([known.links.file] if known.links else [])]
     files += [file for _, file in known_files() if file.home == source]
-    for file in files:
-        places = chain((folder / name for name in file.names), _in_layouts(folder, file))
-        if any(map(_present, places)):
-            return None
+    if any(_present(place) for file in files for place in _places(folder, file)):
+        return None
     if not folder.is_dir():
         return f"mirrors: {source} is {folder}, which is not a folder. Check the path."
     names = ", ".join(dict.fromkeys(file.names[0] for file in files))
