@@ -19,7 +19,7 @@ def test_another_build_of_torch_leaves_out_the_pinned_cuda_libraries(tmp_path, m
 @pytest.mark.parametrize(
     ("file", "old", "new", "told"),
     [
-        ("pyproject.toml", "rich>=14.0", "rich==14.0.0", "+rich==14.0.0"),
+        ("pyproject.toml", "rich>=14.0", "rich==14.2.0", "+rich==14.2.0"),
         ("pyproject.toml", '"jupyterlab>=4.4",', "", "-jupyterlab=="),
         ("envs/requirements.txt", "\nappnope", "\n#appnope", "+appnope=="),
         ("envs/requirements.txt", "\nrich==", "\nrich>=", "-rich>="),

@@ -11,6 +11,7 @@ from runs import result, train
 
 import maskmill as package
 from maskmill.analysis import load_scores
+from maskmill.cluster.attempts import AttemptFiles, Attempts
 from maskmill.data.edits.cache import Edits
 from maskmill.data.fetch.integrity import verify
 from maskmill.data.store.corpus import Corpus
@@ -21,6 +22,7 @@ from maskmill.errors import InputError
 from maskmill.files import FORMATS, WEIGHTS_FILE, read_json
 from maskmill.masking import Draws
 from maskmill.masking.editing import Editing
+from maskmill.planning.budget import Watch
 from maskmill.planning.plan import Plan
 from maskmill.planning.seals import check_sealed
 from maskmill.scoring.metrics import scores_of
@@ -115,3 +117,15 @@ def test_its_other_files_open():
     assert verify(HERE / "list.tsv") is None
     assert read_json(HERE / "crawl.json", "crawl")["shards"]["00000.tar"]["images"] == 1
     assert load_site(HERE / "site.yaml").gpus_per_node == 4
+
+
+def test_what_a_cluster_s_logs_keep(tmp_path):
+    logs = shutil.copytree(HERE / "logs", tmp_path / "logs")
+    files = AttemptFiles(tmp_path)
+    files.write("receipt", Attempts(0))
+    shutil.copy(logs / "attempts.json", next((logs / "attempts").iterdir()))
+    assert files.read("receipt") == Attempts([False, False, 120, 0], 1.1, ["node1"], "7")
+    assert read_json(logs / "doctor.json", "doctor")["layout"] == [2, 2]
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/device-seconds.json").write_text('{"first": 3600}')
+    assert "is 0.5" in Watch(logs / "study/budget.json", tmp_path, 1, True).used_up()
