@@ -32,7 +32,7 @@ datasets:
   cc3m: *alone
   flickr30k: *alone
   nlvr2: *alone
-  msrvtt: *alone
+  msrvtt: {jobs: 1, max_rejected: 0.5}
 """
 
 
