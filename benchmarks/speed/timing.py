@@ -22,7 +22,7 @@ class Setup:
         return self.device.type == "cuda"
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.on_gpu)
+        return torch.autocast(self.device.type, torch.bfloat16, self.on_gpu, cache_enabled=False)
 
 
 def _once(work: Work, setup: Setup) -> float:

@@ -17,7 +17,10 @@ text:
   max_tokens: 40 # Table 3
   tagger: en_core_web_sm # [ours] the paper names no tagger
 
-images: {size: 384, patch: 32} # Table 3
+images:
+  size: 384 # Table 3
+  patch: 32 # Table 3
+  fast_resize: true # [ours] the same bicubic filter as [ViLT]'s, with other rounding
 
 model:
   width: 768 # Table 3

@@ -225,6 +225,9 @@ class ComputeRequest:
     checkpoint_minutes: float = number(10.0, ge=0)
     loggers: tuple[LoggerSettings, ...] = ()
     compile: Literal["auto", "on", "off"] = "auto"
+    half_scoring: Literal["auto", "on", "off"] = field(
+        default="auto", kw_only=True, metadata={"opt_in": True}
+    )
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """With little installed, run `PYTHONPATH=src:. python -m pytest --noconftest tests/gpu`."""
 
 import csv
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -14,6 +15,8 @@ from benchmarks.batching import (
 )
 from maskmill.data.store.corpus import Corpus
 from maskmill.models.api import Heads
+from maskmill.scoring import half
+from maskmill.scoring.engine import Scoring, score_split
 from maskmill.settings import ComputeSettings, ImageSettings, ModelSettings, PretrainSettings
 from maskmill.training.job import Job
 from maskmill.training.loop import train
@@ -41,7 +44,7 @@ def test_fused_and_compiled_steps_neither_recompile_nor_wait(parts):
     ]
 
     def step(batch):
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
             loss = pretraining_losses(model, batch)["loss"]
         loss.backward()
 
@@ -66,3 +69,12 @@ def test_the_trainer_follows_the_cpu_s_losses_and_finds_its_micro_batch(parts, t
         curves[name] = [float(row[key]) for row in rows for key in ("loss", "gradient_norm")]
     assert curves["cuda"] == pytest.approx(curves["cpu"], rel=0.05)
     assert how == {"accelerations": ["fused attention", "torch.compile"], "micro_batch": 16}
+
+
+def test_half_precision_scoring_uses_the_fast_kernels_and_gives_fp32_s_recalls(parts, tmp_path):
+    model, (corpus,) = parts[0]().cuda().eval(), parts[1].corpora
+    assert half.accelerated(model, corpus, "inductor") is not model
+    scoring = Scoring("train", corpus, "joint", tmp_path, tmp_path / "train")
+    plain, fast = (score_split(model, replace(scoring, half=each)) for each in (False, True))
+    recalls = [[r for r in each.rows if "medr" not in r["metric"]] for each in (plain, fast)]
+    assert (recalls[0], fast.half_precision["overflowed_images"]) == (recalls[1], 0)

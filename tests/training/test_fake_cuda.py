@@ -116,6 +116,14 @@ def test_a_planted_fault_is_seen(seen, fault, told):
         take_step(seen[0][0])
 
 
+def test_attention_is_never_handed_to_cudnn(seen, monkeypatch):
+    from torch.nn.attention import varlen
+
+    monkeypatch.setattr(varlen, "_should_use_cudnn", lambda _: True)  # as on an H100
+    take_step(seen[0][0], half=True)
+    assert not varlen._should_use_cudnn(0)
+
+
 def test_every_scorer_brings_its_results_to_the_host(seen, tmp_path):
     def values(tensor):
         assert tensor.device.type == "cpu"

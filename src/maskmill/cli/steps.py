@@ -143,6 +143,7 @@ def train(
     checkpoint_minutes: Annotated[float, Option(min=0)] = ComputeSettings.checkpoint_minutes,
     logger: Annotated[list[str] | None, Option(help="JSON with `path` and `arguments`.")] = None,
     compile: Literal["auto", "on", "off"] = "auto",
+    half_scoring: Literal["auto", "on", "off"] = "auto",
     discard_finetuned: Annotated[bool, Option("--discard-finetuned", help="Once scored.")] = False,
     srun: Annotated[bool, Option("--srun", help="srun starts one process per device.")] = False,
     wait: Annotated[bool, Option("--wait", help="Wait for another job in the folder.")] = False,
@@ -156,7 +157,14 @@ def train(
     loggers = tuple(LoggerSettings(**json.loads(text)) for text in logger or ())
     how = (devices, threads, workers, micro_batch, accelerator, precision, checkpoint_minutes)
     compute = ComputeSettings(
-        *how, loggers, compile, nodes, not discard_finetuned, hang_minutes, memory_gb
+        *how,
+        loggers,
+        compile,
+        nodes,
+        not discard_finetuned,
+        hang_minutes,
+        memory_gb,
+        half_scoring=half_scoring,
     )
     execute(folders, cache, compute, srun, wait, budget)
 

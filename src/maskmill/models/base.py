@@ -211,6 +211,10 @@ class Model(nn.Module):
         """Switch on the faster kernels that work on this device, and return their names."""
         return []
 
+    def accelerate_scoring(self, backend: str | None) -> bool:
+        """Switch on a GPU's faster kernels for fp16, untried. Return whether there are any."""
+        return False
+
     def extra_scores(self, corpus: "Corpus") -> "list[Score]":
         """Return scores that only this family has, on a split of captions."""
         return []

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from maskmill.errors import InputError
 from maskmill.files import read_json, write_json
-from maskmill.planning.cost import Cost, Timer, by_data_sheet, gpu_of, with_loading
+from maskmill.planning.cost import Cost, Timer, data_sheet_timer, with_loading
 from maskmill.planning.plan import Plan, Run
 from maskmill.planning.progress import hours_spent
 
@@ -39,7 +39,7 @@ def excess(
     cap, unfinished = plan.study.budget.gpu_hours, [run for run in runs if not plan.done(run)]
     if not cap or not unfinished:
         return None
-    timer, cost = timer or with_loading(plan, by_data_sheet(gpu_of(plan))), cost or Cost(plan)
+    timer, cost = timer or with_loading(plan, data_sheet_timer(plan)), cost or Cost(plan)
     left = sum(
         max(0, timer(run, cost.work(run)) / 3600 - hours_spent(plan.paths.folder(run)))
         for run in unfinished

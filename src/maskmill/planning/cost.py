@@ -1,5 +1,6 @@
 """What a study costs in arithmetic, device time and disk."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -19,8 +20,10 @@ if TYPE_CHECKING:
 
 TRAINING_SHARE, SCORING_SHARE = 0.4, 0.7  # of the peak; assumed
 CLIP_FRAMES = 8
-# Images of 384 pixels that one core loads in a second, as docs/performance.md measures them.
-IMAGES_PER_CORE, FAST_IMAGES_PER_CORE, _MEASURED_SIDE = 150, 341, 384
+RECHECKED_SHARE = 0.002  # of the pairs that are scored in half precision; assumed
+# The milliseconds that one core takes for an image of 384 pixels, and more for RandAugment.
+# docs/performance.md has their method.
+_LOADING_MS, _FAST_LOADING_MS, _AUGMENTING_MS, _MEASURED_SIDE = 6.3, 2.9, 3.0, 384
 _BERT_VOCABULARY, _SCENE_VOCABULARY = 30_522, 100
 _BACKBONE_WIDTH = 768  # assumed: planning does not load the backbone
 _BYTES_PER_EDITABLE_WORD = 132
@@ -38,17 +41,33 @@ class Work:
     scoring_flop: float
     kept_bytes: float  # what it leaves in the results
     checkpoint_bytes: float  # what it takes in the cache until it is finished
-    images_per_item: float = 1.0  # that the loader decodes
+    loading_seconds: float = 0.0  # of one core, for all its training
+    may_halve: bool = False  # Its scoring can be in half precision.
 
 
 Timer = Callable[[Recipe, Work], float]  # (recipe, its work) -> device-seconds
 
 
-def by_data_sheet(gpu: str) -> Timer:
+def by_data_sheet(gpu: str, half_scoring: bool = True) -> Timer:
     if gpu not in GPUS:
         raise InputError(f"--gpu {gpu}: not known. {suggest(gpu, GPUS)} Or use --calibrate.")
-    training, scoring = GPUS[gpu][0] * TRAINING_SHARE, GPUS[gpu][1] * SCORING_SHARE
-    return lambda _, work: (work.training_flop / training + work.scoring_flop / scoring) / 1e12
+    half, full = 1e12 * GPUS[gpu][0] * TRAINING_SHARE, 1e12 * GPUS[gpu][1] * SCORING_SHARE
+
+    def seconds(_: Recipe, work: Work) -> float:
+        scoring = work.scoring_flop / full
+        if half_scoring and work.may_halve:
+            scoring = min(scoring, work.scoring_flop / half + RECHECKED_SHARE * scoring)
+        return work.training_flop / half + scoring
+
+    return seconds
+
+
+def seconds_to_load(images: ImageSettings, augment: bool) -> float:
+    """Of one image, on one core. Other sizes than the measured one are scaled by their pixels."""
+    if images.backbone:  # Stored features need no decoding.
+        return 0.0
+    usual = _FAST_LOADING_MS if images.fast_resize else _LOADING_MS
+    return (usual + _AUGMENTING_MS * augment) / 1000 * (images.size / _MEASURED_SIDE) ** 2
 
 
 def gpu_of(plan: "Plan") -> str:
@@ -61,17 +80,31 @@ def loader_workers(plan: "Plan") -> int:
     return min(plan.study.compute.workers, plan.site.cpus_per_gpu - 1)
 
 
+def _training_seconds(timer: Timer, run: Recipe, work: Work) -> float:
+    return timer(run, replace(work, scoring_flop=0))
+
+
+def cpus_needed(timer: Timer, run: Recipe, work: Work) -> int:
+    """Return the CPUs that keep one device busy: its loader's workers, and one for the rank."""
+    training = _training_seconds(timer, run, work)
+    return 1 + (math.ceil(work.loading_seconds / training) if training else 0)
+
+
+def data_sheet_timer(plan: "Plan", gpu: str | None = None) -> Timer:
+    """With no time for loading."""
+    compute = plan.study.compute
+    is_auto = compute.half_scoring == "auto" and compute.precision != "32-true"
+    return by_data_sheet(gpu or gpu_of(plan), is_auto or compute.half_scoring == "on")
+
+
 def with_loading(plan: "Plan", timer: Timer) -> Timer:
     """Have training take as long as the slower of the device and its loader."""
 
     def seconds(run: Recipe, work: Work) -> float:
-        images, workers = plan.experiment_of(run).study.images, loader_workers(plan)
-        if images.backbone:  # Stored features need no decoding.
-            return timer(run, work)
-        rate = FAST_IMAGES_PER_CORE if images.fast_resize else IMAGES_PER_CORE
-        loading = work.items * work.images_per_item * (images.size / _MEASURED_SIDE) ** 2 / rate
-        training = timer(run, replace(work, scoring_flop=0))
-        return timer(run, work) + (max(0, loading / workers - training) if workers else loading)
+        waiting = work.loading_seconds
+        if workers := loader_workers(plan):
+            waiting = max(0, waiting / workers - _training_seconds(timer, run, work))
+        return timer(run, work) + waiting
 
     return seconds
 

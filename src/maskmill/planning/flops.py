@@ -40,6 +40,7 @@ class PassCosts:
     per_patch: float  # of embedding one, which an image's pairs share
     width: int
     parameters: float
+    scored_pair: float | None = None  # if scoring a pair takes less than `pair`
 
 
 def block_flops(encoder: _Encoder, tokens: Count) -> Count:

@@ -1,6 +1,6 @@
 """The work of a run, from what its family's passes cost and which passes its objectives ask for."""
 
-from maskmill.planning.cost import CLIP_FRAMES, Cost, Work
+from maskmill.planning.cost import CLIP_FRAMES, Cost, Work, seconds_to_load
 from maskmill.planning.recipes import FinetuneRecipe, PretrainRecipe
 
 _CHECKPOINT_BYTES = 24  # a parameter: two checkpoints, each with AdamW's two moments
@@ -25,8 +25,9 @@ def pretraining_work(run: PretrainRecipe, cost: Cost) -> Work:
         each += passes.text + passes.image + embedding
     items = settings.total_steps(texts) * settings.batch_size
     parameters = passes.parameters + (vocabulary * passes.width if "mlm" in weights else 0)
+    loading = items * images * seconds_to_load(run.image_settings, augment=False)
     kept = 4 * parameters * (1 + len(run.snapshots))
-    return Work(items, 3 * items * each, 0, 0, 5e6 + kept, _CHECKPOINT_BYTES * parameters, images)
+    return Work(items, 3 * items * each, 0, 0, 5e6 + kept, _CHECKPOINT_BYTES * parameters, loading)
 
 
 def task_work(run: FinetuneRecipe, cost: Cost) -> Work:
@@ -38,11 +39,13 @@ def task_work(run: FinetuneRecipe, cost: Cost) -> Work:
         items = settings.total_steps(size.texts(settings.train_splits)) * settings.batch_size
         kept += 4 * passes.parameters if cost.plan.site.keep_finetuned_weights else 0
     embedding, checkpoints = patches * passes.per_patch, _CHECKPOINT_BYTES * passes.parameters
+    loaded = 0 if settings.text_only else items * source.pictures
+    loading = loaded * seconds_to_load(run.images, settings.augment)
     if run.used_scorer == "dual":
         images = size.images(settings.splits) * (CLIP_FRAMES if source.kind == "clips" else 1)
         scoring = images * (passes.image + embedding) + size.texts(settings.splits) * passes.text
         training = 3 * items * (passes.text + passes.image + embedding)
-        return Work(items, training, images, scoring, kept, checkpoints)
+        return Work(items, training, images, scoring, kept, checkpoints, loading)
     per_item = source.pictures * (passes.pair + embedding)
     scored = size.texts(settings.splits) * source.pictures
     if source.kind == "captions":
@@ -53,5 +56,6 @@ def task_work(run: FinetuneRecipe, cost: Cost) -> Work:
         scored = sum(images * texts for images, texts in galleries)
         if run.rerank and not run.rerank.compare:
             scored = min(scored, run.rerank.k * sum(map(sum, galleries)))
-    training, loaded = 3 * items * per_item, 0 if settings.text_only else source.pictures
-    return Work(items, training, scored, scored * passes.pair, kept, checkpoints, loaded)
+    training, scoring = 3 * items * per_item, scored * (passes.scored_pair or passes.pair)
+    may_halve = source.kind == "captions" and not run.rerank
+    return Work(items, training, scored, scoring, kept, checkpoints, loading, may_halve)

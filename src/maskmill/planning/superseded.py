@@ -19,7 +19,7 @@ _EARLIER_WEIGHTS = {
     "google/vit-base-patch32-384": "timm/vit_base_patch32_384.augreg_in21k_ft_in1k",
     "timm/deit_base_patch16_224.fb_in1k": "timm/vit_base_patch16_224.augreg2_in21k_ft_in1k",
 }
-_CHANGED_KEYS = ("min_count", "largest_regions", "fusion_blocks", "raw_states")
+_CHANGED_KEYS = ("min_count", "largest_regions", "fusion_blocks", "raw_states", "fast_resize")
 
 
 def _as_earlier(value: Any) -> Any:

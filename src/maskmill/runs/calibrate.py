@@ -147,9 +147,9 @@ class _Calibration:
             model = job.learner.model.trained()
         model = model.for_task(TaskSetup(run.images)).to(hardware.device(self.compute)).eval()
         corpus = finetuner.corpus(run.settings.splits[:1])
-        return replace(
-            speed, per_pass=seconds_per_pass(model, corpus, run.used_scorer, _SECONDS / 2)
-        )
+        half = hardware.scores_in_half(self.compute) and not run.rerank
+        per_pass = seconds_per_pass(model, corpus, run.used_scorer, _SECONDS / 2, half)
+        return replace(speed, per_pass=per_pass)
 
     def speed(self, run: Run) -> _Speed:
         """Runs that differ only in their seed, rate or parent share one measurement."""

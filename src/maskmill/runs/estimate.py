@@ -5,12 +5,13 @@ from typing import Any
 
 from maskmill.planning import budget
 from maskmill.planning.cost import (
-    IMAGES_PER_CORE,
+    RECHECKED_SHARE,
     SCORING_SHARE,
     TRAINING_SHARE,
     Cost,
     Timer,
-    by_data_sheet,
+    cpus_needed,
+    data_sheet_timer,
     gpu_of,
     loader_workers,
     with_loading,
@@ -36,6 +37,15 @@ def _without_seed(plan: Plan, run: Recipe) -> tuple[str, ...]:
     return plan.experiment_of(run).variant, plan.task_of(run), re.sub(r"-p\d+", "", run.label)
 
 
+def _cpus_by_stage(plan: Plan, cost: Cost, timer: Timer) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for run in plan.runs:
+        if (work := cost.work(run)).loading_seconds:
+            stage = plan.task_of(run)
+            found[stage] = max(found.get(stage, 0), cpus_needed(timer, run, work))
+    return found
+
+
 def _totals(by_stage: dict[str, dict[str, float]]) -> dict[str, float]:
     keys = next(iter(by_stage.values()))
     return {key: sum(row[key] for row in by_stage.values()) for key in keys}
@@ -51,20 +61,28 @@ def estimate(plan: Plan, gpu: str | None, calibrated: bool) -> dict[str, Any]:
             "Start-up is included. Time lost between devices is not."
         )
     else:
-        timer = with_loading(plan, by_data_sheet(device := (gpu or gpu_of(plan)).lower()))
+        timer = with_loading(plan, data_sheet_timer(plan, device := (gpu or gpu_of(plan)).lower()))
         speed = (
-            f"One {device.upper()} is assumed to train at {TRAINING_SHARE:.0%} of its "
-            f"{GPUS[device][0]:g} TFLOP/s, and to score in fp32 at {SCORING_SHARE:.0%} of "
-            f"{GPUS[device][1]:g}. That has not been measured, and a small model gets nowhere near "
-            "it: use --calibrate. Training takes as long as the slower of the GPU and its "
-            f"{loader_workers(plan)} loader worker(s), at {IMAGES_PER_CORE} images of 384 pixels a "
-            "second each. Start-up and the queue are left out."
+            f"One {device.upper()} is assumed to train, and to score all pairs in half precision, "
+            f"at {TRAINING_SHARE:.0%} of its {GPUS[device][0]:g} TFLOP/s. Other scoring, and the "
+            f"{RECHECKED_SHARE:.1%} of pairs that are assumed to be rechecked, are in fp32 at "
+            f"{SCORING_SHARE:.0%} of {GPUS[device][1]:g}. That has not been measured, and a small "
+            "model gets nowhere near it: use --calibrate. Start-up and the queue are left out."
         )
     cost = Cost(plan)
     by_stage = cost.stages(timer)
     stages = [{"stage": name, **row} for name, row in by_stage.items()]
     used = [r for r in plan.used() if isinstance(r, StoreRecipe)]
     assumptions = [speed, "FLOPs count no padding, and training costs three forward passes."]
+    cpus = {} if calibrated else _cpus_by_stage(plan, cost, data_sheet_timer(plan, device))
+    if cpus:
+        needs = ", ".join(f"{count} for {stage}" for stage, count in cpus.items())
+        assumptions.append(
+            f"Training takes as long as the slower of a GPU and its {loader_workers(plan)} loader "
+            f"worker(s). At the measured loader rates, RandAugment included, a GPU needs these "
+            f"CPUs to stay busy: {needs}. The site's cpus_per_gpu is {plan.site.cpus_per_gpu}, and "
+            f"compute.workers is {plan.study.compute.workers}."
+        )
     if guessed := [
         plan.data.of(store).name for store in used if not cost.size(None, store).measured
     ]:
@@ -89,6 +107,7 @@ def estimate(plan: Plan, gpu: str | None, calibrated: bool) -> dict[str, Any]:
         "with_three_seeds": _with_three_seeds(plan, timer),
         "study": plan.name,
         "device": device,
+        "cpus_per_gpu_needed": cpus,
         "pretrain_runs": sum(isinstance(run, Pretraining) for run in plan.runs),
         "finetune_runs": sum(seed is not None for seed in finetunes),
         "zero_shot_runs": finetunes.count(None),

@@ -176,6 +176,8 @@ class Finetuner:
                 attempt.meter.reporter("scoring"),
                 source.train_splits,
                 source.fold_size,
+                hardware.scores_in_half(attempt.compute),
+                may_compile=attempt.compute.compile != "off",
             )
             found[split] = score_split(model, scoring)
         return found
@@ -190,6 +192,8 @@ class Finetuner:
             if found.outcomes:
                 result.setdefault("outcomes", []).append(split)
             result["scores"] += [{"split": split, **row} for row in found.rows]
+            if found.half_precision:
+                result.setdefault("half_precision", {})[split] = found.half_precision
             if found.examples:
                 result.setdefault("examples", found.examples)
             for method in found.methods:

@@ -71,6 +71,18 @@ class ImageUse(TypedDict):
     tokens: int
 
 
+class HalfPrecision(TypedDict):
+    """How a split's pairs were scored in fp16, and rechecked in fp32."""
+
+    margin: float  # around a query's best right score, within which its other items were rechecked
+    largest_error: float  # of any rechecked pair
+    widenings: int  # of the margin, after a larger error turned up
+    pairs: int
+    rechecked_pairs: int
+    overflowed_images: int  # all their pairs were rechecked
+    exact_ranks: int  # Ranks beyond this one are approximate.
+
+
 class CodeVersion(TypedDict):
     version: str
     commit: str | None  # None: it was not installed from a checkout
@@ -108,6 +120,7 @@ class RunResult(TypedDict, total=False):
     scores: list[Score]
     scorer: str
     outcomes: list[str]  # the splits that have a file of them
+    half_precision: dict[str, HalfPrecision]  # by split
     methods: list[Json]  # each way to retrieve, with its recalls and its time
     examples: Json  # for the figures
 

@@ -15,15 +15,17 @@ from maskmill import distributed
 from maskmill.data.store.corpus import Corpus
 from maskmill.files import write_text
 from maskmill.models.base import Model
-from maskmill.runs.result import Json, Score
+from maskmill.runs.result import HalfPrecision, Json, Score
 from maskmill.scoring import dual, examples, tasks
 from maskmill.scoring.classify import predict_classes
 from maskmill.scoring.contrasts import joint_contrasts
+from maskmill.scoring.half import score_in_half
 from maskmill.scoring.joint import Gallery
 from maskmill.scoring.metrics import scores_of
 from maskmill.scoring.outcomes import Columns, Outcomes
 from maskmill.scoring.queries import describe_images, describe_texts, wordings
-from maskmill.scoring.recall import SIDES, Blocks
+from maskmill.scoring.recall import SIDES, Blocks, own_pairs, pairs_by_wording, within_folds
+from maskmill.scoring.rechecking import Question
 from maskmill.scoring.reranked import Shortlister, compare_methods, reranked_scores
 from maskmill.scoring.shortlists import DualScores
 
@@ -45,6 +47,8 @@ class Scoring:
     report: Callable[[int, int], None] = lambda done, total: None
     training_splits: tuple[str, ...] = ()  # the source's, in which words are counted
     fold_size: int | None = None
+    half: bool = False  # All pairs are scored in fp16, and rechecked.
+    may_compile: bool = True
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class Scored:
     whole_split: list[Score] = field(default_factory=list)  # scores that no one query has
     examples: Json = field(default_factory=dict)
     methods: list[Json] = field(default_factory=list)
+    half_precision: HalfPrecision | None = None
 
     @property
     def rows(self) -> list[Score]:
@@ -80,28 +85,51 @@ def _of_texts(scoring: Scoring, kind: str, columns: Columns, every: int = 1) -> 
     return _outcomes(scoring, {kind: described | columns})
 
 
-def _retrieved(scoring: Scoring, gallery: Gallery, blocks: Mapping[str, Blocks]) -> Outcomes:
-    corpus, size, count = scoring.corpus, scoring.fold_size, len(gallery.images)
+def _fold_size(scoring: Scoring, gallery: Gallery) -> int | None:
+    size, count = scoring.fold_size, len(gallery.images)
     # A shortlist is made from the whole gallery, so it says nothing of a fold.
-    if not size or count <= size or count % size or scoring.shortlister:
-        size = None
+    return None if not size or count <= size or count % size or scoring.shortlister else size
+
+
+def _retrieved(
+    scoring: Scoring, gallery: Gallery, blocks: Mapping[str, Blocks], **facts: int
+) -> Outcomes:
+    corpus, size = scoring.corpus, _fold_size(scoring, gallery)
     wording_of = wordings(corpus.values("text", gallery.captions))
     found = tasks.retrieval_outcomes(blocks, gallery.image_of, wording_of, size)
     by_kind = {
         "image": describe_texts(corpus, gallery.captions, scoring.training_splits) | found["image"],
         "text": describe_images(corpus, gallery.images) | found["text"],
     }
-    return _outcomes(scoring, by_kind, fold_size=size)
+    return _outcomes(scoring, by_kind, fold_size=size, **facts)
 
 
 def _joint_retrieval(model: Model, scoring: Scoring) -> Scored:
     if scoring.shortlister:
         return _reranked_retrieval(model, scoring, scoring.shortlister)
     gallery = Gallery(scoring.corpus, scoring.shards, scoring.captions_per_image)
+    if scoring.half:
+        return _half_retrieval(model, scoring, gallery)
     gallery.score_together(model, scoring.report)
     if distributed.rank():
         return Scored()
     return Scored(_retrieved(scoring, gallery, dict.fromkeys(SIDES, gallery.blocks)))
+
+
+def _half_retrieval(model: Model, scoring: Scoring, gallery: Gallery) -> Scored:
+    corpus, own = scoring.corpus, own_pairs(gallery.image_of)
+    wording_of = wordings(corpus.values("text", gallery.captions))
+    # Every ranking that `retrieval_outcomes` makes.
+    questions = [Question(own), Question(pairs_by_wording(gallery.image_of, wording_of))]
+    if size := _fold_size(scoring, gallery):
+        questions.append(Question(own, within_folds(gallery.image_of, size)))
+    how = (scoring.captions_per_image, questions, scoring.report, scoring.may_compile)
+    if not (found := score_in_half(model, corpus, scoring.shards, *how)):
+        return Scored()
+    scores, facts = found
+    blocks = dict.fromkeys(SIDES, lambda: np.array_split(scores, -(-len(scores) // 64)))
+    outcomes = _retrieved(scoring, gallery, blocks, exact_ranks=facts["exact_ranks"])
+    return Scored(outcomes, half_precision=facts)
 
 
 def _reranked_retrieval(model: Model, scoring: Scoring, shortlister: Shortlister) -> Scored:

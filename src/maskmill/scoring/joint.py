@@ -28,12 +28,20 @@ def pairs_per_batch(model: Model) -> int:
 
 
 class PairScorer:
-    """Scores images against a fixed list of captions."""
+    """Scores images against a fixed list of captions.
+
+    half: the transformer's products are in fp16. Embeddings, sums and the head stay in fp32.
+    """
 
     def __init__(
-        self, model: Model, token_ids: NDArray, lengths: NDArray, batch: int | None = None
+        self,
+        model: Model,
+        token_ids: NDArray,
+        lengths: NDArray,
+        batch: int | None = None,
+        half: bool = False,
     ) -> None:
-        self._model, self._device = model.eval(), model.device
+        self._model, self._device, self._half = model.eval(), model.device, half
         # Equal captions are scored once, so they tie exactly. Sorting by length saves padding.
         table = np.column_stack([lengths, token_ids])
         distinct, self._column_of = np.unique(table, axis=0, return_inverse=True)
@@ -57,11 +65,12 @@ class PairScorer:
                 n: to_device(pack_pairs(lengths, np.array([n]), each, 0 * each), self._device)
                 for n in set(counts.tolist())
             }
-            firsts = (
-                model.fuse(text, image, layouts[n], layouts[n].starts)
-                for image, n in zip(embedded, counts.tolist(), strict=True)
-            )
-            blocks.append(torch.stack([model.match_scores(model.pool(f)) for f in firsts]))
+            with torch.autocast(self._device.type, torch.float16, enabled=self._half):
+                firsts = [
+                    model.fuse(text, image, layouts[n], layouts[n].starts)
+                    for image, n in zip(embedded, counts.tolist(), strict=True)
+                ]
+            blocks.append(torch.stack([model.match_scores(model.pool(f.float())) for f in firsts]))
         return torch.cat(blocks, dim=1).float().cpu().numpy()[:, self._column_of.ravel()]
 
 
@@ -94,8 +103,9 @@ class Gallery:
         folder: Path,
         captions_per_image: int | None = None,
         images_per_shard: int | None = None,
+        half: bool = False,
     ) -> None:
-        self._corpus, self._folder = corpus, folder
+        self._corpus, self._folder, self._half = corpus, folder, half
         self.images, image_of = np.unique(corpus.image_rows[:, 0], return_inverse=True)
         by_image = np.argsort(image_of, kind="stable")
         place = np.arange(len(by_image)) - np.searchsorted(image_of[by_image], image_of[by_image])
@@ -119,12 +129,14 @@ class Gallery:
 
         Return False if the job was told to stop first. The shard so far is then kept.
         """
-        scorer = PairScorer(model, *(texts := self._corpus.texts(self.captions)))
+        scorer = PairScorer(model, *(texts := self._corpus.texts(self.captions)), half=self._half)
 
         def scores_of(rows: slice) -> NDArray[np.float32]:
+            if wanted and not (some := wanted(rows)).any():
+                return np.full(some.shape, np.nan, np.float32)
             images = self._corpus.images(self.images[rows])
             if wanted:
-                return sparse_scores(model, *texts, images, wanted(rows))
+                return sparse_scores(model, *texts, images, some)
             return scorer.scores(images)
 
         mine = list(self._shards.items())[rank::ranks]

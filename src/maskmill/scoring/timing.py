@@ -40,7 +40,9 @@ def _timed(prepare: Callable[[int], Work], total: int = 1, least: int = 1) -> tu
 
 
 @torch.inference_mode()
-def seconds_per_pass(model: Model, corpus: Corpus, scorer: str, budget: float) -> float:
+def seconds_per_pass(
+    model: Model, corpus: Corpus, scorer: str, budget: float, half: bool = False
+) -> float:
     """Time scoring for about `budget` seconds, with its loading. A pass is one fused pair, or for
     the dual scorer one image or frame with its texts."""
     kind, rows = corpus.store.facts["kind"], corpus.image_rows[:, 0]
@@ -59,7 +61,7 @@ def seconds_per_pass(model: Model, corpus: Corpus, scorer: str, budget: float) -
 
     def fuse() -> int:
         if kind == "captions":
-            return PairScorer(model, *texts).scores(corpus.images(rows[:2])).size
+            return PairScorer(model, *texts, half=half).scores(corpus.images(rows[:2])).size
         images = corpus.images(corpus.image_rows[some].ravel())
         inputs = to_device(pack_examples(*corpus.texts(some), images), model.device)
         if kind == "contrasts":  # The model has no modality for a second image.

@@ -86,6 +86,8 @@ def join_ranks(compute: ComputeSettings) -> None:
     # Saturated softmaxes give subnormal numbers, on which a CPU is many times slower.
     torch.set_flush_denormal(True)
     _keep_freed_memory()
+    # cuDNN's attention builds a graph for each new shape, and with a mask can give NaN gradients.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     on_gpu = accelerator(compute) == "cuda"
     # A full-size step can take a CPU an hour, so there is no usual limit there.
     minutes = compute.hang_minutes or (watchdog.GPU_MINUTES if on_gpu else None)
@@ -99,3 +101,10 @@ def join_ranks(compute: ComputeSettings) -> None:
 
 def is_half(compute: ComputeSettings) -> bool:
     return precision(compute) != "32-true"
+
+
+def scores_in_half(compute: ComputeSettings) -> bool:
+    """A CPU is seldom faster in fp16. A study that asks for fp32 gets it in scoring too."""
+    if compute.half_scoring != "auto":
+        return compute.half_scoring == "on"
+    return accelerator(compute) == "cuda" and compute.precision != "32-true"

@@ -14,7 +14,8 @@ def _affine(image: Image.Image, *matrix: float) -> Image.Image:
 
 
 def _solarize_add(image: Image.Image) -> Image.Image:
-    return ImageOps.solarize(image.point(lambda value: min(value + 33, 255)), 128)
+    brighter = [min(value + 33, 255) for value in range(256)]
+    return image.point([value if value < 128 else 255 - value for value in brighter] * 3)
 
 
 # Each takes the image and a sign. Geometry is nearest-neighbour, with black fill.

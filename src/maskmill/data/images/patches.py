@@ -1,6 +1,9 @@
 """Resizing an image as ViLT does, and cutting it into patches."""
 
+import warnings
+
 import numpy as np
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from PIL import Image
@@ -16,13 +19,30 @@ def _planes(image: Image.Image) -> NDArray[np.uint8]:
     return content.reshape(image.height, 3, image.width)
 
 
+def _padded_pixels(image: Image.Image) -> NDArray[np.uint8]:
+    """(height, width, 4). That is how Pillow keeps RGB and how torch resizes it."""
+    try:
+        values = pa.array(image).values.to_numpy()
+    except (TypeError, ValueError):  # A large image lies in several blocks, and cannot be shared.
+        values = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint8)
+    return values.reshape(image.height, image.width, 4)
+
+
+def _fast_planes(image: Image.Image, width: int, height: int) -> NDArray[np.uint8]:
+    with warnings.catch_warnings(action="ignore"):  # that it is read-only
+        pixels = torch.from_numpy(_padded_pixels(image))[None].permute(0, 3, 1, 2)
+    pixels = F.interpolate(pixels, (height, width), mode="bicubic", antialias=True)
+    resized = pixels[0].permute(1, 2, 0).contiguous().numpy()
+    shared = Image.frombuffer("RGBX", (width, height), resized, "raw", "RGBX", 0, 1)
+    planes = np.frombuffer(shared.tobytes("raw", "RGBX;L"), np.uint8)
+    return planes.reshape(height, 4, width)[:, :3]
+
+
 def to_patches(image: Image.Image, settings: ImageSettings) -> NDArray[np.uint8]:
     patch = settings.patch
     width, height = resized_shape(*image.size, settings.size, patch)
     if settings.fast_resize and image.size != (width, height):
-        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]
-        pixels = F.interpolate(pixels, (height, width), mode="bicubic", antialias=True)
-        planes = pixels[0].contiguous().numpy().swapaxes(0, 1)
+        planes = _fast_planes(image, width, height)
     else:
         planes = _planes(image.resize((width, height), Image.Resampling.BICUBIC))
     # Each row of a patch moves as one item, which is many times as fast as byte by byte.

@@ -106,6 +106,13 @@ class Corpus:
             for row, draws in zip(image_rows.tolist(), augment, strict=True)
         ]
 
+    def image_identities(self, image_rows: NDArray[np.integer]) -> NDArray[np.int64]:
+        """Return a number for each image, which is the same for those that the model sees alike."""
+        if self._text_only:
+            return np.zeros(len(image_rows), np.int64)
+        hashes = [part.table["pixel_hash"].to_numpy() for part in self.store.image_parts()]
+        return np.unique(np.concatenate(hashes)[image_rows], return_inverse=True)[1]
+
     def prepare(self, image: Image.Image) -> NDArray:
         if self.form == "squares":
             return to_square(image, self._settings.size)

@@ -13,7 +13,7 @@ from maskmill.models.vilem.cost import Flops, parameters
 from maskmill.models.vilem.family import BASELINE, MORE_DATA_SUFFIX, SWITCHES, VILEM
 from maskmill.models.vilem.settings import ImageEncoderSettings, VilemSettings
 from maskmill.objectives.registry import in_order
-from maskmill.planning.cost import CLIP_FRAMES, Cost, Work
+from maskmill.planning.cost import CLIP_FRAMES, Cost, Work, seconds_to_load
 from maskmill.planning.hardware import SCORING_ALONE, HardwareRequest
 from maskmill.planning.planner import (
     Cell,
@@ -225,7 +225,12 @@ class VilemPlanner:
         count = parameters(arm.model, vocabulary, edits)
         copies = 1 + len(arm.snapshots) if run is arm else int(is_kept)
         kept, checkpoints = 1e7 + 4 * count * copies, _CHECKPOINT_BYTES * count
-        return Work(items, items * flops.training(texts), passes, scoring, kept, checkpoints)
+        each = seconds_to_load(ImageSettings(side), bool(settings and settings.augment))
+        training, loading = (
+            items * flops.training(texts),
+            items * each * (not arm.model.image.frozen),
+        )
+        return Work(items, training, passes, scoring, kept, checkpoints, loading)
 
 
 PLANNER = VilemPlanner()

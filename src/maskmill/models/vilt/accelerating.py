@@ -1,10 +1,12 @@
 """Switching on fused attention and compiled blocks, each only after it has passed a trial.
 
-Both depend on the GPU, its driver and a compiler. One that fails there must cost speed, not a run.
+Both depend on the GPU, its driver and a compiler. One that fails there must cost speed, not a run,
+and one that is slower there must cost nothing.
 """
 
 import copy
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,8 @@ from maskmill.models.vilt.encoder import Block, Transformer
 from maskmill.models.vilt.kernels import varlen_attention
 
 _TOLERANCE = 0.05  # relative; bf16 keeps under three digits
+_SLACK = 1.1  # so much slower is within the noise of a short timing
+_TIMED_SEQUENCES, _TIMED_PATCHES = 64, 200  # a micro-batch of the paper's
 
 
 def _fuse_attention(block: Block) -> None:
@@ -40,46 +44,84 @@ def _compiler(backend: str) -> Callable[[Block], None]:
     return apply
 
 
-def _trial(block: Block, half: bool) -> list[torch.Tensor]:
-    """A block's outputs and input gradients, on a few sequences of unequal length."""
-    weight, each = block.norm1.weight, np.arange(3)
-    pairs = to_device(
-        pack_pairs(np.array([5, 12, 9]), np.array([40, 7, 150]), each, each), weight.device
-    )
-    x = torch.randn(len(pairs.slots), len(weight), generator=torch.Generator().manual_seed(0))
-    x = x.to(weight.device).requires_grad_()
+def _trial(
+    block: Block,
+    half: bool,
+    texts: Sequence[int] = (5, 12, 9),
+    patches: Sequence[int] = (40, 7, 150),
+) -> list[torch.Tensor]:
+    """A block's outputs and input gradients, on sequences with so many tokens and patches."""
+    weight, each = block.norm1.weight, np.arange(len(texts))
+    pairs = to_device(pack_pairs(np.array(texts), np.array(patches), each, each), weight.device)
+    draws = torch.Generator(weight.device).manual_seed(0)
+    x = torch.randn(len(pairs.slots), len(weight), generator=draws, device=weight.device)
+    x.requires_grad_()
     # As Lightning calls it, or the first step would compile other graphs than these.
     with torch.autocast(weight.device.type, torch.bfloat16, half, cache_enabled=False):
         added = block(x, pairs) - x
     return [added.detach(), *torch.autograd.grad(added.square().sum(), x)]
 
 
-def _passes(name: str, change: Callable[[Block], None], block: Block, half: bool) -> bool:
-    plain, changed = copy.deepcopy(block).eval(), copy.deepcopy(block).eval()
-    try:
-        change(changed)
-        found, expected = _trial(changed, half), _trial(plain, half)
-        device = block.norm1.weight.device
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            with_dropout = _trial(changed.train(), half)  # These are the graphs that train.
-        if all(each.isfinite().all() for each in with_dropout) and all(
-            (a - b).norm() <= _TOLERANCE * b.norm() for a, b in zip(found, expected, strict=True)
-        ):
-            return True
-        reason = "its results differ"
-    except Exception as error:  # Kernels and compilers raise nearly anything.
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    warn(f"{name} does not work here ({reason}), so training goes on without it.")
-    return False
+def _seconds(block: Block, half: bool) -> float:
+    """Time training on token totals that the block has not met, as most real ones will be."""
+    marks = []
+    for longer in range(8):
+        texts = [15 + longer, *[15] * (_TIMED_SEQUENCES - 1)]
+        _trial(block.train(), half, texts, [_TIMED_PATCHES] * _TIMED_SEQUENCES)[1].sum().item()
+        marks.append(time.perf_counter())
+    return float(np.median(np.diff(marks[1:])))
+
+
+def _is_timed(block: Block) -> bool:
+    return block.norm1.weight.is_cuda  # A CPU compiles only when the user insists.
+
+
+def _fault(before: Block, changed: Block, half: bool) -> str | None:
+    found, expected = _trial(changed.eval(), half), _trial(before.eval(), half)
+    with_dropout = _trial(changed.train(), half)  # These are the graphs that train.
+    pairs = zip(found, expected, strict=True)
+    if not all((a - b).norm() <= _TOLERANCE * b.norm() for a, b in pairs):
+        return "its results differ"
+    if not all(each.isfinite().all() for each in with_dropout):
+        return "its results are not finite"
+    if _is_timed(before) and (ratio := _seconds(changed, half) / _seconds(before, half)) > _SLACK:
+        return f"it takes {ratio:.1f} times as long"
+    return None
+
+
+def _changes(fused: bool, backend: str | None) -> dict[str, Callable[[Block], None]]:
+    wanted: dict[str, Callable[[Block], None]] = (
+        {"fused attention": _fuse_attention} if fused else {}
+    )
+    return wanted | ({"torch.compile": _compiler(backend)} if backend else {})
 
 
 def accelerate(transformer: Transformer, half: bool, fused: bool, backend: str | None) -> list[str]:
-    """Change the blocks, which are on their device, for training. Return what is now in use."""
-    wanted = {"fused attention": _fuse_attention} if fused else {}
-    changes: dict[str, Any] = wanted | ({"torch.compile": _compiler(backend)} if backend else {})
+    """Change the blocks, which are on their device, for training. Return what is now in use.
+
+    Each change is tried on top of those that have passed, so the last trial is of what trains.
+    """
     blocks: list[Any] = list(transformer.blocks)
-    passed = [name for name, change in changes.items() if _passes(name, change, blocks[0], half)]
-    for name in passed:
+    device, passed = blocks[0].norm1.weight.device, []
+    for name, change in _changes(fused, backend).items():
+        before, changed = copy.deepcopy(blocks[0]), copy.deepcopy(blocks[0])
+        try:
+            change(changed)
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                fault = _fault(before, changed, half)
+        except Exception as error:  # Kernels and compilers raise nearly anything.
+            fault = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        if fault:
+            warn(f"{name} does not work here ({fault}), so training goes on without it.")
+            continue
+        passed.append(name)
         for block in blocks:
-            changes[name](block)
+            change(block)
     return passed
+
+
+def accelerate_untried(transformer: Transformer, backend: str | None) -> None:
+    """For a caller with a trial of its own."""
+    for change in _changes(True, backend).values():
+        for block in transformer.blocks:
+            change(block)

@@ -17,4 +17,8 @@ def pass_costs(model: ModelSettings, shape: Shape) -> PassCosts:
         per_patch=2 * shape.patch_width * width,
         width=width,
         parameters=blocks + (shape.vocabulary + shape.patch_width) * width + 2 * width**2,
+        # The last block does next to nothing when only [CLS] is read.
+        scored_pair=forward(shape.tokens + shape.patches + 1)
+        * max(1, model.layers - 1)
+        / model.layers,
     )

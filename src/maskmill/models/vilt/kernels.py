@@ -50,10 +50,17 @@ def padded_attention(qkv: Tensor, heads: int, pairs: Pairs, read: Tensor | None)
     return mixed.index_select(0, pairs.slots if read is None else pairs.slots.index_select(0, read))
 
 
+def _never(_device: int) -> bool:
+    return False
+
+
 def varlen_attention(qkv: Tensor, heads: int, pairs: Pairs, read: Tensor | None) -> Tensor:
     """The same by FlashAttention, with no padding. It takes a recent GPU and half precision."""
     from torch.nn.attention import varlen
 
+    # From the H100 on, torch would hand this to cuDNN, which takes some 50 ms to build a graph for
+    # each new total of tokens. Nearly every batch has one, and there is no public switch.
+    varlen._should_use_cudnn = _never  # type: ignore[assignment]
     q, k, v = qkv.unflatten(1, (3, heads, -1)).unbind(1)
     longest = pairs.occupied.shape[1]
     mixed = varlen.varlen_attn(q, k, v, pairs.bounds, pairs.bounds, longest, longest)

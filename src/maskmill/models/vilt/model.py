@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from maskmill.models.api import Heads, Images, Texts
 from maskmill.models.base import HEAD_MODULES, Model, Stored, TaskSetup, ranking_head
 from maskmill.models.packing import Batch, PackedImages, PackedTexts, Pairs
-from maskmill.models.vilt.accelerating import accelerate
+from maskmill.models.vilt.accelerating import accelerate, accelerate_untried
 from maskmill.models.vilt.encoder import TextEmbeddings, Transformer
 from maskmill.models.vilt.kernels import Dropout
 from maskmill.settings import ImageSettings, ModelSettings, TextSettings
@@ -113,6 +113,10 @@ class Vilt(Model):
 
     def accelerate(self, half: bool, fused: bool, backend: str | None) -> list[str]:
         return accelerate(self.transformer, half, fused, backend)
+
+    def accelerate_scoring(self, backend: str | None) -> bool:
+        accelerate_untried(self.transformer, backend)
+        return True
 
     def _encoder_flops(self, tokens: int, sequences: int, read: int) -> float:
         """Of a forward pass whose last block finishes `read` tokens. Sequences are taken to be
