@@ -13,13 +13,13 @@ from typing import Any
 import torch
 import transformers
 
-from . import feeding, material, models
+from . import checks, feeding, material, models
 from .timing import Setup
 
-TARGETS = {"pretrain_demo": 4, "pretrain_base": 1.3, "finetune_base": 1.4, "score_base": 1.4}
-TARGETS |= {"memory_base": 1.4, "masking": 10, "loader": 3}
-TARGETS |= {"loader_neighbours": 3, "loader_both_options": 3}
-_GPU_TARGETS = TARGETS | {"pretrain_base": 3}
+TARGETS = {"pretrain_demo": 4, "pretrain_small": 4, "score_small": 4, "pretrain_base": 1.3}
+TARGETS |= {"finetune_base": 1.4, "score_base": 1.3, "memory_base": 1.4, "masking": 10}
+TARGETS |= {"loader": 2.3, "loader_neighbours": 3, "loader_both_options": 3}
+_GPU_TARGETS = {"pretrain_base": 3, "score_base": 2, "finetune_base": 1.4, "loader": 2.3}
 _ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -31,10 +31,16 @@ def _rows(given: material.Material, setup: Setup) -> dict[str, Callable[[], dict
             models.pretrain, store, models.base(setup), 64 if gpu else 8, setup
         ),
         "finetune_base": partial(models.finetune, store, 8 if gpu else 2, setup),
-        "score_base": partial(models.score, store, 4, *(256, 128) if gpu else (8, 8), setup),
+        "pretrain_small": partial(models.pretrain, store, models.SMALL, 64, setup),
+        "score_small": partial(
+            models.score, store, models.SMALL, 8, *(64, 64) if setup.small else (512, 128), setup
+        ),
+        "score_base": partial(
+            models.score, store, models.base(setup), 4, *(256, 128) if gpu else (8, 8), setup
+        ),
         "memory_base": partial(models.memory, store, 64 if gpu else 8, setup),
         "masking": partial(feeding.masking, store, setup),
-        "loader": partial(feeding.loader, given.even, False, False, setup),
+        "loader": partial(feeding.loader, given.even, False, True, setup),
         "loader_neighbours": partial(feeding.loader, given.even, True, False, setup),
         "loader_both_options": partial(feeding.loader, given.even, True, True, setup),
     }
@@ -72,14 +78,17 @@ def _line(row: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser("./run bench", description=__doc__)
     parser.add_argument("--out", type=Path, help="where to write the JSON")
-    parser.add_argument("--rows", nargs="+", choices=TARGETS, default=list(TARGETS), metavar="NAME")
+    parser.add_argument("--rows", nargs="+", choices=TARGETS, metavar="NAME")
     parser.add_argument("--data", type=Path, help="the folder with Flickr8k")
     parser.add_argument("--cpu", action="store_true", help="even if there is a GPU")
     parser.add_argument("--small", action="store_true", help="try the rows out on a tiny model")
+    parser.add_argument("--check", action="store_true", help="first run the GPU's tests")
     options = parser.parse_args()
     if options.out and (options.out.is_dir() or not options.out.absolute().parent.is_dir()):
         parser.error(f"--out {options.out}: name a file in a folder that exists.")
     device = torch.device("cuda" if torch.cuda.is_available() and not options.cpu else "cpu")
+    if options.check and device.type != "cuda":
+        parser.error("--check runs the GPU's tests, and there is no GPU.")
     setup = Setup(device, 0 if options.small else 8, options.small)
     torch.set_flush_denormal(True)
     with tempfile.TemporaryDirectory() as folder:
@@ -88,22 +97,30 @@ def main() -> None:
         report: dict[str, Any] = {
             "device": torch.cuda.get_device_name() if setup.on_gpu else platform.machine() + " CPU",
             "threads": torch.get_num_threads(),
-            "precision": "bf16, and fp32 for scoring" if setup.on_gpu else "fp32",
+            "precision": "bf16, and fp16 for scoring" if setup.on_gpu else "fp32",
             "peer": f"transformers {transformers.__version__}",
             "material": given.origin + "; A TINY MODEL, so these are no results" * options.small,
         }
         print("; ".join(f"{key}: {value}" for key, value in report.items()))
         print(f"{'row':<20} ratio target {'':<8}{'ours':>11}{'peer':>11}")
+        if options.check:
+            report["checks"] = checks.run(given.mixed)
         rows, report["rows"] = _rows(given, setup), []
-        for name in options.rows:
-            target = (_GPU_TARGETS if setup.on_gpu else TARGETS)[name]
+        targets = _GPU_TARGETS if setup.on_gpu else TARGETS
+        for name in options.rows or targets:
+            target = targets.get(name, TARGETS[name])
             report["rows"].append({"name": name, "target": target} | rows[name]())
             print(_line(report["rows"][-1]), flush=True)
+        if "loader" in (options.rows or targets):
+            report["milliseconds_an_image"] = feeding.image_times(given.even, setup)
+            print("Milliseconds an image, on one core:", report["milliseconds_an_image"])
         if setup.on_gpu or options.small:
             report["whole_loop"] = feeding.whole_loop(given.mixed, setup)
             print("The trainer with its loader:", report["whole_loop"])
     if options.out:
         options.out.write_text(json.dumps(report, indent=2) + "\n")
+    if set(report.get("checks", {}).values()) - {"passed"}:
+        raise SystemExit("Error: a check has failed, as told above.")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import tempfile
+from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ import torch
 import transformers
 from PIL import Image
 
+from maskmill.data.images.augment import DRAWS_PER_IMAGE
 from maskmill.data.images.decoding import decode
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.reading import Store
@@ -108,6 +110,30 @@ def loader(store: Store, neighbours: bool, fast_resize: bool, setup: Setup) -> d
     }
 
 
+def image_times(store: Store, setup: Setup) -> dict[str, float]:
+    """What `maskmill plan` prices loading by: the median of five turns over the store's images."""
+    numbers = np.arange(min(store.image_count, 16 if setup.small else 140))
+    draws = np.random.default_rng(0).random((len(numbers), DRAWS_PER_IMAGE))
+    draws[:, 0] = draws[::-1, 2] = (numbers + 0.5) / len(numbers)  # each operation equally often
+    threads, seconds = torch.get_num_threads(), defaultdict[str, list[float]](list)
+    torch.set_num_threads(1)
+    for _ in range(5):
+        for name, fast, augment in (
+            ("pillow", False, None),
+            ("fast", True, None),
+            ("fast_augmented", True, draws),
+        ):
+            corpus, started = (
+                Corpus(store, ["train"], ImageSettings(fast_resize=fast)),
+                perf_counter(),
+            )
+            for n in numbers.tolist():
+                corpus.images(numbers[[n]], None if augment is None else augment[[n]])
+            seconds[name].append((perf_counter() - started) / len(numbers))
+    torch.set_num_threads(threads)
+    return {name: round(1000 * float(np.median(each)), 2) for name, each in seconds.items()}
+
+
 def whole_loop(store: Store, setup: Setup) -> dict[str, Any]:
     """The trainer itself, with all three losses, its loader and its own choice of micro-batch."""
     size, examples, steps = (
@@ -117,7 +143,10 @@ def whole_loop(store: Store, setup: Setup) -> dict[str, Any]:
     )
     settings, stamps = PretrainSettings(examples, steps), list[float]()
     batches = pretraining_batches(
-        [Corpus(store, ["train"], size.images)], "uniform", 0.15, settings
+        [Corpus(store, ["train"], replace(size.images, fast_resize=True))],
+        "uniform",
+        0.15,
+        settings,
     )
     compute = ComputeSettings(accelerator="cpu")
     if setup.on_gpu:

@@ -1,5 +1,6 @@
 """The rows that run a model. Both sides start with their batch on the device."""
 
+import math
 import resource
 import sys
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from maskmill.models.api import Heads
 from maskmill.models.packing import patch_counts
 from maskmill.models.vilt.model import Blueprint, Vilt
 from maskmill.planning.flops import block_flops
+from maskmill.scoring import half
 from maskmill.scoring.joint import PairScorer
 from maskmill.settings import (
     FinetuneSettings,
@@ -51,6 +53,8 @@ class Size:
 
 
 DEMO = Size(ModelSettings(48, 2, 3, 2, 0.0, 0.15), ImageSettings(32, 16))
+# As in flickr8k-small, with patches as wide as its backbone's cells, but with ViT's blocks.
+SMALL = Size(ModelSettings(128, 2, 2, 4, 0.0), ImageSettings(32, 16))
 BASE = Size(ModelSettings(), ImageSettings())
 
 
@@ -79,12 +83,11 @@ def _stepper(model: Any, loss: Callable[[], Any], setup: Setup) -> Work:
     return step
 
 
-def _model_race(
-    ours: Work, theirs: Work, setup: Setup, items: int, flops: float, half: bool = True
-) -> Row:
+def _model_race(ours: Work, theirs: Work, setup: Setup, items: int, flops: float) -> Row:
     """Our `flops` are set against large products, timed turn by turn with both sides."""
     side, repeats = (8192, 20) if setup.on_gpu else (256, 1) if setup.small else (2048, 12)
-    dtype = torch.bfloat16 if half and setup.on_gpu else torch.float32
+    repeats = min(repeats, math.ceil(flops / (2 * side**3)))
+    dtype = torch.bfloat16 if setup.on_gpu else torch.float32
     matrix, product = torch.randn(2, side, side, device=setup.device, dtype=dtype)
     each = 2 * side**3 * repeats
 
@@ -172,9 +175,9 @@ def finetune(store: Store, examples: int, setup: Setup) -> Row:
     return row | {"unit": "images/s", "batch": examples, "difference": gap}
 
 
-def score(store: Store, images: int, captions: int, batch: int, setup: Setup) -> Row:
-    """In fp32 on both sides. The peer takes the pairs image by image, so it pads no image."""
-    size = base(setup)
+def score(store: Store, size: Size, images: int, captions: int, batch: int, setup: Setup) -> Row:
+    """In fp32 on a CPU and fp16 on a GPU, without our recheck. The peer takes the pairs image by
+    image, so it pads no image."""
     corpus, ours = Corpus(store, ["train"], size.images), new_model(store, size, Heads(rank=True))
     theirs = peer.model_of(ours, "ViltForImageAndTextRetrieval").to(setup.device).eval()
     (ids, lengths), patches = corpus.texts(np.arange(captions)), corpus.images(np.arange(images))
@@ -185,19 +188,23 @@ def score(store: Store, images: int, captions: int, batch: int, setup: Setup) ->
         for some in parts
     ]
     found: dict[str, Any] = {}
+    fast = half.accelerated(ours.to(setup.device), corpus, "inductor") if setup.on_gpu else ours
 
     def mine() -> None:
-        found["ours"] = PairScorer(ours.to(setup.device), ids, lengths).scores(patches).ravel()
+        found["ours"] = PairScorer(fast, ids, lengths, half=setup.on_gpu).scores(patches).ravel()
 
     @torch.inference_mode()
     def other() -> None:
-        found["peer"] = torch.cat([theirs(**inputs).logits[:, 0] for inputs in pairs]).cpu()
+        with torch.autocast(setup.device.type, torch.float16, setup.on_gpu):
+            found["peer"] = torch.cat([theirs(**inputs).logits[:, 0] for inputs in pairs]).cpu()
 
     # All blocks but the last, which does next to nothing when only [CLS] is read.
     model, tokens = size.model, 1 + lengths + patch_counts(patches)[:, None]
     flops = (model.layers - 1) * float(block_flops(model, tokens).sum())
-    row = _model_race(mine, other, setup, images * captions, flops, half=False)
-    gap = require_agreement("a score", found["ours"], found["peer"], _TOLERANCE)
+    row = _model_race(mine, other, setup, images * captions, flops)
+    gap = require_agreement(
+        "a score", found["ours"], found["peer"], _TOLERANCE * (10 if setup.on_gpu else 1)
+    )
     return row | {"unit": "pairs/s", "batch": batch, "difference": gap}
 
 

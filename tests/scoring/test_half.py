@@ -1,6 +1,9 @@
 """Scoring in fp16 with a recheck in fp32 gives fp32's outcomes up to rank 10."""
 
 import copy
+import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -87,7 +90,7 @@ def scored(tmp_path_factory):
     """A trained model and its scoring, with folds, and the run's folder."""
     seen, own = [], finetune.score_split
     with patch.object(finetune, "score_split", lambda *a: seen.append(a) or own(*a)):
-        plan, runs = trained(tmp_path_factory.mktemp("study"), STUDY, "--half-scoring=on")
+        _, runs = trained(tmp_path_factory.mktemp("study"), STUDY, "--half-scoring=on")
     run = next(run for run in runs if "-f0-" in run.name)
     model, scoring = next(each for each in seen if each[1].folder == run)
     return model, replace(scoring, fold_size=12), run
@@ -101,8 +104,8 @@ def outcomes(model, scoring, folder, half):
 def test_a_run_records_its_margin(scored):
     facts = result(scored[2])["half_precision"]["test"]
     assert 1e-5 < 2 * facts["largest_error"] <= facts["margin"]  # So it really was fp16.
-    assert (facts["pairs"], facts["exact_ranks"]) == (24 * 120, 10)
-    assert 120 < facts["rechecked_pairs"] < facts["pairs"] / 2
+    assert (facts["pairs"], facts["exact_ranks"]) == (24 * 72, 10)
+    assert 72 < facts["rechecked_pairs"] < facts["pairs"] / 2
 
 
 def test_planted_near_ties_and_true_ties_come_out_as_in_fp32(scored, tmp_path):
@@ -164,10 +167,6 @@ def test_faster_kernels_that_fail_their_trial_are_left_off(scored, capsys):
 
 @pytest.mark.slow
 def test_two_ranks_share_both_passes(scored, tmp_path):
-    import shutil
-    import subprocess
-    import sys
-
     run = shutil.copytree(scored[2].parents[1], tmp_path / "results") / "runs" / scored[2].name
     (run / "result.json").unlink()
     options = ["--devices=2", "--accelerator=cpu", "--half-scoring=on"]

@@ -1,9 +1,10 @@
 """Which scores of a half-precision pass must be computed again in fp32 to get fp32's recalls.
 
-A query's outcome depends on how its wrong items compare with its best right one. So all right pairs
-are rechecked, and then each wrong item within a margin of that score. A query with ten wrong items
-clearly above is lost at every recall, and is left alone. The outcomes up to rank 10 are then fp32's,
-provided that no error exceeds the margin. That is measured on every rechecked pair, not proved.
+A query's outcome depends on how its wrong items compare with its best right one. So all right
+pairs are rechecked, and then each wrong item within a margin of that score. A query with ten wrong
+items clearly above is lost at every recall, and is left alone. The outcomes up to rank 10 are then
+fp32's, provided that no error exceeds the margin. That is measured on every rechecked pair, and not
+proved.
 """
 
 from collections.abc import Iterator
