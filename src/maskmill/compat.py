@@ -23,6 +23,9 @@ class FirstReleasePlan(Plan):
     def places(self) -> Paths:
         return self.paths
 
+    def rank(self, receipt: Path) -> int:
+        return self.queue_position(receipt)
+
     def score_inputs(self, name: str | None = None) -> list[str]:
         outdated = _outdated_file(self.table(name))
         return super().score_inputs(name) + ([str(outdated)] if outdated.exists() else [])

@@ -109,7 +109,7 @@ def test_progress_buys_attempts_and_preemption_costs_little():
 
 def test_whole_comparisons_come_first(tmp_path):
     plan = plan_of(tmp_path)
-    order = sorted(plan.runs, key=lambda run: plan.rank(plan.paths.receipt(run)))
+    order = sorted(plan.runs, key=lambda run: plan.queue_position(plan.paths.receipt(run)))
     rates = [getattr(run, "parent", run).rate for run in order]
     assert (set(rates[:150]), set(rates[150:225]), set(rates[-75:])) == ({0.15, 0.6}, {0.3}, {0.75})
     assert all(isinstance(run, PretrainRecipe) for run in order[:10])

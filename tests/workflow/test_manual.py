@@ -15,7 +15,9 @@ from maskmill.study.notebooks import SHIPPED
 pytestmark = pytest.mark.slow
 PAGES = [ROOT / "README.md", ROOT / "docs/workflow.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These install, never end, run the tests themselves, or need a file that only its authors have.
-NOT_RUN = re.compile(r"git |cd |source |conda |pip |\./run (test|lab|bench|setup)|.* vilt_200k")
+NOT_RUN = re.compile(
+    r"git |cd |source |conda |pip |\./run (test|lab|bench|setup)|python -m benchmarks|.* vilt_200k"
+)
 # These need a cluster, a download or minutes.
 DRY_RUN = re.compile(r"(snakemake|\./run).*(--profile|study=(?!mine|demo\b(?!-)))")
 
@@ -40,7 +42,7 @@ def folder(tmp_path_factory):
     shutil.copy(STUDIES / "demo.yaml", tmp_path / "config/studies/full.yaml")
     tiny = TINY_STUDY.replace("extends: demo", "extends: full").replace("[pmi]", "[uniform]")
     only = f"notebooks: {dict.fromkeys(SHIPPED.keys() - {'figure2'})}".replace("None", "null")
-    (tmp_path / "config/studies/demo.yaml").write_text(tiny.replace("[0.15]", "[0.6]") + only)
+    (tmp_path / "config/studies/demo.yaml").write_text(tiny.replace("[0.15]", "[0.15, 0.6]") + only)
     (tmp_path / "run").write_text('#!/bin/sh\nexec snakemake --cores all "$@"\n')
     (tmp_path / "run").chmod(0o755)
     (tmp_path / "mine.yaml").write_text("extends: demo\n")

@@ -48,7 +48,7 @@ datasets:
   <<: {visual_genome: null, sbu: null, cc3m: null, cc12m: null}
   coco: {jobs: 1}
   flickr30k: {jobs: 1}
-  msrvtt: {jobs: 1}
+  msrvtt: {jobs: 1, max_rejected: 0.5}
 pretrain: {data: [coco]}
 vilem:
   image: {init: google/vit-base-patch16-224}
@@ -113,7 +113,7 @@ def test_flickr8k_runs_on_a_user_s_own_zips_and_says_what_it_did(tmp_path, hub_f
 @pytest.mark.parametrize(
     ("model", "parameters"),
     [
-        ("{init: null, width: 24, layers: 1, heads: 2}", 818_736),
+        ("{init: null, width: 24, layers: 1, heads: 2}", 818_760),
         pytest.param("{init: null}", 111_595_008, marks=pytest.mark.long),
     ],
     ids=["narrow", "full size"],

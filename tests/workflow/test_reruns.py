@@ -144,6 +144,7 @@ def test_one_task_or_one_seed_can_be_asked_for_and_a_partial_report_marks_the_re
     report = (space.out / "partial/report.html").read_text()
     assert "Unfinished: 5 of 24 scored runs are missing" in report
     edit_grid(space, "rates: [0.15, 0.6]")
+    jobs(space)
 
 
 def test_a_purge_of_single_files_is_mended_and_a_moved_folder_trains_nothing(space, tmp_path):

@@ -9,7 +9,7 @@ rule finetune:
         LOGS / "train/{name}.log",
     wildcard_constraints:
         name=r"[^/]+-(f\d+|zero_shot)-[0-9a-f]{10}",
-    priority: lambda wildcards: -plan.rank(receipt_of(wildcards))
+    priority: lambda wildcards: -plan.queue_position(receipt_of(wildcards))
     conda:
         CONDA
     threads: plan.study.compute.threads
@@ -33,7 +33,7 @@ rule finetune_group:
         touch(paths.runs / "{name}/finetunes-{job,[0-9a-f]+}"),
     log:
         LOGS / "train/{name}-finetunes-{job}.log",
-    priority: lambda wildcards: -plan.rank(group_receipt_of(wildcards))
+    priority: lambda wildcards: -plan.queue_position(group_receipt_of(wildcards))
     conda:
         CONDA
     threads: plan.study.compute.threads

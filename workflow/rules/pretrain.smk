@@ -10,7 +10,7 @@ rule pretrain:
         LOGS / "train/{name}.log",
     wildcard_constraints:
         name=r"[^/]+-p\d+-[0-9a-f]{10}",
-    priority: lambda wildcards: -plan.rank(receipt_of(wildcards))
+    priority: lambda wildcards: -plan.queue_position(receipt_of(wildcards))
     conda:
         CONDA
     threads: plan.study.compute.threads

@@ -90,6 +90,8 @@ def verify(
         print(json.dumps(found))
     for file in () if as_json else found["files"]:
         print(f"{file['state']:<10}{file['path']}" + f": {file['remark']}" * bool(file["remark"]))
+    if not as_json and not found["files"]:
+        print("This study reads no source files, so there is nothing to verify.")
     sys.stdout.flush()
     if not found["ok"]:
         raise InputError("\n".join(["Not all of the data is in place.", *found["advice"]]))

@@ -107,7 +107,7 @@ class Requests:
         def getter(key: str) -> Callable[[Any], Any]:
             def value(wildcards: Any) -> Any:
                 receipt = receipt_of(wildcards)
-                compute, rank = self._plan.compute(receipt), self._plan.rank(receipt)
+                compute, rank = self._plan.compute(receipt), self._plan.queue_position(receipt)
                 return training_request(self._site, compute, rank)[key]
 
             return value

@@ -15,7 +15,7 @@ from maskmill.runs.result import RESULT_FILE
 from maskmill.settings import plain
 from maskmill.study.arms import split_arm
 from maskmill.study.experiments import CONTROL_ARM, Experiment
-from maskmill.study.schema import Cells, LoadedStudy, Study
+from maskmill.study.schema import GridFilter, LoadedStudy, Study
 from maskmill.study.variants import is_swept
 
 Varied = dict[str, Stores]  # by variant; the study's own are under ""
@@ -49,7 +49,7 @@ def _chosen(study: Study) -> Iterator[tuple[str, float, int, str, int]]:
     cells, and then of the included ones. A cell may come twice."""
     grid = study.grid
 
-    def combinations(cells: Cells) -> Iterator[dict[str, Any]]:
+    def combinations(cells: GridFilter) -> Iterator[dict[str, Any]]:
         axes = {
             "pretrain_seed": cells.pretrain_seed or grid.pretrain_seeds,
             "strategy": cells.strategy or grid.strategies,
@@ -67,7 +67,7 @@ def _chosen(study: Study) -> Iterator[tuple[str, float, int, str, int]]:
         return not any(all(cell[axis] in rule[axis] for axis in rule) for rule in excluded)
 
     excluded = [cells.model_dump(exclude_none=True) for cells in grid.exclude]
-    kept = filter(is_kept, combinations(Cells()))
+    kept = filter(is_kept, combinations(GridFilter()))
     for c in itertools.chain(kept, *map(combinations, grid.include)):
         yield c["strategy"], c["rate"], c["pretrain_seed"], c["task"], c["finetune_seed"]
 

@@ -18,7 +18,7 @@ def _key(run: Recipe, seeds: list[int]) -> tuple[float, ...]:
     return seeds.index(parent.seed), later, parent.rate * later, step
 
 
-def ranks(runs: Sequence[Recipe]) -> dict[str, int]:
+def queue_positions(runs: Sequence[Recipe]) -> dict[str, int]:
     """By run name, from 0. One pretraining seed is finished before the next is begun. Within it
     come all strategies at 0.15 and 0.6, and then all strategies at one further rate at a time."""
     seeds = list(dict.fromkeys(run.seed for run in runs if isinstance(run, Pretraining)))

@@ -22,7 +22,7 @@ from maskmill.planning.earlier import EarlierRuns
 from maskmill.planning.grid import expand, shortlister
 from maskmill.planning.hardware import HardwareRequest, on_the_cluster, on_this_machine
 from maskmill.planning.merging import merge
-from maskmill.planning.order import ranks
+from maskmill.planning.order import queue_positions
 from maskmill.planning.paths import ENTERED_FILE, RECEIPT_FILE
 from maskmill.planning.planner import Cell, planner_of
 from maskmill.planning.recipes import (
@@ -188,13 +188,17 @@ class Plan:
             return on_the_cluster(self.request(receipt), compute, self.site)
         return on_this_machine(self.request(receipt), compute)
 
-    def rank(self, receipt: Path) -> int:
+    def queue_position(self, receipt: Path) -> int:
         """A job's place in the order, from 0."""
-        return self._ranks.get(self.runs_of(receipt)[0].name, 0) if self.runs_of(receipt) else 0
+        return (
+            self._queue_positions.get(self.runs_of(receipt)[0].name, 0)
+            if self.runs_of(receipt)
+            else 0
+        )
 
     @cached_property
-    def _ranks(self) -> dict[str, int]:
-        return ranks(self.runs)
+    def _queue_positions(self) -> dict[str, int]:
+        return queue_positions(self.runs)
 
     def notebooks(self, shipped_dir: Path) -> list[Notebook]:
         study = self.study

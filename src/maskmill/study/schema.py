@@ -50,7 +50,7 @@ Strategy = Annotated[str, AfterValidator(check_arm)]
 _ONE_OR_MORE = BeforeValidator(_listed)
 
 
-class Cells(_Section):
+class GridFilter(_Section):
     """Every combination of these. Each key takes one value or a list."""
 
     strategy: Annotated[tuple[Strategy, ...] | None, _ONE_OR_MORE] = None
@@ -67,8 +67,8 @@ class Grid(_Section):
     finetune_seeds: tuple[Seed, ...] = Field(default=(0,), min_length=1)
     shuffled_control: bool = False
     imported: tuple[Name, ...] = ()
-    exclude: tuple[Cells, ...] = ()
-    include: tuple[Cells, ...] = ()
+    exclude: tuple[GridFilter, ...] = ()
+    include: tuple[GridFilter, ...] = ()
     sweep: dict[str, Annotated[tuple[JsonValue, ...], Field(min_length=1)]] = Field(
         default_factory=dict
     )

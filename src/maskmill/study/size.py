@@ -5,7 +5,7 @@ import math
 from maskmill import limits
 from maskmill.study.arms import split_arm
 from maskmill.study.problems import Problems
-from maskmill.study.schema import Cells, Study
+from maskmill.study.schema import GridFilter, Study
 
 
 def size_problems(study: Study) -> Problems:
@@ -13,7 +13,7 @@ def size_problems(study: Study) -> Problems:
     sweep = math.prod(map(len, grid.sweep.values())) if grid.sweep else 0
     arms = len(grid.strategies) + sweep * sum(not split_arm(n)[1] for n in grid.strategies)
 
-    def count(cells: Cells) -> int:
+    def count(cells: GridFilter) -> int:
         axes = (
             cells.rate or grid.rates,
             cells.pretrain_seed or grid.pretrain_seeds,
@@ -22,7 +22,7 @@ def size_problems(study: Study) -> Problems:
         )
         return (len(cells.strategy or ()) or arms) * math.prod(map(len, axes))
 
-    runs = sum(map(count, (Cells(), *grid.include))) * (1 + len(study.pretrain.snapshots))
+    runs = sum(map(count, (GridFilter(), *grid.include))) * (1 + len(study.pretrain.snapshots))
     if sweep > limits.SWEEP:
         told = f"its {sweep:,} combinations make {runs:,} runs, and the limit is {limits.SWEEP:,}"
         yield ("grid", "sweep"), f"{told} combinations. Sweep fewer keys or values at a time."

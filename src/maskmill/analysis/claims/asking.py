@@ -13,7 +13,7 @@ from maskmill.analysis.claims.judging import OURS, PUBLISHED, Claim, judge
 from maskmill.analysis.claims.masking import CLAIMS, Question
 from maskmill.analysis.claims.verdicts import CONTRADICTED, INCONCLUSIVE, SUPPORTED
 from maskmill.analysis.statistics.estimates import ONE_RUN
-from maskmill.analysis.statistics.replicates import Cells
+from maskmill.analysis.statistics.replicates import SeedScores
 from maskmill.analysis.statistics.summaries import compared_rates
 
 _SEED_COUNTS = (3, 4, 5, 6, 8, 10, 12, 15, 20, 25, 30, 40, 50, 75, 100, 150, 200, 300, 500, 1000)
@@ -72,7 +72,7 @@ def ask(
     if not 0 < margin < math.inf:
         raise ValueError(f"margin is {margin}. Give a positive number of points, such as 0.5.")
     scores = scores[~is_vilem(scores)]
-    evidence = Evidence(Cells(scores, paired), *compared_rates(scores, low, high), focus)
+    evidence = Evidence(SeedScores(scores, paired), *compared_rates(scores, low, high), focus)
     kinds = (study or {}).get("kinds", {"vqa": "questions"})
     asked = [task for task, kind in kinds.items() if kind == "questions"]
     return Question(evidence, focus, margin, asked, comparable_tasks(scores, study))

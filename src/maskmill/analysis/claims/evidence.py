@@ -12,7 +12,7 @@ from maskmill.analysis import paper
 from maskmill.analysis.arms import contenders
 from maskmill.analysis.statistics.competition import Competition, chance_tails, competition_in
 from maskmill.analysis.statistics.estimates import Estimate, combine
-from maskmill.analysis.statistics.replicates import Cells, Config, Measure
+from maskmill.analysis.statistics.replicates import Config, Measure, SeedScores
 
 # A test whose statistic must be this much larger to pass is passed about 80% of the time.
 _FOR_POWER = (1.96 + 0.84) / 1.96
@@ -24,7 +24,7 @@ class Evidence:
 
     published = False
 
-    def __init__(self, cells: Cells, low: float, high: float, focus: str = "") -> None:
+    def __init__(self, cells: SeedScores, low: float, high: float, focus: str = "") -> None:
         self._cells, self.low, self.high = cells, low, high
         self.measures: list[Measure] = list(cells.runs)
         self.arms, self.strategies = cells.strategies, contenders(cells.strategies, focus)
@@ -95,7 +95,9 @@ class Published(Evidence):
 
     def __init__(self, plus_minus: str = "se") -> None:
         columns = ["task", "split", "metric", "strategy", "rate", "pretrain_seed", "finetune_seed"]
-        super().__init__(Cells(pd.DataFrame(columns=[*columns, "value"])), paper.LOW, paper.HIGH)
+        super().__init__(
+            SeedScores(pd.DataFrame(columns=[*columns, "value"])), paper.LOW, paper.HIGH
+        )
         self._gains = {
             ((row["task"], row["split"], row["metric"]), row["strategy"]): Estimate(
                 row["gain"], row["se"], paper.SEEDS - 1, paper.SEEDS

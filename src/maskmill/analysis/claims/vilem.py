@@ -19,7 +19,7 @@ from maskmill.analysis.claims.verdicts import (
 )
 from maskmill.analysis.measures import is_headline
 from maskmill.analysis.statistics.estimates import ONE_RUN, Estimate, combine, mean_of
-from maskmill.analysis.statistics.replicates import Cells, Config, Measure
+from maskmill.analysis.statistics.replicates import Config, Measure, SeedScores
 
 MUCH_FASTER = 10
 # In percent. The supplement counts "0.3M" synonyms, whose rounding alone allows this much.
@@ -28,7 +28,7 @@ SYNONYM_RATE, SYNONYM_TOLERANCE = 4.3, 0.7
 
 @dataclass(frozen=True)
 class _Evidence:
-    cells: Cells
+    cells: SeedScores
     rate: float
     margin: float  # on R@S
     speed_ups: Mapping[str, float]  # of the dual encoder, by the method that it is held against
@@ -132,7 +132,7 @@ def published_vilem_claims(margin: float = 0.5) -> pd.DataFrame:
     seconds, sums = methods["time_s"].to_dict(), methods["r_sum"].to_dict()
     joint = [vilem.METHODS[name] for name in ("all_pairs", "rerank")]
     evidence = _Evidence(
-        Cells(vilem.published_scores()),
+        SeedScores(vilem.published_scores()),
         vilem.USUAL_RATE,
         6 * margin,
         {name: seconds[name] / seconds["vilem"] for name in joint},
@@ -153,7 +153,7 @@ def _synonym_rate(results: vilem.VilemResults) -> Estimate | None:
 
 
 def judge_vilem_claims(results: vilem.VilemResults, margin: float = 0.5) -> pd.DataFrame:
-    cells, speed_ups, leads = Cells(results.dual), {}, {}
+    cells, speed_ups, leads = SeedScores(results.dual), {}, {}
     for (task, split, strategy, rate), runs in results.methods().groupby(
         ["task", "split", "strategy", "rate"], dropna=False
     ):

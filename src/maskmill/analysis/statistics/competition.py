@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from maskmill.analysis.arms import contenders
 from maskmill.analysis.measures import MEASURE, is_rank
 from maskmill.analysis.statistics.estimates import BOTH_NOISES, FINETUNING_NOISE
-from maskmill.analysis.statistics.replicates import Cells, Measure
+from maskmill.analysis.statistics.replicates import Measure, SeedScores
 
 _MOST_SHUFFLES = 20_000
 
@@ -55,7 +55,9 @@ def compete(focus: Sequence[Sequence[float]], others: Sequence[Sequence[float]])
     return Competition(shares[0], int(pairs[0]), above, below, (len(focus), len(others)))
 
 
-def competition_in(cells: Cells, measure: Measure, rate: float, focus: str) -> Competition | None:
+def competition_in(
+    cells: SeedScores, measure: Measure, rate: float, focus: str
+) -> Competition | None:
     wanted = [(strategy, rate) for strategy in contenders(cells.strategies, focus)]
     configs = {c: runs for c, runs in cells.runs.get(measure, {}).items() if c in wanted}
     if (focus, rate) not in configs or len(configs) < 2:
@@ -69,7 +71,7 @@ def competition_in(cells: Cells, measure: Measure, rate: float, focus: str) -> C
 def competitiveness(scores: pd.DataFrame, focus: str = "uniform") -> pd.DataFrame:
     """Per measure and rate: the share of (focus run, other run) `pairs` that the focus wins, with
     ties as halves, and the two-sided `p` of a permutation test."""
-    cells = Cells(scores)
+    cells = SeedScores(scores)
     rows = [
         (
             *measure,

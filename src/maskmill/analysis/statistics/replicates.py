@@ -23,7 +23,7 @@ Config = tuple[str, float]  # strategy, rate
 Runs = dict[float, dict[float, float]]  # by pretraining seed, then by finetuning seed
 
 
-class Cells:
+class SeedScores:
     """paired: runs with equal seeds share their first weights and their data order. Ours do. By
     default that is assumed only of a table that has our `pretrain_run` column."""
 

@@ -9,7 +9,7 @@ import pandas as pd
 from maskmill.analysis.arms import contenders
 from maskmill.analysis.measures import MEASURE
 from maskmill.analysis.statistics.estimates import ONE_RUN, Estimate
-from maskmill.analysis.statistics.replicates import Cells
+from maskmill.analysis.statistics.replicates import SeedScores
 
 _DESCRIBED = ["se", "ci_low", "ci_high", "n", "noise"]
 
@@ -20,7 +20,7 @@ def _described(estimate: Estimate) -> tuple[Any, ...]:
 
 def cell_means(scores: pd.DataFrame) -> pd.DataFrame:
     """Per measure, strategy and rate: `mean`, `se`, the 95% interval, `n`, and which `noise`."""
-    cells = Cells(scores)
+    cells = SeedScores(scores)
     rows = [
         (*measure, *config, *_described(estimate))
         for measure, configs in cells.runs.items()
@@ -48,7 +48,7 @@ def rate_gain(
 ) -> pd.DataFrame:
     """Per measure and strategy that has both rates: the `gain` in points, described as in
     `cell_means`, its two-sided `p`, and whether the runs were `paired` by seed."""
-    cells = Cells(scores, paired)
+    cells = SeedScores(scores, paired)
     rows = [
         (*measure, strategy, *_described(gain), gain.p, gain.paired)
         for measure in cells.runs
@@ -67,7 +67,7 @@ def noise_parts(scores: pd.DataFrame) -> pd.DataFrame:
     means, has both noises in it, and needs only several pretraining seeds.
     """
     rows = []
-    for measure, configs in Cells(scores).runs.items():
+    for measure, configs in SeedScores(scores).runs.items():
         cells = [[[*runs.values()] for runs in cell.values()] for cell in configs.values()]
         groups = [group for cell in cells for group in cell]
         within_df = sum(len(group) - 1 for group in groups)
