@@ -22,18 +22,22 @@ def mask(file, *options):
 
 def test_tokens_take_the_tag_of_the_word_that_holds_their_first_character(bert, spacy_model):
     text = "The dog doesn't ride a surfboard."
-    encoded, tagger = bert.encode([text], 40), load_tagger("en_core_web_sm")
-    real = encoded.word_ids[0] >= 0
-    tokens = bert.pieces(encoded.token_ids[0, real])
+    encoded = bert.encode([text], 40)
+    tagger = load_tagger("en_core_web_sm")
+    in_word = encoded.word_ids[0] >= 0
+    tokens = bert.pieces(encoded.token_ids[0, in_word])
     assert tokens == ["the", "dog", "doesn", "'", "t", "ride", "a", "surf", "##board", "."]
-    assert encoded.word_ids[0, real].tolist() == [0, 1, 2, 3, 4, 5, 6, 7, 7, 8]
+    assert encoded.word_ids[0, in_word].tolist() == [0, 1, 2, 3, 4, 5, 6, 7, 7, 8]
     assert len(bert.words(text)) == 9
     (words,) = tagger([text])
-    tags = [next(tag for a, b, tag in words if a <= at < b) for at in encoded.offsets[0, real]]
+    tags = [
+        next(tag for start, end, tag in words if start <= offset < end)
+        for offset in encoded.offsets[0, in_word]
+    ]
     assert tags[2:5] == ["AUX", "PART", "PART"]
-    classes = [WORD_CLASSES[n] for n in token_classes([text], encoded.offsets, tagger)[0, real]]
-    other = ["OTHER"]
-    assert classes == [*other, "NOUN", *other * 3, "VERB", *other, "NOUN", "NOUN", *other]
+    classes = [WORD_CLASSES[n] for n in token_classes([text], encoded.offsets, tagger)[0, in_word]]
+    expected = "OTHER NOUN OTHER OTHER OTHER VERB OTHER NOUN NOUN OTHER"
+    assert classes == expected.split()
 
 
 def test_a_token_in_no_tagged_word_is_in_the_last_class():
@@ -62,10 +66,10 @@ def test_mask_reports_tokens_selection_and_the_realised_rate(file, tmp_path, str
     assert "[MASK]" not in second["tokens"]
     selected = first["selected"] + second["selected"]
     assert result["realised_rate"] == sum(selected) / len(selected)
-    for token, chosen, seen in zip(
+    for token, is_selected, corrupted in zip(
         first["tokens"], first["selected"], first["corrupted"], strict=True
     ):
-        assert chosen or token == seen
+        assert is_selected or token == corrupted
 
 
 def test_mask_keeps_a_table_s_ngram_together(file, tmp_path):
@@ -91,7 +95,7 @@ def test_captions_read_alike_however_they_were_saved(file, encoding):
 
 
 @pytest.mark.parametrize(
-    ("options", "told"),
+    ("options", "message"),
     [
         (("--rate", 60), "Did you mean 0.6?"),
         (("--strategy", "spam"), "Did you mean 'span'?"),
@@ -99,20 +103,22 @@ def test_captions_read_alike_however_they_were_saved(file, encoding):
         (("--strategy", "pmi", "--pmi", __file__), "not a maskmill pmi file"),
     ],
 )
-def test_bad_options_exit_with_2_and_the_fix(file, options, told):
+def test_bad_options_exit_with_2_and_the_fix(file, options, message):
     outcome = mask(file, *options)
     assert outcome.code == 2
-    assert told in outcome.err
+    assert message in outcome.err
 
 
 @pytest.mark.parametrize(
-    ("content", "told"),
+    ("content", "message"),
     [(b"\n \n", "no text"), (b"\x89PNG\0", "not text"), ("é\n".encode() + b"\x81", "encoding")],
 )
-def test_a_file_that_is_not_captions_is_refused(file, content, told):
+def test_a_file_that_is_not_captions_is_refused(file, content, message):
     file.write_bytes(content)
     outcome = mask(file)
-    assert (outcome.code, told in outcome.err, str(file) in outcome.err) == (2, True, True)
+    assert outcome.code == 2
+    assert message in outcome.err
+    assert str(file) in outcome.err
 
 
 def test_pmi_prints_its_best_ngrams_and_never_overwrites_its_input(file, tmp_path):
@@ -135,9 +141,8 @@ def test_on_real_captions_only_literal_span_and_noun_verb_overshoot(
     file.write_text("\n".join(line.split("\t")[1] for line in text.decode().splitlines()[:1500]))
 
     def realised(*options):
-        return maskmill("mask", file, "--rate", 0.15, "--json", "--strategy", *options).json[
-            "realised_rate"
-        ]
+        outcome = maskmill("mask", file, "--rate", 0.15, "--json", "--strategy", *options)
+        return outcome.json["realised_rate"]
 
     assert realised("span") > 0.30
     assert 0.17 < realised("noun_verb") < 0.21

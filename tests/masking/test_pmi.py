@@ -29,6 +29,7 @@ def build_table(captions, settings):
 
 
 def joined(table, captions):
+    """Return the captions' word stream, and which of its words continue a group."""
     words = Words.of(captions)
     return words.stream, Grouper(table, words.vocabulary).joined(words.stream)
 
@@ -38,6 +39,7 @@ def group(table, captions):
 
 
 def table_of(*ngrams):
+    """Return a table with exactly these n-grams, each given as text."""
     vocabulary = sorted(set(" ".join(ngrams).split()))
     by_length = {}
     for length in LENGTHS:
@@ -70,8 +72,11 @@ def test_a_corpus_of_two_captions(score, abc):
 
 
 def naive_table(corpus, settings):
+    """Yield each length with its (n-gram, count, score) rows, computed in plain Python."""
     counts = {
-        k: Counter(tuple(c[i : i + k]) for c in corpus for i in range(len(c) - k + 1))
+        k: Counter(
+            tuple(caption[i : i + k]) for caption in corpus for i in range(len(caption) - k + 1)
+        )
         for k in range(1, 6)
     }
 
@@ -85,8 +90,15 @@ def naive_table(corpus, settings):
 
     extreme = min if settings.score == "paper" else max
     for k in LENGTHS:
-        kept = [(g, n) for g, n in counts[k].items() if n >= settings.min_count]
-        rows = [(g, n, math.log(p(g) / extreme(products(g)))) for g, n in kept]
+        kept = [
+            (ngram_words, count)
+            for ngram_words, count in counts[k].items()
+            if count >= settings.min_count
+        ]
+        rows = [
+            (ngram_words, count, math.log(p(ngram_words) / extreme(products(ngram_words))))
+            for ngram_words, count in kept
+        ]
         rows.sort(key=lambda row: (-round(row[2], 9), -row[1], row[0]))
         yield k, rows[: min(math.ceil(len(rows) * settings.keep_fraction), settings.max_per_length)]
 
@@ -98,8 +110,8 @@ def naive_table(corpus, settings):
     st.sampled_from([0.5, 1]),
     st.integers(1, 30),
 )
-def test_the_table_equals_a_naive_count(corpus, score, min_count, keep, most):
-    settings = PmiSettings(score, min_count, keep, most)
+def test_the_table_equals_a_naive_count(corpus, score, min_count, keep_fraction, max_per_length):
+    settings = PmiSettings(score, min_count, keep_fraction, max_per_length)
     table = build_table(corpus, settings)
     for k, rows in naive_table(corpus, settings):
         assert table.spell(k) == [" ".join(row[0]) for row in rows]
@@ -147,18 +159,15 @@ def test_pieces_share_their_word_s_group_and_truncated_words_match_nothing():
 
 
 def test_coverage_counts_the_words_in_an_ngram():
-    assert grouped_words(*joined(table_of("a b"), ["abc", "", "ca", "bab"])).tolist() == [
-        2,
-        0,
-        0,
-        2,
-    ]
+    stream, is_joined = joined(table_of("a b"), ["abc", "", "ca", "bab"])
+    assert grouped_words(stream, is_joined).tolist() == [2, 0, 0, 2]
 
 
 @given(st.lists(st.text(" aAΣéİ\u0301.'-\t\x0b\xa0中\u200b", max_size=12), min_size=1, max_size=6))
 def test_the_lexicon_cuts_texts_as_the_tokenizer_does(texts):
     words_of = TextTokenizer.from_pieces(()).words
-    lexicon, expected = Lexicon(words_of), Words.of(map(words_of, texts))
+    lexicon = Lexicon(words_of)
+    expected = Words.of(map(words_of, texts))
     assert lexicon.number(pa.array(texts)).tolist() == expected.stream.tolist()
     assert lexicon.vocabulary == expected.vocabulary
 

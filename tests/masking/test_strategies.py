@@ -17,6 +17,8 @@ FORMS = list(itertools.product(STRATEGIES, (False, True)))
 
 
 def captions(words, tags=None, groups=None, copies=N, padding=0):
+    """Return `copies` of one caption, whose tokens have the word numbers `words`."""
+
     def framed(values):
         return np.tile([-1, *values, -1] + [-1] * padding, (copies, 1))
 
@@ -30,12 +32,14 @@ def pick(batch, strategy, rate, matched=False, seed=0, epoch=0):
 
 
 def realised(batch, *arguments):
+    """Return the share of maskable tokens that `pick` selects."""
     return pick(batch, *arguments).sum() / batch.maskable.sum()
 
 
 def test_span_lengths_are_conditioned_on_ten_and_not_clamped_to_it():
     lengths = span_lengths((np.arange(1_000_000) + 0.5) / 1_000_000)
-    assert (lengths.min(), lengths.max()) == (1, 10)
+    assert lengths.min() == 1
+    assert lengths.max() == 10
     assert (lengths == 1).mean() == pytest.approx(0.2241, abs=1e-4)
     assert (lengths == 10).mean() == pytest.approx(0.0301, abs=1e-4)
     assert lengths.mean() == pytest.approx(3.797, abs=1e-3)
@@ -51,9 +55,8 @@ def test_span_lengths_are_conditioned_on_ten_and_not_clamped_to_it():
 )
 def test_literal_span_overshoots_by_the_known_amounts(n, expected):
     batch = captions(range(n))
-    assert [100 * realised(batch, "span", rate) for rate in RATES] == pytest.approx(
-        expected, abs=0.5
-    )
+    percentages = [100 * realised(batch, "span", rate) for rate in RATES]
+    assert percentages == pytest.approx(expected, abs=0.5)
 
 
 def test_literal_span_on_two_tokens():
@@ -61,9 +64,9 @@ def test_literal_span_on_two_tokens():
 
 
 def test_literal_span_selects_early_tokens_less_often():
-    by_place = pick(captions(range(12)), "span", 0.15).mean(axis=0)
-    assert by_place[1] == pytest.approx(0.11, abs=0.015)
-    assert by_place[10] == pytest.approx(0.40, abs=0.02)
+    by_position = pick(captions(range(12)), "span", 0.15).mean(axis=0)
+    assert by_position[1] == pytest.approx(0.11, abs=0.015)
+    assert by_position[10] == pytest.approx(0.40, abs=0.02)
 
 
 @pytest.mark.parametrize("strategy", ["span", "noun_verb"])
@@ -81,9 +84,8 @@ def test_noun_verb_takes_the_classes_in_order(rate, expected):
 
 
 def test_noun_verb_puts_aux_last_and_shuffles_within_a_class():
-    shares = pick(captions(range(4), ["AUX", "ADV", "PROPN", "DET"]), "noun_verb", 0.75).mean(
-        axis=0
-    )
+    batch = captions(range(4), ["AUX", "ADV", "PROPN", "DET"])
+    shares = pick(batch, "noun_verb", 0.75).mean(axis=0)
     assert shares[1:5] == pytest.approx([0.5, 1, 1, 0.5], abs=0.015)
 
 
@@ -145,10 +147,15 @@ def test_uniform_splits_words_and_may_select_nothing():
     st.floats(0, 1),
     st.integers(0, 2**31 - 1),
 )
-def test_a_mask_spares_special_tokens_and_ignores_padding_and_its_batch(form, opens, rate, seed):
-    (strategy, matched), words = form, np.cumsum([0, *opens[1:]]).tolist()[: len(opens)]
-    tight, padded = captions(words, copies=6), captions(words, copies=6, padding=7)
-    mask, wide = (pick(batch, strategy, rate, matched, seed) for batch in (tight, padded))
+def test_a_mask_spares_special_tokens_and_ignores_padding_and_its_batch(
+    form, begins_word, rate, seed
+):
+    strategy, matched = form
+    words = np.cumsum([0, *begins_word[1:]]).tolist()[: len(begins_word)]
+    tight = captions(words, copies=6)
+    padded = captions(words, copies=6, padding=7)
+    mask = pick(tight, strategy, rate, matched, seed)
+    wide = pick(padded, strategy, rate, matched, seed)
     alone = select(captions(words, copies=1), strategy, rate, Draws.keyed(seed, 0, [4]), matched)
     assert not wide[~padded.maskable].any()
     assert (wide[:, : mask.shape[1]] == mask).all()
@@ -160,9 +167,8 @@ def test_a_mask_spares_special_tokens_and_ignores_padding_and_its_batch(form, op
 @pytest.mark.parametrize(("strategy", "matched"), FORMS)
 def test_captions_of_other_lengths_in_the_batch_change_nothing(strategy, matched):
     rows = [captions(range(n), copies=1, padding=12 - n) for n in (3, 12, 0, 7)]
-    mixed = Captions(
-        *(np.vstack(parts) for parts in zip(*(vars(r).values() for r in rows), strict=True))
-    )
+    fields = zip(*(vars(row).values() for row in rows), strict=True)
+    mixed = Captions(*(np.vstack(arrays) for arrays in fields))
     together = pick(mixed, strategy, 0.4, matched)
     for n, row in enumerate(rows):
         assert (select(row, strategy, 0.4, Draws.keyed(0, 0, [n]), matched) == together[n]).all()
@@ -189,6 +195,7 @@ def test_a_rate_outside_0_to_1_is_refused(rate, hint):
 
 
 def corrupted(shares):
+    """Corrupt 8 of 10 tokens with id 7, and return those 8. [MASK] is 4, and random ids 100-109."""
     ids = np.full((N, 10), 7)
     selected = np.tile(np.arange(10) < 8, (N, 1))
     out = corrupt(ids, selected, Draws.keyed(0, 0, np.arange(N)), 4, np.arange(100, 110), shares)
@@ -211,7 +218,9 @@ def test_mask_only_corruption():
 
 @pytest.mark.parametrize("rate", [0, 0.15, 0.6, 1])
 def test_spans_as_bits_are_the_spans_of_a_wide_batch(rate):
-    lengths, draws = np.arange(63).repeat(5)[:, None], Draws.keyed(0, 0, np.arange(315))
+    lengths = np.arange(63).repeat(5)[:, None]
+    draws = Draws.keyed(0, 0, np.arange(315))
     words = np.where(np.arange(70) < lengths, np.arange(70), -1)
-    narrow, wide = (select(Captions(words[:, :width]), "span", rate, draws) for width in (62, 70))
+    narrow = select(Captions(words[:, :62]), "span", rate, draws)
+    wide = select(Captions(words), "span", rate, draws)
     assert (narrow == wide[:, :62]).all()

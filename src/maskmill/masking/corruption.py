@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from maskmill.masking.draws import Draws
 from maskmill.settings import CorruptionSettings
 
-_BERT = CorruptionSettings()
+_BERT_SHARES = CorruptionSettings()
 
 
 def corrupt(
@@ -15,22 +15,29 @@ def corrupt(
     draws: Draws,
     mask_id: int,
     ordinary_ids: NDArray[np.integer],
-    shares: CorruptionSettings = _BERT,
+    shares: CorruptionSettings = _BERT_SHARES,
     edited: NDArray[np.integer] | None = None,
 ) -> NDArray[np.int64]:
-    """A copy of `token_ids` (batch, tokens) with each selected token masked, replaced or kept.
+    """Return a copy of `token_ids` in which each selected token is masked, replaced or kept.
 
-    One draw per token decides its fate. Random tokens are uniform over `ordinary_ids`. For the
-    share `edit`, `edited` has each token's wrong word. One that has no other there is masked.
+    One draw per token decides which, with the probabilities in `shares`.
+
+    token_ids, selected: (batch, tokens).
+    ordinary_ids: the ids from which random tokens are drawn, uniformly.
+    edited: (batch, tokens), a wrong word for each token. It is needed if `shares.edit` is not 0.
+        A token that is to be edited is masked instead if `edited` holds the token itself.
     """
-    corrupted, (rows, columns) = token_ids.astype(np.int64), np.nonzero(selected)
-    fate, seen = draws.uniform_at("corruption", rows, columns), corrupted[selected]
+    corrupted = token_ids.astype(np.int64)
+    rows, columns = np.nonzero(selected)
+    # From 0 to 1, the draw means: mask, random token, keep, edit.
+    action = draws.uniform_at("corruption", rows, columns)
+    new_ids = corrupted[selected]
     if shares.edit:
         assert edited is not None
-        other = np.where(edited[selected] == seen, mask_id, edited[selected])
-        seen = np.where(fate >= 1 - shares.edit, other, seen)
-    random = np.flatnonzero((fate >= shares.mask) & (fate < shares.mask + shares.random))
+        wrong_words = np.where(edited[selected] == new_ids, mask_id, edited[selected])
+        new_ids = np.where(action >= 1 - shares.edit, wrong_words, new_ids)
+    random = np.flatnonzero((action >= shares.mask) & (action < shares.mask + shares.random))
     drawn = draws.uniform_at("replacement", rows[random], columns[random]) * len(ordinary_ids)
-    seen[random] = ordinary_ids[drawn.astype(np.int64)]
-    corrupted[selected] = np.where(fate < shares.mask, mask_id, seen)
+    new_ids[random] = ordinary_ids[drawn.astype(np.int64)]
+    corrupted[selected] = np.where(action < shares.mask, mask_id, new_ids)
     return corrupted

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from maskmill.masking.draws import Draws
 
-SAMPLED_FROM = 20
-# Kept per word, so that SAMPLED_FROM are left once its synonyms are taken out.
+SAMPLED_FROM = 20  # a replacement is drawn from this many of a word's best candidates
+# This many are kept per word, so that SAMPLED_FROM are left once its synonyms are taken out.
 CANDIDATES = 32
 _ARTICLES = "a an the"
 _PREPOSITIONS = (
@@ -23,36 +23,45 @@ FUNCTION_WORDS = frozenset(f"{_ARTICLES} {_PREPOSITIONS}".split())
 
 @dataclass(frozen=True)
 class Editing:
-    rate: float
+    """Which words are edited, and what may replace them."""
+
+    rate: float  # the probability that an eligible word is edited
     function_words: bool = True  # articles and prepositions may be edited
     synonyms: bool = True  # a word may be replaced by a synonym
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """Arrays of shape (words, CANDIDATES), best first. A word is not among its own."""
+    """The words that could replace each word, best first. A word is never its own candidate.
 
-    ids: NDArray[np.integer]
+    Every array has the shape (words, CANDIDATES).
+    """
+
+    ids: NDArray[np.integer]  # token ids
     logits: NDArray[np.floating]  # -inf where the vocabulary has run out
-    synonym: NDArray[np.bool_]
+    synonym: NDArray[np.bool_]  # whether the candidate is a synonym of the word
 
 
 @dataclass(frozen=True)
 class Edited:
-    """Arrays of shape (batch, tokens)."""
+    """A batch of captions after editing. Every array has the shape (batch, tokens)."""
 
     token_ids: NDArray[np.int64]
-    changed: NDArray[np.bool_]
-    synonym: NDArray[np.bool_]
+    changed: NDArray[np.bool_]  # True where a word was replaced
+    synonym: NDArray[np.bool_]  # True where it was replaced by a synonym
 
 
 def one_piece_words(word_ids: NDArray[np.integer]) -> NDArray[np.bool_]:
-    """The tokens that are a word on their own. Editing only these keeps a caption's length."""
+    """Return (batch, tokens), True at the tokens that are a whole word.
+
+    Editing only these keeps a caption's length.
+    """
     padded = np.pad(word_ids, ((0, 0), (1, 1)), constant_values=-1)
     return (word_ids >= 0) & (word_ids != padded[:, :-2]) & (word_ids != padded[:, 2:])
 
 
 def select_words(eligible: NDArray[np.bool_], rate: float, draws: Draws) -> NDArray[np.bool_]:
+    """Pick each `eligible` token, (batch, tokens), with probability `rate`."""
     return eligible & (draws.uniform("edited words", eligible.shape[1]) < rate)
 
 
@@ -63,18 +72,23 @@ def replace_words(
     draws: Draws,
     synonyms: bool = True,
 ) -> Edited:
-    """Draw from the softmax of each selected word's best candidates, which come in row order.
+    """Replace each selected word by a draw from the softmax of its best candidates.
 
-    A word with no candidate stays.
+    token_ids, selected: (batch, tokens).
+    candidates: one row per selected word, in the order of `token_ids[selected]`.
+    synonyms: whether a synonym may be drawn.
+
+    A word with no allowed candidate stays as it is.
     """
     allowed = np.isfinite(candidates.logits) & (synonyms | ~candidates.synonym)
     allowed &= allowed.cumsum(axis=1) <= SAMPLED_FROM
     logits = np.where(allowed, candidates.logits.astype(np.float64), -1e9)
-    weights = (allowed * np.exp(logits - logits.max(axis=1, keepdims=True))).cumsum(axis=1)
-    drawn = draws.uniform("edit", selected.shape[1])[selected] * weights[:, -1]
-    chosen = np.arange(len(drawn)), (weights > drawn[:, None]).argmax(axis=1)
+    cumulative = (allowed * np.exp(logits - logits.max(axis=1, keepdims=True))).cumsum(axis=1)
+    drawn = draws.uniform("edit", selected.shape[1])[selected] * cumulative[:, -1]
+    chosen = np.arange(len(drawn)), (cumulative > drawn[:, None]).argmax(axis=1)
     edited = Edited(token_ids.astype(np.int64), np.zeros_like(selected), np.zeros_like(selected))
-    edited.changed[selected] = found = allowed.any(axis=1)
-    edited.token_ids[edited.changed] = candidates.ids[chosen][found]
-    edited.synonym[edited.changed] = candidates.synonym[chosen][found]
+    has_candidate = allowed.any(axis=1)
+    edited.changed[selected] = has_candidate
+    edited.token_ids[edited.changed] = candidates.ids[chosen][has_candidate]
+    edited.synonym[edited.changed] = candidates.synonym[chosen][has_candidate]
     return edited

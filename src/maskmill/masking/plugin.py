@@ -13,19 +13,22 @@ from maskmill.masking.captions import Captions
 from maskmill.masking.draws import Draws
 from maskmill.plugins import Plugin, find_plugin, user_errors
 
-# The keywords that maskmill fills in. Any other that a strategy names is an option of the study's.
+# The keywords that maskmill fills in. A strategy's other keywords are options, set in the study.
 SUPPLIED = ("step", "steps", "corpus", "images", "model")
 
 
 @dataclass(frozen=True)
 class PluginStrategy(Plugin):
-    keywords: tuple[str, ...] = ()  # those of SUPPLIED that it names
-    options: tuple[str, ...] = ()  # the other keywords that it names
+    """A user's strategy function, with what its signature asks for."""
+
+    keywords: tuple[str, ...] = ()  # the keywords of SUPPLIED that the function names
+    options: tuple[str, ...] = ()  # the other keywords that the function names
     required: tuple[str, ...] = ()  # those of `options` that have no default
-    any_option: bool = False  # it has **options
-    needs_pmi: bool = True
+    any_option: bool = False  # whether the function takes **options
+    needs_pmi: bool = True  # whether a PMI table must be built for `captions.group_ids`
 
     def takes(self, option: str) -> bool:
+        """Return whether the function accepts the keyword `option`."""
         return self.any_option or option in self.options
 
     def __call__(self, captions: Captions, rate: float, draws: Draws) -> ArrayLike:
@@ -34,7 +37,7 @@ class PluginStrategy(Plugin):
 
 @dataclass(frozen=True)
 class BoundStrategy:
-    """A strategy with the values of its keywords, as the function of three that `select` takes."""
+    """A strategy with values for its keywords. `select` calls it as (captions, rate, draws)."""
 
     plugin: Plugin
     values: Mapping[str, object] = field(default_factory=dict)
@@ -47,7 +50,7 @@ class BoundStrategy:
         try:
             with user_errors(self.plugin.name):
                 return function(captions, rate, draws, **self.values)
-        except TypeError as error:  # It was raised before any line of the user's ran.
+        except TypeError as error:  # The call itself failed, before any of the user's code ran.
             raise InputError(
                 f"{self.plugin.file}: {self.plugin.name} cannot be called ({error}). It is called "
                 "as function(captions, rate, draws), with the keywords that it names."
@@ -55,6 +58,7 @@ class BoundStrategy:
 
 
 def _function(plugin: Plugin) -> Callable[..., ArrayLike]:
+    """Load the plug-in, and refuse it if it cannot be called."""
     function = plugin.load()
     if not callable(function):
         raise InputError(f"{plugin.file}: {plugin.name} is not a function. Name one.")
@@ -62,12 +66,13 @@ def _function(plugin: Plugin) -> Callable[..., ArrayLike]:
 
 
 def as_strategy(plugin: Plugin) -> PluginStrategy:
-    """Read the function's signature.
+    """Return the plug-in as a strategy, with the keywords that its signature names.
 
-    A module that does not import here is taken as a plain function of three arguments. Its finished
-    runs can then still be analysed, and the preflight reports the fault if any is left to train.
+    If the module cannot be imported here, assume a plain function of three arguments. Finished runs
+    of the strategy can then still be analysed, and the preflight reports the fault if any run is
+    left to train.
     """
-    read = (plugin.name, plugin.code, plugin.file, plugin.helpers)
+    plugin_fields = (plugin.name, plugin.code, plugin.file, plugin.helpers)
     with suppress(InputError, ValueError):
         function = _function(plugin)
         parameters = list(inspect.signature(function).parameters.values())
@@ -77,17 +82,18 @@ def as_strategy(plugin: Plugin) -> PluginStrategy:
         named = positional[3:] + [p for p in parameters if p.kind is p.KEYWORD_ONLY]
         options = [p for p in named if p.name not in SUPPLIED]
         return PluginStrategy(
-            *read,
+            *plugin_fields,
             keywords=tuple(name for name in SUPPLIED if name in [p.name for p in named]),
             options=tuple(p.name for p in options),
             required=tuple(p.name for p in options if p.default is p.empty),
             any_option=any(p.kind is p.VAR_KEYWORD for p in parameters),
             needs_pmi=bool(getattr(function, "needs_pmi", True)),
         )
-    return PluginStrategy(*read)
+    return PluginStrategy(*plugin_fields)
 
 
 def find_own_strategy(name: str, folders: Sequence[Path]) -> PluginStrategy:
+    """Read the strategy `module:function` from one of `folders`, or an installed module."""
     return as_strategy(find_plugin(name, folders))
 
 
@@ -96,8 +102,15 @@ def bind(
     available: Mapping[str, object],
     options: Mapping[str, object] | None = None,
 ) -> BoundStrategy | None:
-    """Give a strategy the keywords that it names, or return None if one is not at hand."""
+    """Give a strategy the keywords that it names. Return None if one of them has no value.
+
+    available: values for the keywords of SUPPLIED.
+    options: the study's values for the other keywords.
+    """
     options = options or {}
-    if set(strategy.keywords) - set(available) or set(strategy.required) - set(options):
+    missing_keywords = set(strategy.keywords) - set(available)
+    missing_options = set(strategy.required) - set(options)
+    if missing_keywords or missing_options:
         return None
-    return BoundStrategy(strategy, {key: available[key] for key in strategy.keywords} | {**options})
+    supplied = {key: available[key] for key in strategy.keywords}
+    return BoundStrategy(strategy, {**supplied, **options})

@@ -7,42 +7,56 @@ import numpy as np
 from numpy.typing import NDArray
 
 END = -1
-Stream = NDArray[np.int32]  # each caption's word numbers, then END
+WordStream = NDArray[np.int32]  # each caption's word numbers, then END
 
 
 @dataclass(frozen=True)
 class Words:
+    """Captions as a stream of word numbers, with the vocabulary that those numbers index."""
+
     vocabulary: list[str]
-    stream: Stream
+    stream: WordStream
 
     @classmethod
     def of(cls, captions: Iterable[Sequence[str]]) -> "Words":
-        seen: dict[str, int] = {}
-        numbered = ([*(seen.setdefault(word, len(seen)) for word in c), END] for c in captions)
-        stream = np.array([number for caption in numbered for number in caption], np.int32)
-        return cls(list(seen), stream)
+        """Number the words of `captions` in the order in which they first appear."""
+        numbers: dict[str, int] = {}
+        stream: list[int] = []
+        for caption in captions:
+            stream.extend(numbers.setdefault(word, len(numbers)) for word in caption)
+            stream.append(END)
+        return cls(list(numbers), np.array(stream, np.int32))
 
 
-def bounds(stream: Stream) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Where each caption starts, and how many words it has."""
+def bounds(stream: WordStream) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return where each caption starts in `stream`, and how many words it has."""
     ends = np.flatnonzero(stream == END)
     lengths = np.diff(ends, prepend=-1) - 1
     return ends - lengths, lengths
 
 
 def ranges(starts: NDArray[np.integer], lengths: NDArray[np.integer]) -> NDArray[np.int64]:
-    """The ranges from each start, end to end."""
+    """Return the concatenation of range(start, start + length) for each start and length."""
     return np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
 
 
-def take(stream: Stream, captions: NDArray, most: NDArray[np.integer] | None = None) -> Stream:
-    """Some of the captions, each cut to its `most` words."""
-    starts, lengths = (values[captions] for values in bounds(stream))
-    lengths = lengths if most is None else np.minimum(lengths, most)
+def take(
+    stream: WordStream, captions: NDArray, max_words: NDArray[np.integer] | None = None
+) -> WordStream:
+    """Return a stream of only some `captions`, which are given as indices or as a mask.
+
+    With `max_words`, each of those captions is truncated to its entry there.
+    """
+    all_starts, all_lengths = bounds(stream)
+    starts = all_starts[captions]
+    lengths = all_lengths[captions]
+    if max_words is not None:
+        lengths = np.minimum(lengths, max_words)
     taken = stream[ranges(starts, lengths + 1)]
     taken[(lengths + 1).cumsum() - 1] = END
     return taken
 
 
 def blocks(size: int, step: int = 1 << 22) -> Iterator[slice]:
+    """Yield slices of at most `step` entries that cover range(size)."""
     return (slice(start, min(size, start + step)) for start in range(0, size, step))
