@@ -20,6 +20,7 @@ from maskmill.runs.starting import write_specs
 
 
 def table(folder, header, rows, images=30, name="a.csv"):
+    """Write a CSV and `images` noise images named N.png. Return the paths by role."""
     folder.mkdir(exist_ok=True)
     for n in range(images):
         (folder / f"{n}.png").write_bytes(encoded(noise_image(8, 8, n)))
@@ -56,7 +57,7 @@ def test_no_image_of_a_pair_is_in_two_splits(tmp_path):
     paths = table(tmp_path, "left,right,statement,label", rows, 60)
     built = build_store(tmp_path / "a", "statement_pairs", paths=paths)
     images = [set(built.select([split]).images.ravel()) for split in ("train", "dev", "test")]
-    assert [len(some) for some in images] == [48, 6, 6]
+    assert [len(in_split) for in_split in images] == [48, 6, 6]
     assert len(set.union(*images)) == 60
     paths = table(tmp_path, "left,right,statement,label", [f"0.png,{n}.png,x,1" for n in range(9)])
     with pytest.raises(InputError, match="Add a split column"):
@@ -113,9 +114,11 @@ def store_folder(tmp_path, results):
 def test_jobs_share_the_parts_and_nothing_is_tagged_twice(tmp_path):
     rows = [f"{row},{'test' if row.startswith('9.') else 'train'}" for row in captions(range(10))]
     table(tmp_path / "own", "image,caption,split", rows, images=10)
-    assert maskmill("store", alone := store_folder(tmp_path, "alone")).code == 0
+    alone = store_folder(tmp_path, "alone")
+    assert maskmill("store", alone).code == 0
 
-    shared, lost = store_folder(tmp_path, "shared"), tmp_path / "own/9.png"
+    shared = store_folder(tmp_path, "shared")
+    lost = tmp_path / "own/9.png"
     content = lost.read_bytes()
     lost.write_bytes(content[:40])
     with patch.object(parts, "token_classes", wraps=parts.token_classes) as tagging:
@@ -130,26 +133,27 @@ def test_jobs_share_the_parts_and_nothing_is_tagged_twice(tmp_path):
 
 def test_evaluation_images_are_kept_out_by_id_and_by_content(tmp_path):
     stand_ins.paper(tmp_path)
-    coco, genome = (
-        build_store(tmp_path / f"{n}-s", n, tmp_path) for n in ("coco", "visual_genome")
-    )
+    coco = build_store(tmp_path / "coco-s", "coco", tmp_path)
+    genome = build_store(tmp_path / "visual_genome-s", "visual_genome", tmp_path)
     vqa = build_store(tmp_path / "vqa", "vqa2", tmp_path, {"holdout": 4})
     paths = table(tmp_path / "own", "image,caption", ["0.png,a", "1.png,b", "1.png,c", "2.png,d"])
-    tested = coco.image(coco.select(["test"]).images[0, 0])
-    (tmp_path / "own/1.png").write_bytes(tested + b"other metadata")
+    test_image = coco.image(coco.select(["test"]).images[0, 0])
+    (tmp_path / "own/1.png").write_bytes(test_image + b"other metadata")
     own = build_store(tmp_path / "own-s", "captions", paths=paths)
     held = [HeldOut.of(coco, ["val", "test"]), HeldOut.of(vqa, ["holdout", "test"])]
 
-    found = {
-        s.folder.name: screen(tmp_path / "screen", s, splits, held[:1] if s is genome else held)
-        for s, splits in ((own, ["train"]), (coco, ["train", "restval"]), (genome, ["train"]))
+    facts = {
+        "own-s": screen(tmp_path / "screen", own, ["train"], held),
+        "coco-s": screen(tmp_path / "screen", coco, ["train", "restval"], held),
+        "visual_genome-s": screen(tmp_path / "screen", genome, ["train"], held[:1]),
     }
-    write_json(tmp_path / "screen/screen.json", "screen", {"stores": found})
-    assert found["own-s"]["found"]["coco-s"] == {"by_id": 0, "by_content": 1}
+    write_json(tmp_path / "screen/screen.json", "screen", {"stores": facts})
+    assert facts["own-s"]["found"]["coco-s"] == {"by_id": 0, "by_content": 1}
     assert own.values("text", screened(tmp_path / "screen", own).rows) == ["a", "d"]
     # COCO's one restval image is in VQA's holdout.
-    assert found["coco-s"]["found"]["vqa"] == {"by_id": 1, "by_content": 0}
-    assert (found["coco-s"]["texts"], found["own-s"]["texts_removed"]) == (2, 2)
+    assert facts["coco-s"]["found"]["vqa"] == {"by_id": 1, "by_content": 0}
+    assert facts["coco-s"]["texts"] == 2
+    assert facts["own-s"]["texts_removed"] == 2
     # Visual Genome has its own encoding of COCO's image 0, which only the id can tell.
     assert count_seen(tmp_path / "screen", genome, HeldOut.of(coco, ["train"])) == 1
     assert count_seen(tmp_path / "screen", genome, held[0]) == 0
@@ -170,9 +174,10 @@ def test_a_computed_order_is_a_permutation(size):
 
 def test_a_long_stream_is_mixed_and_differs_by_epoch_and_seed():
     size = 10**10
-    first, other_seed = (Stream(size, 10_000, seed).step(0)[0] for seed in (0, 1))
+    first = Stream(size, 10_000, 0).step(0)[0]
+    other_seed = Stream(size, 10_000, 1).step(0)[0]
     next_epoch = Stream(size, 10_000, 0).step(10**6)[0]
     assert len({*first, *other_seed, *next_epoch}) == 30_000
-    # A tenth's count has a standard deviation of 30.
+    # The count in each tenth of the range has a standard deviation of 30.
     assert abs(np.bincount(first * 10 // size) - 1000).max() < 130
     assert abs(np.corrcoef(first[1:], first[:-1])[0, 1]) < 0.04

@@ -35,16 +35,17 @@ ONE_TASK = "tasks: {pairs: null, questions: null, retrieval: {finetune: false, z
 
 
 def test_dinov2_s_cells_are_its_pooled_patches_and_its_class_token(hub_file):
-    name, image = "facebook/dinov2-small", noise_image(56, 56)
+    name = "facebook/dinov2-small"
+    image = noise_image(56, 56)
     hub_file(name, "model.safetensors")
-    found = Backbone(BackboneSettings(name, 56, 2)).features([image])[0]
+    features = Backbone(BackboneSettings(name, 56, 2)).features([image])[0]
     processor = transformers.AutoImageProcessor.from_pretrained(name)
     pixels = processor(image, do_resize=False, do_center_crop=False, return_tensors="pt")
     with torch.no_grad():
         states = transformers.AutoModel.from_pretrained(name)(**pixels).last_hidden_state[0]
     upper_right = states[1:].view(4, 4, -1)[:2, 2:].mean(dim=(0, 1))
     expected = torch.cat([F.layer_norm(part, (384,)) for part in (upper_right, states[0])])
-    np.testing.assert_allclose(found[0, 1], expected, atol=1e-2)
+    np.testing.assert_allclose(features[0, 1], expected, atol=1e-2)
 
 
 def from_timm(name):
@@ -56,8 +57,8 @@ def from_timm(name):
 
 def from_transformers(kind, **config):
     def save(folder):
-        known = getattr(transformers, f"{kind}Config")(**config)
-        getattr(transformers, f"{kind}Model")(known).save_pretrained(folder)
+        model_config = getattr(transformers, f"{kind}Config")(**config)
+        getattr(transformers, f"{kind}Model")(model_config).save_pretrained(folder)
 
     return save
 
@@ -77,12 +78,12 @@ def from_transformers(kind, **config):
 )
 def test_any_image_model_gives_a_grid_that_depends_on_the_image(tmp_path, save, width):
     save(tmp_path)
-    found = Backbone(BackboneSettings(str(tmp_path), 64, 2)).features(
+    features = Backbone(BackboneSettings(str(tmp_path), 64, 2)).features(
         [noise_image(9, 9, n) for n in (0, 1)]
     )
-    assert found.shape == (2, 2, 2, width)
-    assert not np.array_equal(found[0], found[1])
-    assert not np.array_equal(found[0, 0, 0], found[0, 1, 1])
+    assert features.shape == (2, 2, 2, width)
+    assert not np.array_equal(features[0], features[1])
+    assert not np.array_equal(features[0, 0, 0], features[0, 1, 1])
 
 
 def test_a_text_model_is_no_backbone(tmp_path):
@@ -92,6 +93,7 @@ def test_a_text_model_is_no_backbone(tmp_path):
 
 
 def text_model(kind, folder, vocabulary=50, **more):
+    """Save a small masked language model with perturbed weights in `folder`, and return it."""
     shape = {"hidden_dim" if kind == "DistilBert" else "intermediate_size": 32}
     config = getattr(transformers, f"{kind}Config")(vocab_size=vocabulary, **SMALL, **shape, **more)
     model = getattr(transformers, f"{kind}ForMaskedLM")(config).eval().requires_grad_(False)
@@ -112,9 +114,11 @@ def vilt(settings=SETTINGS, vocabulary=50):
 @torch.no_grad()
 @pytest.mark.parametrize("kind", ["Bert", "Roberta", "DistilBert"])
 def test_text_init_gives_the_source_model_s_logits_for_a_text_alone(tmp_path, kind):
-    source, model = text_model(kind, tmp_path), vilt().eval()
+    source = text_model(kind, tmp_path)
+    model = vilt().eval()
     load_text_model(model, tmp_path)
-    ids, first = np.random.default_rng(0).integers(5, 50, (1, 12)), np.array([0])
+    ids = np.random.default_rng(0).integers(5, 50, (1, 12))
+    first = np.array([0])
     text = model.text_tokens(pack_texts(ids, np.array([12])))
     pairs = pack_pairs(np.array([12]), first, first, first, class_token=False)
     expected = source(torch.from_numpy(ids)).logits[0][:, [7, 9, 30]]
@@ -124,7 +128,7 @@ def test_text_init_gives_the_source_model_s_logits_for_a_text_alone(tmp_path, ki
 
 
 @pytest.mark.parametrize(
-    ("kind", "config", "ours", "told"),
+    ("kind", "config", "vilt_options", "message"),
     [
         (
             "Bert",
@@ -137,31 +141,33 @@ def test_text_init_gives_the_source_model_s_logits_for_a_text_alone(tmp_path, ki
         ("Albert", {"embedding_size": 16}, {}, "not laid out as BERT is"),
     ],
 )
-def test_a_text_model_that_does_not_fit_is_refused(tmp_path, kind, config, ours, told):
+def test_a_text_model_that_does_not_fit_is_refused(tmp_path, kind, config, vilt_options, message):
     text_model(kind, tmp_path, **config)
-    with pytest.raises(InputError, match=told):
-        load_text_model(vilt(**ours), tmp_path)
+    with pytest.raises(InputError, match=message):
+        load_text_model(vilt(**vilt_options), tmp_path)
 
 
 @pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"])
 def test_other_tokenizers_give_their_own_ids_and_whole_words(hub_file, name):
     path = hub_file(name, "tokenizer.json")
-    ours, text = hub.load_tokenizer(name), "A  snowboarder jumps, then <mask> falls ."
-    theirs = transformers.PreTrainedTokenizerFast(tokenizer_file=str(path))
-    plain = ours.encode(["Two dogs run."], 9)
-    assert plain.token_ids[0, : plain.lengths[0]].tolist() == theirs("Two dogs run.").input_ids
-    encoded = ours.encode([text], 24)
-    assert ours.mask_id == theirs.convert_tokens_to_ids("<mask>")
-    assert ours.mask_id not in {*encoded.token_ids[0], *ours.ordinary_ids}
-    assert ours.encode(["a [MASK]"], 8, keep_masks=True).token_ids[0, 2] == ours.mask_id
-    captions = Captions(encoded.word_ids, tokens=ours.spelling[encoded.token_ids])
+    tokenizer = hub.load_tokenizer(name)
+    text = "A  snowboarder jumps, then <mask> falls ."
+    reference = transformers.PreTrainedTokenizerFast(tokenizer_file=str(path))
+    plain = tokenizer.encode(["Two dogs run."], 9)
+    assert plain.token_ids[0, : plain.lengths[0]].tolist() == reference("Two dogs run.").input_ids
+    encoded = tokenizer.encode([text], 24)
+    assert tokenizer.mask_id == reference.convert_tokens_to_ids("<mask>")
+    assert tokenizer.mask_id not in {*encoded.token_ids[0], *tokenizer.ordinary_ids}
+    assert tokenizer.encode(["a [MASK]"], 8, keep_masks=True).token_ids[0, 2] == tokenizer.mask_id
+    captions = Captions(encoded.word_ids, tokens=tokenizer.spelling[encoded.token_ids])
     numbered = dict(zip(encoded.word_ids[0].tolist(), captions.words[0].tolist(), strict=True))
     # SentencePiece would find a typed mask token, so there it is read as an unknown word.
     words = [numbered[n].lower().replace("<unk>", "<mask>") for n in range(max(numbered) + 1)]
-    assert words == ours.words(text) == [w for piece in text.split(" ") for w in ours.words(piece)]
+    assert words == tokenizer.words(text)
+    assert words == [word for chunk in text.split(" ") for word in tokenizer.words(chunk)]
     assert words[:2] == ["a", "snowboarder"]
     assert text[encoded.offsets[0, encoded.word_ids[0] == 1][0] :].startswith("snowboarder")
-    editable = Editable(ours).words(encoded.token_ids, encoded.word_ids)
+    editable = Editable(tokenizer).words(encoded.token_ids, encoded.word_ids)
     assert {"then", "falls"} <= set(captions.words[editable]) - {"snowboarder"}
 
 
@@ -199,18 +205,21 @@ def test_a_study_runs_on_folders_with_roberta_s_tokenizer_and_names_them_by_cont
 
 def test_a_model_with_only_a_vocabulary_or_pickled_weights_is_converted(tmp_path, tiny_bert, bert):
     hub.fetch(tiny_bert, "tokenizer.json", tmp_path)
-    converted, text = hub.load_tokenizer(tiny_bert, tmp_path), ["A Snowboarder's café"]
+    converted = hub.load_tokenizer(tiny_bert, tmp_path)
+    text = ["A Snowboarder's café"]
     assert (converted.encode(text, 12).token_ids == bert.encode(text, 12).token_ids).all()
-    (folder := tmp_path / "old").mkdir()
+    folder = tmp_path / "old"
+    folder.mkdir()
     (folder / "config.json").write_text("{}")
     torch.save({"w": torch.ones(2)}, folder / "pytorch_model.bin")
-    hub.write_origin(name := hub.name_of_folder(folder), folder, tmp_path)
+    name = hub.name_of_folder(folder)
+    hub.write_origin(name, folder, tmp_path)
     hub.fetch(name, "model.safetensors", tmp_path)
     assert load_file(tmp_path / name / "model.safetensors")["w"].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(
-    ("error", "told"),
+    ("error", "message"),
     [
         (
             errors.GatedRepoError("403", response=Mock(headers={})),
@@ -223,11 +232,11 @@ def test_a_model_with_only_a_vocabulary_or_pickled_weights_is_converted(tmp_path
         (ConnectionError("no route"), "(no route). Check the name and the network"),
     ],
 )
-def test_a_missing_or_gated_model_is_told(tmp_path, error, told):
+def test_a_missing_or_gated_model_is_reported(tmp_path, error, message):
     with patch("huggingface_hub.hf_hub_download", side_effect=error):
         for file in (*hub.NETWORK_FILES, "tokenizer.json"):
             outcome = maskmill("download-model", "some/model", file, tmp_path)
             assert outcome.code == 2
             assert outcome.err.startswith("Error: some/model: ")
-            assert told in outcome.err
+            assert message in outcome.err
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]

@@ -27,52 +27,71 @@ from maskmill.parsing import check_encoding
 from maskmill.plugins import Plugin, find_plugin, is_plugin
 from maskmill.settings import TextSettings
 
-_SHOWN = 5
+_SHOWN = 5  # how many examples are listed, and how many rejects for each reason
 _PUBLISHED = [name for name, source in SOURCES.items() if source.files]
 
 
-def _published(path: Path, format_: str | None) -> tuple[str, dict[str, Path]] | None:
-    """The source that `path` is the folder or one of the archives of, and its files."""
-    if not (path.is_dir() or path.suffix == ".zip" or format_ not in (None, *FORMATS)):
+def _find_published(path: Path, format_: str | None) -> tuple[str, dict[str, Path]] | None:
+    """Recognise `path` as the folder, or one of the archives, of a published source.
+
+    Return the source's name and its files by role, or None if `path` is not such data.
+    """
+    names_a_source = format_ not in (None, *FORMATS)
+    if not (path.is_dir() or path.suffix == ".zip" or names_a_source):
         return None
     folder = path if path.is_dir() else path.parent
-    for name in _PUBLISHED if format_ is None else {format_}.intersection(_PUBLISHED):
-        files = SOURCES[name].files.items()
-        found = {role: locate(folder.parent, name, f, {name: str(folder)}) for role, f in files}
-        paths = {role: file.path for role, file in found.items()}
-        inside = any(path == p or path in p.parents[:2] for p in paths.values())
-        if all(file.present for file in found.values()) and (inside or format_):
+    candidates = [name for name in _PUBLISHED if format_ in (None, name)]
+    for name in candidates:
+        located = {
+            role: locate(folder.parent, name, file, {name: str(folder)})
+            for role, file in SOURCES[name].files.items()
+        }
+        paths = {role: file.path for role, file in located.items()}
+        holds_a_file = any(path == each or path in each.parents[:2] for each in paths.values())
+        if all(file.present for file in located.values()) and (holds_a_file or format_):
             return name, paths
-        if format_ and format_ not in FORMATS:
-            lacking = ", ".join(file.file.names[0] for file in found.values() if not file.present)
-            raise InputError(f"{folder}: lacks {lacking}. Name the folder with {name}'s files.")
+        if names_a_source:
+            missing = ", ".join(file.file.names[0] for file in located.values() if not file.present)
+            raise InputError(f"{folder}: lacks {missing}. Name the folder with {name}'s files.")
     return None
 
 
-def _broken(index: Index, source: Source, reading: Reading) -> tuple[NDArray[np.bool_], list[Any]]:
-    broken, listed, read = np.zeros(index.image_count, bool), list[Any](), source.images(reading)
+def _find_broken_images(
+    index: Index, source: Source, reading: Reading
+) -> tuple[NDArray[np.bool_], list[Any]]:
+    """Decode every image. Return a mask of the broken ones, and the rejects for the first few."""
+    broken = np.zeros(index.image_count, bool)
+    rejects: list[Any] = []
+    read = source.images(reading)
     for number, (name, _) in enumerate(index.images(0, index.image_count)):
-        if problem := inspect(name, read, video=source.kind == "clips")["problem"]:
+        problem = inspect(name, read, video=source.kind == "clips")["problem"]
+        if problem:
             broken[number] = True
-            if len(listed) < _SHOWN:
-                listed.append({"reason": f"{name}: {problem}", "place": index.place_of(number)})
-    return broken, listed
+            if len(rejects) < _SHOWN:
+                rejects.append({"reason": f"{name}: {problem}", "place": index.place_of(number)})
+    return broken, rejects
 
 
 def _survey(index: Index, source: Source, broken: NDArray[np.bool_]) -> dict[str, Any]:
-    used, splits, examples = np.zeros_like(broken), Counter[str](), list[dict[str, Any]]()
+    """Count the usable images and the usable texts by split, and collect the first examples.
+
+    "lost" counts, by split, the texts that have a broken image.
+    """
+    used = np.zeros_like(broken)
+    splits = Counter[str]()
+    examples: list[dict[str, Any]] = []
     lost = Counter[str]()
     for start in range(0, index.text_count, TEXTS_PER_PART):
         rows = index.texts(start, start + TEXTS_PER_PART)
         images = np.array([rows["image0"], rows["image1"]]).T[:, : source.pictures]
-        sound = ~broken[images].any(axis=1)
-        used[images[sound]] = True
-        names = ["unsplit" if n == UNSPLIT else source.splits[n] for n in rows["split"]]
-        splits.update(itertools.compress(names, sound))
-        lost.update(itertools.compress(names, ~sound))
-        for row in np.flatnonzero(sound)[: _SHOWN - len(examples)].tolist():
-            shown = [name for n in images[row].tolist() for name, _ in index.images(n, n + 1)]
-            example = {"images": shown, "text": rows["text"][row]}
+        usable = ~broken[images].any(axis=1)
+        used[images[usable]] = True
+        split_names = ["unsplit" if n == UNSPLIT else source.splits[n] for n in rows["split"]]
+        splits.update(itertools.compress(split_names, usable))
+        lost.update(itertools.compress(split_names, ~usable))
+        for row in np.flatnonzero(usable)[: _SHOWN - len(examples)].tolist():
+            image_names = [name for n in images[row].tolist() for name, _ in index.images(n, n + 1)]
+            example = {"images": image_names, "text": rows["text"][row]}
             if source.kind == "questions":
                 example["answer"] = rows["consensus"][row]
             if source.kind == "statements":
@@ -83,62 +102,78 @@ def _survey(index: Index, source: Source, broken: NDArray[np.bool_]) -> dict[str
 
 @dataclass(frozen=True)
 class Options:
-    """What the user said of the data. The last two are names."""
+    """The options of `maskmill data check`."""
 
-    images: Path | None = None
-    format: str | None = None
-    source: str | None = None
-    columns: dict[str, str] = field(default_factory=dict)
+    images: Path | None = None  # the folder or archive with the images
+    format: str | None = None  # a table format, or the name of a published source
+    source: str | None = None  # a kind of own data, such as "captions"
+    columns: dict[str, str] = field(default_factory=dict)  # each role's column name
     encoding: str | None = None
-    reader: str | None = None
-    tokenizer: str | None = None
+    reader: str | None = None  # a user's function, as module:function
+    tokenizer: str | None = None  # a tokenizer's name, to measure the share of [UNK] tokens
 
 
-def _reader(name: str | None, path: Path) -> Plugin | None:
-    if name and not is_plugin(name):
+def _find_reader(name: str | None, path: Path) -> Plugin | None:
+    if not name:
+        return None
+    if not is_plugin(name):
         raise InputError(f"--reader {name}: write it as module:function.")
-    if name and not outer_file(path).exists():
+    if not outer_file(path).exists():
         raise InputError(f"{path}: no such file or folder. Check the path.")
-    return find_plugin(name, [Path(), path.parent]) if name else None
+    return find_plugin(name, [Path(), path.parent])
 
 
 def check_data(path: Path, options: Options) -> dict[str, Any]:
+    """Read the data at `path`, and return a report for `maskmill data check`.
+
+    The report has the format and columns, counts, examples, rejects, problems and warnings.
+    """
     with collected_warnings() as warnings:
-        found = _check(path, options)
-    return found | {"warnings": warnings}
+        report = _check(path, options)
+    return report | {"warnings": warnings}
 
 
 def _check(path: Path, options: Options) -> dict[str, Any]:
-    images, format_, name, columns = options.images, options.format, options.source, options.columns
-    encoding, reader = (
-        options.encoding and check_encoding(options.encoding),
-        _reader(options.reader, path),
-    )
-    if format_ and format_ not in (valid := dict.fromkeys((*FORMATS, *_PUBLISHED))):
-        raise InputError(f"--format {format_}: there is no such format. {suggest(format_, valid)}")
+    images = options.images
+    format_ = options.format
+    name = options.source
+    columns = options.columns
+    encoding = options.encoding and check_encoding(options.encoding)
+    reader = _find_reader(options.reader, path)
+    valid_formats = dict.fromkeys((*FORMATS, *_PUBLISHED))
+    if format_ and format_ not in valid_formats:
+        raise InputError(
+            f"--format {format_}: there is no such format. {suggest(format_, valid_formats)}"
+        )
     if name and name not in own.NEEDS:
         raise InputError(f"--source {name}: not a kind of own data. {suggest(name, own.NEEDS)}")
-    for role in (role for role in columns if role not in ROLES):
-        raise InputError(f"--column {role}: there is no such role. {suggest(role, ROLES)}")
+    for role in columns:
+        if role not in ROLES:
+            raise InputError(f"--column {role}: there is no such role. {suggest(role, ROLES)}")
     if images and not images.exists():
         raise InputError(f"--images {images}: no such folder or archive. Check the path.")
-    if published := None if name or columns or reader else _published(path, format_):
+    is_own_data = name or columns or reader
+    published = None if is_own_data else _find_published(path, format_)
+    if published:
         name, paths = published
         facts: dict[str, Any] = {"format": name, "columns": {}}
         reading = Reading(paths, SOURCES[name].sizes, text_only=not images)
     else:
-        paths = {"table": path} | ({"images": images} if images else {})
+        paths = {"table": path}
+        if images:
+            paths["images"] = images
         reading = Reading(paths, {}, format_, columns, encoding=encoding, reader=reader)
         name = name or _guess_source(reading)
         table = own.table_of(name, reading)
         facts = {"format": table.format, "columns": table.columns}
         reading = replace(reading, text_only=not (images or table.own_images))
-    return facts | {"source": name} | _count(SOURCES[name], reading, options.tokenizer)
+    return facts | {"source": name} | _count_records(SOURCES[name], reading, options.tokenizer)
 
 
 def _guess_source(reading: Reading) -> str:
+    """Guess the kind of own data from the table's columns and its first labels."""
     table = own.open_own(reading, Wanted(named=reading.columns, encoding=reading.encoding))
-    if "label" in table.roles:  # It may also be an image's class.
+    if "label" in table.roles:  # A label may also be an image's class, so look at the values.
         labels = {str(row["label"]).lower() for _, row in itertools.islice(table.rows, 1000)}
         if labels <= {"true", "false", "0", "1", "yes", "no"} or labels >= {"true", "false"}:
             return "statement_pairs" if "image2" in table.roles else "statements"
@@ -146,22 +181,26 @@ def _guess_source(reading: Reading) -> str:
 
 
 def _unknown_share(index: Index, name: str) -> float:
-    """Of the first texts."""
+    """Return the share of [UNK] tokens in the first part's texts, with this tokenizer."""
     tokenizer = load_tokenizer(name)
     encoded = tokenizer.encode(index.texts(0, TEXTS_PER_PART)["text"], TextSettings.max_tokens)
     unknown, tokens = tokenizer.count_unknown(encoded.token_ids, encoded.word_ids)
     return unknown / max(1, tokens)
 
 
-def _count(source: Source, reading: Reading, tokenizer: str | None) -> dict[str, Any]:
+def _count_records(source: Source, reading: Reading, tokenizer: str | None) -> dict[str, Any]:
+    """Index the data in a temporary folder, and report what could be used and what not."""
     with tempfile.TemporaryDirectory() as scratch:
-        write_index(path := Path(scratch, "index.sqlite"), source, reading)
+        path = Path(scratch, "index.sqlite")
+        write_index(path, source, reading)
         index = Index(path)
-        broken, rejects = np.zeros(index.image_count, bool), list[Any]()
+        broken = np.zeros(index.image_count, bool)
+        rejects: list[Any] = []
         if not reading.text_only:
-            broken, rejects = _broken(index, source, reading)
-        found = _survey(index, source, broken)
-        reasons = Counter({BROKEN: (lost := found.pop("lost")).total()})
+            broken, rejects = _find_broken_images(index, source, reading)
+        survey = _survey(index, source, broken)
+        lost = survey.pop("lost")
+        reasons = Counter({BROKEN: lost.total()})
         for reason, place in index.rejected():
             reasons[reason] += 1
             if reasons[reason] <= _SHOWN:
@@ -173,21 +212,24 @@ def _count(source: Source, reading: Reading, tokenizer: str | None) -> dict[str,
         for split in source.held_out_splits
         if lost[split]
     ]
-    used, warnings = sum(found["splits"].values()), remarks({"unknown_share": unknown})
+    used = sum(survey["splits"].values())
+    warnings = remarks({"unknown_share": unknown})
     if not used:
         problems.append(f"none of its {reasons.total():,} records can be used. {USE_A_READER}")
-    elif too_many := Tolerance().rejects_problem(reasons, used, source.own):
-        warnings.append(f"a study would stop at this: {too_many}")
+    else:
+        too_many = Tolerance().rejects_problem(reasons, used, source.own)
+        if too_many:
+            warnings.append(f"a study would stop at this: {too_many}")
     for warning in warnings:
         warn(warning)
-    return found | {
+    return survey | {
         "records": used + reasons.total(),
         "unknown_share": unknown,
         "texts": used,
         "rejected": reasons.total(),
-        "first_text": next((example["text"] for example in found["examples"]), None),
+        "first_text": next((example["text"] for example in survey["examples"]), None),
         "images_read": not reading.text_only,
-        "reasons": dict(+reasons),
+        "reasons": dict(+reasons),  # The + drops counts of 0.
         "rejects": rejects,
         "problems": problems,
     }

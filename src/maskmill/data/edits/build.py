@@ -26,6 +26,7 @@ from maskmill.training import hardware
 
 
 def build_edits(folder: Path, paths: Paths, compute: ComputeSettings) -> None:
+    """Cache the candidates of every editable word of a store, as `folder`'s spec asks."""
     recipe = read_spec(folder, EditsRecipe)
     store = Store(paths.folder(recipe.store))
     with building(recipe, folder) as is_needed, own_gpus(compute):
@@ -45,22 +46,26 @@ def build_edits(folder: Path, paths: Paths, compute: ComputeSettings) -> None:
 
 
 def edit_file(path: Path, editing: Editing, seed: int, editor: str) -> dict[str, Any]:
-    """Edit captions as training would."""
+    """Edit a file of captions as training would, and return the report of `maskmill edit`.
+
+    `editor` names the frozen BERT.
+    """
     check_rate(editing.rate)
-    texts, tokenizer = read_captions(path), load_tokenizer(TextSettings.tokenizer)
-    encoded, draws = (
-        tokenizer.encode(texts, TextSettings.max_tokens),
-        Draws.keyed(seed, 0, range(len(texts))),
-    )
-    ids, words = encoded.token_ids, encoded.word_ids
-    eligible = Editable(tokenizer).words(ids, words, editing.function_words)
+    texts = read_captions(path)
+    tokenizer = load_tokenizer(TextSettings.tokenizer)
+    encoded = tokenizer.encode(texts, TextSettings.max_tokens)
+    draws = Draws.keyed(seed, 0, range(len(texts)))
+    token_ids = encoded.token_ids
+    word_ids = encoded.word_ids
+    eligible = Editable(tokenizer).words(token_ids, word_ids, editing.function_words)
     selected = select_words(eligible, editing.rate, draws)
     proposer = Editor(editor, tokenizer, device=hardware.accelerator(ComputeSettings()))
-    candidates = proposer.candidates(ids, words, selected)
-    edited = replace_words(ids, selected, candidates, draws, editing.synonyms)
+    candidates = proposer.candidates(token_ids, word_ids, selected)
+    edited = replace_words(token_ids, selected, candidates, draws, editing.synonyms)
+    edits = int(edited.changed.sum())
     return {
-        "edits": (edits := int(edited.changed.sum())),
-        "realised_rate": edits / max(1, int(np.sum(words >= 0))),
+        "edits": edits,
+        "realised_rate": edits / max(1, int(np.sum(word_ids >= 0))),
         "synonym_rate": int(edited.synonym.sum()) / max(1, edits),
         "captions": shown_captions(texts, tokenizer, encoded, edited.changed, edited.token_ids),
     }

@@ -15,98 +15,130 @@ from maskmill.data.text.tokenizer import SPECIAL_TOKENS, TextTokenizer
 from maskmill.files import read_text
 from maskmill.masking.editing import CANDIDATES, Candidates
 
-Row = tuple[int, ...]  # a caption in BERT's ids, with one word masked
+MaskedCaption = tuple[int, ...]  # a caption in BERT's ids, with one word masked
 
 
 class Editor:
-    """Texts and candidates are in the ids of `tokenizer`, which need not be BERT's own.
+    """Proposes replacements for words, by asking a frozen BERT to fill in a mask.
 
-    A candidate is a whole ASCII word of both vocabularies. Each word is masked alone, with the
-    rest of its caption clean, so its candidates depend on no rate, seed or epoch.
+    Texts and candidates are in the ids of `tokenizer`, which need not be BERT's own. A candidate is
+    a whole ASCII word of both vocabularies. Each word is masked alone, with the rest of its caption
+    clean, so its candidates depend on no rate, seed or epoch.
     """
 
     def __init__(
         self, name: str, tokenizer: TextTokenizer, models: Path | None = None, device: str = "cpu"
     ) -> None:
         model, _ = load_bert(hub.network_folder(name, models), "editor", needs_head=True)
-        self._model, self._device = model.to(device), torch.device(device)
+        self._model = model.to(device)
+        self._device = torch.device(device)
         vocabulary = read_text(hub.locate(name, hub.VOCABULARY_FILE, models), "utf-8")
-        listed = vocabulary.rstrip("\n").split("\n")
-        self._theirs = {piece: number for number, piece in enumerate(listed)}
+        bert_pieces = vocabulary.rstrip("\n").split("\n")
+        self._bert_ids = {piece: number for number, piece in enumerate(bert_pieces)}
         self._pieces = tokenizer.wordpieces
-        self._lower_case = "The" not in self._theirs and not tokenizer.is_bert_like
-        self._spelt: dict[tuple[int, ...], list[int]] = {}
-        ours = [n for n, p in enumerate(self._pieces) if p.isalnum() and p.isascii()]
-        self._ids = np.array([n for n in ours if self._pieces[n] in self._theirs])
-        rows = [self._theirs[self._pieces[n]] for n in self._ids]
+        self._lower_case = "The" not in self._bert_ids and not tokenizer.is_bert_like
+        self._bert_spellings: dict[tuple[int, ...], list[int]] = {}
+        whole_words = [n for n, p in enumerate(self._pieces) if p.isalnum() and p.isascii()]
+        self._candidate_ids = np.array(
+            [n for n in whole_words if self._pieces[n] in self._bert_ids]
+        )
+        # Only the candidates' rows of BERT's output layer are needed.
+        rows = [self._bert_ids[self._pieces[n]] for n in self._candidate_ids]
         head = model.cls.predictions
         self._decoder = head.decoder.weight[rows].detach(), head.bias[rows].detach()
-        number = {self._pieces[n]: n for n in self._ids.tolist()}
-        pairs = [
-            word * len(self._pieces) + number[other]
-            for word, piece in enumerate(self._pieces)
-            for other in synonyms().get(piece.lower(), ())
-            if other in number
-        ]
+        candidate_id = {self._pieces[n]: n for n in self._candidate_ids.tolist()}
+        # Each (word, synonym) pair is packed into one number, so that np.isin can look it up.
+        pairs = []
+        for word_id, piece in enumerate(self._pieces):
+            for synonym in synonyms().get(piece.lower(), ()):
+                if synonym in candidate_id:
+                    pairs.append(word_id * len(self._pieces) + candidate_id[synonym])
         self._synonym_pairs = np.array(pairs, np.int64)
 
-    def _spell(self, ids: tuple[int, ...]) -> list[int]:
-        """One of our words in BERT's pieces, longest first."""
-        if ids not in self._spelt:
-            rest, spelt = "".join(self._pieces[n].removeprefix("##") for n in ids), list[int]()
+    def _spell_for_bert(self, ids: tuple[int, ...]) -> list[int]:
+        """Turn one word from the tokenizer's ids into BERT's, taking the longest piece each time.
+
+        A word that BERT's pieces cannot spell becomes [UNK].
+        """
+        if ids not in self._bert_spellings:
+            rest = "".join(self._pieces[n].removeprefix("##") for n in ids)
             if self._lower_case:
                 rest = rest.lower()
+            spelling: list[int] = []
             while rest:
-                starts = ("##" * bool(spelt) + rest[:end] for end in range(len(rest), 0, -1))
-                if (piece := next((s for s in starts if s in self._theirs), None)) is None:
-                    spelt = [self._theirs[SPECIAL_TOKENS[1]]]
+                marker = "##" if spelling else ""
+                prefixes = (marker + rest[:end] for end in range(len(rest), 0, -1))
+                piece = next((prefix for prefix in prefixes if prefix in self._bert_ids), None)
+                if piece is None:
+                    spelling = [self._bert_ids["[UNK]"]]
                     break
-                rest = rest[len(piece) - 2 * bool(spelt) :]
-                spelt.append(self._theirs[piece])
-            self._spelt[ids] = spelt
-        return self._spelt[ids]
+                rest = rest[len(piece) - len(marker) :]
+                spelling.append(self._bert_ids[piece])
+            self._bert_spellings[ids] = spelling
+        return self._bert_spellings[ids]
 
-    def _rows(self, token_ids: NDArray, word_ids: NDArray, wanted: NDArray) -> Iterator[Row]:
-        first, last, mask = (self._theirs[token] for token in SPECIAL_TOKENS[2:])
+    def _masked_captions(
+        self, token_ids: NDArray, word_ids: NDArray, wanted: NDArray
+    ) -> Iterator[MaskedCaption]:
+        """Yield, for each wanted word in row order, its caption with only that word masked."""
+        cls_id, sep_id, mask_id = (self._bert_ids[token] for token in SPECIAL_TOKENS[2:])
         for text in np.flatnonzero(wanted.any(axis=1)):
             words: dict[int, list[int]] = {}
             for token, word in zip(token_ids[text].tolist(), word_ids[text].tolist(), strict=True):
                 if word >= 0:
                     words.setdefault(word, []).append(token)
-            spelt, spans = [first], {}
+            caption = [cls_id]
+            spans = {}
             for word, tokens in words.items():
-                start, spelt = len(spelt), spelt + self._spell(tuple(tokens))
-                spans[word] = start, len(spelt)
-            for start, end in map(spans.__getitem__, word_ids[text][wanted[text]].tolist()):
-                yield (*spelt[:start], mask, *spelt[end:], last)
+                start = len(caption)
+                caption += self._spell_for_bert(tuple(tokens))
+                spans[word] = start, len(caption)
+            for word in word_ids[text][wanted[text]].tolist():
+                start, end = spans[word]
+                yield (*caption[:start], mask_id, *caption[end:], sep_id)
 
     @torch.inference_mode()
-    def _best(self, rows: list[Row]) -> tuple[NDArray, NDArray]:
-        """The likeliest words for the mask in rows of one length, and their log-probabilities."""
-        ids = torch.tensor(rows, device=self._device)
-        native = self._device.type == "cuda" and torch.cuda.is_bf16_supported(False)
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=native):
-            states = self._model.bert(ids).last_hidden_state[ids == self._theirs["[MASK]"]]
+    def _best_words(self, captions: list[MaskedCaption]) -> tuple[NDArray, NDArray]:
+        """Return the likeliest words for the mask in each caption, and their log-probabilities.
+
+        The captions must be equally long. Both arrays have the shape (captions, CANDIDATES + 1), or
+        fewer columns for a tiny vocabulary: one spare, since the masked word itself is dropped.
+        """
+        ids = torch.tensor(captions, device=self._device)
+        use_bf16 = self._device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=use_bf16):
+            states = self._model.bert(ids).last_hidden_state[ids == self._bert_ids["[MASK]"]]
         logits = F.linear(self._model.cls.predictions.transform(states.float()), *self._decoder)
-        values, columns = logits.topk(min(CANDIDATES + 1, len(self._ids)))
-        return self._ids[columns.cpu().numpy()], values.log_softmax(dim=1).cpu().numpy()
+        values, columns = logits.topk(min(CANDIDATES + 1, len(self._candidate_ids)))
+        return self._candidate_ids[columns.cpu().numpy()], values.log_softmax(dim=1).cpu().numpy()
 
     def candidates(self, token_ids: NDArray, word_ids: NDArray, wanted: NDArray) -> Candidates:
-        """For the one-piece words that `wanted` (texts, tokens) marks, in row order."""
-        distinct: dict[Row, int] = {}
-        rows = self._rows(token_ids, word_ids, wanted)
-        number_of = np.array([distinct.setdefault(row, len(distinct)) for row in rows], np.int64)
+        """Return the candidates of the one-piece words that `wanted` marks, in row order.
+
+        All three arguments have the shape (texts, tokens).
+        """
+        # BERT sees each distinct masked caption once.
+        distinct: dict[MaskedCaption, int] = {}
+        masked = self._masked_captions(token_ids, word_ids, wanted)
+        caption_of_word = np.array(
+            [distinct.setdefault(caption, len(distinct)) for caption in masked], np.int64
+        )
         ids: NDArray = np.zeros((len(distinct), CANDIDATES + 1), np.int64)
         logits: NDArray = np.full(ids.shape, -np.inf, np.float32)
-        listed, lengths = list(distinct), np.array([len(row) for row in distinct], np.int64)
-        tokens = 2**16 if self._device.type == "cuda" else 2**12
+        captions = list(distinct)
+        lengths = np.array([len(caption) for caption in captions], np.int64)
+        tokens_per_batch = 2**16 if self._device.type == "cuda" else 2**12
         for length in np.unique(lengths).tolist():
-            alike = np.flatnonzero(lengths == length)
-            for some in np.array_split(alike, -(-len(alike) * length // tokens)):
-                best, values = self._best([listed[n] for n in some])
-                ids[some, : best.shape[1]], logits[some, : best.shape[1]] = best, values
+            same_length = np.flatnonzero(lengths == length)
+            batch_count = -(-len(same_length) * length // tokens_per_batch)
+            for batch in np.array_split(same_length, batch_count):
+                best_ids, best_logits = self._best_words([captions[n] for n in batch])
+                ids[batch, : best_ids.shape[1]] = best_ids
+                logits[batch, : best_ids.shape[1]] = best_logits
+        # Sort the original word to the end, and drop the last column.
         originals = token_ids[wanted].astype(np.int64)[:, None]
-        kept = np.argsort(ids[number_of] == originals, axis=1, kind="stable")[:, :CANDIDATES]
-        ids, logits = (np.take_along_axis(each[number_of], kept, axis=1) for each in (ids, logits))
+        kept = np.argsort(ids[caption_of_word] == originals, axis=1, kind="stable")[:, :CANDIDATES]
+        ids = np.take_along_axis(ids[caption_of_word], kept, axis=1)
+        logits = np.take_along_axis(logits[caption_of_word], kept, axis=1)
         synonym = np.isin(originals * len(self._pieces) + ids, self._synonym_pairs)
         return Candidates(ids, logits.astype(np.float16), synonym)

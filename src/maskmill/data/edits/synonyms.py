@@ -24,12 +24,16 @@ _ENDINGS = {
 
 @cache
 def synonyms() -> dict[str, frozenset[str]]:
-    """By word, the other lemmas of any synset of it or of its base form: dogs has dog."""
+    """Return each word's synonyms, from the table that ships with the package.
+
+    They are the other lemmas of any synset of the word or of its base form, so "dogs" has "dog".
+    """
     rows = map(str.split, gzip.decompress(_TABLE.read_bytes()).decode().splitlines())
     return {word: frozenset(others) for word, *others in rows}
 
 
 def _synsets(path: Path) -> Iterator[set[str]]:
+    """Yield the lower-cased lemmas of each synset in one of WordNet's data files."""
     for line in path.read_text().splitlines():
         if not line.startswith(" "):
             fields = line.split()
@@ -38,20 +42,24 @@ def _synsets(path: Path) -> Iterator[set[str]]:
 
 
 def from_wordnet(folder: Path, words: set[str]) -> dict[str, set[str]]:
-    found: dict[str, set[str]] = {word: set() for word in words}
-    for part, rules in _ENDINGS.items():
+    """Compute the synonyms among `words` from WordNet's dict `folder`.
+
+    Words without a synonym are left out.
+    """
+    synonyms_of: dict[str, set[str]] = {word: set() for word in words}
+    for part_of_speech, rules in _ENDINGS.items():
         lemmas: dict[str, set[str]] = {}
-        for synset in _synsets(folder / f"data.{part}"):
+        for synset in _synsets(folder / f"data.{part_of_speech}"):
             for lemma in synset:
                 lemmas.setdefault(lemma, set()).update(synset & words)
-        listed = map(str.split, (folder / f"{part}.exc").read_text().splitlines())
-        irregular = {word: bases for word, *bases in listed}
+        exceptions = map(str.split, (folder / f"{part_of_speech}.exc").read_text().splitlines())
+        irregular = {word: bases for word, *bases in exceptions}
         endings = [rule.split(":") for rule in rules.split()]
         for word in words:
             regular = [word.removesuffix(old) + new for old, new in endings if word.endswith(old)]
             for base in (word, *irregular.get(word, regular)):
-                found[word] |= lemmas.get(base, set()) - {word}
-    return {word: others for word, others in found.items() if others}
+                synonyms_of[word] |= lemmas.get(base, set()) - {word}
+    return {word: others for word, others in synonyms_of.items() if others}
 
 
 if __name__ == "__main__":

@@ -25,14 +25,18 @@ _CACHE_BYTES = 256 << 20
 
 
 class Corpus:
-    """Examples are numbered from 0, in the store's order.
+    """The examples of some `splits` of a store, numbered from 0 in the store's order.
 
     features, groups, edits: the folders with a frozen network's outputs, the PMI groups and the
         editor's candidates, if they are used.
-    screen: the folder that says which examples of the training splits may be pretrained on.
+    screen: the leak filter's folder. If given, the examples are those of the training splits that
+        the filter let through.
     shuffled: give every text the images of another example, the same ones in every epoch.
     text_only: give every image no patches.
     form: whether images are cut into patches, or squashed to squares.
+
+    The attribute `rows`, (examples,), holds each example's text row in the store. `image_rows`,
+    (examples, pictures), holds its image numbers.
     """
 
     def __init__(
@@ -50,10 +54,14 @@ class Corpus:
     ) -> None:
         options = (features, groups, shuffled, text_only, screen, edits, form)
         self._arguments = (store, splits, images, *options)
-        self.store, self.splits, self.form = store, splits, form
-        self._settings, self._text_only = images, text_only
+        self.store = store
+        self.splits = splits
+        self.form = form
+        self._settings = images
+        self._text_only = text_only
         self.selection = screened(screen, store) if screen else store.select(splits)
-        self.rows, self.image_rows = self.selection.rows, self.selection.images
+        self.rows = self.selection.rows
+        self.image_rows = self.selection.images
         if shuffled:
             self.image_rows = self.image_rows[permutation(len(self.rows), 0, 0, "control")]
         self.groups = read_groups(groups, store) if groups else None
@@ -63,10 +71,11 @@ class Corpus:
         if features:
             file = MappedTable(features / FEATURES_FILE, "features")
             store.check_origin(features, file.facts["fingerprint"])
-            self._features, self._feature_shape = Matrix([file], "cells"), file.facts["shape"]
+            self._features = Matrix([file], "cells")
+            self._feature_shape = file.facts["shape"]
             self.patch_width = self._feature_shape[-1]
-        small = store.image_count * 5 * images.size**2 <= _CACHE_BYTES
-        self._decoded: dict[int, NDArray] | None = {} if small else None
+        fits_in_cache = store.image_count * 5 * images.size**2 <= _CACHE_BYTES
+        self._decoded: dict[int, NDArray] | None = {} if fits_in_cache else None
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return Corpus, self._arguments
@@ -75,15 +84,16 @@ class Corpus:
         return len(self.rows)
 
     def texts(self, examples: NDArray[np.integer]) -> tuple[NDArray, NDArray[np.int64]]:
-        """Token ids (examples, max_tokens), and lengths with [CLS] and [SEP]."""
+        """Return the token ids (examples, max_tokens), and the lengths with [CLS] and [SEP]."""
         rows = self.rows[examples]
         return self.store.token_ids[rows], (self.store.word_ids[rows] >= 0).sum(axis=1) + 2
 
     def values(self, column: str, examples: NDArray[np.integer] | None = None) -> list[Any]:
+        """Return the values of a text column for these `examples`, or for all."""
         return self.store.values(column, self.rows if examples is None else self.rows[examples])
 
     def each(self, column: str) -> Iterator[Any]:
-        """A column's values without holding them all."""
+        """Yield the value of a text column for every example, without holding them all."""
         return self.store.each(column, self.rows)
 
     def token_blocks(self) -> Iterator[tuple[NDArray, NDArray]]:
@@ -94,31 +104,35 @@ class Corpus:
     def images(
         self, image_rows: NDArray[np.integer], augment: NDArray[np.float64] | None = None
     ) -> list[NDArray]:
-        """The images in `image_rows` of the store. `augment` has RandAugment's draws for each."""
+        """Return the store's images with these numbers, in the form that the model takes.
+
+        augment: RandAugment's draws, one row per image. Stored features are never augmented.
+        """
         if self._text_only:
             return [np.zeros((0, 0, self.patch_width), np.uint8)] * len(image_rows)
         if self._features is not None:
             return list(self._features[image_rows].reshape(-1, *self._feature_shape))
         if augment is None:
-            return [self._plain(row) for row in image_rows.tolist()]
+            return [self._unaugmented(row) for row in image_rows.tolist()]
         return [
             self.prepare(rand_augment(decode(self.store.image(row)), draws))
             for row, draws in zip(image_rows.tolist(), augment, strict=True)
         ]
 
     def image_identities(self, image_rows: NDArray[np.integer]) -> NDArray[np.int64]:
-        """Return a number for each image, which is the same for those that the model sees alike."""
+        """Return a number per image, equal for images that look the same to the model."""
         if self._text_only:
             return np.zeros(len(image_rows), np.int64)
         hashes = [part.table["pixel_hash"].to_numpy() for part in self.store.image_parts()]
         return np.unique(np.concatenate(hashes)[image_rows], return_inverse=True)[1]
 
     def prepare(self, image: Image.Image) -> NDArray:
+        """Resize a decoded image to a square, or resize it and cut it into patches."""
         if self.form == "squares":
             return to_square(image, self._settings.size)
         return to_patches(image, self._settings)
 
-    def _plain(self, row: int) -> NDArray:
+    def _unaugmented(self, row: int) -> NDArray:
         if self._decoded is not None and row in self._decoded:
             return self._decoded[row]
         image = self.prepare(decode(self.store.image(row)))

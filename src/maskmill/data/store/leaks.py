@@ -1,4 +1,7 @@
-"""Keeping evaluation images out of pretraining, by their ids and by their pixels."""
+"""The leak filter ("screen"), which keeps evaluation images out of pretraining.
+
+Images are recognised by their ids in other data sets (aliases), and by a hash of their pixels.
+"""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -17,57 +20,73 @@ SCREEN_FILE = "screen.json"
 
 
 def _images_of(store: Store, splits: Sequence[str]) -> NDArray[np.bool_]:
+    """Return a mask over the store's images: True at those that `splits` use."""
     used = np.zeros(store.image_count, bool)
-    for split in (split for split in splits if store.facts["texts"][split]):
+    for split in splits:
+        if not store.facts["texts"][split]:
+            continue
         for block in store.select([split]).blocks():
             used[block[:, 1:]] = True
     return used
 
 
-def _marks(store: Store, wanted: NDArray[np.bool_]) -> Iterator[tuple[NDArray, NDArray, list[str]]]:
-    """The numbers, pixel hashes and aliases of the wanted images, part by part."""
+def _identifiers(
+    store: Store, wanted: NDArray[np.bool_]
+) -> Iterator[tuple[NDArray, NDArray, list[str]]]:
+    """Yield the numbers, pixel hashes and aliases of the `wanted` images, part by part.
+
+    An image's aliases are one string, joined by spaces.
+    """
     start = 0
     for part in store.image_parts():
-        places = np.flatnonzero(wanted[start : start + part.table.num_rows])
-        aliases = part.table["aliases"].take(places).to_pylist()
-        yield start + places, part.table["pixel_hash"].to_numpy()[places], aliases
+        rows = np.flatnonzero(wanted[start : start + part.table.num_rows])
+        aliases = part.table["aliases"].take(rows).to_pylist()
+        yield start + rows, part.table["pixel_hash"].to_numpy()[rows], aliases
         start += part.table.num_rows
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    """What the evaluation images of one store can be known by."""
+    """The pixel hashes and aliases by which one store's evaluation images are recognised."""
 
-    name: str
+    name: str  # of the store's folder
     hashes: NDArray[np.uint64]
     aliases: frozenset[str]
 
     @classmethod
     def of(cls, store: Store, splits: Sequence[str]) -> "HeldOut":
-        parts = list(_marks(store, _images_of(store, splits)))
-        aliases = frozenset(a for _, _, listed in parts for ids in listed for a in ids.split())
-        return cls(store.folder.name, np.concatenate([hashes for _, hashes, _ in parts]), aliases)
+        """Collect the hashes and aliases of the images of `splits`."""
+        hashes = []
+        aliases: set[str] = set()
+        for _, part_hashes, part_aliases in _identifiers(store, _images_of(store, splits)):
+            hashes.append(part_hashes)
+            for image_aliases in part_aliases:
+                aliases.update(image_aliases.split())
+        return cls(store.folder.name, np.concatenate(hashes), frozenset(aliases))
 
 
 def find_leaks(
     store: Store, used: NDArray[np.bool_], held_out: Sequence[HeldOut]
 ) -> tuple[NDArray[np.bool_], dict[str, dict[str, int]]]:
-    """Which of the `used` images are held out, and their counts by where and how they were found.
+    """Return a mask of the `used` images that are held out, and how many there are.
 
-    An image counts once: for the first set that has it, and by its id if it can.
+    The counts are by the held-out set's name, and then "by_id" or "by_content". An image counts
+    once: for the first set that has it, and by its id if that matches.
     """
     leaked = np.zeros_like(used)
     counts = {held.name: {"by_id": 0, "by_content": 0} for held in held_out}
-    for numbers, hashes, aliases in _marks(store, used):
+    for numbers, hashes, aliases in _identifiers(store, used):
         for held in held_out:
             by_id = np.array([not held.aliases.isdisjoint(ids.split()) for ids in aliases], bool)
-            for how, found in (("by_id", by_id), ("by_content", np.isin(hashes, held.hashes))):
-                counts[held.name][how] += int((found & ~leaked[numbers]).sum())
-                leaked[numbers[found]] = True
+            by_content = np.isin(hashes, held.hashes)
+            for method, matches in (("by_id", by_id), ("by_content", by_content)):
+                counts[held.name][method] += int((matches & ~leaked[numbers]).sum())
+                leaked[numbers[matches]] = True
     return leaked, counts
 
 
 def screened_path(folder: Path, store: str) -> Path:
+    """Return the file in `folder` with the examples kept from the store of this name."""
     return folder / f"rows-{store}.i32"
 
 
@@ -76,10 +95,13 @@ def screen(
 ) -> dict[str, Any]:
     """Write the examples of `splits` whose images are not held out. Return the counts."""
     used = _images_of(store, splits)
-    leaked, found = find_leaks(store, used, held_out)
-    kept, digest = 0, hashlib.sha256()
+    leaked, leak_counts = find_leaks(store, used, held_out)
+    kept = 0
+    digest = hashlib.sha256()
     with atomic(screened_path(folder, store.folder.name)) as partial, partial.open("wb") as file:
-        for split in (split for split in store.facts["texts"] if split in splits):
+        for split in store.facts["texts"]:  # in the store's order
+            if split not in splits:
+                continue
             for block in store.select([split]).blocks():
                 clean = block[~leaked[block[:, 1]]]
                 file.write(clean.tobytes())
@@ -93,7 +115,7 @@ def screen(
     return {
         "fingerprint": store.facts["fingerprint"],
         "selection": digest.hexdigest(),
-        "found": found,
+        "found": leak_counts,
         "images_removed": int(leaked.sum()),
         "texts_removed": sum(store.facts["texts"][split] for split in splits) - kept,
         "images": int((used & ~leaked).sum()),
@@ -102,13 +124,14 @@ def screen(
 
 
 def screened(folder: Path, store: Store) -> Selection:
+    """Return the examples of `store` that the leak filter in `folder` let through."""
     facts = read_json(folder / SCREEN_FILE, "screen")["stores"][store.folder.name]
     store.check_origin(folder, facts["fingerprint"])
     return Selection({screened_path(folder, store.folder.name): facts["texts"]}, pictures=1)
 
 
 def count_seen(folder: Path, store: Store, held: HeldOut) -> int:
-    """How many of `held`'s images the screen in `folder` lets through."""
+    """Return how many of the images that the filter in `folder` let through are in `held`."""
     used = np.zeros(store.image_count, bool)
     for block in screened(folder, store).blocks():
         used[block[:, 1]] = True

@@ -18,27 +18,33 @@ from maskmill.data.readers.archives import Archive, file_key, outer_file, walk
 from maskmill.data.store.arrow import MappedTable, table_writer
 
 LEDGER_FILE = "sources.arrow"
-ABSENT, UNHASHED = -1, 0  # as a size, and as a hash
-# A role's rows lie together. A name starts in the role's folder, or is empty if that is a file.
+ABSENT = -1  # the size of a file that does not exist
+UNHASHED = 0  # the hash of a file that was not hashed
+# There is one row per file, and the rows of a role are consecutive. A name is relative to the
+# role's folder, or is empty if the role is a single file.
 _SCHEMA = pa.schema(
     {"name": pa.string()}
     | dict.fromkeys(("size", "modified", "changed"), pa.int64())
     | {"hash": pa.uint64()}
 )
-_STATE = ("size", "modified", "changed")
-_ROWS = 100_000
-_BYTES_PER_OPENING = 20_000  # Opening a file takes about as long as hashing these.
-Rows = tuple[str, pa.RecordBatch]  # with their role
+_STATE_COLUMNS = ("size", "modified", "changed")
+_ROWS_PER_BATCH = 100_000
+_BYTES_PER_OPENING = 20_000  # Opening a file takes as long as hashing about this many bytes.
+RoleBatch = tuple[str, pa.RecordBatch]  # a role, and a batch of its rows
 
 
 def file_hash(path: Path) -> int:
+    """Return the first 8 bytes of the file's SHA-256, as an integer."""
     with path.open("rb") as file:
         return int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8])
 
 
 def states(root: Path, names: list[str]) -> NDArray[np.int64]:
-    """Return each file's size and dates. Unlike its first date, its second cannot be set back."""
-    found: list[int] = []
+    """Return (files, 3): each file's size in bytes, and its mtime and ctime in nanoseconds.
+
+    Unlike the mtime, the ctime cannot be set back. A missing file gets (ABSENT, 0, 0).
+    """
+    values: list[int] = []
     with ExitStack() as stack:
         folder = os.open(root, os.O_RDONLY) if root.is_dir() else None
         if folder is not None:
@@ -46,53 +52,62 @@ def states(root: Path, names: list[str]) -> NDArray[np.int64]:
         for name in names:
             try:
                 stat = os.stat(name if folder is not None else root / name, dir_fd=folder)
-                found += stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+                values += stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
             except (OSError, ValueError):
-                found += ABSENT, 0, 0
-    return np.array(found, np.int64).reshape(-1, 3)
+                values += ABSENT, 0, 0
+    return np.array(values, np.int64).reshape(-1, 3)
 
 
 def rows_of(names: list[str], state: NDArray[np.int64], hashes: NDArray) -> pa.RecordBatch:
+    """Return ledger rows for these files. `state` has the shape (files, 3), as from `states`."""
     return pa.record_batch([names, *np.ascontiguousarray(state.T), hashes], schema=_SCHEMA)
 
 
 def list_whole(root: Path, hashed: bool) -> Iterator[pa.RecordBatch]:
-    """Yield the rows of a file, or of all that a folder holds."""
+    """Yield the ledger rows of a file, or of every file under a folder."""
     names = list(walk(root)) if root.is_dir() else [""]
-    for start in range(0, len(names), _ROWS):
-        state = states(root, some := names[start : start + _ROWS])
-        is_there = state[:, 0] != ABSENT
+    for start in range(0, len(names), _ROWS_PER_BATCH):
+        batch_names = names[start : start + _ROWS_PER_BATCH]
+        state = states(root, batch_names)
+        is_present = state[:, 0] != ABSENT
         hashes = [
-            file_hash(root / name) if hashed and there else UNHASHED
-            for name, there in zip(some, is_there, strict=True)
+            file_hash(root / name) if hashed and present else UNHASHED
+            for name, present in zip(batch_names, is_present, strict=True)
         ]
-        yield rows_of(some, state, np.array(hashes, np.uint64))
+        yield rows_of(batch_names, state, np.array(hashes, np.uint64))
 
 
 @dataclass
 class Differences:
+    """How the source files on disk differ from a ledger."""
+
     changed: list[Path] = field(default_factory=list)
     missing: list[Path] = field(default_factory=list)
-    appeared: list[Path] = field(default_factory=list)  # images that the store had to leave out
-    gone: list[Path] = field(default_factory=list)  # a role's files, all of them
-    unread: int = 0  # files with new dates, past the budget
+    # Images that were absent when the store was built, and are present now.
+    appeared: list[Path] = field(default_factory=list)
+    gone: list[Path] = field(default_factory=list)  # the roots of roles whose files are all missing
+    unread: int = 0  # files with new dates that were not hashed, because the budget ran out
     redated: int = 0  # files with new dates and the same content
 
 
 @dataclass
 class Ledger:
+    """The recorded state of a store's source files, by role (such as "table" or "images")."""
+
     fingerprint: str  # of the store
     roots: dict[str, str]  # by role: the name of its file or folder
-    rows: list[Rows]
-    _budget: float = 0
+    rows: list[RoleBatch]
+    _budget: float = 0  # the bytes that `compare` may still hash
 
     @classmethod
     def read(cls, path: Path) -> "Ledger":
+        """Read a ledger that `write` wrote."""
         file = MappedTable(path, "sources")
         rows = list(zip(file.facts["roles"], file.table.to_batches(), strict=True))
         return cls(file.facts["fingerprint"], file.facts["roots"], rows)
 
     def write(self, path: Path) -> None:
+        """Write the ledger as an Arrow file."""
         roles = [role for role, _ in self.rows]
         facts = {"fingerprint": self.fingerprint, "roots": self.roots, "roles": roles}
         with table_writer(path, "sources", _SCHEMA, **facts) as writer:
@@ -100,52 +115,77 @@ class Ledger:
                 writer.write_batch(batch)
 
     def compare(
-        self, roots: Mapping[str, Path], found: Differences, budget: float, hash_all: bool
+        self, roots: Mapping[str, Path], differences: Differences, budget: float, hash_all: bool
     ) -> None:
-        """Add to `found` how the files under `roots` differ, reading at most `budget` bytes.
+        """Add to `differences` how the files under `roots` differ from the ledger.
 
-        The rows of files that turn out to be unchanged get their new dates.
+        A file is hashed only if its dates have changed, or with `hash_all`. At most `budget` bytes
+        are read. The rows of files that turn out to be unchanged get their new dates.
         """
         self._budget = budget
         for role, root in roots.items():
-            absent, there, missing = list[str](), 0, list[Path]()
-            for n, (_, batch) in ((n, r) for n, r in enumerate(self.rows) if r[0] == role):
-                names, hashes = batch["name"].to_pylist(), batch["hash"].to_numpy()
-                then = np.column_stack([batch[column].to_numpy() for column in _STATE])
-                now = states(outer_file(root), names)
-                was_there, is_there = then[:, 0] != ABSENT, now[:, 0] != ABSENT
-                absent += [names[row] for row in np.flatnonzero(~was_there)]
-                missing += [root / names[row] for row in np.flatnonzero(was_there & ~is_there)]
-                there += int((was_there & is_there).sum())
-                doubtful = was_there & is_there & (hash_all | (then != now).any(axis=1))
-                for row in np.flatnonzero(doubtful).tolist():
+            absent_before: list[str] = []
+            missing: list[Path] = []
+            still_present = 0
+            for number, (batch_role, batch) in enumerate(self.rows):
+                if batch_role != role:
+                    continue
+                names = batch["name"].to_pylist()
+                hashes = batch["hash"].to_numpy()
+                old = np.column_stack([batch[column].to_numpy() for column in _STATE_COLUMNS])
+                new = states(outer_file(root), names)
+                was_present = old[:, 0] != ABSENT
+                is_present = new[:, 0] != ABSENT
+                absent_before += [names[row] for row in np.flatnonzero(~was_present)]
+                missing += [root / names[row] for row in np.flatnonzero(was_present & ~is_present)]
+                still_present += int((was_present & is_present).sum())
+                to_check = was_present & is_present & (hash_all | (old != new).any(axis=1))
+                for row in np.flatnonzero(to_check).tolist():
                     path = outer_file(root) / names[row]
-                    if self._is_same(path, then[row, 0], now[row, 0], int(hashes[row]), found):
-                        found.redated += bool((then[row] != now[row]).any())
-                        then[row] = now[row]
-                self.rows[n] = role, rows_of(names, then, hashes)
-            found.missing += missing if there else []
-            found.gone += [root] if missing and not there else []
-            found.appeared += _appeared(root, absent)
+                    old_hash = int(hashes[row])
+                    if self._is_unchanged(path, old[row, 0], new[row, 0], old_hash, differences):
+                        if (old[row] != new[row]).any():
+                            differences.redated += 1
+                        old[row] = new[row]
+                self.rows[number] = (role, rows_of(names, old, hashes))
+            if still_present:
+                differences.missing += missing
+            elif missing:
+                differences.gone.append(root)
+            differences.appeared += _find_appeared(root, absent_before)
 
-    def _is_same(
-        self, path: Path, size: int, new_size: int, hash_: int, found: Differences
+    def _is_unchanged(
+        self, path: Path, old_size: int, new_size: int, old_hash: int, differences: Differences
     ) -> bool:
-        if size == new_size and hash_ != UNHASHED and size > self._budget:
-            found.unread += 1
+        """Compare a file's size, and its hash if the ledger has one.
+
+        If the answer is False, the file is recorded in `differences` as changed or as unread.
+        """
+        if old_size != new_size:
+            differences.changed.append(path)
             return False
-        if size == new_size and hash_ != UNHASHED:
-            self._budget -= max(size, _BYTES_PER_OPENING)
-        if size != new_size or (hash_ != UNHASHED and file_hash(path) != hash_):
-            found.changed.append(path)
+        if old_hash == UNHASHED:
+            return True
+        if old_size > self._budget:
+            differences.unread += 1
+            return False
+        self._budget -= max(old_size, _BYTES_PER_OPENING)
+        if file_hash(path) != old_hash:
+            differences.changed.append(path)
             return False
         return True
 
 
-def _appeared(root: Path, names: list[str]) -> list[Path]:
+def _find_appeared(root: Path, names: list[str]) -> list[Path]:
+    """Return the paths of those once absent `names` that can now be found under `root`."""
     if not names or not root.is_dir():
         return []
-    keys = {file_key(name): name for name in names}
-    likely = [keys[key] for name in walk(root) if (key := file_key(name)) in keys]
+    name_by_key = {file_key(name): name for name in names}
+    likely = [name_by_key[key] for key in map(file_key, walk(root)) if key in name_by_key]
     archive = Archive(root)
-    return [root / found for name in dict.fromkeys(likely) if (found := archive.find(name))]
+    appeared = []
+    for name in dict.fromkeys(likely):
+        member = archive.find(name)
+        if member:
+            appeared.append(root / member)
+    return appeared

@@ -11,7 +11,7 @@ from maskmill.data.sources.base import Reading, Source
 from maskmill.data.sources.own import image_folder
 from maskmill.data.store import ledger
 from maskmill.data.store.arrow import MappedTable
-from maskmill.data.store.ledger import Ledger, Rows
+from maskmill.data.store.ledger import Ledger, RoleBatch
 
 NAMED_IMAGES = "images"  # the role of the images that a user's table names
 
@@ -26,17 +26,21 @@ def roots_of(source: Source, reading: Reading) -> dict[str, Path]:
 def named_images(
     root: Path, parts: Iterator[MappedTable], since: float
 ) -> Iterator[pa.RecordBatch]:
-    """Yield the rows of the images in a store's parts, whose hashes need not be computed again.
+    """Yield the ledger rows of the images in a store's `parts`, reusing their stored hashes.
 
-    A file that has changed `since` the parts were begun gets no dates, so that it is compared.
+    since: when the writing of the parts began, in nanoseconds. A file that has changed since then
+        gets dates of 0, so that the next check compares its hash.
     """
     for part in parts:
-        names, problems = (part.table[column].to_pylist() for column in ("name", "problem"))
-        state, hashes = ledger.states(root, names), part.table["file_hash"].to_numpy().copy()
-        is_sound, sizes = np.array([not p for p in problems]), part.table["size"].to_numpy()
+        names = part.table["name"].to_pylist()
+        problems = part.table["problem"].to_pylist()
+        state = ledger.states(root, names)
+        hashes = part.table["file_hash"].to_numpy().copy()
+        is_usable = np.array([not problem for problem in problems])
+        sizes = part.table["size"].to_numpy()
         state[state[:, 2] >= since, 1:] = 0
-        state[is_sound, 0] = sizes[is_sound]
-        for row in np.flatnonzero(~is_sound).tolist():
+        state[is_usable, 0] = sizes[is_usable]
+        for row in np.flatnonzero(~is_usable).tolist():
             if problems[row].startswith("it is not in") or not (root / names[row]).is_file():
                 state[row] = ledger.ABSENT, 0, 0
             else:
@@ -47,11 +51,18 @@ def named_images(
 def list_sources(
     source: Source, reading: Reading, holds_images: bool, parts: Iterator[MappedTable], since: float
 ) -> Ledger:
-    """holds_images: a user's table has its images inside it. The fingerprint is left empty."""
-    roots, rows = roots_of(source, reading), list[Rows]()
+    """Return a ledger of the files that a store was built from, with an empty fingerprint.
+
+    holds_images: whether a user's table has its images inside it.
+    parts, since: the store's image parts and when they were begun, as for `named_images`.
+    """
+    roots = roots_of(source, reading)
+    rows: list[RoleBatch] = []
     if source.own:
-        table, images = roots["table"], roots.pop(NAMED_IMAGES)
-        # A run's name covers a table that is one file, and a folder's text.
+        table = roots["table"]
+        images = roots.pop(NAMED_IMAGES)
+        # A run's name already hashes a table that is one file, and the text in a folder. So the
+        # table is listed only if it is a folder with the images inside.
         roots = {"table": table} if holds_images and table.is_dir() else {}
         if not holds_images and images.is_dir():
             rows += [(NAMED_IMAGES, batch) for batch in named_images(images, parts, since)]

@@ -1,4 +1,7 @@
-"""A store's parts. Each depends on the index alone, so neither jobs nor restarts change them."""
+"""Writing a store's parts: Arrow files that each hold a fixed range of its images or texts.
+
+A part depends only on the index, so neither the number of jobs nor a restart changes it.
+"""
 
 import functools
 import hashlib
@@ -29,10 +32,10 @@ _IMAGES = pa.schema(
     {
         "name": pa.string(),
         "aliases": pa.string(),  # joined by spaces
-        "problem": pa.string(),  # empty for a sound image
+        "problem": pa.string(),  # empty for a usable image
         "size": pa.int64(),
-        "file_hash": pa.uint64(),  # the first bytes of the SHA-256 of the file,
-        "pixel_hash": pa.uint64(),  # and of its pixels, which finds a copy with other metadata
+        "file_hash": pa.uint64(),  # the first 8 bytes of the file's SHA-256
+        "pixel_hash": pa.uint64(),  # the same of its pixels, to find a copy with other metadata
         "content": pa.large_binary(),
     }
 )
@@ -40,20 +43,27 @@ _IMAGES = pa.schema(
 
 @dataclass(frozen=True)
 class Preparing:
-    folder: Path
+    """Everything that a job needs to prepare one data set as a store."""
+
+    folder: Path  # the store's folder
     source: Source
     reading: Reading
     tokenizer: TextTokenizer
-    load_tagger: Callable[[], Tagger] | None
+    load_tagger: Callable[[], Tagger] | None  # None if no word classes are needed
     max_tokens: int
 
 
 def short_hash(content: bytes) -> int:
+    """Return the first 8 bytes of the SHA-256 of `content`, as an integer."""
     return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
 def inspect(name: str, read: ReadImage, video: bool = False) -> dict[str, Any]:
-    """A row of an image part, without its aliases."""
+    """Read, decode and hash one image. Return its row for an image part, without "aliases".
+
+    For a missing or unreadable image, "problem" says what is wrong. Of a video, one frame is
+    decoded.
+    """
     try:
         content = read(name)
         if len(content) > limits.IMAGE_BYTES:
@@ -67,10 +77,15 @@ def inspect(name: str, read: ReadImage, video: bool = False) -> dict[str, Any]:
     except (Unreadable, FileNotFoundError) as error:
         unusable = {"size": 0, "file_hash": 0, "pixel_hash": 0, "content": b""}
         return {"name": name, "problem": str(error)} | unusable
-    pixels = hashlib.sha256(str(image.size).encode())
+    pixel_digest = hashlib.sha256(str(image.size).encode())
     for top in range(0, image.height, 1024):
-        pixels.update(image.crop((0, top, image.width, min(image.height, top + 1024))).tobytes())
-    hashes = {"file_hash": short_hash(content), "pixel_hash": int.from_bytes(pixels.digest()[:8])}
+        pixel_digest.update(
+            image.crop((0, top, image.width, min(image.height, top + 1024))).tobytes()
+        )
+    hashes = {
+        "file_hash": short_hash(content),
+        "pixel_hash": int.from_bytes(pixel_digest.digest()[:8]),
+    }
     return {"name": name, "problem": "", "size": len(content), "content": content} | hashes
 
 
@@ -79,6 +94,10 @@ def _digest(value: Any) -> str:
 
 
 def _is_written(path: Path, made_from: str) -> bool:
+    """Return whether the part exists and was made from the input with the hash `made_from`.
+
+    If not, delete what an interrupted write of the part left behind.
+    """
     try:
         if MappedTable(path, "store").facts["made_from"] == made_from:
             return True
@@ -89,55 +108,67 @@ def _is_written(path: Path, made_from: str) -> bool:
 
 
 class PartWriter:
+    """Writes a store's parts. `parts` lists them all, as ("images" or "texts", number)."""
+
     def __init__(self, job: Preparing, index: Index) -> None:
-        self._job, self._index = job, index
-        # Opened only if a part turns out to need them.
-        self._images = functools.cache(lambda: job.source.images(job.reading))
+        self._job = job
+        self._index = index
+        # The images and the tagger are opened only if a part turns out to need them.
+        self._image_reader = functools.cache(lambda: job.source.images(job.reading))
         self._tagger = functools.cache(job.load_tagger) if job.load_tagger else None
-        self.parts = [
-            *(("images", n) for n in range(-(-index.image_count // IMAGES_PER_PART))),
-            *(("texts", n) for n in range(-(-index.text_count // TEXTS_PER_PART))),
-        ]
+        image_parts = -(-index.image_count // IMAGES_PER_PART)
+        text_parts = -(-index.text_count // TEXTS_PER_PART)
+        self.parts = [("images", number) for number in range(image_parts)]
+        self.parts += [("texts", number) for number in range(text_parts)]
 
     def write(self, what: str, number: int) -> bool:
         """Write a part, unless it is there. Return whether it was written."""
         path = part_path(self._job.folder, what, number)
         locks = self._job.folder / "jobs"
         locks.mkdir(parents=True, exist_ok=True)
-        with locked(locks / f"{path.stem}.lock"):  # Another study may be at the same part.
-            return (self._write_images if what == "images" else self._write_texts)(path, number)
+        with locked(locks / f"{path.stem}.lock"):  # Another study may be writing this part.
+            if what == "images":
+                return self._write_images(path, number)
+            return self._write_texts(path, number)
 
     def _write_images(self, path: Path, number: int) -> bool:
-        listed = list(self._index.images(number * IMAGES_PER_PART, (number + 1) * IMAGES_PER_PART))
-        if _is_written(path, made_from := _digest([listed, self._index.signature])):
+        images = list(self._index.images(number * IMAGES_PER_PART, (number + 1) * IMAGES_PER_PART))
+        made_from = _digest([images, self._index.signature])
+        if _is_written(path, made_from):
             return False
         with table_writer(path, "store", _IMAGES, made_from=made_from) as writer:
-            for batch in self._image_batches(listed):
+            for batch in self._image_batches(images):
                 writer.write_batch(pa.RecordBatch.from_pylist(batch, _IMAGES))
         return True
 
-    def _image_batches(self, listed: list[tuple[str, str]]) -> Iterator[list[dict[str, Any]]]:
+    def _image_batches(self, images: list[tuple[str, str]]) -> Iterator[list[dict[str, Any]]]:
+        """Yield the rows of these (name, aliases) images, about _BYTES_PER_BATCH at a time."""
         batch: list[dict[str, Any]] = []
-        size, video = 0, self._job.source.kind == "clips"
-        for name, aliases in listed:
-            batch.append(inspect(name, self._images(), video) | {"aliases": aliases})
-            if (size := size + batch[-1]["size"]) > _BYTES_PER_BATCH:
+        batch_bytes = 0
+        video = self._job.source.kind == "clips"
+        for name, aliases in images:
+            batch.append(inspect(name, self._image_reader(), video) | {"aliases": aliases})
+            batch_bytes += batch[-1]["size"]
+            if batch_bytes > _BYTES_PER_BATCH:
                 yield batch
-                batch, size = [], 0
+                batch = []
+                batch_bytes = 0
         if batch:
             yield batch
 
     def _write_texts(self, path: Path, number: int) -> bool:
-        listed = self._index.texts(number * TEXTS_PER_PART, (number + 1) * TEXTS_PER_PART)
-        if _is_written(path, made_from := _digest(listed)):
+        records = self._index.texts(number * TEXTS_PER_PART, (number + 1) * TEXTS_PER_PART)
+        made_from = _digest(records)
+        if _is_written(path, made_from):
             return False
-        job, texts = self._job, listed["text"]
+        job = self._job
+        texts = records["text"]
         encoded = job.tokenizer.encode(texts, job.max_tokens)
         classes = np.full_like(encoded.word_ids, -1)
         if self._tagger:
             classes = token_classes(texts, encoded.offsets, self._tagger())
         matrices: dict[str, np.ndarray] = {
-            "images": np.array([listed["image0"], listed["image1"]], np.int32).T,
+            "images": np.array([records["image0"], records["image1"]], np.int32).T,
             "token_ids": encoded.token_ids,
             "word_ids": encoded.word_ids,
             "classes": classes,
@@ -145,15 +176,15 @@ class PartWriter:
         digest = hashlib.sha256(made_from.encode())
         for matrix in matrices.values():
             digest.update(matrix.tobytes())
-        batch = pa.record_batch(
-            {
-                name: pa.array(listed[name], pa.string())
-                for name in ("id", "text", "consensus", "group")
-            }
-            | {name: pa.array(listed[name], pa.int8()) for name in ("split", "label")}
-            | {"answers": pa.array(map(json.loads, listed["answers"]), pa.list_(pa.string()))}
-            | {name: matrix_column(matrix) for name, matrix in matrices.items()}
-        )
+        columns = {}
+        for name in ("id", "text", "consensus", "group"):
+            columns[name] = pa.array(records[name], pa.string())
+        for name in ("split", "label"):
+            columns[name] = pa.array(records[name], pa.int8())
+        columns["answers"] = pa.array(map(json.loads, records["answers"]), pa.list_(pa.string()))
+        for name, matrix in matrices.items():
+            columns[name] = matrix_column(matrix)
+        batch = pa.record_batch(columns)
         facts = {"made_from": made_from, "digest": digest.hexdigest()}
         with table_writer(path, "store", batch.schema, **facts) as writer:
             writer.write_batch(batch)

@@ -28,52 +28,68 @@ ROW_TYPE = np.dtype("<i4")
 
 
 def part_path(folder: Path, what: str, number: int) -> Path:
+    """Return the file of part `number`. `what` is its kind, such as "texts" or "images"."""
     return folder / "parts" / f"{what}-{number:05d}.arrow"
 
 
 def rows_path(folder: Path, split: str) -> Path:
+    """Return the file that lists the examples of `split`."""
     return folder / f"rows-{split}.i32"
 
 
 def rows_size(count: int, pictures: int) -> int:
-    """Return the bytes of a file of `count` examples."""
+    """Return the size in bytes of a file of `count` examples with `pictures` images each."""
     return count * (1 + pictures) * ROW_TYPE.itemsize
 
 
 def spaced(total: int, count: int) -> NDArray[np.int64]:
-    """At most `count` places, spread evenly from the first to the last."""
+    """Return at most `count` indices, spread evenly from 0 to `total` - 1."""
     return np.unique(np.linspace(0, total - 1, count).astype(np.int64))
 
 
 class Selection:
-    """Some examples of a store: `rows` of its texts, and their `images`, (examples, pictures)."""
+    """Some examples of a store, mapped from the files that list them.
+
+    rows: (examples,), each example's text row in the store.
+    images: (examples, pictures), each example's image numbers.
+    matrix: (examples, 1 + pictures), both side by side.
+    """
 
     def __init__(self, counts: Mapping[Path, int], pictures: int) -> None:
-        """`counts` has each file's number of examples."""
+        """Map the files in `counts`, which gives the number of examples in each."""
         self._files = [Mapped(path) for path in counts]
         for file, (path, count) in zip(self._files, counts.items(), strict=True):
             if file.buffer.size != rows_size(count, pictures):
                 raise InputError(
-                    f"{path}: it should hold {count:,} examples, and is cut off or damaged. Run "
-                    "the workflow, which builds it again."
+                    f"{path}: it should hold {count:,} examples, but is cut off or damaged. "
+                    "Run the workflow, which builds it again."
                 )
         parts = [np.frombuffer(file.buffer, ROW_TYPE) for file in self._files]
         joined = parts[0] if len(parts) == 1 else np.concatenate(parts)
         self.matrix = joined.reshape(-1, 1 + pictures)
-        self.rows, self.images = self.matrix[:, 0], self.matrix[:, 1:]
+        self.rows = self.matrix[:, 0]
+        self.images = self.matrix[:, 1:]
 
     def release(self) -> None:
+        """Drop the files' pages from this process's memory, if the selection is large."""
         if self.matrix.nbytes > RESIDENT_BYTES // 16:
             for file in self._files:
                 file.release()
 
     def blocks(self, size: int = 1 << 20) -> Iterator[NDArray[np.int32]]:
+        """Yield `matrix` in blocks of `size` rows, and release the pages after each."""
         for start in range(0, len(self.matrix), size):
             yield self.matrix[start : start + size]
             self.release()
 
 
 class Store:
+    """A prepared data set, memory-mapped from its `folder`.
+
+    token_ids, word_ids, classes: (texts, max_tokens), to be indexed with an array of text rows.
+    facts: the content of store.json.
+    """
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         if not (folder / STORE_FILE).exists():
@@ -84,9 +100,9 @@ class Store:
         self.text_parts = [
             MappedTable(part_path(folder, "texts", n), "store") for n in range(count)
         ]
-        self.token_ids, self.word_ids, self.classes = (
-            Matrix(self.text_parts, name) for name in ("token_ids", "word_ids", "classes")
-        )
+        self.token_ids = Matrix(self.text_parts, "token_ids")
+        self.word_ids = Matrix(self.text_parts, "word_ids")
+        self.classes = Matrix(self.text_parts, "classes")
         self._image_parts: dict[int, MappedTable] = {}
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
@@ -95,17 +111,22 @@ class Store:
 
     @cached_property
     def tokenizer(self) -> TextTokenizer:
+        """The tokenizer that the store's texts were encoded with."""
         return TextTokenizer(read_text(self.folder / TOKENIZER_FILE, "utf-8"))
 
     @property
     def image_count(self) -> int:
-        """How many images have a number. Broken ones have one too."""
+        """The number of images, including the broken ones."""
         return self.layout["images"]
 
     def select(self, splits: Sequence[str]) -> Selection:
-        """Split after split, each in the order of the source's files."""
+        """Return the examples of `splits`. Refuse a split that is empty.
+
+        The splits come in the store's order, and each one's examples in that of the source's files.
+        """
         counts = self.facts["texts"]
-        if empty := [split for split in splits if not counts.get(split)]:
+        empty = [split for split in splits if not counts.get(split)]
+        if empty:
             raise InputError(
                 f"{self.folder}: the split {empty[0]!r} is empty. "
                 f"Use splits that have data: {', '.join(s for s in counts if counts[s])}."
@@ -114,40 +135,46 @@ class Store:
         return Selection(files, self.layout["pictures"])
 
     def rows(self, splits: Sequence[str]) -> NDArray[np.int32]:
+        """Return the text rows of the examples of `splits`."""
         return self.select(splits).rows
 
     def each(self, column: str, rows: NDArray[np.integer]) -> Iterator[Any]:
+        """Yield the value of a text column, such as "text" or "answers", for each of `rows`."""
         for start in range(0, len(rows), 1024):
-            parts, places = np.divmod(rows[start : start + 1024], self.layout["texts_per_part"])
-            cells = {part: self.text_parts[part].table[column] for part in set(parts.tolist())}
-            for part, place in zip(parts.tolist(), places.tolist(), strict=True):
-                yield cells[part][place].as_py()
-            for part in cells if len(self.text_parts) > 1 else ():
-                self.text_parts[part].release()
+            parts, offsets = np.divmod(rows[start : start + 1024], self.layout["texts_per_part"])
+            columns = {part: self.text_parts[part].table[column] for part in set(parts.tolist())}
+            for part, offset in zip(parts.tolist(), offsets.tolist(), strict=True):
+                yield columns[part][offset].as_py()
+            if len(self.text_parts) > 1:
+                for part in columns:
+                    self.text_parts[part].release()
 
     def values(self, column: str, rows: NDArray[np.integer]) -> list[Any]:
+        """Return the values of a text column for `rows`."""
         return list(self.each(column, rows))
 
     def image_parts(self) -> Iterator[MappedTable]:
+        """Yield the image parts in order, mapping each when it is reached."""
         count = -(-self.image_count // self.layout["images_per_part"])
         return (MappedTable(part_path(self.folder, "images", n), "store") for n in range(count))
 
     def image_names(self, numbers: NDArray[np.integer]) -> list[str]:
-        """As the source's files give them."""
+        """Return the names that the source's files give these images."""
         names = [name for part in self.image_parts() for name in part.table["name"].to_pylist()]
         return [names[number] for number in numbers.tolist()]
 
     def image(self, number: int) -> bytes:
-        """The file's content, which is empty for a broken image."""
-        part, place = divmod(number, self.layout["images_per_part"])
+        """Return the bytes of an image's file. They are empty for a broken image."""
+        part, offset = divmod(number, self.layout["images_per_part"])
         if part not in self._image_parts:
             self._image_parts[part] = MappedTable(part_path(self.folder, "images", part), "store")
-        content = self._image_parts[part].table["content"][place].as_py()
+        content = self._image_parts[part].table["content"][offset].as_py()
         if self.layout["image_bytes"] > RESIDENT_BYTES:
             self._image_parts[part].release()
         return content
 
     def check_origin(self, derived: Path, fingerprint: str) -> None:
+        """Refuse the folder `derived` if the `fingerprint` that it recorded is not this store's."""
         if fingerprint != self.facts["fingerprint"]:
             raise InputError(
                 f"{derived}: made from other data than {self.folder} now holds. "

@@ -17,6 +17,7 @@ def _held_out(store: StoreRecipe, paths: Paths) -> HeldOut:
 
 
 def build_screen(folder: Path, paths: Paths) -> None:
+    """Run the leak filter that `folder`'s spec describes, or the audit of an existing one."""
     recipe: Recipe = read_spec(folder, AuditRecipe, ScreenRecipe)
     with building(recipe, folder) as is_needed:
         if not is_needed:
@@ -26,22 +27,32 @@ def build_screen(folder: Path, paths: Paths) -> None:
             write_json(folder / SCREEN_FILE, "screen", {"stores": {}})
             return
         assert isinstance(recipe, ScreenRecipe)
-        evaluated = (s for s in recipe.stores + recipe.held_out if s.source.held_out_splits)
-        held_out, stores = [_held_out(store, paths) for store in evaluated], {}
+        held_out = [
+            _held_out(store, paths)
+            for store in recipe.stores + recipe.held_out
+            if store.source.held_out_splits
+        ]
+        stores = {}
         for store in recipe.stores:
             opened = Store(paths.folder(store))
-            facts = stores[store.name] = screen(folder, opened, store.source.train_splits, held_out)
-            for name, found in facts["found"].items():
+            facts = screen(folder, opened, store.source.train_splits, held_out)
+            stores[store.name] = facts
+            for name, counts in facts["found"].items():
                 print(
-                    f"{store.name}: kept out {found['by_id']} images by id and "
-                    f"{found['by_content']} by content, which {name} holds out."
+                    f"{store.name}: kept out {counts['by_id']} images by id and "
+                    f"{counts['by_content']} by content, which {name} holds out."
                 )
         write_json(folder / SCREEN_FILE, "screen", {"stores": stores})
 
 
 def _audit(recipe: AuditRecipe, paths: Paths) -> None:
-    held, folder = _held_out(recipe.store, paths), paths.folder(recipe.screen)
-    if seen := sum(count_seen(folder, Store(paths.folder(s)), held) for s in recipe.screen.stores):
+    """Check that the leak filter also removed the evaluation images of a data set added later."""
+    held = _held_out(recipe.store, paths)
+    folder = paths.folder(recipe.screen)
+    seen = sum(
+        count_seen(folder, Store(paths.folder(store)), held) for store in recipe.screen.stores
+    )
+    if seen:
         raise InputError(
             f"{paths.folder(recipe.store)}: {seen} of its evaluation images are in the "
             "pretraining data, so its scores would be too high. Add this data set to "

@@ -1,5 +1,8 @@
-"""Splitting data that names no splits. Images decide, by their content, so neither their names,
-the rows' order nor the machine changes the outcome, and copies of an image stay together."""
+"""Splitting data that names no splits into train, dev and test.
+
+The split depends only on the content of the images. So neither their names, the order of the rows
+nor the machine changes it, and copies of an image stay together.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,7 +10,7 @@ from numpy.typing import NDArray
 from maskmill.errors import InputError
 
 TRAIN, DEV, TEST = range(3)
-_MOST_HELD_OUT = 1000  # All-pairs scoring grows with the square of this.
+_MAX_HELD_OUT = 1000  # Caps a default split: all-pairs scoring grows with its square.
 
 
 def split_images(
@@ -17,10 +20,19 @@ def split_images(
     sizes: dict[str, int],
     where: object,
 ) -> NDArray[np.int8]:
-    """Each image's split. `pairs`, (examples, 2), are images that must share one."""
+    """Return each image's split: TRAIN, DEV or TEST.
+
+    hashes: (images,), the hash of each image's file.
+    used: (images,), True at the images that a usable example has. Only those count towards a size.
+    pairs: (examples, 2), images that must be in the same split.
+    sizes: how many distinct images "dev" and "test" should have. By default each gets a tenth,
+        within limits.
+    where: the data's name, for messages.
+    """
     distinct, content_of = np.unique(hashes, return_inverse=True)
     weights = np.zeros(len(distinct), np.int64)
     weights[content_of[used]] = 1
+    # A cluster is a set of distinct images that pairs link together. It goes to one split whole.
     cluster_of = np.arange(len(distinct))
     if pairs is not None:
         from scipy.sparse import coo_array, csgraph
@@ -28,24 +40,28 @@ def split_images(
         links = coo_array((np.ones(len(pairs)), tuple(content_of[pairs].T)), (len(distinct),) * 2)
         cluster_of = csgraph.connected_components(links, directed=False)[1]
     # Clusters are numbered in the order of their lowest hash.
-    members, total = np.bincount(cluster_of, weights).astype(np.int64), int(weights.sum())
-    usual = min(_MOST_HELD_OUT, max(2, total // 10)) if total >= 6 else 0
-    splits = np.full(len(members), TRAIN, np.int8)
+    cluster_sizes = np.bincount(cluster_of, weights).astype(np.int64)
+    total = int(weights.sum())
+    default_size = min(_MAX_HELD_OUT, max(2, total // 10)) if total >= 6 else 0
+    splits = np.full(len(cluster_sizes), TRAIN, np.int8)
     for split, name in ((TEST, "test"), (DEV, "dev")):
-        room = wanted = sizes.get(name, usual)
-        for cluster in np.flatnonzero((splits == TRAIN) & (members > 0) & (members <= room)):
-            if members[cluster] <= room:
-                splits[cluster], room = split, room - members[cluster]
+        wanted = sizes.get(name, default_size)
+        room = wanted
+        is_candidate = (splits == TRAIN) & (cluster_sizes > 0) & (cluster_sizes <= room)
+        for cluster in np.flatnonzero(is_candidate):
+            if cluster_sizes[cluster] <= room:
+                splits[cluster] = split
+                room -= cluster_sizes[cluster]
             if not room:
                 break
-        if not members[splits == TRAIN].any():
+        if not cluster_sizes[splits == TRAIN].any():
             raise InputError(
                 f"{where}: a {name} split of {wanted} leaves none of its {total} images for "
                 "training. Lower this data set's `sizes` in the study."
             )
-        if room == wanted > 0:
+        if wanted > 0 and room == wanted:
             raise InputError(
-                f"{where}: its pairs link so many images that no {name} split of {wanted} can be "
-                "cut off. Add a split column."
+                f"{where}: the pairs link so many images that no {name} split of {wanted} images "
+                "can be separated from the rest. Add a split column."
             )
     return splits[cluster_of][content_of]

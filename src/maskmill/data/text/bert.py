@@ -8,7 +8,11 @@ from maskmill.errors import InputError
 
 
 def load_bert(folder: Path, key: str, needs_head: bool) -> tuple[Any, bool]:
-    """A BertForMaskedLM, and whether its head is pretrained too. `key` names it in the study."""
+    """Return the BertForMaskedLM in `folder`, and whether its MLM head is pretrained too.
+
+    key: the study's key that names the model, for error messages.
+    needs_head: refuse a checkpoint without the MLM head.
+    """
     from transformers import BertForMaskedLM, logging
 
     logging.set_verbosity_error()
@@ -18,7 +22,8 @@ def load_bert(folder: Path, key: str, needs_head: bool) -> tuple[Any, bool]:
     if config.get("model_type") != "bert":
         raise InputError(f"{folder}: this is not a BERT. {fix}")
     model, loading = BertForMaskedLM.from_pretrained(folder, output_loading_info=True)
-    lacking = sorted(loading["missing_keys"])
-    if needed := [name for name in lacking if needs_head or not name.startswith("cls.")]:
+    missing = sorted(loading["missing_keys"])
+    needed = [name for name in missing if needs_head or not name.startswith("cls.")]
+    if needed:
         raise InputError(f"{folder}: this BERT lacks {needed[0]}. {fix}")
-    return model.float().eval(), not lacking
+    return model.float().eval(), not missing

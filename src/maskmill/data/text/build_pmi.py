@@ -23,13 +23,18 @@ from maskmill.planning.recipes import PmiRecipe
 from maskmill.planning.specs import read_spec
 from maskmill.settings import PmiSettings, plain
 
-_TOP = 20
+_TOP = 20  # how many of the best n-grams of each length are reported
 
 
 def _write(
     path: Path, table: PmiTable, corpus: Words, grouped: int, settings: PmiSettings, splitter: str
 ) -> float:
-    """Return the coverage: the share of words that are in a group of several."""
+    """Write the table with its facts, and give its caveat as a warning.
+
+    grouped: how many words of `corpus` share a group with another word.
+    splitter: the name of what split the captions into words.
+    Returns the coverage, which is `grouped` as a share of all words.
+    """
     facts: dict[str, Any] = {
         "corpus_sha256": corpus_hash(corpus),
         "coverage": grouped / max(1, int((corpus.stream != END).sum())),
@@ -44,55 +49,66 @@ def _write(
 
 
 def build_study_table(folder: Path, paths: Paths) -> None:
+    """Build the PMI table that `folder`'s spec describes, and each store's PMI groups."""
     recipe = read_spec(folder, PmiRecipe)
     with building(recipe, folder) as is_needed:
         if not is_needed:
             return
         stores = [Store(paths.folder(store)) for store in recipe.stores]
         lexicon = Lexicon(stores[0].tokenizer.words)
-        texts = [
+        store_words = [
             StoreWords(store, declared.source.train_splits, lexicon)
             for store, declared in zip(stores, recipe.stores, strict=True)
         ]
-        corpus = Words(lexicon.vocabulary, np.concatenate([s for t in texts for s in t.training()]))
+        # The streams get no name here, so that their memory is freed once they are joined.
+        corpus = Words(
+            lexicon.vocabulary,
+            np.concatenate([stream for words in store_words for stream in words.training()]),
+        )
         table = build_table(corpus, recipe.settings)
         grouper = Grouper(table, corpus.vocabulary)
-        grouped = sum(words.write_groups(folder, grouper) for words in texts)
+        grouped = sum(words.write_groups(folder, grouper) for words in store_words)
         splitter = recipe.stores[0].text.tokenizer
         coverage = _write(folder / TABLE_FILE, table, corpus, grouped, recipe.settings, splitter)
     print(f"The table's n-grams cover {coverage:.1%} of the words.")
 
 
 def _caption_batches(path: Path) -> Iterator[pa.Array]:
+    """Yield the lines of a file or pipe that are not blank, in batches."""
     if path.is_file():
         captions = filter(None, map(str.strip, Document.at(path).raw_lines()))
-    else:  # A pipe can be read only once, and telling the encoding takes a pass of its own.
+    else:  # A pipe can be read only once, and detecting the encoding takes a pass of its own.
         captions = filter(None, read_captions(path))
     while batch := list(itertools.islice(captions, 100_000)):
         yield pa.array(batch)
 
 
 def build_file_table(path: Path, out: Path, settings: PmiSettings) -> dict[str, Any]:
+    """Build a PMI table from a file with one caption per line, and write it to `out`.
+
+    Return the report of `maskmill pmi`.
+    """
     if out.is_dir() or (out.exists() and path.exists() and out.samefile(path)):
         raise InputError(f"--out {out}: this is a folder, or the captions. Name a new file.")
     # Cutting text into words needs no vocabulary, so nothing is downloaded.
     lexicon = Lexicon(TextTokenizer.from_pieces(()).words)
-    if not (streams := [lexicon.number(batch) for batch in _caption_batches(path)]):
+    streams = [lexicon.number(batch) for batch in _caption_batches(path)]
+    if not streams:
         raise InputError(f"{path}: there is no text. Give one caption per line.")
     ends = np.cumsum([len(stream) for stream in streams])
     corpus = Words(lexicon.vocabulary, np.concatenate(streams))
-    streams = np.split(corpus.stream, ends[:-1])  # Views, so that the copies go.
+    streams = np.split(corpus.stream, ends[:-1])  # These are views, so the copies are freed.
     table = build_table(corpus, settings)
     grouper = Grouper(table, corpus.vocabulary)
     grouped = sum(int(grouped_words(s, grouper.joined(s)).sum()) for s in streams)
     coverage = _write(out, table, corpus, grouped, settings, "BERT's uncased word splitter")
-    top = [
-        {"ngram": ngram, "length": length, "count": int(count), "score": float(score)}
-        for length, kept in table.ngrams.items()
-        for ngram, count, score in zip(
-            table.spell(length, _TOP), kept.counts, kept.scores, strict=False
-        )
-    ]
+    top = []
+    for length, kept in table.ngrams.items():
+        best = table.spell(length, _TOP)
+        for ngram, count, score in zip(best, kept.counts, kept.scores, strict=False):
+            top.append(
+                {"ngram": ngram, "length": length, "count": int(count), "score": float(score)}
+            )
     sizes = {str(length): len(table.ngrams[length].counts) for length in LENGTHS}
     captions = int((corpus.stream == END).sum())
     return {"coverage": coverage, "captions": captions, "ngrams": sizes, "top": top}

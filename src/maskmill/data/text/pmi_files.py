@@ -15,7 +15,7 @@ from maskmill.data.text.lexicon import Lexicon
 from maskmill.masking.captions import per_token
 from maskmill.masking.grouping import Grouper, group_numbers, grouped_words
 from maskmill.masking.pmi import LENGTHS, Ngrams, PmiTable
-from maskmill.masking.words import Stream, Words, bounds, take
+from maskmill.masking.words import Words, WordStream, bounds, take
 
 TABLE_FILE = "table.arrow"
 _SCHEMA = pa.schema(
@@ -24,6 +24,7 @@ _SCHEMA = pa.schema(
 
 
 def write_table(path: Path, table: PmiTable, **facts: Any) -> None:
+    """Write a PMI table as an Arrow file with one row per n-gram, and `facts` as metadata."""
     candidates = {str(length): kept.candidates for length, kept in table.ngrams.items()}
     with table_writer(path, "pmi", _SCHEMA, candidates=candidates, **facts) as writer:
         for length, kept in table.ngrams.items():
@@ -32,21 +33,27 @@ def write_table(path: Path, table: PmiTable, **facts: Any) -> None:
 
 
 def read_table(path: Path) -> PmiTable:
+    """Read a table that `write_table` wrote. Its vocabulary has only the words of its n-grams."""
     file = MappedTable(path, "pmi")
-    stored, facts = file.table, file.facts
+    stored = file.table
+    facts = file.facts
     numbers: dict[str, int] = {}
     ngrams = {}
     for length in LENGTHS:
         rows = stored.filter(stored["length"].to_numpy() == length)
-        words = [w for ngram in rows["ngram"].to_pylist() for w in ngram.split(" ")]
-        places = np.array([numbers.setdefault(w, len(numbers)) for w in words], np.int32)
-        counts, scores = rows["count"].to_numpy(), rows["score"].to_numpy()
+        words = [word for ngram in rows["ngram"].to_pylist() for word in ngram.split(" ")]
+        word_numbers = np.array(
+            [numbers.setdefault(word, len(numbers)) for word in words], np.int32
+        )
+        counts = rows["count"].to_numpy()
+        scores = rows["score"].to_numpy()
         candidates = facts["candidates"][str(length)]
-        ngrams[length] = Ngrams(places.reshape(-1, length), counts, scores, candidates)
+        ngrams[length] = Ngrams(word_numbers.reshape(-1, length), counts, scores, candidates)
     return PmiTable(list(numbers), ngrams)
 
 
 def corpus_hash(corpus: Words) -> str:
+    """Return the SHA-256 of a corpus's vocabulary and word stream, in hexadecimal."""
     digest = hashlib.sha256("\n".join(corpus.vocabulary).encode())
     digest.update(corpus.stream.data)
     return digest.hexdigest()
@@ -54,42 +61,62 @@ def corpus_hash(corpus: Words) -> str:
 
 def token_groups(
     grouper: Grouper,
-    stream: Stream,
+    stream: WordStream,
     word_ids: NDArray[np.int8],
     joined: NDArray[np.bool_] | None = None,
 ) -> NDArray[np.int8]:
-    """Each token's group number. Words lost to truncation take no part.
+    """Return (captions, tokens): each token's PMI group number, or -1 if it is in no word.
 
-    `joined` is the grouper's for the whole captions, if it is at hand.
+    Words that the tokenizer lost to truncation take no part in any group.
+
+    stream: the words of the whole captions.
+    word_ids: (captions, tokens), after truncation.
+    joined: the result of `grouper.joined(stream)`, if the caller already has it.
     """
-    kept, width = word_ids.max(axis=1).astype(int) + 1, word_ids.shape[1]
-    groups = group_numbers(stream, grouper.joined(stream) if joined is None else joined, width)
-    if len(cut := np.flatnonzero(kept < bounds(stream)[1])):
-        shortened = take(stream, cut, kept[cut])
-        groups[cut] = group_numbers(shortened, grouper.joined(shortened), width)
+    kept_words = word_ids.max(axis=1).astype(int) + 1
+    width = word_ids.shape[1]
+    if joined is None:
+        joined = grouper.joined(stream)
+    groups = group_numbers(stream, joined, width)
+    truncated = np.flatnonzero(kept_words < bounds(stream)[1])
+    if len(truncated):
+        shortened = take(stream, truncated, kept_words[truncated])
+        groups[truncated] = group_numbers(shortened, grouper.joined(shortened), width)
     return per_token(groups, word_ids, fill=-1).astype(np.int8)
 
 
 class StoreWords:
-    """A store's captions as words, part by part, and which of them are in `splits`."""
+    """A store's captions as words.
+
+    streams: a word stream for each of the store's text parts.
+    counted: for each part, a mask of the captions in `splits`. Only those count towards a table.
+    """
 
     def __init__(self, store: Store, splits: Sequence[str], lexicon: Lexicon) -> None:
-        self.store, self.streams = store, []
+        self.store = store
+        self.streams = []
         for part in store.text_parts:
             self.streams.append(lexicon.number(part.table["text"].chunk(0)))
             part.release()
-        wanted, step = np.zeros(store.layout["texts"], bool), store.layout["texts_per_part"]
-        wanted[store.rows(splits)] = True
-        self.counted = np.split(wanted, range(step, len(wanted), step))
+        in_splits = np.zeros(store.layout["texts"], bool)
+        part_size = store.layout["texts_per_part"]
+        in_splits[store.rows(splits)] = True
+        self.counted = np.split(in_splits, range(part_size, len(in_splits), part_size))
 
-    def training(self) -> list[Stream]:
-        return [take(s, rows) for s, rows in zip(self.streams, self.counted, strict=True)]
+    def training(self) -> list[WordStream]:
+        """Return a stream of the counted captions of each part."""
+        return [take(stream, rows) for stream, rows in zip(self.streams, self.counted, strict=True)]
 
     def write_groups(self, folder: Path, grouper: Grouper) -> int:
-        """Return how many words of the counted captions are in a group of several."""
-        store, grouped = self.store, 0
+        """Write the PMI group of every token of the store to a file in `folder`.
+
+        Return how many words of the counted captions share a group with another word.
+        """
+        store = self.store
+        grouped = 0
         schema = pa.schema({"group_ids": pa.list_(pa.int8(), store.word_ids.width)})
-        path, fingerprint = groups_path(folder, store.folder.name), store.facts["fingerprint"]
+        path = groups_path(folder, store.folder.name)
+        fingerprint = store.facts["fingerprint"]
         with table_writer(path, "groups", schema, fingerprint=fingerprint) as writer:
             for number, stream in enumerate(self.streams):
                 joined = grouper.joined(stream)
@@ -101,10 +128,12 @@ class StoreWords:
 
 
 def groups_path(folder: Path, store: str) -> Path:
+    """Return the file in a PMI table's `folder` with the groups of the store of this name."""
     return folder / f"groups-{store}.arrow"
 
 
 def read_groups(folder: Path, store: Store) -> Matrix:
+    """Map the PMI group numbers of a store's tokens, of shape (texts, max_tokens)."""
     file = MappedTable(groups_path(folder, store.folder.name), "groups")
     store.check_origin(folder, file.facts["fingerprint"])
     return Matrix([file], "group_ids")

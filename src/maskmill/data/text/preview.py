@@ -24,67 +24,91 @@ from maskmill.settings import TextSettings
 
 
 def shown_captions(
-    texts: list[str], pieces: TextTokenizer, encoded: Encoded, selected: NDArray, corrupted: NDArray
+    texts: list[str],
+    tokenizer: TextTokenizer,
+    encoded: Encoded,
+    selected: NDArray,
+    corrupted: NDArray,
 ) -> list[dict[str, Any]]:
-    return [
-        {
-            "text": text,
-            "tokens": pieces.pieces(encoded.token_ids[row, real]),
-            "selected": selected[row, real].tolist(),
-            "corrupted": [
-                "[MASK]" if piece == pieces.mask_token else piece
-                for piece in pieces.pieces(corrupted[row, real])
-            ],
-        }
-        for row, (text, real) in enumerate(zip(texts, encoded.word_ids >= 0, strict=True))
-    ]
+    """Return each caption's text, tokens, selection and corrupted tokens, for display.
+
+    `selected` is a mask and `corrupted` holds token ids, both of shape (texts, max_tokens).
+    [CLS], [SEP] and padding are left out.
+    """
+    captions = []
+    for row, (text, in_word) in enumerate(zip(texts, encoded.word_ids >= 0, strict=True)):
+        corrupted_tokens = [
+            "[MASK]" if piece == tokenizer.mask_token else piece
+            for piece in tokenizer.pieces(corrupted[row, in_word])
+        ]
+        captions.append(
+            {
+                "text": text,
+                "tokens": tokenizer.pieces(encoded.token_ids[row, in_word]),
+                "selected": selected[row, in_word].tolist(),
+                "corrupted": corrupted_tokens,
+            }
+        )
+    return captions
 
 
 def mask_file(
     path: Path, arm: str, rate: float, matched: bool, seed: int, pmi: Path | None, tokenizer: str
 ) -> dict[str, Any]:
+    """Mask a file with one caption per line, and return the report of `maskmill mask`.
+
+    arm: a strategy's name or a user's `module:function`. The suffix "_matched" sets `matched`.
+    pmi: the file of a PMI table.
+    tokenizer: the tokenizer's name.
+    """
     name = arm.removesuffix(MATCHED_SUFFIX)
-    own, matched = (
-        find_own_strategy(name, [Path()]) if is_plugin(name) else None,
-        matched or name != arm,
-    )
+    plugin = find_own_strategy(name, [Path()]) if is_plugin(name) else None
+    matched = matched or name != arm
     check_rate(rate)
-    if not own and find_strategy(name).needs_groups and pmi is None:
+    if not plugin and find_strategy(name).needs_groups and pmi is None:
         raise InputError(
             f"--strategy pmi needs a table. Build one with `maskmill pmi {path} --out pmi.arrow`, "
             "then add `--pmi pmi.arrow`."
         )
-    texts, pieces = read_captions(path), load_tokenizer(tokenizer)
-    encoded = pieces.encode(texts, TextSettings.max_tokens)
-    unknown, tokens = pieces.count_unknown(encoded.token_ids, encoded.word_ids)
+    texts = read_captions(path)
+    text_tokenizer = load_tokenizer(tokenizer)
+    encoded = text_tokenizer.encode(texts, TextSettings.max_tokens)
+    unknown, tokens = text_tokenizer.count_unknown(encoded.token_ids, encoded.word_ids)
     for remark in remarks({"unknown_share": unknown / max(1, tokens)}):
         warn(f"{path}: {remark}")
-    classes, groups = None, encoded.word_ids  # Without a table, each word is a group.
-    if own or find_strategy(name).needs_classes:
+    classes = None
+    groups = encoded.word_ids  # Without a table, each word is a group.
+    if plugin or find_strategy(name).needs_classes:
         tagger = load_tagger("scenes" if tokenizer == "scenes" else TextSettings.tagger)
         classes = token_classes(texts, encoded.offsets, tagger)
     if pmi:
-        words = Words.of(map(pieces.words, texts))
+        words = Words.of(map(text_tokenizer.words, texts))
         grouper = Grouper(read_table(pmi), words.vocabulary)
         groups = token_groups(grouper, words.stream, encoded.word_ids)
     captions = Captions(
-        encoded.word_ids, classes, groups, pieces.spelling[encoded.token_ids], encoded.token_ids
+        encoded.word_ids,
+        classes,
+        groups,
+        text_tokenizer.spelling[encoded.token_ids],
+        encoded.token_ids,
     )
-    counts = CorpusCounts.of([(encoded.token_ids, encoded.word_ids)], pieces.size)
-    bound = bind(own, {"step": 0, "steps": 1, "corpus": counts}) if own else None
-    if own and not bound:
+    counts = CorpusCounts.of([(encoded.token_ids, encoded.word_ids)], text_tokenizer.size)
+    bound = bind(plugin, {"step": 0, "steps": 1, "corpus": counts}) if plugin else None
+    if plugin and not bound:
         raise InputError(
             f"--strategy {name}: it needs images, a model or options, which a file of captions "
             "does not give. Run it in a study."
         )
     draws = Draws.keyed(seed, 0, np.arange(len(texts)))
     selected = select(captions, bound or name, rate, draws, matched)
-    corrupted = corrupt(encoded.token_ids, selected, draws, pieces.mask_id, pieces.ordinary_ids)
+    corrupted = corrupt(
+        encoded.token_ids, selected, draws, text_tokenizer.mask_id, text_tokenizer.ordinary_ids
+    )
     return {
         "strategy": name,
         "rate": rate,
         "matched": matched,
         "realised_rate": float(selected.sum() / max(1, captions.maskable.sum())),
         "empty_share": float((~selected.any(axis=1)).mean()),
-        "captions": shown_captions(texts, pieces, encoded, selected, corrupted),
+        "captions": shown_captions(texts, text_tokenizer, encoded, selected, corrupted),
     }

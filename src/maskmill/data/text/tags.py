@@ -15,11 +15,12 @@ from maskmill.masking.captions import class_number
 # For each text, its words as (first character, one past the last, universal tag).
 Tagged = list[tuple[int, int, str]]
 Tagger = Callable[[Sequence[str]], Iterable[Tagged]]
-# The characters after the last kept token that the tagger sees: far more than its window.
+# The tagger sees this many characters after the last kept token, which is far more than its window.
 _CONTEXT = 400
 
 
 def require_tagger(name: str) -> None:
+    """Raise an InputError that says how to install the spaCy model `name`, if it is missing."""
     if name != "scenes" and importlib.util.find_spec(name) is None:
         raise InputError(
             f"spaCy's {name} is not installed, and no other tags stand in for it. Run "
@@ -30,6 +31,7 @@ def require_tagger(name: str) -> None:
 
 
 def load_tagger(name: str) -> Tagger:
+    """Return the spaCy model `name` as a Tagger, or for "scenes" a lookup of the scenes' words."""
     require_tagger(name)
     if name == "scenes":
         return _tag_scenes
@@ -57,16 +59,18 @@ def token_classes(
     """Give each token the class of the tagged word that holds its first character.
 
     The tagger and the tokenizer cut text differently, so their words cannot be paired by number.
+
+    offsets: (texts, tokens), where each token starts in its text, or -1.
+    Returns (texts, tokens): indices into WORD_CLASSES, and -1 where `offsets` is.
     """
     classes = np.full(offsets.shape, -1, np.int8)
     ends = (offsets.max(axis=1) + _CONTEXT).tolist()
-    for row, words in enumerate(
-        tagger([text[:end] for text, end in zip(texts, ends, strict=True)])
-    ):
+    shortened = [text[:end] for text, end in zip(texts, ends, strict=True)]
+    for row, words in enumerate(tagger(shortened)):
         starts = [start for start, _, _ in words]
         for column, offset in enumerate(offsets[row].tolist()):
             if offset >= 0:
-                place = bisect_right(starts, offset) - 1
-                inside = place >= 0 and offset < words[place][1]
-                classes[row, column] = class_number(words[place][2] if inside else "X")
+                word = bisect_right(starts, offset) - 1
+                is_inside = word >= 0 and offset < words[word][1]
+                classes[row, column] = class_number(words[word][2] if is_inside else "X")
     return classes

@@ -19,18 +19,25 @@ SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 @dataclass(frozen=True)
 class Encoded:
-    """Arrays of shape (texts, max_tokens). All but `token_ids` have -1 where there is no word."""
+    """Tokenized texts. All arrays but `lengths` have the shape (texts, max_tokens).
+
+    `word_ids` and `offsets` are -1 at [CLS], [SEP] and padding.
+    """
 
     token_ids: NDArray[np.int32]
-    word_ids: NDArray[np.int8]
-    offsets: NDArray[np.int32]  # where each token starts in its text
-    lengths: NDArray[np.int64]  # (texts,): tokens, with [CLS] and [SEP]
+    word_ids: NDArray[np.int8]  # each token's word number within its text, from 0
+    offsets: NDArray[np.int32]  # the character at which each token starts in its text
+    lengths: NDArray[np.int64]  # (texts,): the number of tokens, with [CLS] and [SEP]
 
 
 class TextTokenizer:
-    """Any fast tokenizer that has a mask token. Special tokens typed in a text are ordinary text.
+    """Wraps any Hugging Face fast tokenizer that has a mask token.
 
     Every text gets one special token before it and one after, which the code calls [CLS] and [SEP].
+    Special tokens that are typed in a text count as ordinary text.
+
+    definition: the content of a tokenizer.json.
+    origin: where it came from, for error messages.
     """
 
     def __init__(self, definition: str, origin: str = "the tokenizer") -> None:
@@ -42,44 +49,44 @@ class TextTokenizer:
         self._tokenizer.no_padding()
         self._is_wordpiece = isinstance(self._tokenizer.model, models.WordPiece)
         added = self._tokenizer.get_added_tokens_decoder()
-        self._special = {token.content: n for n, token in added.items() if token.special}
+        self._special_ids = {token.content: n for n, token in added.items() if token.special}
         for token in SPECIAL_TOKENS:
-            if (number := self._tokenizer.token_to_id(token)) is not None:
-                self._special[token] = number
+            number = self._tokenizer.token_to_id(token)
+            if number is not None:
+                self._special_ids[token] = number
         mask = self._special_named("mask")
-        first, last = (
-            self._special_named("cls", "s", "bos"),
-            self._special_named("sep", "/s", "eos"),
-        )
-        if not (mask and first and last):
+        cls_token = self._special_named("cls", "s", "bos")
+        sep_token = self._special_named("sep", "/s", "eos")
+        if not (mask and cls_token and sep_token):
             lacking = "no tokens to begin and end a text" if mask else "no mask token"
             raise InputError(
                 f"{origin}: this tokenizer has {lacking}. Set text.tokenizer to that of a masked "
                 "language model, such as google-bert/bert-base-uncased or FacebookAI/roberta-base."
             )
-        ends = [self._special[first], self._special[last]]
-        if self._tokenizer.encode("").ids != ends:
+        end_ids = [self._special_ids[cls_token], self._special_ids[sep_token]]
+        if self._tokenizer.encode("").ids != end_ids:
             self._tokenizer.post_processor = processors.BertProcessing(
-                (last, ends[1]), (first, ends[0])
+                (sep_token, end_ids[1]), (cls_token, end_ids[0])
             )
         self.mask_token: str = mask
-        self.mask_id: int = self._special[mask]
-        self.pad_id: int = self._special[self._special_named("pad") or last]
-        self.unknown_id: int = self._special.get(self._special_named("unk") or "", -1)
+        self.mask_id: int = self._special_ids[mask]
+        self.pad_id: int = self._special_ids[self._special_named("pad") or sep_token]
+        self.unknown_id: int = self._special_ids.get(self._special_named("unk") or "", -1)
         self.size: int = self._tokenizer.get_vocab_size()
 
     def _special_named(self, *names: str) -> str | None:
         """Return the first special token with one of these names, in any brackets and case."""
-        by_name = {token.strip("[]<>|").lower(): token for token in self._special}
+        by_name = {token.strip("[]<>|").lower(): token for token in self._special_ids}
         return next((by_name[name] for name in names if name in by_name), None)
 
     @property
     def is_bert_like(self) -> bool:
-        return self._is_wordpiece and all(token in self._special for token in SPECIAL_TOKENS)
+        """Whether this is a WordPiece tokenizer with all of BERT's special tokens."""
+        return self._is_wordpiece and all(token in self._special_ids for token in SPECIAL_TOKENS)
 
     @classmethod
     def from_pieces(cls, pieces: Sequence[str]) -> "TextTokenizer":
-        """A tokenizer that treats text as bert-base-uncased does, with another vocabulary."""
+        """Return a tokenizer like bert-base-uncased's, with `pieces` as its vocabulary."""
         numbers = {piece: number for number, piece in enumerate([*SPECIAL_TOKENS, *pieces])}
         tokenizer = Tokenizer(models.WordPiece(numbers, unk_token="[UNK]"))
         tokenizer.normalizer = normalizers.BertNormalizer(lowercase=True)
@@ -92,8 +99,8 @@ class TextTokenizer:
 
     @cached_property
     def ordinary_ids(self) -> NDArray[np.int64]:
-        """Every id but the special and [unused...] ones."""
-        special = SPECIAL_TOKENS if self.is_bert_like else self._special
+        """The sorted ids of all tokens but the special and [unused...] ones."""
+        special = SPECIAL_TOKENS if self.is_bert_like else self._special_ids
         return np.sort(
             [
                 number
@@ -113,11 +120,18 @@ class TextTokenizer:
         pieces = self.pieces(range(self.size))
         if self._is_wordpiece:
             return pieces
-        begins = (self._tokenizer.id_to_token(n).startswith(("Ġ", "▁")) for n in range(self.size))
-        return [p if first else f"##{p}" for p, first in zip(pieces, begins, strict=True)]
+        wordpieces = []
+        for number, piece in enumerate(pieces):
+            # Byte-level BPE marks the start of a word with Ġ, and SentencePiece with ▁.
+            begins_word = self._tokenizer.id_to_token(number).startswith(("Ġ", "▁"))
+            wordpieces.append(piece if begins_word else f"##{piece}")
+        return wordpieces
 
     def encode(self, texts: Sequence[str], max_tokens: int, keep_masks: bool = False) -> Encoded:
-        """Tokenize and truncate. With `keep_masks`, a typed [MASK] is the mask token."""
+        """Tokenize the texts, and truncate or pad each to `max_tokens`, with [CLS] and [SEP].
+
+        With `keep_masks`, a typed [MASK] becomes the mask token.
+        """
         self._tokenizer.encode_special_tokens = not keep_masks
         if keep_masks:
             texts = [text.replace("[MASK]", self.mask_token) for text in texts]
@@ -130,57 +144,73 @@ class TextTokenizer:
             np.zeros(len(texts), np.int64),
         )
         batches = (list(texts[start : start + 1000]) for start in range(0, len(texts), 1000))
-        for row, tokens in enumerate(t for b in batches for t in self._tokenizer.encode_batch(b)):
-            end = encoded.lengths[row] = len(tokens)
+        encodings = itertools.chain.from_iterable(map(self._tokenizer.encode_batch, batches))
+        for row, tokens in enumerate(encodings):
+            end = len(tokens)
+            encoded.lengths[row] = end
             encoded.token_ids[row, :end] = tokens.ids
-            numbers, offsets = self._words_of(texts[row], tokens)
+            numbers, offsets = self._word_numbers_and_starts(texts[row], tokens)
             encoded.word_ids[row, 1 : end - 1] = numbers
             encoded.offsets[row, 1 : end - 1] = offsets
-        if not keep_masks and (unknown := self._special_named("unk")):
+        unknown = self._special_named("unk")
+        if unknown and not keep_masks:
             # SentencePiece also lists its special tokens as pieces, and so finds them in a text.
-            typed = np.isin(encoded.token_ids, list(self._special.values()))
-            encoded.token_ids[typed & (encoded.word_ids >= 0)] = self._special[unknown]
+            # Those become [UNK].
+            is_special = np.isin(encoded.token_ids, list(self._special_ids.values()))
+            encoded.token_ids[is_special & (encoded.word_ids >= 0)] = self._special_ids[unknown]
         return encoded
 
     def count_unknown(self, token_ids: NDArray, word_ids: NDArray) -> tuple[int, int]:
-        """Return how many of these texts' tokens are [UNK], and how many they have."""
+        """Return the number of [UNK] tokens and of all tokens, without the special ones."""
         return int((token_ids[word_ids >= 0] == self.unknown_id).sum()), int((word_ids >= 0).sum())
 
-    def _words_of(self, text: str, tokens: Any) -> tuple[list[int], list[int]]:
-        """Return each inner token's word number, and where in the text it starts.
+    def _word_numbers_and_starts(self, text: str, tokens: Any) -> tuple[list[int], list[int]]:
+        """Return the word number and start offset of each token between [CLS] and [SEP].
 
-        Other tokenizers than WordPiece keep spaces in their tokens. A token then starts at its
-        first other character, and one that is only spaces belongs to the next word.
+        Tokenizers other than WordPiece keep spaces in their tokens. A token then starts at its
+        first character that is not a space, and a token of only spaces belongs to the next word.
         """
-        given, starts = tokens.word_ids[1:-1], [start for start, _ in tokens.offsets[1:-1]]
+        library_ids = tokens.word_ids[1:-1]
+        starts = [start for start, _ in tokens.offsets[1:-1]]
         if self._is_wordpiece:
-            return given, starts
+            return library_ids, starts
         starts = [len(text) - len(text[start:].lstrip()) for start in starts]
         numbers = [0] * len(starts)
         for n in range(1, len(starts)):
-            moved = starts[n - 1] < starts[n] < len(text)
-            begins = moved and (given[n] != given[n - 1] or text[starts[n] - 1].isspace())
-            numbers[n] = numbers[n - 1] + begins
+            has_advanced = starts[n - 1] < starts[n] < len(text)
+            begins_word = has_advanced and (
+                library_ids[n] != library_ids[n - 1] or text[starts[n] - 1].isspace()
+            )
+            numbers[n] = numbers[n - 1] + 1 if begins_word else numbers[n - 1]
         return numbers, starts
 
     def words(self, text: str) -> list[str]:
-        """The lower-cased words that `Encoded.word_ids` numbers. Punctuation marks are words."""
+        """Return the lower-cased words that `Encoded.word_ids` numbers.
+
+        Punctuation marks count as words.
+        """
         if self._is_wordpiece:
             normalizer = self._tokenizer.normalizer
-            normal = normalizer.normalize_str(text) if normalizer else text
-            cut = self._tokenizer.pre_tokenizer.pre_tokenize_str(normal)
-            return [word.lower() for word, _ in cut]
+            normalised = normalizer.normalize_str(text) if normalizer else text
+            split = self._tokenizer.pre_tokenizer.pre_tokenize_str(normalised)
+            return [word.lower() for word, _ in split]
         text = f" {text}"  # A word is cut as it is in the middle of a caption.
         self._tokenizer.encode_special_tokens = True
         self._tokenizer.no_truncation()
-        numbers, starts = self._words_of(text, self._tokenizer.encode(text))
-        firsts = [start for n, start in enumerate(starts) if n == 0 or numbers[n] > numbers[n - 1]]
-        words = (text[a:b].strip().lower() for a, b in itertools.pairwise([*firsts, len(text)]))
+        numbers, starts = self._word_numbers_and_starts(text, self._tokenizer.encode(text))
+        word_starts = [
+            start for n, start in enumerate(starts) if n == 0 or numbers[n] > numbers[n - 1]
+        ]
+        words = (
+            text[begin:end].strip().lower()
+            for begin, end in itertools.pairwise([*word_starts, len(text)])
+        )
         return [word for word in words if word]
 
     def pieces(self, ids: Sequence[int] | NDArray[np.integer]) -> list[str]:
-        """Return each token as text: "##board" for WordPiece, and else "board", with no space."""
+        """Return each token as text: "##board" for WordPiece, otherwise "board" with no space."""
         if self._is_wordpiece:
             return [self._tokenizer.id_to_token(int(number)) for number in ids]
-        alone = [[int(number)] for number in ids]
-        return [p.strip() for p in self._tokenizer.decode_batch(alone, skip_special_tokens=False)]
+        single_tokens = [[int(number)] for number in ids]
+        decoded = self._tokenizer.decode_batch(single_tokens, skip_special_tokens=False)
+        return [piece.strip() for piece in decoded]
