@@ -1,4 +1,4 @@
-"""What the ranks of one job exchange. Each function also works in a job of one process."""
+"""Communication between the ranks of one job. Each function also works in a single process."""
 
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -8,34 +8,37 @@ from torch import Tensor
 
 T = TypeVar("T")
 
-# One rank may wait hours for another's share of the scoring. Such waits have a group of their own,
-# so that the collectives of training can give up after minutes.
-_PATIENCE = timedelta(days=1)
-_patient: Any = None  # their process group
+# One rank may wait hours for another's share of the scoring. Such waits use a separate process
+# group with a long timeout, so that the collectives of training can give up after minutes.
+_LONG_TIMEOUT = timedelta(days=1)
+_patient: Any = None  # the process group with the long timeout
 
 
 def join(backend: str, timeout: timedelta | None) -> None:
-    """Meet the other ranks. `timeout` bounds that, and each collective of a training step."""
+    """Set up the process groups. `timeout` bounds that, and each collective of a training step."""
     global _patient
-    torch.distributed.init_process_group(backend, timeout=timeout or _PATIENCE)
-    _patient = torch.distributed.new_group(backend="gloo", timeout=_PATIENCE)
+    torch.distributed.init_process_group(backend, timeout=timeout or _LONG_TIMEOUT)
+    _patient = torch.distributed.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
 
 
 def world_size() -> int:
+    """Return the number of processes in the job."""
     return torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
 
 
 def rank() -> int:
+    """Return this process's rank, from 0."""
     return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
 
 
 def barrier() -> None:
+    """Wait until every rank has got here, for up to a day."""
     if world_size() > 1:
         torch.distributed.barrier(_patient)
 
 
 def from_leader(value: T) -> T:
-    """Return the first rank's `value` on every rank."""
+    """Return rank 0's `value` on every rank."""
     values = [value]
     if world_size() > 1:
         torch.distributed.broadcast_object_list(values, group=_patient)
@@ -43,6 +46,7 @@ def from_leader(value: T) -> T:
 
 
 def all_gather_objects(value: T) -> list[T]:
+    """Return every rank's `value`, in the order of the ranks."""
     values = [value] * world_size()
     if len(values) > 1:
         torch.distributed.all_gather_object(values, value, _patient)
@@ -50,21 +54,25 @@ def all_gather_objects(value: T) -> list[T]:
 
 
 def add_up(values: Tensor) -> Tensor:
-    """Sum over the ranks, in place. On a GPU the host does not wait for it."""
+    """Sum `values` across ranks, in place. On a GPU, the host does not wait for the result."""
     if world_size() > 1:
         torch.distributed.all_reduce(values)
     return values
 
 
 def all_gather(own: Tensor, total: int, alone: bool = False) -> Tensor:
-    """Join the ranks' (2, examples, width) embeddings into (2, total, width), without gradients.
+    """Concatenate each rank's `own` embeddings, without gradients.
 
-    alone: this is one rank's trial of memory, so its own embeddings stand in for the others'.
+    own: (2, examples on this rank, width).
+    total: the examples on all ranks together.
+    alone: one rank is testing whether a batch fits in memory, so copies of its own embeddings stand
+        in for those of the other ranks.
+    Returns (2, total, width).
     """
     if alone:
         return own.repeat(1, total // own.shape[1], 1)
     if world_size() == 1:
         return own
-    every = [torch.empty_like(own) for _ in range(world_size())]
-    torch.distributed.all_gather(every, own.contiguous())
-    return torch.cat(every, dim=1)
+    gathered = [torch.empty_like(own) for _ in range(world_size())]
+    torch.distributed.all_gather(gathered, own.contiguous())
+    return torch.cat(gathered, dim=1)

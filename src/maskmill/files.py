@@ -18,12 +18,12 @@ from maskmill.parsing import decode, parse_json
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-# A run's files that both training and those who watch it, without torch, must find.
+# Files in a run's folder. Training needs these names, and so does monitoring, which has no torch.
 WEIGHTS_FILE = "weights.safetensors"
 CURVES_FILE = "curves.csv"
 TRAINED_FILE = "trained.json"
-STEP_FILE = "step"  # of the newest checkpoint
-# The version of each stored format that this release writes. Readers take any up to it.
+STEP_FILE = "step"  # holds the step of the newest checkpoint
+# The version of each stored format that this release writes. It also reads all older versions.
 FORMATS = {
     "study": 1,
     "site": 1,
@@ -59,16 +59,16 @@ def weights_file(snapshot: int | None = None) -> str:
 
 
 def stamp(kind: str) -> dict[str, Any]:
-    """The fields that say which format, and which version of it, a file is in."""
+    """Return the stamp of a `kind` file: the fields that give its format and version."""
     return {"format": f"maskmill.{kind}", "version": FORMATS[kind]}
 
 
 def check_stamp(content: Any, kind: str, path: Path) -> dict[str, Any]:
-    """Return `content` without its stamp, if this release can read it."""
+    """Return `content` without its stamp. Refuse another format, or a newer version."""
     if not isinstance(content, dict) or content.get("format") != f"maskmill.{kind}":
         raise InputError(f"{path}: this is not a maskmill {kind} file. Check the path.")
     if not isinstance(content.get("version"), int):
-        raise InputError(f"{path}: its version is not a number. Restore the file.")
+        raise InputError(f"{path}: the format version is not a number. Restore the file.")
     if content["version"] > FORMATS[kind]:
         raise InputError(
             f"{path}: written in {kind} format {content['version']}, and this release reads up "
@@ -79,7 +79,7 @@ def check_stamp(content: Any, kind: str, path: Path) -> dict[str, Any]:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a path beside `path`; once written it is synced and renamed into place."""
+    """Yield a temporary path to write to. On success, sync it and rename it to `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
@@ -88,7 +88,8 @@ def atomic(path: Path) -> Iterator[Path]:
             os.fsync(written.fileno())
         partial.replace(path)
     except OSError as error:
-        # A failed write names no file, and the partial one's name would only confuse.
+        # Report the error under `path`: a failed write names no file, and the name of the
+        # temporary file would only confuse.
         if error.errno in DISK_FULL or error.filename == str(partial):
             raise OSError(error.errno, error.strerror, str(path)) from None
         raise
@@ -97,19 +98,25 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def remove_partials(folder: Path, name: str = "*") -> None:
-    """What `atomic` leaves after a crash. Only their sole writer may remove them."""
-    # safetensors writes to a temporary file of its own, which does not bear its target's name.
-    unnamed = folder.glob(".tmp??????") if name == "*" else ()
-    for partial in (*folder.glob(f".{name}.*.partial"), *unnamed):
+    """Delete the temporary files that `atomic` leaves in `folder` after a crash.
+
+    `name` is a glob for the files that were being written. The caller must be their only writer.
+    """
+    partials = list(folder.glob(f".{name}.*.partial"))
+    if name == "*":
+        # safetensors writes to a temporary file of its own, which is not named after its target.
+        partials += folder.glob(".tmp??????")
+    for partial in partials:
         partial.unlink(missing_ok=True)
 
 
 def nearest_existing(path: Path) -> Path:
+    """Return `path` if it exists, and otherwise its nearest ancestor that does."""
     return next(each for each in (path, *path.absolute().parents) if each.exists())
 
 
 def write_text(path: Path, text: str) -> None:
-    """Write atomically, but leave an identical file alone: its date decides what reruns."""
+    """Write atomically, but leave an identical file alone: a newer date would cause reruns."""
     content = text.encode()
     if not path.is_file() or path.read_bytes() != content:
         with atomic(path) as partial:
@@ -117,20 +124,26 @@ def write_text(path: Path, text: str) -> None:
 
 
 def json_text(kind: str, content: dict[str, Any]) -> str:
+    """Return `content` as the text of a JSON file, stamped with the format `kind`."""
     return json.dumps(stamp(kind) | content, indent=2, ensure_ascii=False) + "\n"
 
 
 def write_json(path: Path, kind: str, content: dict[str, Any]) -> None:
+    """Write `content` atomically, as JSON that is stamped with the format `kind`."""
     write_text(path, json_text(kind, content))
 
 
 def read_json(path: Path, kind: str, fix: str = "restore it or get it again") -> dict[str, Any]:
-    """Read a file of ours. `fix` says what to do if it is cut off."""
+    """Read a JSON file that `write_json` wrote, and return it without its stamp.
+
+    `fix` is the advice that the error gives if the file is cut off.
+    """
     text = read_bytes(path).decode("utf-8-sig", "replace")
     return check_stamp(parse_json(text, str(path), fix), kind, path)
 
 
 def is_cut_json(path: Path) -> bool:
+    """Return whether the file is not valid JSON, as happens when it is cut off."""
     try:
         json.loads(path.read_bytes())
     except ValueError:
@@ -139,6 +152,7 @@ def is_cut_json(path: Path) -> bool:
 
 
 def read_bytes(path: Path) -> bytes:
+    """Return the file's content, or raise an InputError that names the file."""
     try:
         return path.read_bytes()
     except OSError as error:
@@ -146,25 +160,30 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """Without an `encoding`, the file is a user's, which an editor may have saved in another."""
+    """Return the file's text, with \\n line ends.
+
+    Without an `encoding`, it is detected: a user's editor may not have saved the file as UTF-8.
+    """
     return decode(read_bytes(path), str(path), encoding)
 
 
 def checksum(path: Path, algorithm: str = "sha256") -> str:
+    """Return the hash of the file's content, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, algorithm).hexdigest()
 
 
 class Busy(MaskmillError):
-    """Another process holds the lease."""
+    """Another process is writing to the folder, and holds its `lease`."""
 
 
 @contextmanager
 def locked(path: Path, seconds: float = math.inf) -> Iterator[bool]:
-    """Hold a lock that the system frees when its holder dies. Raise Timeout after `seconds`.
+    """Hold a file lock, which the system frees if this process dies.
 
-    Yield False on a file system that has no locks. A marker file would not do there: one that a
-    killed job leaves behind would block every other node for ever.
+    Wait up to `seconds` for the lock, then raise Timeout. Yield True, or False on a file system
+    that has no locks. A marker file would not do there: one that a killed job leaves behind would
+    block every other node for ever.
     """
     lock = FileLock(path, fallback_to_soft=False)
     try:
@@ -180,15 +199,18 @@ def locked(path: Path, seconds: float = math.inf) -> Iterator[bool]:
 
 @contextmanager
 def lease(folder: Path, wait: bool = False, seconds: float = math.inf) -> Iterator[None]:
-    """Be the only writer of `folder`. With `wait`, wait up to `seconds` for another to finish."""
+    """Lock `folder` for writing, and delete the temporary files of writers that crashed.
+
+    Raise Busy if another process has the lock. With `wait`, first wait up to `seconds` for it.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as held:
+    with ExitStack() as stack:
         try:
-            is_alone = held.enter_context(locked(folder / ".lease", seconds if wait else 0))
+            is_locked = stack.enter_context(locked(folder / ".lease", seconds if wait else 0))
         except Timeout:
             raise Busy(
                 f"{folder}: another job is writing here. Wait for it to end, or stop it."
             ) from None
-        if is_alone:
+        if is_locked:
             remove_partials(folder)
         yield

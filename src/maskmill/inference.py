@@ -26,7 +26,7 @@ from maskmill.tensors import stored_format
 Picture = str | Path | Image.Image
 
 
-def _listed(items: Picture | Sequence[Picture]) -> list:
+def _as_list(items: Picture | Sequence[Picture]) -> list:
     return [items] if isinstance(items, str | Path | Image.Image) else list(items)
 
 
@@ -39,9 +39,10 @@ def _open(image: Picture) -> Image.Image:
 
 
 def _family_plugin(weights: Path, trust_code: bool) -> Plugin | None:
-    """Return the user's family, if the run is of one.
+    """Return the plug-in that defines the run's model, or None for a built-in family.
 
-    Its code is run only if it is also what an import here would run, or if the caller trusts it.
+    The run stores a copy of the plug-in's code. That code is allowed to run only if an import from
+    the current folder or its parent finds the same code, or if the caller sets `trust_code`.
     """
     if stored_format(weights) != "family_weights":
         return None
@@ -55,20 +56,22 @@ def _family_plugin(weights: Path, trust_code: bool) -> Plugin | None:
     assert isinstance(parent, Pretraining)
     stored = stored_plugins(parent, run)[parent.family_name]
     with suppress(InputError):
-        if (here := find_plugin(stored.name, [Path(), Path("..")])).hashed == stored.hashed:
-            return here
+        local = find_plugin(stored.name, [Path(), Path("..")])
+        if local.hashed == stored.hashed:
+            return local
     if not trust_code:
         raise InputError(
-            f"{run}: its model is {stored.name}, and that code is not in this folder as it was. "
+            f"{run}: the model is {stored.name}, whose code is missing here or has changed. "
             "To run the copy in the run's spec.json, call maskmill.load(run, trust_code=True)."
         )
     return stored
 
 
 class Predictor:
-    """What `maskmill.load` returns. An image is a path or a PIL image.
+    """A trained model with its tokenizer and image preprocessing. `maskmill.load` returns one.
 
-    Where a method pairs images with texts, a single image goes with every text.
+    An image is a path or a PIL image. Where a method pairs images with texts, a single image goes
+    with every text.
     """
 
     def __init__(self, run: Path, device: str = "cpu", trust_code: bool = False) -> None:
@@ -79,18 +82,22 @@ class Predictor:
                 "For a zero-shot run, name its pretraining run."
             )
         run = weights.parent
-        self._run, self._device = run, torch.device(device)
+        self._run = run
+        self._device = torch.device(device)
         model, self._tokenizer = load_model(weights, _family_plugin(weights, trust_code))
-        self._model, self._heads = model.to(self._device), model.heads
+        self._model = model.to(self._device)
+        self._heads = model.heads
         backbone = model.images.backbone
         self._backbone = backbone and Backbone(backbone, run.parent.parent / "cache" / "models")
 
-    def _require(self, present: object, head: str, kind: str) -> None:
+    def _require_head(self, present: object, head: str, run_with_head: str) -> None:
         if not present:
-            raise InputError(f"{self._run}: this model has no {head} head. Load {kind}.")
+            raise InputError(f"{self._run}: this model has no {head} head. Load {run_with_head}.")
 
     def _patches(self, images: Sequence[Picture]) -> list[NDArray]:
-        opened, settings = [_open(image) for image in images], self._model.images
+        """Return each image in the form that the model takes: patches, features or a square."""
+        opened = [_open(image) for image in images]
+        settings = self._model.images
         if self._heads.text_only:
             return [np.zeros((0, 0, self._model.patch_width), np.uint8)] * len(opened)
         if self._backbone:
@@ -105,37 +112,47 @@ class Predictor:
     def _batches(
         self, sides: Sequence[Picture | Sequence[Picture]], encoded: Encoded
     ) -> Iterator[Inputs]:
-        """Each text with its image from each of `sides`."""
-        count, size = len(encoded.lengths), pairs_per_batch(self._model)
-        columns = [side * count if len(side) == 1 else side for side in map(_listed, sides)]
-        if wrong := [len(column) for column in columns if len(column) != count]:
-            raise InputError(f"{wrong[0]} images for {count} texts. Give one each, or one for all.")
-        for part in (slice(start, start + size) for start in range(0, count, size)):
-            images = [i for row in zip(*(c[part] for c in columns), strict=True) for i in row]
-            patches = self._patches(images)
-            inputs = pack_examples(encoded.token_ids[part], encoded.lengths[part], patches)
+        """Yield batches in which each text is paired with its image from each of `sides`.
+
+        There are two sides (left and right) for statements about pairs of images, and else one.
+        """
+        count = len(encoded.lengths)
+        batch_size = pairs_per_batch(self._model)
+        columns = [side * count if len(side) == 1 else side for side in map(_as_list, sides)]
+        for column in columns:
+            if len(column) != count:
+                raise InputError(
+                    f"{len(column)} images for {count} texts. Give one each, or one for all."
+                )
+        for start in range(0, count, batch_size):
+            batch = slice(start, start + batch_size)
+            images_by_text = zip(*(column[batch] for column in columns), strict=True)
+            patches = self._patches([image for images in images_by_text for image in images])
+            inputs = pack_examples(encoded.token_ids[batch], encoded.lengths[batch], patches)
             yield to_device(inputs, self._device)
 
     def score(
         self, images: Picture | Sequence[Picture], texts: str | Sequence[str]
     ) -> NDArray[np.float32]:
-        """An images x texts array: the higher, the better the match.
+        """Return scores of shape (images, texts): the higher, the better the match.
 
-        It holds the logits of the retrieval or matching head, or cosines if the model's embeddings
-        were trained, as the workflow's default scorer has it.
+        The scores are the logits of the retrieval or matching head, or cosines if the model's
+        embeddings were trained. The workflow's default scorer makes the same choice.
         """
         heads = self._heads
-        self._require(
+        self._require_head(
             heads.rank or heads.itm or heads.embed, "matching", "a pretraining or retrieval run"
         )
-        images, encoded = _listed(images), self._encode(_listed(texts))
+        images = _as_list(images)
+        encoded = self._encode(_as_list(texts))
         scores = np.empty((len(images), len(encoded.lengths)), np.float32)
         if scores.size and heads.embed:
-            parts = (
-                self._patches(images[n : n + dual.BATCH]) for n in range(0, len(images), dual.BATCH)
+            image_batches = (
+                self._patches(images[first : first + dual.BATCH])
+                for first in range(0, len(images), dual.BATCH)
             )
-            embedded = dual.embed_texts(self._model, encoded.token_ids, encoded.lengths)
-            return dual.embed_images(self._model, parts) @ embedded.T
+            text_embeddings = dual.embed_texts(self._model, encoded.token_ids, encoded.lengths)
+            return dual.embed_images(self._model, image_batches) @ text_embeddings.T
         if scores.size:
             scorer = PairScorer(self._model, encoded.token_ids, encoded.lengths)
             for start in range(0, len(images), 32):
@@ -148,11 +165,14 @@ class Predictor:
     def answer(
         self, images: Picture | Sequence[Picture], questions: str | Sequence[str]
     ) -> list[str]:
-        """The best answer to each question about its image."""
-        self._require(self._heads.answers, "question", "a run finetuned on questions")
-        batches = self._batches([images], self._encode(_listed(questions)))
-        best = (self._model.class_logits(inputs).argmax(dim=1).tolist() for inputs in batches)
-        return [self._heads.answers[number] for numbers in best for number in numbers]
+        """Return the best answer to each question about its image."""
+        self._require_head(self._heads.answers, "question", "a run finetuned on questions")
+        batches = self._batches([images], self._encode(_as_list(questions)))
+        answers: list[str] = []
+        for inputs in batches:
+            best_classes = self._model.class_logits(inputs).argmax(dim=1).tolist()
+            answers += [self._heads.answers[number] for number in best_classes]
+        return answers
 
     @torch.inference_mode()
     def judge(
@@ -161,30 +181,33 @@ class Predictor:
         statements: str | Sequence[str],
         right_images: Picture | Sequence[Picture] | None = None,
     ) -> list[float]:
-        """The probability that each statement is true of its image, or of its pair of images."""
-        wanted = self._heads.statement_images
-        self._require(wanted, "statement", "a run finetuned on statements")
+        """Return the probability that each statement is true of its image, or pair of images."""
+        needed = self._heads.statement_images
+        self._require_head(needed, "statement", "a run finetuned on statements")
         sides = [images] if right_images is None else [images, right_images]
-        if len(sides) != wanted:
-            fix = "Give right_images too" if wanted == 2 else "Leave out right_images"
-            raise InputError(f"{self._run}: this model takes {wanted} image(s) at a time. {fix}.")
-        batches = self._batches(sides, self._encode(_listed(statements)))
-        true = (self._model.class_logits(inputs).softmax(dim=1)[:, 1] for inputs in batches)
-        return [probability for batch in true for probability in batch.tolist()]
+        if len(sides) != needed:
+            fix = "Give right_images too" if needed == 2 else "Leave out right_images"
+            raise InputError(f"{self._run}: this model takes {needed} image(s) at a time. {fix}.")
+        batches = self._batches(sides, self._encode(_as_list(statements)))
+        probabilities: list[float] = []
+        for inputs in batches:
+            probabilities += self._model.class_logits(inputs).softmax(dim=1)[:, 1].tolist()
+        return probabilities
 
     @torch.inference_mode()
     def fill_mask(self, image: Picture, text: str, top: int = 5) -> list[list[tuple[str, float]]]:
-        """For each [MASK] in `text`, the `top` likeliest tokens with their probabilities."""
-        self._require(self._heads.mlm, "MLM", "a pretraining run")
-        encoded, head = self._encode([text], keep_masks=True), self._model.mlm_score
-        places = np.flatnonzero(encoded.token_ids[0] == self._tokenizer.mask_id)
-        if not 0 < len(places) == text.count("[MASK]"):
+        """Return the `top` likeliest tokens, with their probabilities, for each [MASK]."""
+        self._require_head(self._heads.mlm, "MLM", "a pretraining run")
+        encoded = self._encode([text], keep_masks=True)
+        head = self._model.mlm_score
+        positions = np.flatnonzero(encoded.token_ids[0] == self._tokenizer.mask_id)
+        if len(positions) == 0 or len(positions) != text.count("[MASK]"):
             raise InputError(
                 f"{text!r}: write [MASK] for each token to fill, within the first "
                 f"{self._model.text.max_tokens - 2} tokens."
             )
         (inputs,) = self._batches([image], encoded)
-        logits = head(self._model(inputs, torch.from_numpy(places).to(self._device)))
+        logits = head(self._model(inputs, torch.from_numpy(positions).to(self._device)))
         probabilities, classes = logits.softmax(dim=1).topk(min(top, logits.shape[1]))
         return [
             list(zip(self._tokenizer.pieces(ids), row, strict=True))

@@ -28,11 +28,12 @@ _INSTALLED = {"site-packages", "dist-packages"}
 
 
 def is_plugin(name: str) -> bool:
+    """Return whether `name` has the form `module:name`."""
     return bool(_NAME.fullmatch(name))
 
 
 def resolve(name: str) -> object:
-    """Import a part of maskmill that is named as `module:name`, so that it loads only if used."""
+    """Import the part of maskmill that `module:name` names. It is thus loaded only if used."""
     return pkgutil.resolve_name(name)
 
 
@@ -41,8 +42,9 @@ def bare_code(path: Path) -> str:
     try:
         tree = ast.parse(path.read_bytes(), str(path))
     except (SyntaxError, ValueError) as error:
-        line = f", line {number}" if (number := getattr(error, "lineno", None)) else ""
-        raise InputError(f"{path}{line}: {error.args[0]}. Mend it, and save it as UTF-8.") from None
+        number = getattr(error, "lineno", None)
+        line = f", line {number}" if number else ""
+        raise InputError(f"{path}{line}: {error.args[0]}. Fix it, and save it as UTF-8.") from None
     for node in ast.walk(tree):
         if isinstance(node, _DOCUMENTED) and ast.get_docstring(node, clean=False) is not None:
             node.body = node.body[1:] or [ast.Pass()]
@@ -51,7 +53,7 @@ def bare_code(path: Path) -> str:
 
 @dataclass(frozen=True)
 class Code:
-    """What a recipe holds of a plug-in. It has no path, so the files may move."""
+    """The part of a plug-in that a recipe hashes. It has no path, so the files may move."""
 
     code: str
     helpers: dict[str, str] = field(default_factory=dict)
@@ -59,9 +61,11 @@ class Code:
 
 @dataclass(frozen=True)
 class Plugin:
+    """A user's `module:name`, with a copy of the code that defines it."""
+
     name: str  # module:name
-    code: str
-    file: str
+    code: str  # the module's code, as `bare_code` gives it
+    file: str  # the path that the module was read from
     # The code of the user's modules that it imports, by their path from the root: "lib/util.py".
     helpers: dict[str, str] = field(default_factory=dict)
 
@@ -70,14 +74,18 @@ class Plugin:
 
     @property
     def hashed(self) -> Code:
+        """The code that goes into a run's name."""
         return Code(self.code, self.helpers)
 
     def load(self, name: str | None = None) -> object:
-        """Run the module, once per process, and return the object that it is named for."""
-        module, _, own = self.name.partition(":")
+        """Run the module, once per process, and return the object that the plug-in names.
+
+        With `name`, return that object of the same module instead.
+        """
+        module, _, default_name = self.name.partition(":")
         with user_errors(self.name):
             defined = vars(_modules_of(self).get(module))
-        wanted = name or own
+        wanted = name or default_name
         if wanted not in defined:
             names = [
                 key
@@ -94,14 +102,19 @@ def _module_name(path: str) -> str:
 
 def _root(module: str, file: Path) -> Path:
     """Return the folder from which `module` is imported."""
-    return file.parents[module.count(".") + (file.name == "__init__.py")]
+    depth = module.count(".")
+    if file.name == "__init__.py":
+        depth += 1
+    return file.parents[depth]
 
 
 def _file_of(module: str, root: Path) -> Path | None:
+    """Return the file under `root` that defines `module`, if there is one."""
     stem = module.replace(".", "/")
-    return next(
-        (p for p in (root / f"{stem}.py", root / stem / "__init__.py") if p.is_file()), None
-    )
+    for path in (root / f"{stem}.py", root / stem / "__init__.py"):
+        if path.is_file():
+            return path
+    return None
 
 
 def _imported_names(code: str, package: str) -> Iterator[str]:
@@ -119,8 +132,11 @@ def _imported_names(code: str, package: str) -> Iterator[str]:
             yield from (".".join(parts[:n]) for n in range(1, len(parts) + 1))
 
 
-def _is_users(top: str, plugin_top: str, root: Path) -> bool:
-    """Is this top-level module the user's own? A library of the same name would be found first."""
+def _is_user_module(top: str, plugin_top: str, root: Path) -> bool:
+    """Return whether the top-level module `top` is the user's own, and not a library.
+
+    If an installed library has the same name, an import would find the library first.
+    """
     if top == plugin_top:
         return True
     if top == "maskmill" or top in sys.stdlib_module_names or root.name in _INSTALLED:
@@ -130,26 +146,31 @@ def _is_users(top: str, plugin_top: str, root: Path) -> bool:
 
 
 def _helpers(module: str, file: Path) -> dict[str, str]:
+    """Return the code of every user module that `module` imports, directly or not.
+
+    The keys are paths from the folder that `module` is imported from.
+    """
     root = _root(module, file)
-    found = {file: bare_code(file)}
-    waiting = [file]
-    while waiting:
-        path = waiting.pop()
+    code_by_path = {file: bare_code(file)}
+    pending = [file]
+    while pending:
+        path = pending.pop()
         package = ".".join(path.relative_to(root).parent.parts)
-        for name in _imported_names(found[path], package):
+        for name in _imported_names(code_by_path[path], package):
             helper = _file_of(name, root)
             if (
                 helper
-                and helper not in found
-                and _is_users(name.partition(".")[0], module.partition(".")[0], root)
+                and helper not in code_by_path
+                and _is_user_module(name.partition(".")[0], module.partition(".")[0], root)
             ):
-                found[helper] = bare_code(helper)
-                waiting.append(helper)
-    del found[file]
-    return {path.relative_to(root).as_posix(): found[path] for path in sorted(found)}
+                code_by_path[helper] = bare_code(helper)
+                pending.append(helper)
+    del code_by_path[file]
+    return {path.relative_to(root).as_posix(): code_by_path[path] for path in sorted(code_by_path)}
 
 
 def read_plugin(name: str, file: Path) -> Plugin:
+    """Read the plug-in `name` from `file`, with the user's modules that it imports."""
     file = file.absolute()
     return Plugin(name, bare_code(file), str(file), _helpers(name.partition(":")[0], file))
 
@@ -157,24 +178,21 @@ def read_plugin(name: str, file: Path) -> Plugin:
 def find_plugin(name: str, folders: Sequence[Path]) -> Plugin:
     """Read a plug-in whose module is a file in one of `folders`, or else is installed."""
     module = name.partition(":")[0]
-    found = next(filter(None, (_file_of(module, folder) for folder in folders)), None)
-    with suppress(ImportError, ValueError):
-        if (
-            not found
-            and not module.endswith(".py")
-            and (spec := importlib.util.find_spec(module))
-            and spec.origin
-        ):
-            found = Path(spec.origin)
-    if not found and module.endswith(".py"):
+    file = next(filter(None, (_file_of(module, folder) for folder in folders)), None)
+    if not file and not module.endswith(".py"):
+        with suppress(ImportError, ValueError):
+            spec = importlib.util.find_spec(module)
+            if spec and spec.origin:
+                file = Path(spec.origin)
+    if not file and module.endswith(".py"):
         raise InputError(f"{name}: leave out `.py`, as in {name.replace('.py:', ':')}.")
-    if not found or found.suffix != ".py":
-        places = " or ".join(dict.fromkeys(str(folder.absolute()) for folder in folders))
+    if not file or file.suffix != ".py":
+        searched = " or ".join(dict.fromkeys(str(folder.absolute()) for folder in folders))
         raise InputError(
-            f"{name}: there is no {module.replace('.', '/')}.py in {places}, and no such module "
+            f"{name}: there is no {module.replace('.', '/')}.py in {searched}, and no such module "
             "is installed. Put the file there."
         )
-    return read_plugin(name, found)
+    return read_plugin(name, file)
 
 
 class _Modules:
@@ -185,7 +203,8 @@ class _Modules:
     """
 
     def __init__(self, plugin: Plugin, digest: str) -> None:
-        module, file = plugin.name.partition(":")[0], Path(plugin.file)
+        module = plugin.name.partition(":")[0]
+        file = Path(plugin.file)
         root = _root(module, file)
         self._digest = digest
         self._sources = {_module_name(p): (root / p, code) for p, code in plugin.helpers.items()}
@@ -195,13 +214,16 @@ class _Modules:
             sys.path.append(str(root))
 
     def _has(self, name: str) -> bool:
+        """Return whether `name` is a stored module, or a package that contains one."""
         return any(known == name or known.startswith(f"{name}.") for known in self._sources)
 
     def get(self, name: str) -> types.ModuleType:
+        """Return the module `name`, running its code on first use."""
         if name not in self._loaded:
-            module = self._loaded[name] = types.ModuleType(f"{name}_{self._digest}")
+            module = types.ModuleType(f"{name}_{self._digest}")
+            self._loaded[name] = module
             try:
-                if name in self._sources:  # Or it is a folder without an __init__.py.
+                if name in self._sources:  # A folder without an __init__.py has no code.
                     self._run(module, name, *self._sources[name])
             except BaseException:
                 del self._loaded[name]
@@ -209,20 +231,22 @@ class _Modules:
         return self._loaded[name]
 
     def _run(self, module: types.ModuleType, name: str, file: Path, code: str) -> None:
+        """Execute the stored `code` in `module`, with its imports going through `_import`."""
         source: str | bytes = code
-        shown = f"{file} (as it was when the run was named)"
+        filename = f"{file} (as it was when the run was named)"
         with suppress(OSError, InputError):
             if bare_code(file) == code:  # Errors then have the file's own line numbers.
-                source, shown = file.read_bytes(), str(file)
+                source = file.read_bytes()
+                filename = str(file)
         if source is code:
-            linecache.cache[shown] = (len(code), None, code.splitlines(keepends=True), shown)
-        _user_files.add(shown)
+            linecache.cache[filename] = (len(code), None, code.splitlines(keepends=True), filename)
+        _user_files.add(filename)
         module.__file__ = str(file)
         module.__package__ = name if file.name == "__init__.py" else name.rpartition(".")[0]
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import}
         sys.modules[module.__name__] = module  # dataclasses and pickle look for it there.
         with redirect_stdout(sys.stderr):  # A command's own output may be JSON.
-            exec(compile(source, shown, "exec"), vars(module))
+            exec(compile(source, filename, "exec"), vars(module))
 
     def _import(
         self,
@@ -232,11 +256,14 @@ class _Modules:
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> types.ModuleType:
+        """Stand in for `__import__`: serve stored modules, and pass on all other imports."""
         package = str((globals or {}).get("__package__") or "")
         parts = importlib.util.resolve_name("." * level + name, package).split(".")
-        if not self._has(absolute := ".".join(parts)):
+        absolute = ".".join(parts)
+        if not self._has(absolute):
             return builtins.__import__(absolute, fromlist=fromlist or ())
-        module = top = self.get(parts[0])
+        top = self.get(parts[0])
+        module = top
         for n in range(1, len(parts)):
             child = self.get(".".join(parts[: n + 1]))
             vars(module).setdefault(parts[n], child)
@@ -252,7 +279,7 @@ class _Modules:
 
 
 _by_digest: dict[str, _Modules] = {}
-_user_files: set[str] = set()
+_user_files: set[str] = set()  # the file names that a user's code has in tracebacks
 
 
 def _modules_of(plugin: Plugin) -> _Modules:
@@ -265,7 +292,10 @@ def _modules_of(plugin: Plugin) -> _Modules:
 
 @contextmanager
 def user_errors(name: str = "your code") -> Iterator[None]:
-    """Turn an exception that passed through a plug-in into a message with the user's frames."""
+    """Turn an exception from a plug-in into an InputError that lists the user's own frames.
+
+    An exception that passed through none of the user's code is raised unchanged.
+    """
     try:
         yield
     except Exception as error:  # A user's code may raise anything.
@@ -277,11 +307,11 @@ def user_errors(name: str = "your code") -> Iterator[None]:
         if not frames:
             raise
         kind = "" if isinstance(error, MaskmillError) else f"{type(error).__name__}: "
-        listed = "".join(
+        trace = "".join(
             f"\n  {frame.filename}, line {frame.lineno}, in {frame.name}\n    {frame.line}"
             for frame in frames[-10:]
         )
         raise InputError(
             f"{frames[-1].filename}, line {frames[-1].lineno}: {name} raised {kind}"
-            f"{str(error).rstrip('.')}. Your lines that led there:{listed}"
+            f"{str(error).rstrip('.')}. Your lines that led there:{trace}"
         ) from None

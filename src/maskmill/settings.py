@@ -26,34 +26,39 @@ GPUS = {
 
 
 def count(default: int | None, least: int = 1, most: int | None = None) -> Any:
+    """Declare an integer field from `least` to `most`, inclusive."""
     return field(default=default, metadata={"strict": True, "ge": least, "le": most})
 
 
 def number(default: float, **bounds: float) -> Any:
+    """Declare a finite float field. `bounds` are pydantic's: `ge`, `gt`, `le` and `lt`."""
     return field(default=default, metadata={"strict": True, "allow_inf_nan": False, **bounds})
 
 
 def share(default: float) -> Any:
+    """Declare a float field from 0 to 1."""
     return number(default, ge=0, le=1)
 
 
 def opt_in(off: Any, **bounds: Any) -> Any:
-    """A field that recipes leave out while it is `off`.
+    """Declare a field that is left out of recipes, and of their hashes, while it equals `off`.
 
-    Declare every new field this way, with `off` as the behaviour before it existed: the names
-    of existing runs then stay the same.
+    Declare every new field this way, with `off` as the behaviour before it existed: the names of
+    existing runs then stay the same.
     """
     return field(default=off, metadata={"opt_in": True, **bounds})
 
 
 def plain(value: Any) -> Any:
-    """Settings as JSON values, without the opt-in fields that are off."""
+    """Convert settings to JSON values, leaving out the opt-in fields that are off."""
     if is_dataclass(value):
-        return {
-            f.name: plain(getattr(value, f.name))
-            for f in fields(value)
-            if not (f.metadata.get("opt_in") and getattr(value, f.name) == f.default)
-        }
+        content = {}
+        for declared in fields(value):
+            current = getattr(value, declared.name)
+            is_off = declared.metadata.get("opt_in") and current == declared.default
+            if not is_off:
+                content[declared.name] = plain(current)
+        return content
     if isinstance(value, tuple | list):
         return [plain(item) for item in value]
     if isinstance(value, dict):
@@ -62,8 +67,10 @@ def plain(value: Any) -> Any:
 
 
 def from_plain(kind: type[T], values: Mapping[str, Any]) -> T:
-    """Undo `plain` for a dataclass that this package wrote. It needs no pydantic, and checks
-    nothing."""
+    """Rebuild the dataclass `kind` from the `values` that `plain` gave.
+
+    This needs no pydantic and checks nothing, so use it only on values that this package wrote.
+    """
     hints = get_type_hints(kind)
 
     def read(hint: Any, value: Any) -> Any:
@@ -77,22 +84,27 @@ def from_plain(kind: type[T], values: Mapping[str, Any]) -> T:
 
 @dataclass(frozen=True)
 class DatasetSettings:
-    source: str = "captions"
-    revision: int = count(1)
-    sizes: dict[str, int] = field(default_factory=dict)
-    format: str | None = opt_in(None)
-    columns: dict[str, str] | None = opt_in(None)
+    """Which data set to read, and how."""
+
+    source: str = "captions"  # a published source, or a kind of own data
+    revision: int = count(1)  # the user raises it when the source's files change
+    sizes: dict[str, int] = field(default_factory=dict)  # images per split
+    format: str | None = opt_in(None)  # this and the next three say how to read own data
+    columns: dict[str, str] | None = opt_in(None)  # each role's column name
     encoding: str | None = opt_in(None)
-    reader: str | None = opt_in(None)
+    reader: str | None = opt_in(None)  # a user's function, as module:name
     leave_out: tuple[str, ...] = opt_in(())  # splits whose files are then not needed
-    largest_regions: int | None = opt_in(None, strict=True, ge=1)  # of Visual Genome's
+    # Visual Genome only: keep this many regions, those that cover most of their image.
+    largest_regions: int | None = opt_in(None, strict=True, ge=1)
 
 
 @dataclass(frozen=True)
 class TextSettings:
+    """How texts are tokenized, and tagged with parts of speech."""
+
     tokenizer: str = "google-bert/bert-base-uncased"
     tagger: Literal["en_core_web_sm", "scenes"] = "en_core_web_sm"
-    # The store keeps word numbers in one byte.
+    # With [CLS] and [SEP]. At most 128, because the store keeps word numbers in one byte.
     max_tokens: int = count(40, least=3, most=128)
 
 
@@ -101,41 +113,47 @@ class BackboneSettings:
     """A frozen image network whose feature grid stands in for patches."""
 
     name: str
-    size: int = count(224, least=32)
-    grid: int = count(2)
+    size: int = count(224, least=32)  # the side of the network's input, in pixels
+    grid: int = count(2)  # the side of the feature grid
 
 
 @dataclass(frozen=True)
 class ImageSettings:
-    size: int = count(384)
-    patch: int = count(32)
+    """How an image is resized and cut into patches, or turned into features."""
+
+    size: int = count(384)  # the short side, in pixels
+    patch: int = count(32)  # the side of a patch, in pixels
     backbone: BackboneSettings | None = opt_in(None)
-    fast_resize: bool = opt_in(False)
+    fast_resize: bool = opt_in(False)  # resize with torch instead of Pillow
 
     @property
     def grid(self) -> int:
-        """The side of the grid of learned positions."""
+        """The side of the square grid of learned position embeddings."""
         return self.backbone.grid if self.backbone else self.size // self.patch
 
 
 @dataclass(frozen=True)
 class ModelSettings:
+    """The transformer's size, and where its first weights come from."""
+
     width: int = count(768)
     layers: int = count(12)
     heads: int = count(12)
     mlp_ratio: int = count(4)
     dropout: float = number(0.1, ge=0, lt=1)
-    init_std: float = number(0.02, gt=0)
-    init: str | None = opt_in(None)
-    text_init: str | None = opt_in(None)
+    init_std: float = number(0.02, gt=0)  # the standard deviation of new weights
+    init: str | None = opt_in(None)  # a pretrained ViT to start from
+    text_init: str | None = opt_in(None)  # a BERT-like model to start from instead
 
 
 @dataclass(frozen=True)
 class PmiSettings:
-    score: Literal["paper", "levine"] = "paper"
-    min_count: int = count(11, least=0)
-    keep_fraction: float = number(1.0, gt=0, le=1)
-    max_per_length: int = count(800_000)
+    """How n-grams are scored by pointwise mutual information, and how many are kept."""
+
+    score: Literal["paper", "levine"] = "paper"  # see `masking.pmi.score_ngrams`
+    min_count: int = count(11, least=0)  # rarer n-grams are not scored
+    keep_fraction: float = number(1.0, gt=0, le=1)  # of the scored n-grams of each length
+    max_per_length: int = count(800_000)  # the most n-grams kept of each length
 
 
 @dataclass(frozen=True)
@@ -145,21 +163,24 @@ class CorruptionSettings:
     mask: float = share(0.8)
     random: float = share(0.1)
     keep: float = share(0.1)
-    edit: float = opt_in(0.0, strict=True, ge=0, le=1)  # one of a frozen BERT's candidates
+    edit: float = opt_in(0.0, strict=True, ge=0, le=1)  # a wrong word from a frozen BERT
 
 
 @dataclass(frozen=True)
 class TrainSettings:
-    batch_size: int = count(4096)
-    steps: int | None = count(None)
+    """The length of training and AdamW's settings, shared by pretraining and finetuning."""
+
+    batch_size: int = count(4096)  # examples per optimiser step, over all devices
+    steps: int | None = count(None)  # if set, `epochs` is ignored
     epochs: int | None = count(10)
-    lr: float = number(1e-4, gt=0)
-    warmup: float = share(0.1)
+    lr: float = number(1e-4, gt=0)  # the peak learning rate
+    warmup: float = share(0.1)  # the share of the steps in which the learning rate rises
     weight_decay: float = number(0.01, ge=0)
     beta1: float = number(0.9, ge=0, lt=1)
     beta2: float = number(0.98, ge=0, lt=1)
 
     def total_steps(self, examples: int) -> int:
+        """Return the optimiser steps of a run over this many examples, rounded up."""
         if self.steps is not None:
             return self.steps
         assert self.epochs is not None
@@ -168,31 +189,39 @@ class TrainSettings:
 
 @dataclass(frozen=True)
 class PretrainSettings(TrainSettings):
-    max_patches: int = count(200)
-    alignment_weight: float = number(0.1, ge=0)
+    """The settings of a pretraining run, besides its model, strategy and rate."""
+
+    max_patches: int = count(200)  # the most patches kept per image and pass
+    alignment_weight: float = number(0.1, ge=0)  # the weight of the word-patch alignment loss
+    # "corpus" predicts only the tokens that the captions use.
     mlm_vocabulary: Literal["full", "corpus"] = "full"
     corruption: CorruptionSettings = CorruptionSettings()
+    # Take an example's wrong image from its neighbour in the batch.
     neighbour_negatives: bool = opt_in(False)
-    mlm_image: bool = opt_in(True)
+    mlm_image: bool = opt_in(True)  # False gives the MLM pass no patches
+    # If set, the masking rate moves linearly from the grid's rate to this one.
     final_rate: float | None = opt_in(None, strict=True, ge=0, le=1)
 
 
 @dataclass(frozen=True)
 class FinetuneSettings(TrainSettings):
+    """How a pretrained model is finetuned on one task, and what it is scored on."""
+
     batch_size: int = count(256)
     train_splits: tuple[str, ...] = ()
-    splits: tuple[str, ...] = ("test",)
-    head_lr_factor: float = number(1.0, gt=0)
-    augment: bool = False
-    negatives: int = count(15)
-    min_answer_count: int = count(9)
+    splits: tuple[str, ...] = ("test",)  # the splits that are scored
+    head_lr_factor: float = number(1.0, gt=0)  # multiplies the new head's learning rate
+    augment: bool = False  # apply RandAugment to training images
+    negatives: int = count(15)  # retrieval: wrong captions per image
+    min_answer_count: int = count(9)  # questions: how often an answer must occur to be a class
+    # For retrieval, score only this many of each image's captions.
     captions_per_image: int | None = opt_in(None, strict=True, ge=1)
-    text_only: bool = opt_in(False)
+    text_only: bool = opt_in(False)  # finetune and score without any patch, as a baseline
 
 
 @dataclass(frozen=True)
 class DualTraining(TrainSettings):
-    """How a dual encoder with a learning rate of its own for images is trained."""
+    """Training settings for a dual encoder, whose image encoder has its own learning rate."""
 
     batch_size: int = count(2048)
     epochs: int | None = count(20)
@@ -200,7 +229,7 @@ class DualTraining(TrainSettings):
     warmup: float = share(0.025)
     weight_decay: float = number(0.02, ge=0)
     beta2: float = number(0.999, ge=0, lt=1)
-    image_lr_factor: float = number(0.5, gt=0)
+    image_lr_factor: float = number(0.5, gt=0)  # multiplies `lr` for the image encoder
     augment: bool = False
 
 
@@ -216,15 +245,16 @@ class LoggerSettings:
 class ComputeRequest:
     """The hardware that a study asks for. None of it is part of a run's name."""
 
-    devices: int = count(1)
-    threads: int = count(1)
-    workers: int = count(0, least=0)
-    micro_batch: int | None = count(None)
+    devices: int = count(1)  # processes per run, one per GPU
+    threads: int = count(1)  # CPU cores per job
+    workers: int = count(0, least=0)  # loader processes per device
+    micro_batch: int | None = count(None)  # the most examples per device at a time
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "32-true", "bf16-mixed"] = "auto"
-    checkpoint_minutes: float = number(10.0, ge=0)
+    checkpoint_minutes: float = number(10.0, ge=0)  # between resume checkpoints
     loggers: tuple[LoggerSettings, ...] = ()
     compile: Literal["auto", "on", "off"] = "auto"
+    # Whether pairs are scored in fp16, with a recheck in fp32.
     half_scoring: Literal["auto", "on", "off"] = field(
         default="auto", kw_only=True, metadata={"opt_in": True}
     )
@@ -232,9 +262,10 @@ class ComputeRequest:
 
 @dataclass(frozen=True)
 class ComputeSettings(ComputeRequest):
-    """What one job was given."""
+    """The hardware and limits that one job was actually given."""
 
     nodes: int = 1
     keep_finetuned_weights: bool = True
-    hang_minutes: float | None = opt_in(None)
-    memory_gb: int | None = opt_in(None)  # for each rank; None is its share of the machine's
+    hang_minutes: float | None = opt_in(None)  # a step that takes longer ends the job
+    # For each rank. None means the rank's share of the machine's memory.
+    memory_gb: int | None = opt_in(None)

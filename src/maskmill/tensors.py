@@ -1,4 +1,4 @@
-"""Named tensors: in safetensors files, and into a model."""
+"""Reading and writing safetensors files, and loading or initialising a model's weights."""
 
 import json
 import os
@@ -22,6 +22,7 @@ State = dict[str, Tensor]
 
 
 def read_safetensors(path: Path) -> tuple[State, dict[str, str]]:
+    """Return the tensors and the metadata of a safetensors file."""
     try:
         with safe_open(path, "pt") as file:
             # Cloned, so that nothing depends on the file staying in place.
@@ -34,7 +35,10 @@ def read_safetensors(path: Path) -> tuple[State, dict[str, str]]:
 
 
 def write_safetensors(path: Path, tensors: State, metadata: dict[str, str]) -> None:
-    """With the permissions of any new file here: safetensors would let only its owner read it."""
+    """Write tensors atomically, with the permissions of any other new file in the folder.
+
+    Left to itself, safetensors would let only the owner read the file.
+    """
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with atomic(path) as partial:
         partial.touch()
@@ -42,24 +46,32 @@ def write_safetensors(path: Path, tensors: State, metadata: dict[str, str]) -> N
         try:
             save_file(tensors, partial, metadata)
         except SafetensorError as error:
-            if not (found := re.search(r"os error (\d+)", str(error))):
+            # safetensors reports a system error, such as a full disk, only in its message.
+            os_error = re.search(r"os error (\d+)", str(error))
+            if not os_error:
                 raise
-            raise OSError(int(found[1]), os.strerror(int(found[1])), str(path)) from None
+            code = int(os_error[1])
+            raise OSError(code, os.strerror(code), str(path)) from None
         with suppress(OSError):  # Some file systems have no permissions.
             partial.chmod(mode)
 
 
 def save_tensors(path: Path, kind: str, tensors: State, facts: dict[str, Any]) -> None:
+    """Write tensors in the stored format `kind`, with `facts` as JSON in the metadata."""
     write_safetensors(path, tensors, {"maskmill": json.dumps(stamp(kind) | facts)})
 
 
 def load_tensors(path: Path, kind: str) -> tuple[State, dict[str, Any]]:
+    """Return the tensors and the facts that `save_tensors` wrote in the format `kind`."""
     tensors, metadata = read_safetensors(path)
     return tensors, check_stamp(json.loads(metadata.get("maskmill", "{}")), kind, path)
 
 
 def stored_format(path: Path) -> str:
-    """Return the kind of maskmill file that this is, or "". Only the file's head is read."""
+    """Return the file's format, such as "weights", or "" if it is not a maskmill file.
+
+    Only the file's header is read.
+    """
     try:
         with safe_open(path, "pt") as file:
             stamped = json.loads((file.metadata() or {}).get("maskmill", "{}"))
@@ -88,29 +100,39 @@ def join_as_safetensors(paths: Sequence[Path], to: Path) -> None:
 def load_strictly(
     module: torch.nn.Module, state: State, origin: object, may_lack: Collection[str] = ()
 ) -> None:
-    """Load every tensor, and fill every parameter but those of the submodules in `may_lack`."""
-    own = module.state_dict()
-    problems = [
-        *(f"{n} is missing" for n in own if n not in state and n.split(".")[0] not in may_lack),
-        *(f"{name} is not part of the model" for name in state if name not in own),
-        *(
-            f"{name} is {list(state[name].shape)} and the model's is {list(own[name].shape)}"
-            for name in own
-            if name in state and state[name].shape != own[name].shape
-        ),
-    ]
+    """Load `state` into `module`. Refuse missing, unexpected and misshapen tensors.
+
+    origin: where the weights came from, for the error message.
+    may_lack: the top-level submodules whose tensors may be missing from `state`.
+    """
+    expected = module.state_dict()
+    problems = []
+    for name in expected:
+        if name not in state and name.split(".")[0] not in may_lack:
+            problems.append(f"{name} is missing")
+    for name in state:
+        if name not in expected:
+            problems.append(f"{name} is not part of the model")
+    for name, tensor in expected.items():
+        if name in state and state[name].shape != tensor.shape:
+            problems.append(
+                f"{name} is {list(state[name].shape)} and the model's is {list(tensor.shape)}"
+            )
     if problems:
         more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise InputError(
             f"{origin}: these weights do not fit: {'; '.join(problems[:3])}{more}. "
-            "Use weights of this architecture, or change the study's model and images to theirs."
+            "Use weights of this architecture, or change the study's model and images to match."
         )
     module.load_state_dict(state, strict=False)
 
 
 @torch.no_grad()
 def initialise(module: torch.nn.Module, std: float, seed: int) -> None:
-    """Weights from N(0, std^2), biases 0, gains 1. A single number stays as it is."""
+    """Draw weights from N(0, std^2), and set biases to 0 and other vectors (gains) to 1.
+
+    Scalar parameters keep their value.
+    """
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in module.named_parameters():
         if parameter.ndim > 1:

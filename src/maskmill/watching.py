@@ -1,4 +1,4 @@
-"""Runs in a notebook's kernel, and notes the files that Python opens there."""
+"""Logging the files that Python opens. This module runs in a notebook's kernel."""
 
 import json
 import os
@@ -9,14 +9,24 @@ _WRITING = os.O_WRONLY | os.O_RDWR
 
 
 def watch(log: str) -> None:
-    """Append a line to `log` for each file, with its path and whether it is written."""
-    lines = open(log, "a", buffering=1)  # noqa: SIM115, PTH123  It lives as long as the kernel.
+    """From now on, append the JSON line [path, is_written] to `log` for each file opened.
 
-    def note(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in ("open", "os.rename"):
-            path = arguments[event == "os.rename"]
-            if not isinstance(path, int):
-                is_written = event == "os.rename" or bool(arguments[2] & _WRITING)
-                print(json.dumps([os.path.abspath(os.fsdecode(path)), is_written]), file=lines)  # noqa: PTH100
+    The target of a rename counts as written.
+    """
+    # The log stays open for as long as the kernel lives.
+    log_file = open(log, "a", buffering=1)  # noqa: SIM115, PTH123
 
-    sys.addaudithook(note)
+    def log_event(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open":
+            path = arguments[0]
+        elif event == "os.rename":
+            path = arguments[1]
+        else:
+            return
+        if isinstance(path, int):  # A file descriptor has no path.
+            return
+        is_written = event == "os.rename" or bool(arguments[2] & _WRITING)
+        absolute = os.path.abspath(os.fsdecode(path))  # noqa: PTH100
+        print(json.dumps([absolute, is_written]), file=log_file)
+
+    sys.addaudithook(log_event)
