@@ -1,4 +1,4 @@
-"""A user's own model family, with no edit to our code."""
+"""A user's own model family works with no edit to maskmill's code."""
 
 import subprocess
 import sys
@@ -18,7 +18,7 @@ from maskmill.planning.manifests import study_manifest
 from maskmill.training import stopping
 
 CROSS = "family: cross_attention:FAMILY\ngrid: {strategies: [span], finetune_seeds: [0]}\n"
-# It has a weight that nothing uses, and two that are tied.
+# A family that only embeds. Its model has a weight that nothing uses, and two that are tied.
 BAG = """
 import torch
 from torch import nn
@@ -42,6 +42,7 @@ def build(setup):
 
 FAMILY = Family("bag:build", {"contrastive": 1}, offers=["embed"], image_form="squares")
 """
+# A family whose settings hold another dataclass.
 NESTED = """
 from dataclasses import dataclass
 from cross_attention import CrossAttention, Family
@@ -61,14 +62,16 @@ FAMILY = Family(CrossAttention, {"itm": 1}, Settings)
 
 @pytest.fixture(scope="module")
 def cross(tmp_path_factory):
+    """Train the example cross-attention family. Return the plan, run names and run folders."""
     folder = copy_examples(tmp_path_factory.mktemp("cross"))
     plan = build(plan_of(folder, CROSS + "model: {dropout: 0.1}"))
     names = [run.name for run in plan.runs]
-    train(*(runs := copy_of((plan.paths.results, names), folder / "reference")))
+    runs = copy_of((plan.paths.results, names), folder / "reference")
+    train(*runs)
     return plan, names, runs
 
 
-def test_it_is_trained_and_scored_on_every_kind_of_task_that_it_can_take(cross):
+def test_a_user_s_family_is_trained_and_scored_on_every_kind_of_task_that_it_can_take(cross):
     _, _, runs = cross
     metrics = [result(run)["scores"][0]["metric"] for run in runs[1:]]
     assert metrics == ["image_r1", "image_r1", "accuracy", "accuracy"]
@@ -90,7 +93,8 @@ def test_load_runs_only_code_that_is_here_or_trusted_and_padding_changes_no_scor
     cross, monkeypatch
 ):
     plan, _, runs = cross
-    images, texts = [noise_image(32, 32), noise_image(90, 50, 1)], ["red", "a large red ring"]
+    images = [noise_image(32, 32), noise_image(90, 50, 1)]
+    texts = ["red", "a large red ring"]
     monkeypatch.setattr(
         sys, "path", [p for p in sys.path if not Path(p, "cross_attention.py").exists()]
     )
@@ -108,15 +112,13 @@ def test_load_runs_only_code_that_is_here_or_trusted_and_padding_changes_no_scor
     assert "no class for your own family" in maskmill("export", runs[0], runs[0] / "hf").err
 
 
-def test_only_its_own_settings_rename_it(tmp_path):
+def test_only_the_family_s_own_settings_rename_its_runs(tmp_path):
     def name(text):
         return plan_of(copy_examples(tmp_path), CROSS + text).runs[0].name
 
     assert name("") == name("model: {mlp_ratio: 9, options: {image_layers: 1}}")
-    assert (
-        len({name(""), name("model: {layers: 1}"), name("model: {options: {image_layers: 2}}")})
-        == 3
-    )
+    names = {name(""), name("model: {layers: 1}"), name("model: {options: {image_layers: 2}}")}
+    assert len(names) == 3
 
 
 def test_a_family_that_only_embeds_is_priced_by_measuring_and_its_rate_has_no_effect(tmp_path):
@@ -139,16 +141,17 @@ def test_weights_without_a_gradient_do_not_stop_two_ranks(tmp_path):
         plan_of(tmp_path, RETRIEVAL_ONLY + "family: bag:FAMILY\ngrid: {finetune_seeds: [0]}")
     )
     prepared = plan.paths.results, [run.name for run in plan.runs]
-    alone, shared = (copy_of(prepared, tmp_path / name) for name in "ab")
-    train(*alone)
+    one_rank = copy_of(prepared, tmp_path / "a")
+    two_ranks = copy_of(prepared, tmp_path / "b")
+    train(*one_rank)
     options = ["--devices=2", "--accelerator=cpu"]
-    subprocess.run([sys.executable, "-m", "maskmill", "train", *shared, *options], check=True)
-    for one, two in zip(alone[:2], shared, strict=False):
+    subprocess.run([sys.executable, "-m", "maskmill", "train", *two_ranks, *options], check=True)
+    for one, two in zip(one_rank[:2], two_ranks, strict=False):
         assert column(two, "gradient_norm") == pytest.approx(column(one, "gradient_norm"), rel=1e-3)
 
 
 @pytest.mark.parametrize(
-    ("text", "told"),
+    ("text", "message"),
     [
         ("family: vlit", "line 2: family: .*Did you mean 'vilt'"),
         ("family: cross_attention:CrossAttention", "is not a Family"),
@@ -160,23 +163,21 @@ def test_weights_without_a_gradient_do_not_stop_two_ranks(tmp_path):
         ("family: bag:FAMILY", "no model in the grid takes questions"),
     ],
 )
-def test_a_faulty_family_is_refused(tmp_path, text, told):
+def test_a_faulty_family_is_refused(tmp_path, text, message):
     (copy_examples(tmp_path) / "bag.py").write_text(BAG)
     half = BAG.replace("def embed_texts", "def embed_text").replace('"bag:build"', "Bag")
     (tmp_path / "half.py").write_text(half)
     (tmp_path / "nested.py").write_text(NESTED)
-    with pytest.raises(InputError, match=told):
+    with pytest.raises(InputError, match=message):
         plan_of(tmp_path, text)
 
 
-def test_states_of_the_wrong_shape_are_told(tmp_path):
+def test_states_of_the_wrong_shape_are_reported(tmp_path):
     module = copy_examples(tmp_path) / "cross_attention.py"
     module.write_text(module.read_text().replace("self.norm(text)", "text[:, 0]"))
     plan = build(plan_of(tmp_path, RETRIEVAL_ONLY + CROSS))
-    assert (
-        "`fuse` returned (16, 16). For this"
-        in maskmill("train", plan.paths.folder(plan.runs[0])).err
-    )
+    outcome = maskmill("train", plan.paths.folder(plan.runs[0]))
+    assert "`fuse` returned (16, 16). For this" in outcome.err
 
 
 def test_the_table_of_settings_has_only_those_that_the_family_names(tmp_path):

@@ -1,4 +1,4 @@
-"""`pretrain.objectives`: ours and a user's, on ViLT and ViLEM."""
+"""`pretrain.objectives`: the built-in objectives and a user's, on ViLT and ViLEM."""
 
 import re
 import subprocess
@@ -58,7 +58,8 @@ def prepared(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reference(prepared, tmp_path_factory):
-    train(*(runs := copy_of(prepared, tmp_path_factory.mktemp("reference") / "results")))
+    runs = copy_of(prepared, tmp_path_factory.mktemp("reference") / "results")
+    train(*runs)
     return runs
 
 
@@ -74,7 +75,8 @@ def assert_same_curves(run, expected):
 
 
 def test_micro_batches_change_nothing(prepared, reference, tmp_path):
-    train(run := copy_of(prepared, tmp_path / "results")[0], "--micro-batch=5")
+    run = copy_of(prepared, tmp_path / "results")[0]
+    train(run, "--micro-batch=5")
     assert_same_curves(run, reference[0])
 
 
@@ -92,12 +94,10 @@ def test_cached_gradients_are_those_of_the_whole_batch_even_with_dropout(scene_s
     objectives = {"contrastive": Contrastive()}
     corpus = Corpus(scene_stores["scenes"], ["dev"], SCENE_IMAGES)
     batches = Batches([corpus], objectives, TrainSettings(12), 0, BatchOptions(embeds=True))
-    parts, learner = (
-        batches.step(0, [slice(0, 6), slice(6, 12)])[0],
-        Learner(model, objectives, {"contrastive": 2}),
-    )
+    parts = batches.step(0, [slice(0, 6), slice(6, 12)])[0]
+    learner = Learner(model, objectives, {"contrastive": 2})
     learner.begin_step(parts, [10, 20])
-    found = sum(learner.losses(part)["loss"] for part in parts)
+    actual = sum(learner.losses(part)["loss"] for part in parts)
 
     embedded = []
     for part, seed in zip(parts, (11, 21), strict=True):
@@ -109,27 +109,32 @@ def test_cached_gradients_are_those_of_the_whole_batch_even_with_dropout(scene_s
     logits = images @ texts.T / objectives["contrastive"].log_temperature.exp()
     expected = -(same / same.sum(1) * (logits.log_softmax(0) + logits.log_softmax(1))).sum() / 12
     weights = [p for name, p in learner.named_parameters() if "pooler" not in name]
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(v, weights) for v in (found, expected)), atol=1e-4, rtol=1e-3
-    )
+    torch.testing.assert_close(actual, expected)
+    actual_gradients = torch.autograd.grad(actual, weights)
+    expected_gradients = torch.autograd.grad(expected, weights)
+    torch.testing.assert_close(actual_gradients, expected_gradients, atol=1e-4, rtol=1e-3)
 
 
 @torch.no_grad()
 def test_vilt_embeds_a_text_or_an_image_alone_as_its_packed_pass_does():
-    model, ids = tiny_model(Heads(embed=True)), np.random.default_rng(0).integers(5, 40, (2, 9))
-    lengths, both, none = np.array([9, 4]), np.arange(2), np.zeros(2, int)
+    model = tiny_model(Heads(embed=True))
+    ids = np.random.default_rng(0).integers(5, 40, (2, 9))
+    lengths = np.array([9, 4])
+    both = np.arange(2)
+    zeros = np.zeros(2, int)
     images = [to_patches(noise_image(*size), SCENE_IMAGES) for size in ((32, 32), (90, 50))]
-    text, image = (
-        model.text_tokens(pack_texts(ids, lengths)),
-        model.image_tokens(pack_images(images)),
-    )
-    alone = pack_pairs(lengths, none, both, both, class_token=False)
-    states = model.fuse(text, image[:0], alone, None).split(lengths.tolist())
+    text = model.text_tokens(pack_texts(ids, lengths))
+    image = model.image_tokens(pack_images(images))
+
+    texts_alone = pack_pairs(lengths, zeros, both, both, class_token=False)
+    states = model.fuse(text, image[:0], texts_alone, None).split(lengths.tolist())
     expected = model.text_projection(torch.stack([each.mean(0) for each in states]))
     torch.testing.assert_close(model.embed_texts(pad_texts(ids, lengths)), F.normalize(expected))
-    alone = pack_pairs(none, patch_counts(images), both, both)
-    states = model.fuse(text[:0], image, alone, None).split((patch_counts(images) + 1).tolist())
+
+    images_alone = pack_pairs(zeros, patch_counts(images), both, both)
+    states = model.fuse(text[:0], image, images_alone, None).split(
+        (patch_counts(images) + 1).tolist()
+    )
     expected = model.image_projection(torch.stack([each.mean(0) for each in states]))
     torch.testing.assert_close(
         model.embed_images(pad_images(images, "patches")), F.normalize(expected)
@@ -142,18 +147,20 @@ def test_vilt_s_attention_is_that_of_transformers(tmp_path):
 
     from maskmill.models.vilt.exporting import transformers_config, transformers_state
 
-    model, ids = tiny_model(Heads()).eval(), np.random.default_rng(0).integers(5, 40, (1, 7))
+    model = tiny_model(Heads()).eval()
+    ids = np.random.default_rng(0).integers(5, 40, (1, 7))
     config = transformers.ViltConfig(**transformers_config(model), attn_implementation="eager")
-    theirs = transformers.ViltModel(config).eval()
-    theirs.load_state_dict(
-        {n.removeprefix("vilt."): t for n, t in transformers_state(model).items()}
+    oracle = transformers.ViltModel(config).eval()
+    oracle.load_state_dict(
+        {name.removeprefix("vilt."): tensor for name, tensor in transformers_state(model).items()}
     )
     image = noise_image(32, 32)
     pixels = torch.tensor(np.array(image)).permute(2, 0, 1)[None] / 127.5 - 1
-    layers = theirs(torch.from_numpy(ids), pixel_values=pixels, output_attentions=True).attentions
-    given = pad_texts(ids, np.array([7])), pad_images([to_patches(image, SCENE_IMAGES)], "patches")
+    layers = oracle(torch.from_numpy(ids), pixel_values=pixels, output_attentions=True).attentions
+    texts = pad_texts(ids, np.array([7]))
+    images = pad_images([to_patches(image, SCENE_IMAGES)], "patches")
     torch.testing.assert_close(
-        model.attention(*given), layers[-1][:, :, 0, :7].mean(1), atol=1e-4, rtol=0
+        model.attention(texts, images), layers[-1][:, :, 0, :7].mean(1), atol=1e-4, rtol=0
     )
 
 
@@ -178,7 +185,8 @@ def test_vilt_learns_from_edits_and_is_finetuned_through_its_embeddings(tmp_path
 def test_a_user_s_loss_over_embeddings_trains_vilem(tmp_path):
     text = "pretrain: {objectives: {sigmoid:Sigmoid: 1}}\ngrid: {strategies: [vilem_baseline]}"
     plan = build(plan_of(copy_examples(tmp_path), RETRIEVAL_ONLY + text))
-    train(run := plan.paths.folder(plan.runs[0]), "--micro-batch=4")
+    run = plan.paths.folder(plan.runs[0])
+    train(run, "--micro-batch=4")
     parts = np.add(column(run, "sigmoid:Sigmoid"), column(run, "contrastive"))
     assert column(run, "loss") == pytest.approx(parts)
 
@@ -204,7 +212,7 @@ def test_two_ways_to_say_the_same_give_the_same_runs(tmp_path, one, other):
 
 
 @pytest.mark.parametrize(
-    ("text", "told"),
+    ("text", "message"),
     [
         ("pretrain: {objectives: {contrastiv: 1}}", "line 3.*Did you mean 'contrastive'"),
         ("pretrain: {objectives: {mlm: -1}}", "line 3.*greater than or equal to 0"),
@@ -223,13 +231,13 @@ def test_two_ways_to_say_the_same_give_the_same_runs(tmp_path, one, other):
         ),
     ],
 )
-def test_an_objective_that_cannot_work_is_refused_with_the_reason(tmp_path, text, told):
-    with pytest.raises(InputError, match=told):
+def test_an_objective_that_cannot_work_is_refused_with_the_reason(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
         plan_of(copy_examples(tmp_path), RETRIEVAL_ONLY + text)
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "told"),
+    ("old", "new", "message"),
     [
         ("seen.states)", "seen.stats)", "word_order.py, line 28: .* raised AttributeError"),
         ('"sum"', '"none"', "its loss returned shape .8,.. Return a tensor of one number"),
@@ -238,26 +246,26 @@ def test_an_objective_that_cannot_work_is_refused_with_the_reason(tmp_path, text
         ("step.size", "step.sise", "line 24: word_order:WordOrder raised AttributeError"),
     ],
 )
-def test_a_fault_in_a_user_s_objective_is_told_without_a_traceback(tmp_path, old, new, told):
+def test_a_fault_in_a_user_s_objective_is_reported_without_a_traceback(tmp_path, old, new, message):
     module = copy_examples(tmp_path) / "word_order.py"
     module.write_text(module.read_text().replace(old, new))
     text = "pretrain: {objectives: {word_order:WordOrder: 1}}\ngrid: {strategies: [span]}"
     plan = build(plan_of(tmp_path, RETRIEVAL_ONLY + text))
     outcome = maskmill("train", plan.paths.folder(plan.runs[0]), "--workers=1")
     assert outcome.code == 2
-    assert re.search(told, outcome.err)
+    assert re.search(message, outcome.err)
     assert "Traceback" not in outcome.err
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "told"),
+    ("old", "new", "message"),
     [
         ("self, width", "self, hidden", "takes 'hidden', which maskmill does not supply"),
         ("def count", "def size", "It has no `count`"),
     ],
 )
-def test_a_fault_that_the_class_shows_is_told_before_any_job(tmp_path, old, new, told):
+def test_a_fault_that_the_class_shows_is_reported_before_any_job(tmp_path, old, new, message):
     module = copy_examples(tmp_path) / "word_order.py"
     module.write_text(module.read_text().replace(old, new))
-    with pytest.raises(InputError, match=told):
+    with pytest.raises(InputError, match=message):
         plan_of(tmp_path, "pretrain: {objectives: {word_order:WordOrder: 1}}")

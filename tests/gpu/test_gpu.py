@@ -1,4 +1,4 @@
-"""`python -m benchmarks.speed --check` runs the same checks without pytest."""
+"""Checks that need a GPU. `python -m benchmarks.speed --check` runs them without pytest."""
 
 import pytest
 import torch

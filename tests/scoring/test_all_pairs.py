@@ -1,3 +1,5 @@
+"""The joint scorer: its scores, its batches and its shards."""
+
 from unittest.mock import patch
 
 import numpy as np
@@ -45,17 +47,16 @@ def test_each_image_is_decoded_and_embedded_once(corpus, tmp_path):
         patch("maskmill.scoring.joint.pairs_per_batch", return_value=7),
     ):
         Gallery(corpus, tmp_path, images_per_shard=5).score(model)
-    assert (decode.call_count, embed.call_count) == (12, 12)
+    assert decode.call_count == 12
+    assert embed.call_count == 12
 
 
-def test_ranks_share_the_shards_and_a_stopped_job_keeps_its_own(corpus, tmp_path):
+def test_processes_share_the_shards_and_a_stopped_job_keeps_its_own(corpus, tmp_path):
     model = tiny_model(Heads(rank=True))
-    whole, shared = (
-        Gallery(corpus, tmp_path / "a"),
-        Gallery(corpus, tmp_path / "b", images_per_shard=5),
-    )
+    whole = Gallery(corpus, tmp_path / "a")
+    shared = Gallery(corpus, tmp_path / "b", images_per_shard=5)
     whole.score(model)
-    shared.score(model, rank=0, ranks=2)
+    shared.score(model, process_rank=0, world_size=2)
     written = {path: path.stat().st_mtime_ns for path in (tmp_path / "b").iterdir()}
     assert len(written) == 2
     shared.score(model)

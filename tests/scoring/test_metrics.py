@@ -1,3 +1,5 @@
+"""Recalls, accuracies and their baselines, against their definitions."""
+
 import itertools
 
 import numpy as np
@@ -22,8 +24,10 @@ def ranks(scores, image_of, blocks=1):
 
 def test_any_own_caption_counts_and_ties_lose():
     scores = [[9, 1, 1, 1, 1, 2, 2, 2, 2, 2], [0, 3, 3, 0, 1, 3, 3, 3, 2, 0]]
-    found = recalls(ranks(scores, [0] * 5 + [1] * 5))
-    assert (found["text_r1"], found["text_r5"], found["image_r1"]) == (50, 100, 50)
+    metrics = recalls(ranks(scores, [0] * 5 + [1] * 5))
+    assert metrics["text_r1"] == 50
+    assert metrics["text_r5"] == 100
+    assert metrics["image_r1"] == 50
 
 
 def test_a_constant_score_recalls_nothing():
@@ -35,13 +39,13 @@ def test_ranks_in_blocks_equal_their_definition(seed, blocks):
     rng = np.random.default_rng(seed)
     image_of = rng.permutation([*range(6), *rng.integers(0, 6, 9)])
     scores = rng.integers(0, 4, (6, 15))
-    found = ranks(scores, image_of, blocks)
+    by_side = ranks(scores, image_of, blocks)
     for caption, image in enumerate(image_of):
         rivals = np.delete(scores[:, caption], image)
-        assert found["image"][caption] == 1 + (rivals >= scores[image, caption]).sum()
+        assert by_side["image"][caption] == 1 + (rivals >= scores[image, caption]).sum()
     for image, row in enumerate(scores):
         own = image_of == image
-        assert found["text"][image] == 1 + (row[~own] >= row[own].max()).sum()
+        assert by_side["text"][image] == 1 + (row[~own] >= row[own].max()).sum()
 
 
 def test_a_nan_score_is_an_error():
@@ -50,7 +54,8 @@ def test_a_nan_score_is_an_error():
 
 
 def test_chance_is_what_random_scores_get():
-    rng, image_of = np.random.default_rng(0), np.repeat(np.arange(20), [2, 5] * 10)
+    rng = np.random.default_rng(0)
+    image_of = np.repeat(np.arange(20), [2, 5] * 10)
     wording_of = rng.integers(0, 50, 70)
     trials = [scores_of(retrieved(rng.random((20, 70)), image_of, wording_of)) for _ in range(300)]
     for rows in zip(*trials, strict=True):
@@ -62,34 +67,38 @@ def test_chance_is_what_random_scores_get():
 def test_with_shared_captions_a_perfect_model_has_a_fair_recall_of_100():
     own = np.arange(6)  # Three wordings, each on two images.
     scores = (own[:, None] % 3 == own % 3) + own[:, None] * 0.01
-    found = values_of(retrieved(scores, own, own % 3))
-    assert (found["text_r1"], found["image_r1"]) == (0, 50)
-    assert (found["text_r1_fair"], found["image_r1_fair"]) == (100, 100)
+    metrics = values_of(retrieved(scores, own, own % 3))
+    assert metrics["text_r1"] == 0
+    assert metrics["image_r1"] == 50
+    assert metrics["text_r1_fair"] == 100
+    assert metrics["image_r1_fair"] == 100
 
 
 def test_a_constant_model_has_a_fair_recall_of_chance():
     image_of = np.arange(60) // 3
-    found = {r["metric"]: r for r in scores_of(retrieved(np.ones((20, 60)), image_of))}
-    assert found["image_r5"]["value"] == 0
-    assert found["image_r5_fair"]["value"] == pytest.approx(100 * 5 / 20)
-    assert found["text_r1_fair"]["value"] == pytest.approx(100 * 3 / 60)
-    for metric in (name for name in found if name.endswith("_fair")):
-        assert found[metric]["value"] == pytest.approx(found[metric]["baseline"])
+    metrics = {r["metric"]: r for r in scores_of(retrieved(np.ones((20, 60)), image_of))}
+    assert metrics["image_r5"]["value"] == 0
+    assert metrics["image_r5_fair"]["value"] == pytest.approx(100 * 5 / 20)
+    assert metrics["text_r1_fair"]["value"] == pytest.approx(100 * 3 / 60)
+    for metric in (name for name in metrics if name.endswith("_fair")):
+        assert metrics[metric]["value"] == pytest.approx(metrics[metric]["baseline"])
 
 
 @given(st.integers(0, 10**6))
 def test_a_fair_recall_is_the_mean_over_every_order_of_the_ties(seed):
-    rng, image_of = np.random.default_rng(seed), np.array([0, 0, 1, 2, 2, 3])
-    scores, wording_of = rng.integers(0, 3, (4, 6)), rng.integers(0, 5, 6)
+    rng = np.random.default_rng(seed)
+    image_of = np.array([0, 0, 1, 2, 2, 3])
+    scores = rng.integers(0, 3, (4, 6))
+    wording_of = rng.integers(0, 5, 6)
     right = np.array([np.isin(wording_of, wording_of[image_of == image]) for image in range(4)])
-    found = values_of(retrieved(scores, image_of, wording_of))
+    metrics = values_of(retrieved(scores, image_of, wording_of))
     for side, queries, hits in (("text", scores, right), ("image", scores.T, right.T)):
         orders = np.array(list(itertools.permutations(range(queries.shape[1]))))
         best = np.argsort(-(queries[:, None] + orders / 10), axis=2)
         ranked = np.take_along_axis(hits[:, None], best, axis=2)
         for k in (1, 5):
             expected = 100 * ranked[:, :, :k].any(axis=2).mean()
-            assert found[f"{side}_r{k}_fair"] == pytest.approx(expected)
+            assert metrics[f"{side}_r{k}_fair"] == pytest.approx(expected)
 
 
 def test_captions_are_identical_but_for_case_and_spacing():
@@ -98,22 +107,26 @@ def test_captions_are_identical_but_for_case_and_spacing():
 
 
 def test_the_folds_give_the_mean_of_each_fold_scored_alone():
-    rng, image_of = np.random.default_rng(0), np.arange(200) // 2
+    rng = np.random.default_rng(0)
+    image_of = np.arange(200) // 2
     scores = rng.integers(0, 40, (100, 200)) + 12 * (np.arange(100)[:, None] == image_of)
-    found = {row["metric"]: row for row in scores_of(retrieved(scores, image_of, fold_size=20))}
+    metrics = {row["metric"]: row for row in scores_of(retrieved(scores, image_of, fold_size=20))}
     alone = [
         recalls(ranks(scores[start : start + 20, 2 * start : 2 * start + 40], image_of[:40]))
         for start in range(0, 100, 20)
     ]
     for metric in alone[0]:
-        assert found[f"{metric}_1k"]["value"] == pytest.approx(np.mean([f[metric] for f in alone]))
-        assert found[f"{metric}_1k"]["value"] > found[metric]["value"]
-    assert found["image_r1_1k"]["baseline"] == pytest.approx(5)
+        assert metrics[f"{metric}_1k"]["value"] == pytest.approx(
+            np.mean([f[metric] for f in alone])
+        )
+        assert metrics[f"{metric}_1k"]["value"] > metrics[metric]["value"]
+    assert metrics["image_r1_1k"]["baseline"] == pytest.approx(5)
 
 
 def test_the_median_rank():
-    found = values_of(retrieved(np.array([[9, 5, 5], [1, 2, 4], [1, 3, 1]]), np.arange(3)))
-    assert (found["image_medr"], found["text_medr"]) == (3, 2)
+    metrics = values_of(retrieved(np.array([[9, 5, 5], [1, 2, 4], [1, 3, 1]]), np.arange(3)))
+    assert metrics["image_medr"] == 3
+    assert metrics["text_medr"] == 2
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,8 @@ def test_an_outcome_names_its_image_and_describes_its_text_without_holding_it(st
     stored = read_outcomes(folder_of(plan, "retrieval") / "outcomes-test.parquet")
     store = Store(plan.paths.cache / "stores" / stored.facts["store"])
     queries = stored.table.to_pandas().groupby("kind")
-    captions, images = queries.get_group("image"), queries.get_group("text")
+    captions = queries.get_group("image")
+    images = queries.get_group("text")
     rows = captions["row"].to_numpy(int)
     texts = store.values("text", rows)
     assert captions["words"].tolist() == [len(text.split()) for text in texts]
@@ -98,9 +99,8 @@ def test_an_outcome_names_its_image_and_describes_its_text_without_holding_it(st
     rarest = [min(counts[word] for word in re.findall("[a-z]+", text.lower())) for text in texts]
     assert captions["rarest"].tolist() == rarest
     assert (captions["nouns"] + captions["adjectives"]).between(2, captions["words"] - 1).all()
-    assert not set(texts) & {
-        str(value) for row in stored.table.to_pylist() for value in row.values()
-    }
+    stored_values = {str(value) for row in stored.table.to_pylist() for value in row.values()}
+    assert not set(texts) & stored_values
 
 
 def test_a_user_s_metric_follows_its_file_and_renames_no_run(study, copied):
@@ -114,28 +114,26 @@ def test_a_user_s_metric_follows_its_file_and_renames_no_run(study, copied):
     edited = plan_of(folder, GRID + TASKS % ("mine:reciprocal_rank", "mine:says_red"))
     assert edited.to_do() == []
     assert edited.table() in outdated(edited, ROOT / "notebooks").outputs
-    before, after = (
-        table.query("metric == 'mine:reciprocal_rank'")["value"]
-        for table in (scores, scores_of(reopened(folder)))
-    )
+    before = scores.query("metric == 'mine:reciprocal_rank'")["value"]
+    after = scores_of(reopened(folder)).query("metric == 'mine:reciprocal_rank'")["value"]
     assert after.tolist() == pytest.approx((before / 2).tolist())
 
 
 @pytest.mark.parametrize(
-    ("body", "told"),
+    ("body", "message"),
     [
         ('queries["rank"].mean()', "returned float64 of shape (). Return a number or a boolean"),
         ('queries["rnak"]', "mine.py, line 3: mine:reciprocal_rank raised KeyError"),
     ],
 )
-def test_a_faulty_metric_is_told(copied, body, told):
+def test_a_faulty_metric_is_reported(copied, body, message):
     folder = copied.paths.results.parent
     old = '100 / queries["rank"].where(queries["kind"] == "image")'
     (folder / "mine.py").write_text(METRICS.replace(old, body))
     plan = reopened(folder)
     outcome = maskmill("scores", plan.out / "study.json", plan.paths.runs, plan.table())
     assert outcome.code == 2
-    assert told in outcome.err
+    assert message in outcome.err
     (folder / "mine.py").write_text(METRICS.replace("(queries):", "(queries, k):"))
     with pytest.raises(InputError, match=r"cannot be called .*missing a required argument: 'k'"):
         reopened(folder)
@@ -160,8 +158,9 @@ def test_rescoring_adds_the_same_outcomes_and_changes_nothing_else(copied):
     lacking = analysis.Answers(copied.table()).arms[0]
     assert any("leaves out the choice of test images" in note for note in lacking["notes"])
     parents = [copied.paths.folder(run) for run in copied.runs if run.label.endswith("-p0")]
-    done = maskmill("rescore", *parents, "--json").json["runs"]
-    assert {(*each["added"], each["largest_change"]) for each in done} == {("test", 0)}
+    rescored = maskmill("rescore", *parents, "--json").json["runs"]
+    assert {tuple(run["added"]) for run in rescored} == {("test",)}
+    assert {run["largest_change"] for run in rescored} == {0}
     assert [contents(run) for run in runs] == before
     assert copied.table() in outdated(copied, ROOT / "notebooks").outputs
     assert "has its outcomes already" in maskmill("rescore", runs[0]).out
@@ -210,14 +209,16 @@ grid: {strategies: [uniform]}
 """
     plan, _ = trained(tmp_path, text, fetch=True)
     scores_of(plan)
-    told = why_recalls_differ(analysis.load_scores(plan.table()), plan.table())
+    message = why_recalls_differ(analysis.load_scores(plan.table()), plan.table())
     assert (
-        "33% of the queries have a caption that another image has too" in told["retrieval", "test"]
+        "33% of the queries have a caption that another image has too"
+        in message["retrieval", "test"]
     )
 
 
 def test_errors_are_grouped_and_examples_need_the_data_and_no_record(copied, tmp_path):
-    errors, data = analysis.Errors(copied.table()), copied.out / "data.json"
+    errors = analysis.Errors(copied.table())
+    data = copied.out / "data.json"
     rows = errors.scores().query("task == 'retrieval' and strategy == 'span'")
     assert set(rows["by"]) == {"length", "word class", "rarity"}
     lengths = rows[rows["by"] == "length"]

@@ -10,7 +10,10 @@ from maskmill.runs import calibrate
 from maskmill.scoring import joint, timing
 from maskmill.training.learner import Learner
 
-PER_EXAMPLE, PER_PAIR, PER_IMAGE, START_UP = 0.5, 0.01, 0.2, 7.0
+PER_EXAMPLE = 0.5
+PER_PAIR = 0.01
+PER_IMAGE = 0.2
+START_UP = 7.0
 
 
 @pytest.fixture
@@ -18,28 +21,30 @@ def clock(monkeypatch):
     """Training an example, scoring a pair and embedding an image each take a known time."""
     now = SimpleNamespace(seconds=0.0)
 
-    def costing(owner, name, seconds):
+    def add_cost(owner, name, seconds):
         real = getattr(owner, name)
 
         def timed(*arguments):
-            found = real(*arguments)
-            now.seconds += seconds(found, *arguments)
-            return found
+            returned = real(*arguments)
+            now.seconds += seconds(returned, *arguments)
+            return returned
 
         monkeypatch.setattr(owner, name, timed)
 
-    costing(Learner, "losses", lambda _, learner, batch: PER_EXAMPLE * batch.size)
-    costing(joint.PairScorer, "scores", lambda scores, *_: PER_PAIR * scores.size)
-    costing(timing, "pack_examples", lambda inputs, *_: PER_PAIR * len(inputs.pairs.starts))
-    costing(timing, "embed_images", lambda vectors, *_: PER_IMAGE * len(vectors))
+    add_cost(Learner, "losses", lambda _, learner, batch: PER_EXAMPLE * batch.size)
+    add_cost(joint.PairScorer, "scores", lambda scores, *_: PER_PAIR * scores.size)
+    add_cost(timing, "pack_examples", lambda inputs, *_: PER_PAIR * len(inputs.pairs.starts))
+    add_cost(timing, "embed_images", lambda vectors, *_: PER_IMAGE * len(vectors))
     monkeypatch.setattr(calibrate, "time", SimpleNamespace(monotonic=lambda: now.seconds))
     monkeypatch.setattr(timing, "perf_counter", lambda: now.seconds)
     monkeypatch.setattr(calibrate, "_start_up", lambda: START_UP)
 
 
 def seconds_by_stage(folder):
+    """Return the calibrated plan's seconds for each stage."""
     plan = ("plan", folder / "study.yaml", "--results", folder / "results", "--json")
-    timed, assumed = maskmill(*plan, "--calibrate").json, maskmill(*plan).json
+    timed = maskmill(*plan, "--calibrate").json
+    assumed = maskmill(*plan).json
     assert timed["eflop"] == assumed["eflop"]
     assert timed["device"].startswith("CPU")
     return {row["stage"]: 3600 * row["gpu_hours"] for row in timed["stages"]}
@@ -47,15 +52,16 @@ def seconds_by_stage(folder):
 
 def test_each_stage_takes_its_examples_and_its_pairs_times_their_time(tmp_path, clock):
     write_study(tmp_path, "grid: {finetune_seeds: [0]}\ncompute: {group_finetunes: false}")
-    found = seconds_by_stage(tmp_path)
+    seconds = seconds_by_stage(tmp_path)
     # A step's time is reported during the next, so one step counts as set-up too.
-    pretraining, finetuning = (4 + 1) * 8 * PER_EXAMPLE, (3 + 1) * 4 * PER_EXAMPLE
+    pretraining = (4 + 1) * 8 * PER_EXAMPLE
+    finetuning = (3 + 1) * 4 * PER_EXAMPLE
     gallery = 12 * 36 * PER_PAIR
-    assert found["pretraining"] == pytest.approx(START_UP + pretraining)
-    assert found["retrieval"] == pytest.approx(START_UP + finetuning + gallery)
-    assert found["retrieval_zero_shot"] == pytest.approx(START_UP + gallery)
+    assert seconds["pretraining"] == pytest.approx(START_UP + pretraining)
+    assert seconds["retrieval"] == pytest.approx(START_UP + finetuning + gallery)
+    assert seconds["retrieval_zero_shot"] == pytest.approx(START_UP + gallery)
     for task in ("questions", "pairs"):
-        assert 0 < found[task] - START_UP - finetuning < 200 * PER_PAIR
+        assert 0 < seconds[task] - START_UP - finetuning < 200 * PER_PAIR
     assert not (tmp_path / "results/runs").exists()
 
 

@@ -36,13 +36,24 @@ variants: {both: {pretrain: {objectives: {contrastive: 1}}}}
 
 
 @pytest.fixture(scope="module")
-def seen(tmp_path_factory, tiny_bert):
-    """What a real study trains and scores."""
-    jobs, scorings = [], []
-    train, score_split = fit.train, finetune.score_split
+def recorded(tmp_path_factory, tiny_bert):
+    """Train a real study. Return its training jobs, and the (model, scoring) of each split."""
+    jobs = []
+    scorings = []
+    train = fit.train
+    score_split = finetune.score_split
+
+    def recording_train(job):
+        jobs.append(job)
+        return train(job)
+
+    def recording_score_split(*arguments):
+        scorings.append(arguments)
+        return score_split(*arguments)
+
     with (
-        patch.object(fit, "train", lambda job: jobs.append(job) or train(job)),
-        patch.object(finetune, "score_split", lambda *a: scorings.append(a) or score_split(*a)),
+        patch.object(fit, "train", recording_train),
+        patch.object(finetune, "score_split", recording_score_split),
     ):
         trained(copy_examples(tmp_path_factory.mktemp("study")), STUDY, fetch=True)
     return jobs, scorings
@@ -50,21 +61,22 @@ def seen(tmp_path_factory, tiny_bert):
 
 @contextmanager
 def on_fake_gpu(module):
+    """Yield a copy of `module` whose parameters and buffers are fake CUDA tensors."""
     module = copy.deepcopy(module)
     # cuDNN's operators have no fake versions.
     with torch.backends.cudnn.flags(enabled=False), FakeTensorMode(allow_non_fake_inputs=True):
         for part in module.modules():
-            for held in (part._parameters, part._buffers):
-                for name, real in held.items():
+            for tensors in (part._parameters, part._buffers):
+                for name, real in tensors.items():
                     if real is not None:
                         fake = torch.empty(real.shape, dtype=real.dtype, device=GPU)
-                        held[name] = fake.requires_grad_(real.requires_grad)
+                        tensors[name] = fake.requires_grad_(real.requires_grad)
         yield module
 
 
 @contextmanager
 def bf16():
-    """torch.autocast would turn itself off, as it finds no GPU."""
+    """Switch on bf16 autocast by hand. torch.autocast would find no GPU and turn itself off."""
     torch.set_autocast_dtype("cuda", torch.bfloat16)
     torch.set_autocast_enabled("cuda", True)
     try:
@@ -76,11 +88,12 @@ def bf16():
 
 
 def take_step(job, half=False):
+    """Return the losses of one step of two micro-batches, on the fake GPU."""
     size = job.settings.batch_size
     batches, _ = job.batches.step(0, [slice(0, size // 2), slice(size // 2, size)])
     with on_fake_gpu(job.learner) as learner, bf16() if half else ExitStack():
-        for block in learner.modules() if half else ():
-            if hasattr(block, "attend"):
+        for block in learner.modules():
+            if half and hasattr(block, "attend"):
                 block.attend = varlen_attention
         batches = to_device(batches, GPU)
         learner.train().begin_step(batches, [0, 1])
@@ -90,47 +103,48 @@ def take_step(job, half=False):
 
 
 @pytest.mark.parametrize("half", [False, True])
-def test_every_training_loss_stays_on_the_gpu(seen, half):
-    assert len(seen[0]) == 10
-    for job in seen[0]:
-        assert {(loss.device, loss.dtype) for loss in take_step(job, half)} == {
-            (GPU, torch.float32)
-        }
+def test_every_training_loss_stays_on_the_gpu(recorded, half):
+    jobs, _ = recorded
+    assert len(jobs) == 10
+    for job in jobs:
+        losses = take_step(job, half)
+        assert {loss.device for loss in losses} == {GPU}
+        assert {loss.dtype for loss in losses} == {torch.float32}
 
 
 @pytest.mark.parametrize(
-    ("fault", "told"),
+    ("fault", "message"),
     [(lambda loss: loss + torch.ones(2), "device"), (lambda loss: loss * loss.item(), "scalar")],
 )
-def test_a_planted_fault_is_seen(seen, fault, told):
-    own = MaskedTokens.loss
+def test_a_planted_fault_is_caught(recorded, fault, message):
+    real_loss = MaskedTokens.loss
 
     def loss(*arguments):
-        found = own(*arguments)
-        return fault(found["loss"] if isinstance(found, dict) else found).sum()
+        returned = real_loss(*arguments)
+        return fault(returned["loss"] if isinstance(returned, dict) else returned).sum()
 
     with (
         patch.object(MaskedTokens, "loss", loss),
-        pytest.raises(RuntimeError, match=told),
+        pytest.raises(RuntimeError, match=message),
     ):
-        take_step(seen[0][0])
+        take_step(recorded[0][0])
 
 
-def test_attention_is_never_handed_to_cudnn(seen, monkeypatch):
+def test_attention_is_never_handed_to_cudnn(recorded, monkeypatch):
     from torch.nn.attention import varlen
 
     monkeypatch.setattr(varlen, "_should_use_cudnn", lambda _: True)  # as on an H100
-    take_step(seen[0][0], half=True)
+    take_step(recorded[0][0], half=True)
     assert not varlen._should_use_cudnn(0)
 
 
-def test_every_scorer_brings_its_results_to_the_host(seen, tmp_path):
+def test_every_scorer_brings_its_results_to_the_host(recorded, tmp_path):
     def values(tensor):
         assert tensor.device.type == "cpu"
         return np.zeros(tensor.shape, str(tensor.dtype).removeprefix("torch."))
 
     kinds = set()
-    for number, (model, scoring) in enumerate(seen[1]):
+    for number, (model, scoring) in enumerate(recorded[1]):
         scoring = replace(scoring, folder=tmp_path, shards=tmp_path / str(number))
         with (
             on_fake_gpu(model) as on_gpu,

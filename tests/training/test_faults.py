@@ -29,7 +29,7 @@ pretrain: {steps: 5}
 tasks: {pairs: null, questions: null}
 grid: {strategies: [uniform], finetune_seeds: [0]}
 """
-PINNED = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
+WHEEL_ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 
 
 @pytest.fixture(scope="module")
@@ -38,8 +38,10 @@ def prepared(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def calm(prepared, tmp_path_factory):
-    train(*(runs := copy_of(prepared, tmp_path_factory.mktemp("calm") / "results")))
+def undisturbed(prepared, tmp_path_factory):
+    """The same runs, trained without any fault."""
+    runs = copy_of(prepared, tmp_path_factory.mktemp("undisturbed") / "results")
+    train(*runs)
     return runs
 
 
@@ -56,7 +58,11 @@ def gpu(monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
         monkeypatch.setattr(gpus, "driver_version", lambda: driver)
         monkeypatch.setattr(torch.version, "cuda", "13.0")
-        answers = {"is_available": driver >= "580", "device_count": 8, "get_arch_list": PINNED}
+        answers = {
+            "is_available": driver >= "580",
+            "device_count": 8,
+            "get_arch_list": WHEEL_ARCHITECTURES,
+        }
         answers |= {"get_device_capability": capability, "get_device_name": "GPU", "set_device": 0}
         for name, answer in answers.items():
             monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
@@ -69,9 +75,9 @@ def test_a_job_that_slurm_gave_gpus_does_not_fall_back_on_the_cpu(gpu, monkeypat
     gpu(driver="535.104")
     assert hardware.accelerator(ComputeSettings()) == "cpu"
     monkeypatch.setenv("SLURM_JOB_ID", "7")
-    for wish in ("auto", "cuda"):
+    for accelerator in ("auto", "cuda"):
         with pytest.raises(InputError, match=r"driver 580 or later.* has 535.104.*setup cu126"):
-            hardware.accelerator(ComputeSettings(accelerator=wish))
+            hardware.accelerator(ComputeSettings(accelerator=accelerator))
 
 
 def test_the_wheel_is_checked_against_the_architecture(gpu):
@@ -115,17 +121,19 @@ with watchdog.watching():
 
 
 def test_a_step_that_hangs_ends_its_process_with_a_stack():
-    done = subprocess.run([sys.executable, "-c", HANG], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (1, "unwatched\n")
-    assert "hang_minutes" in done.stderr
-    assert "Timeout (0:00:00.600000)!" in done.stderr
+    process = subprocess.run([sys.executable, "-c", HANG], capture_output=True, text=True)
+    assert process.returncode == 1
+    assert process.stdout == "unwatched\n"
+    assert "hang_minutes" in process.stderr
+    assert "Timeout (0:00:00.600000)!" in process.stderr
 
 
-def stopped_after_two_steps(run):
-    own = loop._Module._record
+def stop_early(run):
+    """Train `run`, ask it to stop once two steps are recorded, and return its checkpoint."""
+    real_record = loop._Module._record
 
     def record(module, *arguments):
-        own(module, *arguments)
+        real_record(module, *arguments)
         if module.progress.step == 2:
             stopping.requested.set()
 
@@ -135,23 +143,25 @@ def stopped_after_two_steps(run):
     return checkpoint
 
 
-def test_a_disk_s_error_does_not_cost_the_checkpoint(runs, calm):
-    checkpoint = stopped_after_two_steps(runs[0])
+def test_a_disk_s_error_does_not_cost_the_checkpoint(runs, undisturbed):
+    checkpoint = stop_early(runs[0])
     with patch.object(tensors, "safe_open", side_effect=OSError(errno.EIO, "Input/output error")):
         outcome = maskmill("train", runs[0], "--accelerator=cpu")
-    assert (outcome.code, "The file is kept" in outcome.err, checkpoint.exists()) == (1, True, True)
+    assert outcome.code == 1
+    assert "The file is kept" in outcome.err
+    assert checkpoint.exists()
     train(runs[0])
     assert "training from step 0" not in (runs[0] / "log.txt").read_text().split("failed")[1]
-    assert result(runs[0])["weights_sha256"] == result(calm[0])["weights_sha256"]
+    assert result(runs[0])["weights_sha256"] == result(undisturbed[0])["weights_sha256"]
 
 
 def test_ranks_that_read_different_checkpoints_stop_and_delete_nothing(runs):
-    checkpoint = stopped_after_two_steps(runs[0])
+    checkpoint = stop_early(runs[0])
     checkpoint.write_bytes(checkpoint.read_bytes()[:-9])  # as the second rank alone sees it
     with (
         patch.object(distributed, "rank", lambda: 1),
         patch.object(distributed, "from_leader", lambda _: checkpoint.name),
-        patch.object(distributed, "all_gather_objects", lambda own: [4, own]),
+        patch.object(distributed, "all_gather_objects", lambda step: [4, step]),
         pytest.raises(MaskmillError, match=r"their steps: \[4, None\]"),
     ):
         resume.load_resume(checkpoint.parent, None, {})
@@ -159,11 +169,11 @@ def test_ranks_that_read_different_checkpoints_stop_and_delete_nothing(runs):
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
-def test_without_flock_a_killed_job_s_lock_file_blocks_no_one(runs, calm, number):
+def test_without_flock_a_killed_job_s_lock_file_blocks_no_one(runs, undisturbed, number):
     (runs[0] / ".lease").write_text("4242\nanother-node\n")
     with patch.object(fcntl, "flock", side_effect=OSError(number, os.strerror(number))):
         train(runs[0])
-    assert result(runs[0])["weights_sha256"] == result(calm[0])["weights_sha256"]
+    assert result(runs[0])["weights_sha256"] == result(undisturbed[0])["weights_sha256"]
 
 
 def test_a_queued_job_does_not_wait_for_ever_with_its_gpus(tmp_path, monkeypatch):
@@ -185,33 +195,34 @@ def test_many_micro_batches_fit_under_a_low_limit_on_open_files(runs, hard, warn
 
     options = ["--accelerator=cpu", "--micro-batch=1", "--workers=2"]
     command = [sys.executable, "-m", "maskmill", "train", runs[0], *options]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300, preexec_fn=limit)
-    assert (done.returncode, "0 of 2 loader workers" in done.stderr) == (0, warns), done.stderr
+    process = subprocess.run(command, capture_output=True, text=True, timeout=300, preexec_fn=limit)
+    assert process.returncode == 0, process.stderr
+    assert ("0 of 2 loader workers" in process.stderr) == warns, process.stderr
 
 
 def test_loaded_steps_are_bounded_in_bytes(runs, monkeypatch):
     monkeypatch.setattr(loading, "_MEMORY_SHARE", 1e-9)
-    with patch.object(loading, "DataLoader", wraps=loading.DataLoader) as made:
+    with patch.object(loading, "DataLoader", wraps=loading.DataLoader) as loader:
         train(runs[0], "--workers=3", "--memory-gb=1")
-    assert (made.call_args.kwargs["num_workers"], made.call_args.kwargs["prefetch_factor"]) == (
-        1,
-        1,
-    )
+    assert loader.call_args.kwargs["num_workers"] == 1
+    assert loader.call_args.kwargs["prefetch_factor"] == 1
 
 
 def test_a_step_has_no_barrier_and_its_backward_pass_no_autocast(runs):
-    in_backward, own = [], torch.Tensor.backward
+    autocast_in_backward = []
+    real_backward = torch.Tensor.backward
 
     def backward(*arguments, **options):
-        in_backward.append(torch.is_autocast_enabled("cpu"))
-        own(*arguments, **options)
+        autocast_in_backward.append(torch.is_autocast_enabled("cpu"))
+        real_backward(*arguments, **options)
 
     with (
         patch.object(torch.Tensor, "backward", backward),
         patch.object(distributed, "add_up", wraps=distributed.add_up) as add_up,
     ):
         train(runs[0], "--precision=bf16-mixed")
-    assert (in_backward, add_up.call_count) == ([False] * 5, 5)
+    assert autocast_in_backward == [False] * 5
+    assert add_up.call_count == 5
 
 
 def test_the_compile_trial_builds_the_graphs_that_training_uses():
@@ -230,35 +241,39 @@ def test_the_compile_trial_builds_the_graphs_that_training_uses():
         accelerating._trial(block, half=True)
 
 
-def test_scoring_heeds_slurm_s_warning_and_loses_no_pair(runs, calm, monkeypatch):
+def test_scoring_stops_at_slurm_s_warning_and_loses_no_pair(runs, undisturbed, monkeypatch):
     monkeypatch.setattr(joint, "_PAIRS_BETWEEN_CHECKS", 1)
-    scored, own = [], joint.PairScorer.scores
+    scored = []
+    real_scores = joint.PairScorer.scores
 
     def scores(scorer, images):
         scored.extend(images)
         if len(scored) == 4:
             stopping.requested.set()
-        return own(scorer, images)
+        return real_scores(scorer, images)
 
     train(runs[0])
     monkeypatch.setattr(joint.PairScorer, "scores", scores)
     outcome = maskmill("train", runs[1], "--accelerator=cpu")
-    assert (outcome.code, "stopped while scoring" in outcome.err, len(scored)) == (75, True, 4)
+    assert outcome.code == 75
+    assert "stopped while scoring" in outcome.err
+    assert len(scored) == 4
     train(runs[1])
     splits = json.loads((runs[1] / "spec.json").read_text())["recipe"]["settings"]["splits"]
     assert len(scored) == sum({"dev": 10, "test": 12}[split] for split in splits)
-    assert result(runs[1])["scores"] == result(calm[1])["scores"]
+    assert result(runs[1])["scores"] == result(undisturbed[1])["scores"]
 
 
 @pytest.mark.parametrize(("seconds", "used"), [(1.05, ["torch.compile"]), (3.0, [])])
 def test_a_kernel_that_is_right_but_slower_is_left_off(monkeypatch, capsys, seconds, used):
     from maskmill.models.vilt import accelerating
 
-    model, own = tiny_model(Heads()), accelerating._seconds
+    model = tiny_model(Heads())
+    real_seconds = accelerating._seconds
     plain = model.transformer.blocks[0].stages
     monkeypatch.setattr(accelerating, "_is_timed", lambda _: True)
     monkeypatch.setattr(accelerating, "_TIMED_PATCHES", 4)
-    assert own(model.transformer.blocks[0], half=False) > 0
+    assert real_seconds(model.transformer.blocks[0], half=False) > 0
     monkeypatch.setattr(
         accelerating, "_seconds", lambda block, _: 1.0 if block.stages == plain else seconds
     )

@@ -1,4 +1,4 @@
-"""What a CPU can show of the GPU path. tests/gpu has the rest."""
+"""The parts of the GPU's code path that a CPU can test. tests/gpu has the rest."""
 
 import json
 import subprocess
@@ -37,6 +37,7 @@ BOTH = Heads(mlm=True, itm=True)
 
 @pytest.fixture(scope="module")
 def batches(scene_stores):
+    """The batch builders of pretraining and of finetuning for retrieval."""
     corpus = Corpus(scene_stores["scenes"], ["train"], SCENE_IMAGES)
     ranked = ranking_batches(corpus, FinetuneSettings(12, negatives=2))
     return pretraining_batches([corpus], "uniform", 0.3, PretrainSettings(12)), ranked
@@ -47,12 +48,14 @@ def batch_of(batches, step=0, size=6):
 
 
 def flash(q, k, v, bounds, same, longest, _):
-    """What torch's varlen_attn is documented to compute."""
-    assert (bounds.dtype, bounds[-1], bounds.diff().max() <= longest) == (torch.int32, len(q), True)
-    parts = zip(
-        *(t.transpose(0, 1).split(bounds.diff().tolist(), dim=1) for t in (q, k, v)), strict=True
-    )
-    return torch.cat([F.scaled_dot_product_attention(*part) for part in parts], 1).transpose(0, 1)
+    """Compute what torch's varlen_attn is documented to compute."""
+    assert bounds.dtype == torch.int32
+    assert bounds[-1] == len(q)
+    assert bounds.diff().max() <= longest
+    lengths = bounds.diff().tolist()
+    by_sequence = [tensor.transpose(0, 1).split(lengths, dim=1) for tensor in (q, k, v)]
+    attended = [F.scaled_dot_product_attention(*qkv) for qkv in zip(*by_sequence, strict=True)]
+    return torch.cat(attended, 1).transpose(0, 1)
 
 
 def test_fused_attention_gets_what_its_kernel_needs(batches):
@@ -60,7 +63,9 @@ def test_fused_attention_gets_what_its_kernel_needs(batches):
         (BOTH, batches[0], pretraining_losses),
         (Heads(rank=True), batches[1], ranking_losses),
     ):
-        expected = loss(model := tiny_model(heads), batch := batch_of(source))
+        model = tiny_model(heads)
+        batch = batch_of(source)
+        expected = loss(model, batch)
         with patch("torch.nn.attention.varlen.varlen_attn", side_effect=flash) as kernel:
             assert model.accelerate(False, True, None) == ["fused attention"]
             torch.testing.assert_close(loss(model, batch), expected)
@@ -69,7 +74,9 @@ def test_fused_attention_gets_what_its_kernel_needs(batches):
 
 @pytest.mark.parametrize("fault", [RuntimeError("no kernel"), lambda q, *_: q])
 def test_a_kernel_that_fails_or_is_wrong_is_left_out(batches, capsys, fault):
-    expected = pretraining_losses(model := tiny_model(BOTH), batch := batch_of(batches[0]))
+    model = tiny_model(BOTH)
+    batch = batch_of(batches[0])
+    expected = pretraining_losses(model, batch)
     with patch("torch.nn.attention.varlen.varlen_attn", side_effect=fault):
         assert model.accelerate(False, True, None) == []
         assert pretraining_losses(model, batch) == expected
@@ -78,16 +85,21 @@ def test_a_kernel_that_fails_or_is_wrong_is_left_out(batches, capsys, fault):
 
 @pytest.mark.slow
 def test_compiled_blocks_serve_every_shape_and_layer_with_two_graphs(batches):
-    graphs, model = [], tiny_model(BOTH, replace(TINY, layers=3))
+    graphs = []
+    model = tiny_model(BOTH, replace(TINY, layers=3))
     expected = pretraining_losses(model, batch_of(batches[0]))
-    assert model.accelerate(False, False, lambda graph, _: graphs.append(graph) or graph) == [
-        "torch.compile"
-    ]
+
+    def recording_backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    assert model.accelerate(False, False, recording_backend) == ["torch.compile"]
     torch.testing.assert_close(pretraining_losses(model, batch_of(batches[0])), expected)
     compiled = len(graphs)
     for step in range(1, 8):
         pretraining_losses(model, batch_of(batches[0], step, 1 + step))["loss"].backward()
-    assert len(graphs) == compiled <= 4  # Two more may come from the trial.
+    assert len(graphs) == compiled
+    assert compiled <= 4  # Two more may come from the trial.
 
 
 def test_no_loss_asks_the_device_for_a_value(batches):
@@ -98,38 +110,46 @@ def test_no_loss_asks_the_device_for_a_value(batches):
     ):
         batch = move_data_to_device(batch_of(source), "meta")
         with patch("torch.autocast"):  # It does not know this device.
-            found = loss(tiny_model(heads).to("meta"), batch)
-        found["loss"].backward()
+            losses = loss(tiny_model(heads).to("meta"), batch)
+        losses["loss"].backward()
         with pytest.raises(RuntimeError):
-            found["loss"].item()
+            losses["loss"].item()
 
 
 def test_dropout_has_its_probability_scale_and_gradient():
     torch.manual_seed(0)
     x = torch.ones(501, 401, requires_grad=True)
-    (y := Dropout(0.1)(x)).sum().backward()
+    y = Dropout(0.1)(x)
+    y.sum().backward()
     assert y.unique().tolist() == pytest.approx([0, 1 / 0.9], abs=1e-4)
-    assert [(y.flatten()[n::4] == 0).float().mean().item() for n in range(4)] == pytest.approx(
-        [0.1] * 4, abs=0.005
-    )
-    assert (torch.equal(x.grad, y), Dropout(0.1).eval()(x) is x) == (True, True)
+    dropped_shares = [(y.flatten()[n::4] == 0).float().mean().item() for n in range(4)]
+    assert dropped_shares == pytest.approx([0.1] * 4, abs=0.005)
+    assert torch.equal(x.grad, y)
+    assert Dropout(0.1).eval()(x) is x
 
 
 def test_dropout_inside_the_mlp_has_the_values_and_gradients_of_the_plain_form():
-    linear, drop = torch.nn.Linear(50, 7).double(), Dropout(0.3)
-    x, onto = (torch.randn(20, n, dtype=torch.double, requires_grad=True) for n in (50, 7))
+    linear = torch.nn.Linear(50, 7).double()
+    drop = Dropout(0.3)
+    x, residual = (torch.randn(20, n, dtype=torch.double, requires_grad=True) for n in (50, 7))
     torch.manual_seed(0)
-    found = drop(drop.between(x.clone(), linear), onto)
+    fused = drop(drop.between(x.clone(), linear), residual)
     torch.manual_seed(0)
-    expected = linear(drop(torch.ones_like(x)) * F.gelu(x)) * drop(torch.ones_like(onto)) + onto
-    inputs = x, onto, *linear.parameters()
-    ours, plain = ([y, *torch.autograd.grad(y.square().sum(), inputs)] for y in (found, expected))
-    torch.testing.assert_close(ours, plain)
+    expected = (
+        linear(drop(torch.ones_like(x)) * F.gelu(x)) * drop(torch.ones_like(residual)) + residual
+    )
+    inputs = x, residual, *linear.parameters()
+
+    def with_gradients(output):
+        return [output, *torch.autograd.grad(output.square().sum(), inputs)]
+
+    torch.testing.assert_close(with_gradients(fused), with_gradients(expected))
 
 
 def test_the_cpu_s_forms_for_large_models_change_no_loss_or_gradient(batches):
     def outcome():
-        loss = pretraining_losses(model := tiny_model(BOTH), batch_of(batches[0]))["loss"]
+        model = tiny_model(BOTH)
+        loss = pretraining_losses(model, batch_of(batches[0]))["loss"]
         return [loss, *torch.autograd.grad(loss, [*model.parameters()])]
 
     expected = outcome()
@@ -141,27 +161,30 @@ def test_the_cpu_s_forms_for_large_models_change_no_loss_or_gradient(batches):
 
 
 def test_without_alignment_the_last_block_finishes_fewer_tokens_for_the_same_loss(scene_stores):
-    corpus, model = Corpus(scene_stores["scenes"], ["train"], SCENE_IMAGES), tiny_model(BOTH)
-    few, all_ = (
-        batch_of(
-            pretraining_batches(
-                [corpus], "span", 0.3, PretrainSettings(12, alignment_weight=weight)
-            ),
-            size=12,
-        )
-        for weight in (0, 0.1)
+    corpus = Corpus(scene_stores["scenes"], ["train"], SCENE_IMAGES)
+    model = tiny_model(BOTH)
+
+    def batch_with(alignment_weight):
+        settings = PretrainSettings(12, alignment_weight=alignment_weight)
+        return batch_of(pretraining_batches([corpus], "span", 0.3, settings), size=12)
+
+    without = batch_with(0)
+    aligned = batch_with(0.1)
+    assert len(without.read) == without.counts["mlm"] + 12
+    assert len(without.read) < len(aligned.read)
+    torch.testing.assert_close(
+        pretraining_losses(model, without, 0), pretraining_losses(model, aligned, 0)
     )
-    assert len(few.read) == few.counts["mlm"] + 12 < len(all_.read)
-    torch.testing.assert_close(*(pretraining_losses(model, b, 0) for b in (few, all_)))
 
 
 def test_scoring_s_last_block_gives_what_training_s_gives(batches):
-    model, inputs = tiny_model(Heads(rank=True)), batch_of(batches[1]).inputs
+    model = tiny_model(Heads(rank=True))
+    inputs = batch_of(batches[1]).inputs
     for parameter in model.parameters():  # Biases start at 0.
         parameter.data += 0.1 * torch.randn_like(parameter)
     with torch.no_grad():
-        found = model.pooled(inputs)
-    torch.testing.assert_close(found, model.pooled(inputs))
+        without_gradients = model.pooled(inputs)
+    torch.testing.assert_close(without_gradients, model.pooled(inputs))
 
 
 def test_the_micro_batch_is_the_largest_divisor_with_room_to_spare():
@@ -171,26 +194,32 @@ def test_the_micro_batch_is_the_largest_divisor_with_room_to_spare():
         largest_micro_batch(96, lambda n: np.inf, room=600)
 
 
-def test_its_trials_are_real_passes_that_leave_no_gradient(batches, tmp_path):
-    model, compute = tiny_model(BOTH), ComputeSettings(accelerator="cpu")
+def test_the_micro_batch_s_trials_are_real_passes_that_leave_no_gradient(batches, tmp_path):
+    model = tiny_model(BOTH)
+    compute = ComputeSettings(accelerator="cpu")
     job = Job(
         tmp_path, tmp_path, pretraining_learner(model), batches[0], PretrainSettings(12), compute
     )
 
-    def gauge(work):
-        saved = []
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda t: saved.append(t.nbytes) or t, lambda t: t
-        ):
-            work()
-        return sum(saved)
+    def bytes_saved_for_backward(work):
+        sizes = []
 
-    assert 1 < fitting_micro_batch(job, gauge, 1e6) < fitting_micro_batch(job, gauge, 1e9) == 12
+        def record(tensor):
+            sizes.append(tensor.nbytes)
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+            work()
+        return sum(sizes)
+
+    assert 1 < fitting_micro_batch(job, bytes_saved_for_backward, 1e6) < 12
+    assert fitting_micro_batch(job, bytes_saved_for_backward, 1e9) == 12
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
 def test_the_flops_that_utilisation_counts_are_those_that_torch_counts(batches):
-    model, batch = tiny_model(BOTH, replace(TINY, width=128, mlp_ratio=4)), batch_of(batches[0])
+    model = tiny_model(BOTH, replace(TINY, width=128, mlp_ratio=4))
+    batch = batch_of(batches[0])
     with FlopCounterMode(display=False) as counter:
         pretraining_losses(model, batch, 0)["loss"].backward()
     assert model.flops(batch) == pytest.approx(counter.get_total_flops(), rel=0.04)
@@ -216,10 +245,10 @@ def test_a_gpu_s_peak_is_from_its_own_sheet_or_measured(name, peak):
 
 def test_fast_resize_moves_few_pixels_and_those_by_little():
     image = noise_image(50, 40).resize((640, 427))
-    exact, fast = (
-        to_patches(image, ImageSettings(fast_resize=on)).astype(int) for on in (False, True)
-    )
-    assert (np.abs(exact - fast).max() <= 2, 0 < (exact != fast).mean() < 0.02) == (True, True)
+    exact = to_patches(image, ImageSettings(fast_resize=False)).astype(int)
+    fast = to_patches(image, ImageSettings(fast_resize=True)).astype(int)
+    assert np.abs(exact - fast).max() <= 2
+    assert 0 < (exact != fast).mean() < 0.02
 
 
 @pytest.mark.slow
@@ -239,7 +268,8 @@ def test_the_benchmarks_run_without_the_workflow_s_libraries(tmp_path):
     subprocess.run([sys.executable, "-c", script, *options], cwd=ROOT, check=True)
     report = json.loads((tmp_path / "a.json").read_text())
     # Each row timed both sides, and those that compute a loss or a score found them to agree.
-    assert all(row["turns"] >= 3 and row["lowest"] > 0 for row in report["rows"])
+    assert all(row["turns"] >= 3 for row in report["rows"])
+    assert all(row["lowest"] > 0 for row in report["rows"])
     assert all(row["difference"] < 2e-3 for row in report["rows"] if row["name"] != "masking")
     assert report["whole_loop"]["samples_per_second"] > 0
     assert [row["name"] for row in report["rows"]] == rows
@@ -250,9 +280,15 @@ def test_a_race_gives_the_peer_s_time_over_ours(monkeypatch):
     monkeypatch.setattr(timing, "perf_counter", lambda: now[0])
 
     def taking(seconds):
-        return lambda: now.__setitem__(0, now[0] + seconds)
+        def advance_clock():
+            now[0] += seconds
+
+        return advance_clock
 
     row = timing.race(
         taking(2), taking(6), timing.Setup(torch.device("cpu"), 0), 12, (taking(1), 1.5)
     )
-    assert (row["ratio"], row["ours"], row["peer"], row["ceiling"]) == (3, 6, 2, 4)
+    assert row["ratio"] == 3
+    assert row["ours"] == 6
+    assert row["peer"] == 2
+    assert row["ceiling"] == 4

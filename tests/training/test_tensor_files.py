@@ -12,7 +12,7 @@ import torch
 from maskmill.files import lease
 from maskmill.tensors import load_tensors, save_tensors
 
-# The system ends it as its file passes 4 kB.
+# The system kills this script when the file that it saves passes 4 kB.
 KILLED = """
 import pathlib, resource, signal, sys, torch
 from maskmill.tensors import save_tensors
@@ -24,7 +24,7 @@ save_tensors(pathlib.Path(sys.argv[1]), "weights", {"w": torch.zeros(9999)}, {})
 
 
 @pytest.mark.parametrize(("umask", "mode"), [(0o002, 0o664), (0o077, 0o600)])
-def test_the_umask_decides_who_reads_them(tmp_path, umask, mode):
+def test_the_umask_decides_who_can_read_weights(tmp_path, umask, mode):
     before = os.umask(umask)
     try:
         save_tensors(tmp_path / "weights", "weights", {"w": torch.ones(2)}, {})

@@ -1,4 +1,4 @@
-"""Real runs through `maskmill train`, on a study of seconds."""
+"""Real runs through `maskmill train`, on a study that takes seconds."""
 
 import csv
 import itertools
@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import SCENE_IMAGES, maskmill, tiny_model
-from runs import copy_of, curves, prepare, result, train
+from runs import column, copy_of, curves, prepare, result, train
 from safetensors.torch import load_file
 
 from maskmill.data.store.corpus import Corpus
@@ -43,12 +43,17 @@ def prepared(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reference(prepared, tmp_path_factory):
-    train(*(runs := copy_of(prepared, tmp_path_factory.mktemp("reference") / "results")))
+    """The study's runs, trained in one process without interruption."""
+    runs = copy_of(prepared, tmp_path_factory.mktemp("reference") / "results")
+    train(*runs)
     return runs
 
 
-def telling_weights(run):
-    """Without those that a softmax ignores: their gradient is rounding, which Adam scales up."""
+def comparable_weights(run):
+    """Return a run's weights, without the biases that a softmax ignores.
+
+    The gradient of those biases is only rounding error, which Adam scales up.
+    """
     weights = load_file(run / "weights.safetensors")
     weights.pop("rank_output.bias", None)
     for name in (name for name in weights if name.endswith("qkv.bias")):
@@ -57,30 +62,34 @@ def telling_weights(run):
 
 
 def assert_alike(runs, reference):
+    """Assert that the runs have the reference's weights, losses and scores, up to rounding."""
     for run, expected in zip(runs, reference, strict=True):
         if (expected / "weights.safetensors").exists():
-            wanted = telling_weights(expected)
+            expected_weights = comparable_weights(expected)
             gaps = torch.cat(
-                [(w - wanted[name]).abs().ravel() for name, w in telling_weights(run).items()]
+                [
+                    (weight - expected_weights[name]).abs().ravel()
+                    for name, weight in comparable_weights(run).items()
+                ]
             )
-            # Adam also scales up the rounding in the odd gradient that happens to be near 0.
+            # Adam also scales up the rounding in any gradient that happens to be near 0.
             assert gaps.mean() < 1e-6
             assert gaps.max() < 5e-4
             # Adam would hide a gradient that is wrong by a constant factor.
-            for column in ("loss", "gradient_norm"):
-                ours, theirs = ([float(row[column]) for row in curves(r)] for r in (run, expected))
-                assert ours == pytest.approx(theirs, rel=1e-3)
+            for name in ("loss", "gradient_norm"):
+                assert column(run, name) == pytest.approx(column(expected, name), rel=1e-3)
         assert result(run).get("scores") == result(expected).get("scores")
 
 
 def test_training_moves_the_weights_far_more_than_the_tolerance_above(reference):
-    before, after = (telling_weights(run)["pooler.dense.weight"] for run in reference[:2])
+    before, after = (comparable_weights(run)["pooler.dense.weight"] for run in reference[:2])
     assert (before - after).abs().mean() > 5e-4
 
 
 @pytest.mark.parametrize("options", [("--micro-batch", 1), ("--micro-batch", 2, "--workers", 2)])
 def test_micro_batches_and_workers_change_nothing(prepared, reference, tmp_path, options):
-    train(*(runs := copy_of(prepared, tmp_path / "results")), *options)
+    runs = copy_of(prepared, tmp_path / "results")
+    train(*runs, *options)
     assert_alike(runs, reference)
 
 
@@ -89,8 +98,8 @@ def test_two_processes_give_the_weights_and_scores_of_one(prepared, reference, t
     runs = copy_of(prepared, tmp_path / "results")
     options = ["--devices", "2", "--micro-batch", "1", "--workers", "1", "--accelerator", "cpu"]
     command = [sys.executable, "-m", "maskmill", "train", *runs, *options]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
+    process = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert process.returncode == 0, process.stderr
     assert result(runs[0])["provenance"]["compute"]["devices"] == 2
     assert (
         result(runs[0])["training"]["realised_rate"]
@@ -106,16 +115,17 @@ def test_mixed_precision_follows_the_losses_of_fp32(prepared, reference, tmp_pat
     runs = copy_of(prepared, tmp_path / "results")
     outcome = maskmill("train", *runs, "--accelerator", accelerator, "--precision", "bf16-mixed")
     assert outcome.code == 0, outcome.err
-    ours, theirs = ([float(row["loss"]) for row in curves(r[0])] for r in (runs, reference))
-    assert ours == pytest.approx(theirs, rel=0.05)
+    assert column(runs[0], "loss") == pytest.approx(column(reference[0], "loss"), rel=0.05)
 
 
 def nan_at(step):
-    real, calls = Learner.losses, itertools.count()
+    """Return a patch that makes the loss NaN in this step, counted from when it is made."""
+    real = Learner.losses
+    calls = itertools.count()
 
     def losses(*arguments, **options):
-        found = real(*arguments, **options)
-        return found | {"loss": found["loss"] * (torch.nan if next(calls) == step else 1)}
+        values = real(*arguments, **options)
+        return values | {"loss": values["loss"] * (torch.nan if next(calls) == step else 1)}
 
     return patch.object(Learner, "losses", losses)
 
@@ -131,10 +141,8 @@ def test_a_nan_keeps_the_last_good_checkpoint_and_resuming_from_it_is_exact(tmp_
     assert not any(
         (broken / name).exists() for name in ("result.json", "receipt", "weights.safetensors")
     )
-    assert all(
-        tensor.isfinite().all()
-        for tensor in load_file(next(tmp_path.glob("b/cache/runs/*/resume.safetensors"))).values()
-    )
+    checkpoint = load_file(next(tmp_path.glob("b/cache/runs/*/resume.safetensors")))
+    assert all(tensor.isfinite().all() for tensor in checkpoint.values())
     states = maskmill("status", tmp_path / "study.yaml", "--results", tmp_path / "b", "--json").json
     assert [run["state"] for run in states["runs"][:2]] == ["failed", "waiting"]
 
@@ -180,12 +188,14 @@ def test_pretraining_starts_from_the_study_s_vit_with_its_positions_resized(tmp_
     vit.save_pretrained(tmp_path / "results/cache/models/our/vit")
     results, names = prepare(tmp_path, "model: {init: our/vit}\npretrain: {lr: 1e-12}")
     train(results / "runs" / names[0])
-    weights, theirs = load_file(results / "runs" / names[0] / "weights.safetensors"), vit.embeddings
+    weights = load_file(results / "runs" / names[0] / "weights.safetensors")
+    vit_embeddings = vit.embeddings
     torch.testing.assert_close(
-        weights["transformer.patch_embed.proj.weight"], theirs.patch_embeddings.projection.weight
+        weights["transformer.patch_embed.proj.weight"],
+        vit_embeddings.patch_embeddings.projection.weight,
     )
     # The class token's, and the corners of the 4 x 4 grid.
-    corners = theirs.position_embeddings[:, [0, 1, 4, 13, 16]]
+    corners = vit_embeddings.position_embeddings[:, [0, 1, 4, 13, 16]]
     torch.testing.assert_close(weights["transformer.pos_embed"], corners)
 
 
@@ -193,26 +203,27 @@ def test_two_jobs_never_write_one_run(prepared, tmp_path):
     run = copy_of(prepared, tmp_path / "results")[0]
     with lease(run):
         outcome = maskmill("train", run)
-    assert (outcome.code, "another job is writing" in outcome.err) == (1, True)
+    assert outcome.code == 1
+    assert "another job is writing" in outcome.err
 
 
 def test_changed_weights_or_data_are_reported_and_never_mixed_in(prepared, reference, tmp_path):
     results = shutil.copytree(reference[0].parent.parent, tmp_path / "results")
     parent, child = (results / "runs" / name for name in prepared[1][:2])
 
-    def gathering():
+    def gather_scores():
         return maskmill(
             "scores", results / "study/study.json", results / "runs", tmp_path / "a.csv"
         )
 
-    assert gathering().code == 0
+    assert gather_scores().code == 0
     finished = (child / "result.json").read_text()
-    for old, told in (
+    for old, message in (
         ('"fingerprint": "', "saw different data"),
         ('"parent_sha256": "', "from other weights"),
     ):
         (child / "result.json").write_text(finished.replace(old, old + "x"))
-        assert told in gathering().err
+        assert message in gather_scores().err
     (child / "result.json").unlink()
     shutil.copy(child / "weights.safetensors", parent)
     assert "not the weights that this run ended with" in maskmill("train", child).err
@@ -228,19 +239,23 @@ def test_only_heads_get_the_head_s_rate_and_biases_and_gains_do_not_decay():
     groups = make_optimiser(
         model, FinetuneSettings(lr=1.0, head_lr_factor=10), model.lr_factor
     ).param_groups
-    of = {p: (group["peak_lr"], group["weight_decay"]) for group in groups for p in group["params"]}
-    assert of[model.vqa_classifier[0].weight] == (10, 0.01)
-    assert of[model.vqa_classifier[1].weight] == (10, 0)
-    assert (
-        of[model.transformer.cls_token]
-        == of[model.text_embeddings.word_embeddings.weight]
-        == (1, 0.01)
-    )
-    assert of[model.pooler["dense"].bias] == of[model.transformer.norm.weight] == (1, 0)
+    lr_and_decay = {
+        parameter: (group["peak_lr"], group["weight_decay"])
+        for group in groups
+        for parameter in group["params"]
+    }
+    assert lr_and_decay[model.vqa_classifier[0].weight] == (10, 0.01)
+    assert lr_and_decay[model.vqa_classifier[1].weight] == (10, 0)
+    assert lr_and_decay[model.transformer.cls_token] == (1, 0.01)
+    assert lr_and_decay[model.text_embeddings.word_embeddings.weight] == (1, 0.01)
+    assert lr_and_decay[model.pooler["dense"].bias] == (1, 0)
+    assert lr_and_decay[model.transformer.norm.weight] == (1, 0)
 
 
 def signalled_at(step, number):
-    real, calls = Learner.losses, itertools.count()
+    """Return a patch that sends this process the signal `number` during this step."""
+    real = Learner.losses
+    calls = itertools.count()
 
     def losses(*arguments, **options):
         if next(calls) == step:
@@ -251,6 +266,7 @@ def signalled_at(step, number):
 
 
 def started_from(run):
+    """Return the step that each attempt at `run` began training from."""
     return [int(n) for n in re.findall(r"training from step (\d+)", (run / "log.txt").read_text())]
 
 
@@ -279,11 +295,9 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(prepared, reference, t
     assert result(run)["weights_sha256"] == result(reference[0])["weights_sha256"]
 
 
-def test_a_full_disk_is_told_and_the_same_command_goes_on(prepared, reference, tmp_path):
-    run, limits = (
-        copy_of(prepared, tmp_path / "results")[0],
-        resource.getrlimit(resource.RLIMIT_FSIZE),
-    )
+def test_a_full_disk_is_reported_and_the_same_command_resumes(prepared, reference, tmp_path):
+    run = copy_of(prepared, tmp_path / "results")[0]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with signalled_at(0, signal.SIGUSR1):
         maskmill("train", run, "--accelerator", "cpu")
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
@@ -292,14 +306,16 @@ def test_a_full_disk_is_told_and_the_same_command_goes_on(prepared, reference, t
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "no checkpoint at step 4" in outcome.err
-    assert (outcome.code, "weights.safetensors: File too large. Free" in outcome.err) == (1, True)
+    assert outcome.code == 1
+    assert "weights.safetensors: File too large. Free" in outcome.err
     train(run)
     assert started_from(run) == [0, 1, 1]
     assert result(run)["weights_sha256"] == result(reference[0])["weights_sha256"]
 
 
 def test_finetuned_weights_need_not_be_kept(prepared, reference, tmp_path):
-    train(*(runs := copy_of(prepared, tmp_path / "results")[:2]), "--discard-finetuned")
+    runs = copy_of(prepared, tmp_path / "results")[:2]
+    train(*runs, "--discard-finetuned")
     assert list(tmp_path.rglob("weights.safetensors")) == [runs[0] / "weights.safetensors"]
     assert result(runs[1])["scores"] == result(reference[1])["scores"]
 
@@ -310,25 +326,25 @@ def test_redo_sets_a_run_and_its_finetunes_aside(reference, tmp_path):
         assert "another job is writing" in maskmill("redo", runs / reference[0].name).err
     assert len(maskmill("redo", runs / reference[1].name, "--json").json["set_aside"]) == 1
     assert len(maskmill("redo", runs / reference[0].name, "--json").json["set_aside"]) == 4
-    assert (
-        list(runs.iterdir()),
-        len(list(tmp_path.glob("results/set-aside/*/*/result.json"))),
-    ) == ([], 5)
+    assert list(runs.iterdir()) == []
+    assert len(list(tmp_path.glob("results/set-aside/*/*/result.json"))) == 5
 
 
 def test_the_probe_of_image_use_agrees_with_filling_one_caption_s_masks_at_a_time(scene_stores):
     corpus = Corpus(scene_stores["scenes"], ["dev"], SCENE_IMAGES)
-    model = tiny_model(
-        Heads(mlm=True, mlm_tokens=tuple(np.unique(corpus.texts(np.arange(3))[0])[3:6].tolist()))
-    ).eval()
+    few_tokens = np.unique(corpus.texts(np.arange(3))[0])[3:6]
+    model = tiny_model(Heads(mlm=True, mlm_tokens=tuple(few_tokens.tolist()))).eval()
     right = tokens = 0
     for n in range(len(corpus)):
         clean, lengths = corpus.texts(np.array([n]))
-        hidden, words = clean.copy(), slice(1, lengths[0] - 1)
-        hidden[0, words] = corpus.store.tokenizer.mask_id
-        inputs = pack_examples(hidden, lengths, corpus.images(corpus.image_rows[n]))
+        masked = clean.copy()
+        words = slice(1, lengths[0] - 1)
+        masked[0, words] = corpus.store.tokenizer.mask_id
+        inputs = pack_examples(masked, lengths, corpus.images(corpus.image_rows[n]))
         guessed = model.mlm_score.tokens[model.mlm_score(model(inputs)[words]).argmax(dim=1)]
-        right, tokens = right + (guessed.numpy() == clean[0, words]).sum(), tokens + lengths[0] - 2
+        right += (guessed.numpy() == clean[0, words]).sum()
+        tokens += lengths[0] - 2
     true_image, _, counted = masked_accuracy(model, corpus, Masking("uniform", 1.0))
-    assert (true_image, counted) == pytest.approx((100 * right / tokens, tokens))
+    assert true_image == pytest.approx(100 * right / tokens)
+    assert counted == tokens
     assert true_image > 0

@@ -1,3 +1,5 @@
+"""Editing words: choosing them, drawing their replacements, the cache, and `maskmill edit`."""
+
 from unittest.mock import patch
 
 import numpy as np
@@ -19,7 +21,8 @@ MANY = 20_000
 DRAWS = Draws.keyed(0, 0, np.arange(MANY))
 
 
-def drawn(logits, synonym=(), **options):
+def draw_edits(logits, synonym=(), **options):
+    """Edit the token 7 MANY times, with the candidates 100 to 131, which have these `logits`."""
     ids = np.arange(100, 132)
     columns = (ids, np.array(logits, float), np.isin(ids, synonym))
     candidates = Candidates(*(np.tile(column, (MANY, 1)) for column in columns))
@@ -29,20 +32,21 @@ def drawn(logits, synonym=(), **options):
 
 
 def test_a_word_is_drawn_from_the_softmax_of_the_best_twenty():
-    edited = drawn([np.log(21)] + [0] * 31, synonym=[100])
+    edited = draw_edits([np.log(21)] + [0] * 31, synonym=[100])
     shares = np.bincount(edited.token_ids[:, 0])[100:] / MANY
     assert shares == pytest.approx([21 / 40] + [1 / 40] * 19, abs=0.01)
     assert (edited.synonym == (edited.token_ids == 100)).all()
 
 
 def test_synonyms_go_before_the_best_twenty_are_taken():
-    edited = drawn([9] + [0] * 31, synonym=[100, 103], synonyms=False)
+    edited = draw_edits([9] + [0] * 31, synonym=[100, 103], synonyms=False)
     assert set(edited.token_ids[:, 0]) == set(range(101, 122)) - {103}
 
 
 def test_a_word_without_a_candidate_stays_and_counts_as_right():
-    edited = drawn([0] + [-np.inf] * 31, synonym=[100], synonyms=False)
-    assert (edited.changed.any(), set(edited.token_ids[:, 0])) == (False, {7})
+    edited = draw_edits([0] + [-np.inf] * 31, synonym=[100], synonyms=False)
+    assert not edited.changed.any()
+    assert set(edited.token_ids[:, 0]) == {7}
 
 
 def test_only_alphanumeric_words_of_one_piece_are_edited_each_with_the_probability(bert):
@@ -56,7 +60,8 @@ def test_only_alphanumeric_words_of_one_piece_are_edited_each_with_the_probabili
 
 def test_synonyms_follow_wordnet_s_base_forms():
     assert {"big", "great"} <= synonyms()["large"]
-    assert ("dog" in synonyms()["dogs"], "kid" in synonyms()["children"]) == (True, True)
+    assert "dog" in synonyms()["dogs"]
+    assert "kid" in synonyms()["children"]
     assert "small" not in synonyms()["large"]
 
 
@@ -64,63 +69,72 @@ def test_candidates_are_those_of_transformers_with_each_word_masked_alone(bert, 
     from transformers import BertForMaskedLM
 
     encoded = bert.encode(["A large dog on a snowboard.", "two men"], 40)
-    wanted = Editable(bert).words(encoded.token_ids, encoded.word_ids)
-    found = Editor(tiny_bert, bert).candidates(encoded.token_ids, encoded.word_ids, wanted)
+    selected = Editable(bert).words(encoded.token_ids, encoded.word_ids)
+    candidates = Editor(tiny_bert, bert).candidates(encoded.token_ids, encoded.word_ids, selected)
     model = BertForMaskedLM.from_pretrained(tiny_bert).eval()
-    for n, (text, place) in enumerate(zip(*np.nonzero(wanted), strict=True)):
+    for n, (text, position) in enumerate(zip(*np.nonzero(selected), strict=True)):
         ids = torch.tensor(encoded.token_ids[text, : encoded.lengths[text]]).long()
-        own, ids[place] = int(ids[place]), bert.mask_id
-        logits = model(ids[None]).logits[0, place].detach()
+        original = int(ids[position])
+        ids[position] = bert.mask_id
+        logits = model(ids[None]).logits[0, position].detach()
         best = logits.topk(200).indices.tolist()
         best = [
-            i
-            for i, p in zip(best, bert.pieces(best), strict=True)
-            if p.isalnum() and p.isascii() and i != own
+            token_id
+            for token_id, piece in zip(best, bert.pieces(best), strict=True)
+            if piece.isalnum() and piece.isascii() and token_id != original
         ][:20]
-        assert found.ids[n, :20].tolist() == best
-        gaps = (found.logits[n, :20] - found.logits[n, 0]).astype(float)
+        assert candidates.ids[n, :20].tolist() == best
+        gaps = (candidates.logits[n, :20] - candidates.logits[n, 0]).astype(float)
         assert gaps == pytest.approx((logits[best] - logits[best[0]]).numpy(), abs=0.01)
-    assert set(bert.pieces(found.ids[1][found.synonym[1]])) >= {"big"}
+    assert set(bert.pieces(candidates.ids[1][candidates.synonym[1]])) >= {"big"}
 
 
 def test_the_cache_gives_the_editor_s_candidates_across_parts_and_resumes(tmp_path, tiny_bert):
     with patch("maskmill.data.store.parts.TEXTS_PER_PART", 30):
         store = build_store(tmp_path, "scenes", sizes={"train": 10, "dev": 2, "test": 2})
-    editor, folder = Editor(tiny_bert, load_tokenizer("scenes")), tmp_path / "edits"
+    editor = Editor(tiny_bert, load_tokenizer("scenes"))
+    folder = tmp_path / "edits"
     seconds = [write_part(folder, store, n, editor.candidates) for n in range(3)]
     assert write_part(folder, store, 1, None) == seconds[1]
     write_json(folder / EDITS_FILE, "edits", {"fingerprint": store.facts["fingerprint"]})
-    edits, rows = Edits(folder, store), np.array([69, 3, 30, 29, 3])
-    wanted = select_words(edits.eligible(rows), 0.5, DRAWS[:5])
-    fresh = editor.candidates(store.token_ids[rows], store.word_ids[rows], wanted)
-    assert edits.candidates(rows, wanted).logits == pytest.approx(fresh.logits, abs=0.01)
+    edits = Edits(folder, store)
+    rows = np.array([69, 3, 30, 29, 3])
+    selected = select_words(edits.eligible(rows), 0.5, DRAWS[:5])
+    fresh = editor.candidates(store.token_ids[rows], store.word_ids[rows], selected)
+    assert edits.candidates(rows, selected).logits == pytest.approx(fresh.logits, abs=0.01)
     edited = edits.edit(rows, Editing(0.5), DRAWS[:5])
-    assert (edited.changed == wanted).all()
-    assert ((edited.token_ids != store.token_ids[rows]) == wanted).all()
-    assert all(piece.isalpha() for piece in store.tokenizer.pieces(edited.token_ids[wanted]))
+    assert (edited.changed == selected).all()
+    assert ((edited.token_ids != store.token_ids[rows]) == selected).all()
+    assert all(piece.isalpha() for piece in store.tokenizer.pieces(edited.token_ids[selected]))
 
 
 def test_vilt_s_share_of_edits_masks_what_cannot_be_edited():
-    ids, edited = np.tile([7, 8, 9], (MANY, 1)), np.tile([70, 8, 90], (MANY, 1))
-    selected, shares = np.tile([True, True, False], (MANY, 1)), CorruptionSettings(0.2, 0, 0.1, 0.7)
-    seen = corrupt(ids, selected, DRAWS, 4, np.arange(50, 60), shares, edited)
-    found = [
-        (seen[:, column] == value).mean() for column, value in ((0, 70), (0, 4), (1, 4), (2, 9))
-    ]
-    assert found == pytest.approx([0.7, 0.2, 0.9, 1], abs=0.012)
+    ids = np.tile([7, 8, 9], (MANY, 1))
+    edited = np.tile([70, 8, 90], (MANY, 1))  # The second token has no edit.
+    selected = np.tile([True, True, False], (MANY, 1))
+    shares = CorruptionSettings(0.2, 0, 0.1, 0.7)
+    mask_id = 4
+    corrupted = corrupt(ids, selected, DRAWS, mask_id, np.arange(50, 60), shares, edited)
+    assert (corrupted[:, 0] == 70).mean() == pytest.approx(0.7, abs=0.012)
+    assert (corrupted[:, 0] == mask_id).mean() == pytest.approx(0.2, abs=0.012)
+    assert (corrupted[:, 1] == mask_id).mean() == pytest.approx(0.9, abs=0.012)
+    assert (corrupted[:, 2] == 9).mean() == pytest.approx(1, abs=0.012)
 
 
 def test_the_command_counts_synonyms_and_names_a_wrong_editor(tmp_path, tiny_bert, bert, hub_file):
-    (path := tmp_path / "a.txt").write_text("a very large house\n" * 300)
-    usual = ("edit", path, "--editor", tiny_bert, "--rate", 1, "--json")
-    found = maskmill(*usual).json
-    pairs = [
-        pair for c in found["captions"] for pair in zip(c["tokens"], c["corrupted"], strict=True)
-    ]
+    path = tmp_path / "a.txt"
+    path.write_text("a very large house\n" * 300)
+    command = ("edit", path, "--editor", tiny_bert, "--rate", 1, "--json")
+    report = maskmill(*command).json
+    pairs = []
+    for caption in report["captions"]:
+        pairs += zip(caption["tokens"], caption["corrupted"], strict=True)
     counted = np.mean([new in synonyms().get(old, ()) for old, new in pairs])
-    assert (found["edits"], found["synonym_rate"], counted > 0) == (1200, counted, True)
-    assert maskmill(*usual, "--no-synonyms").json["synonym_rate"] == 0
-    assert maskmill(*usual, "--no-function-words").json["edits"] == 900
-    assert maskmill(*usual, "--rate", 0).json["edits"] == 0
+    assert report["edits"] == 1200
+    assert report["synonym_rate"] == counted
+    assert counted > 0
+    assert maskmill(*command, "--no-synonyms").json["synonym_rate"] == 0
+    assert maskmill(*command, "--no-function-words").json["edits"] == 900
+    assert maskmill(*command, "--rate", 0).json["edits"] == 0
     hub_file("timm/resnet18.a1_in1k", "model.safetensors")
-    assert "not a BERT" in maskmill(*usual, "--editor", "timm/resnet18.a1_in1k").err
+    assert "not a BERT" in maskmill(*command, "--editor", "timm/resnet18.a1_in1k").err

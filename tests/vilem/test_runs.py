@@ -1,4 +1,4 @@
-"""ViLEM through `maskmill train`, and through the workflow, on a study of seconds."""
+"""ViLEM through `maskmill train` and through the workflow, on a study that takes seconds."""
 
 import shutil
 import subprocess
@@ -22,12 +22,12 @@ from maskmill.study.loading import load_study
 from maskmill.training import stopping
 
 pytestmark = pytest.mark.usefixtures("tiny_bert")
-ONE = """
+ONE_ARM = """
 vilem: {pretrain: {steps: 5, augment: true}}
 tasks: {pairs: null, questions: null, retrieval: {zero_shot: false, vilem: {size: 48}}}
 grid: {strategies: [vilem], finetune_seeds: [0]}
 """
-ALL = """
+ALL_TASKS = """
 datasets:
   swaps: {source: scene_contrasts, sizes: {dev: 0, test: 4}}
   clips: {source: scene_clips, sizes: {dev: 0, test: 4}}
@@ -44,12 +44,13 @@ notebooks: {vilem_table2: {}, vilem_figure1: {}}
 
 @pytest.fixture(scope="module")
 def prepared(tmp_path_factory, tiny_bert):
-    return prepare(tmp_path_factory.mktemp("study"), ONE)
+    return prepare(tmp_path_factory.mktemp("study"), ONE_ARM)
 
 
 @pytest.fixture(scope="module")
 def reference(prepared, tmp_path_factory):
-    train(*(runs := copy_of(prepared, tmp_path_factory.mktemp("reference") / "results")))
+    runs = copy_of(prepared, tmp_path_factory.mktemp("reference") / "results")
+    train(*runs)
     return runs
 
 
@@ -58,17 +59,20 @@ def test_two_processes_with_accumulation_meet_the_same_negatives(prepared, refer
     runs = copy_of(prepared, tmp_path / "results")
     options = ["--devices=2", "--micro-batch=1", "--workers=1", "--accelerator=cpu"]
     subprocess.run([sys.executable, "-m", "maskmill", "train", *runs, *options], check=True)
-    for run, alone in zip(runs, reference, strict=True):
+    for run, one_process in zip(runs, reference, strict=True):
         for key in ("contrastive", "detection", "correction", "gradient_norm"):
-            found, expected = ([float(row[key]) for row in curves(each)] for each in (run, alone))
-            assert found == pytest.approx(expected, rel=1e-3)
+            actual = [float(row[key]) for row in curves(run)]
+            expected = [float(row[key]) for row in curves(one_process)]
+            assert actual == pytest.approx(expected, rel=1e-3)
     assert result(runs[1])["scores"][0] == result(reference[1])["scores"][0]
 
 
 def test_a_stopped_run_ends_with_the_same_bits_queue_and_momentum_included(
     prepared, reference, tmp_path
 ):
-    run, end_step, steps = copy_of(prepared, tmp_path / "results")[0], WithMomentum.end_step, []
+    run = copy_of(prepared, tmp_path / "results")[0]
+    end_step = WithMomentum.end_step
+    steps = []
 
     def stop_after_two(learner):
         end_step(learner)
@@ -83,21 +87,23 @@ def test_a_stopped_run_ends_with_the_same_bits_queue_and_momentum_included(
 
 
 def test_mixed_precision_trains(prepared, reference, tmp_path):
-    train(run := copy_of(prepared, tmp_path / "results")[0], "--precision=bf16-mixed")
-    found, expected = (float(curves(each)[0]["loss"]) for each in (run, reference[0]))
-    assert found != expected
-    assert found == pytest.approx(expected, rel=0.02)
+    run = copy_of(prepared, tmp_path / "results")[0]
+    train(run, "--precision=bf16-mixed")
+    actual = float(curves(run)[0]["loss"])
+    expected = float(curves(reference[0])[0]["loss"])
+    assert actual != expected
+    assert actual == pytest.approx(expected, rel=0.02)
 
 
 def test_a_run_is_used_at_its_finetuned_size_and_is_not_exported(reference, tmp_path):
-    assert (
-        load_file(reference[1] / "weights.safetensors")["image_encoder.vit.pos_embed"].shape[1]
-        == 10
-    )
+    positions = load_file(reference[1] / "weights.safetensors")["image_encoder.vit.pos_embed"]
+    assert positions.shape[1] == 10  # [CLS] and 3 x 3 patches
     scores = package.load(reference[1]).score(
         [noise_image(40, 9, n) for n in range(3)], ["a ring", "red"]
     )
-    assert (scores.shape, len(np.unique(scores)), np.abs(scores).max() <= 1) == ((3, 2), 6, True)
+    assert scores.shape == (3, 2)
+    assert len(np.unique(scores)) == 6
+    assert np.abs(scores).max() <= 1
     assert "no class for ViLEM" in maskmill("export", reference[0], tmp_path / "out").err
 
 
@@ -122,48 +128,50 @@ def test_any_vilt_study_can_rerank_and_its_dual_encoder_is_not_scored(tmp_path):
 
 @pytest.mark.slow
 def test_the_workflow_goes_from_bert_to_the_report(tmp_path):
-    space, out = Workspace(tmp_path), tmp_path / "results/study"
-    write_study(tmp_path, ALL)
-    assert space.jobs(study="study.yaml").count("edits") == 1
+    workspace = Workspace(tmp_path)
+    out = tmp_path / "results/study"
+    write_study(tmp_path, ALL_TASKS)
+    assert workspace.jobs(study="study.yaml").count("edits") == 1
     metrics = load_scores(out / "scores.csv").groupby(["strategy", "task"])["metric"].agg(set)
-    assert metrics["vilem", "swaps"] == metrics["uniform_edited", "swaps"] > {"group_score"}
+    assert metrics["vilem", "swaps"] == metrics["uniform_edited", "swaps"]
+    assert metrics["uniform_edited", "swaps"] > {"group_score"}
     assert metrics["vilem", "retrieval"] - metrics["uniform_edited", "retrieval"] == {
         "r_sum",
         "detection_ap",
         "detection_ap_shuffled",
     }
-    assert ("video_medr" in metrics["vilem", "clips"], len(metrics)) == (True, 5)
+    assert "video_medr" in metrics["vilem", "clips"]
+    assert len(metrics) == 5
     table = pd.read_csv(out / "tables/vilem_table2.csv")
     assert table["source"].str[:4].tolist() == ["ours"] * 3 + ["publ"] * 3
     assert "a stand-in for ALBEF" in (out / "report.html").read_text()
     shutil.rmtree(tmp_path / "results/cache")
-    assert space.jobs(study="study.yaml") == []
+    assert workspace.jobs(study="study.yaml") == []
 
 
 @pytest.mark.slow
 def test_the_supplement_s_study_plans(tmp_path):
-    names = [
-        run.label
-        for run in Plan.from_config({"study": "vilem-paper", "results": tmp_path}, STUDIES).runs
-    ]
+    plan = Plan.from_config({"study": "vilem-paper", "results": tmp_path}, STUDIES)
+    labels = [run.label for run in plan.runs]
     arms = [
         *(f"vilem-{rate}" for rate in (0.15, 0.3, 0.45, 0.8)),
         "vilem_baseline-0",
         "vilem_baseline_more_data-0",
     ]
     arms += [f"vilem_{arm}-0.15" for arm in ("no_function_words", "no_synonyms", "more_data")]
-    assert sorted(n for n in names if n.startswith("vilem") and n.endswith("p0")) == sorted(
-        f"{arm}-p0" for arm in arms
-    )
+    pretraining = [label for label in labels if label.startswith("vilem") and label.endswith("p0")]
+    assert sorted(pretraining) == sorted(f"{arm}-p0" for arm in arms)
     printed = Workspace(tmp_path).snakemake("--dry-run", study="vilem-paper").stdout
-    assert ("cc12m" in printed, "rule edits:" in printed, "nlvr2" in printed) == (True, True, False)
+    assert "cc12m" in printed
+    assert "rule edits:" in printed
+    assert "nlvr2" not in printed
 
 
 @pytest.mark.parametrize(
-    ("text", "told"),
+    ("text", "message"),
     [
         ("vilem: null", "need this section"),
-        ("vilem: {image: {frozen: true}}", "it would stay random"),
+        ("vilem: {image: {frozen: true}}", "a frozen encoder without `init` would stay random"),
         ("vilem: {image: {size: 40}}", "Use 32"),
         ("vilem: {text: {heads: 5}}", "Use 4"),
         ("vilem: {fusion_layers: 3}", "has 2 layers"),
@@ -174,8 +182,8 @@ def test_the_supplement_s_study_plans(tmp_path):
         ("grid: {strategies: [vilem]}", "no model in the grid takes questions"),
     ],
 )
-def test_a_faulty_study_is_refused(tmp_path, text, told):
+def test_a_faulty_study_is_refused(tmp_path, text, message):
     write_study(tmp_path, "grid: {strategies: [vilem, span]}", "base")
     (tmp_path / "a.yaml").write_text(f"extends: base\n{text}")
-    with pytest.raises(InputError, match=told):
+    with pytest.raises(InputError, match=message):
         load_study(tmp_path / "a.yaml", STUDIES)

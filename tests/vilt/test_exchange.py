@@ -38,9 +38,12 @@ def runs(tmp_path_factory):
     return folder
 
 
-def exported(runs, name, kind, **options):
-    """The logits of the exported model, as a function of images and one text."""
-    model, info = kind.from_pretrained(runs / f"{name}-hf", output_loading_info=True)
+def exported(runs, name, model_class, **options):
+    """Load an export with the transformers class `model_class`.
+
+    Return a function from images and one text to logits, the model's config, and its processor.
+    """
+    model, info = model_class.from_pretrained(runs / f"{name}-hf", output_loading_info=True)
     assert not info["missing_keys"]
     processor = transformers.ViltProcessor.from_pretrained(runs / f"{name}-hf", **options)
 
@@ -48,10 +51,8 @@ def exported(runs, name, kind, **options):
     def logits(images, text):
         inputs = processor(images, text, return_tensors="pt")
         if isinstance(images, list):
-            inputs["pixel_values"], inputs["pixel_mask"] = (
-                inputs.pixel_values[None],
-                inputs.pixel_mask[None],
-            )
+            inputs["pixel_values"] = inputs.pixel_values[None]
+            inputs["pixel_mask"] = inputs.pixel_mask[None]
         return model(**inputs).logits[0]
 
     return logits, model.config, processor
@@ -82,21 +83,21 @@ def test_an_export_answers_as_we_do(runs):
     assert load(runs / "questions").answer(IMAGES[1], TEXTS) == expected
 
 
-@pytest.mark.parametrize(("name", "each"), [("pairs", 2), ("single", 1)])
-def test_an_export_judges_as_we_do(runs, name, each):
+@pytest.mark.parametrize(("name", "images_per_text"), [("pairs", 2), ("single", 1)])
+def test_an_export_judges_as_we_do(runs, name, images_per_text):
     logits, *_ = exported(runs, name, transformers.ViltForImagesAndTextClassification)
-    expected = [logits(IMAGES[:each], text).softmax(dim=0)[1].item() for text in TEXTS]
-    assert load(runs / name).judge(IMAGES[0], TEXTS, *IMAGES[1:each]) == pytest.approx(
-        expected, abs=1e-4
-    )
+    expected = [logits(IMAGES[:images_per_text], text).softmax(dim=0)[1].item() for text in TEXTS]
+    actual = load(runs / name).judge(IMAGES[0], TEXTS, *IMAGES[1:images_per_text])
+    assert actual == pytest.approx(expected, abs=1e-4)
 
 
 def assert_same_weights(run, original):
-    ours, theirs = (load_model(folder / "weights.safetensors")[0] for folder in (run, original))
-    assert ours.blueprint.heads.answers == theirs.blueprint.heads.answers
-    assert ours.blueprint.model.heads == theirs.blueprint.model.heads
-    for name, tensor in theirs.state_dict().items():
-        assert torch.equal(ours.state_dict()[name], tensor)
+    actual, _ = load_model(run / "weights.safetensors")
+    expected, _ = load_model(original / "weights.safetensors")
+    assert actual.blueprint.heads.answers == expected.blueprint.heads.answers
+    assert actual.blueprint.model.heads == expected.blueprint.model.heads
+    for name, tensor in expected.state_dict().items():
+        assert torch.equal(actual.state_dict()[name], tensor)
 
 
 @pytest.mark.parametrize("name", ["pretrained", "retrieval", "questions", "pairs", "single"])
@@ -125,6 +126,8 @@ def test_a_folder_that_transformers_saved_imports_with_its_tied_decoder(tmp_path
 
 
 class MakesAFile:
+    """An object whose pickle creates the file `path` if an unpickler runs its code."""
+
     def __init__(self, path):
         self.path = path
 
@@ -133,18 +136,18 @@ class MakesAFile:
 
 
 def test_an_original_checkpoint_imports_without_running_its_code(runs, tmp_path, monkeypatch):
-    # Like Lightning's, it names classes from packages that are not installed.
-    gone = types.ModuleType("sacred")
-    gone.ReadOnlyDict = type("ReadOnlyDict", (dict,), {"__module__": "sacred"})
-    gone.Callback = type("Callback", (), {"__module__": "sacred"})
+    # Like Lightning's checkpoints, this one names classes from packages that are not installed.
+    uninstalled = types.ModuleType("sacred")
+    uninstalled.ReadOnlyDict = type("ReadOnlyDict", (dict,), {"__module__": "sacred"})
+    uninstalled.Callback = type("Callback", (), {"__module__": "sacred"})
     state = load_model(runs / "pretrained/weights.safetensors")[0].state_dict()
     checkpoint = {
         "state_dict": state | {"text_embeddings.position_ids": torch.arange(32)},
-        "hyper_parameters": gone.ReadOnlyDict(seed=0),
-        "callbacks": {gone.Callback: MakesAFile(tmp_path / "ran")},
+        "hyper_parameters": uninstalled.ReadOnlyDict(seed=0),
+        "callbacks": {uninstalled.Callback: MakesAFile(tmp_path / "ran")},
     }
     with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "sacred", gone)
+        patch.setitem(sys.modules, "sacred", uninstalled)
         torch.save(checkpoint, tmp_path / "vilt.ckpt")
     options = ("--tokenizer", "scenes", "--heads", 2)
     outcome = maskmill("import", tmp_path / "vilt.ckpt", tmp_path / "run", *options)
@@ -158,12 +161,13 @@ def test_import_names_a_missing_tensor_and_writes_nothing(runs, tmp_path):
     del state["pooler.dense.bias"]
     torch.save({"state_dict": state}, tmp_path / "vilt.ckpt")
     (tmp_path / "page.ckpt").write_text("<html>404</html>")
-    for file, told in (
+    for file, message in (
         ("vilt.ckpt", "pooler.dense.bias is missing"),
         ("page.ckpt", "not a checkpoint"),
     ):
         outcome = maskmill("import", tmp_path / file, tmp_path / "run")
-        assert (outcome.code, told in outcome.err) == (2, True)
+        assert outcome.code == 2
+        assert message in outcome.err
     assert not (tmp_path / "run").exists()
 
 
@@ -177,7 +181,7 @@ def test_load_takes_paths_and_explains_misuse(runs, tmp_path):
     model = load(runs / "pretrained")
     assert model.score(tmp_path / "a.png", TEXTS[0]) == model.score(IMAGES[:1], TEXTS[:1])
     assert model.score([], TEXTS).shape == (0, 3)
-    for misuse, told in (
+    for misuse, message in (
         (lambda: model.answer(IMAGES[0], "what?"), "no question head"),
         (lambda: model.fill_mask(IMAGES[0], "no gap"), "for each token to fill"),
         (lambda: model.score(tmp_path / "b.png", "a"), "not a readable image"),
@@ -185,5 +189,5 @@ def test_load_takes_paths_and_explains_misuse(runs, tmp_path):
         (lambda: load(runs / "pairs").judge(IMAGES[0], "a"), "Give right_images"),
         (lambda: load(tmp_path), "finished run"),
     ):
-        with pytest.raises(InputError, match=told):
+        with pytest.raises(InputError, match=message):
             misuse()

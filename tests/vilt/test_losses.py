@@ -1,3 +1,5 @@
+"""ViLT's losses against an exact solver and against plain restatements."""
+
 import numpy as np
 import ot
 import pytest
@@ -24,8 +26,10 @@ PRETRAINING = Heads(mlm=True, itm=True)
 
 
 def distance(cost, rounds=50):
+    """Return the transport distance for one (words, patches) matrix of costs, with no padding."""
     cost = torch.as_tensor(cost, dtype=torch.float32)[None]
-    words, patches = (torch.ones(1, n, dtype=torch.bool) for n in cost.shape[1:])
+    words = torch.ones(1, cost.shape[1], dtype=torch.bool)
+    patches = torch.ones(1, cost.shape[2], dtype=torch.bool)
     return (cost * transport_plan(cost, words, patches, rounds)).sum().item()
 
 
@@ -51,25 +55,32 @@ def test_transport_converges_to_the_exact_solver_s_cost(seed):
 
 def test_alignment_ignores_padding_and_has_no_gradient_through_the_plan():
     torch.manual_seed(0)
-    x, y = torch.randn(2, 5, 8, requires_grad=True), torch.randn(2, 6, 8)
-    words, patches = torch.arange(5) < torch.tensor([[3], [0]]), torch.arange(6).expand(2, 6) < 4
+    x = torch.randn(2, 5, 8, requires_grad=True)
+    y = torch.randn(2, 6, 8)
+    words = torch.arange(5) < torch.tensor([[3], [0]])
+    patches = torch.arange(6).expand(2, 6) < 4
     padded = alignment_distance(x, y, words, patches)
     cost = 1 - F.cosine_similarity(x[0, :3, None], y[0, None, :4], dim=2)
     plan = transport_plan(cost.detach()[None], words[:1, :3], patches[:1, :4])[0]
     expected = (cost * plan).sum()
     assert padded.tolist() == pytest.approx([expected.item(), 0], abs=1e-6)
-    torch.testing.assert_close(*(torch.autograd.grad(v, x)[0] for v in (padded.sum(), expected)))
+    (actual_gradient,) = torch.autograd.grad(padded.sum(), x)
+    (expected_gradient,) = torch.autograd.grad(expected, x)
+    torch.testing.assert_close(actual_gradient, expected_gradient)
 
 
 def pretrain_step(store, rate, parts=(slice(0, 6),)):
+    """Return the micro-batches of a first step of six examples, one for each slice in `parts`."""
     corpus = Corpus(store, ["train"], SCENE_IMAGES)
     batches = pretraining_batches([corpus], "uniform", rate, PretrainSettings(batch_size=6))
     return batches.step(0, list(parts))[0]
 
 
 def test_the_pretraining_loss_equals_one_worked_out_pair_by_pair(scene_stores):
-    model, (batch,) = tiny_model(PRETRAINING), pretrain_step(scene_stores["scenes"], 0.4)
-    pairs, states = batch.inputs.pairs, model(batch.inputs)
+    model = tiny_model(PRETRAINING)
+    (batch,) = pretrain_step(scene_stores["scenes"], 0.4)
+    pairs = batch.inputs.pairs
+    states = model(batch.inputs)
     sequences = states.tensor_split(pairs.starts[1:])
     labels = batch.reads["mlm"]["mlm"].targets
     mlm = F.cross_entropy(model.mlm_score(states[batch.read[: len(labels)]]), labels)
@@ -85,7 +96,8 @@ def test_the_pretraining_loss_equals_one_worked_out_pair_by_pair(scene_stores):
 
 
 def test_micro_batch_losses_add_up_to_the_whole_step_s(scene_stores):
-    model, store = tiny_model(PRETRAINING), scene_stores["scenes"]
+    model = tiny_model(PRETRAINING)
+    store = scene_stores["scenes"]
     parts = pretrain_step(store, 0.15, [slice(n, n + 1) for n in range(6)])
     assert len({len(part.reads["mlm"]["mlm"].targets) for part in parts}) > 1
     whole = pretraining_losses(model, *pretrain_step(store, 0.15), 0.1)
@@ -99,27 +111,31 @@ def test_with_nothing_selected_mlm_is_zero_and_every_parameter_gets_a_gradient(s
     losses = pretraining_losses(model, *pretrain_step(scene_stores["scenes"], 0), 0.1)
     losses["loss"].backward()
     assert losses["mlm"].item() == 0
-    assert all(p.grad is not None and p.grad.isfinite().all() for p in model.parameters())
+    for name, parameter in model.named_parameters():
+        assert parameter.grad is not None, name
+        assert parameter.grad.isfinite().all(), name
 
 
 def test_the_question_loss_sums_over_answers_and_averages_over_questions(scene_stores):
     answers = ("red", "square", "upper left")
     corpus = Corpus(scene_stores["scene_questions"], ["train"], SCENE_IMAGES)
     usable = np.flatnonzero([given[0] in answers for given in corpus.each("answers")])
-    objectives, settings = {"task": Answering(answers)}, FinetuneSettings(batch_size=4)
+    objectives = {"task": Answering(answers)}
+    settings = FinetuneSettings(batch_size=4)
     batches = Batches([corpus], objectives, settings, 0, BatchOptions(usable=usable))
-    (batch,), model = batches.step(0, [slice(0, 4)])[0], tiny_model(Heads(answers=answers))
+    (batch,) = batches.step(0, [slice(0, 4)])[0]
+    model = tiny_model(Heads(answers=answers))
     targets = batch.reads["task"]["task"].targets
     assert targets.sum(dim=1).tolist() == [1] * 4
     p = model.class_logits(batch.inputs).sigmoid()
     expected = -torch.where(targets > 0, p, 1 - p).log().sum() / 4
-    assert Learner(model, objectives, {"task": 1}).losses(batch)["loss"].item() == pytest.approx(
-        expected.item(), abs=1e-5
-    )
+    actual = Learner(model, objectives, {"task": 1}).losses(batch)["loss"]
+    assert actual.item() == pytest.approx(expected.item(), abs=1e-5)
 
 
 def test_a_pair_s_state_does_not_depend_on_the_shapes_beside_it():
-    model, ids = tiny_model(PRETRAINING), np.random.default_rng(0).integers(5, 40, (3, 9))
+    model = tiny_model(PRETRAINING)
+    ids = np.random.default_rng(0).integers(5, 40, (3, 9))
     images = [
         to_patches(noise_image(*size), SCENE_IMAGES) for size in ((32, 32), (90, 50), (8, 99))
     ]
@@ -134,9 +150,8 @@ def test_new_heads_start_from_the_parent_where_vilt_s_do():
     ranker = parent.for_task(TaskSetup(SCENE_IMAGES, Heads(rank=True), 1))
     assert torch.equal(ranker.rank_output.weight[0], parent.itm_score["fc"].weight[1])
     assert torch.equal(ranker.pooler["dense"].weight, parent.pooler["dense"].weight)
-    first, second = (
-        parent.for_task(TaskSetup(SCENE_IMAGES, Heads(statement_images=2), seed)) for seed in (1, 2)
-    )
+    first = parent.for_task(TaskSetup(SCENE_IMAGES, Heads(statement_images=2), seed=1))
+    second = parent.for_task(TaskSetup(SCENE_IMAGES, Heads(statement_images=2), seed=2))
     assert torch.equal(
         first.token_type_embeddings.weight, parent.token_type_embeddings.weight[[0, 1, 1]]
     )

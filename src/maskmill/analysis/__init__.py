@@ -11,6 +11,17 @@ from maskmill.analysis.facts import RunFacts, batch_sizes, pretraining_settings
 from maskmill.analysis.measures import headline, papers_metrics
 from maskmill.analysis.outcomes import load_outcomes
 from maskmill.analysis.paper import CREDIT, published_competitiveness, published_gains
+from maskmill.analysis.parameters import (
+    NotebookStudy,
+    Selection,
+    choose,
+    find_data,
+    find_scores,
+    open_study,
+    parse_choice,
+    parse_names,
+    parse_rate,
+)
 from maskmill.analysis.plots.layout import interval_axes, legend, nudge, panels, rate_axis
 from maskmill.analysis.plots.playground import Playground
 from maskmill.analysis.plots.style import (
@@ -21,7 +32,7 @@ from maskmill.analysis.plots.style import (
     use_labels,
     use_style,
 )
-from maskmill.analysis.report.exports import save_figure, save_table
+from maskmill.analysis.report.exports import save_figure, save_table, show_table
 from maskmill.analysis.report.tables import beside_published, competitiveness_table, gain_table
 from maskmill.analysis.scores import caveats, describe, load_scores, study_of
 from maskmill.analysis.statistics.comparison import compare
@@ -39,13 +50,16 @@ __all__ = [
     "CREDIT",
     "Answers",
     "Errors",
+    "NotebookStudy",
     "Playground",
     "RunFacts",
+    "Selection",
     "StudyData",
     "batch_sizes",
     "beside_published",
     "caveats",
     "cell_means",
+    "choose",
     "comparable_tasks",
     "compare",
     "compared_rates",
@@ -53,6 +67,8 @@ __all__ = [
     "competitiveness_table",
     "describe",
     "error_note",
+    "find_data",
+    "find_scores",
     "gain_table",
     "headline",
     "interval_axes",
@@ -64,8 +80,12 @@ __all__ = [
     "measure_label",
     "noise_parts",
     "nudge",
+    "open_study",
     "panels",
     "papers_metrics",
+    "parse_choice",
+    "parse_names",
+    "parse_rate",
     "pretraining_settings",
     "published_claims",
     "published_competitiveness",
@@ -76,6 +96,7 @@ __all__ = [
     "save_figure",
     "save_table",
     "seeds_needed",
+    "show_table",
     "stated_verdicts",
     "strategy_label",
     "strategy_style",

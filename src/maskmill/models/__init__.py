@@ -1,1 +1,1 @@
-"""Model families, and what training and scoring may ask of any model."""
+"""The model families, and the interface through which training and scoring use any model."""

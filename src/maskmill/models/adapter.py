@@ -1,4 +1,4 @@
-"""Building any family's model, and giving a user's plain module what `Model` has."""
+"""Build the model of any family, and wrap a user's plain nn.Module so that it is a `Model`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from maskmill.errors import InputError
 from maskmill.models.api import Embeds, Family, Fuses, Heads, Images, Setup, Texts
 from maskmill.models.base import Model, Stored, TaskSetup, ranking_head
 from maskmill.models.families import load_family
-from maskmill.models.packing import PackedImages, PackedTexts, Pairs, cell_positions, pad_packed
+from maskmill.models.packing import PackedImages, PackedTexts, Pairs, grid_positions, pad_packed
 from maskmill.plugins import Plugin, resolve
 from maskmill.settings import ImageSettings, TextSettings, from_plain, plain
 from maskmill.tensors import initialise
@@ -23,7 +23,10 @@ _HEAD_STD = 0.02
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Draw the first weights of modules that are made here from `seed`, on every rank alike."""
+    """Seed the CPU's generator inside this block, and restore its state afterwards.
+
+    Modules that are created in the block get the same initial weights on every rank.
+    """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
@@ -31,10 +34,10 @@ def seeded(seed: int) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Blueprint:
-    """A `Setup` as a weights file holds it."""
+    """The parts of a `Setup` that a weights file stores, so that a user's model can be rebuilt."""
 
-    family: str
-    settings: dict[str, Any]
+    family: str  # as `module:name`
+    settings: dict[str, Any]  # the family's settings dataclass, as plain values
     vocabulary: int
     patch_width: int
     text: TextSettings
@@ -44,85 +47,115 @@ class Blueprint:
 
 
 class Adapter(Model):
-    """A user's module, which takes padded tensors, under our heads."""
+    """A user's module with maskmill's heads on top.
+
+    Training and scoring pass packed tokens. The adapter pads them for the user's module, and checks
+    the shapes that the module returns.
+    """
 
     def __init__(self, module: nn.Module, family: Family, blueprint: Blueprint) -> None:
         fuses = "fuse" in family.abilities
         width = getattr(module, "width", None) if fuses else 0
         if not isinstance(width, int):
             raise InputError(
-                f"{blueprint.family}: its model has no `width`. In __init__, set self.width to the "
+                f"{blueprint.family}: the model has no `width`. In __init__, set self.width to the "
                 "size of the states that `fuse` returns."
             )
-        form = family.image_form
         super().__init__(
-            blueprint.heads, blueprint.text, blueprint.images, width, blueprint.patch_width, form
+            blueprint.heads,
+            blueprint.text,
+            blueprint.images,
+            width,
+            blueprint.patch_width,
+            family.image_form,
         )
-        self.module, self.blueprint, self._family = module, blueprint, family
+        self.module = module
+        self.blueprint = blueprint
+        self._family = family
         if fuses:
             self.add_heads(blueprint.vocabulary)
 
     def initialise_heads(self, seed: int) -> "Adapter":
+        """Draw the heads' initial weights from `seed`. The user's module keeps its weights."""
         heads = {name: child for name, child in self.named_children() if child is not self.module}
         initialise(nn.ModuleDict(heads), _HEAD_STD, seed)
         return self
 
-    def _checked(self, method: str, found: object, shape: tuple[int | None, ...]) -> Tensor:
-        """`shape` has None where any size will do."""
+    def _check_shape(self, method: str, returned: object, shape: tuple[int | None, ...]) -> Tensor:
+        """Return the result of the user's `method`, or raise if it is not a tensor of `shape`.
+
+        A None in `shape` accepts any size.
+        """
         fits = (
-            isinstance(found, Tensor)
-            and found.ndim == len(shape)
-            and all(size in (None, actual) for size, actual in zip(shape, found.shape, strict=True))
+            isinstance(returned, Tensor)
+            and returned.ndim == len(shape)
+            and all(
+                size in (None, actual) for size, actual in zip(shape, returned.shape, strict=True)
+            )
         )
         if not fits:
-            given = tuple(found.shape) if isinstance(found, Tensor) else type(found).__name__
-            wanted = ", ".join("any" if size is None else str(size) for size in shape)
-            raise InputError(
-                f"{self.blueprint.family}: `{method}` returned {given}. For this batch it must "
-                f"return a tensor of shape ({wanted})."
+            described = (
+                tuple(returned.shape) if isinstance(returned, Tensor) else type(returned).__name__
             )
-        return cast(Tensor, found)
+            expected = ", ".join("any" if size is None else str(size) for size in shape)
+            raise InputError(
+                f"{self.blueprint.family}: `{method}` returned {described}. For this batch it must "
+                f"return a tensor of shape ({expected})."
+            )
+        return cast(Tensor, returned)
 
     def text_tokens(self, texts: PackedTexts) -> Tensor:
+        """Return (tokens,) of token ids. The user's module embeds them itself, in `fuse`."""
         return texts.ids
 
     def image_tokens(self, images: PackedImages) -> Tensor:
-        """Each patch's values and then its position. The row of the class token is a blank."""
+        """Return (1 + patches, patch_width + 2): each patch's values, then its row and column.
+
+        The first row stands in for the class token, and is all zeros.
+        """
         values = Images(images.patches, images.cells, images.cells).floats()
-        grids = [torch.from_numpy(cell_positions(*grid)) for grid in images.grids]
+        grids = [torch.from_numpy(grid_positions(*grid)) for grid in images.grids]
         positions = torch.cat([torch.zeros(0, 2), *grids]).to(values.device)[images.cells]
         return F.pad(torch.cat([values, positions], dim=1), (0, 0, 1, 0))
 
     def fuse(self, text: Tensor, image: Tensor, pairs: Pairs, read: Tensor | None) -> Tensor:
+        """Pad the pairs, run the user's `fuse`, and pack its states to (tokens read, width)."""
         sources = pad_packed(pairs.sources[:, None], pairs.slots, pairs.occupied)[:, :, 0]
-        (count, columns), tokens = sources.shape, pairs.text_width
-        text_mask, image_mask = pairs.occupied[:, :tokens], pairs.occupied[:, tokens + 1 :]
-        patches = image[(sources[:, tokens + 1 :] - len(text)).clamp(min=0)]
-        texts = Texts(text[sources[:, :tokens]] * text_mask, text_mask)
+        pair_count, columns = sources.shape
+        # A row has the text's columns, one column for the class token, and then the patches.
+        text_width = pairs.text_width
+        text_mask = pairs.occupied[:, :text_width]
+        image_mask = pairs.occupied[:, text_width + 1 :]
+        patches = image[(sources[:, text_width + 1 :] - len(text)).clamp(min=0)]
+        texts = Texts(text[sources[:, :text_width]] * text_mask, text_mask)
         images = Images(patches[:, :, :-2], image_mask, patches[:, :, -2:])
-        length = columns - 1 if "patch_states" in self._family.abilities else tokens
-        found = cast(Fuses, self.module).fuse(texts, images)
-        states = self._checked("fuse", found, (count, length, self.width))
+
+        length = columns - 1 if "patch_states" in self._family.abilities else text_width
+        returned = cast(Fuses, self.module).fuse(texts, images)
+        states = self._check_shape("fuse", returned, (pair_count, length, self.width))
+
         # The slots of the class token, and of patches that have no state, get zeros.
-        blank = states.new_zeros(count, columns - length, self.width)
-        padded = torch.cat([states[:, :tokens], blank, states[:, tokens:]], dim=1)
+        zeros = states.new_zeros(pair_count, columns - length, self.width)
+        padded = torch.cat([states[:, :text_width], zeros, states[:, text_width:]], dim=1)
         slots = pairs.slots if read is None else pairs.slots.index_select(0, read)
         return padded.flatten(0, 1).index_select(0, slots)
 
     def embed_texts(self, texts: Texts) -> Tensor:
-        found = cast(Embeds, self.module).embed_texts(texts)
-        return F.normalize(self._checked("embed_texts", found, (len(texts.ids), None)).float())
+        returned = cast(Embeds, self.module).embed_texts(texts)
+        embeddings = self._check_shape("embed_texts", returned, (len(texts.ids), None))
+        return F.normalize(embeddings.float())
 
     def embed_images(self, images: Images) -> Tensor:
-        found = cast(Embeds, self.module).embed_images(images)
-        return F.normalize(self._checked("embed_images", found, (len(images.mask), None)).float())
+        returned = cast(Embeds, self.module).embed_images(images)
+        embeddings = self._check_shape("embed_images", returned, (len(images.mask), None))
+        return F.normalize(embeddings.float())
 
     def attention(self, texts: Texts, images: Images) -> Tensor:
-        if not callable(method := getattr(self.module, "attention", None)) or isinstance(
-            method, nn.Module
-        ):
+        method = getattr(self.module, "attention", None)
+        # A submodule that happens to be named `attention` is a layer, and not this method.
+        if not callable(method) or isinstance(method, nn.Module):
             return super().attention(texts, images)
-        return self._checked("attention", method(texts, images), tuple(texts.ids.shape))
+        return self._check_shape("attention", method(texts, images), tuple(texts.ids.shape))
 
     def stored(self) -> Stored:
         # A module may tie weights, and safetensors refuses tensors that share memory.
@@ -134,28 +167,33 @@ class Adapter(Model):
         if task.heads is None:
             return self
         model = Adapter(self.module, self._family, replace(self.blueprint, heads=task.heads))
-        ours = self.state_dict()
-        kept = {name: tensor for name, tensor in ours.items() if name.startswith("pooler.")}
+        pretrained = self.state_dict()
+        pooler = {name: tensor for name, tensor in pretrained.items() if name.startswith("pooler.")}
         model.initialise_heads(task.seed)
-        model.load_state_dict(kept | ranking_head(ours), strict=False)
+        model.load_state_dict(pooler | ranking_head(pretrained), strict=False)
         return model
 
 
 def build_model(source: str | Plugin, setup: Setup) -> Model:
-    """Build a new model of the family with this name, or of this user's family."""
+    """Build a new model. `source` is the name of a built-in family, or a user's family."""
     family = load_family(source)
     build = family.build
     if isinstance(build, str):
         module, _, name = build.partition(":")
-        is_beside = isinstance(source, Plugin) and module == source.name.partition(":")[0]
-        found = cast(Plugin, source).load(name) if is_beside else resolve(build)
-        build = cast(Callable[..., nn.Module], found)
+        if isinstance(source, Plugin) and module == source.name.partition(":")[0]:
+            # The function is in the same module as the user's Family.
+            function = source.load(name)
+        else:
+            function = resolve(build)
+        build = cast(Callable[..., nn.Module], function)
     with seeded(setup.seed):
         built = build(setup)
     if isinstance(built, Model):
         return built
     if not isinstance(built, nn.Module):
-        raise InputError(f"{source}: `build` gave a {type(built).__name__}. Return an nn.Module.")
+        raise InputError(
+            f"{source}: `build` returned a {type(built).__name__}. Return an nn.Module."
+        )
     blueprint = Blueprint(
         str(source),
         plain(setup.settings),
@@ -170,7 +208,16 @@ def build_model(source: str | Plugin, setup: Setup) -> Model:
 
 
 def restore(stored: dict[str, Any], plugin: Plugin) -> Model:
-    known = from_plain(Blueprint, stored)
-    settings: object = from_plain(load_family(plugin).settings, known.settings)
-    shape = (known.vocabulary, known.patch_width, known.text, known.images)
-    return build_model(plugin, Setup(settings, *shape, known.heads, known.objectives))
+    """Rebuild a user's model from the blueprint in a weights file. The caller loads the weights."""
+    blueprint = from_plain(Blueprint, stored)
+    settings: object = from_plain(load_family(plugin).settings, blueprint.settings)
+    setup = Setup(
+        settings,
+        blueprint.vocabulary,
+        blueprint.patch_width,
+        blueprint.text,
+        blueprint.images,
+        blueprint.heads,
+        blueprint.objectives,
+    )
+    return build_model(plugin, setup)

@@ -1,4 +1,7 @@
-"""What a model family is, and what its model is given. Importing this module loads no torch."""
+"""The definition of a model family, and the inputs that its model gets.
+
+Importing this module loads no torch.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Embeds", "Family", "Fuses", "Images", "Setup", "Texts"]
 
-# What a model can offer, and how a message says it.
+# The abilities that a model can have, each with the words that error messages use for it.
 ABILITIES = {
     "fuse": "reads a text and an image together (`fuse`)",
     "embed": "embeds a text and an image apart (`embed_texts` and `embed_images`)",
@@ -25,14 +28,17 @@ S = TypeVar("S")
 
 
 class Texts(NamedTuple):
-    """Captions, each from [CLS] to [SEP], padded to the longest."""
+    """A batch of captions, each from [CLS] to [SEP], padded to the longest."""
 
     ids: Tensor  # (texts, tokens)
     mask: Tensor  # (texts, tokens): False at padding
 
 
 class Images(NamedTuple):
-    """Images as patches, padded to the largest. A family may ask for squares of pixels instead."""
+    """A batch of images as patches, padded to the largest, or as squares of pixels.
+
+    The family's `image_form` decides which.
+    """
 
     # (images, patches, patch_width): uint8 pixels, or a frozen backbone's features.
     # As squares: (images, size, size, 3), and the two fields below are empty.
@@ -59,40 +65,42 @@ class Fuses(Protocol):
 
 
 class Embeds(Protocol):
-    """A model that embeds a text and an image apart. maskmill normalises the embeddings."""
+    """A model that embeds a text and an image separately. maskmill normalises the embeddings."""
 
-    def embed_texts(self, texts: Texts) -> Tensor: ...
+    def embed_texts(self, texts: Texts) -> Tensor:
+        """Return (texts, embedding)."""
 
-    def embed_images(self, images: Images) -> Tensor: ...
+    def embed_images(self, images: Images) -> Tensor:
+        """Return (images, embedding)."""
 
 
 @dataclass(frozen=True)
 class Heads:
     """The output layers that a run trains on top of its model."""
 
-    mlm: bool = False
+    mlm: bool = False  # masked language modelling
     mlm_tokens: tuple[int, ...] = ()  # the ids that MLM can predict; if empty, all
-    itm: bool = False
-    rank: bool = False
-    answers: tuple[str, ...] = ()
-    statement_images: int = 0
+    itm: bool = False  # image-text matching
+    rank: bool = False  # the retrieval head, which gives each pair one score
+    answers: tuple[str, ...] = ()  # the question head's classes; if empty, there is no such head
+    statement_images: int = 0  # images per true-or-false statement; if 0, there is no such head
     text_only: bool = False  # finetuned with no patches, as a baseline
     embed: bool = opt_in(False)  # an objective trains the embeddings of a text and an image
 
 
 @dataclass(frozen=True)
 class Setup(Generic[S]):
-    """What a family's `build` is given."""
+    """The argument of a family's `build`, with everything that is needed to create the model."""
 
     settings: S  # an instance of the family's `settings`
     vocabulary: int  # the number of token ids
-    patch_width: int  # the values in a patch
+    patch_width: int  # the number of values in a patch
     text: TextSettings  # with max_tokens
     images: ImageSettings  # with size, patch and grid
     heads: Heads = field(default_factory=Heads)
-    objectives: tuple[str, ...] = ()
-    seed: int = 0
-    models: Path | None = None  # where pretrained parts are; without it they stay random
+    objectives: tuple[str, ...] = ()  # the names of the losses that the run trains with
+    seed: int = 0  # for the initial weights
+    models: Path | None = None  # the folder of pretrained parts; if None, those parts stay random
 
 
 @dataclass(frozen=True)
@@ -100,14 +108,15 @@ class Family:
     """A kind of model. A study names one as `family: module:name`.
 
     build: the model's class, or a function or `module:function`, which takes a `Setup`.
-    objectives: its default losses, and their weights.
+    objectives: the family's default losses, and their weights.
     settings: a dataclass. Its fields are filled from the study's `model` and `model.options`.
-    offers: any of "fuse", "embed" and "patch_states". For a class, its methods tell this.
+    offers: any of "fuse", "embed" and "patch_states". If `build` is a class, this can be left out,
+        and is then inferred from the class's methods.
     image_form: with "squares", a model that only embeds gets images of `images.size` as pixels.
     schedule: how the learning rate falls to 0 after its warm-up.
 
-    The other fields name functions as `module:name`, so that planning imports no torch. A user's
-    family can leave them all out.
+    A user's family can leave out all the other fields. Those that refer to code name it as
+    `module:name`, so that planning imports no torch.
     """
 
     build: str | Callable[..., nn.Module]
@@ -120,19 +129,21 @@ class Family:
     planner: str = "maskmill.planning.standard:PLANNER"  # turns a study's settings into recipes
     cost: str | None = None  # counts the FLOPs of a pass; None measures them
     check: str | None = None  # finds faults in a study
-    weights_format: str = "family_weights"
+    weights_format: str = "family_weights"  # the name of its weights file's format
     restore: str = "maskmill.models.adapter:restore"  # builds the model of a weights file
-    own_objectives: Mapping[str, str] = field(default_factory=dict)  # its forms of ours
+    # Classes that replace built-in objectives for this family, by the objective's name.
+    own_objectives: Mapping[str, str] = field(default_factory=dict)
     arms: tuple[str, ...] = ()  # names in `grid.strategies` that stand for this family
-    notebooks: str = "masking"  # the set that analyses a study with any of those arms
+    notebooks: str = "masking"  # the set of notebooks for a study that has any of those arms
 
     @property
     def abilities(self) -> frozenset[str]:
+        """The names in `offers`, or else the abilities that the `build` class has."""
         if self.offers is not None:
             return frozenset(self.offers)
-        found = {
+        detected = {
             "fuse": hasattr(self.build, "fuse"),
             "embed": hasattr(self.build, "embed_texts") and hasattr(self.build, "embed_images"),
             "patch_states": getattr(self.build, "patch_states", False),
         }
-        return frozenset(name for name, present in found.items() if present)
+        return frozenset(name for name, present in detected.items() if present)

@@ -1,4 +1,4 @@
-"""A model as training and scoring see it. Every family's model is one, or is wrapped in one.
+"""The interface that training and scoring use. Every model is a `Model`, or is wrapped in one.
 
 The heads that sit on fused states are the same for every family, so they are here.
 """
@@ -20,34 +20,38 @@ if TYPE_CHECKING:
     from maskmill.data.store.corpus import Corpus
     from maskmill.runs.result import Score
 
-BERT_EPS = 1e-12
+BERT_EPS = 1e-12  # the epsilon of BERT's LayerNorm
+# The attribute names of the heads, which follow the original ViLT checkpoint.
 HEAD_MODULES = ("mlm_score", "itm_score", "rank_output", "vqa_classifier", "nlvr2_classifier")
 
 
 @dataclass(frozen=True)
 class Stored:
-    """What a weights file holds."""
+    """The contents of a model's weights file, apart from the tokenizer."""
 
-    format: str
+    format: str  # the family's `weights_format`
     blueprint: object  # a dataclass, from which the family builds the model again
     state: State
 
 
 @dataclass(frozen=True)
 class TaskSetup:
-    """What a pretrained model is changed to for one task."""
+    """The changes that adapt a pretrained model to one downstream task."""
 
     images: ImageSettings
     heads: Heads | None = None  # None keeps the model as it is, to be scored
-    seed: int = 0
+    seed: int = 0  # for the new heads' initial weights
     dropout: float = 0.0
 
 
 class MlmHead(nn.Module):
-    """The decoder is not tied to the word embeddings."""
+    """BERT's head for predicting tokens, with a decoder that is not tied to the word embeddings.
 
-    tokens: Tensor
-    class_of: Tensor
+    It predicts only the token ids in `tokens`, or the whole vocabulary if `tokens` is empty.
+    """
+
+    tokens: Tensor  # (classes,): each class's token id
+    class_of: Tensor  # (vocabulary,): each token id's class, or -1 if it cannot be predicted
 
     def __init__(self, width: int, vocabulary: int, tokens: tuple[int, ...]) -> None:
         super().__init__()
@@ -62,6 +66,7 @@ class MlmHead(nn.Module):
         self.bias = nn.Parameter(torch.zeros(len(ids)))
 
     def forward(self, states: Tensor) -> Tensor:
+        """Map states (tokens, width) to logits (tokens, classes)."""
         hidden = self.transform["LayerNorm"](F.gelu(self.transform["dense"](states)))
         return F.linear(hidden, self.decoder.weight, self.bias)
 
@@ -73,15 +78,25 @@ def _classifier(inputs: int, hidden: int, classes: int) -> nn.Sequential:
 
 
 def ranking_head(state: State) -> State:
-    """Return the retrieval head if there is one, else the "match" row of the matching head."""
+    """Return initial weights for the retrieval head, taken from a model's `state`.
+
+    They are its retrieval head if it has one, or else the "match" row of its matching head. With
+    neither head, the result is empty.
+    """
     for source in ("rank_output", "itm_score.fc"):
         if f"{source}.weight" in state:
-            return {f"rank_output.{p}": state[f"{source}.{p}"][-1:] for p in ("weight", "bias")}
+            return {
+                f"rank_output.{kind}": state[f"{source}.{kind}"][-1:] for kind in ("weight", "bias")
+            }
     return {}
 
 
 class Model(nn.Module):
-    """A subclass implements the fusing methods, the embedding ones, or both."""
+    """The base class of all models.
+
+    A subclass implements the methods for fusing (reading a text and an image together), those for
+    embedding (mapping each to a vector on its own), or both.
+    """
 
     def __init__(
         self,
@@ -107,24 +122,31 @@ class Model(nn.Module):
     # Fusing. The three stages let scoring prepare each image and text once for all their pairs.
 
     def text_tokens(self, texts: PackedTexts) -> Tensor:
-        """Return a row for each token."""
+        """Prepare the texts for `fuse`. Return a row for each token."""
         raise NotImplementedError
 
     def image_tokens(self, images: PackedImages) -> Tensor:
-        """Return a row for the class token, and then one for each patch."""
+        """Prepare the images for `fuse`. Return a row for the class token, then one per patch."""
         raise NotImplementedError
 
     def fuse(self, text: Tensor, image: Tensor, pairs: Pairs, read: Tensor | None) -> Tensor:
-        """Return the final states of the pairs' tokens, or of those in `read` alone."""
+        """Return (tokens, width): the final states of the pairs' packed tokens.
+
+        text, image: the results of `text_tokens` and `image_tokens`.
+        read: indices of packed tokens. If given, only those tokens' states are returned.
+        """
         raise NotImplementedError
 
     def forward(self, inputs: Inputs, read: Tensor | None = None) -> Tensor:
-        text, image = self.text_tokens(inputs.texts), self.image_tokens(inputs.images)
+        """Run all three stages, and return the states that `fuse` gives."""
+        text = self.text_tokens(inputs.texts)
+        image = self.image_tokens(inputs.images)
         return self.fuse(text, image, inputs.pairs, read)
 
     def add_heads(self, vocabulary: int) -> None:
-        """Create the heads of a model that fuses. Their order decides their first weights."""
-        heads, width = self.heads, self.width
+        """Create the heads of a model that fuses. Their order decides their initial weights."""
+        heads = self.heads
+        width = self.width
         self.pooler = nn.ModuleDict({"dense": nn.Linear(width, width)})
         if heads.mlm:
             self.mlm_score = MlmHead(width, vocabulary, heads.mlm_tokens)
@@ -134,14 +156,17 @@ class Model(nn.Module):
             self.rank_output = nn.Linear(width, 1)
         if heads.answers:
             self.vqa_classifier = _classifier(width, 2 * width, len(heads.answers))
-        if joint := heads.statement_images * width:
-            self.nlvr2_classifier = _classifier(joint, joint, 2)
+        # A statement is paired with each of its images, and the pooled states are concatenated.
+        joint_width = heads.statement_images * width
+        if joint_width:
+            self.nlvr2_classifier = _classifier(joint_width, joint_width, 2)
 
     def pool(self, first_states: Tensor) -> Tensor:
+        """Apply BERT's pooler to [CLS] states of shape (pairs, width)."""
         return torch.tanh(self.pooler["dense"](first_states))
 
     def pooled(self, inputs: Inputs) -> Tensor:
-        """Return (pairs, width), from each text's [CLS]."""
+        """Fuse the pairs, and return (pairs, width): the pooled state of each pair's [CLS]."""
         return self.pool(self(inputs, inputs.pairs.starts))
 
     def match_scores(self, pooled: Tensor) -> Tensor:
@@ -157,14 +182,17 @@ class Model(nn.Module):
         return self.nlvr2_classifier(pooled.view(-1, self.heads.statement_images * self.width))
 
     def class_logits(self, inputs: Inputs) -> Tensor:
+        """Fuse the pairs and classify them. Return (examples, classes) of logits."""
         return self.classify(self.pooled(inputs))
 
-    # Embedding. Both return unit vectors in fp32.
+    # Embedding.
 
     def embed_texts(self, texts: Texts) -> Tensor:
+        """Return (texts, embedding): unit vectors in fp32."""
         raise NotImplementedError
 
     def embed_images(self, images: Images) -> Tensor:
+        """Return (images, embedding): unit vectors in fp32."""
         raise NotImplementedError
 
     def attention(self, texts: Texts, images: Images) -> Tensor:
@@ -174,33 +202,43 @@ class Model(nn.Module):
     # Training.
 
     def stored(self) -> Stored:
+        """Return the format, blueprint and tensors to write to this model's weights file."""
         raise NotImplementedError
 
     def for_task(self, task: TaskSetup) -> "Model":
+        """Return this pretrained model adapted to `task`. The result may share its weights."""
         raise NotImplementedError
 
     def for_training(self, examples: int, batch_size: int, finetuning: bool) -> "Model":
-        """Return the model with whatever else its training keeps, such as a momentum copy."""
+        """Return the model with any extra state that training needs, such as a momentum copy.
+
+        examples: the size of the training set.
+        batch_size: the size of the global batch.
+        """
         return self
 
     def trained(self) -> "Model":
-        """Undo `for_training`."""
+        """Return the model without the extra state that `for_training` added."""
         return self
 
     def begin_step(self, batches: list[Batch], alone: bool = False) -> None:
-        """See this rank's whole step before any loss. `alone`: do not wait for other ranks."""
+        """Prepare for a step, given all of this rank's micro-batches, before any loss is computed.
+
+        alone: if true, do not exchange anything with other ranks.
+        """
 
     def end_step(self) -> None:
-        """Update any state that the optimiser does not."""
+        """After the optimiser's step, update any state that the optimiser does not update."""
 
     def lr_factor(self, parameter: str, settings: TrainSettings) -> float:
+        """Return the multiplier of the learning rate for the parameter with this name."""
         if isinstance(settings, FinetuneSettings) and parameter.startswith(HEAD_MODULES):
             return settings.head_lr_factor
         return 1.0
 
     @property
     def counts_flops(self) -> bool:
-        """If not, the loop measures them."""
+        """Whether this class implements `flops`. If it does not, training measures the FLOPs."""
         return type(self).flops is not Model.flops
 
     def flops(self, batch: Batch) -> float:
@@ -208,11 +246,19 @@ class Model(nn.Module):
         raise NotImplementedError
 
     def accelerate(self, half: bool, fused: bool, backend: str | None) -> list[str]:
-        """Switch on the faster kernels that work on this device, and return their names."""
+        """Switch on the faster training kernels that work on this device, and return their names.
+
+        half: whether training runs under bf16 autocast.
+        fused: whether to try fused attention.
+        backend: the torch.compile backend to try, or None not to compile.
+        """
         return []
 
     def accelerate_scoring(self, backend: str | None) -> bool:
-        """Switch on a GPU's faster kernels for fp16, untried. Return whether there are any."""
+        """Switch on a GPU's faster kernels for fp16, and return whether the model has any.
+
+        Unlike `accelerate`, this does not test the kernels, so the caller must.
+        """
         return False
 
     def extra_scores(self, corpus: "Corpus") -> "list[Score]":

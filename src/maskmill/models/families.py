@@ -15,10 +15,12 @@ _SHIPPED = {
 
 
 def shipped_families() -> dict[str, Family]:
-    return {name: cast(Family, resolve(place)) for name, place in _SHIPPED.items()}
+    """Return the built-in families by name."""
+    return {name: cast(Family, resolve(target)) for name, target in _SHIPPED.items()}
 
 
 def check_family_name(name: str) -> str:
+    """Return `name` if it is a built-in family or has the form `module:name`, or else raise."""
     if name not in _SHIPPED and not is_plugin(name):
         raise InputError(
             f"{name!r} is not a family. {suggest(name, _SHIPPED)} Name your own as module:name."
@@ -28,11 +30,14 @@ def check_family_name(name: str) -> str:
 
 def family_of_arm(arm: str, default: str) -> str:
     """Return the family that an arm such as `vilem_baseline` stands for, or else `default`."""
-    return next((n for n, family in shipped_families().items() if arm in family.arms), default)
+    for name, family in shipped_families().items():
+        if arm in family.arms:
+            return name
+    return default
 
 
 def load_family(source: str | Plugin) -> Family:
-    """Return one of ours by its name, or a user's, once it has been checked."""
+    """Return a built-in family by its name, or load and check a user's family."""
     if isinstance(source, str):
         return shipped_families()[source]
     family = source.load()
@@ -41,17 +46,20 @@ def load_family(source: str | Plugin) -> Family:
             f"{source.file}: {source.name} is not a Family. Write `NAME = Family(build=YourModel, "
             "objectives={...})`, with Family from maskmill.models.api, and name that."
         )
-    if problem := _problem(family):
+    problem = _problem(family)
+    if problem:
         raise InputError(f"{source.file}: {source.name} {problem}")
     return family
 
 
 def _problem(family: Family) -> str | None:
-    if unknown := sorted(family.abilities - set(ABILITIES)):
+    """Return what is wrong with a user's family, as words to follow its name, or None."""
+    unknown = sorted(family.abilities - set(ABILITIES))
+    if unknown:
         return f"offers {unknown[0]!r}. {suggest(unknown[0], ABILITIES)}"
-    lacking = [name for name in ("embed_texts", "embed_images") if not hasattr(family.build, name)]
-    if len(lacking) == 1:
-        return f"has no method `{lacking[0]}`. A model that embeds needs one for each of the two."
+    missing = [name for name in ("embed_texts", "embed_images") if not hasattr(family.build, name)]
+    if len(missing) == 1:
+        return f"has no method `{missing[0]}`. A model that embeds needs both `embed_` methods."
     if not family.abilities & {"fuse", "embed"}:
         return (
             "offers nothing to train. Give its class `fuse`, or `embed_texts` and `embed_images`. "
@@ -60,5 +68,5 @@ def _problem(family: Family) -> str | None:
     if not is_dataclass(family.settings):
         return "has `settings` that are not a dataclass. Decorate that class with @dataclass."
     if family.image_form != "patches" and "fuse" in family.abilities:
-        return "both fuses and asks for squares. A model that fuses gets patches."
+        return "fuses and also asks for squares, but fusing takes patches. Remove `image_form`."
     return None

@@ -1,8 +1,8 @@
-"""Turning token ids and images into a model's inputs.
+"""Turn token ids and images into a model's inputs.
 
-Pairs come without padding: tokens and patches lie end to end, and index arrays pair them. Texts and
-images that are embedded apart are padded. All indices are worked out here, in the loader, so the
-model never waits for a shape.
+Pairs for fusing are packed, which means that they have no padding. Tokens and patches lie end to
+end, and index arrays pair them. Texts and images that are embedded separately are padded. All
+indices are computed here, in the loader, so the model never waits for a device to report a shape.
 """
 
 from collections.abc import Sequence
@@ -20,54 +20,62 @@ Ints = NDArray[np.integer]
 
 
 class PackedTexts(NamedTuple):
+    """The tokens of several texts, end to end."""
+
     ids: Tensor  # (tokens,)
-    positions: Tensor  # (tokens,)
+    positions: Tensor  # (tokens,): each token's position within its text
 
 
 class PackedImages(NamedTuple):
-    patches: Tensor  # (patches, values)
+    """The patches of several images, end to end."""
+
+    patches: Tensor  # (patches, patch_width)
     grids: tuple[tuple[int, int], ...]  # the distinct (rows, columns) among the images
-    cells: Tensor  # (patches,): each patch's place among the cells of `grids`, end to end
+    cells: Tensor  # (patches,): each patch's index into the positions of all `grids`, end to end
 
 
 class Pairs(NamedTuple):
-    """Sequences of a text, the class token and an image's patches.
+    """The indices that form each pair's sequence: a text, the class token and an image's patches.
 
-    Attention pads them to a matrix of one row per pair, with texts in the first `text_width`
-    columns and the class token in the next. Everything else works on the occupied slots alone.
+    Attention pads the sequences to a matrix with one row per pair. Texts fill the first
+    `text_width` columns, and the class token is in the next. A slot is one entry of that matrix.
+    All other layers work on the occupied slots alone.
     """
 
     sources: Tensor  # (tokens,): a row of [embedded texts; class token; embedded patches]
     modality: Tensor  # (tokens,): 0 for text, 1 or 2 for an image
-    slots: Tensor  # (tokens,): the place on the flattened matrix
-    occupied: Tensor  # (pairs, its width)
+    slots: Tensor  # (tokens,): each token's index in the flattened matrix
+    occupied: Tensor  # (pairs, columns): the matrix's mask, False at padding
     starts: Tensor  # (pairs,): the token at which each sequence begins
-    bounds: Tensor  # (pairs + 1,): the same in int32, and then the number of tokens
+    bounds: Tensor  # (pairs + 1,): `starts` and then the number of tokens, in int32
     text_width: int
 
 
 class Inputs(NamedTuple):
+    """Everything that a model needs to fuse a batch of pairs."""
+
     texts: PackedTexts
     images: PackedImages
     pairs: Pairs
 
 
 class Reads(NamedTuple):
-    """Which of the fused states one view of an objective gets."""
+    """The fused states that one view of an objective reads, and their targets."""
 
-    rows: Tensor  # among the states that the model returns
-    # If it reads whole sequences: where `rows` go in its own padded matrix, and what is occupied.
+    rows: Tensor  # indices into the states that the model returns
+    # Only for a view that reads whole sequences: the slots of `rows` in the view's own padded
+    # matrix, and that matrix's mask.
     slots: Tensor | None
     occupied: Tensor | None
     targets: Tensor | None
 
 
 class Batch(NamedTuple):
-    """One micro-batch, with all that its objectives asked for."""
+    """One micro-batch, with everything that the run's objectives asked for."""
 
     step: int
-    first: int  # its place in the global batch
-    size: int
+    first: int  # the index of its first example in the global batch
+    size: int  # its number of examples
     # The pairs of every view, for one pass. None if no objective fuses.
     inputs: Inputs | None
     read: Tensor | None  # the tokens whose states are needed; None for each pair's first
@@ -75,16 +83,20 @@ class Batch(NamedTuple):
     # Each example's clean caption and its own image. None if no objective embeds.
     texts: Texts | None
     images: Images | None
-    arrays: dict[str, dict[str, Tensor]]  # by objective: whatever else it prepared
-    # Of the whole global batch.
-    step_images: Tensor  # (examples,): equal for the captions of one image
+    arrays: dict[str, dict[str, Tensor]]  # by objective: the result of its `arrays` method
+    # The last two fields describe the whole global batch.
+    step_images: Tensor  # (examples,): image numbers, equal for the captions of one image
     counts: dict[str, int]  # by objective: what its summed loss is divided by
 
 
-def _rows_of(lengths: Ints) -> Ints:
-    """For items laid end to end: (items, longest), each element's row, or -1."""
+def _packed_indices(lengths: Ints) -> Ints:
+    """Return (items, longest): each element's index when items of these lengths lie end to end.
+
+    Columns past an item's end hold -1.
+    """
     columns = np.arange(lengths.max(initial=0))
-    return np.where(columns < lengths[:, None], (lengths.cumsum() - lengths)[:, None] + columns, -1)
+    starts = lengths.cumsum() - lengths
+    return np.where(columns < lengths[:, None], starts[:, None] + columns, -1)
 
 
 def pad_packed(tokens: Tensor, slots: Tensor, occupied: Tensor) -> Tensor:
@@ -95,24 +107,29 @@ def pad_packed(tokens: Tensor, slots: Tensor, occupied: Tensor) -> Tensor:
 
 
 def patch_counts(images: Sequence[PatchGrid]) -> Ints:
+    """Return (images,): the number of patches in each image."""
     return np.array([image.shape[0] * image.shape[1] for image in images])
 
 
 def pack_texts(token_ids: Ints, lengths: Ints) -> PackedTexts:
+    """Drop the padding from `token_ids` (texts, tokens), given each text's length."""
     rows, positions = np.nonzero(np.arange(token_ids.shape[1]) < lengths[:, None])
     ids = token_ids[rows, positions].astype(np.int64)
     return PackedTexts(torch.from_numpy(ids), torch.from_numpy(np.ascontiguousarray(positions)))
 
 
 def pack_images(images: Sequence[PatchGrid]) -> PackedImages:
-    cells_of, total = {}, 0
+    """Lay the patches of these images end to end. Each image is (rows, columns, patch_width)."""
+    # Images of one shape share their positions, so a model resizes its embeddings once per shape.
+    indices_by_grid = {}
+    total = 0
     for rows, columns in dict.fromkeys(image.shape[:2] for image in images):
-        cells_of[rows, columns] = np.arange(total, total + rows * columns)
+        indices_by_grid[rows, columns] = np.arange(total, total + rows * columns)
         total += rows * columns
     patches = np.concatenate([image.reshape(-1, image.shape[2]) for image in images])
-    cells = np.concatenate([cells_of[image.shape[:2]] for image in images])
-    grids = tuple(grid for grid in cells_of if grid[0])
-    return PackedImages(torch.from_numpy(patches), grids, torch.from_numpy(cells))
+    indices = np.concatenate([indices_by_grid[image.shape[:2]] for image in images])
+    grids = tuple(grid for grid in indices_by_grid if grid[0])
+    return PackedImages(torch.from_numpy(patches), grids, torch.from_numpy(indices))
 
 
 def pack_pairs(
@@ -126,25 +143,41 @@ def pack_pairs(
 ) -> Pairs:
     """Pair text `text_of[i]` with image `image_of[i]`.
 
-    lengths, counts: the tokens of each packed text, and the patches of each packed image.
-    sample: keep at most this many patches per pair, those with the lowest of these draws.
+    lengths: (texts,), the number of tokens in each packed text.
+    counts: (images,), the number of patches in each packed image.
+    modality: the modality id of the image's tokens, for all pairs or for each pair.
+    sample: a limit on the patches per pair, and random draws of shape (pairs, patches). A pair
+        keeps the patches with the lowest draws.
+    class_token: whether the image's class token goes between the text and the patches.
     """
-    tokens, patches = _rows_of(lengths)[text_of], _rows_of(counts)[image_of]
+    tokens = _packed_indices(lengths)[text_of]
+    patches = _packed_indices(counts)[image_of]
     if sample and patches.shape[1] > sample[0]:
-        order = np.where(patches >= 0, sample[1][:, : patches.shape[1]], np.inf)
-        patches = np.take_along_axis(patches, np.sort(order.argsort()[:, : sample[0]]), axis=1)
+        max_patches, draws = sample
+        sort_keys = np.where(patches >= 0, draws[:, : patches.shape[1]], np.inf)
+        kept_columns = np.sort(sort_keys.argsort()[:, :max_patches])
+        patches = np.take_along_axis(patches, kept_columns, axis=1)
+
+    # Each entry of `padded` is a row of [embedded texts; class token; embedded patches], or -1.
     class_row = lengths.sum()
-    between = np.full((len(tokens), int(class_token)), class_row)
-    padded = np.hstack([tokens, between, np.where(patches >= 0, patches + class_row + 1, -1)])
+    class_column = np.full((len(tokens), 1 if class_token else 0), class_row)
+    patch_rows = np.where(patches >= 0, patches + class_row + 1, -1)
+    padded = np.hstack([tokens, class_column, patch_rows])
     occupied = padded >= 0
-    is_image = np.arange(padded.shape[1]) >= tokens.shape[1]
-    kinds = np.broadcast_to(is_image * np.reshape(modality, (-1, 1)), padded.shape)
+
+    text_width = tokens.shape[1]
+    is_image = np.arange(padded.shape[1]) >= text_width
+    modalities = np.broadcast_to(is_image * np.reshape(modality, (-1, 1)), padded.shape)
     sizes = occupied.sum(axis=1)
-    arrays = padded[occupied], kinds[occupied], np.flatnonzero(occupied), occupied
-    sources, kinds_, slots, mask = map(torch.from_numpy, arrays)
-    starts = torch.from_numpy(sizes.cumsum() - sizes)
-    bounds = torch.from_numpy(np.append(0, sizes.cumsum()).astype(np.int32))
-    return Pairs(sources, kinds_, slots, mask, starts, bounds, tokens.shape[1])
+    return Pairs(
+        sources=torch.from_numpy(padded[occupied]),
+        modality=torch.from_numpy(modalities[occupied]),
+        slots=torch.from_numpy(np.flatnonzero(occupied)),
+        occupied=torch.from_numpy(occupied),
+        starts=torch.from_numpy(sizes.cumsum() - sizes),
+        bounds=torch.from_numpy(np.append(0, sizes.cumsum()).astype(np.int32)),
+        text_width=text_width,
+    )
 
 
 def pack(
@@ -156,41 +189,47 @@ def pack(
     modality: ArrayLike = 1,
     sample: tuple[int, NDArray[np.float64]] | None = None,
 ) -> Inputs:
+    """Pack the texts and the images, and pair them as `pack_pairs` does."""
     pairs = pack_pairs(lengths, patch_counts(images), text_of, image_of, modality, sample)
     return Inputs(pack_texts(token_ids, lengths), pack_images(images), pairs)
 
 
 def pack_examples(token_ids: Ints, lengths: Ints, images: Sequence[PatchGrid]) -> Inputs:
-    """Each text with each of its own images, which come in equal numbers and in order.
+    """Pair each text with each of its own images.
 
-    A text's second image gets a modality of its own (ViLT's pair method).
+    Every text has the same number of images, and `images` lists them text by text. A text's
+    second image gets a modality of its own (ViLT's pair method).
     """
-    place = np.arange(len(images))
-    each = len(images) // len(lengths)
-    return pack(token_ids, lengths, images, place // each, place, modality=1 + place % each)
+    image_of = np.arange(len(images))
+    images_per_text = len(images) // len(lengths)
+    text_of = image_of // images_per_text
+    modality = 1 + image_of % images_per_text
+    return pack(token_ids, lengths, images, text_of, image_of, modality)
 
 
 def pad_texts(token_ids: Ints, lengths: Ints) -> Texts:
+    """Cut `token_ids` (texts, tokens) to the longest text, and add the padding mask."""
     longest = lengths.max()
     mask = np.arange(longest) < lengths[:, None]
     return Texts(torch.from_numpy(token_ids[:, :longest].astype(np.int64)), torch.from_numpy(mask))
 
 
-def cell_positions(rows: int, columns: int) -> NDArray[np.float32]:
-    """Return (cells, 2): each cell's row and column, from 0 at the first to 1 at the last."""
+def grid_positions(rows: int, columns: int) -> NDArray[np.float32]:
+    """Return (rows * columns, 2): each patch's row and column, scaled to run from 0 to 1."""
     axes = np.meshgrid(np.linspace(0, 1, rows), np.linspace(0, 1, columns), indexing="ij")
     return np.stack(axes, axis=2).reshape(-1, 2).astype(np.float32)
 
 
 def pad_images(images: Sequence[NDArray], form: ImageForm) -> Images:
+    """Stack squares of pixels, or pad grids of patches to the largest, as `form` says."""
     if form == "squares":
-        none = torch.zeros(len(images), 0, 2)
-        return Images(torch.from_numpy(np.stack(images)), none[:, :, 0].bool(), none)
+        empty = torch.zeros(len(images), 0, 2)
+        return Images(torch.from_numpy(np.stack(images)), empty[:, :, 0].bool(), empty)
     counts = patch_counts(images)
     mask = np.arange(counts.max()) < counts[:, None]
     values = np.zeros((*mask.shape, images[0].shape[2]), images[0].dtype)
     values[mask] = np.concatenate([image.reshape(-1, image.shape[2]) for image in images])
-    by_grid = {grid: cell_positions(*grid) for grid in {image.shape[:2] for image in images}}
+    by_grid = {grid: grid_positions(*grid) for grid in {image.shape[:2] for image in images}}
     positions = np.zeros((*mask.shape, 2), np.float32)
     positions[mask] = np.concatenate([by_grid[image.shape[:2]] for image in images])
     return Images(*map(torch.from_numpy, (values, mask, positions)))

@@ -1,4 +1,4 @@
-"""A model in one safetensors file, with its settings, answer list and tokenizer inside."""
+"""Save and load a model as one safetensors file, with its settings, answers and tokenizer."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -13,20 +13,24 @@ from maskmill.tensors import load_strictly, load_tensors, save_tensors, stored_f
 
 
 def save_model(path: Path, model: Model, tokenizer: TextTokenizer) -> None:
+    """Write the model and its tokenizer to `path`, without state that only training needs."""
     stored = model.trained().stored()
-    facts = {"blueprint": plain(stored.blueprint), "tokenizer": tokenizer.definition}
-    save_tensors(path, stored.format, stored.state, facts)
+    metadata = {"blueprint": plain(stored.blueprint), "tokenizer": tokenizer.definition}
+    save_tensors(path, stored.format, stored.state, metadata)
 
 
 def load_model(path: Path, plugin: Plugin | None = None) -> tuple[Model, TextTokenizer]:
-    """`plugin` is the user's family, if the file is of one. The file itself holds no code."""
+    """Return the model in a weights file, in evaluation mode, and its tokenizer.
+
+    A weights file holds no code, so for the model of a user's family, pass that family as `plugin`.
+    """
     if plugin:
         family = load_family(plugin)
     else:
         by_format = {family.weights_format: family for family in shipped_families().values()}
         family = by_format.get(stored_format(path)) or load_family(DEFAULT_FAMILY)
-    state, facts = load_tensors(path, family.weights_format)
+    state, metadata = load_tensors(path, family.weights_format)
     restore = cast(Callable[[object, object], Model], resolve(family.restore))
-    model = restore(facts["blueprint"], plugin)
+    model = restore(metadata["blueprint"], plugin)
     load_strictly(model, state, path)
-    return model.eval(), TextTokenizer(facts["tokenizer"], str(path))
+    return model.eval(), TextTokenizer(metadata["tokenizer"], str(path))

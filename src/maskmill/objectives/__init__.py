@@ -1,4 +1,4 @@
-"""The losses that a model can be trained with, and what a loss of your own is given."""
+"""The losses that a model can be trained with, and the types for writing a loss of your own."""
 
 from maskmill.objectives.api import Output, Outputs, StepData, View
 

@@ -12,16 +12,22 @@ from maskmill.objectives.itm import matching_view
 
 @torch.no_grad()
 def transport_plan(cost: Tensor, words: Tensor, patches: Tensor, rounds: int = 50) -> Tensor:
-    """The inexact proximal point method (Xie et al., 2020), with ViLT's beta of 0.5.
+    """Return (batch, m, n): how much of each word's mass is best moved to each patch.
 
-    cost: (batch, m, n). words, patches: (batch, m) and (batch, n), False at padding.
+    This is the inexact proximal point method (Xie et al., 2020), with ViLT's beta of 0.5.
+
+    cost: (batch, m, n), for m words and n patches.
+    words, patches: masks of shape (batch, m) and (batch, n), False at padding.
     """
-    m, n = (real.sum(dim=1, keepdim=True).clamp(min=1) for real in (words, patches))
+    word_counts = words.sum(dim=1, keepdim=True).clamp(min=1)
+    patch_counts = patches.sum(dim=1, keepdim=True).clamp(min=1)
     plan = (words[:, :, None] & patches[:, None, :]).to(cost.dtype)
     kernel = torch.exp(-cost / 0.5) * plan
     # Padding has no mass. The floor only keeps its 0 / 0 from becoming NaN.
     floor = torch.finfo(cost.dtype).tiny
-    word_mass, patch_mass = (words / m)[:, :, None], (patches / n)[:, None, :]
+    word_mass = (words / word_counts)[:, :, None]
+    patch_mass = (patches / patch_counts)[:, None, :]
+    # Each round is one Sinkhorn iteration, in which u scales the rows of q and v its columns.
     u = word_mass
     for _ in range(rounds):
         q = kernel * plan
@@ -33,15 +39,20 @@ def transport_plan(cost: Tensor, words: Tensor, patches: Tensor, rounds: int = 5
 
 
 def alignment_distance(x: Tensor, y: Tensor, words: Tensor, patches: Tensor) -> Tensor:
-    """(batch,), from word states x (batch, m, d) and patch states y (batch, n, d), in fp32."""
+    """Return (batch,) in fp32: the cost of the transport plan under the cosine distance.
+
+    x, y: the words' states (batch, m, width) and the patches' states (batch, n, width).
+    words, patches: masks of shape (batch, m) and (batch, n), False at padding.
+    """
     with torch.autocast(x.device.type, enabled=False):
-        x, y = (F.normalize(states.float(), dim=2, eps=1e-5) for states in (x, y))
+        x = F.normalize(x.float(), dim=2, eps=1e-5)
+        y = F.normalize(y.float(), dim=2, eps=1e-5)
         cost = 1 - x @ y.transpose(1, 2)
         return (cost * transport_plan(cost.detach(), words, patches)).sum(dim=(1, 2))
 
 
 class Alignment(nn.Module):
-    """On matching's pairs, the distance is lowered for true ones and raised for wrong ones."""
+    """Lower the distance for true pairs and raise it for wrong ones, on the pairs that ITM uses."""
 
     def views(self, step: StepData, draws: Draws) -> list[View]:
         return [matching_view(step, "all")]
@@ -50,11 +61,13 @@ class Alignment(nn.Module):
         return step.size
 
     def loss(self, outputs: Outputs, batch: Batch) -> Tensor:
-        seen = outputs["itm"]
-        states, width = seen.states, seen.text_width
+        output = outputs["itm"]
+        text_width = output.text_width
         # A text column holds a word if the next one is occupied too, which leaves out [SEP].
-        words, patches = seen.mask[:, 2:width], seen.mask[:, width + 1 :]
-        distance = alignment_distance(
-            states[:, 1 : width - 1], states[:, width + 1 :], words, patches
-        )
-        return (distance * (2 * seen.targets - 1)).sum()
+        word_mask = output.mask[:, 2:text_width]
+        patch_mask = output.mask[:, text_width + 1 :]
+        word_states = output.states[:, 1 : text_width - 1]
+        patch_states = output.states[:, text_width + 1 :]
+        distance = alignment_distance(word_states, patch_states, word_mask, patch_mask)
+        sign = 2 * output.targets - 1  # 1 for a true pair, and -1 for a wrong one
+        return (distance * sign).sum()

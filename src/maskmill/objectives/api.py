@@ -1,4 +1,4 @@
-"""What an objective is given, and what it returns. Importing this module loads no torch.
+"""The types that an objective takes and returns. Importing this module loads no torch.
 
 An objective is an nn.Module, so that it can own a head. It is of one of two kinds:
 
@@ -31,14 +31,16 @@ T = TypeVar("T")
 class StepData(Protocol):
     """One global batch, before any image is read. Every array has a row per example.
 
-    An image is a number, which is equal for the captions of one image.
+    An image is identified by a number, which is equal for the captions of one image.
     """
 
     @property
-    def step(self) -> int: ...
+    def step(self) -> int:
+        """The number of the optimiser step, from 0."""
 
     @property
-    def size(self) -> int: ...
+    def size(self) -> int:
+        """The number of examples in the global batch."""
 
     @property
     def token_ids(self) -> Ints:
@@ -46,15 +48,15 @@ class StepData(Protocol):
 
     @property
     def lengths(self) -> Ints:
-        """(examples,): their tokens, with [CLS] and [SEP]."""
+        """(examples,): the number of tokens in each text, with [CLS] and [SEP]."""
 
     @property
     def captions(self) -> Captions:
-        """What a masking strategy is given."""
+        """The clean texts in the form that a masking strategy gets."""
 
     @property
     def has_masks(self) -> bool:
-        """False in a run that selects no token at any step."""
+        """Whether the run masks at all. It is False if no step of the run selects a token."""
 
     @property
     def selected(self) -> NDArray[np.bool_]:
@@ -78,7 +80,7 @@ class StepData(Protocol):
 
     @property
     def matches(self) -> NDArray[np.bool_]:
-        """(examples,): True for a random half of them."""
+        """(examples,): True for a random half of the examples."""
 
     def other_texts(self, count: int) -> tuple[Ints, Ints]:
         """Return (examples, count, tokens) of random texts of other images, and their lengths."""
@@ -91,15 +93,17 @@ class StepData(Protocol):
 class View:
     """Pairs of a text and an image that an objective wants fused. It covers the whole step.
 
-    name: views of the same name are the same pairs, and the model fuses them once. So are
-        "mine" and "mine/other", which lets one objective read the same pairs in two ways.
-    token_ids: (examples, tokens). With (examples, texts, tokens), each text meets the image.
+    name: views with the same name must hold the same pairs, which the model fuses only once.
+        Anything after a slash is ignored in this comparison, so with "mine" and "mine/other" one
+        objective can read the same pairs in two ways.
+    token_ids: (examples, tokens). With (examples, texts, tokens), each of an example's texts is
+        paired with its image.
     images: (examples,), or (examples, 2) for a text with each of two. None gives no image.
     read: "first" for each pair's [CLS], "all" for every token and patch, or booleans of the shape
         of `token_ids` for some of the text's tokens.
     targets: anything with a row per example. If `read` is booleans, it has that shape too, and the
         loss gets its values at the tokens that are read.
-    lengths: those of `token_ids`, if they are not the clean texts'.
+    lengths: the number of tokens in each text of `token_ids`. None takes the clean texts' lengths.
     """
 
     name: str
@@ -112,11 +116,12 @@ class View:
 
 @dataclass(frozen=True)
 class Output:
-    """What the model made of one view, for one micro-batch.
+    """The model's output for one view, in one micro-batch.
 
     states: (pairs, width) for "first", (tokens read, width) for booleans, and (pairs, columns,
         width) for "all". The first `text_width` columns are the text's. The image's class token
         follows, and then its patches.
+    targets: the view's targets for this micro-batch.
     mask: for "all", (pairs, columns) with False at padding.
     """
 
@@ -128,17 +133,17 @@ class Output:
 
 @dataclass(frozen=True)
 class Outputs:
-    """An objective's views by name, as in `outputs["mine"].states`, and the model."""
+    """The output of each of an objective's views, as in `outputs["mine"].states`, and the model."""
 
     model: Model
     views: Mapping[str, Output]
-    shared: dict[str, object] = field(default_factory=dict)
+    shared: dict[str, object] = field(default_factory=dict)  # the cache that `once` fills
 
     def __getitem__(self, name: str) -> Output:
         return self.views[name]
 
     def once(self, key: str, compute: Callable[[], T]) -> T:
-        """Compute something for the first objective of this micro-batch that asks for it."""
+        """Return `compute()`, cached under `key` for all the objectives of this micro-batch."""
         if key not in self.shared:
             self.shared[key] = compute()
         return cast(T, self.shared[key])
@@ -146,30 +151,44 @@ class Outputs:
 
 @runtime_checkable
 class PerExample(Protocol):
-    """It may also have `arrays(step, rows)`, whose dict comes back as `batch.arrays[its name]`."""
+    """An objective whose loss is a sum over examples. It may also have `views` and `arrays`."""
 
     def count(self, step: StepData) -> int:
-        """Return what the whole step's summed loss is divided by."""
+        """Return the number that the whole step's summed loss is divided by."""
 
     def loss(self, outputs: Outputs, batch: Batch) -> Tensor | dict[str, Tensor]:
-        """Return the sum over this micro-batch. A dict has it as "loss", and more sums to log."""
+        """Return the loss summed over this micro-batch.
+
+        To log other sums too, return a dict of them that has the loss under "loss".
+        """
 
 
 @runtime_checkable
 class HasViews(Protocol):
-    def views(self, step: StepData, draws: Draws) -> list[View]: ...
+    """An objective that asks the model to fuse pairs."""
+
+    def views(self, step: StepData, draws: Draws) -> list[View]:
+        """Return the pairs to fuse, for the whole step."""
 
 
 @runtime_checkable
 class HasArrays(Protocol):
-    def arrays(self, step: StepData, rows: slice) -> dict[str, NDArray]: ...
+    """An objective that prepares arrays of its own in the data loader."""
+
+    def arrays(self, step: StepData, rows: slice) -> dict[str, NDArray]:
+        """Return arrays for the micro-batch that holds these `rows` of the step.
+
+        The loss gets them as tensors in `batch.arrays`, under the objective's name.
+        """
 
 
 @runtime_checkable
 class OverEmbeddings(Protocol):
-    def step_loss(self, images: Tensor, texts: Tensor, same_image: Tensor) -> Tensor:
-        """Return the mean loss of a whole step, whatever its ranks and micro-batches.
+    """An objective whose loss compares all the embeddings of a step."""
 
-        images, texts: (examples, embedding) unit vectors. same_image: (examples, examples), True
-        where a text is of that image.
+    def step_loss(self, images: Tensor, texts: Tensor, same_image: Tensor) -> Tensor:
+        """Return the mean loss of a whole step, however it is split into ranks and micro-batches.
+
+        images, texts: (examples, embedding), unit vectors.
+        same_image: (examples, examples), True where two examples have the same image.
         """

@@ -1,4 +1,4 @@
-"""Making a run's objectives from their names."""
+"""Build a run's objectives from their names."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -19,12 +19,16 @@ def build_objective(
     available: Mapping[str, object],
     seed: int,
 ) -> nn.Module:
-    """The constructor gets those of the `available` keywords that it names."""
+    """Build the objective `name`, with initial weights drawn from `seed`.
+
+    The class is a user's plug-in, or else the family's own form of the objective, or else the
+    built-in one. Its constructor gets each keyword in `available` that it has a parameter for.
+    """
     if name in plugins:
-        found = plugins[name].load()
+        loaded = plugins[name].load()
     else:
-        found = resolve(family.own_objectives.get(name) or OBJECTIVES[name].place)
-    kind = cast(Callable[..., nn.Module], found)
-    named = inspect.signature(kind).parameters
+        loaded = resolve(family.own_objectives.get(name) or OBJECTIVES[name].target)
+    constructor = cast(Callable[..., nn.Module], loaded)
+    parameters = inspect.signature(constructor).parameters
     with seeded(seed):
-        return kind(**{key: available[key] for key in named if key in available})
+        return constructor(**{key: available[key] for key in parameters if key in available})

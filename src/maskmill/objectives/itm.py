@@ -1,4 +1,4 @@
-"""Image-text matching: is this clean caption's image its own, or another?"""
+"""Image-text matching (ITM): decide whether a clean caption is paired with its own image."""
 
 from typing import Literal
 
@@ -12,12 +12,14 @@ from maskmill.objectives.api import Outputs, StepData, View
 
 
 def matching_view(step: StepData, read: Literal["first", "all"]) -> View:
-    """Half of the captions get a wrong image. The target is 1 where the image is their own."""
-    shown = np.where(step.matches, step.images, step.other_images)
-    return View("itm", step.token_ids, shown, read, targets=step.matches.astype(np.int64))
+    """Return pairs in which half of the captions get a wrong image. A true pair's target is 1."""
+    images = np.where(step.matches, step.images, step.other_images)
+    return View("itm", step.token_ids, images, read, targets=step.matches.astype(np.int64))
 
 
 class Matching(nn.Module):
+    """Cross-entropy of the matching head on each pair's [CLS]. It also logs accuracy in percent."""
+
     def views(self, step: StepData, draws: Draws) -> list[View]:
         return [matching_view(step, "first")]
 
@@ -25,9 +27,10 @@ class Matching(nn.Module):
         return step.size
 
     def loss(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
-        model, seen = outputs.model, outputs["itm"]
-        logits = model.itm_score["fc"](model.pool(seen.states)).float()
+        model = outputs.model
+        output = outputs["itm"]
+        logits = model.itm_score["fc"](model.pool(output.states)).float()
         return {
-            "loss": F.cross_entropy(logits, seen.targets, reduction="sum"),
-            "itm_accuracy": 100 * (logits.argmax(dim=1) == seen.targets).sum(),
+            "loss": F.cross_entropy(logits, output.targets, reduction="sum"),
+            "itm_accuracy": 100 * (logits.argmax(dim=1) == output.targets).sum(),
         }

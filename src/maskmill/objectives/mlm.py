@@ -9,6 +9,8 @@ from maskmill.objectives.api import Outputs, StepData, View
 
 
 class MaskedTokens(nn.Module):
+    """Cross-entropy at the selected tokens. If `mlm_image` is false, the model gets no image."""
+
     def __init__(self, mlm_image: bool = True) -> None:
         super().__init__()
         self._with_image = mlm_image
@@ -24,8 +26,9 @@ class MaskedTokens(nn.Module):
 
     def loss(self, outputs: Outputs, batch: Batch) -> Tensor:
         head = outputs.model.mlm_score
-        if "mlm" not in outputs.views:  # This is 0, and still reaches the head, as DDP needs.
+        if "mlm" not in outputs.views:
+            # This sum over no tokens is 0, but gives the head a gradient, which DDP requires.
             return head(head.bias.new_zeros(0, outputs.model.width)).sum()
-        seen = outputs["mlm"]
-        logits = head(seen.states).float()
-        return F.cross_entropy(logits, head.class_of[seen.targets], reduction="sum")
+        output = outputs["mlm"]
+        logits = head(output.states).float()
+        return F.cross_entropy(logits, head.class_of[output.targets], reduction="sum")

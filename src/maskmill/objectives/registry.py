@@ -1,4 +1,7 @@
-"""The objectives that a study can name, and what each needs. It loads no torch for ours."""
+"""The objectives that a study can name, and what each one needs.
+
+Looking up a built-in objective loads no torch.
+"""
 
 import inspect
 from collections.abc import Iterable, Mapping
@@ -12,28 +15,34 @@ from maskmill.plugins import Plugin, is_plugin
 
 @dataclass(frozen=True)
 class Needs:
-    abilities: frozenset[str]
-    masks: bool = False  # it reads the masking strategy's choice
-    edits: bool = False  # it reads the editor's wrong words
+    """The abilities that an objective needs of the model, and the inputs that it reads."""
+
+    abilities: frozenset[str]  # keys of ABILITIES
+    masks: bool = False  # whether it reads the tokens that the masking strategy selected
+    edits: bool = False  # whether it reads the editor's wrong words
 
 
 @dataclass(frozen=True)
-class Shipped:
-    place: str
+class BuiltinObjective:
+    """An objective that comes with maskmill."""
+
+    target: str  # its class, as `module:name`
     needs: Needs
 
 
-# In the order in which a step computes them, which decides how dropout's random numbers are used.
+# A step computes the objectives in this order, which decides how dropout's random numbers are used.
 OBJECTIVES = {
-    "mlm": Shipped("maskmill.objectives.mlm:MaskedTokens", Needs(frozenset({"fuse"}), masks=True)),
-    "itm": Shipped("maskmill.objectives.itm:Matching", Needs(frozenset({"fuse"}))),
-    "alignment": Shipped(
+    "mlm": BuiltinObjective(
+        "maskmill.objectives.mlm:MaskedTokens", Needs(frozenset({"fuse"}), masks=True)
+    ),
+    "itm": BuiltinObjective("maskmill.objectives.itm:Matching", Needs(frozenset({"fuse"}))),
+    "alignment": BuiltinObjective(
         "maskmill.objectives.alignment:Alignment", Needs(frozenset({"fuse", "patch_states"}))
     ),
-    "contrastive": Shipped(
+    "contrastive": BuiltinObjective(
         "maskmill.objectives.contrastive:Contrastive", Needs(frozenset({"embed"}))
     ),
-    "edit_detection": Shipped(
+    "edit_detection": BuiltinObjective(
         "maskmill.objectives.edit_detection:EditDetection",
         Needs(frozenset({"fuse"}), masks=True, edits=True),
     ),
@@ -41,6 +50,7 @@ OBJECTIVES = {
 
 
 def check_objective_name(name: str) -> str:
+    """Return `name` if it is a built-in objective or has the form `module:name`, or else raise."""
     if name not in OBJECTIVES and not is_plugin(name):
         raise InputError(
             f"{name!r} is not an objective. {suggest(name, OBJECTIVES)} Name your own as "
@@ -50,45 +60,52 @@ def check_objective_name(name: str) -> str:
 
 
 def in_order(weights: Mapping[str, float]) -> dict[str, float]:
-    """Return those that are on: ours in their fixed order, and then the user's by name."""
+    """Return the nonzero weights: built-in objectives in their fixed order, then others by name."""
     names = [*OBJECTIVES, *sorted(set(weights) - set(OBJECTIVES))]
     return {name: float(weights[name]) for name in names if weights.get(name)}
 
 
-def _check_constructor(plugin: Plugin, kind: type) -> None:
-    for parameter in inspect.signature(kind).parameters.values():
+def _check_constructor(plugin: Plugin, objective_class: type) -> None:
+    """Raise if a user's objective requires an argument that maskmill does not supply."""
+    for parameter in inspect.signature(objective_class).parameters.values():
         is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         is_required = parameter.default is parameter.empty and not is_variadic
         if is_required and parameter.name not in ("width", "vocabulary"):
             raise InputError(
                 f"{plugin.file}: {plugin.name} takes {parameter.name!r}, which maskmill does not "
-                "supply. Give it a default. It can take `width` and `vocabulary`."
+                "supply. Give it a default. The constructor can take `width` and `vocabulary`."
             )
 
 
 def plugin_needs(plugin: Plugin) -> Needs:
-    """Read what a user's objective needs from its class."""
-    kind = plugin.load()
-    lacking = [method for method in ("views", "count", "loss") if not hasattr(kind, method)]
-    per_example = not lacking
-    is_module = any(base.__name__ == "Module" for base in getattr(kind, "__mro__", ()))
-    if not is_module or not (per_example or hasattr(kind, "step_loss")):
-        raise InputError(
+    """Check the class of a user's objective, and return what the objective needs."""
+    objective_class = plugin.load()
+    missing = [
+        method for method in ("views", "count", "loss") if not hasattr(objective_class, method)
+    ]
+    per_example = not missing
+    is_module = any(base.__name__ == "Module" for base in getattr(objective_class, "__mro__", ()))
+    if not is_module or not (per_example or hasattr(objective_class, "step_loss")):
+        message = (
             f"{plugin.file}: {plugin.name} is not an objective. Make it a subclass of nn.Module "
             "with the methods `views`, `count` and `loss`, or with `step_loss`."
-            + (f" It has no `{'` and no `'.join(lacking)}`." if is_module else "")
         )
-    _check_constructor(plugin, cast(type, kind))
-    declared: Iterable[str] = getattr(kind, "needs", ())
+        if is_module:
+            message += f" It has no `{'` and no `'.join(missing)}`."
+        raise InputError(message)
+    _check_constructor(plugin, cast(type, objective_class))
+    declared: Iterable[str] = getattr(objective_class, "needs", ())
     abilities = {declared} if isinstance(declared, str) else set(declared)
     edits = "edits" in abilities
     abilities -= {"edits"}
-    if unknown := sorted(abilities - set(ABILITIES)):
+    unknown = sorted(abilities - set(ABILITIES))
+    if unknown:
         hint = suggest(unknown[0], (*ABILITIES, "edits"))
         raise InputError(f"{plugin.file}: {plugin.name} needs {unknown[0]!r}. {hint}")
-    abilities.add("embed" if hasattr(kind, "step_loss") else "fuse")
+    abilities.add("embed" if hasattr(objective_class, "step_loss") else "fuse")
     return Needs(frozenset(abilities), masks=per_example, edits=edits)
 
 
 def needs_of(name: str, plugins: Mapping[str, Plugin]) -> Needs:
+    """Return what the objective `name` needs, whether it is built in or one of the `plugins`."""
     return OBJECTIVES[name].needs if name in OBJECTIVES else plugin_needs(plugins[name])

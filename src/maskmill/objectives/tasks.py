@@ -11,7 +11,7 @@ from maskmill.objectives.api import Outputs, StepData, View
 
 
 class Ranking(nn.Module):
-    """Each image meets its own caption first, and then `negatives` wrong ones."""
+    """Retrieval: each image picks its own caption from among `negatives` wrong ones."""
 
     def __init__(self, negatives: int) -> None:
         super().__init__()
@@ -19,23 +19,25 @@ class Ranking(nn.Module):
 
     def views(self, step: StepData, draws: Draws) -> list[View]:
         wrong, wrong_lengths = step.other_texts(self._negatives)
-        own = np.pad(step.token_ids, ((0, 0), (0, wrong.shape[2] - step.token_ids.shape[1])))
+        padding = wrong.shape[2] - step.token_ids.shape[1]
+        own = np.pad(step.token_ids, ((0, 0), (0, padding)))
         ids = np.concatenate([own[:, None], wrong], axis=1)
         lengths = np.column_stack([step.lengths, wrong_lengths])
-        first = np.zeros(step.size, np.int64)
-        return [View("task", ids, step.images, targets=first, lengths=lengths)]
+        targets = np.zeros(step.size, np.int64)  # The image's own caption comes first.
+        return [View("task", ids, step.images, targets=targets, lengths=lengths)]
 
     def count(self, step: StepData) -> int:
         return step.size
 
     def loss(self, outputs: Outputs, batch: Batch) -> Tensor:
-        model, seen = outputs.model, outputs["task"]
-        logits = model.match_scores(model.pool(seen.states)).view(batch.size, -1)
-        return F.cross_entropy(logits.float(), seen.targets, reduction="sum")
+        model = outputs.model
+        output = outputs["task"]
+        logits = model.match_scores(model.pool(output.states)).view(batch.size, -1)
+        return F.cross_entropy(logits.float(), output.targets, reduction="sum")
 
 
 class Answering(nn.Module):
-    """Binary cross-entropy against the credit that each of the `answers` would get."""
+    """Questions: binary cross-entropy against the credit that each of the `answers` would get."""
 
     def __init__(self, answers: tuple[str, ...]) -> None:
         super().__init__()
@@ -52,13 +54,14 @@ class Answering(nn.Module):
         return step.size
 
     def loss(self, outputs: Outputs, batch: Batch) -> Tensor:
-        model, seen = outputs.model, outputs["task"]
-        logits = model.classify(model.pool(seen.states)).float()
-        return F.binary_cross_entropy_with_logits(logits, seen.targets, reduction="sum")
+        model = outputs.model
+        output = outputs["task"]
+        logits = model.classify(model.pool(output.states)).float()
+        return F.binary_cross_entropy_with_logits(logits, output.targets, reduction="sum")
 
 
 class Judging(nn.Module):
-    """Is the statement true of its image, or of its pair of images?"""
+    """Statements: decide whether a statement is true of its image, or of its pair of images."""
 
     def views(self, step: StepData, draws: Draws) -> list[View]:
         return [View("task", step.token_ids, step.images, targets=np.array(step.values("label")))]
@@ -67,6 +70,7 @@ class Judging(nn.Module):
         return step.size
 
     def loss(self, outputs: Outputs, batch: Batch) -> Tensor:
-        model, seen = outputs.model, outputs["task"]
-        logits = model.classify(model.pool(seen.states)).float()
-        return F.cross_entropy(logits, seen.targets, reduction="sum")
+        model = outputs.model
+        output = outputs["task"]
+        logits = model.classify(model.pool(output.states)).float()
+        return F.cross_entropy(logits, output.targets, reduction="sum")

@@ -17,35 +17,43 @@ from maskmill.settings import ComputeSettings
 
 @dataclass(frozen=True)
 class Attempt:
-    folder: Path
-    scratch: Path
+    """One try at carrying out a run. A run that is stopped or fails takes several."""
+
+    folder: Path  # the run's own, in the results
+    scratch: Path  # for checkpoints and partial scores; it is removed when the run finishes
     paths: Paths
     compute: ComputeSettings
-    meter: Meter
+    meter: Meter  # records device time and progress
 
     def note(self, message: str) -> None:
-        """Snakemake deletes its own log before each attempt. The run's log keeps them all."""
+        """Append a line to the run's own log, on rank 0 only.
+
+        That log covers all attempts, whereas Snakemake deletes its log before each one.
+        """
         if self.meter.writes:
             with suppress(OSError), (self.folder / LOG_FILE).open("a") as log:
                 print(datetime.now(UTC).isoformat(timespec="seconds"), message, file=log)
 
     def training_reporter(self) -> Callable[[int, int], None]:
-        show, has_begun = self.meter.reporter("training"), False
+        """Return a progress callback for the loop. It also logs the step that training began at."""
+        write_progress = self.meter.reporter("training")
+        has_begun = False
 
         def report(step: int, steps: int) -> None:
             nonlocal has_begun
             if not has_begun:
                 has_begun = True
                 self.note(f"training from step {step - 1} of {steps}")
-            show(step, steps)
+            write_progress(step, steps)
 
         return report
 
 
 def stored_plugins(recipe: Pretraining | Imported, folder: Path) -> dict[str, Plugin]:
-    """Return the user's strategy, objectives and family by name, with the code that named the run.
+    """Return the user's strategy, objectives and family by name, with the recipe's stored code.
 
-    `folder` says where their files were, which matters for what they read and for line numbers.
+    The run's `folder` records where their files were. That matters for the files that the code
+    reads, and for the line numbers in error messages.
     """
     if isinstance(recipe, Imported) or not (recipe.code or recipe.plugins):
         return {}
@@ -60,6 +68,8 @@ def stored_plugins(recipe: Pretraining | Imported, folder: Path) -> dict[str, Pl
         name: Plugin(name, stored.code, file_of(name, name), stored.helpers)
         for name, stored in (recipe.plugins or {}).items()
     }
-    if recipe.code and (name := recipe.strategy):
-        plugins[name] = Plugin(name, recipe.code, file_of(name, "module"), recipe.helpers or {})
+    strategy = recipe.strategy
+    if recipe.code and strategy:
+        file = file_of(strategy, "module")
+        plugins[strategy] = Plugin(strategy, recipe.code, file, recipe.helpers or {})
     return plugins

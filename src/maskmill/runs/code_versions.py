@@ -1,38 +1,48 @@
-"""Were the runs of one table made by the same code?"""
+"""Checking whether all the runs in one table of scores were made by the same code."""
 
 from collections.abc import Mapping
 
 from maskmill.runs.result import CodeVersion, RunResult
 
-_COMPARED = ("torch", "pytorch-lightning", "numpy", "pillow")
+_COMPARED_PACKAGES = ("torch", "pytorch-lightning", "numpy", "pillow")
 
 
-def _described(code: CodeVersion | None) -> str:
+def _describe(code: CodeVersion | None) -> str:
     if not code:
         return "a release that did not record its code"
-    at = f" at commit {code['commit'][:8]}" if code["commit"] else ""
+    commit = f" at commit {code['commit'][:8]}" if code["commit"] else ""
     edits = " with edits" if code["dirty"] else ""
-    return f"maskmill {code['version']}{at}{edits} (code {code['digest'][:8]})"
+    return f"maskmill {code['version']}{commit}{edits} (code {code['digest'][:8]})"
 
 
 def code_versions(results: Mapping[str, RunResult]) -> dict[str, list[str]]:
-    """Return the runs that each version of the code and its libraries had a part in."""
-    made = {
+    """Return the names of the runs that each version of the code worked on, by its description.
+
+    A description also names the version of each library that differs between the runs. A run that
+    was resumed with other code is listed under every version that worked on it.
+    """
+    provenances = {
         name: result["provenance"] for name, result in results.items() if "provenance" in result
     }
-    varying = [p for p in _COMPARED if len({each["packages"].get(p) for each in made.values()}) > 1]
-    labels: dict[str | None, str] = {}  # A commit that changed only other files is the same code.
+    varying = []
+    for package in _COMPARED_PACKAGES:
+        versions = {provenance["packages"].get(package) for provenance in provenances.values()}
+        if len(versions) > 1:
+            varying.append(package)
+    # Labels are keyed by digest, so a commit that changed only other files is the same code.
+    labels: dict[str | None, str] = {}
     runs: dict[str, list[str]] = {}
-    for name, each in made.items():
-        libraries = "".join(f", {package} {each['packages'].get(package)}" for package in varying)
-        for code in (*each.get("earlier_code", ()), each.get("code")):
-            label = labels.setdefault(code["digest"] if code else None, _described(code))
+    for name, provenance in provenances.items():
+        installed = provenance["packages"]
+        libraries = "".join(f", {package} {installed.get(package)}" for package in varying)
+        for code in (*provenance.get("earlier_code", ()), provenance.get("code")):
+            label = labels.setdefault(code["digest"] if code else None, _describe(code))
             runs.setdefault(label + libraries, []).append(name)
     return runs
 
 
 def mixed_code(versions: Mapping[str, list[str]]) -> str | None:
-    """Return a caveat if there are several."""
+    """Return a caveat if `code_versions` found more than one version, and otherwise None."""
     if len(versions) < 2:
         return None
     listed = "; ".join(

@@ -1,6 +1,7 @@
-"""What a study's runs recorded besides their scores, for the notebooks."""
+"""Collecting what a study's runs recorded besides their scores, as facts.json for notebooks."""
 
 import csv
+import math
 import statistics
 from pathlib import Path
 from typing import Any, cast
@@ -13,20 +14,24 @@ from maskmill.runs.result import Provenance, RunResult
 
 _CURVE_POINTS = 50
 # The columns of curves.csv that no objective wrote.
-_OF_THE_LOOP = {"step", "loss", "gradient_norm", "lr", "realised_rate", "empty_share", "seconds"}
-_OF_THE_LOOP |= {"samples_per_second", "flop_utilisation", "data_wait_share"}
+_LOOP_COLUMNS = {"step", "loss", "gradient_norm", "lr", "realised_rate", "empty_share", "seconds"}
+_LOOP_COLUMNS |= {"samples_per_second", "flop_utilisation", "data_wait_share"}
 
-Row = dict[str, Any]
+Fields = dict[str, Any]  # a JSON object, or a row of a CSV file
 
 
-def _whole_rows(path: Path) -> list[dict[str, str]]:
-    """A curve is no score, so a damaged line is left out and never stops the gathering."""
-    *lines, rest = path.read_text(errors="replace").split("\n")
-    header, cells = next(csv.reader(lines[:1]), []), [line.split(",") for line in lines[1:]]
-    whole = [row for row in cells if len(row) == len(header) and all(map(_is_number, row))]
-    rows = [dict(zip(header, row, strict=True)) for row in whole]
+def _intact_rows(path: Path) -> list[dict[str, str]]:
+    """Return the rows of a curves.csv, leaving out damaged lines with a warning.
+
+    Curves are not scores, so damage to them must not stop the scores from being gathered.
+    """
+    *lines, unfinished_line = path.read_text(errors="replace").split("\n")
+    header = next(csv.reader(lines[:1]), [])
+    all_rows = [line.split(",") for line in lines[1:]]
+    numeric = [row for row in all_rows if len(row) == len(header) and all(map(_is_number, row))]
+    rows = [dict(zip(header, row, strict=True)) for row in numeric]
     rows = [row for row in rows if row.get("step", "").isdigit()]
-    if rest or len(rows) < len(cells):
+    if unfinished_line or len(rows) < len(all_rows):
         warn(f"{path}: it is cut off or damaged, so this run's curve has only its whole lines.")
     return rows
 
@@ -40,21 +45,27 @@ def _is_number(cell: str) -> bool:
 
 
 def mean_curves(folder: Path) -> dict[str, list[float]]:
-    """Return what the objectives logged, as means over at most _CURVE_POINTS stretches of steps."""
+    """Return each column that an objective logged, averaged over windows of consecutive steps.
+
+    There are at most _CURVE_POINTS windows. "step" has the steps taken by the end of each. A column
+    with blanks is left out.
+    """
     if not (folder / CURVES_FILE).exists():
         return {}
-    rows = _whole_rows(folder / CURVES_FILE)
-    size = -(-len(rows) // _CURVE_POINTS) or 1
-    stretches = [rows[start : start + size] for start in range(0, len(rows), size)]
-    means = {
-        key: [round(statistics.fmean(float(row[key]) for row in some), 3) for some in stretches]
-        for key in (rows[0] if rows else ())
-        if key not in _OF_THE_LOOP and all(row[key] for row in rows)
-    }
-    return means | {"step": [int(some[-1]["step"]) + 1 for some in stretches]}
+    rows = _intact_rows(folder / CURVES_FILE)
+    size = max(1, math.ceil(len(rows) / _CURVE_POINTS))
+    windows = [rows[start : start + size] for start in range(0, len(rows), size)]
+    columns = list(rows[0]) if rows else []
+    curves: dict[str, list[float]] = {}
+    for column in columns:
+        if column not in _LOOP_COLUMNS and all(row[column] for row in rows):
+            means = (statistics.fmean(float(row[column]) for row in window) for window in windows)
+            curves[column] = [round(mean, 3) for mean in means]
+    curves["step"] = [int(window[-1]["step"]) + 1 for window in windows]
+    return curves
 
 
-def _cost(provenance: Provenance) -> Row:
+def _cost(provenance: Provenance) -> Fields:
     return {
         "hours": round(provenance["device_seconds"] / 3600, 6),
         "devices": provenance["compute"]["devices"],
@@ -62,44 +73,74 @@ def _cost(provenance: Provenance) -> Row:
     }
 
 
-def _of_editing(listed: list[Row], results: dict[str, RunResult], folders: dict[str, Path]) -> Row:
-    """Examples hold images, so only one run per strategy and task gives them: the first at its
-    lowest rate."""
-    firsts: dict[tuple[str, str], Row] = {}
-    for entry in sorted(listed, key=lambda entry: entry["rate"] or 0):
+def _runs_with_examples(entries: list[Fields]) -> set[str]:
+    """Return the runs whose examples are kept, and the pretraining runs that they start from.
+
+    Examples hold images, so only one run per strategy and task gives them: the first one at the
+    lowest rate.
+    """
+    firsts: dict[tuple[str, str], Fields] = {}
+    for entry in sorted(entries, key=lambda entry: entry["rate"] or 0):
         firsts.setdefault((entry["strategy"], entry["task"]), entry)
-    shown = {e[key] for e in firsts.values() for key in ("run", "pretrain_run")}
-    editors: Row = {}
+    return {entry[key] for entry in firsts.values() for key in ("run", "pretrain_run")}
+
+
+def _dual_corpus_sizes(results: dict[str, RunResult]) -> Fields:
+    """Return, by store, how many images and texts the dual encoders pretrained on."""
+    corpora: Fields = {}
+    for result in results.values():
+        if not result.get("dual"):
+            continue
+        inputs = result["inputs"]
+        screened: Fields = next(iter(inputs.get("screen", {}).values()), {})
+        for store, data in inputs["data"].items():
+            unscreened = {"images": data["training_images"], "texts": data["training_texts"]}
+            sizes = screened.get(store, unscreened)
+            corpora[store] = {"images": sizes["images"], "texts": sizes["texts"]}
+    return corpora
+
+
+def _editing_facts(
+    entries: list[Fields], results: dict[str, RunResult], folders: dict[str, Path]
+) -> Fields:
+    """Return the facts about dual encoders, editors, ways of retrieving, and examples."""
+    with_examples = _runs_with_examples(entries)
+    caches: Fields = {}
     for result in results.values():
         for name, facts in result.get("edits", {}).items():
-            editors.setdefault(name, facts)
-    trained = (
-        r["training"]["seconds"] * cast(int, r["provenance"]["compute"]["devices"])
-        for r in results.values()
-        if r.get("edits")
+            caches.setdefault(name, facts)
+    device_seconds = (
+        result["training"]["seconds"] * cast(int, result["provenance"]["compute"]["devices"])
+        for result in results.values()
+        if result.get("edits")
     )
-    corpora: Row = {}
-    for inputs in (result["inputs"] for result in results.values() if result.get("dual")):
-        screened: Row = next(iter(inputs.get("screen", {}).values()), {})
-        for store, data in inputs["data"].items():
-            whole = {"images": data["training_images"], "texts": data["training_texts"]}
-            corpora[store] = {key: screened.get(store, whole)[key] for key in whole}
     return {
-        "corpora": corpora,
+        "corpora": _dual_corpus_sizes(results),
         "dual": {
             name: {**result["training"], "curves": mean_curves(folders[name])}
             for name, result in results.items()
             if result.get("dual")
         },
-        "editing": {"caches": editors, "training_seconds": sum(trained)},
-        "methods": {name: r["methods"] for name, r in results.items() if r.get("methods")},
+        "editing": {"caches": caches, "training_seconds": sum(device_seconds)},
+        "methods": {
+            name: result["methods"] for name, result in results.items() if result.get("methods")
+        },
         "examples": {
-            n: r["examples"] for n, r in results.items() if n in shown and r.get("examples")
+            name: result["examples"]
+            for name, result in results.items()
+            if name in with_examples and result.get("examples")
         },
     }
 
 
-def study_facts(listed: list[Row], results: dict[str, RunResult], folders: dict[str, Path]) -> Row:
+def study_facts(
+    entries: list[Fields], results: dict[str, RunResult], folders: dict[str, Path]
+) -> Fields:
+    """Return the content of facts.json, apart from its "data".
+
+    entries: the manifest's list of scored runs.
+    results, folders: by run name, for those runs and the pretraining runs that they start from.
+    """
     pretraining = {
         name: {
             **result["training"],
@@ -110,13 +151,23 @@ def study_facts(listed: list[Row], results: dict[str, RunResult], folders: dict[
         for name, result in results.items()
         if "image_use" in result
     }
-    screens = [r["inputs"].get("screen", {}) for r in results.values() if "inputs" in r]
-    leaks: Row = next((stores for screen in screens for stores in screen.values()), {})
-    facts: Row = {"pretraining": pretraining, "leaks": leaks}
-    facts |= _of_editing(listed, results, folders)
-    facts["costs"] = {n: _cost(r["provenance"]) for n, r in results.items() if "provenance" in r}
+    all_inputs = [result["inputs"] for result in results.values() if "inputs" in result]
+    screens = [inputs.get("screen", {}) for inputs in all_inputs]
+    leaks: Fields = next((stores for screen in screens for stores in screen.values()), {})
+    facts: Fields = {"pretraining": pretraining, "leaks": leaks}
+    facts |= _editing_facts(entries, results, folders)
+    facts["costs"] = {
+        name: _cost(result["provenance"])
+        for name, result in results.items()
+        if "provenance" in result
+    }
     facts["code"] = code_versions(results)
-    data = (r["inputs"]["data"].items() for r in results.values() if "inputs" in r)
-    of_data = (f"In {name}: {text}" for items in data for name, d in items for text in remarks(d))
-    facts["caveats"] = list(dict.fromkeys(filter(None, [mixed_code(facts["code"]), *of_data])))
+    caveats = []
+    code_caveat = mixed_code(facts["code"])
+    if code_caveat:
+        caveats.append(code_caveat)
+    for inputs in all_inputs:
+        for store, data in inputs["data"].items():
+            caveats += [f"In {store}: {remark}" for remark in remarks(data)]
+    facts["caveats"] = list(dict.fromkeys(caveats))
     return facts

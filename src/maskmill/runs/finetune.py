@@ -21,8 +21,8 @@ from maskmill.objectives.tasks import Answering, Judging, Ranking
 from maskmill.planning.recipes import FinetuneRecipe, Imported
 from maskmill.runs.attempt import Attempt, stored_plugins
 from maskmill.runs.fit import describe_data, describe_edits, fit, folder_of
-from maskmill.runs.result import Inputs, RunResult, read_result
-from maskmill.scoring.engine import Scored, Scoring, score_split
+from maskmill.runs.result import RunInputs, RunResult, read_result
+from maskmill.scoring.engine import Scoring, SplitScores, score_split
 from maskmill.scoring.outcomes import outcomes_path, write_outcomes
 from maskmill.scoring.reranked import Shortlister
 from maskmill.scoring.shortlists import DualScores
@@ -36,8 +36,12 @@ _Task = tuple[Heads, dict[str, nn.Module], dict[str, float], BatchOptions]
 
 
 class Finetuner:
+    """Carries out a finetuning recipe. One without a seed scores its parent without training."""
+
     def __init__(self, attempt: Attempt, recipe: FinetuneRecipe) -> None:
-        self._attempt, self._recipe, self._paths = attempt, recipe, attempt.paths
+        self._attempt = attempt
+        self._recipe = recipe
+        self._paths = attempt.paths
         parent = recipe.parent
         name = DEFAULT_FAMILY if isinstance(parent, Imported) else parent.family_name
         self._plugin = stored_plugins(parent, attempt.folder).get(name)
@@ -45,7 +49,9 @@ class Finetuner:
         self._store = Store(self._paths.folder(recipe.store))
 
     def corpus(self, splits: tuple[str, ...], shuffled: bool = False) -> Corpus:
-        recipe, parent = self._recipe, self._recipe.parent
+        """Return these splits of the task's data, with images in the form that the model takes."""
+        recipe = self._recipe
+        parent = self._recipe.parent
         return Corpus(
             self._store,
             splits,
@@ -58,18 +64,28 @@ class Finetuner:
         )
 
     def _require_same_data(self, run: Path, result: RunResult, verb: str) -> None:
-        seen = result["inputs"]["data"].get(self._store.folder.name) if "inputs" in result else None
-        if seen and seen["fingerprint"] != self._store.facts["fingerprint"]:
+        """Raise InputError if the task's store has changed since `run` used it.
+
+        `verb` says in the message what that run did with the data.
+        """
+        recorded = (
+            result["inputs"]["data"].get(self._store.folder.name) if "inputs" in result else None
+        )
+        if recorded and recorded["fingerprint"] != self._store.facts["fingerprint"]:
             raise InputError(
                 f"{self._store.folder}: holds other data than {run.name} was {verb} on. Restore "
                 "the data, or raise this data set's `revision` in the study, which makes new runs."
             )
 
     def _open_parent(self) -> tuple[Model, str]:
-        """Return the model to start from, and the checksum of its run's final weights, once both
-        the weights and the data have proved unchanged."""
-        parent, snapshot = self._recipe.parent, self._recipe.snapshot
-        result = read_result(folder := self._paths.folder(parent))
+        """Return the model to start from, and the checksum of its run's final weights.
+
+        Raise InputError if the weights, the data or the vocabulary are not those of that run.
+        """
+        parent = self._recipe.parent
+        snapshot = self._recipe.snapshot
+        folder = self._paths.folder(parent)
+        result = read_result(folder)
         final = parent.weights_sha256 if isinstance(parent, Imported) else result["weights_sha256"]
         path = folder / weights_file(snapshot)
         expected = final if snapshot is None else result["snapshots"][str(snapshot)]
@@ -87,8 +103,9 @@ class Finetuner:
         return model, final
 
     def _task(self, training: Corpus) -> _Task:
-        """Return the task's heads, its objectives with their weights, and how it is fed."""
-        recipe, source = self._recipe, self._recipe.store.source
+        """Return the task's heads, its objectives, their weights, and its options for batches."""
+        recipe = self._recipe
+        source = self._recipe.store.source
         options = BatchOptions(augment=recipe.training.augment)
         objective: nn.Module
         if recipe.used_scorer == "dual":
@@ -97,39 +114,49 @@ class Finetuner:
             options = replace(options, corruption=Corruption(editing=editing), embeds=True)
             return Heads(embed=True), objectives, weights, options
         if source.kind == "captions":
-            heads, objective = Heads(rank=True), Ranking(recipe.settings.negatives)
+            heads = Heads(rank=True)
+            objective = Ranking(recipe.settings.negatives)
         elif source.kind == "statements":
-            heads, objective = Heads(statement_images=source.pictures), Judging()
+            heads = Heads(statement_images=source.pictures)
+            objective = Judging()
         else:
             heads = Heads(answers=self._answers(training))
             objective = answering = Answering(heads.answers)
             # Questions with none of these answers are left out.
-            has_class = [bool(soft_targets(a, answering.classes)) for a in training.each("answers")]
+            has_class = [
+                bool(soft_targets(answers, answering.classes))
+                for answers in training.each("answers")
+            ]
             options = replace(options, usable=np.flatnonzero(has_class))
         heads = replace(heads, text_only=recipe.settings.text_only)
         return heads, {"task": objective}, {"task": 1.0}, options
 
     def _answers(self, training: Corpus) -> tuple[str, ...]:
-        least = self._recipe.settings.min_answer_count
-        if not (answers := answer_classes(filter(None, training.each("consensus")), least)):
+        """Return the answers that are frequent enough in training to become classes."""
+        min_count = self._recipe.settings.min_answer_count
+        answers = answer_classes(filter(None, training.each("consensus")), min_count)
+        if not answers:
             raise InputError(
-                f"{self._recipe.store.label}: no answer occurs {least} times in the training "
+                f"{self._recipe.store.label}: no answer occurs {min_count} times in the training "
                 "splits. Lower this task's min_answer_count."
             )
         return answers
 
-    def job(self, parent: Model, inputs: Inputs) -> Job:
-        recipe, attempt, settings = self._recipe, self._attempt, self._recipe.training
+    def job(self, parent: Model, inputs: RunInputs) -> Job:
+        """Return the job that finetunes `parent`, with the task's heads, on the training splits."""
+        recipe = self._recipe
+        attempt = self._attempt
+        settings = self._recipe.training
         assert recipe.seed is not None
         training = self.corpus(recipe.settings.train_splits, recipe.shuffled)
         heads, objectives, weights, options = self._task(training)
         model = parent.for_task(TaskSetup(recipe.images, heads, recipe.seed, recipe.dropout))
         batches = Batches([training], objectives, settings, recipe.seed, options)
-        trained = model.for_training(batches.stream.size, settings.batch_size, finetuning=True)
+        trainable = model.for_training(batches.stream.size, settings.batch_size, finetuning=True)
         return Job(
             attempt.folder,
             attempt.scratch,
-            Learner(trained, objectives, weights),
+            Learner(trainable, objectives, weights),
             batches,
             settings,
             attempt.compute,
@@ -140,29 +167,36 @@ class Finetuner:
         )
 
     def _shortlister(self, split: str) -> Shortlister | None:
-        if not (reranking := self._recipe.rerank):
+        reranking = self._recipe.rerank
+        if not reranking:
             return None
-        by, folder = reranking.by, self._paths.folder(reranking.by)
+        dual_run = reranking.by
+        folder = self._paths.folder(reranking.by)
         self._require_same_data(folder, read_result(folder), "scored")
 
         def load() -> Model:
-            # Its pretrained weights take the same time as its finetuned ones, and are always kept.
-            model = load_model(self._paths.folder(by.parent) / WEIGHTS_FILE)[0]
-            return model.for_task(TaskSetup(by.images))
+            # This model is only timed. The pretrained weights are as fast as the finetuned ones,
+            # and unlike those they are always kept.
+            model = load_model(self._paths.folder(dual_run.parent) / WEIGHTS_FILE)[0]
+            return model.for_task(TaskSetup(dual_run.images))
 
-        scores, digest = DualScores.load(folder, split), checksum(DualScores.path(folder, split))
+        scores = DualScores.load(folder, split)
+        digest = checksum(DualScores.path(folder, split))
         return Shortlister(
-            by.name, scores, digest, reranking.k, load if reranking.compare else None
+            dual_run.name, scores, digest, reranking.k, load if reranking.compare else None
         )
 
     def _score(
         self, model: Model, weights_sha256: str, training: Corpus | None, out: Path
-    ) -> dict[str, Scored]:
-        """By split. `out` gets the predictions and the embeddings."""
-        recipe, attempt, source = self._recipe, self._attempt, self._recipe.store.source
+    ) -> dict[str, SplitScores]:
+        """Score every split of the task. The folder `out` gets the predictions and embeddings."""
+        recipe = self._recipe
+        attempt = self._attempt
+        source = self._recipe.store.source
         model = model.for_task(TaskSetup(recipe.images)).to(hardware.device(attempt.compute))
-        # Shards are kept by the weights that made them, so none is ever used for other weights.
-        shards, found = attempt.scratch / "scoring" / weights_sha256[:16], {}
+        # The folder is named after the weights, so shards are never reused for other weights.
+        shards = attempt.scratch / "scoring" / weights_sha256[:16]
+        by_split = {}
         for split in recipe.settings.splits:
             scoring = Scoring(
                 split,
@@ -179,31 +213,32 @@ class Finetuner:
                 hardware.scores_in_half(attempt.compute),
                 may_compile=attempt.compute.compile != "off",
             )
-            found[split] = score_split(model, scoring)
-        return found
+            by_split[split] = score_split(model, scoring)
+        return by_split
 
-    def _keep(self, by_split: dict[str, Scored]) -> RunResult:
-        """Write the outcomes, and return what result.json says of them."""
+    def _record_scores(self, by_split: dict[str, SplitScores]) -> RunResult:
+        """Write the files of outcomes, and return the part of result.json that covers scoring."""
         attempt = self._attempt
         result = RunResult(scores=[], scorer=self._recipe.used_scorer)
-        for split, found in by_split.items():
-            if found.outcomes and distributed.rank() == 0:
-                write_outcomes(outcomes_path(attempt.folder, split), found.outcomes)
-            if found.outcomes:
+        for split, scored in by_split.items():
+            if scored.outcomes and distributed.rank() == 0:
+                write_outcomes(outcomes_path(attempt.folder, split), scored.outcomes)
+            if scored.outcomes:
                 result.setdefault("outcomes", []).append(split)
-            result["scores"] += [{"split": split, **row} for row in found.rows]
-            if found.half_precision:
-                result.setdefault("half_precision", {})[split] = found.half_precision
-            if found.examples:
-                result.setdefault("examples", found.examples)
-            for method in found.methods:
-                where = {"split": split, "device": hardware.device_name(attempt.compute)}
-                result.setdefault("methods", []).append(method | where)
+            result["scores"] += [{"split": split, **row} for row in scored.rows]
+            if scored.half_precision:
+                result.setdefault("half_precision", {})[split] = scored.half_precision
+            if scored.examples:
+                result.setdefault("examples", scored.examples)
+            for method in scored.methods:
+                context = {"split": split, "device": hardware.device_name(attempt.compute)}
+                result.setdefault("methods", []).append(method | context)
         return result
 
-    def score_again(self, result: RunResult) -> dict[str, Scored]:
-        """Score a finished run's weights. Nothing is written to its folder."""
-        recipe, attempt = self._recipe, self._attempt
+    def score_again(self, result: RunResult) -> dict[str, SplitScores]:
+        """Score a finished run's weights again, by split. Nothing is written to the run's folder."""
+        recipe = self._recipe
+        attempt = self._attempt
         self._require_same_data(attempt.folder, result, "scored")
         if recipe.seed is None:
             model, sha256 = self._open_parent()
@@ -213,7 +248,8 @@ class Finetuner:
                     "has. `maskmill redo` makes the workflow score the new ones."
                 )
             return self._score(model, sha256, None, attempt.scratch)
-        path, sha256 = attempt.folder / WEIGHTS_FILE, result["weights_sha256"]
+        path = attempt.folder / WEIGHTS_FILE
+        sha256 = result["weights_sha256"]
         if not path.exists() or checksum(path) != sha256:
             raise InputError(
                 f"{path}: missing, or not the weights that this run ended with. Restore the file, "
@@ -223,24 +259,29 @@ class Finetuner:
         return self._score(load_model(path, self._plugin)[0], sha256, training, attempt.scratch)
 
     def run(self) -> RunResult:
-        recipe, attempt = self._recipe, self._attempt
-        for split in recipe.settings.splits:  # An empty one fails now, and not after the training.
+        """Finetune if the recipe has a seed, then score, and return the content of result.json."""
+        recipe = self._recipe
+        attempt = self._attempt
+        for split in recipe.settings.splits:  # An empty split fails now, and not after training.
             self.corpus((split,))
         model, parent_sha256 = self._open_parent()
-        inputs = Inputs(data=describe_data(self._store), parent_sha256=parent_sha256)
-        result, training = RunResult(inputs=inputs), None
+        inputs = RunInputs(data=describe_data(self._store), parent_sha256=parent_sha256)
+        result = RunResult(inputs=inputs)
+        training = None
         if recipe.seed is not None:
             job = self.job(model, inputs)
-            home = attempt.folder if attempt.compute.keep_finetuned_weights else attempt.scratch
-            result, (training,) = fit(job, home), job.batches.corpora
+            keeps_weights = attempt.compute.keep_finetuned_weights
+            weights_folder = attempt.folder if keeps_weights else attempt.scratch
+            result = fit(job, weights_folder)
+            (training,) = job.batches.corpora
             if training.edits:
                 result["edits"] = describe_edits([training])
             del job
-            model = load_model(home / WEIGHTS_FILE, self._plugin)[0]
+            model = load_model(weights_folder / WEIGHTS_FILE, self._plugin)[0]
         elif recipe.used_scorer == "joint" and not (model.heads.itm or model.heads.rank):
             raise InputError(f"{recipe.parent.name} has no matching head. Set zero_shot to false.")
         sha256 = result.get("weights_sha256", parent_sha256)
         with attempt.meter.scoring():
-            result |= self._keep(self._score(model, sha256, training, attempt.folder))
-        distributed.barrier()  # The leader is about to remove the shards.
+            result |= self._record_scores(self._score(model, sha256, training, attempt.folder))
+        distributed.barrier()  # Rank 0 is about to remove the shards.
         return result

@@ -23,54 +23,60 @@ def folder_of(paths: Paths, recipe: Recipe | None) -> Path | None:
 
 
 def describe_data(*stores: Store) -> dict[str, DataFacts]:
-    return {
-        store.folder.name: cast(
-            DataFacts, {k: store.facts.get(k) for k in DataFacts.__annotations__}
-        )
-        for store in stores
-    }
+    """Return the facts that a run records about each store, by the store's name."""
+    described = {}
+    for store in stores:
+        facts = {key: store.facts.get(key) for key in DataFacts.__annotations__}
+        described[store.folder.name] = cast(DataFacts, facts)
+    return described
 
 
 def describe_edits(corpora: Sequence[Corpus]) -> dict[str, Json]:
+    """Return the facts of each corpus's cache of edits, by the cache's name."""
     return {corpus.edits.folder.name: corpus.edits.facts for corpus in corpora if corpus.edits}
 
 
 def _corruption_facts(counts: dict[str, int], examples: int) -> Json:
+    """Summarise a run's token counts, which `Step.logged_counts` describes, for result.json."""
     if not counts:
         return {}
     facts: Json = {**masking_shares(counts, examples)}
     if "synonyms" in counts:  # The run only edited.
         return facts | {"edits": counts["selected"], "synonyms": counts["synonyms"]}
-    kinds = ("all", "selected")
-    by_class = {name: {k: counts.get(f"{k} {name}", 0) for k in kinds} for name in WORD_CLASSES}
+    by_class = {
+        name: {"all": counts.get(f"all {name}", 0), "selected": counts.get(f"selected {name}", 0)}
+        for name in WORD_CLASSES
+    }
     return facts | {"word_classes": by_class}
 
 
-def fit(job: Job, home: Path) -> RunResult:
-    """Train, unless that is done, and return the facts of the training. The weights go in `home`.
+def fit(job: Job, folder: Path) -> RunResult:
+    """Train, save the weights in `folder`, and return the facts of the training on every rank.
 
-    The last step's weights are the run's: no checkpoint is ever picked by a score.
+    If an earlier attempt finished the training, only its facts are read. The run's weights are
+    those of the last step: no checkpoint is ever picked by a score.
     """
-    if distributed.from_leader((home / TRAINED_FILE).exists() and (home / WEIGHTS_FILE).exists()):
-        return read_result(home, TRAINED_FILE)
+    is_trained = (folder / TRAINED_FILE).exists() and (folder / WEIGHTS_FILE).exists()
+    if distributed.from_leader(is_trained):
+        return read_result(folder, TRAINED_FILE)
     trained = RunResult()
-    progress, how = train(job)
+    progress, tuning = train(job)
     if distributed.rank() == 0:
-        save_model(home / WEIGHTS_FILE, job.learner.model, job.batches.corpora[0].store.tokenizer)
+        save_model(folder / WEIGHTS_FILE, job.learner.model, job.batches.corpora[0].store.tokenizer)
         examples = progress.step * job.settings.batch_size
         facts = {
             "steps": progress.step,
             "examples": examples,
             "seconds": progress.seconds,
-            **how,
+            **tuning,
             **speeds(examples, progress.peak_seconds, progress.waited, progress.seconds),
             **_corruption_facts(progress.counts, examples),
         }
-        sha256 = checksum(home / WEIGHTS_FILE)
+        sha256 = checksum(folder / WEIGHTS_FILE)
         trained = RunResult(
             training=cast(Training, facts), inputs=job.inputs, weights_sha256=sha256
         )
-        write_result(home, trained, TRAINED_FILE)
+        write_result(folder, trained, TRAINED_FILE)
         for name in (RESUME_FILE, PREVIOUS_FILE):
             (job.scratch / name).unlink(missing_ok=True)
     return distributed.from_leader(trained)

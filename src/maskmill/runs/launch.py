@@ -1,4 +1,4 @@
-"""From one command to a job's ranks, each with a device of its own."""
+"""Starting a job's ranks from one command, and giving each its own device."""
 
 import os
 import sys
@@ -18,22 +18,22 @@ from maskmill.settings import ComputeSettings
 
 
 def take_slurm_rank(compute: ComputeSettings) -> None:
-    """srun has started every rank. Tell this one its place, as torchrun would."""
-    given = os.environ
-    # A step's number differs with each attempt, so a port that an earlier one holds is avoided.
-    port = 15000 + (int(given["SLURM_JOB_ID"]) * 7 + int(given["SLURM_STEP_ID"])) % 15000
+    """In a process that srun started, set the environment variables that torchrun would set."""
+    env = os.environ
+    # Slurm's step id differs with each attempt, which avoids a port that an earlier attempt holds.
+    port = 15000 + (int(env["SLURM_JOB_ID"]) * 7 + int(env["SLURM_STEP_ID"])) % 15000
     os.environ |= {
-        "RANK": given["SLURM_PROCID"],
-        "LOCAL_RANK": given["SLURM_LOCALID"],
-        "GROUP_RANK": given["SLURM_NODEID"],
+        "RANK": env["SLURM_PROCID"],
+        "LOCAL_RANK": env["SLURM_LOCALID"],
+        "GROUP_RANK": env["SLURM_NODEID"],
         "WORLD_SIZE": str(compute.devices),
-        "MASTER_ADDR": slurm.first_address(given["SLURM_STEP_NODELIST"]),
+        "MASTER_ADDR": slurm.first_address(env["SLURM_STEP_NODELIST"]),
         "MASTER_PORT": str(port),
     }
 
 
 def start_local_ranks(devices: int) -> None:
-    """Run this same command once per device."""
+    """Run this same command once per device with torchrun, and wait for all of them."""
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import main as torchrun
 
@@ -46,32 +46,37 @@ def start_local_ranks(devices: int) -> None:
 
 @contextmanager
 def own_gpus(compute: ComputeSettings) -> Iterator[None]:
-    """Wait until enough of this machine's GPUs are free of our other jobs, and see only those.
+    """Reserve enough of this machine's GPUs, and make only those visible within the block.
 
-    Snakemake can count GPUs, but does not tell a job which are its own.
+    It waits while this user's other maskmill jobs hold them. Snakemake can count GPUs, but does not
+    tell a job which ones to use.
     """
     gpus = () if compute.accelerator == "cpu" else visible_gpus()
     if compute.devices > len(gpus):
-        yield  # None, or too few: training says what is wrong.
+        yield  # There are no GPUs, or too few. If that is a problem, training reports it.
         return
-    # Slurm gives each job other GPUs, though every one of them may call its first "0".
-    job = os.environ.get("SLURM_JOB_ID")
-    folder = Path(tempfile.gettempdir(), f"maskmill-gpus-{os.getuid()}" + f"-{job}" * bool(job))
+    # Each Slurm job gets its own locks. Jobs have different GPUs, yet each may call its first "0".
+    slurm_job = os.environ.get("SLURM_JOB_ID")
+    suffix = f"-{slurm_job}" if slurm_job else ""
+    folder = Path(tempfile.gettempdir(), f"maskmill-gpus-{os.getuid()}{suffix}")
     folder.mkdir(exist_ok=True)
-    before, mine = os.environ.get("CUDA_VISIBLE_DEVICES"), list[str]()
-    with ExitStack() as held:
-        with locked(folder / "queue"):  # One job gathers at a time, so two never hold half each.
-            while len(mine) < compute.devices:
-                for gpu in [gpu for gpu in gpus if gpu not in mine]:
+    previous = os.environ.get("CUDA_VISIBLE_DEVICES")
+    reserved = list[str]()
+    with ExitStack() as locks:
+        # One job reserves at a time, so two jobs never wait for ever with half of the GPUs each.
+        with locked(folder / "queue"):
+            while len(reserved) < compute.devices:
+                for gpu in [gpu for gpu in gpus if gpu not in reserved]:
                     with suppress(Timeout):
-                        if len(mine) < compute.devices:
-                            held.enter_context(locked(folder / gpu.replace("/", "-"), 0))
-                            mine.append(gpu)
-                if len(mine) < compute.devices:
+                        if len(reserved) < compute.devices:
+                            locks.enter_context(locked(folder / gpu.replace("/", "-"), 0))
+                            reserved.append(gpu)
+                if len(reserved) < compute.devices:
                     time.sleep(0.5)
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(mine)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(reserved)
         try:
             yield
         finally:
             os.environ.pop("CUDA_VISIBLE_DEVICES")
-            os.environ |= {} if before is None else {"CUDA_VISIBLE_DEVICES": before}
+            if previous is not None:
+                os.environ["CUDA_VISIBLE_DEVICES"] = previous

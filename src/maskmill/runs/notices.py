@@ -1,4 +1,4 @@
-"""What the terminal is told of a study's data and runs. Each job's own output goes to its log."""
+"""Warnings about a study's data and runs, for the terminal. A job's own output goes to its log."""
 
 import threading
 import time
@@ -13,14 +13,16 @@ from maskmill.planning.datasets import DataSet
 from maskmill.planning.plan import Plan
 from maskmill.runs.code_versions import mixed_code
 
-_SECONDS = 2
+_POLL_SECONDS = 2
 
 
-def _of_data(plan: Plan, data: DataSet) -> Iterator[str]:
+def _data_warnings(plan: Plan, data: DataSet) -> Iterator[str]:
     folder = plan.paths.folder(data.store)
     facts = read_json(folder / STORE_FILE, "store")
-    if skipped := facts["skipped"]:
-        records = sum(facts["texts"].values()) + (rejected := sum(skipped.values()))
+    skipped = facts["skipped"]
+    if skipped:
+        rejected = sum(skipped.values())
+        records = sum(facts["texts"].values()) + rejected
         listed = ", ".join(f"{count:,} {reason}" for reason, count in skipped.items())
         yield (
             f"{rejected:,} of its {records:,} records are left out: {listed}. "
@@ -30,28 +32,37 @@ def _of_data(plan: Plan, data: DataSet) -> Iterator[str]:
 
 
 class Notices:
+    """Prints the warnings that would otherwise be seen only in the logs of a study's jobs."""
+
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._lock = plan, threading.Lock()
-        self._waiting = list({data.store.name: data for data in plan.data.sets.values()}.values())
+        self._plan = plan
+        self._lock = threading.Lock()
+        by_store = {data.store.name: data for data in plan.data.sets.values()}
+        self._waiting = list(by_store.values())  # the data sets that are not yet reported
 
     def of_data(self) -> None:
-        """Tell of each data set once, as soon as it is prepared."""
+        """Print the warnings of each data set that has been prepared since the last call."""
         with self._lock:
             for data in [data for data in self._waiting if self._plan.done(data.store)]:
                 self._waiting.remove(data)
                 with suppress(InputError):
-                    for text in _of_data(self._plan, data):
+                    for text in _data_warnings(self._plan, data):
                         warn(f"the data set {data.name}: {text}")
 
     def follow(self) -> None:
+        """Call `of_data` from a background thread, until every data set is prepared."""
+
         def poll() -> None:
             while self._waiting:
                 self.of_data()
-                time.sleep(_SECONDS)
+                time.sleep(_POLL_SECONDS)
 
         threading.Thread(target=poll, daemon=True).start()
 
     def of_code(self) -> None:
+        """Warn if the gathered scores mix runs that were made by different code."""
         path = self._plan.out / "facts.json"
-        if path.exists() and (caveat := mixed_code(read_json(path, "manifest").get("code", {}))):
-            warn(caveat)
+        if path.exists():
+            caveat = mixed_code(read_json(path, "manifest").get("code", {}))
+            if caveat:
+                warn(caveat)

@@ -23,53 +23,64 @@ Key = tuple[str, str, str]  # run, task, split
 
 
 class Gatherer:
-    """Reads runs' outcomes, and adds a column for each of the user's metrics.
+    """Reads runs' outcomes into `gathered`, and adds a column for each of the user's metrics.
 
-    The manifest's paths start in `folder`.
+    The paths in `manifest` are relative to `folder`.
     """
 
     def __init__(self, manifest: dict[str, Any], folder: Path) -> None:
         self._stores = folder / manifest.get("stores", "")
         self._metrics = {
-            name: Plugin(name, own["code"], str((folder / own["file"]).resolve()), own["helpers"])
-            for name, own in manifest.get("metrics", {}).items()
+            name: Plugin(
+                name, stored["code"], str((folder / stored["file"]).resolve()), stored["helpers"]
+            )
+            for name, stored in manifest.get("metrics", {}).items()
         }
         self.gathered: dict[Key, Outcomes] = {}
 
     def scores(self, entry: dict[str, Any], run: Path) -> list[Score]:
-        """Return all that can be derived from this run's outcomes."""
-        found: list[Score] = []
+        """Gather the outcomes in the folder `run`, and return all scores that derive from them.
+
+        `entry` is the run's entry in the manifest.
+        """
+        scores: list[Score] = []
         for split, path in outcome_files(run).items():
             outcomes = read_outcomes(path)
-            derived, table = scores_of(outcomes), outcomes.table
+            derived = scores_of(outcomes)
+            table = outcomes.table
             for name in entry.get("metrics", ()):
                 values = own_values(self._metrics[name], outcomes, self._stores)
                 table = table.append_column(name, pa.array(values, from_pandas=True))
-                if counted := int(np.isfinite(values).sum()):
+                counted = int(np.isfinite(values).sum())
+                if counted:
                     mean = float(np.nanmean(values))
                     derived.append({"metric": name, "value": mean, "queries": counted})
             self.gathered[entry["run"], entry["task"], split] = Outcomes(table, outcomes.facts)
-            found += [{"split": split, **score} for score in derived]
-        return found
+            scores += [{"split": split, **score} for score in derived]
+        return scores
 
 
 def write_study_outcomes(path: Path, gathered: dict[Key, Outcomes]) -> None:
-    """The runs' tables lie end to end, and `parts` says whose each stretch of rows is."""
+    """Write the runs' tables one after another. `parts` in the metadata says which is which."""
     parts = [
-        {"key": key, "rows": len(each.table), "facts": each.facts} for key, each in gathered.items()
+        {"key": key, "rows": len(outcomes.table), "facts": outcomes.facts}
+        for key, outcomes in gathered.items()
     ]
-    tables = [each.table for each in gathered.values()] or [pa.table({})]
+    tables = [outcomes.table for outcomes in gathered.values()] or [pa.table({})]
     write_table(path, pa.concat_tables(tables, promote_options="default"), {"parts": parts})
 
 
 def read_study_outcomes(path: Path) -> dict[Key, Outcomes]:
+    """Return the outcomes by (run, task, split), or nothing if the file does not exist."""
     if not path.exists():
         return {}
     table, facts = read_table(path, "Remove it, and the workflow gathers it again.")
-    found, start = {}, 0
+    gathered = {}
+    start = 0
     for part in facts["parts"]:
         rows = table.slice(start, part["rows"])
+        # A column that is all null here belongs to another kind of task.
         used = [name for name in rows.column_names if rows[name].null_count < len(rows)]
-        found[tuple(part["key"])] = Outcomes(rows.select(used), part["facts"])
+        gathered[tuple(part["key"])] = Outcomes(rows.select(used), part["facts"])
         start += part["rows"]
-    return found
+    return gathered

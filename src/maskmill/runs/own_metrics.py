@@ -1,6 +1,6 @@
 """A user's own metric: a function that gives a value for each query of a finished run.
 
-It is computed from the outcomes whenever the scores are gathered, so it is in no run's name.
+It is computed from the outcomes whenever scores are gathered, so it is not part of a run's name.
 """
 
 import inspect
@@ -19,7 +19,10 @@ from maskmill.study.metrics import STORE_COLUMNS
 
 
 def _from_store(plugin: Plugin, keyword: str, outcomes: Outcomes, stores: Path) -> list[object]:
-    """Return a value for each query. An image that looks for its caption has None."""
+    """Return the values of the metric's argument `keyword` from the data store, one per query.
+
+    A query that is an image has no row in the store, and gets None.
+    """
     folder = stores / str(outcomes.facts["store"])
     if not (folder / STORE_FILE).exists():
         raise InputError(
@@ -33,20 +36,25 @@ def _from_store(plugin: Plugin, keyword: str, outcomes: Outcomes, stores: Path) 
             f"be given `{keyword}`. Restore the data."
         )
     rows = outcomes.table["row"].to_pylist()
-    known = iter(store.values(STORE_COLUMNS[keyword], np.array([r for r in rows if r is not None])))
-    return [None if row is None else next(known) for row in rows]
+    text_rows = np.array([row for row in rows if row is not None])
+    values = iter(store.values(STORE_COLUMNS[keyword], text_rows))
+    return [None if row is None else next(values) for row in rows]
 
 
 def own_values(plugin: Plugin, outcomes: Outcomes, stores: Path) -> NDArray[np.float64]:
     """Return the metric's value for each query, with NaN for those that it leaves out."""
     function = cast(Callable[..., object], plugin.load())
-    named = inspect.signature(function).parameters
-    given = {k: _from_store(plugin, k, outcomes, stores) for k in STORE_COLUMNS if k in named}
+    parameters = inspect.signature(function).parameters
+    arguments = {
+        keyword: _from_store(plugin, keyword, outcomes, stores)
+        for keyword in STORE_COLUMNS
+        if keyword in parameters
+    }
     queries = outcomes.table.to_pandas()
     if "higher" in queries:
         queries["rank"] = 1 + queries["higher"] + queries["tied"]
     with user_errors(plugin.name):
-        returned = np.asarray(function(queries, **given))
+        returned = np.asarray(function(queries, **arguments))
     if returned.shape != (len(outcomes.table),) or returned.dtype.kind not in "biuf":
         raise InputError(
             f"{plugin.file}: {plugin.name} returned {returned.dtype} of shape {returned.shape}. "
@@ -55,5 +63,8 @@ def own_values(plugin: Plugin, outcomes: Outcomes, stores: Path) -> NDArray[np.f
         )
     values = 100.0 * returned if returned.dtype == bool else returned.astype(float)
     if np.isinf(values).any():
-        raise InputError(f"{plugin.file}: {plugin.name} returned an infinite value. Mend it.")
+        raise InputError(
+            f"{plugin.file}: {plugin.name} returned an infinite value. Return a finite number, or "
+            "NaN for a row that does not count."
+        )
     return values

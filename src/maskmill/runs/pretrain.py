@@ -24,7 +24,7 @@ from maskmill.planning.recipes import EditsRecipe, Pretraining, StoreRecipe
 from maskmill.plugins import Plugin
 from maskmill.runs.attempt import Attempt, stored_plugins
 from maskmill.runs.fit import describe_data, describe_edits, fit, folder_of
-from maskmill.runs.result import ImageUse, Inputs, RunResult
+from maskmill.runs.result import ImageUse, RunInputs, RunResult
 from maskmill.scoring.examples import edit_examples
 from maskmill.scoring.image_use import masked_accuracy
 from maskmill.training import hardware
@@ -38,8 +38,12 @@ _COMMON_MASKING = Masking("uniform", 0.15)
 
 
 class Pretrainer:
+    """Carries out a pretraining recipe. Creating it opens the training corpora."""
+
     def __init__(self, attempt: Attempt, recipe: Pretraining) -> None:
-        self._attempt, self._recipe, self._paths = attempt, recipe, attempt.paths
+        self._attempt = attempt
+        self._recipe = recipe
+        self._paths = attempt.paths
         self._plugins = stored_plugins(recipe, attempt.folder)
         self._source: str | Plugin = self._plugins.get(recipe.family_name, recipe.family_name)
         self._family: Family = load_family(self._source)
@@ -58,7 +62,9 @@ class Pretrainer:
         screen: Path | None = None,
         shuffled: bool = False,
     ) -> Corpus:
-        recipe, paths, images = self._recipe, self._paths, self._recipe.image_settings
+        recipe = self._recipe
+        paths = self._paths
+        images = self._recipe.image_settings
         return Corpus(
             Store(paths.folder(store)),
             splits,
@@ -75,7 +81,8 @@ class Pretrainer:
         return self._corpus(store, store.source.train_splits, self._screen, self._recipe.shuffled)
 
     def _masking(self) -> Masking | None:
-        recipe, strategy = self._recipe, self._recipe.feeding.strategy
+        recipe = self._recipe
+        strategy = self._recipe.feeding.strategy
         if strategy is None:
             return None
         return Masking(
@@ -89,17 +96,28 @@ class Pretrainer:
         )
 
     def _heads(self) -> Heads:
-        weights, predicted = self._recipe.weights, tuple[int, ...]()
+        """Return the heads that the recipe's objectives need."""
+        weights = self._recipe.weights
+        mlm_tokens: tuple[int, ...] = ()  # Empty stands for the whole vocabulary.
         if self._counts and self._recipe.feeding.corpus_vocabulary:
-            predicted = tuple(np.flatnonzero(self._counts.token_counts).tolist())
-        abilities = {a for name in weights for a in needs_of(name, self._plugins).abilities}
-        embeds = "embed" in abilities or "fuse" not in self._family.abilities
-        return Heads("mlm" in weights, predicted, "itm" in weights, embed=embeds)
+            mlm_tokens = tuple(np.flatnonzero(self._counts.token_counts).tolist())
+        needed = {
+            ability for name in weights for ability in needs_of(name, self._plugins).abilities
+        }
+        embeds = "embed" in needed or "fuse" not in self._family.abilities
+        return Heads("mlm" in weights, mlm_tokens, "itm" in weights, embed=embeds)
 
     def job(self, pretrained: bool = True) -> Job:
-        """Without `pretrained`, the model's pretrained parts stay random."""
-        recipe, attempt, feeding = self._recipe, self._attempt, self._recipe.feeding
-        weights, heads, settings = recipe.weights, self._heads(), recipe.settings
+        """Build the model, its objectives and its batches, and return the job that trains them.
+
+        If `pretrained` is False, the parts that would load pretrained weights stay random.
+        """
+        recipe = self._recipe
+        attempt = self._attempt
+        feeding = self._recipe.feeding
+        weights = recipe.weights
+        heads = self._heads()
+        settings = recipe.settings
         setup = Setup(
             recipe.model_settings(self._family),
             self._tokenizer.size,
@@ -112,13 +130,15 @@ class Pretrainer:
             self._paths.models if pretrained else None,
         )
         model = build_model(self._source, setup)
-        given = {
+        objective_arguments = {
             "width": model.width,
             "vocabulary": setup.vocabulary,
             "mlm_image": feeding.mlm_image,
         }
         objectives = {
-            name: build_objective(name, self._family, self._plugins, given, recipe.seed)
+            name: build_objective(
+                name, self._family, self._plugins, objective_arguments, recipe.seed
+            )
             for name in weights
         }
         options = BatchOptions(
@@ -129,19 +149,20 @@ class Pretrainer:
             feeding.neighbour_negatives,
         )
         batches = Batches(self._corpora, objectives, settings, recipe.seed, options)
-        inputs = Inputs(data=describe_data(*(corpus.store for corpus in self._corpora)))
-        if screen := self._screen:
+        inputs = RunInputs(data=describe_data(*(corpus.store for corpus in self._corpora)))
+        screen = self._screen
+        if screen:
             inputs["screen"] = {screen.name: read_json(screen / SCREEN_FILE, "screen")["stores"]}
-        trained = model.for_training(batches.stream.size, settings.batch_size, finetuning=False)
+        trainable = model.for_training(batches.stream.size, settings.batch_size, finetuning=False)
 
         def keep_snapshot(step: int) -> None:
             if step in recipe.snapshots:
-                save_model(attempt.folder / weights_file(step), trained, self._tokenizer)
+                save_model(attempt.folder / weights_file(step), trainable, self._tokenizer)
 
         return Job(
             attempt.folder,
             attempt.scratch,
-            Learner(trained, objectives, weights),
+            Learner(trainable, objectives, weights),
             batches,
             settings,
             attempt.compute,
@@ -153,38 +174,58 @@ class Pretrainer:
         )
 
     def _image_use(self, steps: int) -> list[ImageUse]:
-        """Probe on the first development split among the corpora, and never on a test split."""
-        recipe, masking = self._recipe, self._masking()
+        """Measure how much the trained model uses the image to predict masked tokens.
+
+        The probe runs on the first development split among the corpora, and never on a test split.
+        """
+        recipe = self._recipe
+        masking = self._masking()
         if masking is None or "mlm" not in recipe.weights or recipe.strategy == NO_MLM:
             return []
-        for store, trained in zip(recipe.stores, self._corpora, strict=True):
-            if split := next(
-                (s for s in ("dev", "val") if trained.store.facts["texts"].get(s)), None
-            ):
-                corpus, path = self._corpus(store, (split,)), self._attempt.folder / WEIGHTS_FILE
-                model = load_model(path, self._plugins.get(recipe.family_name))[0]
-                model.to(hardware.device(self._attempt.compute))
-                return [
+        for store, training in zip(recipe.stores, self._corpora, strict=True):
+            for split in ("dev", "val"):
+                if training.store.facts["texts"].get(split):
+                    return self._probe_image_use(store, split, masking, steps)
+        return []
+
+    def _probe_image_use(
+        self, store: StoreRecipe, split: str, own_masking: Masking, steps: int
+    ) -> list[ImageUse]:
+        """Probe the saved weights under the run's own masks, and under the common ones."""
+        corpus = self._corpus(store, (split,))
+        path = self._attempt.folder / WEIGHTS_FILE
+        model = load_model(path, self._plugins.get(self._recipe.family_name))[0]
+        model.to(hardware.device(self._attempt.compute))
+        probes = []
+        for name, masking in (("own", own_masking), ("common", _COMMON_MASKING)):
+            accuracies = masked_accuracy(model, corpus, masking, steps)
+            if accuracies:
+                true_image, other_image, tokens = accuracies
+                probes.append(
                     ImageUse(
                         masks=name,
                         split=f"{store.label} {split}",
-                        true_image=found[0],
-                        other_image=found[1],
-                        tokens=found[2],
+                        true_image=true_image,
+                        other_image=other_image,
+                        tokens=tokens,
                     )
-                    for name, probe in (("own", masking), ("common", _COMMON_MASKING))
-                    if (found := masked_accuracy(model, corpus, probe, steps))
-                ]
-        return []
+                )
+        return probes
 
     def run(self) -> RunResult:
-        recipe, attempt, job = self._recipe, self._attempt, self.job()
-        if late := [step for step in recipe.snapshots if step > job.steps]:
+        """Pretrain, and return the content of result.json. Only rank 0's is complete."""
+        recipe = self._recipe
+        attempt = self._attempt
+        job = self.job()
+        late = [step for step in recipe.snapshots if step > job.steps]
+        if late:
             raise InputError(
                 f"pretrain.snapshots: pretraining ends at step {job.steps}, before {late[0]}. "
                 "Remove that step."
             )
-        result, steps, first = fit(job, attempt.folder), job.steps, self._corpora[0]
+        result = fit(job, attempt.folder)
+        steps = job.steps
+        corpus = self._corpora[0]
         del job
         if distributed.rank():
             return result
@@ -197,7 +238,9 @@ class Pretrainer:
             result["pmi"] = {"coverage": facts["coverage"], "caveat": facts["caveat"]}
         if recipe.feeding.shares is None:
             result["dual"] = True
-            result["examples"] = {"edits": edit_examples(first, first.edits)} if first.edits else {}
+            result["examples"] = {}
+            if corpus.edits:
+                result["examples"]["edits"] = edit_examples(corpus, corpus.edits)
         with attempt.meter.scoring():
             result["image_use"] = self._image_use(steps)
         return result

@@ -20,20 +20,21 @@ from maskmill.settings import ComputeSettings
 from maskmill.training import gpus, hardware, watchdog
 from maskmill.training.loading import raise_open_files_limit
 
-_MINUTES = 2  # for the ranks to meet and add up
+_MINUTES = 2  # for the ranks to connect and finish an all-reduce
 _ENOUGH_FILES = 4096
-_NUMBERS = 1 << 22
+_ALL_REDUCE_SIZE = 1 << 22  # floats
 _NO_ALL_REDUCE = (
     "the ranks did not finish one. Export NCCL_DEBUG=INFO in the site's `setup` to see why, and "
     "NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to name the network that the nodes share."
 )
 
 
-def _gpu(compute: ComputeSettings) -> Iterator[Finding]:
+def _check_gpu(compute: ComputeSettings) -> Iterator[Finding]:
     if compute.accelerator == "cpu":
         yield Finding("driver", "warning", "no GPU was checked, as this job has none.")
         return
-    if problem := gpus.driver_problem():
+    problem = gpus.driver_problem()
+    if problem:
         yield Finding("driver", "failed", f"{platform.node()}: {problem}")
         return
     yield Finding("driver", "ok", f"{gpus.driver_version()} runs torch {torch.__version__}.")
@@ -43,46 +44,53 @@ def _gpu(compute: ComputeSettings) -> Iterator[Finding]:
     except (MaskmillError, RuntimeError) as error:
         yield Finding("architecture", "failed", str(error).strip().partition("\n")[0])
         return
-    how = "bf16" if hardware.is_half(compute) else "fp32, as it has no bf16"
-    yield Finding("architecture", "ok", f"{hardware.device_name(compute)} trains in {how}.")
+    precision = "bf16" if hardware.is_half(compute) else "fp32, as it has no bf16"
+    yield Finding("architecture", "ok", f"{hardware.device_name(compute)} trains in {precision}.")
 
 
-def _open_files() -> Finding:
-    if (most := raise_open_files_limit()) >= _ENOUGH_FILES:
-        return Finding("open files", "ok", f"a rank may open {most:,}.")
-    told = f"a rank may open only {most:,}, so runs on few GPUs get fewer loader workers."
-    return Finding("open files", "warning", f"{told} Ask for a `ulimit -Hn` of {_ENOUGH_FILES:,}.")
+def _check_open_files() -> Finding:
+    limit = raise_open_files_limit()
+    if limit >= _ENOUGH_FILES:
+        return Finding("open files", "ok", f"a rank may open {limit:,}.")
+    problem = f"a rank may open only {limit:,}, so runs on few GPUs get fewer loader workers."
+    return Finding(
+        "open files", "warning", f"{problem} Ask for a `ulimit -Hn` of {_ENOUGH_FILES:,}."
+    )
 
 
-def _writing(folder: Path) -> Finding:
+def _check_writing(folder: Path) -> Finding:
     trial = folder / f".probe-{platform.node()}-{os.getpid()}"
     try:
         write_text(trial, "x" * 4096)
         trial.unlink()
     except OSError as error:
-        told = f"{platform.node()} cannot write to {folder} ({error.strerror})."
-        return Finding("disk", "failed", f"{told} Name another folder in the site file.")
+        problem = f"{platform.node()} cannot write to {folder} ({error.strerror})."
+        return Finding("disk", "failed", f"{problem} Name another folder in the site file.")
     return Finding("disk", "ok", f"jobs can write to {folder}.")
 
 
-def _all_reduce(compute: ComputeSettings) -> Finding:
-    if (ranks := distributed.world_size()) == 1:
+def _check_all_reduce(compute: ComputeSettings) -> Finding:
+    world_size = distributed.world_size()
+    if world_size == 1:
         return Finding("all-reduce", "ok", "one rank needs none.")
-    values = torch.full((_NUMBERS,), distributed.rank() + 1.0, device=hardware.device(compute))
+    values = torch.full(
+        (_ALL_REDUCE_SIZE,), distributed.rank() + 1.0, device=hardware.device(compute)
+    )
     distributed.add_up(values.clone()).sum().item()  # The first one opens the connections.
     started = time.monotonic()
-    is_right = bool((distributed.add_up(values) == ranks * (ranks + 1) / 2).all())
+    expected = world_size * (world_size + 1) / 2
+    is_right = bool((distributed.add_up(values) == expected).all())
     rate = distributed.from_leader(values.nbytes / (time.monotonic() - started) / 1e9)
     if not is_right:
         return Finding("all-reduce", "failed", "its sums are wrong. Tell the cluster's staff.")
-    layout = f"{ranks} ranks on {compute.nodes} node(s)"
+    layout = f"{world_size} ranks on {compute.nodes} node(s)"
     return Finding("all-reduce", "ok", f"{layout} add up, at {rate:.2g} GB/s.")
 
 
-def _locks(path: Path) -> Finding:
-    """The first rank holds a lock, and every rank then asks for it."""
+def _check_locks(path: Path) -> Finding:
+    """Check that a lock which rank 0 holds is refused to every rank."""
     with ExitStack() as held:
-        exist = distributed.from_leader(
+        has_locks = distributed.from_leader(
             distributed.rank() == 0 and held.enter_context(locked(path))
         )
         try:
@@ -90,19 +98,24 @@ def _locks(path: Path) -> Finding:
                 is_refused = False
         except Timeout:
             is_refused = True
-        hold = all(distributed.all_gather_objects(is_refused))
-    if hold:
+        all_refused = all(distributed.all_gather_objects(is_refused))
+    if all_refused:
         return Finding("file locks", "ok", "a lock keeps every rank out.")
-    told = "they do not reach other nodes" if exist else "this file system has none"
+    problem = "they do not reach other nodes" if has_locks else "this file system has none"
     return Finding(
         "file locks",
         "warning",
-        f"{told}. Slurm still keeps two jobs out of one run. Start one Snakemake per study, and do "
+        f"{problem}. Slurm still keeps two jobs out of one run. Start one Snakemake per study, and do "
         "not prepare one data set from two studies at once.",
     )
 
 
 def probe(out: Path, folders: Sequence[Path], compute: ComputeSettings, srun: bool) -> None:
+    """Check this job's GPUs, limits, disks and network, and write `out`/rank-N.json on each rank.
+
+    folders: those that jobs must be able to write to.
+    srun: this process is one of the ranks that srun started.
+    """
     if srun:
         take_slurm_rank(compute)
     if compute.devices > 1 and "RANK" not in os.environ:
@@ -113,14 +126,15 @@ def probe(out: Path, folders: Sequence[Path], compute: ComputeSettings, srun: bo
         path = out / f"rank-{os.environ.get('RANK', '0')}.json"
         write_json(path, "doctor", Verdict(findings).as_json())
 
-    found = (*_gpu(compute), _open_files(), *map(_writing, folders))
-    if not Verdict(found).passed:
-        write(*found)
-        raise MaskmillError(str(Verdict(found)))
-    write(*found, Finding("all-reduce", "failed", _NO_ALL_REDUCE))  # in case it never returns
+    local_findings = (*_check_gpu(compute), _check_open_files(), *map(_check_writing, folders))
+    if not Verdict(local_findings).passed:
+        write(*local_findings)
+        raise MaskmillError(str(Verdict(local_findings)))
+    # Record a failure first, in case the all-reduce never returns.
+    write(*local_findings, Finding("all-reduce", "failed", _NO_ALL_REDUCE))
     watchdog.set_limit(_MINUTES)
     with watchdog.watching():
         watchdog.feed()
         hardware.join_ranks(replace(compute, hang_minutes=_MINUTES))
-        write(*found, _all_reduce(compute), _locks(out / ".lock"))
+        write(*local_findings, _check_all_reduce(compute), _check_locks(out / ".lock"))
         distributed.barrier()

@@ -26,8 +26,12 @@ _ATTEMPTS_FILE = "code.json"  # in the run's scratch folder
 
 
 def code_version() -> CodeVersion:
-    """It is worked out once, so call it before the package's files can have been edited."""
-    (commit, dirty), version = codebase.commit(), importlib.metadata.version("maskmill")
+    """Return the package's version, commit and digest.
+
+    The commit and digest are cached, so call this early, before the package's files can be edited.
+    """
+    (commit, dirty) = codebase.commit()
+    version = importlib.metadata.version("maskmill")
     return {
         "version": version,
         "commit": commit,
@@ -37,29 +41,33 @@ def code_version() -> CodeVersion:
 
 
 def note_attempt(scratch: Path) -> list[CodeVersion]:
-    """Note this attempt's code, and return any other that an earlier attempt had."""
-    path, ours = scratch / _ATTEMPTS_FILE, code_version()
-    noted = json.loads(path.read_bytes()) if path.exists() and not is_cut_json(path) else []
-    earlier = [code for code in noted if code["digest"] != ours["digest"]]
-    write_text(path, json.dumps([*earlier, ours]))
+    """Record this attempt's code, and return the other versions that earlier attempts ran."""
+    path = scratch / _ATTEMPTS_FILE
+    current = code_version()
+    recorded = json.loads(path.read_bytes()) if path.exists() and not is_cut_json(path) else []
+    earlier = [code for code in recorded if code["digest"] != current["digest"]]
+    write_text(path, json.dumps([*earlier, current]))
     return earlier
 
 
 def provenance(compute: ComputeSettings, meter: Meter, earlier: list[CodeVersion]) -> Provenance:
+    """Return the record of what finished a run. `earlier` is what `note_attempt` returned."""
     from maskmill.training import hardware
 
     packages = {"python": platform.python_version()}
     for name in _PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):
             packages[name] = importlib.metadata.version(name)
+    settings = {key: value for key, value in plain(compute).items() if key != "loggers"}
+    settings["accelerator"] = hardware.accelerator(compute)
+    settings["precision"] = hardware.precision(compute)
     return {
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
         "machine": f"{platform.system()} {platform.machine()}",
         "code": code_version(),
         "earlier_code": earlier,
         "packages": packages,
-        "compute": {key: value for key, value in plain(compute).items() if key != "loggers"}
-        | {"accelerator": hardware.accelerator(compute), "precision": hardware.precision(compute)},
+        "compute": settings,
         "device": hardware.device_name(compute),
         "visible_gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
         "device_seconds": meter.total(),
@@ -68,9 +76,12 @@ def provenance(compute: ComputeSettings, meter: Meter, earlier: list[CodeVersion
 
 
 def keep_ledgers(paths: Paths, data: Mapping[str, DataFacts]) -> None:
-    """Copy the ledgers of the stores that a run has read to the results."""
+    """Copy the ledger of each store that a run has read from the cache to the results."""
     for store, facts in data.items():
         built = paths.cache / "stores" / store / LEDGER_FILE
-        if built.exists() and not (kept := paths.ledger(store, facts["fingerprint"])).exists():
+        if not built.exists():
+            continue
+        kept = paths.ledger(store, facts["fingerprint"])
+        if not kept.exists():
             with atomic(kept) as partial:
                 shutil.copyfile(built, partial)

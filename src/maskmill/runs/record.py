@@ -16,25 +16,32 @@ from maskmill.runs.result import read_result, write_result
 from maskmill.scoring.outcomes import outcome_files
 
 
-def _copy(run: Path, kept: Path) -> None:
+def _copy_run(run: Path, destination: Path) -> None:
+    """Copy a run's spec, outcomes and result. A pretraining run's curves are averaged first."""
     for name in (SPEC_FILE, ENTERED_FILE):
         if (run / name).exists():
-            write_text(kept / name, read_text(run / name, "utf-8"))
+            write_text(destination / name, read_text(run / name, "utf-8"))
     for path in outcome_files(run).values():
-        with atomic(kept / path.name) as partial:
+        with atomic(destination / path.name) as partial:
             shutil.copyfile(path, partial)
     result = read_result(run)
-    if "scores" not in result and (curves := mean_curves(run)):
-        curves["step"] = [step - 1 for step in curves["step"]]
-        rows = [curves, *zip(*curves.values(), strict=True)]
-        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
-        write_text(kept / CURVES_FILE, text.getvalue())
+    curves = {} if "scores" in result else mean_curves(run)
+    if curves:
+        curves["step"] = [step - 1 for step in curves["step"]]  # curves.csv counts steps from 0.
+        text = io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        writer.writerow(curves.keys())
+        writer.writerows(zip(*curves.values(), strict=True))
+        write_text(destination / CURVES_FILE, text.getvalue())
     result.pop("examples", None)  # They hold copies of the data's images.
-    write_result(kept, result)
+    write_result(destination, result)
 
 
 def record_runs(plan: Plan) -> list[str]:
-    """Copy each pretraining run that has all its finetunes here, and return the names copied."""
+    """Copy each pretraining run whose finetunes are all finished to the record, with those.
+
+    Return the names of the copied runs.
+    """
     if not plan.record.runs:
         raise InputError(
             f"The study {plan.name} has no record. Name a folder in it, as `record: scores`."
@@ -44,18 +51,20 @@ def record_runs(plan: Plan) -> list[str]:
             f"The runs in {plan.study.record} read another file than {plan.record.clash}. "
             "Give the study a `record` of its own."
         )
-    copied, runs = [], plan.paths.runs
+    copied = []
+    runs = plan.paths.runs
     for parent, children in runs_by_parent(plan.cells).items():
-        if all((runs / name / RESULT_FILE).exists() for name in (parent, *children)):
-            if parent in plan.record.names and _weights(runs / parent) != _weights(
-                plan.record.runs / parent
-            ):
-                continue  # A record that is whole is never replaced by other runs.
-            for name in (*sorted(children), parent):
-                _copy(runs / name, plan.record.runs / name)
-                copied.append(name)
+        if not all((runs / name / RESULT_FILE).exists() for name in (parent, *children)):
+            continue
+        if parent in plan.record.names:
+            checksum = _weights_checksum(runs / parent)
+            if checksum != _weights_checksum(plan.record.runs / parent):
+                continue  # A run that is fully recorded is never replaced by other weights.
+        for name in (*sorted(children), parent):
+            _copy_run(runs / name, plan.record.runs / name)
+            copied.append(name)
     return copied
 
 
-def _weights(run: Path) -> str:
+def _weights_checksum(run: Path) -> str:
     return read_result(run)["weights_sha256"]

@@ -11,28 +11,35 @@ from maskmill.runs.execute import lock_run
 
 
 def no_such_run(run: Path) -> InputError:
+    """Return the error for a path that is not a run's folder, with a similar name if any."""
     names = sorted(path.parent.name for path in run.parent.glob(f"*/{SPEC_FILE}"))
-    near = suggest(run.name, names).partition(" Valid:")[0] if names else ""
-    hint = near if near.startswith("Did") else "`maskmill status` lists the runs."
+    suggestion = suggest(run.name, names).partition(" Valid:")[0] if names else ""
+    hint = suggestion if suggestion.startswith("Did") else "`maskmill status` lists the runs."
     return InputError(f"{run}: not the folder of a run that was trained here. {hint}")
 
 
 def finetunes_of(run: Path, recipe: Pretraining) -> list[Path]:
     """Return the folders of the scored runs that start from this pretraining run."""
     folders = [spec.parent for spec in sorted(run.parent.glob(f"{recipe.label}-*-*/{SPEC_FILE}"))]
-    return [each for each in folders if read_spec(each, FinetuneRecipe).parent.name == recipe.name]
+    return [
+        folder for folder in folders if read_spec(folder, FinetuneRecipe).parent.name == recipe.name
+    ]
 
 
 def set_aside(run: Path) -> list[Path]:
-    """Move a run, and the finetunes of its weights, to results/set-aside. Return where they are."""
+    """Move a run, and any finetunes of its weights, to results/set-aside.
+
+    Return the new folders, with that of `run` first.
+    """
     if not (run / SPEC_FILE).exists():
         raise no_such_run(run)
     recipe: Recipe = read_spec(run, Pretraining, FinetuneRecipe)
     folders = finetunes_of(run, recipe) if isinstance(recipe, Pretraining) else []
     aside = Paths.of(results=run.absolute().parent.parent).set_aside()
-    with ExitStack() as held:
+    with ExitStack() as locks:
         for folder in (*folders, run):
-            held.enter_context(lock_run(folder))
+            locks.enter_context(lock_run(folder))
         aside.mkdir(parents=True)
         # The finetunes go first: a crash between two moves then leaves no orphan.
-        return [folder.rename(aside / folder.name) for folder in (*folders, run)][::-1]
+        moved = [folder.rename(aside / folder.name) for folder in (*folders, run)]
+    return moved[::-1]

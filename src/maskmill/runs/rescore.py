@@ -19,12 +19,14 @@ from maskmill.runs.result import Score, read_result
 from maskmill.scoring.outcomes import outcome_files, outcomes_path, write_outcomes
 from maskmill.settings import ComputeSettings
 
-# Another device rounds otherwise, which can move a few queries. In points.
-_TOLERANCE = 0.2
+# Another device rounds differently, which can change the outcome of a few queries.
+_TOLERANCE_POINTS = 0.2
 
 
 @dataclass(frozen=True)
 class Rescored:
+    """What rescoring did to one run. Printing it gives a line for the user."""
+
     run: str
     added: list[str]  # the splits that got outcomes
     largest_change: float = 0.0  # of a score, in points; the recorded scores are kept
@@ -40,17 +42,22 @@ class Rescored:
         return f"{self.run}: added the outcomes on {' and '.join(self.added)}, which {agreement}."
 
 
-def _largest_change(run: Path, split: str, recorded: list[Score], found: list[Score]) -> float:
-    """Refuse outcomes that do not belong to the recorded scores."""
-    now, largest = {score["metric"]: score["value"] for score in found}, 0.0
+def _largest_change(run: Path, split: str, recorded: list[Score], rescored: list[Score]) -> float:
+    """Return the largest difference, in points, between a recorded score and its new value.
+
+    Raise InputError if a score moved by more than the tolerance and by more than one query. The
+    new outcomes would then not belong to the recorded scores.
+    """
+    new_values = {score["metric"]: score["value"] for score in rescored}
+    largest = 0.0
     for score in recorded:
         metric = score["metric"]
         if score["split"] != split or "baseline" not in score or "queries" not in score:
             continue  # A median rank and R@S follow from the others.
-        change = abs(now.get(metric, score["value"]) - score["value"])
-        if change > max(_TOLERANCE, 100 / score["queries"]) + 1e-9:
+        change = abs(new_values.get(metric, score["value"]) - score["value"])
+        if change > max(_TOLERANCE_POINTS, 100 / score["queries"]) + 1e-9:
             raise InputError(
-                f"{run}: {metric} on {split} is now {now[metric]:.2f}, and the run recorded "
+                f"{run}: {metric} on {split} is now {new_values[metric]:.2f}, and the run recorded "
                 f"{score['value']:.2f}, so no outcomes were added. Rescore it on the kind of "
                 "device that scored it, or run `maskmill redo` on it."
             )
@@ -59,19 +66,23 @@ def _largest_change(run: Path, split: str, recorded: list[Score], found: list[Sc
 
 
 def _require_data(run: Path, recipe: FinetuneRecipe, paths: Paths) -> None:
-    read = [part for part in recipe.parts() if part.cache_folder and part != recipe.audit]
-    markers = [paths.folder(part) / part.marker for part in read]
-    if absent := [shlex.quote(os.path.relpath(path)) for path in markers if not path.exists()]:
+    """Raise InputError, with the command that builds it, if any data of the run is missing."""
+    needed = [part for part in recipe.parts() if part.cache_folder and part != recipe.audit]
+    markers = [paths.folder(part) / part.marker for part in needed]
+    absent = [shlex.quote(os.path.relpath(path)) for path in markers if not path.exists()]
+    if absent:
         raise InputError(
             f"{run}: its data is not prepared. Give --cache if it is elsewhere, or build it with "
             f"`snakemake --cores all {' '.join(absent)} --config study=ITS_STUDY`."
         )
 
 
-def _one(run: Path, paths: Paths, compute: ComputeSettings) -> Rescored:
+def _rescore_run(run: Path, paths: Paths, compute: ComputeSettings) -> Rescored:
     result = read_result(run)
-    wanted = sorted({score["split"] for score in result["scores"]} - set(outcome_files(run)))
-    if not wanted:
+    missing_splits = sorted(
+        {score["split"] for score in result["scores"]} - set(outcome_files(run))
+    )
+    if not missing_splits:
         return Rescored(run.name, [])
     recipe = read_spec(run, FinetuneRecipe)
     _require_data(run, recipe, paths)
@@ -79,21 +90,25 @@ def _one(run: Path, paths: Paths, compute: ComputeSettings) -> Rescored:
     from maskmill.training import hardware
 
     hardware.join_ranks(compute)
-    # Scores so far are kept there, so the same command goes on after a stop.
+    # Partial scores are kept in this folder, so the same command resumes after a stop.
     scratch = paths.cache / "runs" / f"{run.name}.rescore"
     with lock_run(run), user_errors():
         attempt = Attempt(run, scratch, paths, compute, Meter(run, compute.devices))
-        found = Finetuner(attempt, recipe).score_again(result)
+        by_split = Finetuner(attempt, recipe).score_again(result)
         shutil.rmtree(scratch, ignore_errors=True)
-        changes = [_largest_change(run, s, result["scores"], found[s].rows) for s in wanted]
-        for split in wanted:
-            if outcomes := found[split].outcomes:
+        changes = [
+            _largest_change(run, split, result["scores"], by_split[split].rows)
+            for split in missing_splits
+        ]
+        for split in missing_splits:
+            outcomes = by_split[split].outcomes
+            if outcomes:
                 write_outcomes(outcomes_path(run, split), outcomes)
-    return Rescored(run.name, wanted, max(changes))
+    return Rescored(run.name, missing_splits, max(changes))
 
 
 def rescore(run: Path, cache: Path | None, compute: ComputeSettings) -> list[Rescored]:
-    """A pretraining run stands for all the finished runs that start from it."""
+    """Add the missing outcomes to a run or, given a pretraining run, to its finished finetunes."""
     if not (run / SPEC_FILE).exists():
         raise no_such_run(run)
     if not (run / RESULT_FILE).exists():
@@ -101,4 +116,6 @@ def rescore(run: Path, cache: Path | None, compute: ComputeSettings) -> list[Res
     recipe: Recipe = read_spec(run, Pretraining, FinetuneRecipe)
     runs = finetunes_of(run, recipe) if isinstance(recipe, Pretraining) else [run]
     paths = Paths.of(results=run.absolute().parent.parent, cache=cache)
-    return [_one(each, paths, compute) for each in runs if (each / RESULT_FILE).exists()]
+    return [
+        _rescore_run(folder, paths, compute) for folder in runs if (folder / RESULT_FILE).exists()
+    ]

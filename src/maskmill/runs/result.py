@@ -11,7 +11,7 @@ Json = dict[str, object]
 
 
 class Score(TypedDict):
-    """One metric on one split, in percent."""
+    """One metric on one split. It is in percent, except for a median retrieval rank."""
 
     metric: str
     value: float
@@ -36,39 +36,46 @@ class DataFacts(TypedDict):
     warnings: list[str] | None
 
 
-class Inputs(TypedDict):
+class RunInputs(TypedDict):
+    """What a run read, so that a later change to its data or its parent can be noticed."""
+
     data: dict[str, DataFacts]  # by store
     screen: NotRequired[dict[str, dict[str, Json]]]  # by screen, and then by store
     parent_sha256: NotRequired[str]  # of the pretraining run's final weights
 
 
 class Tuning(TypedDict):
-    accelerations: list[str]
-    micro_batch: int | None
+    """What the trial passes before training chose."""
+
+    accelerations: list[str]  # the names of the faster kernels in use
+    micro_batch: int | None  # None: each rank takes its share of a step in one pass
 
 
 class Training(Tuning, total=False):
+    """The facts of a finished training. Shares run from 0 to 1."""
+
     steps: int
     examples: int
     seconds: float
     samples_per_second: float
-    flop_utilisation: float
-    data_wait_share: float
-    realised_rate: float
-    empty_share: float
+    flop_utilisation: float  # share of the device's peak FLOP/s
+    data_wait_share: float  # share of the time that was spent waiting for data
+    realised_rate: float  # share of the maskable tokens that were selected
+    empty_share: float  # share of the captions with no selected token
     word_classes: dict[str, dict[str, int]]  # by class: "all" its tokens, and those "selected"
-    edits: int
-    synonyms: int
+    # Only in a run that edits and does not mask.
+    edits: int  # changed tokens
+    synonyms: int  # tokens that were replaced by a synonym
 
 
 class ImageUse(TypedDict):
-    """Accuracy on masked tokens, in percent."""
+    """Accuracy on masked tokens, in percent, with a caption's true image and with another."""
 
-    masks: str
+    masks: str  # "own" for the run's strategy and rate, or "common" for the same in all runs
     split: str
     true_image: float
     other_image: float
-    tokens: int
+    tokens: int  # how many were masked
 
 
 class HalfPrecision(TypedDict):
@@ -79,11 +86,13 @@ class HalfPrecision(TypedDict):
     widenings: int  # of the margin, after a larger error turned up
     pairs: int
     rechecked_pairs: int
-    overflowed_images: int  # all their pairs were rechecked
-    exact_ranks: int  # Ranks beyond this one are approximate.
+    overflowed_images: int  # images with a score that was not finite; all their pairs are rechecked
+    exact_ranks: int  # Retrieval ranks beyond this one are approximate.
 
 
 class CodeVersion(TypedDict):
+    """The version of maskmill that an attempt ran."""
+
     version: str
     commit: str | None  # None: it was not installed from a checkout
     dirty: bool | None  # the package had changes that were not committed
@@ -91,35 +100,39 @@ class CodeVersion(TypedDict):
 
 
 class Provenance(TypedDict):
+    """The code, libraries and hardware that made a run, and the time that it took."""
+
     code: NotRequired[CodeVersion]
-    earlier_code: NotRequired[list[CodeVersion]]  # that earlier attempts at this run had
+    earlier_code: NotRequired[list[CodeVersion]]  # other versions that earlier attempts ran
     finished: str
     machine: str
     packages: dict[str, str]
     compute: Json
     device: str
     visible_gpus: str | None
-    device_seconds: float
-    scoring_seconds: float
+    device_seconds: float  # summed over devices and attempts
+    scoring_seconds: float  # of the last attempt
 
 
 class RunResult(TypedDict, total=False):
-    inputs: Inputs
+    """The content of result.json. Which keys it has depends on the kind of run."""
+
+    inputs: RunInputs
     provenance: Provenance
-    # Of a run that trained.
+    # A run that trained has these.
     training: Training
     weights_sha256: str
     edits: dict[str, Json]  # by cache of the editor's candidates
-    # Of a pretraining run.
+    # A pretraining run has these.
     snapshots: dict[str, str]  # by step: the checksum of those weights
     pmi: Json
     image_use: list[ImageUse]
     dual: bool  # its texts were only edited, as ViLEM's are
     imported: Json
-    # Of a run that scored.
+    # A run that was scored has these.
     scores: list[Score]
     scorer: str
-    outcomes: list[str]  # the splits that have a file of them
+    outcomes: list[str]  # the splits that have a file of outcomes
     half_precision: dict[str, HalfPrecision]  # by split
     methods: list[Json]  # each way to retrieve, with its recalls and its time
     examples: Json  # for the figures

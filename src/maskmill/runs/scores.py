@@ -10,39 +10,46 @@ from maskmill.errors import InputError
 from maskmill.files import read_json, write_json, write_text
 from maskmill.planning.paths import ENTERED_FILE, RESULT_FILE
 from maskmill.planning.seals import COMPANIONS, run_folders, table_inputs, write_seal
-from maskmill.runs.facts import Row, study_facts
+from maskmill.runs.facts import Fields, study_facts
 from maskmill.runs.outcomes import OUTCOMES_FILE, Gatherer, write_study_outcomes
 from maskmill.runs.result import DataFacts, RunResult, read_result
 from maskmill.scoring.outcomes import outcomes_path
 from maskmill.study.schema import NAME_PATTERN
 
-PARTIAL_FOLDER = "partial"  # a report on some of the runs, which the whole scores outdate
+PARTIAL_FOLDER = "partial"  # holds a report on some runs; gathering the whole study removes it
 SCORE_COLUMNS = (
     *("strategy", "rate", "pretrain_seed", "finetune_seed", "task", "split", "metric", "value"),
     *("baseline", "queries", "realised_rate", "run", "pretrain_run", "family"),
 )
 
 
-def _write_csv(path: Path, rows: list[Row]) -> None:
+def _write_csv(path: Path, rows: list[Fields]) -> None:
     text = io.StringIO()
     writer = csv.DictWriter(text, SCORE_COLUMNS, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     for row in rows:
-        writer.writerow({k: round(v, 6) if isinstance(v, float) else v for k, v in row.items()})
+        writer.writerow(
+            {
+                key: round(value, 6) if isinstance(value, float) else value
+                for key, value in row.items()
+            }
+        )
     write_text(path, text.getvalue())
 
 
-def _entered(folder: Path) -> list[Row]:
+def _entered_scores(folder: Path) -> list[Fields]:
     path = folder / ENTERED_FILE
     return read_json(path, "entered")["scores"] if path.exists() else []
 
 
 def _shared_data(results: dict[str, RunResult], folders: dict[str, Path]) -> dict[str, DataFacts]:
-    """The facts of each data set, which must be the same in every run that used it."""
+    """Return the facts of each data set. Raise InputError if two runs saw different data."""
     data: dict[str, DataFacts] = {}
     first_user: dict[str, str] = {}
     for run, result in results.items():
-        for name, facts in (result["inputs"]["data"] if "inputs" in result else {}).items():
+        if "inputs" not in result:
+            continue
+        for name, facts in result["inputs"]["data"].items():
             first_user.setdefault(name, run)
             if data.setdefault(name, facts)["fingerprint"] != facts["fingerprint"]:
                 raise InputError(
@@ -55,52 +62,63 @@ def _shared_data(results: dict[str, RunResult], folders: dict[str, Path]) -> dic
 
 
 def gather(manifest: Path, runs: Path, out: Path, whole_study: bool, record: Path | None) -> None:
-    """Write `out`. For a whole study, controls go apart, so that no mean ever includes them."""
+    """Write the scores of the runs that `manifest` lists to the CSV file `out`, and seal it.
+
+    runs, record: the folders in which the runs are looked up.
+    whole_study: also write facts.json and outcomes.parquet beside `out`. The controls then go to
+        controls.csv instead of `out`, so that no mean ever includes them.
+    """
     content = read_json(manifest, "manifest")
-    listed, outcomes = content["runs"], Gatherer(content, manifest.parent)
-    folders = run_folders(listed, runs, record)
+    entries = content["runs"]
+    gatherer = Gatherer(content, manifest.parent)
+    folders = run_folders(entries, runs, record)
     inputs = table_inputs(content, folders.values())
     results = {name: read_result(folder) for name, folder in folders.items()}
-    data, rows = _shared_data(results, folders), []
-    for entry in listed:
-        result, parent = results[entry["run"]], results[entry["pretrain_run"]]
+    data = _shared_data(results, folders)
+    rows = []
+    for entry in entries:
+        result = results[entry["run"]]
+        parent = results[entry["pretrain_run"]]
         if result["inputs"]["parent_sha256"] != parent["weights_sha256"]:
             raise InputError(
                 f"{runs / entry['run']}: finetuned from other weights than {entry['pretrain_run']} "
                 "now has. Move this folder away, and the workflow finetunes it again."
             )
         for split in result.get("outcomes", ()):
-            if not (path := outcomes_path(folders[entry["run"]], split)).exists():
+            path = outcomes_path(folders[entry["run"]], split)
+            if not path.exists():
                 raise InputError(
                     f"{path}: it is missing. Restore it, or run `maskmill rescore {path.parent}`."
                 )
-        realised = {
-            "realised_rate": parent["training"].get("realised_rate")
-            if "training" in parent
-            else None
-        }
+        realised_rate = parent["training"].get("realised_rate") if "training" in parent else None
         # A rescored run keeps the scores that it recorded, and gains the metrics that it lacked.
         recorded = {(score["split"], score["metric"]) for score in result["scores"]}
-        derived = outcomes.scores(entry, folders[entry["run"]])
+        derived = gatherer.scores(entry, folders[entry["run"]])
         added = [score for score in derived if (score["split"], score["metric"]) not in recorded]
         rows += [
-            {**entry, **realised, **score}
-            for score in (*result["scores"], *added, *_entered(folders[entry["run"]]))
+            {**entry, "realised_rate": realised_rate, **score}
+            for score in (*result["scores"], *added, *_entered_scores(folders[entry["run"]]))
         ]
     if whole_study:
         _write_csv(out.with_name("controls.csv"), [row for row in rows if row["control"]])
         rows = [row for row in rows if not row["control"]]
-        facts = {"data": data} | study_facts(listed, results, folders)
+        facts = {"data": data} | study_facts(entries, results, folders)
         write_json(out.with_name("facts.json"), "manifest", facts)
-        write_study_outcomes(out.with_name(OUTCOMES_FILE), outcomes.gathered)
+        write_study_outcomes(out.with_name(OUTCOMES_FILE), gatherer.gathered)
         if (out.with_name(PARTIAL_FOLDER) / "study.json").exists():
             shutil.rmtree(out.with_name(PARTIAL_FOLDER), ignore_errors=True)
     _write_csv(out, rows)
-    write_seal(out, inputs, [out, *(out.with_name(n) for n in COMPANIONS if whole_study)])
+    written = [out]
+    if whole_study:
+        written += [out.with_name(name) for name in COMPANIONS]
+    write_seal(out, inputs, written)
 
 
 def enter_score(folder: Path, split: str, metric: str, value: float) -> None:
-    """Add a score that was measured elsewhere, under a split of its own."""
+    """Add a score from a test server to a finished run, under a split that was not scored here.
+
+    `value` is in percent. It replaces any value entered earlier for this split and metric.
+    """
     if not (folder / RESULT_FILE).exists():
         raise InputError(f"{folder}: not a finished run. Name a finetuning run's folder.")
     measured = read_result(folder).get("scores")
@@ -113,6 +131,10 @@ def enter_score(folder: Path, split: str, metric: str, value: float) -> None:
         raise InputError(f"--split {split}: scored here already. Use the server's, as test-dev.")
     if not 0 <= value <= 100:
         raise InputError(f"--value {value:g}: scores are in percent, from 0 to 100.")
-    others = [s for s in _entered(folder) if (s["split"], s["metric"]) != (split, metric)]
+    others = [
+        entered
+        for entered in _entered_scores(folder)
+        if (entered["split"], entered["metric"]) != (split, metric)
+    ]
     score = {"split": split, "metric": metric, "value": value}
     write_json(folder / ENTERED_FILE, "entered", {"scores": [*others, score]})

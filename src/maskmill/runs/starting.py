@@ -22,7 +22,7 @@ def repair(plan: Plan) -> None:
     plan.data.remember()
     plan.earlier.remember()
     for marker in plan.incomplete:
-        with suppress(Busy), lease(marker.parent):  # Another study may be mending it.
+        with suppress(Busy), lease(marker.parent):  # Another study may be repairing it.
             remove_damage(plan.recipes[marker.parent], marker.parent)
     plan.incomplete.clear()
     for receipt, done in receipts(plan).items():
@@ -30,16 +30,22 @@ def repair(plan: Plan) -> None:
             receipt.unlink(missing_ok=True)
 
 
-def remove_outdated(plan: Plan, found: Outdated, spared: Collection[Path] = ()) -> None:
-    """No old file may stay beside the new ones. What a person may have made is only moved."""
-    for path in found.remade.difference(spared):
+def remove_outdated(plan: Plan, outdated: Outdated, spared: Collection[Path] = ()) -> None:
+    """Clear away the outdated files, except those `spared`, so none stays beside the new ones.
+
+    Files that are as the workflow wrote them are deleted. Files that a person may have made or
+    edited are moved to the set-aside folder.
+    """
+    for path in outdated.remade.difference(spared):
         path.unlink(missing_ok=True)
     aside = plan.paths.set_aside() / plan.name
-    if moved := sorted(path for path in found.foreign.difference(spared) if path.exists()):
+    moved = sorted(path for path in outdated.foreign.difference(spared) if path.exists())
+    if moved:
         for path in moved:
-            (place := aside / path.relative_to(plan.out)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(path, place)
-        more = f" and {len(moved) - 1} more files" * (len(moved) > 1)
+            destination = aside / path.relative_to(plan.out)
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, destination)
+        more = f" and {len(moved) - 1} more files" if len(moved) > 1 else ""
         warn(
             f"Moved {moved[0]}{more} to {aside}: outdated, and not known to be as the workflow "
             "wrote them."
@@ -47,13 +53,13 @@ def remove_outdated(plan: Plan, found: Outdated, spared: Collection[Path] = ()) 
 
 
 def write_manifests(plan: Plan) -> None:
-    """Each is rewritten only if it changes, since their dates decide what reruns."""
+    """Write the manifests. An unchanged one keeps its date, since dates decide what reruns."""
     for manifest in manifests(plan):
         write_json(manifest.path, "manifest", manifest.content)
 
 
 def write_inputs(plan: Plan, recipe: Recipe, folder: Path | None = None) -> None:
-    """Write all that the job for `recipe` is told: its spec, and where the user's files are."""
+    """Write what the job for `recipe` needs to know: its spec, and where the user's files are."""
     folder = folder or plan.paths.folder(recipe)
     write_spec(folder, recipe)
     if isinstance(recipe, StoreRecipe):
@@ -67,8 +73,11 @@ def write_inputs(plan: Plan, recipe: Recipe, folder: Path | None = None) -> None
 
 
 def write_specs(plan: Plan) -> None:
+    """Write the inputs of every run and cache still to be made, and the origins of local models."""
     for name, folder in plan.study.folders.items():
         hub.write_origin(name, Path(folder), plan.paths.models)
-    unbuilt = [r for r in plan.recipes.values() if r.cache_folder and not plan.done(r)]
+    unbuilt = [
+        recipe for recipe in plan.recipes.values() if recipe.cache_folder and not plan.done(recipe)
+    ]
     for recipe in plan.to_do() + unbuilt:
         write_inputs(plan, recipe)

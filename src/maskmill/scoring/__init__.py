@@ -1,1 +1,1 @@
-"""Metrics, and the scoring that feeds them. Always in fp32."""
+"""Scoring a model on a split, each query's outcome, and the metrics derived from outcomes."""

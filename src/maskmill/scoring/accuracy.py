@@ -6,9 +6,15 @@ from maskmill.data.text.answers import credit, normalise, trim
 
 
 def answer_score(prediction: str, answers: Sequence[str]) -> float:
-    """The official VQA accuracy of one prediction. Against a single answer, an exact match."""
-    prediction, answers = trim(prediction), [trim(answer) for answer in answers]
-    # The official script leaves a unanimous crowd's answers, and the prediction, as they are.
+    """Return the official VQA accuracy of one prediction, in percent.
+
+    With only one true answer, this is an exact match after normalising both.
+    """
+    prediction = trim(prediction)
+    answers = [trim(answer) for answer in answers]
+    # If several annotators all agree, the official script normalises neither their answers nor the
+    # prediction.
     if len(set(answers)) > 1 or len(answers) == 1:
-        prediction, answers = normalise(prediction), [normalise(answer) for answer in answers]
+        prediction = normalise(prediction)
+        answers = [normalise(answer) for answer in answers]
     return 100 * credit(answers.count(prediction), len(answers))

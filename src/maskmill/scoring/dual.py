@@ -11,31 +11,39 @@ from maskmill.models.base import Model
 from maskmill.models.packing import pad_images, pad_texts, to_device
 
 BATCH = 64  # as in the ViLEM supplement's timing
-FRAMES = 8
-Vectors = NDArray[np.float32]
+FRAMES = 8  # per video clip
+Vectors = NDArray[np.float32]  # (items, embedding), each of unit length
 
 
 def batches(items: NDArray) -> Iterator[NDArray]:
+    """Yield consecutive slices of at most BATCH items."""
     return (items[start : start + BATCH] for start in range(0, len(items), BATCH))
 
 
 @torch.inference_mode()
 def embed_images(model: Model, images: Iterable[Sequence[NDArray]]) -> Vectors:
-    """`images` yields batches, as `Corpus.images` gives them."""
-    padded = (to_device(pad_images(some, model.image_form), model.device) for some in images)
-    return torch.cat([model.eval().embed_images(some) for some in padded]).cpu().numpy()
+    """Return (images, embedding). `images` yields batches, as `Corpus.images` returns them."""
+    padded = (to_device(pad_images(batch, model.image_form), model.device) for batch in images)
+    return torch.cat([model.eval().embed_images(batch) for batch in padded]).cpu().numpy()
 
 
 def embed_clips(model: Model, clips: Iterable[Sequence[NDArray]]) -> Vectors:
-    """Return the mean of each clip's frames, normalised again."""
+    """Return (clips, embedding): the mean of each clip's frame embeddings, normalised again."""
     means = np.stack([embed_images(model, [frames]).mean(axis=0) for frames in clips])
     return F.normalize(torch.from_numpy(means), dim=1).numpy()
 
 
 @torch.inference_mode()
 def embed_texts(model: Model, token_ids: NDArray, lengths: NDArray) -> Vectors:
-    """Equal texts are embedded once, so they tie exactly. Sorting by length saves padding."""
-    distinct, row_of = np.unique(np.column_stack([lengths, token_ids]), axis=0, return_inverse=True)
-    padded = (to_device(pad_texts(s[:, 1:], s[:, 0]), model.device) for s in batches(distinct))
-    embedded = torch.cat([model.eval().embed_texts(some) for some in padded])
-    return embedded.cpu().numpy()[row_of.ravel()]
+    """Return (texts, embedding), for `token_ids` of shape (texts, tokens).
+
+    Equal texts are embedded once, so that they tie exactly.
+    """
+    # With the length as column 0, np.unique also sorts by length, which saves padding.
+    table = np.column_stack([lengths, token_ids])
+    distinct, row_of = np.unique(table, axis=0, return_inverse=True)
+    embedded = []
+    for rows in batches(distinct):
+        texts = to_device(pad_texts(rows[:, 1:], rows[:, 0]), model.device)
+        embedded.append(model.eval().embed_texts(texts))
+    return torch.cat(embedded).cpu().numpy()[row_of.ravel()]

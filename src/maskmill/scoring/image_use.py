@@ -1,4 +1,4 @@
-"""How much a pretrained model's guesses at masked tokens owe to the image."""
+"""A probe of how much a pretrained model uses the image to predict masked tokens."""
 
 import numpy as np
 import torch
@@ -20,34 +20,46 @@ _CAPTIONS = 1000
 def masked_accuracy(
     model: Model, corpus: Corpus, masking: Masking, steps: int = 1
 ) -> tuple[float, float, int] | None:
-    """Return the top-1 accuracy on masked tokens, in percent, with each caption's own image and
-    with another, and the number of those tokens.
+    """Return (accuracy with the true image, accuracy with another image, masked tokens).
 
-    Every selected token becomes [MASK]. Captions, masks and wrong images depend on no run's seed.
-    A strategy that changes with the step is asked as at the last of `steps`.
+    Accuracies are top-1 on the masked tokens, in percent. Return None if no token is selected, or
+    if the corpus has only one image.
+
+    Every selected token becomes [MASK]. The captions, masks and wrong images do not depend on the
+    run's seed. A strategy that changes with the step is called as at the last of `steps`.
     """
     examples = spaced(len(corpus), _CAPTIONS)
-    store, image_of = corpus.store, corpus.image_rows[:, 0]
+    store = corpus.store
+    image_of = corpus.image_rows[:, 0]
     draws = Draws.keyed(0, 0, examples)
     corruption = Corruption(masking.without_schedule())
     step = Step([corpus], corruption, examples, draws, 0, steps - 1, steps, model=model, alone=True)
-    clean, lengths, selected = step.token_ids, step.lengths, step.selected
+    clean = step.token_ids
+    lengths = step.lengths
+    selected = step.selected
     if not selected.any() or (image_of == image_of[0]).all():
         return None
-    hidden = np.where(selected, store.tokenizer.mask_id, clean)
-    shown = {
+    masked_ids = np.where(selected, store.tokenizer.mask_id, clean)
+    # For each caption, the example whose image is shown with it.
+    image_sources = {
         "true_image": examples,
         "other_image": other_examples(image_of, examples, draws, 1)[:, 0],
     }
-    device, right = model.eval().device, dict.fromkeys(shown, 0)
-    for start in range(0, len(examples), size := min(64, pairs_per_batch(model))):
-        part = slice(start, start + size)
-        places = np.nonzero(selected[part])
-        labels = model.mlm_score.class_of[torch.from_numpy(clean[part][places]).long().to(device)]
-        for name, owners in shown.items() if len(labels) else ():
-            images = corpus.images(image_of[owners[part]])
-            inputs = to_device(pack_examples(hidden[part], lengths[part], images), device)
-            read = inputs.pairs.starts[places[0]] + torch.from_numpy(places[1]).to(device)
-            right[name] += int((model.mlm_score(model(inputs, read)).argmax(dim=1) == labels).sum())
+    device = model.eval().device
+    correct = dict.fromkeys(image_sources, 0)
+    batch_size = min(64, pairs_per_batch(model))
+    for start in range(0, len(examples), batch_size):
+        part = slice(start, start + batch_size)
+        positions = np.nonzero(selected[part])
+        true_ids = torch.from_numpy(clean[part][positions]).long().to(device)
+        labels = model.mlm_score.class_of[true_ids]
+        if not len(labels):
+            continue
+        for name, sources in image_sources.items():
+            images = corpus.images(image_of[sources[part]])
+            inputs = to_device(pack_examples(masked_ids[part], lengths[part], images), device)
+            read = inputs.pairs.starts[positions[0]] + torch.from_numpy(positions[1]).to(device)
+            predicted = model.mlm_score(model(inputs, read)).argmax(dim=1)
+            correct[name] += int((predicted == labels).sum())
     tokens = int(selected.sum())
-    return 100 * right["true_image"] / tokens, 100 * right["other_image"] / tokens, tokens
+    return 100 * correct["true_image"] / tokens, 100 * correct["other_image"] / tokens, tokens

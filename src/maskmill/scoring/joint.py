@@ -1,4 +1,7 @@
-"""The joint scorer: every image is fused with every caption, in shards that outlast the job."""
+"""The joint scorer, which fuses every image with every caption.
+
+Scores are saved in shards of a few images each, so that a stopped job can resume.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -17,11 +20,13 @@ from maskmill.models.packing import pack_images, pack_pairs, pack_texts, patch_c
 from maskmill.training import stopping, watchdog
 
 _PAIRS_PER_SHARD = 500_000
-_PAIRS_BETWEEN_CHECKS = 50_000  # under 3 minutes of an A100, so within Slurm's warning
+# A request to stop is noticed after this many pairs. They take an A100 under 3 minutes, which is
+# less than the notice that Slurm gives.
+_PAIRS_BETWEEN_CHECKS = 50_000
 
 
 def pairs_per_batch(model: Model) -> int:
-    """About what a CPU's cache holds. A GPU wants far more at once."""
+    """Return how many pairs to fuse at once: about what a CPU's cache holds, far more on a GPU."""
     tokens = model.text.max_tokens + model.images.grid**2
     budget = 2**26 if model.device.type == "cuda" else 2**20
     return max(8, budget // (tokens * model.width))
@@ -30,7 +35,9 @@ def pairs_per_batch(model: Model) -> int:
 class PairScorer:
     """Scores images against a fixed list of captions.
 
-    half: the transformer's products are in fp16. Embeddings, sums and the head stay in fp32.
+    token_ids, lengths: (captions, tokens) and (captions,).
+    batch: the captions fused with an image at once. None uses `pairs_per_batch`.
+    half: run the transformer's matrix products in fp16. Embeddings, sums and the head stay in fp32.
     """
 
     def __init__(
@@ -41,7 +48,9 @@ class PairScorer:
         batch: int | None = None,
         half: bool = False,
     ) -> None:
-        self._model, self._device, self._half = model.eval(), model.device, half
+        self._model = model.eval()
+        self._device = model.device
+        self._half = half
         # Equal captions are scored once, so they tie exactly. Sorting by length saves padding.
         table = np.column_stack([lengths, token_ids])
         distinct, self._column_of = np.unique(table, axis=0, return_inverse=True)
@@ -53,24 +62,29 @@ class PairScorer:
 
     @torch.inference_mode()
     def scores(self, images: Sequence[PatchGrid]) -> NDArray[np.float32]:
-        """(images, captions). Each image is embedded once."""
+        """Return the (images, captions) scores. Each image is embedded once."""
         model = self._model
         embedded = [
             model.image_tokens(to_device(pack_images([image]), self._device)) for image in images
         ]
-        counts, blocks = patch_counts(images), []
+        counts = patch_counts(images)
+        blocks = []
         for texts, lengths in self._chunks:
-            text, each = model.text_tokens(texts), np.arange(len(lengths))
+            text = model.text_tokens(texts)
+            text_of = np.arange(len(lengths))
+            image_of = np.zeros_like(text_of)
+            # The layout of the pairs depends only on an image's number of patches.
             layouts = {
-                n: to_device(pack_pairs(lengths, np.array([n]), each, 0 * each), self._device)
+                n: to_device(pack_pairs(lengths, np.array([n]), text_of, image_of), self._device)
                 for n in set(counts.tolist())
             }
             with torch.autocast(self._device.type, torch.float16, enabled=self._half):
-                firsts = [
+                cls_states = [
                     model.fuse(text, image, layouts[n], layouts[n].starts)
                     for image, n in zip(embedded, counts.tolist(), strict=True)
                 ]
-            blocks.append(torch.stack([model.match_scores(model.pool(f.float())) for f in firsts]))
+            rows = [model.match_scores(model.pool(states.float())) for states in cls_states]
+            blocks.append(torch.stack(rows))
         return torch.cat(blocks, dim=1).float().cpu().numpy()[:, self._column_of.ravel()]
 
 
@@ -81,11 +95,13 @@ def sparse_scores(
     images: Sequence[PatchGrid],
     wanted: NDArray[np.bool_],
 ) -> NDArray[np.float32]:
-    """(images, captions), with NaN for the pairs that are not `wanted`."""
+    """Return (images, captions) scores, with NaN wherever the mask `wanted` is False."""
     scores = np.full(wanted.shape, np.nan, np.float32)
-    for row, image, some in zip(scores, images, wanted, strict=True):
-        if some.any():
-            row[some] = PairScorer(model, token_ids[some], lengths[some]).scores([image])[0]
+    for row, image, columns in zip(scores, images, wanted, strict=True):
+        if columns.any():
+            row[columns] = PairScorer(model, token_ids[columns], lengths[columns]).scores([image])[
+                0
+            ]
     return scores
 
 
@@ -95,7 +111,12 @@ def _save(path: Path, blocks: list[NDArray[np.float32]]) -> None:
 
 
 class Gallery:
-    """A split's images and captions, and the folder that holds their scores so far."""
+    """A split's images and captions for retrieval, and the folder of their shards of scores.
+
+    images: (images,) the distinct image numbers. They are the rows of the score matrix.
+    captions: (captions,) examples of the corpus, ordered by image. They are the columns.
+    image_of: (captions,) each caption's row in `images`.
+    """
 
     def __init__(
         self,
@@ -105,11 +126,15 @@ class Gallery:
         images_per_shard: int | None = None,
         half: bool = False,
     ) -> None:
-        self._corpus, self._folder, self._half = corpus, folder, half
+        self._corpus = corpus
+        self._folder = folder
+        self._half = half
         self.images, image_of = np.unique(corpus.image_rows[:, 0], return_inverse=True)
         by_image = np.argsort(image_of, kind="stable")
-        place = np.arange(len(by_image)) - np.searchsorted(image_of[by_image], image_of[by_image])
-        self.captions = by_image[place < (captions_per_image or len(place))]
+        sorted_images = image_of[by_image]
+        # Each caption's position among the captions of its image.
+        position = np.arange(len(by_image)) - np.searchsorted(sorted_images, sorted_images)
+        self.captions = by_image[position < (captions_per_image or len(position))]
         self.image_of = image_of[self.captions].astype(np.int64)
         size = images_per_shard or min(64, max(1, _PAIRS_PER_SHARD // len(self.captions)))
         self._shards = {
@@ -120,29 +145,32 @@ class Gallery:
     def score(
         self,
         model: Model,
-        rank: int = 0,
-        ranks: int = 1,
+        process_rank: int = 0,
+        world_size: int = 1,
         report: Callable[[int, int], None] | None = None,
         wanted: Callable[[slice], NDArray[np.bool_]] | None = None,
     ) -> bool:
-        """Write those of this rank's shards that are missing. `wanted` picks some images' pairs.
+        """Write this process's shards, except those that exist already.
 
-        Return False if the job was told to stop first. The shard so far is then kept.
+        wanted: given a slice of the images, it returns an (images, captions) mask of the pairs to
+            score. The other pairs get NaN. None scores all pairs.
+        Return False if the job was asked to stop first. The partial shard is then saved.
         """
-        scorer = PairScorer(model, *(texts := self._corpus.texts(self.captions)), half=self._half)
+        texts = self._corpus.texts(self.captions)
+        scorer = PairScorer(model, *texts, half=self._half)
 
         def scores_of(rows: slice) -> NDArray[np.float32]:
-            if wanted and not (some := wanted(rows)).any():
-                return np.full(some.shape, np.nan, np.float32)
-            images = self._corpus.images(self.images[rows])
-            if wanted:
-                return sparse_scores(model, *texts, images, some)
-            return scorer.scores(images)
+            if not wanted:
+                return scorer.scores(self._corpus.images(self.images[rows]))
+            mask = wanted(rows)
+            if not mask.any():
+                return np.full(mask.shape, np.nan, np.float32)
+            return sparse_scores(model, *texts, self._corpus.images(self.images[rows]), mask)
 
-        mine = list(self._shards.items())[rank::ranks]
-        for done, (path, rows) in enumerate(mine):
+        local_shards = list(self._shards.items())[process_rank::world_size]
+        for done, (path, rows) in enumerate(local_shards):
             if report:
-                report(done, len(mine))
+                report(done, len(local_shards))
             if not path.exists() and not self._write_shard(path, rows, scores_of):
                 return False
         return True
@@ -150,19 +178,20 @@ class Gallery:
     def _write_shard(
         self, path: Path, rows: slice, scores_of: Callable[[slice], NDArray[np.float32]]
     ) -> bool:
-        begun = path.with_name(f"begun-{path.name}")
-        found = [np.load(begun)] if begun.exists() else []
-        size = max(1, _PAIRS_BETWEEN_CHECKS // len(self.captions))
+        """Score one shard, resuming any partial file. Return False if asked to stop first."""
+        partial_path = path.with_name(f"begun-{path.name}")
+        blocks = [np.load(partial_path)] if partial_path.exists() else []
+        images_between_checks = max(1, _PAIRS_BETWEEN_CHECKS // len(self.captions))
         end = min(rows.stop, len(self.images))
-        for start in range(rows.start + sum(map(len, found)), end, size):
+        for start in range(rows.start + sum(map(len, blocks)), end, images_between_checks):
             if stopping.requested.is_set():
-                if found:
-                    _save(begun, found)
+                if blocks:
+                    _save(partial_path, blocks)
                 return False
-            found.append(scores_of(slice(start, min(start + size, end))))
+            blocks.append(scores_of(slice(start, min(start + images_between_checks, end))))
             watchdog.feed()
-        _save(path, found)
-        begun.unlink(missing_ok=True)
+        _save(path, blocks)
+        partial_path.unlink(missing_ok=True)
         return True
 
     def score_together(
@@ -171,12 +200,18 @@ class Gallery:
         report: Callable[[int, int], None],
         wanted: Callable[[slice], NDArray[np.bool_]] | None = None,
     ) -> None:
-        """Every rank must call this. It returns once all shards are written."""
+        """Divide the shards among the processes, and return once all shards are written.
+
+        Every process must call this. It raises Stopped if any of them was asked to stop.
+        """
         with watchdog.watching():
-            whole = self.score(model, distributed.rank(), distributed.world_size(), report, wanted)
-        # The first rank to exit ends the others, so each waits until all have saved.
-        if not all(distributed.all_gather_objects(whole)):
-            raise Stopped(f"{self._folder}: stopped while scoring. {stopping.way_on()}")
+            finished = self.score(
+                model, distributed.rank(), distributed.world_size(), report, wanted
+            )
+        # The first process to exit ends the others, so each waits until all have saved.
+        if not all(distributed.all_gather_objects(finished)):
+            raise Stopped(f"{self._folder}: stopped while scoring. {stopping.resume_advice()}")
 
     def blocks(self) -> Iterator[NDArray[np.float32]]:
+        """Yield the saved scores in order, as blocks of shape (some images, captions)."""
         return (np.load(path) for path in self._shards)

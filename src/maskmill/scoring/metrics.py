@@ -10,7 +10,9 @@ from maskmill.runs.result import Score
 from maskmill.scoring.outcomes import Outcomes
 from maskmill.scoring.recall import KS, SIDES, chance_hit, expected_hit
 
-FAIR_SUFFIX, FOLD_SUFFIX = "_fair", "_1k"
+FAIR_SUFFIX = "_fair"
+FOLD_SUFFIX = "_1k"
+# What random scores get on a Winoground case.
 CASE_CHANCE = {"text_score": 0.25, "image_score": 0.25, "group_score": 1 / 6}
 
 
@@ -20,11 +22,12 @@ class PerQuery:
 
     name: str
     rows: NDArray[np.int64]  # its queries, as rows of the outcomes
-    values: NDArray
-    baselines: NDArray
+    values: NDArray  # (queries,)
+    baselines: NDArray  # (queries,), or (1,) if they are all equal
 
     @property
     def score(self) -> Score:
+        """The mean value and the mean baseline, in percent."""
         return {
             "metric": self.name,
             "value": 100 * float(np.mean(self.values)),
@@ -33,12 +36,14 @@ class PerQuery:
         }
 
 
-class _Side:
-    """The queries of one direction of retrieval."""
+class _RetrievalQueries:
+    """The queries of one direction of retrieval. Indexing gives a column, for these queries."""
 
     def __init__(self, outcomes: Outcomes, side: str) -> None:
-        self._outcomes, self._side = outcomes, side
+        self._outcomes = outcomes
+        self._side = side
         self.rows = np.flatnonzero(outcomes.column("kind") == side)
+        # The items that these queries choose among are the other direction's queries.
         self._candidates = len(outcomes.table) - len(self.rows)
         self.name = "video" if side == "image" and outcomes.facts["data"] == "clips" else side
 
@@ -47,6 +52,7 @@ class _Side:
 
     @property
     def ranks(self) -> NDArray:
+        """The retrieval rank of each query's best right item, from 1. Ties lose."""
         return 1 + self["higher"] + self["tied"]
 
     def recall(self, k: int) -> PerQuery:
@@ -54,19 +60,21 @@ class _Side:
         return PerQuery(f"{self.name}_r{k}", self.rows, self.ranks <= k, chance)
 
     def fair_recall(self, k: int) -> PerQuery:
+        """Return recall@k with ties in random order, and captions of equal wording all right."""
         credit = expected_hit(k, self["fair_higher"], self["fair_tied"], self["fair_level"])
         chance = chance_hit(k, self["fair_right"], self._candidates)
         return PerQuery(f"{self.name}_r{k}{FAIR_SUFFIX}", self.rows, credit, chance)
 
     def fold_recall(self, k: int) -> PerQuery:
-        found = self["fold_higher"] + self["fold_tied"] < k
+        """Return recall@k with each query's candidates limited to its own fold."""
+        is_hit = self["fold_higher"] + self["fold_tied"] < k
         folds = len(np.unique(self["fold"]))
         chance = chance_hit(k, self["right"], self._candidates // folds)
-        return PerQuery(f"{self.name}_r{k}{FOLD_SUFFIX}", self.rows, found, chance)
+        return PerQuery(f"{self.name}_r{k}{FOLD_SUFFIX}", self.rows, is_hit, chance)
 
 
-def _of_retrieval(outcomes: Outcomes) -> Iterator[PerQuery]:
-    sides = [_Side(outcomes, side) for side in SIDES]
+def _retrieval_metrics(outcomes: Outcomes) -> Iterator[PerQuery]:
+    sides = [_RetrievalQueries(outcomes, side) for side in SIDES]
     yield from (side.recall(k) for side in sides for k in KS)
     yield from (side.fair_recall(k) for side in sides for k in KS)
     if outcomes.facts.get("fold_size"):
@@ -74,40 +82,59 @@ def _of_retrieval(outcomes: Outcomes) -> Iterator[PerQuery]:
 
 
 def _consistency(outcomes: Outcomes, accuracy: PerQuery) -> PerQuery:
-    """A group of statements is one query, which stands on its first statement's row."""
-    _, firsts, group_of = np.unique(
+    """Return, for each group of statements, whether all of its statements were judged right.
+
+    A group counts as one query, and takes the row of its first statement.
+    """
+    _, first_rows, group_of = np.unique(
         outcomes.column("group"), return_index=True, return_inverse=True
     )
-    values, baselines = (
-        np.bincount(group_of, weights=credit < 1) == 0
-        for credit in (accuracy.values, accuracy.baselines)
+
+    def has_no_error(credit: NDArray) -> NDArray[np.bool_]:
+        return np.bincount(group_of, weights=credit < 1) == 0
+
+    values = has_no_error(accuracy.values)
+    baselines = has_no_error(accuracy.baselines)
+    return replace(
+        accuracy, name="consistency", rows=first_rows, values=values, baselines=baselines
     )
-    return replace(accuracy, name="consistency", rows=firsts, values=values, baselines=baselines)
 
 
 def per_query(outcomes: Outcomes) -> list[PerQuery]:
-    kind, rows = outcomes.facts["data"], np.arange(len(outcomes.table))
+    """Return every metric of these outcomes that is a mean over queries."""
+    kind = outcomes.facts["data"]
+    rows = np.arange(len(outcomes.table))
     if kind in ("captions", "clips"):
-        return list(_of_retrieval(outcomes))
+        return list(_retrieval_metrics(outcomes))
     if kind == "contrasts":
-        text, image = outcomes.column("text_right"), outcomes.column("image_right")
-        passed = zip(CASE_CHANCE.items(), (text, image, text & image), strict=True)
-        return [PerQuery(name, rows, right, np.array([chance])) for (name, chance), right in passed]
+        text = outcomes.column("text_right")
+        image = outcomes.column("image_right")
+        passed = {"text_score": text, "image_score": image, "group_score": text & image}
+        return [
+            PerQuery(name, rows, passed[name], np.array([chance]))
+            for name, chance in CASE_CHANCE.items()
+        ]
     accuracy = PerQuery("accuracy", rows, outcomes.column("credit"), outcomes.column("baseline"))
     return [accuracy, _consistency(outcomes, accuracy)] if kind == "statements" else [accuracy]
 
 
 def scores_of(outcomes: Outcomes) -> list[Score]:
-    """Return every metric of one split. Median ranks are ranks, and the rest are in percent."""
+    """Return every metric of one split. All are in percent, except the median retrieval ranks."""
     scores = [metric.score for metric in per_query(outcomes)]
     if outcomes.facts["data"] not in ("captions", "clips"):
         return scores
-    recalls, others = scores[: len(SIDES) * len(KS)], scores[len(SIDES) * len(KS) :]
-    if outcomes.facts["scorer"] == "dual":  # ViLEM's R@S
-        value, baseline = sum(r["value"] for r in recalls), sum(r["baseline"] for r in recalls)
+    plain_count = len(SIDES) * len(KS)  # The plain recalls come before the fair and fold ones.
+    recalls = scores[:plain_count]
+    others = scores[plain_count:]
+    if outcomes.facts["scorer"] == "dual":  # ViLEM's R@S is the sum of the plain recalls.
+        value = sum(recall["value"] for recall in recalls)
+        baseline = sum(recall["baseline"] for recall in recalls)
         recalls.append({"metric": "r_sum", "value": value, "baseline": baseline})
-    medians: list[Score] = [
-        {"metric": f"{s.name}_medr", "value": float(np.median(s.ranks)), "queries": len(s.rows)}
-        for s in (_Side(outcomes, side) for side in SIDES)
-    ]
+    medians: list[Score] = []
+    for side in SIDES:
+        queries = _RetrievalQueries(outcomes, side)
+        median = float(np.median(queries.ranks))
+        medians.append(
+            {"metric": f"{queries.name}_medr", "value": median, "queries": len(queries.rows)}
+        )
     return [*recalls, *medians, *others]

@@ -1,4 +1,4 @@
-"""outcomes-SPLIT.parquet: what a model made of each query. It holds no text and no picture.
+"""outcomes-SPLIT.parquet, which records how a model did on each query, without texts or images.
 
 docs/outcomes.md describes the columns.
 """
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from maskmill.errors import InputError
 from maskmill.files import atomic, check_stamp, stamp
 
-Columns = dict[str, NDArray]
+Columns = dict[str, NDArray]  # by name, each with a value per query
 Facts = dict[str, str | int | None]
 _FACTS_KEY = b"maskmill"
 
@@ -34,13 +34,17 @@ class Outcomes:
 
     @classmethod
     def of(cls, by_kind: dict[str, Columns], facts: Facts) -> "Outcomes":
+        """Stack each kind of query's columns into one table, with null where a kind lacks one."""
         tables = [
             pa.table({"kind": np.full(len(columns["image"]), kind)} | columns)
             for kind, columns in by_kind.items()
         ]
         table = pa.concat_tables(tables, promote_options="default")
-        narrow = [f.with_type(pa.int32()) if f.type == pa.int64() else f for f in table.schema]
-        return cls(table.cast(pa.schema(narrow)), facts)
+        fields = [
+            field.with_type(pa.int32()) if field.type == pa.int64() else field
+            for field in table.schema
+        ]
+        return cls(table.cast(pa.schema(fields)), facts)
 
     def column(self, name: str) -> NDArray:
         return np.asarray(self.table[name])
@@ -51,14 +55,19 @@ def outcomes_path(run: Path, split: str) -> Path:
 
 
 def outcome_files(run: Path) -> dict[str, Path]:
-    """By split. A run of the first release has none until it is rescored."""
+    """Return a run's files of outcomes by split.
+
+    A run of the first release has none until it is rescored.
+    """
     paths = sorted(run.glob(outcomes_path(run, "*").name))
     return {path.stem.removeprefix("outcomes-"): path for path in paths}
 
 
 def write_table(path: Path, table: pa.Table, facts: dict[str, object]) -> None:
+    """Write a Parquet file atomically, with `facts` and the format's version in its metadata."""
     stamped = table.replace_schema_metadata({_FACTS_KEY: json.dumps(stamp("outcomes") | facts)})
-    counting = [name for name in ("query", "row") if name in table.column_names]
+    # These columns count upwards, so they are smallest when stored as differences.
+    counters = [name for name in ("query", "row") if name in table.column_names]
     with atomic(path) as partial:
         pq.write_table(
             stamped,
@@ -66,12 +75,13 @@ def write_table(path: Path, table: pa.Table, facts: dict[str, object]) -> None:
             compression="zstd",
             write_statistics=False,
             write_page_checksum=True,
-            use_dictionary=[name for name in table.column_names if name not in counting],
-            column_encoding=dict.fromkeys(counting, "DELTA_BINARY_PACKED"),
+            use_dictionary=[name for name in table.column_names if name not in counters],
+            column_encoding=dict.fromkeys(counters, "DELTA_BINARY_PACKED"),
         )
 
 
 def read_table(path: Path, fix: str) -> tuple[pa.Table, dict]:
+    """Return the table and facts that `write_table` wrote. `fix` is the advice if it is damaged."""
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
             table = file.read()

@@ -1,4 +1,4 @@
-"""What is kept of a query beside its outcome: its image's name, and numbers about its text."""
+"""The columns that describe a query: its image's name, and statistics of its text."""
 
 import re
 from collections import Counter
@@ -14,7 +14,7 @@ from maskmill.data.store.reading import Store
 from maskmill.masking.captions import WORD_CLASSES
 from maskmill.scoring.outcomes import Columns
 
-_COUNTED = {
+_TAGS_BY_COLUMN = {
     "nouns": ("NOUN", "PROPN"),
     "verbs": ("VERB",),
     "adjectives": ("ADJ",),
@@ -23,43 +23,58 @@ _COUNTED = {
 
 
 def _words(text: str) -> list[str]:
-    """No tokenizer has a say, so arms with different ones are grouped alike."""
+    """Split a text without a tokenizer, so that arms with different tokenizers are grouped alike."""
     return re.findall(r"\w+", text.casefold())
 
 
 def wordings(texts: Sequence[str]) -> NDArray[np.int64]:
-    """Number the texts, so that those which differ only in case and spacing are equal."""
-    numbers: dict[tuple[str, ...], int] = {}
-    parts = (tuple(re.findall(r"\w+|\S", text.casefold())) for text in texts)
-    return np.array([numbers.setdefault(each, len(numbers)) for each in parts], np.int64)
+    """Return (texts,) ids, which are equal for texts that differ only in case and spacing."""
+    ids: dict[tuple[str, ...], int] = {}
+    normalised = (tuple(re.findall(r"\w+|\S", text.casefold())) for text in texts)
+    return np.array([ids.setdefault(wording, len(ids)) for wording in normalised], np.int64)
 
 
 @lru_cache(maxsize=2)  # One job scores many runs on the same data.
 def _word_counts(folder: Path, fingerprint: str, splits: tuple[str, ...]) -> Counter[str]:
+    """Count the words in these splits of a store. `fingerprint` is only part of the cache's key."""
     store = Store(folder)
     return Counter(word for text in store.each("text", store.rows(splits)) for word in _words(text))
 
 
 def _class_counts(store: Store, rows: NDArray) -> Columns:
-    word_ids, classes = store.word_ids[rows], store.classes[rows]
+    """Return how many nouns, verbs, adjectives and adverbs each of these texts has."""
+    word_ids = store.word_ids[rows]
+    classes = store.classes[rows]
     starts_word = np.diff(word_ids, axis=1, prepend=-1) > 0
-    return {
-        name: (starts_word & np.isin(classes, [WORD_CLASSES.index(tag) for tag in tags])).sum(1)
-        for name, tags in _COUNTED.items()
-    }
+    counts = {}
+    for name, tags in _TAGS_BY_COLUMN.items():
+        has_tag = np.isin(classes, [WORD_CLASSES.index(tag) for tag in tags])
+        counts[name] = (starts_word & has_tag).sum(1)
+    return counts
 
 
 def describe_images(corpus: Corpus, numbers: NDArray) -> Columns:
+    """Return the columns `image` and `query`, for queries about the images with these numbers."""
     return {"image": np.array(corpus.store.image_names(numbers)), "query": np.arange(len(numbers))}
 
 
 def describe_texts(corpus: Corpus, examples: NDArray, training_splits: Sequence[str]) -> Columns:
-    """An example with two images goes with its first. Only captions have word classes."""
-    store, rows = corpus.store, corpus.rows[examples]
-    words = [_words(text) for text in corpus.values("text", examples)]
+    """Return the columns that describe these examples' texts as queries.
+
+    An example with two images gets the name of its first. `rarest` is the count, in
+    `training_splits`, of a text's rarest word. Only captions get counts of word classes.
+    """
+    store = corpus.store
+    rows = corpus.rows[examples]
+    words_by_text = [_words(text) for text in corpus.values("text", examples)]
     columns = describe_images(corpus, corpus.image_rows[examples, 0])
-    columns |= {"row": rows.astype(np.int64), "words": np.array([len(each) for each in words])}
-    if splits := tuple(split for split in training_splits if store.facts["texts"].get(split)):
+    columns["row"] = rows.astype(np.int64)
+    columns["words"] = np.array([len(words) for words in words_by_text])
+    splits = tuple(split for split in training_splits if store.facts["texts"].get(split))
+    if splits:
         counts = _word_counts(store.folder, store.facts["fingerprint"], splits)
-        columns["rarest"] = np.array([min((counts[w] for w in each), default=0) for each in words])
-    return columns | _class_counts(store, rows) if store.facts["kind"] == "captions" else columns
+        rarest = [min((counts[word] for word in words), default=0) for words in words_by_text]
+        columns["rarest"] = np.array(rarest)
+    if store.facts["kind"] == "captions":
+        columns |= _class_counts(store, rows)
+    return columns

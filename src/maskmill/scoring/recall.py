@@ -1,4 +1,8 @@
-"""Where the right item stands for each query, in a score matrix that need not fit in memory."""
+"""Retrieval ranks and recalls, from a score matrix that need not fit in memory.
+
+The matrix is (images, captions), and is read in blocks of rows. In this module a "rank" is a
+position in a query's ranking.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -8,16 +12,18 @@ from numpy.typing import NDArray
 
 from maskmill.errors import MaskmillError
 
-KS = (1, 5, 10)
+KS = (1, 5, 10)  # the k of each recall@k
 SIDES = ("image", "text")  # what is retrieved: the queries of "image" are captions
 Ints = NDArray[np.int64]
-Blocks = Callable[[], Iterable[NDArray[np.floating]]]  # yields (some images, captions) of scores
-Pairs = Callable[[Ints], NDArray[np.bool_]]  # for some images' numbers: (those images, captions)
+# Each call yields the whole score matrix, in blocks of shape (some images, captions).
+Blocks = Callable[[], Iterable[NDArray[np.floating]]]
+# Given some images' rows in the matrix, it returns a mask of shape (those images, captions).
+PairMask = Callable[[Ints], NDArray[np.bool_]]
 
 
 @dataclass(frozen=True)
 class Standing:
-    """For each query, counts of items, held against the score of its best right item."""
+    """How each query's items compare with its best right item. Every field is (queries,)."""
 
     higher: Ints  # wrong items that score higher
     tied: Ints  # wrong items that score the same
@@ -26,17 +32,17 @@ class Standing:
 
     @property
     def rank(self) -> Ints:
-        """From 1. Ties lose."""
+        """The best right item's rank, from 1. It comes after the wrong items that it ties with."""
         return 1 + self.higher + self.tied
 
 
-def own_pairs(image_of: Ints) -> Pairs:
-    """`image_of` has each caption's image."""
+def own_pairs(image_of: Ints) -> PairMask:
+    """Mark each caption with its own image. `image_of` is (captions,): each caption's image."""
     return lambda images: images[:, None] == image_of
 
 
-def pairs_by_wording(image_of: Ints, wording_of: Ints) -> Pairs:
-    """A caption is right for every image that has a caption of the same wording."""
+def pairs_by_wording(image_of: Ints, wording_of: Ints) -> PairMask:
+    """Mark each caption with every image that has a caption of the same wording."""
 
     def pairs(images: Ints) -> NDArray[np.bool_]:
         rows, captions = np.nonzero(own_pairs(image_of)(images))
@@ -47,22 +53,28 @@ def pairs_by_wording(image_of: Ints, wording_of: Ints) -> Pairs:
     return pairs
 
 
-def within_folds(image_of: Ints, size: int) -> Pairs:
-    """The pairs that lie in the same stretch of `size` images."""
+def within_folds(image_of: Ints, size: int) -> PairMask:
+    """Mark the pairs whose image and caption are in the same fold of `size` consecutive images."""
     return lambda images: images[:, None] // size == image_of // size
 
 
 def _counts(scores: NDArray, right: NDArray[np.bool_], best: NDArray, axis: int) -> Ints:
+    """Return (4, queries): the fields of `Standing`, with a query's items along `axis`."""
     same = scores == best
-    kinds = (scores > best, same & ~right, same & right, right)
-    return np.stack([kind.sum(axis=axis) for kind in kinds])
+    masks = (scores > best, same & ~right, same & right, right)
+    return np.stack([mask.sum(axis=axis) for mask in masks])
 
 
-def standing(blocks: Blocks, side: str, right: Pairs, among: Pairs | None = None) -> Standing:
-    """`among` limits each query's candidates. For "image", `blocks` is called twice."""
+def standing(blocks: Blocks, side: str, right: PairMask, among: PairMask | None = None) -> Standing:
+    """Compare each query's items with its best right item.
 
-    def marked() -> Iterator[tuple[NDArray, NDArray[np.bool_], NDArray]]:
-        """Yield the scores, which of them are right, and the right ones alone."""
+    side: what is retrieved, "image" or "text". For "image", `blocks` is called twice.
+    right: marks the right pairs.
+    among: marks the pairs that are candidates. None means all.
+    """
+
+    def marked_blocks() -> Iterator[tuple[NDArray, NDArray[np.bool_], NDArray]]:
+        """Yield each block's scores, its mask of right pairs, and its scores with -inf if wrong."""
         start = 0
         for block in blocks():
             if not np.isfinite(block).all():
@@ -75,25 +87,41 @@ def standing(blocks: Blocks, side: str, right: Pairs, among: Pairs | None = None
             is_right = right(images)
             yield scores, is_right, np.where(is_right, scores, -np.inf)
 
-    if side == "text":
-        rows = [_counts(s, ok, own.max(axis=1, keepdims=True), 1) for s, ok, own in marked()]
-        return Standing(*np.hstack(rows))
-    best = np.max([own.max(axis=0) for _, _, own in marked()], axis=0)
-    return Standing(*np.sum([_counts(scores, ok, best, 0) for scores, ok, _ in marked()], axis=0))
+    if side == "text":  # A query is a row, so each block holds whole queries.
+        counts = [
+            _counts(scores, is_right, right_scores.max(axis=1, keepdims=True), 1)
+            for scores, is_right, right_scores in marked_blocks()
+        ]
+        return Standing(*np.hstack(counts))
+    # A query is a column, which spans all blocks. One pass finds its best score, and one counts.
+    best = np.max([right_scores.max(axis=0) for _, _, right_scores in marked_blocks()], axis=0)
+    counts = [_counts(scores, is_right, best, 0) for scores, is_right, _ in marked_blocks()]
+    return Standing(*np.sum(counts, axis=0))
 
 
 def retrieval_ranks(blocks: Blocks, image_of: Ints) -> dict[str, Ints]:
-    """The rank of the right "image" for each caption, and of the best "text" for each image."""
+    """Return the rank of each caption's own "image", and of each image's best own "text"."""
     return {side: standing(blocks, side, own_pairs(image_of)).rank for side in SIDES}
 
 
 def recalls(ranks: dict[str, Ints]) -> dict[str, float]:
-    """In percent. A metric is named for what is retrieved: image_r1 has captions as queries."""
-    return {f"{side}_r{k}": 100 * float((r <= k).mean()) for side, r in ranks.items() for k in KS}
+    """Return each recall@k in percent.
+
+    A metric is named for what is retrieved, so image_r1 has captions as queries.
+    """
+    return {
+        f"{side}_r{k}": 100 * float((side_ranks <= k).mean())
+        for side, side_ranks in ranks.items()
+        for k in KS
+    }
 
 
 def expected_hit(k: int, higher: NDArray, tied: NDArray, level: NDArray) -> NDArray[np.float64]:
-    """The chance that a right item is among the best k, if ties are put in a random order."""
+    """Return each query's chance of a right item in the top k, if ties are in a random order.
+
+    `higher`, `tied` and `level` are the counts that `Standing` describes.
+    """
+    # Fill the top k's free places from the tied items. A miss draws a wrong item every time.
     missed = np.ones(len(higher))
     for drawn in range(k):
         has_room = higher + drawn < k
@@ -103,5 +131,8 @@ def expected_hit(k: int, higher: NDArray, tied: NDArray, level: NDArray) -> NDAr
 
 
 def chance_hit(k: int, right: NDArray, candidates: int) -> NDArray[np.float64]:
-    """The same for a random ranking, in which every item ties."""
+    """Return each query's chance of a right item in the top k of a random ranking.
+
+    right: (queries,), how many of the `candidates` items are right.
+    """
     return expected_hit(k, np.zeros_like(right), candidates - right, right)

@@ -1,10 +1,10 @@
-"""Which scores of a half-precision pass must be computed again in fp32 to get fp32's recalls.
+"""Choosing which fp16 scores to compute again in fp32, so that the recalls equal fp32's.
 
-A query's outcome depends on how its wrong items compare with its best right one. So all right
-pairs are rechecked, and then each wrong item within a margin of that score. A query with ten wrong
-items clearly above is lost at every recall, and is left alone. The outcomes up to rank 10 are then
-fp32's, provided that no error exceeds the margin. That is measured on every rechecked pair, and not
-proved.
+A query's outcome depends on how its wrong items compare with its best right item. So all right
+pairs are rechecked first, and then each wrong item within a margin of the best right score. A query
+with ten wrong items clearly above that score misses at every recall, and is left alone. Outcomes up
+to retrieval rank 10 then equal fp32's, provided that no error exceeds the margin. The error is
+measured on every rechecked pair, but that is no proof for the other pairs.
 """
 
 from collections.abc import Iterator
@@ -14,97 +14,112 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskmill.runs.result import HalfPrecision
-from maskmill.scoring.recall import KS, Ints, Pairs
+from maskmill.scoring.recall import KS, Ints, PairMask
 
 EXACT_RANKS = max(KS)
-_SAMPLE = 4096  # random pairs on which the error is measured, beside the right ones
-_MARGIN = 4  # times the largest error seen
-_LEAST_MARGIN = 2  # times the same: under this it is widened
-_ROUNDING = 1e-5  # of fp32 itself
+_SAMPLED_PAIRS = 4096  # The error is also measured on at most this many random pairs.
+_MARGIN = 4  # The margin is set to this many times the largest error seen.
+_LEAST_MARGIN = 2  # It is widened when it falls under this many times the largest error.
+_ROUNDING = 1e-5  # The margin always covers fp32's own rounding.
 Mask = NDArray[np.bool_]  # (images, captions)
 
 
 @dataclass(frozen=True)
-class Question:
+class RankingRule:
     """One way of ranking: which pairs are right, and which are candidates."""
 
-    right: Pairs
-    among: Pairs | None = None
+    right: PairMask
+    among: PairMask | None = None  # None makes every pair a candidate.
 
 
 class Recheck:
-    """`scores` is (images, captions), and is patched in place.
+    """Corrects a matrix of fp16 scores in rounds: call `next_pairs`, score those, and `patch`.
 
-    Images with one number in `same_image` are equal, and so are captions with one in `same_text`.
-    Equal pairs are rechecked together, so that they still tie.
+    scores: (images, captions). It is patched in place.
+    same_image, same_text: (images,) and (captions,) ids, which are equal for identical items.
+        Identical pairs are rechecked together, so that they still tie.
     """
 
     def __init__(
         self,
         scores: NDArray[np.float32],
-        questions: list[Question],
+        rules: list[RankingRule],
         same_image: Ints,
         same_text: Ints,
     ) -> None:
-        self.scores, self._questions, self._same = scores, questions, (same_image, same_text)
+        self.scores = scores
+        self._rules = rules
+        self._same = (same_image, same_text)
         self._is_exact = np.zeros(scores.shape, bool)
         self._overflowed = ~np.isfinite(scores).all(axis=1)
-        self._margin, self._error, self._widenings = 0.0, 0.0, 0
+        self._margin = 0.0  # It stays 0 until the first round is patched.
+        self._error = 0.0  # the largest so far
+        self._widenings = 0
 
-    def _with_equals(self, wanted: Mask) -> Mask:
-        for lines, numbers in zip((wanted, wanted.T), self._same, strict=True):
-            order = np.argsort(numbers, kind="stable")
-            for equal in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
-                if len(equal) > 1:
-                    lines[equal] = lines[equal].any(axis=0)
-        return wanted & ~self._is_exact
+    def _with_equals(self, pairs: Mask) -> Mask:
+        """Add the pairs that are identical to a chosen one, and drop those already rechecked."""
+        # `pairs.T` is a view, so the second pass changes the columns of `pairs`.
+        for matrix, ids in zip((pairs, pairs.T), self._same, strict=True):
+            order = np.argsort(ids, kind="stable")
+            for identical in np.split(order, np.flatnonzero(np.diff(ids[order])) + 1):
+                if len(identical) > 1:
+                    matrix[identical] = matrix[identical].any(axis=0)
+        return pairs & ~self._is_exact
 
-    def _first(self) -> Mask:
-        wanted, images = np.zeros_like(self._is_exact), np.arange(len(self.scores))
-        wanted[self._overflowed] = True
-        wanted.flat[
-            np.random.default_rng(0).integers(0, wanted.size, min(_SAMPLE, wanted.size // 50))
-        ] = True
-        for question in self._questions:
-            wanted |= question.right(images)
-        return wanted
+    def _first_round(self) -> Mask:
+        """Return all pairs of the images that overflowed, a random sample, and the right pairs."""
+        pairs = np.zeros_like(self._is_exact)
+        images = np.arange(len(self.scores))
+        pairs[self._overflowed] = True
+        sample_size = min(_SAMPLED_PAIRS, pairs.size // 50)
+        pairs.flat[np.random.default_rng(0).integers(0, pairs.size, sample_size)] = True
+        for rule in self._rules:
+            pairs |= rule.right(images)
+        return pairs
 
     def _near_ties(self) -> Iterator[Mask]:
+        """Yield, for each rule and direction, the pairs within the margin of the best right one.
+
+        Queries that have EXACT_RANKS items clearly above their best right item are left out.
+        """
         images = np.arange(len(self.scores))
-        for question in self._questions:
-            right, among = (
-                question.right(images),
-                question.among(images) if question.among else True,
-            )
+        for rule in self._rules:
+            right = rule.right(images)
+            among = rule.among(images) if rule.among else True
             for axis in (0, 1):
                 best = self.scores.max(axis, keepdims=True, where=right, initial=-np.inf)
                 above = (self.scores > best + self._margin) & among
-                is_open = above.sum(axis, keepdims=True) < EXACT_RANKS
-                yield (self.scores >= best - self._margin) & among & ~above & is_open
+                can_hit = above.sum(axis, keepdims=True) < EXACT_RANKS
+                yield (self.scores >= best - self._margin) & among & ~above & can_hit
 
-    def wanted(self) -> Mask | None:
+    def next_pairs(self) -> Mask | None:
         """Return the pairs to score in fp32 next, or None when the outcomes are settled."""
         if not self._margin:
-            return self._with_equals(self._first())
-        wanted = np.zeros_like(self._is_exact)
+            return self._with_equals(self._first_round())
+        pairs = np.zeros_like(self._is_exact)
         for near in self._near_ties():
-            wanted |= near
-        wanted = self._with_equals(wanted)
-        return wanted if wanted.any() else None
+            pairs |= near
+        pairs = self._with_equals(pairs)
+        return pairs if pairs.any() else None
 
-    def patch(self, wanted: Mask, exact: NDArray[np.float32]) -> None:
-        """`exact` has the fp32 scores of the `wanted` pairs, row by row."""
-        errors = np.abs(self.scores[wanted] - exact)
-        is_compared = np.isfinite(errors) & ~np.repeat(self._overflowed, wanted.sum(axis=1))
+    def patch(self, pairs: Mask, exact: NDArray[np.float32]) -> None:
+        """Store the fp32 scores of `pairs`, and set or widen the margin by their largest error.
+
+        exact: (True entries of `pairs`,), in row-major order.
+        """
+        errors = np.abs(self.scores[pairs] - exact)
+        is_compared = np.isfinite(errors) & ~np.repeat(self._overflowed, pairs.sum(axis=1))
         self._error = max(self._error, float(errors.max(where=is_compared, initial=0)))
-        self.scores[wanted] = exact
-        self._is_exact |= wanted
+        self.scores[pairs] = exact
+        self._is_exact |= pairs
         if not self._margin or self._margin < _LEAST_MARGIN * self._error:
-            self._widenings += bool(self._margin)
+            if self._margin:
+                self._widenings += 1
             self._margin = max(_MARGIN * self._error, _ROUNDING)
 
     @property
     def facts(self) -> HalfPrecision:
+        """The summary of the recheck that result.json records."""
         return {
             "margin": self._margin,
             "largest_error": self._error,

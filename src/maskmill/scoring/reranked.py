@@ -13,19 +13,23 @@ from maskmill.scoring.timing import time_retrieval
 
 @dataclass(frozen=True)
 class Shortlister:
-    """The dual encoder's run on one split."""
+    """A dual encoder's finished run on one split, whose top `k` items per query are reranked."""
 
-    name: str
+    name: str  # of that run
     scores: DualScores
-    checksum: str  # of those scores' file
+    checksum: str  # of the file that holds those scores' embeddings
     k: int
-    # To compare the three ways of retrieving: loads the dual encoder, to time it.
+    # Loads the dual encoder, to time it. It is set only to compare the three ways of retrieving.
     load: Callable[[], Model] | None = None
 
 
 def reranked_scores(
     model: Model, gallery: Gallery, shortlister: Shortlister, report: Callable[[int, int], None]
 ) -> dict[str, Blocks]:
+    """Score the shortlisted pairs with `model`, and return the reranked scores by side.
+
+    If the methods are to be compared, all pairs are scored. Every process must call this.
+    """
     shortlists = Shortlists(shortlister.scores, shortlister.k)
     wanted = None if shortlister.load else shortlists.wanted
     gallery.score_together(model, report, wanted)

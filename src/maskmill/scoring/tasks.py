@@ -24,8 +24,14 @@ from maskmill.scoring.recall import (
 def retrieval_outcomes(
     blocks: Mapping[str, Blocks], image_of: Ints, wording_of: Ints, fold_size: int | None = None
 ) -> dict[str, Columns]:
-    """By side. `blocks` has the scores by which each side's items are ordered."""
-    by_side, own = {}, own_pairs(image_of)
+    """Return each side's columns of outcomes.
+
+    blocks: by side, the scores that order its items.
+    image_of, wording_of: (captions,), each caption's image and the id of its wording.
+    fold_size: also rank within folds of this many images.
+    """
+    by_side = {}
+    own = own_pairs(image_of)
     for side, scores in blocks.items():
         strict = standing(scores, side, own)
         fair = standing(scores, side, pairs_by_wording(image_of, wording_of))
@@ -41,7 +47,12 @@ def retrieval_outcomes(
 
 
 def contrast_outcomes(scores: NDArray[np.floating]) -> Columns:
-    """`scores` is (captions, 2), with each caption's own image first. A tie fails."""
+    """Return, for each case of two captions and two images, whether the model matched them.
+
+    scores: (captions, 2), with each caption's own image first. A case's captions are adjacent.
+    `text_right` says that both images prefer their own caption, and `image_right` that both
+    captions prefer their own image. A tie fails.
+    """
     if not np.isfinite(scores).all():
         raise MaskmillError("The model gave a score that is not finite, so no case can be judged.")
     own, other = scores.reshape(-1, 2, 2).transpose(2, 0, 1)
@@ -52,7 +63,10 @@ def contrast_outcomes(scores: NDArray[np.floating]) -> Columns:
 
 
 def question_outcomes(predicted: Sequence[str], corpus: Corpus, training: Corpus) -> Columns | None:
-    """The baseline gives the commonest answer of `training` to every question."""
+    """Return each question's prediction and credit, or None if the split has no true answers.
+
+    Credit runs from 0 to 1. The baseline gives the commonest answer of `training` every time.
+    """
     truth = corpus.values("answers")
     if not all(truth):  # Only a test server has these answers.
         return None
@@ -67,6 +81,7 @@ def question_outcomes(predicted: Sequence[str], corpus: Corpus, training: Corpus
 def statement_outcomes(
     predicted: Sequence[int], labels: Sequence[int], groups: Sequence[str], commonest: int
 ) -> Columns:
+    """Return each statement's prediction, credit and group. The baseline predicts `commonest`."""
     return {
         "prediction": np.where(predicted, "true", "false"),
         "credit": np.equal(predicted, labels).astype(float),

@@ -1,7 +1,7 @@
-"""The time that retrieval takes: with a dual encoder, with reranking, and over all pairs.
+"""Timing retrieval with a dual encoder, with reranking, and over all pairs.
 
-Encoding, scoring and ranking are timed, and loading is not. Results are copied from the device
-inside the clock, which waits for it.
+`time_retrieval` times encoding, scoring and ranking, but not loading. Results are copied from the
+device while the clock runs, so the time includes waiting for the device.
 """
 
 import statistics
@@ -21,37 +21,48 @@ from maskmill.scoring.shortlists import DualScores, Shortlists
 
 _ENOUGH_SECONDS = 1.0
 _TIMED_CAPTIONS = 1000
-Work = Callable[[], object]
+TimedCall = Callable[[], object]
 
 
-def _once(work: Work) -> float:
+def _seconds_of(call: TimedCall) -> float:
     started = perf_counter()
-    work()
+    call()
     return perf_counter() - started
 
 
-def _timed(prepare: Callable[[int], Work], total: int = 1, least: int = 1) -> tuple[float, bool]:
-    """Seconds for `total` items, and whether they are scaled up from fewer. `prepare(n)` loads
-    the first n and returns their work. Finding n warms up, and the median of three follows."""
+def _estimate_seconds(
+    prepare: Callable[[int], TimedCall], total: int = 1, least: int = 1
+) -> tuple[float, bool]:
+    """Return the seconds that `total` items take, and whether that is extrapolated from fewer.
+
+    `prepare(n)` loads the first n items, and returns the call to time. n doubles from `least` until
+    the call is long enough, which also warms it up. The median of three more calls is used.
+    """
     count = min(least, total)
-    while _once(work := prepare(count)) < _ENOUGH_SECONDS and count < total:
+    call = prepare(count)
+    while _seconds_of(call) < _ENOUGH_SECONDS and count < total:
         count = min(2 * count, total)
-    return statistics.median(_once(work) for _ in range(3)) * total / count, count < total
+        call = prepare(count)
+    median = statistics.median(_seconds_of(call) for _ in range(3))
+    return median * total / count, count < total
 
 
 @torch.inference_mode()
 def seconds_per_pass(
     model: Model, corpus: Corpus, scorer: str, budget: float, half: bool = False
 ) -> float:
-    """Time scoring for about `budget` seconds, with its loading. A pass is one fused pair, or for
-    the dual scorer one image or frame with its texts."""
-    kind, rows = corpus.store.facts["kind"], corpus.image_rows[:, 0]
+    """Score for about `budget` seconds, and return the seconds per pass, including loading.
+
+    A pass is one fused pair or, for the dual scorer, one image or frame with its texts.
+    """
+    kind = corpus.store.facts["kind"]
+    rows = corpus.image_rows[:, 0]
     texts = corpus.texts(np.arange(min(len(corpus), _TIMED_CAPTIONS)))
-    some = np.arange(min(len(corpus), BATCH if scorer == "dual" else pairs_per_batch(model)))
+    examples = np.arange(min(len(corpus), BATCH if scorer == "dual" else pairs_per_batch(model)))
 
     def embed() -> int:
-        images = np.unique(rows[some])
-        embed_texts(model, texts[0][some], texts[1][some])
+        images = np.unique(rows[examples])
+        embed_texts(model, texts[0][examples], texts[1][examples])
         if kind != "clips":
             return len(embed_images(model, [corpus.images(images)]))
         from maskmill.data.images.video import frames
@@ -62,14 +73,15 @@ def seconds_per_pass(
     def fuse() -> int:
         if kind == "captions":
             return PairScorer(model, *texts, half=half).scores(corpus.images(rows[:2])).size
-        images = corpus.images(corpus.image_rows[some].ravel())
-        inputs = to_device(pack_examples(*corpus.texts(some), images), model.device)
+        images = corpus.images(corpus.image_rows[examples].ravel())
+        inputs = to_device(pack_examples(*corpus.texts(examples), images), model.device)
         if kind == "contrasts":  # The model has no modality for a second image.
             pairs = inputs.pairs._replace(modality=inputs.pairs.modality.clamp(max=1))
             inputs = inputs._replace(pairs=pairs)
         return len(model.pooled(inputs).cpu())
 
-    started, passes = perf_counter(), 0
+    started = perf_counter()
+    passes = 0
     while not passes or perf_counter() - started < budget:
         passes += embed() if scorer == "dual" else fuse()
     return (perf_counter() - started) / passes
@@ -78,44 +90,52 @@ def seconds_per_pass(
 def time_retrieval(
     dual: Model, joint: Model, corpus: Corpus, gallery: Gallery, scores: DualScores, k: int
 ) -> dict[str, dict[str, object]]:
-    """By method. `gallery` holds the joint model's scores already, and `scores` the dual one's."""
-    images, texts, shortlists = (
-        gallery.images,
-        corpus.texts(gallery.captions),
-        Shortlists(scores, k),
-    )
-    pixels = Corpus(corpus.store, corpus.splits, dual.images, form=dual.image_form)
+    """Return each method's seconds, and the number of pairs that it fuses.
 
-    def encode_images(count: int) -> Work:
-        loaded = [pixels.images(some) for some in batches(images[:count])]
+    `gallery` must already hold the joint model's scores. `scores` are the dual model's.
+    """
+    images = gallery.images
+    texts = corpus.texts(gallery.captions)
+    shortlists = Shortlists(scores, k)
+    dual_corpus = Corpus(corpus.store, corpus.splits, dual.images, form=dual.image_form)
+
+    def encode_images(count: int) -> TimedCall:
+        loaded = [dual_corpus.images(numbers) for numbers in batches(images[:count])]
         return lambda: embed_images(dual, loaded)
 
-    def encode_texts(count: int) -> Work:
+    def encode_texts(count: int) -> TimedCall:
         return lambda: embed_texts(dual, texts[0][:count], texts[1][:count])
 
-    def some_pairs(count: int) -> Work:
-        loaded, wanted = corpus.images(images[:count]), shortlists.wanted(slice(count))
+    def shortlisted_pairs(count: int) -> TimedCall:
+        loaded = corpus.images(images[:count])
+        wanted = shortlists.wanted(slice(count))
         return lambda: sparse_scores(joint, *texts, loaded, wanted)
 
-    def all_pairs(count: int) -> Work:
+    def all_pairs(count: int) -> TimedCall:
         loaded = corpus.images(images[:count])
         return lambda: PairScorer(joint, *texts).scores(loaded)
 
-    blocks, image_of = list(gallery.blocks()), gallery.image_of
+    blocks = list(gallery.blocks())
+    image_of = gallery.image_of
     encoding = [
-        _timed(encode_images, len(images), BATCH),
-        _timed(encode_texts, len(image_of), BATCH),
+        _estimate_seconds(encode_images, len(images), BATCH),
+        _estimate_seconds(encode_texts, len(image_of), BATCH),
     ]
     parts = {
-        "dual": [*encoding, _timed(lambda _: lambda: retrieval_ranks(scores.blocks, image_of))],
+        "dual": [
+            *encoding,
+            _estimate_seconds(lambda _: lambda: retrieval_ranks(scores.blocks, image_of)),
+        ],
         "rerank": [
             *encoding,
-            _timed(some_pairs, len(images)),
-            _timed(lambda _: lambda: Shortlists(scores, k).ranks(lambda: blocks, image_of)),
+            _estimate_seconds(shortlisted_pairs, len(images)),
+            _estimate_seconds(
+                lambda _: lambda: Shortlists(scores, k).ranks(lambda: blocks, image_of)
+            ),
         ],
         "all_pairs": [
-            _timed(all_pairs, len(images)),
-            _timed(lambda _: lambda: retrieval_ranks(lambda: blocks, image_of)),
+            _estimate_seconds(all_pairs, len(images)),
+            _estimate_seconds(lambda _: lambda: retrieval_ranks(lambda: blocks, image_of)),
         ],
     }
     listed = (shortlists.wanted(slice(n, n + BATCH)) for n in range(0, len(images), BATCH))
@@ -123,7 +143,7 @@ def time_retrieval(
     return {
         method: {
             "seconds": sum(seconds for seconds, _ in timed),
-            "extrapolated": any(scaled for _, scaled in timed),
+            "extrapolated": any(is_extrapolated for _, is_extrapolated in timed),
             "joint_passes": passes.get(method, len(images) * len(image_of)),
         }
         for method, timed in parts.items()

@@ -1,1 +1,1 @@
-"""The one training loop, on Lightning."""
+"""The training loop that pretraining and finetuning share. It runs on Lightning."""

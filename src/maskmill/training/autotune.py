@@ -1,4 +1,4 @@
-"""Trials before the first step: which kernels work, which micro-batch fits, what a pass costs."""
+"""Trial passes before the first step, to choose kernels and a micro-batch size and count FLOPs."""
 
 import math
 from collections.abc import Callable
@@ -12,30 +12,36 @@ from maskmill.models.packing import Batch, to_device
 from maskmill.training import hardware, speed
 from maskmill.training.job import Job
 
-_COMPILED_FROM = 200_000  # examples; we assume that compiling takes about a minute
-_MEASURED_EXAMPLES = 24  # at most: attention that is written out takes more memory
+_MIN_EXAMPLES_TO_COMPILE = 200_000  # We assume that compiling takes about a minute.
+# FLOPs are counted with unfused attention, which takes more memory, so few examples are used.
+_MAX_MEASURED_EXAMPLES = 24
 
 
 def accelerate_job(job: Job) -> list[str]:
-    compute, on_gpu = job.compute, hardware.accelerator(job.compute) == "cuda"
-    repays = on_gpu and job.steps * job.settings.batch_size >= _COMPILED_FROM
-    compiled = compute.compile == "on" or (compute.compile == "auto" and repays)
-    model, half = job.learner.to(hardware.device(compute)).model, hardware.is_half(compute)
-    return model.accelerate(half, on_gpu and half, "inductor" if compiled else None)
+    """Move the learner to its device, switch on the faster kernels, and return their names."""
+    compute = job.compute
+    on_gpu = hardware.accelerator(compute) == "cuda"
+    worth_compiling = on_gpu and job.steps * job.settings.batch_size >= _MIN_EXAMPLES_TO_COMPILE
+    should_compile = compute.compile == "on" or (compute.compile == "auto" and worth_compiling)
+    model = job.learner.to(hardware.device(compute)).model
+    half = hardware.is_half(compute)
+    return model.accelerate(half, on_gpu and half, "inductor" if should_compile else None)
 
 
 def _first_examples(job: Job, size: int) -> Batch:
+    """Return the first `size` examples of step 0 as one micro-batch, on the job's device."""
     batches, _ = job.batches.step(0, [slice(0, size)], job.learner.model, alone=True)
     return to_device(batches[0], hardware.device(job.compute))
 
 
 def _trial(job: Job, batch: Batch) -> None:
-    """Take a forward and a backward pass, and leave no trace in the model."""
-    learner, device = job.learner.train(), hardware.device(job.compute)
+    """Run a forward and a backward pass, then clear the gradients and restore the buffers."""
+    learner = job.learner.train()
+    device = hardware.device(job.compute)
     buffers = [buffer.clone() for buffer in learner.buffers()]
     try:
         half = hardware.is_half(job.compute)
-        # As Lightning calls it, or compiled blocks would be compiled again.
+        # These are Lightning's autocast settings. With others, compiled blocks would recompile.
         with torch.autocast(device.type, torch.bfloat16, half, cache_enabled=False):
             learner.begin_step([batch], [0], alone=True)
             loss = learner.losses(batch)["loss"]
@@ -47,33 +53,46 @@ def _trial(job: Job, batch: Batch) -> None:
 
 
 def flop_counter(job: Job, micro_batch: int) -> Callable[[Batch], float]:
-    """Return the model's own count, or for one that has none, that of one measured pass."""
+    """Return a function that gives the FLOPs of a forward and backward pass over a micro-batch.
+
+    If the model does not count its own FLOPs, one pass is measured and scaled by the batch's size.
+    """
     model = job.learner.model
     if model.counts_flops:
         return model.flops
-    size = math.gcd(micro_batch, _MEASURED_EXAMPLES)
-    each = count_flops(partial(_trial, job, _first_examples(job, size))) / size
-    return lambda batch: each * batch.size
+    size = math.gcd(micro_batch, _MAX_MEASURED_EXAMPLES)
+    flops_per_example = count_flops(partial(_trial, job, _first_examples(job, size))) / size
+    return lambda batch: flops_per_example * batch.size
 
 
 def fitting_micro_batch(
-    job: Job, gauge: Callable[[Callable[[], object]], float], room: float
+    job: Job, measure_memory: Callable[[Callable[[], object]], float], free_bytes: float
 ) -> int:
-    """`gauge(work)` gives the memory that `work` takes."""
+    """Return the largest micro-batch size that can be trained in `free_bytes` of memory.
+
+    `measure_memory(function)` calls the function, and returns the bytes that it took at its peak.
+    """
     job.learner.to(hardware.device(job.compute))
-    # Still to come: gradients that accumulate, DDP's copy of them, and AdamW's two moments.
-    room -= 4 * sum(p.nbytes for p in job.learner.parameters() if p.requires_grad)
-    share = job.settings.batch_size // job.compute.devices
-    return speed.largest_micro_batch(
-        share, lambda size: gauge(lambda: _trial(job, _first_examples(job, size))), room
-    )
+    # Training will need four more copies of the weights: the accumulated gradients, DDP's copy of
+    # those gradients, and AdamW's two moments.
+    free_bytes -= 4 * sum(p.nbytes for p in job.learner.parameters() if p.requires_grad)
+    examples_per_rank = job.settings.batch_size // job.compute.devices
+
+    def peak_bytes(size: int) -> float:
+        return measure_memory(lambda: _trial(job, _first_examples(job, size)))
+
+    return speed.largest_micro_batch(examples_per_rank, peak_bytes, free_bytes)
 
 
 def micro_batch_of(job: Job) -> int | None:
-    """Return the study's, or on a GPU the largest that fits on every rank."""
+    """Return the micro-batch size that the study sets, or else the largest that fits every GPU.
+
+    On a CPU with no size set, return None: a rank then takes its share of a step in one pass.
+    """
     if job.compute.micro_batch or hardware.accelerator(job.compute) == "cpu":
         return job.compute.micro_batch
-    torch.cuda.set_device(device := hardware.device(job.compute))
+    device = hardware.device(job.compute)
+    torch.cuda.set_device(device)
     job.learner.to(device)
     torch.cuda.empty_cache()
     fitting = fitting_micro_batch(job, speed.cuda_peak, torch.cuda.mem_get_info()[0])

@@ -1,4 +1,4 @@
-"""The batch builder: from a step's number to the micro-batches that its objectives asked for."""
+"""The batch builder: given a step's number, it builds the micro-batches for the objectives."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,53 +20,64 @@ from maskmill.training.corruption import Corruption
 from maskmill.training.step import Step, load_images
 from maskmill.training.views import check_views, pack_views
 
-# One rank's micro-batches, and the counts of the whole global batch that are logged.
+# One rank's micro-batches, and the token counts to log, which cover the whole global batch.
 StepBatches = tuple[list[Batch], dict[str, int]]
 
 
 @dataclass(frozen=True)
 class BatchOptions:
+    """How a run's examples are chosen, corrupted and paired."""
+
     corruption: Corruption = field(default_factory=Corruption)
-    embeds: bool = False  # an objective needs each clean caption and its image apart
-    augment: bool = False
-    max_patches: int | None = None
-    neighbour_negatives: bool = False
-    usable: NDArray[np.int64] | None = None  # the examples to train on, if not all
+    embeds: bool = False  # An objective embeds each clean caption and its image separately.
+    augment: bool = False  # Each example gets its own random augmentation of its image.
+    max_patches: int | None = None  # A pair with more patches keeps a random sample of this many.
+    neighbour_negatives: bool = False  # Wrong images come from the adjacent example in the batch.
+    usable: NDArray[np.int64] | None = None  # the examples to train on; None means all
 
 
-class _Images:
-    """The images of one micro-batch. Each is read once, however many pairs show it."""
+class _ImageLoader:
+    """Loads the images of one micro-batch, each once however many pairs show it."""
 
     def __init__(self, step: Step, rows: slice, augment: bool) -> None:
-        self._step, self._rows, self._augment = step, rows, augment
-        self._place_of: dict[tuple[int, ...], int] = {}
+        self._step = step
+        self._rows = rows
+        self._augment = augment
+        self._index_of: dict[tuple[int, ...], int] = {}
         self.loaded: list[NDArray] = []
 
-    def places(self, numbers: NDArray[np.integer] | None, count: int) -> NDArray[np.int64]:
-        """Load (examples, images each) of numbers, and return their places in `loaded`."""
+    def load(self, numbers: NDArray[np.integer] | None, count: int) -> NDArray[np.int64]:
+        """Load the images of `count` examples, and return their indices in `self.loaded`.
+
+        numbers: (count,) or (count, images per example) image numbers. None gives every example
+            an empty image, which has no patches.
+        Returns (count, images per example).
+        """
         if numbers is None:
-            if () not in self._place_of:
-                one = load_images(self._step.corpora, self._step.images[:1].ravel())[0]
-                self._place_of[()] = len(self.loaded)
-                self.loaded.append(one[:0, :0])
-            return np.full((count, 1), self._place_of[()])
+            if () not in self._index_of:  # The empty tuple is the key of the empty image.
+                any_image = load_images(self._step.corpora, self._step.images[:1].ravel())[0]
+                self._index_of[()] = len(self.loaded)
+                self.loaded.append(any_image[:0, :0])
+            return np.full((count, 1), self._index_of[()])
         numbers = numbers.reshape(count, -1)
-        flat, draws = numbers.ravel(), None
+        flat = numbers.ravel()
+        draws = None
         keys: list[tuple[int, ...]] = [(number,) for number in flat.tolist()]
-        if self._augment:  # Each example then has its own version of an image.
-            each = DRAWS_PER_IMAGE * numbers.shape[1]
-            draws = self._step.draws[self._rows].uniform("augment", each).reshape(len(flat), -1)
+        if self._augment:  # Each example then has its own version of an image, under its own key.
+            draws_per_example = DRAWS_PER_IMAGE * numbers.shape[1]
+            draws = self._step.draws[self._rows].uniform("augment", draws_per_example)
+            draws = draws.reshape(len(flat), -1)
             keys = [(*key, n) for n, key in enumerate(keys)]
-        new = {key: n for n, key in enumerate(keys) if key not in self._place_of}
-        wanted = np.array(list(new.values()), np.int64)
-        self._place_of |= {key: len(self.loaded) + n for n, key in enumerate(new)}
-        augment = None if draws is None else draws[wanted]
-        self.loaded += load_images(self._step.corpora, flat[wanted].astype(np.int64), augment)
-        return np.array([self._place_of[key] for key in keys]).reshape(numbers.shape)
+        missing = {key: n for n, key in enumerate(keys) if key not in self._index_of}
+        to_load = np.array(list(missing.values()), np.int64)  # positions in `flat`
+        self._index_of |= {key: len(self.loaded) + n for n, key in enumerate(missing)}
+        augment = None if draws is None else draws[to_load]
+        self.loaded += load_images(self._step.corpora, flat[to_load].astype(np.int64), augment)
+        return np.array([self._index_of[key] for key in keys]).reshape(numbers.shape)
 
 
 class Batches:
-    """The corpora laid end to end and shuffled together, as one endless stream of steps."""
+    """Builds the batches of any step from the corpora, concatenated and shuffled every epoch."""
 
     def __init__(
         self,
@@ -79,22 +90,27 @@ class Batches:
         for corpus in corpora:
             if corpus.store.facts["kind"] == "captions":
                 require_two_images(corpus.image_rows[:, 0], corpus.store.folder)
-        self.corpora, self._objectives, self._options = corpora, dict(objectives), options
+        self.corpora = corpora
+        self._objectives = dict(objectives)
+        self._options = options
         size = sum(map(len, corpora)) if options.usable is None else len(options.usable)
         self.stream = Stream(size, settings.batch_size, seed)
         self.steps = settings.total_steps(size)
 
     @property
     def needs_model(self) -> bool:
+        """Whether the masking strategy needs the model, so that no loader worker can build batches."""
         masking = self._options.corruption.masking
         return bool(masking and masking.runs_beside_model)
 
     def draw(self, step: int, model: Model | None = None, alone: bool = False) -> Step:
-        options, (places, draws) = self._options, self.stream.step(step)
+        """Return the global batch of this step. No image is read yet."""
+        options = self._options
+        positions, draws = self.stream.step(step)
         return Step(
             self.corpora,
             options.corruption,
-            places if options.usable is None else options.usable[places],
+            positions if options.usable is None else options.usable[positions],
             draws,
             self.stream.seed,
             step,
@@ -107,41 +123,54 @@ class Batches:
     def step(
         self, step: int, parts: list[slice], model: Model | None = None, alone: bool = False
     ) -> StepBatches:
-        """Every rank masks the whole batch, which is cheap and saves exchanging the counts."""
-        drawn = self.draw(step, model, alone)
-        logged = drawn.logged_counts()
+        """Return a micro-batch for each of `parts`, and the step's token counts for the log.
+
+        parts: slices of the global batch.
+        model: for a masking strategy that looks at the model or at images.
+        alone: the other ranks take no part in this call, as in a trial pass.
+
+        Every rank masks the whole global batch, which is cheap and saves exchanging the counts.
+        """
+        global_batch = self.draw(step, model, alone)
+        logged_counts = global_batch.logged_counts()
         views: dict[str, list[View]] = {}
-        counts: dict[str, int] = {}
+        loss_divisors: dict[str, int] = {}
         for name, objective in self._objectives.items():
             with user_errors(name):
                 if isinstance(objective, HasViews):
-                    views[name] = objective.views(drawn, drawn.draws)
+                    views[name] = objective.views(global_batch, global_batch.draws)
                 if isinstance(objective, PerExample):
-                    counts[name] = _checked_count(name, objective.count(drawn))
-        check_views(views, drawn)
+                    loss_divisors[name] = _checked_count(name, objective.count(global_batch))
+        check_views(views, global_batch)
         batches = [
-            self._micro_batch(drawn, slice(*p.indices(drawn.size)), views, counts) for p in parts
+            self._micro_batch(
+                global_batch, slice(*part.indices(global_batch.size)), views, loss_divisors
+            )
+            for part in parts
         ]
         for corpus in self.corpora:
             corpus.selection.release()
-        return batches, logged
+        return batches, logged_counts
 
     def _micro_batch(
-        self, step: Step, rows: slice, views: dict[str, list[View]], counts: dict[str, int]
+        self, step: Step, rows: slice, views: dict[str, list[View]], loss_divisors: dict[str, int]
     ) -> Batch:
-        size, images = rows.stop - rows.start, _Images(step, rows, self._options.augment)
+        size = rows.stop - rows.start
+        images = _ImageLoader(step, rows, self._options.augment)
         inputs, read, reads = pack_views(
-            views, step, rows, images.places, images.loaded, self._options.max_patches
+            views, step, rows, images.load, images.loaded, self._options.max_patches
         )
         texts = own_images = None
         if self._options.embeds:
             texts = pad_texts(step.token_ids[rows], step.lengths[rows])
-            places = images.places(step.images[rows], size)[:, 0]
-            own_images = pad_images([images.loaded[n] for n in places], self.corpora[0].form)
+            indices = images.load(step.images[rows], size)[:, 0]
+            own_images = pad_images([images.loaded[n] for n in indices], self.corpora[0].form)
         arrays = {
-            name: {key: torch.from_numpy(value) for key, value in each.arrays(step, rows).items()}
-            for name, each in self._objectives.items()
-            if isinstance(each, HasArrays)
+            name: {
+                key: torch.from_numpy(value) for key, value in objective.arrays(step, rows).items()
+            }
+            for name, objective in self._objectives.items()
+            if isinstance(objective, HasArrays)
         }
         return Batch(
             step.step,
@@ -154,7 +183,7 @@ class Batches:
             own_images,
             arrays,
             torch.from_numpy(step.images),
-            counts,
+            loss_divisors,
         )
 
 

@@ -14,19 +14,23 @@ from maskmill.settings import LoggerSettings
 
 
 def make_loggers(folder: Path, named: tuple[LoggerSettings, ...], start: int) -> list[Logger]:
-    """In a logger's arguments, {run} stands for the run's name and {folder} for its folder."""
+    """Return a TensorBoard logger, if TensorBoard is installed, and the study's `named` loggers.
+
+    `start` is the step that the run resumes from. In a logger's arguments, {run} stands for the
+    run's name and {folder} for the run's folder.
+    """
     loggers: list[Logger] = []
     if importlib.util.find_spec("tensorboard"):  # A bare GPU image may lack it.
         options: dict[str, Any] = {"default_hp_metric": False, "purge_step": start}
         loggers.append(TensorBoardLogger(folder, "tensorboard", "", **options))
     for logger in named:
         module, _, name = logger.path.rpartition(".")
-        arguments = {
-            key: value.replace("{run}", folder.name).replace("{folder}", str(folder))
-            if isinstance(value, str)
-            else value
-            for key, value in logger.arguments.items()
-        }
+        arguments = dict(logger.arguments)
+        for key, value in logger.arguments.items():
+            if isinstance(value, str):
+                arguments[key] = value.replace("{run}", folder.name).replace(
+                    "{folder}", str(folder)
+                )
         try:
             loggers.append(getattr(importlib.import_module(module), name)(**arguments))
         except (ImportError, AttributeError, TypeError, ValueError) as error:
@@ -38,25 +42,34 @@ def make_loggers(folder: Path, named: tuple[LoggerSettings, ...], start: int) ->
 
 
 class CurveFile:
-    """Lightning's CSVLogger starts a new file when a run resumes. This one goes on."""
+    """Writes curves.csv, and continues the same file when a run resumes at step `start`.
+
+    Lightning's CSVLogger would start a new file instead.
+    """
 
     def __init__(self, path: Path, start: int) -> None:
-        # The steps before the checkpoint are kept. The later ones are taken again.
+        # Keep the header and the rows before the checkpoint. The later steps will be repeated.
         text = path.read_text(errors="replace") if start and path.exists() else ""
         lines = text.split("\n")[:-1][: start + 1]  # A crash may have left half a line.
         write_text(path, "".join(line + "\n" for line in lines))
-        self._path, self._columns = path, next(csv.reader(lines), [])
+        self._path = path
+        self._columns = next(csv.reader(lines), [])
 
     def add(self, row: dict[str, float]) -> None:
+        """Append one step's row, adding any column that the file lacks."""
         if list(row) != self._columns:
             self._set_columns(list(dict.fromkeys([*row, *self._columns])))
         with self._path.open("a", newline="") as file:
             csv.DictWriter(file, self._columns, lineterminator="\n").writerow(row)
 
     def _set_columns(self, columns: list[str]) -> None:
-        """A run that an earlier release began may lack a column. Its earlier rows get blanks."""
+        """Rewrite the file with these columns. Existing rows get blanks in any new column.
+
+        A run that an earlier release began may lack a column.
+        """
         if columns != self._columns:
-            writer = csv.DictWriter(text := io.StringIO(), columns, lineterminator="\n")
+            text = io.StringIO()
+            writer = csv.DictWriter(text, columns, lineterminator="\n")
             writer.writeheader()
             writer.writerows(csv.DictReader(self._path.read_text().splitlines()))
             write_text(self._path, text.getvalue())

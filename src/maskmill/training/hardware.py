@@ -1,4 +1,4 @@
-"""Devices, precision and processes."""
+"""Choosing a job's device and precision, and setting up its processes."""
 
 import ctypes
 import os
@@ -13,7 +13,9 @@ from maskmill.errors import InputError, warn
 from maskmill.settings import ComputeSettings
 from maskmill.training import gpus, watchdog
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+# Options of mallopt, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def _was_given_gpus() -> bool:
@@ -26,7 +28,10 @@ def _warn_of_unused_gpus() -> None:
 
 
 def accelerator(compute: ComputeSettings) -> str:
-    """A job that Slurm gave GPUs uses them or fails. It never falls back on the CPU."""
+    """Return "cuda" or "cpu". Raise InputError if the job needs GPUs that it cannot use.
+
+    A job that Slurm gave GPUs uses them or fails. It never falls back on the CPU.
+    """
     if compute.accelerator == "cpu":
         return "cpu"
     if compute.accelerator == "auto" and not torch.cuda.is_available():
@@ -35,13 +40,15 @@ def accelerator(compute: ComputeSettings) -> str:
         if "SLURM_JOB_ID" not in os.environ:
             _warn_of_unused_gpus()
             return "cpu"
-    wanted = compute.devices // compute.nodes
+    gpus_per_node = compute.devices // compute.nodes
     problem = gpus.driver_problem()
-    if not problem and torch.cuda.device_count() < wanted:
+    if not problem and torch.cuda.device_count() < gpus_per_node:
         problem = f"torch sees {torch.cuda.device_count()}. Check CUDA_VISIBLE_DEVICES."
-    if problem := problem or gpus.architecture_problem(_local_rank()):
+    if not problem:
+        problem = gpus.architecture_problem(_local_rank())
+    if problem:
         raise InputError(
-            f"This job needs {wanted} GPUs on {platform.node()}, but {problem} To train on the "
+            f"This job needs {gpus_per_node} GPUs on {platform.node()}, but {problem} To train on the "
             "CPU, set compute.accelerator to cpu."
         )
     return "cuda"
@@ -52,7 +59,10 @@ def _local_rank() -> int:
 
 
 def precision(compute: ComputeSettings) -> str:
-    """bf16 on a GPU that has it natively. Where it is emulated it is slower than fp32."""
+    """Return the training precision, under Lightning's name for it.
+
+    "auto" gives bf16 only on a GPU that supports it natively. Emulated bf16 is slower than fp32.
+    """
     if compute.precision != "auto":
         return compute.precision
     native = accelerator(compute) == "cuda" and torch.cuda.is_bf16_supported(False)
@@ -60,28 +70,32 @@ def precision(compute: ComputeSettings) -> str:
 
 
 def device(compute: ComputeSettings) -> torch.device:
+    """Return this rank's device."""
     if accelerator(compute) == "cpu":
         return torch.device("cpu")
     return torch.device("cuda", _local_rank())
 
 
 def device_name(compute: ComputeSettings) -> str:
+    """Return a description of this rank's device, for people to read."""
     if accelerator(compute) == "cuda":
         return torch.cuda.get_device_name(device(compute))
     return f"CPU process of {max(1, compute.threads // compute.devices)} thread(s)"
 
 
 def _keep_freed_memory() -> None:
-    """glibc gives large freed blocks back to the system, so a CPU would fault in the pages of an
-    embedding's gradient again in every step."""
+    """Stop glibc from giving large freed blocks back to the system.
+
+    Otherwise, training on a CPU would page-fault on an embedding's gradient again in every step.
+    """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc allows
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 def join_ranks(compute: ComputeSettings) -> None:
-    """Meet the other processes of this job, if it has any."""
+    """Set up this process's threads, kernels and watchdog, and connect to any other ranks."""
     torch.set_num_threads(max(1, compute.threads // compute.devices))
     # Saturated softmaxes give subnormal numbers, on which a CPU is many times slower.
     torch.set_flush_denormal(True)
@@ -89,7 +103,7 @@ def join_ranks(compute: ComputeSettings) -> None:
     # cuDNN's attention builds a graph for each new shape, and with a mask can give NaN gradients.
     torch.backends.cuda.enable_cudnn_sdp(False)
     on_gpu = accelerator(compute) == "cuda"
-    # A full-size step can take a CPU an hour, so there is no usual limit there.
+    # A full-size step can take a CPU an hour, so a CPU job has no limit by default.
     minutes = compute.hang_minutes or (watchdog.GPU_MINUTES if on_gpu else None)
     watchdog.set_limit(minutes)
     if compute.devices > 1 and not torch.distributed.is_initialized():
@@ -100,11 +114,16 @@ def join_ranks(compute: ComputeSettings) -> None:
 
 
 def is_half(compute: ComputeSettings) -> bool:
+    """Return whether training uses mixed precision."""
     return precision(compute) != "32-true"
 
 
 def scores_in_half(compute: ComputeSettings) -> bool:
-    """A CPU is seldom faster in fp16. A study that asks for fp32 gets it in scoring too."""
+    """Return whether all pairs are scored in fp16, with a recheck in fp32.
+
+    "auto" means fp16 on a GPU only, since a CPU is seldom faster in fp16. A study that asks for
+    fp32 training gets fp32 scoring too.
+    """
     if compute.half_scoring != "auto":
         return compute.half_scoring == "on"
     return accelerator(compute) == "cuda" and compute.precision != "32-true"

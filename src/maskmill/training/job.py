@@ -1,32 +1,34 @@
-"""What the loop is given to train."""
+"""The input of the training loop."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from maskmill.runs.result import Inputs
+from maskmill.runs.result import RunInputs
 from maskmill.settings import ComputeSettings, TrainSettings
 from maskmill.training.batches import Batches
 from maskmill.training.learner import Learner
 
 
-def _nothing(*_: int) -> None:
+def _do_nothing(*_: int) -> None:
     pass
 
 
 @dataclass(frozen=True)
 class Job:
-    folder: Path  # for the curves
-    scratch: Path  # for the checkpoints
+    """Everything that the loop needs to train one model."""
+
+    folder: Path  # receives the curves
+    scratch: Path  # receives the checkpoints
     learner: Learner
     batches: Batches
     settings: TrainSettings
     compute: ComputeSettings
-    # Fingerprints that a checkpoint must share, to be resumed.
-    inputs: Inputs = field(default_factory=lambda: Inputs(data={}))
-    report: Callable[[int, int], None] = _nothing  # told (steps taken, steps in all)
-    schedule: str = "linear"
-    after_step: Callable[[int], None] = _nothing  # told the steps taken, on the first rank
+    # A checkpoint is resumed only if it has the same fingerprints of the data and the parent.
+    inputs: RunInputs = field(default_factory=lambda: RunInputs(data={}))
+    report: Callable[[int, int], None] = _do_nothing  # called with (steps taken, total steps)
+    schedule: str = "linear"  # how the learning rate falls: "linear" or "cosine"
+    after_step: Callable[[int], None] = _do_nothing  # called on rank 0 with the steps taken
     # The model or the objectives are the user's choice, so some weights may get no gradient.
     is_custom: bool = False
 

@@ -1,4 +1,4 @@
-"""A model with its objectives: from a micro-batch to its share of the step's losses."""
+"""A model together with its objectives, which turns a micro-batch into losses."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -12,17 +12,28 @@ from maskmill.models.packing import Batch, pad_packed
 from maskmill.objectives.api import Output, Outputs, OverEmbeddings, PerExample
 from maskmill.tensors import State
 
-_OBJECTIVES = "objectives."
+_OBJECTIVES_PREFIX = "objectives."
 # The columns of curves.csv that the loop fills.
-_TAKEN_COLUMNS = {"step", "stop", "gradient_norm", "lr", "seconds", "realised_rate", "empty_share"}
+_RESERVED_COLUMNS = {
+    "step",
+    "stop",
+    "gradient_norm",
+    "lr",
+    "seconds",
+    "realised_rate",
+    "empty_share",
+}
 
 
 class Learner(nn.Module):
-    """The shares of a step's micro-batches, over all ranks, add up to its losses and gradients.
+    """Computes each micro-batch's share of a step's losses.
 
-    A loss over embeddings needs all of the step's at once. If they do not fit in one micro-batch,
-    they are computed first, and the loss's gradient with respect to each is cached. Each
-    micro-batch then computes its own again, and passes that gradient on (Gao et al., 2021).
+    Summed over all micro-batches and ranks, the shares give the step's losses and gradients.
+
+    A loss over embeddings needs the whole global batch at once. If that does not fit in one
+    micro-batch, `begin_step` computes all the embeddings first, and caches the loss's gradient with
+    respect to each. Each micro-batch then recomputes its own embeddings, and backpropagates the
+    cached gradient through them (Gao et al., 2021).
     """
 
     def __init__(
@@ -31,50 +42,69 @@ class Learner(nn.Module):
         super().__init__()
         self.model = model
         self.objectives = nn.ModuleList(objectives.values())
-        self._named, self._weights = dict(objectives), dict(weights)
-        self._seeds: dict[int, int] = {}
+        self._by_name = dict(objectives)
+        self._weights = dict(weights)
+        self._seeds: dict[int, int] = {}  # dropout seeds, by each micro-batch's first example
         # The step's embeddings and their gradients, each of shape (2, examples, embedding).
         self._cached: tuple[Tensor, Tensor] | None = None
 
     @property
-    def _over_embeddings(self) -> dict[str, OverEmbeddings]:
-        return {n: each for n, each in self._named.items() if isinstance(each, OverEmbeddings)}
+    def _embedding_objectives(self) -> dict[str, OverEmbeddings]:
+        return {
+            name: objective
+            for name, objective in self._by_name.items()
+            if isinstance(objective, OverEmbeddings)
+        }
 
     def checkpoint(self) -> State:
-        """The model's tensors keep their own names."""
-        return self.model.state_dict() | self.objectives.state_dict(prefix=_OBJECTIVES)
+        """Return the model's tensors under their own names, and the objectives' with a prefix."""
+        return self.model.state_dict() | self.objectives.state_dict(prefix=_OBJECTIVES_PREFIX)
 
     def split_checkpoint(self, state: State) -> Iterator[tuple[nn.Module, State]]:
-        """Yield each part with its tensors in a checkpoint."""
-        yield self.model, {n: t for n, t in state.items() if not n.startswith(_OBJECTIVES)}
-        own = {
-            n.removeprefix(_OBJECTIVES): t for n, t in state.items() if n.startswith(_OBJECTIVES)
-        }
-        yield self.objectives, own
+        """Yield the model and then the objectives, each with its tensors from a checkpoint."""
+        model_state: State = {}
+        objectives_state: State = {}
+        for name, tensor in state.items():
+            if name.startswith(_OBJECTIVES_PREFIX):
+                objectives_state[name.removeprefix(_OBJECTIVES_PREFIX)] = tensor
+            else:
+                model_state[name] = tensor
+        yield self.model, model_state
+        yield self.objectives, objectives_state
 
     def begin_step(self, batches: list[Batch], seeds: Sequence[int], alone: bool = False) -> None:
-        """`seeds` are for each micro-batch's dropout. `alone`: do not wait for other ranks."""
+        """Prepare a step, before `losses` is called on any of its micro-batches.
+
+        batches: all of this rank's micro-batches.
+        seeds: the dropout seed of each micro-batch.
+        alone: do not wait for the other ranks, as in a trial pass.
+        """
         self._seeds = {batch.first: seed for batch, seed in zip(batches, seeds, strict=True)}
         self.model.begin_step(batches, alone)
-        self._cached, total = None, len(batches[0].step_images)
-        if self._over_embeddings and batches[0].size < total:
-            # With gradients on, a model takes the same path, and drops the same units, as later.
-            own = torch.cat([self._embed(batch).detach() for batch in batches], dim=1)
-            embeddings = distributed.all_gather(own, total, alone).requires_grad_()
+        self._cached = None
+        global_size = len(batches[0].step_images)
+        if self._embedding_objectives and batches[0].size < global_size:
+            # Gradients stay enabled, so that the model takes the same code path, and drops the
+            # same units, as it will in `losses`.
+            local = torch.cat([self._embed(batch).detach() for batch in batches], dim=1)
+            embeddings = distributed.all_gather(local, global_size, alone).requires_grad_()
             losses = self._step_losses(embeddings, batches[0])
             weighted = torch.stack([self._weights[n] * loss for n, loss in losses.items()]).sum()
             self._cached = embeddings.detach(), torch.autograd.grad(weighted, embeddings)[0]
 
     def _seed_dropout(self, batch: Batch, offset: int) -> None:
+        """Seed this micro-batch's dropout. `offset` is 0 for fusing, and 1 for embedding."""
         if batch.first in self._seeds:
             on_gpu = self.model.device.type == "cuda"
-            seed = torch.cuda.manual_seed if on_gpu else torch.default_generator.manual_seed
-            seed(self._seeds[batch.first] + offset)
+            set_seed = torch.cuda.manual_seed if on_gpu else torch.default_generator.manual_seed
+            set_seed(self._seeds[batch.first] + offset)
 
     def _embed(self, batch: Batch) -> Tensor:
+        """Return (2, examples, embedding): the images' embeddings, and then the texts'."""
         assert batch.images is not None and batch.texts is not None
         self._seed_dropout(batch, 1)
-        images, texts = self.model.embed_images(batch.images), self.model.embed_texts(batch.texts)
+        images = self.model.embed_images(batch.images)
+        texts = self.model.embed_texts(batch.texts)
         if images.shape != texts.shape:
             raise InputError(
                 f"The model embeds an image in {images.shape[1]} values and a text in "
@@ -83,25 +113,35 @@ class Learner(nn.Module):
         return torch.stack([images, texts])
 
     def _step_losses(self, embeddings: Tensor, batch: Batch) -> dict[str, Tensor]:
+        """Return each embedding objective's loss on the whole global batch, without autocast."""
         same_image = batch.step_images[:, None] == batch.step_images
         with torch.autocast(embeddings.device.type, enabled=False):
             return {
-                name: _scalar(name, each.step_loss(embeddings[0], embeddings[1], same_image))
-                for name, each in self._over_embeddings.items()
+                name: _checked_scalar(
+                    name, objective.step_loss(embeddings[0], embeddings[1], same_image)
+                )
+                for name, objective in self._embedding_objectives.items()
             }
 
     def _embedding_losses(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor | None]:
-        """Return the losses' shares, and a zero that carries the cached gradient, if any."""
-        own = self._embed(batch)
+        """Return this micro-batch's share of each loss over embeddings, and a surrogate term.
+
+        The surrogate's value is 0, and its gradient with respect to this micro-batch's embeddings
+        is the cached one. It is None if nothing is cached, because the step is one micro-batch.
+        """
+        local = self._embed(batch)
         if self._cached is None:
-            return self._step_losses(own, batch), None
+            return self._step_losses(local, batch), None
         embeddings, gradients = self._cached
-        carrier = (own * gradients[:, batch.first : batch.first + batch.size]).sum()
+        surrogate = (local * gradients[:, batch.first : batch.first + batch.size]).sum()
         share = batch.size / len(batch.step_images)
-        losses = self._step_losses(embeddings, batch)  # This reaches the objectives' own weights.
-        return {name: share * loss for name, loss in losses.items()}, carrier - carrier.detach()
+        # The cached embeddings are detached, so these losses train only the objectives' own weights.
+        losses = self._step_losses(embeddings, batch)
+        shares = {name: share * loss for name, loss in losses.items()}
+        return shares, surrogate - surrogate.detach()
 
     def _outputs(self, batch: Batch) -> dict[str, dict[str, Output]]:
+        """Fuse all pairs in one pass, and return the outputs by objective and then by view."""
         if batch.inputs is None:
             return {}
         pairs = batch.inputs.pairs
@@ -109,34 +149,41 @@ class Learner(nn.Module):
         outputs: dict[str, dict[str, Output]] = {name: {} for name in batch.reads}
         for objective, views in batch.reads.items():
             for name, reads in views.items():
-                own, nothing = states.index_select(0, reads.rows), reads.rows[:0]
+                view_states = states.index_select(0, reads.rows)
+                empty = reads.rows[:0]
                 if reads.slots is not None and reads.occupied is not None:
-                    own = pad_packed(own, reads.slots, reads.occupied)
-                targets = nothing if reads.targets is None else reads.targets
-                mask = nothing if reads.occupied is None else reads.occupied
-                outputs[objective][name] = Output(own, targets, mask, pairs.text_width)
+                    view_states = pad_packed(view_states, reads.slots, reads.occupied)
+                targets = empty if reads.targets is None else reads.targets
+                mask = empty if reads.occupied is None else reads.occupied
+                outputs[objective][name] = Output(view_states, targets, mask, pairs.text_width)
         return outputs
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        """Return the weighted total as "loss", then each objective and whatever else it logs."""
+        """Return this micro-batch's share of the step's losses, as scalars.
+
+        "loss" is the weighted total. Each objective's unweighted loss follows under its name, with
+        any other values that the objective logs.
+        """
         self._seed_dropout(batch, 0)
-        views, found = self._outputs(batch), dict[str, Tensor]()
+        outputs = self._outputs(batch)
+        values: dict[str, Tensor] = {}
         shared: dict[str, object] = {}
-        for name, objective in self._named.items():
+        for name, objective in self._by_name.items():
             if isinstance(objective, PerExample):
-                sums = objective.loss(Outputs(self.model, views.get(name, {}), shared), batch)
-                for column, value in _columns(name, sums, found).items():
-                    found[column] = value / max(1, batch.counts[name])
+                sums = objective.loss(Outputs(self.model, outputs.get(name, {}), shared), batch)
+                for column, value in _logged_columns(name, sums, values).items():
+                    values[column] = value / max(1, batch.counts[name])
         terms = []
-        if self._over_embeddings:
-            shares, carrier = self._embedding_losses(batch)
-            found |= shares
-            terms += [] if carrier is None else [carrier]
-        terms += [weight * found[name] for name, weight in self._weights.items()]
-        return {"loss": torch.stack(terms).sum()} | found
+        if self._embedding_objectives:
+            shares, surrogate = self._embedding_losses(batch)
+            values |= shares
+            if surrogate is not None:
+                terms.append(surrogate)
+        terms += [weight * values[name] for name, weight in self._weights.items()]
+        return {"loss": torch.stack(terms).sum()} | values
 
 
-def _scalar(name: str, value: object) -> Tensor:
+def _checked_scalar(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor) or value.ndim:
         given = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
         raise InputError(
@@ -146,13 +193,17 @@ def _scalar(name: str, value: object) -> Tensor:
     return value.float()
 
 
-def _columns(
+def _logged_columns(
     name: str, sums: Tensor | dict[str, Tensor], earlier: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    given = dict(sums) if isinstance(sums, dict) else {"loss": sums}
-    columns = {name: _scalar(name, given.pop("loss", None))}
-    for key, value in given.items():
-        if key in earlier or key in _TAKEN_COLUMNS:
+    """Check what the objective `name` returned, and key it by its columns in curves.csv.
+
+    `earlier` has the columns that other objectives have already filled.
+    """
+    returned = dict(sums) if isinstance(sums, dict) else {"loss": sums}
+    columns = {name: _checked_scalar(name, returned.pop("loss", None))}
+    for key, value in returned.items():
+        if key in earlier or key in _RESERVED_COLUMNS:
             raise InputError(f"{name}: curves.csv has a column {key!r} already. Use another key.")
-        columns[key] = _scalar(name, value)
+        columns[key] = _checked_scalar(name, value)
     return columns

@@ -1,4 +1,4 @@
-"""Lightning runs the loop. One training step is one global batch, with manual optimisation."""
+"""The training loop. One Lightning step is one global batch, with manual optimisation."""
 
 import logging
 import math
@@ -31,27 +31,31 @@ from maskmill.training.loading import Loaded, make_loader
 from maskmill.training.optimiser import lr_factor, make_optimiser
 from maskmill.training.resume import RESUME_FILE, Progress, load_resume, save_resume
 
-_LOGGED_POINTS = 250
+_LOGGED_POINTS = 250  # Lightning's loggers get about this many steps. curves.csv gets them all.
 
 
 @dataclass(frozen=True)
 class _PendingStep:
-    """A step whose numbers have not been read yet."""
+    """A finished step whose losses have not yet been read from the device."""
 
-    reading: speed.DeviceValues
-    counts: dict[str, int]
+    values: speed.DeviceValues
+    counts: dict[str, int]  # of tokens, from `Step.logged_counts`
     lr: float
-    flops: float
+    flops: float  # of this rank
     seconds: float
-    waited: float
+    waited: float  # the seconds, among those, that were spent waiting for data
 
 
 class _Module(pl.LightningModule):
+    """Trains one job. Creating it loads the job's checkpoint, if there is one."""
+
     def __init__(self, job: Job) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.job, self.learner = job, job.learner.train()
+        self.job = job
+        self.learner = job.learner.train()
         self.progress, self._optimiser_state = load_resume(job.scratch, job.learner, job.inputs)
+        # `train` sets these two: this rank's slices of the global batch, and the FLOP counter.
         self.parts: list[slice] = []
         self.flops: Callable[[Batch], float] = lambda _: 0.0
 
@@ -66,37 +70,40 @@ class _Module(pl.LightningModule):
         return self._optimiser
 
     def on_train_start(self) -> None:
-        stopping.heed_termination()  # In place of Lightning's handler, which exits with 0.
-        self._peak = speed.peak_flops(self.device, hardware.is_half(self.job.compute))
-        self._clock = self._saved = self._returned = time.monotonic()
-        self._step = self.progress.step  # The progress is one step behind.
+        stopping.handle_termination()  # In place of Lightning's handler, which exits with 0.
+        self._peak_flops = speed.peak_flops(self.device, hardware.is_half(self.job.compute))
+        self._step_ended_at = self._saved_at = time.monotonic()
+        # The step in training. `progress.step` lags by one, as a step is logged during the next.
+        self._step = self.progress.step
         self._pending: _PendingStep | None = None
         if self.trainer.is_global_zero:
             self._curves = CurveFile(self.job.folder / CURVES_FILE, self.progress.step)
 
     def _accumulate(self, micro_batches: list[Batch]) -> speed.DeviceValues:
-        """Add up the global batch's gradients. The reading has its losses, the same on every rank,
-        and as `stop` how many ranks have been told to stop."""
+        """Accumulate the gradients of the global batch, and return the step's values.
+
+        The values are the same on every rank: the losses, `gradient_norm`, and `stop`, which is the
+        number of ranks that have been asked to stop.
+        """
         strategy = self.trainer.strategy
         first = self.global_rank * len(micro_batches)
-        places = range(first, first + len(micro_batches))
-        seeds = Draws.keyed(self.job.batches.stream.seed, self._step, places).below(
-            "dropout", 2**31
-        )
+        indices = range(first, first + len(micro_batches))  # among the micro-batches of all ranks
+        draws = Draws.keyed(self.job.batches.stream.seed, self._step, indices)
+        seeds = draws.below("dropout", 2**31)
         shares = []
         self.learner.begin_step(micro_batches, seeds[:, 0].tolist())
         for batch in micro_batches:
-            waits = isinstance(strategy, DDPStrategy) and batch is not micro_batches[-1]
-            with strategy.block_backward_sync() if waits else nullcontext():  # type: ignore[attr-defined]
+            skips_sync = isinstance(strategy, DDPStrategy) and batch is not micro_batches[-1]
+            with strategy.block_backward_sync() if skips_sync else nullcontext():  # type: ignore[attr-defined]
                 losses = self.learner.losses(batch)
                 # Under autocast, a term that was computed in fp32 would get bf16 gradients.
                 with torch.autocast(self.device.type, enabled=False):
-                    # DDP averages the ranks' gradients, and these shares must be summed.
+                    # DDP averages the ranks' gradients, but these shares must be summed.
                     self.manual_backward(losses["loss"] * self.trainer.world_size)
             shares.append(torch.stack([value.detach().float() for value in losses.values()]))
         sums = torch.stack(shares).sum(dim=0)
-        told = sums.new_full((1,), stopping.requested.is_set())
-        totals = distributed.add_up(torch.cat([sums, told]))
+        stop_flag = sums.new_full((1,), stopping.requested.is_set())
+        totals = distributed.add_up(torch.cat([sums, stop_flag]))
         gradients = [p.grad for p in self.learner.parameters() if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
         return speed.DeviceValues(
@@ -104,24 +111,28 @@ class _Module(pl.LightningModule):
         )
 
     def training_step(self, batch: list[Loaded]) -> None:
-        """A step's numbers are read during the next, so the host never waits for an idle device.
-        Only a checkpoint waits for its own step's."""
-        job, (loaded,) = self.job, batch
+        """Take one optimiser step. Save a checkpoint first if one is due, or a stop was requested.
+
+        A step's losses are read during the next step, so the device never runs out of work while
+        the host waits for them. Only a step that saves a checkpoint waits for its own losses.
+        """
+        job = self.job
+        (loaded,) = batch
         if isinstance(loaded, MaskmillError):
             raise loaded
-        if loaded is None:
-            made, counts = job.batches.step(self._step, self.parts, self.learner.model)
-            loaded = to_device(made, self.device), counts
+        if loaded is None:  # The masking strategy needs the model, so the loader built nothing.
+            built, counts = job.batches.step(self._step, self.parts, self.learner.model)
+            loaded = to_device(built, self.device), counts
         micro_batches, counts = loaded
-        waited = time.monotonic() - self._returned
-        reading = self._accumulate(micro_batches)
+        waited = time.monotonic() - self._step_ended_at
+        values = self._accumulate(micro_batches)
         stop = self._log_previous_step()
-        if stop or time.monotonic() - self._saved >= 60 * job.compute.checkpoint_minutes:
-            self._require_finite(reading.get())  # So a checkpoint's weights give a finite loss.
+        if stop or time.monotonic() - self._saved_at >= 60 * job.compute.checkpoint_minutes:
+            self._require_finite(values.get())  # Only weights with a finite loss are saved.
             self._save()
         if stop:
             distributed.barrier()  # The first rank to exit ends the others.
-            raise Stopped(f"{job.folder}: stopped at step {self._step}. {stopping.way_on()}")
+            raise Stopped(f"{job.folder}: stopped at step {self._step}. {stopping.resume_advice()}")
         factor = lr_factor(self._step, job.steps, job.settings.warmup, job.schedule)
         for group in self._optimiser.param_groups:
             group["lr"] = group["peak_lr"] * factor
@@ -132,21 +143,24 @@ class _Module(pl.LightningModule):
             job.after_step(self._step + 1)
         watchdog.feed()
         flops = sum(map(self.flops, micro_batches))
-        self._step, self._returned = self._step + 1, time.monotonic()
-        seconds, self._clock = self._returned - self._clock, self._returned
+        self._step += 1
+        now = time.monotonic()
+        seconds = now - self._step_ended_at
+        self._step_ended_at = now
         self._pending = _PendingStep(
-            reading, counts, job.settings.lr * factor, flops, seconds, waited
+            values, counts, job.settings.lr * factor, flops, seconds, waited
         )
 
     def on_train_epoch_end(self) -> None:
         self._log_previous_step()
 
     def _save(self) -> None:
-        job, self._saved = self.job, time.monotonic()
+        job = self.job
+        self._saved_at = time.monotonic()
         if self.trainer.is_global_zero:
             try:
                 save_resume(job.scratch, self.learner, self._optimiser, self.progress, job.inputs)
-            except OSError as error:  # To end here would lose what only memory holds.
+            except OSError as error:  # Failing here would lose the progress held in memory.
                 warn(
                     f"{job.scratch}: no checkpoint at step {self.progress.step} ({error.strerror})."
                 )
@@ -163,23 +177,29 @@ class _Module(pl.LightningModule):
         )
 
     def _log_previous_step(self) -> bool:
-        """Check and record the step before. Return whether the ranks agreed in it to stop."""
-        if not (taken := self._pending):
+        """Check and record the previous step. Return whether any rank asked to stop during it."""
+        pending = self._pending
+        if not pending:
             return False
-        self._require_finite(row := taken.reading.get())
-        stop, self._pending = row.pop("stop"), None
-        self._record(row | {"lr": taken.lr}, taken)
+        row = pending.values.get()
+        self._require_finite(row)
+        stop = row.pop("stop")
+        self._pending = None
+        self._record(row | {"lr": pending.lr}, pending)
         return bool(stop)
 
-    def _record(self, row: dict[str, float], taken: _PendingStep) -> None:
-        progress, size = self.progress, self.job.settings.batch_size
-        progress.seconds += taken.seconds
-        progress.waited += taken.waited
-        progress.peak_seconds += taken.flops / self._peak
-        for name, count in taken.counts.items():
+    def _record(self, row: dict[str, float], pending: _PendingStep) -> None:
+        """Add a step to the progress, and on rank 0 write its row to the curves and loggers."""
+        progress = self.progress
+        batch_size = self.job.settings.batch_size
+        progress.seconds += pending.seconds
+        progress.waited += pending.waited
+        progress.peak_seconds += pending.flops / self._peak_flops
+        for name, count in pending.counts.items():
             progress.counts[name] = progress.counts.get(name, 0) + count
-        row |= masking_shares(taken.counts, size) if taken.counts else {}
-        row |= speeds(size, taken.flops / self._peak, taken.waited, taken.seconds)
+        if pending.counts:
+            row |= masking_shares(pending.counts, batch_size)
+        row |= speeds(batch_size, pending.flops / self._peak_flops, pending.waited, pending.seconds)
         if self.trainer.is_global_zero:
             self._curves.add({"step": progress.step, **row, "seconds": round(progress.seconds, 2)})
             if progress.step % max(1, self.job.steps // _LOGGED_POINTS) == 0:
@@ -190,6 +210,7 @@ class _Module(pl.LightningModule):
 
 
 def masking_shares(counts: dict[str, int], captions: int) -> dict[str, float]:
+    """Return the share of maskable tokens that were selected, and of captions with none selected."""
     return {
         "realised_rate": counts["selected"] / max(1, counts["maskable"]),
         "empty_share": counts["unmasked_captions"] / captions,
@@ -197,7 +218,11 @@ def masking_shares(counts: dict[str, int], captions: int) -> dict[str, float]:
 
 
 def speeds(examples: int, peak_seconds: float, waited: float, seconds: float) -> dict[str, float]:
-    """peak_seconds: what the arithmetic would take at the device's peak."""
+    """Return the throughput, and the shares of `seconds` that went to arithmetic and to waiting.
+
+    peak_seconds: the time that the arithmetic would take at the device's peak FLOP/s.
+    waited: the seconds spent waiting for data.
+    """
     return {
         "samples_per_second": examples / seconds,
         "flop_utilisation": peak_seconds / seconds,
@@ -207,25 +232,29 @@ def speeds(examples: int, peak_seconds: float, waited: float, seconds: float) ->
 
 @watchdog.watching()
 def train(job: Job) -> tuple[Progress, Tuning]:
-    """Train `job.learner` in place, from the folder's checkpoint if it has one. Also return how."""
-    compute, module = job.compute, _Module(job)
-    how = Tuning(accelerations=accelerate_job(job), micro_batch=micro_batch_of(job))
-    split = BatchSplit(job.settings.batch_size, compute.devices, how["micro_batch"])
+    """Train `job.learner` in place, resuming from a checkpoint in `job.scratch` if there is one.
+
+    Return the final progress, and the kernels and micro-batch size that were used.
+    """
+    compute = job.compute
+    module = _Module(job)
+    tuning = Tuning(accelerations=accelerate_job(job), micro_batch=micro_batch_of(job))
+    split = BatchSplit(job.settings.batch_size, compute.devices, tuning["micro_batch"])
     module.parts = split.micro_batches(distributed.rank())
     module.flops = flop_counter(job, module.parts[0].stop - module.parts[0].start)
     loader = make_loader(job, module.parts, module.progress.step)
     logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", category=FutureWarning, message=".*LeafSpec")
-    alone = compute.devices == 1
+    one_process = compute.devices == 1
     ddp = partial(DDPStrategy, broadcast_buffers=False, find_unused_parameters=job.is_custom)
     trainer = pl.Trainer(
         accelerator=hardware.accelerator(compute),
         devices=compute.devices // compute.nodes,
         num_nodes=compute.nodes,
-        strategy="auto" if alone else ddp(),
-        # Or Lightning would take its ranks from any Slurm allocation that it happens to be in.
-        plugins=[LightningEnvironment() if alone else TorchElasticEnvironment()],
+        strategy="auto" if one_process else ddp(),
+        # Without this, Lightning would take its ranks from any Slurm allocation that it runs in.
+        plugins=[LightningEnvironment() if one_process else TorchElasticEnvironment()],
         precision=hardware.precision(compute),  # type: ignore[arg-type]
         logger=make_loggers(job.folder, compute.loggers, module.progress.step),
         max_epochs=1,
@@ -237,5 +266,8 @@ def train(job: Job) -> tuple[Progress, Tuning]:
     with stopping.termination_restored():
         trainer.fit(module, loader)
     if not all(parameter.isfinite().all() for parameter in job.learner.parameters()):
-        raise MaskmillError(f"{job.folder}: the last step broke the weights. Lower the lr.")
-    return module.progress, how
+        raise MaskmillError(
+            f"{job.folder}: after the last step, some weights are not finite. "
+            "Lower the learning rate, which makes a new run."
+        )
+    return module.progress, tuning

@@ -1,4 +1,4 @@
-"""The checkpoints from which an unfinished run goes on: the newest, and the one before it."""
+"""Checkpoints for resuming an unfinished run. The newest one and the one before it are kept."""
 
 import zlib
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from maskmill import distributed
 from maskmill.errors import InputError, MaskmillError, warn
 from maskmill.files import STEP_FILE, check_stamp, remove_partials, write_text
 from maskmill.parsing import parse_json
-from maskmill.runs.result import Inputs
+from maskmill.runs.result import RunInputs
 from maskmill.tensors import State, load_strictly, read_safetensors, save_tensors
 from maskmill.training.learner import Learner
 
@@ -21,11 +21,13 @@ PREVIOUS_FILE = "resume-previous.safetensors"
 
 @dataclass
 class Progress:
-    step: int = 0  # the next one to take
-    seconds: float = 0.0
-    waited: float = 0.0  # of those seconds, for data
-    peak_seconds: float = 0.0  # that the first rank's arithmetic would take at its peak
-    counts: dict[str, int] = field(default_factory=dict)  # summed over the steps taken
+    """How far a run has trained. A checkpoint stores these fields."""
+
+    step: int = 0  # the next step to take
+    seconds: float = 0.0  # spent on the steps so far
+    waited: float = 0.0  # the seconds, among those, that were spent waiting for data
+    peak_seconds: float = 0.0  # the time that rank 0's arithmetic would take at its peak FLOP/s
+    counts: dict[str, int] = field(default_factory=dict)  # of tokens, summed over the steps taken
 
 
 def _crc(tensors: State) -> int:
@@ -40,8 +42,9 @@ def save_resume(
     learner: Learner,
     optimiser: torch.optim.Optimizer,
     progress: Progress,
-    inputs: Inputs,
+    inputs: RunInputs,
 ) -> None:
+    """Write a checkpoint to `folder`, and keep the one that it replaces as a fallback."""
     tensors = {f"model/{name}": tensor for name, tensor in learner.checkpoint().items()}
     for number, state in optimiser.state_dict()["state"].items():
         tensors |= {f"optimiser/{number}/{name}": tensor for name, tensor in state.items()}
@@ -56,11 +59,14 @@ def save_resume(
     write_text(folder / STEP_FILE, str(progress.step))
 
 
-Checkpoint = tuple[State, dict[str, Any]]
+Checkpoint = tuple[State, dict[str, Any]]  # the tensors, and the `facts` of `save_resume`
 
 
-def _read(path: Path) -> Checkpoint | None:
-    """Return None if it is damaged. A disk's error says nothing about the file, and is raised."""
+def _read_checkpoint(path: Path) -> Checkpoint | None:
+    """Return the checkpoint, or None if the file is damaged.
+
+    An I/O error is raised instead, since it does not show that the file is damaged.
+    """
     try:
         tensors, metadata = read_safetensors(path)
         stamped = parse_json(metadata.get("maskmill", ""), str(path))
@@ -70,46 +76,60 @@ def _read(path: Path) -> Checkpoint | None:
                 f"{path}: cannot be read ({error.__cause__}). The file is kept. Run the job again."
             ) from None
         return None
-    facts = check_stamp(stamped, "resume", path)  # One from a newer release is not damaged.
+    # This raises for a checkpoint from a newer release, which must not be taken as damaged.
+    facts = check_stamp(stamped, "resume", path)
     return (tensors, facts) if facts["crc"] == _crc(tensors) else None
 
 
-def _identity(inputs: Inputs) -> tuple[object, ...]:
-    """Return what decides a run's result. The rest describes the data, and varies by release."""
+def _identity(inputs: RunInputs) -> tuple[object, ...]:
+    """Return the parts of `inputs` that decide a run's result.
+
+    The other parts only describe the data, and vary from release to release.
+    """
     fingerprints = {store: facts["fingerprint"] for store, facts in inputs["data"].items()}
     return fingerprints, inputs.get("screen"), inputs.get("parent_sha256")
 
 
-def _newest_sound(folder: Path) -> tuple[str | None, Checkpoint | None]:
-    for path in (p for name in (RESUME_FILE, PREVIOUS_FILE) if (p := folder / name).exists()):
-        if found := _read(path):
-            return path.name, found
+def _newest_intact(folder: Path) -> tuple[str | None, Checkpoint | None]:
+    """Return the file name and content of the newest undamaged checkpoint, or (None, None)."""
+    for name in (RESUME_FILE, PREVIOUS_FILE):
+        path = folder / name
+        if not path.exists():
+            continue
+        checkpoint = _read_checkpoint(path)
+        if checkpoint:
+            return name, checkpoint
         warn(f"{path} is damaged, so the run goes on from an earlier step.")
-        if path.name == RESUME_FILE:  # Or the next save would put it in the sound one's place.
+        if name == RESUME_FILE:  # Otherwise the next save would move it over the intact fallback.
             path.unlink(missing_ok=True)
     return None, None
 
 
 def load_resume(
-    folder: Path, learner: Learner, inputs: Inputs
+    folder: Path, learner: Learner, inputs: RunInputs
 ) -> tuple[Progress, dict[int, State]]:
-    """Put the newest sound checkpoint's weights into `learner`. Return the optimiser's state.
+    """Load the newest undamaged checkpoint's weights into `learner`.
 
-    The first rank picks the file. DDP copies only weights, so it would not notice a rank that had
-    another step or optimiser state.
+    Return the progress, and the optimiser's state by parameter number. Without a checkpoint, these
+    are step 0 and an empty state.
+
+    Rank 0 picks the file for all ranks. DDP copies only weights, so it would not notice a rank that
+    had another step or optimiser state.
     """
-    name, found = _newest_sound(folder) if distributed.rank() == 0 else (None, None)
-    if not (name := distributed.from_leader(name)):
+    name, checkpoint = _newest_intact(folder) if distributed.rank() == 0 else (None, None)
+    name = distributed.from_leader(name)
+    if not name:
         return Progress(), {}
     path = folder / name
-    found = found or _read(path)
-    steps = distributed.all_gather_objects(found[1]["progress"]["step"] if found else None)
-    if not found or len(set(steps)) > 1:
+    checkpoint = checkpoint or _read_checkpoint(path)
+    local_step = checkpoint[1]["progress"]["step"] if checkpoint else None
+    steps = distributed.all_gather_objects(local_step)
+    if not checkpoint or len(set(steps)) > 1:
         raise MaskmillError(
             f"{path}: the ranks do not read the same checkpoint (their steps: {steps}). The file "
             "is kept. Run the job again, and check that its nodes share this folder."
         )
-    tensors, facts = found
+    tensors, facts = checkpoint
     if _identity(facts["inputs"]) != _identity(inputs):
         raise InputError(
             f"{path}: this run began on other data or another parent than it finds now. "
@@ -119,7 +139,10 @@ def load_resume(
     optimiser: dict[int, State] = {}
     for name, tensor in tensors.items():
         owner, *number, key = name.split("/")
-        (weights if owner == "model" else optimiser.setdefault(int(number[0]), {}))[key] = tensor
-    for part, own in learner.split_checkpoint(weights):
-        load_strictly(part, own, path)
+        if owner == "model":
+            weights[key] = tensor
+        else:
+            optimiser.setdefault(int(number[0]), {})[key] = tensor
+    for module, state in learner.split_checkpoint(weights):
+        load_strictly(module, state, path)
     return Progress(**facts["progress"]), optimiser

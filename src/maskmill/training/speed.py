@@ -1,4 +1,4 @@
-"""How fast a run goes, and how much of a batch a device can take at once."""
+"""Measuring a device's peak speed and memory, and reading values from it without waiting."""
 
 import re
 from collections.abc import Callable
@@ -17,8 +17,12 @@ _HEADROOM = 1.5
 
 @cache
 def matmul_rate(device: torch.device, dtype: torch.dtype, threads: int) -> float:
-    """FLOP/s of the best of three large products."""
-    side, seconds = 8192 if device.type == "cuda" else 768, []
+    """Return the FLOP/s of the fastest of three large matrix products, after one to warm up.
+
+    `threads` is only part of the cache's key.
+    """
+    side = 8192 if device.type == "cuda" else 768
+    seconds = []
     matrix = torch.ones(side, side, device=device, dtype=dtype)
     for _ in range(4):
         started = perf_counter()
@@ -28,40 +32,48 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, threads: int) -> float
 
 
 def peak_flops(device: torch.device, half: bool) -> float:
-    """One device's: from the data sheet of a GPU that we know, and else measured."""
+    """Return one device's peak FLOP/s: the data sheet's for a known GPU, and otherwise measured."""
     if device.type != "cuda":
         return matmul_rate(device, torch.float32, torch.get_num_threads())
     words = re.findall(r"\w+", torch.cuda.get_device_name(device).lower().replace("rtx 4", "rtx4"))
     # The sheets' figures for the H100 and H200 are for their faster, SXM form.
-    slower = {"pcie", "nvl"} & {*words} and "a100" not in words
-    if (known := next((word for word in words if word in GPUS), None)) and not slower:
-        return 1e12 * GPUS[known][0 if half else 1]
+    is_slower_form = ("pcie" in words or "nvl" in words) and "a100" not in words
+    known_gpu = next((word for word in words if word in GPUS), None)
+    if known_gpu and not is_slower_form:
+        return 1e12 * GPUS[known_gpu][0 if half else 1]
     return matmul_rate(device, torch.bfloat16 if half else torch.float32, 1)
 
 
 def largest_micro_batch(share: int, peak_bytes: Callable[[int], float], room: float) -> int:
-    """The largest divisor of `share` that fits, judged from trials of ever larger ones.
+    """Return the largest divisor of `share` that fits in `room` bytes, trying ever larger ones.
 
-    peak_bytes(n): the memory that a forward and backward pass of n examples takes, or inf.
+    share: one rank's examples in a step.
+    peak_bytes(n): the bytes that a forward and backward pass of n examples takes, or inf.
     """
-    fitting, tried = 0, [(0, 0.0)]
+    fitting = 0
+    trials = [(0, 0.0)]  # (examples, bytes)
     for size in (n for n in range(1, share + 1) if share % n == 0):
-        if len(tried) > 2:  # Memory grows linearly, so no trial comes near the limit.
-            (small, less), (large, more) = tried[-2:]
-            each = _HEADROOM * max(0.0, more - less) / (large - small)
-            if more + each * size - each / _HEADROOM * large > room:
+        # Memory grows linearly, so extrapolate from the last two trials. No trial then has to come
+        # near the limit.
+        if len(trials) > 2:
+            (small, small_bytes), (large, large_bytes) = trials[-2:]
+            per_example = _HEADROOM * max(0.0, large_bytes - small_bytes) / (large - small)
+            # The fixed part of the memory, plus `size` examples with headroom.
+            predicted = large_bytes + per_example * size - per_example / _HEADROOM * large
+            if predicted > room:
                 break
-        if (needed := peak_bytes(size)) > room:
+        needed = peak_bytes(size)
+        if needed > room:
             break
         fitting = size
-        tried.append((size, needed))
+        trials.append((size, needed))
     if not fitting:
         raise InputError("Not even one example fits on this GPU. Free it, or use a smaller model.")
     return fitting
 
 
 def cuda_peak(work: Callable[[], object]) -> float:
-    """The bytes that `work` adds at its peak."""
+    """Return the GPU bytes that calling `work` adds at its peak, or inf if memory runs out."""
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     try:
@@ -72,15 +84,17 @@ def cuda_peak(work: Callable[[], object]) -> float:
 
 
 class DeviceValues:
-    """Numbers on their way from the device. Starting the copy does not wait for it."""
+    """Named scalars that are being copied to the host. Creating this does not wait for the copy."""
 
     def __init__(self, names: list[str], values: torch.Tensor) -> None:
-        self._names, self._values = names, values.to("cpu", non_blocking=True)
+        self._names = names
+        self._values = values.to("cpu", non_blocking=True)
         self._arrived = torch.cuda.Event() if values.is_cuda else None
         if self._arrived:
             self._arrived.record()
 
     def get(self) -> dict[str, float]:
+        """Wait for the copy, and return the values by name."""
         if self._arrived:
             self._arrived.synchronize()
         return dict(zip(self._names, self._values.tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""Being told to stop. A handler only sets a flag: the loop saves between two steps."""
+"""Requests to stop. A signal handler only sets a flag, and the loop saves between two steps."""
 
 import os
 import signal
@@ -7,43 +7,49 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-requested = threading.Event()
+requested = threading.Event()  # set once this process has been asked to stop
 _WORKER_GRACE_SECONDS = 20
 
 
-_USUAL_WAY_ON = "The same command goes on."
-_way_on = _USUAL_WAY_ON
+_DEFAULT_ADVICE = "The same command goes on."
+_advice = _DEFAULT_ADVICE
 
 
-def _request(*_: Any) -> None:
+def _on_signal(*_: Any) -> None:
     requested.set()
 
 
-def request(how_to_go_on: str) -> None:
-    global _way_on
-    _way_on = how_to_go_on
+def request(advice: str) -> None:
+    """Ask the job to stop. `advice` tells the user how to continue it."""
+    global _advice
+    _advice = advice
     requested.set()
 
 
-def way_on() -> str:
-    """Return what to tell the user of a job that has stopped."""
-    return _way_on
+def resume_advice() -> str:
+    """Return the sentence that tells the user how to continue a stopped job."""
+    return _advice
 
 
 def heed_warning() -> None:
-    """Slurm sends SIGUSR1 some minutes before the time limit."""
-    global _way_on
-    _way_on = _USUAL_WAY_ON
+    """Clear any earlier request, and make SIGUSR1 request a stop.
+
+    Slurm sends SIGUSR1 some minutes before the time limit.
+    """
+    global _advice
+    _advice = _DEFAULT_ADVICE
     requested.clear()
-    signal.signal(signal.SIGUSR1, _request)
+    signal.signal(signal.SIGUSR1, _on_signal)
 
 
-def heed_termination() -> None:
-    signal.signal(signal.SIGTERM, _request)
+def handle_termination() -> None:
+    """Make SIGTERM request a stop, instead of ending the process."""
+    signal.signal(signal.SIGTERM, _on_signal)
 
 
 @contextmanager
 def termination_restored() -> Iterator[None]:
+    """Restore the current SIGTERM handler when the block ends."""
     before = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -51,13 +57,16 @@ def termination_restored() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def outlast_signals(_: int) -> None:
-    """In a loader worker. Slurm signals it too, and its death would stop the save."""
+def delay_worker_exit(_: int) -> None:
+    """Make a loader worker ignore SIGUSR1, and exit only some seconds after SIGTERM.
 
-    def linger(*_: Any) -> None:
+    Slurm signals the workers too, and a worker's death would interrupt the saving of a checkpoint.
+    """
+
+    def exit_later(*_: Any) -> None:
         timer = threading.Timer(_WORKER_GRACE_SECONDS, os._exit, (1,))
         timer.daemon = True
         timer.start()
 
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, linger)
+    signal.signal(signal.SIGTERM, exit_later)

@@ -13,16 +13,24 @@ from maskmill.objectives.api import View
 from maskmill.training.step import Step
 
 Views = dict[str, list[View]]  # by objective
-# (image numbers or None, examples) -> their places among the images loaded so far
-PlaceImages = Callable[[NDArray[np.integer] | None, int], NDArray[np.int64]]
+# Given image numbers (or None) and a count of examples, it loads the images, and returns their
+# indices among the images loaded so far.
+LoadAndIndex = Callable[[NDArray[np.integer] | None, int], NDArray[np.int64]]
 
 
 def _pairs_name(view: View) -> str:
+    """Return the name before any "/". Views that agree in it share the same pairs."""
     return view.name.partition("/")[0]
 
 
-def _problem(view: View, step: Step, twin: View) -> str | None:
-    ids, read, targets = view.token_ids, view.read, view.targets
+def _view_problem(view: View, step: Step, first_of_name: View) -> str | None:
+    """Return what is wrong with a view, as the end of a sentence, or None if it is valid.
+
+    `first_of_name` is the first view with the same `_pairs_name`, whose pairs this one must match.
+    """
+    ids = view.token_ids
+    read = view.read
+    targets = view.targets
     if not isinstance(ids, np.ndarray) or ids.ndim not in (2, 3) or len(ids) != step.size:
         return f"needs `token_ids` as a NumPy array with a row for each of {step.size} examples"
     lengths = step.lengths if view.lengths is None else view.lengths
@@ -42,19 +50,24 @@ def _problem(view: View, step: Step, twin: View) -> str | None:
         return f"needs a target for each token, of shape {ids.shape}"
     elif view.images is not None and view.images.ndim > 1:
         return "reads single tokens, so it can have only one image an example"
-    same_pairs = twin is view or (
-        np.array_equal(twin.token_ids, ids) and np.array_equal(twin.images, view.images)  # type: ignore[arg-type]
+    same_pairs = first_of_name is view or (
+        np.array_equal(first_of_name.token_ids, ids)
+        and np.array_equal(first_of_name.images, view.images)  # type: ignore[arg-type]
     )
     return None if same_pairs else "has the name of a view of other pairs. Rename it"
 
 
 def check_views(views: Views, step: Step) -> None:
+    """Raise InputError, naming the objective, if any of the views is malformed."""
     first_of: dict[str, View] = {}
-    for objective, listed in views.items():
-        if not isinstance(listed, list | tuple) or not all(isinstance(v, View) for v in listed):
+    for objective, objective_views in views.items():
+        is_list = isinstance(objective_views, list | tuple)
+        if not is_list or not all(isinstance(view, View) for view in objective_views):
             raise InputError(f"{objective}: `views` must return a list of View.")
-        for view in listed:
-            if problem := _problem(view, step, first_of.setdefault(_pairs_name(view), view)):
+        for view in objective_views:
+            first_of_name = first_of.setdefault(_pairs_name(view), view)
+            problem = _view_problem(view, step, first_of_name)
+            if problem:
                 raise InputError(f"{objective}: its view {view.name!r} {problem}.")
 
 
@@ -62,94 +75,123 @@ def _pack(
     distinct: dict[str, View],
     step: Step,
     rows: slice,
-    place_images: PlaceImages,
+    load_and_index: LoadAndIndex,
     images: list[NDArray],
     max_patches: int | None,
 ) -> tuple[Inputs, dict[str, slice]]:
-    """Return the pairs of all views, example by example within each, and each view's share."""
-    size, width = rows.stop - rows.start, max(v.token_ids.shape[-1] for v in distinct.values())
+    """Pack the pairs of all views, for the examples in `rows`.
+
+    The pairs are ordered by view, and within a view by example. Return the model's inputs, and
+    each view's slice of the pairs.
+    """
+    size = rows.stop - rows.start
+    width = max(view.token_ids.shape[-1] for view in distinct.values())
+    # Each list gets one array per view. The first two have a row per text, the others per pair.
     ids, lengths, text_of, image_of, modality = (list[NDArray]() for _ in range(5))
-    shares: dict[str, slice] = {}
+    spans: dict[str, slice] = {}
     for name, view in distinct.items():
-        own = view.token_ids[rows].reshape(-1, view.token_ids.shape[-1])
-        texts = sum(map(len, ids)) + np.arange(len(own)).reshape(size, -1, 1)
-        places = place_images(None if view.images is None else view.images[rows], size)[:, None]
+        view_ids = view.token_ids[rows].reshape(-1, view.token_ids.shape[-1])
+        view_lengths = step.lengths if view.lengths is None else view.lengths
+        view_images = None if view.images is None else view.images[rows]
+        # Broadcasting (examples, texts, 1) with (examples, 1, images) gives each example's pairs.
+        text_indices = sum(map(len, ids)) + np.arange(len(view_ids)).reshape(size, -1, 1)
+        image_indices = load_and_index(view_images, size)[:, None]
         # A text's second image gets a modality of its own (ViLT's pair method).
-        grids = np.broadcast_arrays(texts, places, 1 + np.arange(places.shape[2]))
-        first = sum(map(len, text_of))
-        shares[name] = slice(first, first + grids[0].size)
-        ids.append(np.pad(own, ((0, 0), (0, width - own.shape[1]))))
-        lengths.append((step.lengths if view.lengths is None else view.lengths)[rows].ravel())
-        for listed, grid in zip((text_of, image_of, modality), grids, strict=True):
-            listed.append(grid.ravel())
+        modalities = 1 + np.arange(image_indices.shape[2])
+        pair_texts, pair_images, pair_modalities = np.broadcast_arrays(
+            text_indices, image_indices, modalities
+        )
+        first_pair = sum(map(len, text_of))
+        spans[name] = slice(first_pair, first_pair + pair_texts.size)
+        ids.append(np.pad(view_ids, ((0, 0), (0, width - view_ids.shape[1]))))
+        lengths.append(view_lengths[rows].ravel())
+        text_of.append(pair_texts.ravel())
+        image_of.append(pair_images.ravel())
+        modality.append(pair_modalities.ravel())
     sample = None
-    if max_patches and (most := int(patch_counts(images).max())) > max_patches:
-        orders = [
-            step.draws[rows]
-            .uniform(f"{name} patches", most)
-            .repeat((share.stop - share.start) // size, axis=0)
-            for name, share in shares.items()
-        ]
-        sample = max_patches, np.concatenate(orders)
-    joined = map(np.concatenate, (ids, lengths, text_of, image_of, modality))
-    all_ids, all_lengths, all_texts, all_images, kinds = joined
-    return pack(all_ids, all_lengths, images, all_texts, all_images, kinds, sample), shares
+    if max_patches:
+        most_patches = int(patch_counts(images).max())
+        if most_patches > max_patches:
+            # Within a view, all the pairs of one example use the same draws to pick patches.
+            patch_draws = []
+            for name, span in spans.items():
+                per_example = step.draws[rows].uniform(f"{name} patches", most_patches)
+                patch_draws.append(per_example.repeat((span.stop - span.start) // size, axis=0))
+            sample = max_patches, np.concatenate(patch_draws)
+    inputs = pack(
+        np.concatenate(ids),
+        np.concatenate(lengths),
+        images,
+        np.concatenate(text_of),
+        np.concatenate(image_of),
+        np.concatenate(modality),
+        sample,
+    )
+    return inputs, spans
 
 
-def _tokens_read(view: View, pairs: Pairs, share: slice, rows: slice) -> NDArray[np.int64]:
+def _tokens_read(view: View, pairs: Pairs, span: slice, rows: slice) -> NDArray[np.int64]:
+    """Return the indices of the packed tokens that a view reads. `span` is its slice of `pairs`."""
     bounds = pairs.bounds.numpy().astype(np.int64)
     if not isinstance(view.read, str):
         pair, column = np.nonzero(view.read[rows].reshape(-1, view.read.shape[-1]))
-        return bounds[share][pair] + column
+        return bounds[span][pair] + column
     if view.read == "first":
-        return bounds[share]
-    return np.arange(bounds[share.start], bounds[share.stop])
+        return bounds[span]
+    return np.arange(bounds[span.start], bounds[span.stop])
 
 
-def _reads_whole(view: View) -> bool:
+def _reads_all_tokens(view: View) -> bool:
     return isinstance(view.read, str) and view.read == "all"
 
 
-def _reads(view: View, found: NDArray[np.int64], pairs: Pairs, share: slice, rows: slice) -> Reads:
+def _reads(
+    view: View, state_rows: NDArray[np.int64], pairs: Pairs, span: slice, rows: slice
+) -> Reads:
+    """Describe a view's outputs. `state_rows` are its rows among the states that the model gives."""
     targets = slots = occupied = None
     if view.targets is not None:
-        own = view.targets[rows]
-        targets = torch.tensor(own if isinstance(view.read, str) else own[view.read[rows]])
-    if _reads_whole(view):
-        occupied = pairs.occupied[share].clone()
+        local_targets = view.targets[rows]
+        if not isinstance(view.read, str):
+            local_targets = local_targets[view.read[rows]]
+        targets = torch.tensor(local_targets)
+    if _reads_all_tokens(view):
+        occupied = pairs.occupied[span].clone()
         slots = torch.from_numpy(np.flatnonzero(occupied.numpy()))
-    return Reads(torch.from_numpy(found), slots, occupied, targets)
+    return Reads(torch.from_numpy(state_rows), slots, occupied, targets)
 
 
 def pack_views(
     views: Views,
     step: Step,
     rows: slice,
-    place_images: PlaceImages,
+    load_and_index: LoadAndIndex,
     images: list[NDArray],
     max_patches: int | None,
 ) -> tuple[Inputs | None, Tensor | None, dict[str, dict[str, Reads]]]:
-    """Return the model's inputs, the tokens whose states it must give, and who gets which."""
-    every = [view for listed in views.values() for view in listed]
-    distinct = {_pairs_name(view): view for view in every}
+    """Pack the views' pairs for the examples in `rows`, as one input of the model.
+
+    `images` is the list that `load_and_index` appends to. The result has three parts:
+    - the model's inputs, or None if there are no views;
+    - the indices of the tokens whose states are needed, or None for just each pair's first token;
+    - by objective and then by view, which of those states the view gets.
+    """
+    all_views = [view for objective_views in views.values() for view in objective_views]
+    distinct = {_pairs_name(view): view for view in all_views}
     if not distinct:
         return None, None, {}
-    inputs, shares = _pack(distinct, step, rows, place_images, images, max_patches)
+    inputs, spans = _pack(distinct, step, rows, load_and_index, images, max_patches)
     pairs = inputs.pairs
-    wanted = {id(v): _tokens_read(v, pairs, shares[_pairs_name(v)], rows) for v in every}
-    read = np.unique(np.concatenate(list(wanted.values())))
-    reads = {
-        objective: {
-            view.name: _reads(
-                view,
-                np.searchsorted(read, wanted[id(view)]),
-                pairs,
-                shares[_pairs_name(view)],
-                rows,
-            )
-            for view in listed
-        }
-        for objective, listed in views.items()
+    tokens_of = {
+        id(view): _tokens_read(view, pairs, spans[_pairs_name(view)], rows) for view in all_views
     }
-    only_firsts = np.array_equal(read, pairs.starts.numpy())
-    return inputs, None if only_firsts else torch.from_numpy(read), reads
+    read = np.unique(np.concatenate(list(tokens_of.values())))
+    reads: dict[str, dict[str, Reads]] = {}
+    for objective, objective_views in views.items():
+        reads[objective] = {}
+        for view in objective_views:
+            state_rows = np.searchsorted(read, tokens_of[id(view)])
+            span = spans[_pairs_name(view)]
+            reads[objective][view.name] = _reads(view, state_rows, pairs, span, rows)
+    only_first_tokens = np.array_equal(read, pairs.starts.numpy())
+    return inputs, None if only_first_tokens else torch.from_numpy(read), reads

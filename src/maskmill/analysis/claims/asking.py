@@ -15,6 +15,7 @@ from maskmill.analysis.claims.verdicts import CONTRADICTED, INCONCLUSIVE, SUPPOR
 from maskmill.analysis.statistics.estimates import ONE_RUN
 from maskmill.analysis.statistics.replicates import SeedScores
 from maskmill.analysis.statistics.summaries import compared_rates
+from maskmill.errors import InputError
 
 _SEED_COUNTS = (3, 4, 5, 6, 8, 10, 12, 15, 20, 25, 30, 40, 50, 75, 100, 150, 200, 300, 500, 1000)
 _OF_THE_PAPER_S_TASKS = ("M6", "M7", "M8", "M9")
@@ -70,7 +71,7 @@ def ask(
     study: Mapping[str, Any] | None = None,
 ) -> Question:
     if not 0 < margin < math.inf:
-        raise ValueError(f"margin is {margin}. Give a positive number of points, such as 0.5.")
+        raise InputError(f"margin is {margin}. Give a positive number of points, such as 0.5.")
     scores = scores[~is_vilem(scores)]
     evidence = Evidence(SeedScores(scores, paired), *compared_rates(scores, low, high), focus)
     kinds = (study or {}).get("kinds", {"vqa": "questions"})

@@ -12,17 +12,26 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 COLUMN, PAGE = 3.4, 7.0  # inches, in a paper with two columns
 
 
-def panels(count: int, empty: str = "Nothing was run for this figure") -> tuple[Figure, list[Axes]]:
-    """Three panels a row at a page's width, or one at a column's. With none, `empty` shows."""
+def panels(
+    count: int,
+    empty: str = "Nothing was run for this figure.",
+    size: tuple[float, float] | None = None,
+) -> tuple[Figure, list[Axes]]:
+    """Return a figure and its `count` panels: three a row at a page's width, or one at a column's.
+
+    With no panels, the figure shows the sentence `empty`. `size` is (width, height) in inches.
+    """
     columns = 2 if count == 4 else max(1, min(3, count))
     lines = max(1, -(-count // columns))
     width = COLUMN if columns == 1 else PAGE if columns == 3 else 5.4
-    figure, grid = plt.subplots(lines, columns, figsize=(width, 1.9 * lines + 0.5), squeeze=False)
+    size = size or (width, 1.9 * lines + 0.5)
+    figure, grid = plt.subplots(lines, columns, figsize=size, squeeze=False)
     for axes in grid.flat[count:]:
         axes.set_axis_off()
     if not count:
-        figure.set_figheight(0.6)
-        figure.text(0.5, 0.5, empty, ha="center", va="center", wrap=True)
+        wrapped = textwrap.wrap(empty, 55)
+        figure.set_figheight(0.45 + 0.15 * len(wrapped))
+        figure.text(0.5, 0.5, "\n".join(wrapped), ha="center", va="center", parse_math=False)
     return figure, list(grid.flat[:count])
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from maskmill.analysis.parameters import parse_choice, parse_names
 from maskmill.data.fetch.hub import load_tokenizer
 from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import Reading
@@ -44,11 +45,15 @@ class Playground:
     def __init__(
         self,
         pmi_path: str | Path | None = None,
-        strategies: Sequence[str] = (),
+        strategies: str | Sequence[str] | None = (),
         results: str | Path | None = None,
     ) -> None:
         own = _of_studies(Path(results)) if results else {}
-        own |= {name: find_own_strategy(name, [Path(), Path("..")]) for name in strategies}
+        for name in parse_names(strategies):
+            if ":" in name:
+                own[name] = find_own_strategy(name, [Path(), Path("..")])
+            else:  # A shipped strategy is shown anyway, so its name is only checked.
+                parse_choice(name, [*STRATEGIES, "module:function"], "strategies")
         try:
             self._tagger = load_tagger(TextSettings.tagger)
             self._pieces = load_tokenizer(TextSettings.tokenizer)

@@ -24,6 +24,7 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "±": r"$\pm$",
     "\n": " ",
 }
+_NOTES_LABEL = "notes"  # marks the text that `save_figure` puts under a figure
 _PROSE_FROM = 45  # A column with a cell this long wraps.
 _NUMBER = r"[-+]?[\d.,]+(e[-+]?\d+)?( ± [\d.]+)?( \(.*\))?"
 
@@ -105,6 +106,28 @@ def save_table(
     return table
 
 
+def show_table(
+    table: pd.DataFrame,
+    out_dir: str | Path,
+    name: str,
+    notes: Sequence[str] = (),
+    rows: pd.DataFrame | None = None,
+    *,
+    empty: str = "Nothing was run for this table.",
+) -> None:
+    """Save a table as `save_table` does, and show it in the notebook.
+
+    If the table has no rows, the sentence `empty` is printed instead, and joins the caption.
+    """
+    from IPython.display import display
+
+    if table.empty:
+        save_table(table, out_dir, name, [*notes, empty], rows)
+        print(empty)
+    else:
+        display(save_table(table, out_dir, name, notes, rows))
+
+
 def save_figure(
     figure: Figure,
     out_dir: str | Path,
@@ -116,10 +139,22 @@ def save_figure(
 
     `runs`, the rows that it was drawn from, go beside it as `name`.csv, and into the report.
     """
+    for earlier in list(figure.texts):  # The same figure may be saved again after an edit.
+        if earlier.get_label() == _NOTES_LABEL:
+            earlier.remove()
     width = int(figure.get_figwidth() * 21)
     unbroken = (note.replace(" = ", "\N{NBSP}=\N{NBSP}") for note in notes if note)
     if text := "\n".join(textwrap.fill(note, width) for note in unbroken):
-        figure.text(0.01, -0.01, text, va="top", fontsize=6, color="#555555", parse_math=False)
+        figure.text(
+            0.01,
+            -0.01,
+            text,
+            va="top",
+            fontsize=6,
+            color="#555555",
+            parse_math=False,
+            label=_NOTES_LABEL,
+        )
     folder = Path(out_dir) / "figures"
     for kind in ("png", "pdf"):
         with atomic(folder / f"{name}.{kind}") as partial:

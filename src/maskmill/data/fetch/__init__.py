@@ -1,1 +1,1 @@
-"""Getting a source's files. Nothing outside this package and `hub` uses the network."""
+"""This package downloads data sets and models. No code outside it uses the network."""

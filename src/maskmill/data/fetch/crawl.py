@@ -1,7 +1,7 @@
-"""From a list of URLs to webdataset shards, one shard at a time.
+"""Turn a list of URLs into webdataset shards, one shard at a time.
 
-SOURCE-links/    the list in pieces, and the finished shards until all are there
-SOURCE-shards/   appears whole, with crawl.json
+SOURCE-links/    holds the list, cut into one piece per shard, and the shards finished so far
+SOURCE-shards/   appears only when the crawl is complete, with all shards and crawl.json
 """
 
 import itertools
@@ -22,98 +22,135 @@ from maskmill.files import atomic, checksum, read_json, remove_partials, write_j
 LIST_FILE = "links.json"
 CRAWL_FILE = "crawl.json"
 ROWS_PER_SHARD = 10_000
-THREADS = 16  # of a crawl that is started by hand
-_FAR_UNDER = 0.5  # of min_coverage; a crawl under this would not recover
+THREADS = 16  # the default, for a crawl that is started by hand
+# A crawl stops once its coverage is under this fraction of min_coverage: it would not recover.
+_GIVE_UP_FRACTION = 0.5
 
 
-def _reasons(dead: Mapping[str, int]) -> str:
-    return "".join(f"\n  {count:,} x {why}" for why, count in Counter(dead).most_common(5))
+def _format_failures(failures: Mapping[str, int]) -> str:
+    """Return a line for each of the five commonest reasons why links failed, with its count."""
+    commonest = Counter(failures).most_common(5)
+    return "".join(f"\n  {count:,} x {reason}" for reason, count in commonest)
 
 
 def require_coverage(
-    where: Path, images: int, listed: int, least: float, dead: Mapping[str, int] | None = None
+    where: Path,
+    images: int,
+    listed: int,
+    min_coverage: float,
+    failures: Mapping[str, int] | None = None,
 ) -> None:
-    if images < max(1, least * listed):
+    """Raise InputError if `images` is 0, or under the fraction `min_coverage` of `listed`.
+
+    where: the shards' folder, for the message.
+    failures: the number of failed links for each reason, for the message.
+    """
+    if images < max(1, min_coverage * listed):
         raise InputError(
             f"{where}: {images:,} of the {listed:,} listed images are here "
-            f"({images / listed:.1%}), and the study's min_coverage for them is {least:g}. If the "
-            "network was down or shards are missing, mend that and run the same command. "
+            f"({images / listed:.1%}), and the study's min_coverage for them is {min_coverage:g}. "
+            "If the network was down or shards are missing, fix that and run the same command. "
             "Otherwise lower min_coverage, or do without this data set, as docs/fetching.md shows."
-            + _reasons(dead or {})
+            + _format_failures(failures or {})
         )
 
 
 class Crawl:
+    """The files of one source's crawl, which several jobs can share and resume.
+
+    Call `split_list` once, then `fetch_shards` in each job, and then `finish` once.
+    """
+
     def __init__(self, shards: Path) -> None:
-        self.shards = shards
+        self.shards = shards  # SOURCE-shards
         self.work = shards.with_name(shards.name.removesuffix("-shards") + "-links")
-        self._done = self.work / "shards"
+        self._finished_shards = self.work / "shards"
 
     def split_list(self, path: Path) -> None:
+        """Cut the list of URLs and captions at `path` into one Parquet file per shard."""
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        listed = shards = 0
+        listed = 0
+        shard_count = 0
 
-        def links() -> Iterator[dict[str, str]]:
+        def training_links() -> Iterator[dict[str, str]]:
             nonlocal listed
             for place, row in open_table(path).rows:
                 if str(row.get("split") or "train").lower() != "train":
                     continue  # A folder of lists has the validation set too.
-                url, caption = (as_text(row.get(role), role, place) for role in ("image", "text"))
+                url = as_text(row.get("image"), "image", place)
+                caption = as_text(row.get("text"), "text", place)
                 listed += 1
-                # img2dataset would also open a file: URL.
+                # Only web URLs pass, because img2dataset would also open a file: URL.
                 if caption and re.match("https?://", url, re.IGNORECASE):
                     yield {"url": url, "caption": caption}
 
-        rows = links()
-        while piece := list(itertools.islice(rows, ROWS_PER_SHARD)):
-            with atomic(self.work / f"{shards:05d}.parquet") as partial:
+        links = training_links()
+        while piece := list(itertools.islice(links, ROWS_PER_SHARD)):
+            with atomic(self.work / f"{shard_count:05d}.parquet") as partial:
                 pq.write_table(pa.Table.from_pylist(piece), partial)
-            shards += 1
-        if not shards:
-            raise InputError(f"{path}: holds no URL with a caption. Check that it is the list.")
-        write_json(self.work / LIST_FILE, "crawl", {"listed": listed, "shards": shards})
+            shard_count += 1
+        if not shard_count:
+            raise InputError(
+                f"{path}: the file holds no URL with a caption. Check that it is the list of URLs."
+            )
+        write_json(self.work / LIST_FILE, "crawl", {"listed": listed, "shards": shard_count})
 
     @property
     def listing(self) -> dict[str, Any]:
+        """Return the numbers of training rows (`listed`) and `shards` that `split_list` wrote."""
         return read_json(self.work / LIST_FILE, "crawl")
 
-    def _outcome(self, shard: int) -> dict[str, Any] | None:
-        path = self._done / f"{shard:05d}.json"
-        whole = path.exists() and path.with_suffix(".tar").exists()
-        return read_json(path, "crawl") if whole else None
+    def _shard_record(self, shard: int) -> dict[str, Any] | None:
+        """Return the counts that `_fetch_shard` wrote, or None if the shard is not finished."""
+        path = self._finished_shards / f"{shard:05d}.json"
+        is_finished = path.exists() and path.with_suffix(".tar").exists()
+        return read_json(path, "crawl") if is_finished else None
 
-    def gather(
+    def fetch_shards(
         self,
         job: int,
         jobs: int,
         program: str,
-        least: float,
+        min_coverage: float,
         report: Callable,
         threads: int = THREADS,
     ) -> None:
-        """This job's shards: the new ones, and again those that came back poor."""
-        count, crawler = self.listing["shards"], Crawler(program, threads, ROWS_PER_SHARD)
-        images, rows, dead = 0, 0, Counter[str]()
-        for shard in range(job - 1, count, jobs):
-            before = self._outcome(shard)
-            if not before or before["images"] < max(1, least * before["rows"]):
-                self._fetch(shard, crawler, before["images"] if before else -1)
-            report(len(list(self._done.glob("*.json"))), count)
-            outcome = self._outcome(shard) or {}
-            images, rows = images + outcome["images"], rows + outcome["rows"]
-            dead.update(outcome["dead"])
-            if images < _FAR_UNDER * least * rows:
+        """Fetch those of a job's shards that are missing, empty or under `min_coverage`.
+
+        job: from 1 to `jobs`. The job takes every `jobs`-th shard.
+        program: the img2dataset executable.
+        report: is called after each shard with (shards finished by all jobs, shards in total).
+        """
+        shard_count = self.listing["shards"]
+        crawler = Crawler(program, threads, ROWS_PER_SHARD)
+        images = 0
+        rows = 0
+        failures = Counter[str]()
+        for shard in range(job - 1, shard_count, jobs):
+            earlier = self._shard_record(shard)
+            if not earlier:
+                self._fetch_shard(shard, crawler, images_to_beat=-1)
+            elif earlier["images"] < max(1, min_coverage * earlier["rows"]):
+                self._fetch_shard(shard, crawler, images_to_beat=earlier["images"])
+            report(len(list(self._finished_shards.glob("*.json"))), shard_count)
+            record = self._shard_record(shard) or {}
+            images += record["images"]
+            rows += record["rows"]
+            failures.update(record["dead"])
+            if images < _GIVE_UP_FRACTION * min_coverage * rows:
                 raise InputError(
                     f"{self.shards}: the crawl stops early, as only {images:,} of its first "
                     f"{rows:,} links ({images / rows:.1%}) gave an image, and min_coverage is "
-                    f"{least:g}. After many 429s, lower the data set's `threads` and `jobs`. Or "
-                    "lower min_coverage, or do without this data set, as docs/fetching.md shows. "
-                    f"The same command goes on from here.{_reasons(dead)}"
+                    f"{min_coverage:g}. If many links gave HTTP 429, lower the data set's "
+                    "`threads` and `jobs`. Or lower min_coverage, or do without this data set, as "
+                    "docs/fetching.md shows. The same command resumes from here."
+                    + _format_failures(failures)
                 )
 
-    def _fetch(self, shard: int, crawler: Crawler, to_beat: int) -> None:
+    def _fetch_shard(self, shard: int, crawler: Crawler, images_to_beat: int) -> None:
+        """Crawl one shard's links, and keep the result if it has over `images_to_beat` images."""
         import pyarrow.parquet as pq
 
         links = pq.read_table(self.work / f"{shard:05d}.parquet").to_pylist()
@@ -123,35 +160,53 @@ class Crawl:
             except MaskmillError as error:
                 raise MaskmillError(
                     f"{self.work}: {error} shard {shard}. Its message is above. Run the same "
-                    "command to go on."
+                    "command to resume."
                 ) from None
             images = len(links) - failures.total()
             print(f"Shard {shard}: {images} of {len(links)} images.", flush=True)
-            if images > to_beat:
-                place = self._done / f"{shard:05d}.tar"
-                place.with_suffix(".json").unlink(missing_ok=True)
-                remove_partials(self._done, f"{place.stem}.*")
-                with atomic(place) as partial:
+            if images > images_to_beat:
+                shard_path = self._finished_shards / f"{shard:05d}.tar"
+                record_path = shard_path.with_suffix(".json")
+                record_path.unlink(missing_ok=True)
+                remove_partials(self._finished_shards, f"{shard_path.stem}.*")
+                with atomic(shard_path) as partial:
                     shutil.copyfile(tar, partial)
-                outcome = {"rows": len(links), "images": images, "bytes": tar.stat().st_size}
-                more = {"sha256": checksum(tar), "dead": dict(failures.most_common(100))}
-                write_json(place.with_suffix(".json"), "crawl", outcome | more)
+                record = {
+                    "rows": len(links),
+                    "images": images,
+                    "bytes": tar.stat().st_size,
+                    "sha256": checksum(tar),
+                    "dead": dict(failures.most_common(100)),
+                }
+                write_json(record_path, "crawl", record)
 
-    def close(self, program: str, least: float, threads: int = THREADS) -> dict[str, Any]:
-        """Try missing and empty shards once more. If enough came, put the shards in place."""
-        self.gather(1, 1, program, 0, lambda *_: None, threads)
-        listing, dead = self.listing, Counter[str]()
-        outcomes = {f"{n:05d}.tar": self._outcome(n) or {} for n in range(listing["shards"])}
-        for outcome in outcomes.values():
-            dead.update(outcome.pop("dead"))
-        images = sum(outcome["images"] for outcome in outcomes.values())
+    def finish(self, program: str, min_coverage: float, threads: int = THREADS) -> dict[str, Any]:
+        """Retry missing and empty shards, check the coverage, and move all to SOURCE-shards.
+
+        Returns the numbers of `listed` rows and of `images`, and under `dead` the number of
+        failed links for each of the ten commonest reasons.
+        """
+        self.fetch_shards(
+            job=1, jobs=1, program=program, min_coverage=0, report=lambda *_: None, threads=threads
+        )
+        listing = self.listing
+        records = {f"{n:05d}.tar": self._shard_record(n) or {} for n in range(listing["shards"])}
+        failures = Counter[str]()
+        for record in records.values():
+            failures.update(record.pop("dead"))
+        images = sum(record["images"] for record in records.values())
         try:
-            require_coverage(self.shards, images, listing["listed"], least, dead)
+            require_coverage(self.shards, images, listing["listed"], min_coverage, failures)
         except InputError:
-            for receipt in self.work.glob("*-of-*"):  # So that the jobs run again.
+            # Without their receipts, the workflow runs the crawling jobs again.
+            for receipt in self.work.glob("*-of-*"):
                 receipt.unlink()
             raise
-        facts = {"listed": listing["listed"], "images": images, "dead": dict(dead.most_common(10))}
-        write_json(self._done / CRAWL_FILE, "crawl", facts | {"shards": outcomes})
-        self._done.replace(self.shards)
-        return facts
+        summary = {
+            "listed": listing["listed"],
+            "images": images,
+            "dead": dict(failures.most_common(10)),
+        }
+        write_json(self._finished_shards / CRAWL_FILE, "crawl", summary | {"shards": records})
+        self._finished_shards.replace(self.shards)
+        return summary

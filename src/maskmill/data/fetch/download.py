@@ -1,6 +1,6 @@
-"""Downloading one file with curl.
+"""Download one file with curl.
 
-The retries are ours: curl's own throw away what the failed attempt had received.
+This module does the retrying, because curl's --retry throws away what a failed attempt received.
 """
 
 import re
@@ -11,17 +11,19 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from maskmill.data.fetch.integrity import damage, is_published, write_record
+from maskmill.data.fetch.integrity import describe_damage, is_published, write_record
 from maskmill.data.fetch.locations import UNCHECKED, Located
 from maskmill.errors import InputError
 from maskmill.files import lease
 
-PAUSES = (1, 2, 4, 8, 16)  # seconds, before each further attempt that follows one without progress
-_LONGEST_WAIT = 600
-_PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+# Seconds to wait after the first, second, ... attempt in a row that received nothing new.
+PAUSES = (1, 2, 4, 8, 16)
+_MAX_RETRY_AFTER_SECONDS = 600
+_TRANSIENT_HTTP_STATUSES = (408, 425, 429, 500, 502, 503, 504)
 # curl's exit codes.
-_HTTP_ERROR, _CANNOT_RESUME = 22, 33
-_PASSING_CODES = (5, 6, 7, 16, 18, 28, 35, 52, 55, 56, 92)
+_HTTP_ERROR = 22
+_CANNOT_RESUME = 33
+_TRANSIENT_EXIT_CODES = (5, 6, 7, 16, 18, 28, 35, 52, 55, 56, 92)
 _CURL = (
     *("curl", "--fail", "--location", "--globoff", "--proto", "=http,https,ftp"),
     *("--connect-timeout", "30", "--speed-limit", "1000", "--speed-time", "120"),
@@ -29,130 +31,167 @@ _CURL = (
 
 
 @dataclass(frozen=True)
-class _Answer:
-    status: int
-    headers: dict[str, str]
-    version: str
+class _Response:
+    """The status and headers of an HTTP response."""
+
+    status: int  # 0 if there was no response
+    headers: dict[str, str]  # by lower-case name
+    http_version: str
 
     @classmethod
-    def read(cls, path: Path) -> "_Answer":
-        """The last of the answers in a dump of headers, which has one per redirect."""
+    def read(cls, path: Path) -> "_Response":
+        """Return the last response in curl's dump of headers, which also has one per redirect."""
         dump = path.read_text("latin-1") if path.exists() else ""
-        *_, (version, status, rest) = (
-            ("", "0", ""),
-            *re.findall(r"^HTTP/(\S+) (\d+).*\n((?:.+\n)*)", dump, re.MULTILINE),
-        )
-        headers = {name.lower(): v.strip() for name, v in re.findall(r"(?m)^([\w-]+):(.*)", rest)}
-        return cls(int(status), headers, version)
+        responses = re.findall(r"^HTTP/(\S+) (\d+).*\n((?:.+\n)*)", dump, re.MULTILINE)
+        if not responses:
+            return cls(status=0, headers={}, http_version="")
+        http_version, status, header_lines = responses[-1]
+        fields = re.findall(r"(?m)^([\w-]+):(.*)", header_lines)
+        headers = {name.lower(): value.strip() for name, value in fields}
+        return cls(int(status), headers, http_version)
 
     @property
     def total(self) -> int | None:
-        stated = self.headers.get("content-range" if self.status == 206 else "content-length", "")
-        return int(size) if (size := stated.rpartition("/")[2]).isdigit() else None
+        """Return the whole file's size in bytes, or None if the server did not state it."""
+        header = "content-range" if self.status == 206 else "content-length"
+        size = self.headers.get(header, "").rpartition("/")[2]
+        return int(size) if size.isdigit() else None
 
     @property
-    def framed(self) -> bool:
-        chunked = "chunked" in self.headers.get("transfer-encoding", "")
-        return self.total is not None or chunked or not self.version.startswith("1")
+    def marks_end(self) -> bool:
+        """Return whether the response marks where its body ends, so that curl notices a cut."""
+        is_chunked = "chunked" in self.headers.get("transfer-encoding", "")
+        return self.total is not None or is_chunked or not self.http_version.startswith("1")
 
     @property
-    def is_page(self) -> bool:
+    def is_web_page(self) -> bool:
         return "html" in self.headers.get("content-type", "")
 
 
 class Download:
-    """A file on its way. It lies in a folder beside its place until it has proved whole."""
+    """A resumable download, kept in the folder DESTINATION.download until it has been checked."""
 
-    def __init__(self, place: Path) -> None:
-        self.folder = place.with_name(f"{place.name}.download")
-        self.partial, self._headers = self.folder / place.name, self.folder / "headers"
-        self._version = self.folder / "version"
+    def __init__(self, destination: Path) -> None:
+        self.folder = destination.with_name(f"{destination.name}.download")
+        self.partial = self.folder / destination.name
+        self._headers_path = self.folder / "headers"
+        # This file holds the ETag or date that the server gave with the first bytes.
+        self._version_path = self.folder / "version"
 
     @property
     def received(self) -> int:
+        """Return the number of bytes downloaded so far."""
         return self.partial.stat().st_size if self.partial.exists() else 0
 
     @property
-    def answer(self) -> _Answer:
-        return _Answer.read(self._headers)
+    def answer(self) -> _Response:
+        """Return the server's response to the latest attempt."""
+        return _Response.read(self._headers_path)
 
     def _attempt(self, url: str) -> int:
-        options = ["--continue-at", "-", "--dump-header", str(self._headers)]
-        if self.received and self._version.exists():
-            # If the file has changed on the server since, we must not join the two.
-            options += ["--header", f"If-Range: {self._version.read_text()}"]
+        """Run curl once, resuming after the bytes already received. Return its exit code."""
+        options = ["--continue-at", "-", "--dump-header", str(self._headers_path)]
+        if self.received and self._version_path.exists():
+            # If the file has changed on the server, new bytes must not be joined to the old ones.
+            options += ["--header", f"If-Range: {self._version_path.read_text()}"]
         elif not self.received:
-            self._version.unlink(missing_ok=True)
-        self._headers.unlink(missing_ok=True)
+            self._version_path.unlink(missing_ok=True)
+        self._headers_path.unlink(missing_ok=True)
         return subprocess.run(
             [*_CURL, *options, "--output", str(self.partial), "--url", url], check=False
         ).returncode
 
-    def _note_version(self) -> None:
+    def _save_version(self) -> None:
+        """Save the strong ETag, or else the date, of the file whose start has been received."""
         headers = self.answer.headers
-        tag = headers.get("etag", "")
-        version = tag if tag.startswith('"') else headers.get("last-modified")
-        if version and self.received and not self._version.exists():
-            self._version.write_text(version)
+        etag = headers.get("etag", "")
+        version = etag if etag.startswith('"') else headers.get("last-modified")
+        if version and self.received and not self._version_path.exists():
+            self._version_path.write_text(version)
 
     def transfer(self, url: str) -> str | None:
-        """Get the rest of the file. Return why that failed, if it did."""
-        stalls, most = 0, self.received
+        """Download the rest of the file, with retries. Return None, or the reason for failing."""
+        stalls = 0  # attempts in a row that received nothing new
+        most_received = self.received
         while True:
-            self._note_version()
-            code, answer = self._attempt(url), self.answer
-            if answer.status == 416:  # We hold all of it, or more.
-                if answer.headers.get("content-range") == f"bytes */{self.received}":
+            self._save_version()
+            exit_code = self._attempt(url)
+            response = self.answer
+            if response.status == 416:  # The partial file is as long as the server's, or longer.
+                if response.headers.get("content-range") == f"bytes */{self.received}":
                     return None
-                code = _CANNOT_RESUME
-            if code == 0:
+                exit_code = _CANNOT_RESUME
+            if exit_code == 0:
                 return None
-            reason = f"HTTP {answer.status}" if code == _HTTP_ERROR else f"curl's exit code {code}"
-            if code == _CANNOT_RESUME and answer.is_page and answer.status != 416:
-                return "the server sent a web page"
-            if code == _CANNOT_RESUME:
+
+            if exit_code == _HTTP_ERROR:
+                reason = f"HTTP {response.status}"
+            else:
+                reason = f"curl's exit code {exit_code}"
+            is_transient = (
+                exit_code in _TRANSIENT_EXIT_CODES or response.status in _TRANSIENT_HTTP_STATUSES
+            )
+            if exit_code == _CANNOT_RESUME:
+                if response.is_web_page and response.status != 416:
+                    return "the server sent a web page"
                 self.partial.unlink(missing_ok=True)
-            elif code not in _PASSING_CODES and answer.status not in _PASSING_STATUSES:
+            elif not is_transient:
                 return reason
-            stalls, most = (0, self.received) if self.received > most else (stalls + 1, most)
+
+            if self.received > most_received:
+                stalls = 0
+                most_received = self.received
+            else:
+                stalls += 1
             if stalls > len(PAUSES):
                 return reason
-            asked = answer.headers.get("retry-after", "")
-            pause = (
-                min(int(asked), _LONGEST_WAIT) if asked.isdigit() else PAUSES[max(0, stalls - 1)]
-            )
+            retry_after = response.headers.get("retry-after", "")
+            if retry_after.isdigit():
+                pause = min(int(retry_after), _MAX_RETRY_AFTER_SECONDS)
+            else:
+                pause = PAUSES[max(0, stalls - 1)]
             print(f"{reason}. Trying again in {pause} s.", file=sys.stderr, flush=True)
             time.sleep(pause)
 
 
-def download(wanted: Located) -> None:
-    """Put the file at its place, only once it has proved whole."""
-    assert wanted.url
-    place, url = wanted.path, wanted.url.removesuffix(UNCHECKED)
-    checked = bool(wanted.file.checksum) and url == wanted.url
-    shown = re.sub(r"(?<=://)[^/@]*@|\?.*", "", url)  # without a password or a token
-    by_hand = f"or get {shown} yourself and save it as {place}, or name another place in `mirrors`"
+def download(located: Located) -> None:
+    """Download `located.url`, check the file, and only then move it to `located.path`.
+
+    The file must have its published checksum. If there is none, or the URL ends in UNCHECKED,
+    the file must instead be readable to its end as the type that its name says.
+    """
+    assert located.url
+    path = located.path
+    url = located.url.removesuffix(UNCHECKED)
+    needs_checksum = bool(located.file.checksum) and url == located.url
+    shown_url = re.sub(r"(?<=://)[^/@]*@|\?.*", "", url)  # without a password or a token
+    alternatives = (
+        f"or get {shown_url} yourself and save it as {path}, or name another place in `mirrors`"
+    )
     if not shutil.which("curl"):
-        raise InputError(f"{place}: downloading needs curl. Install it, {by_hand}.")
-    coming = Download(place)
-    with lease(coming.folder):
-        if failure := coming.transfer(url):
+        raise InputError(f"{path}: downloading needs curl. Install it, {alternatives}.")
+    pending = Download(path)
+    with lease(pending.folder):
+        failure = pending.transfer(url)
+        if failure:
             raise InputError(
-                f"{place}: the download failed ({failure}). Run the same command to go on from "
-                f"where it stopped, {by_hand}."
+                f"{path}: the download failed ({failure}). Run the same command to go on from "
+                f"where it stopped, {alternatives}."
             )
-        if not (checked and is_published(wanted.file, coming.partial)):
-            if fault := damage(coming.partial, coming.answer.framed):
-                coming.partial.unlink(missing_ok=True)
+        if not (needs_checksum and is_published(located.file, pending.partial)):
+            damage = describe_damage(pending.partial, pending.answer.marks_end)
+            if damage:
+                pending.partial.unlink(missing_ok=True)
                 raise InputError(
-                    f"{place}: what the server sent is not the file: {fault}. Try later, {by_hand}."
+                    f"{path}: what the server sent is not the file: {damage}. Try later, "
+                    f"{alternatives}."
                 )
-            if checked:
+            if needs_checksum:
                 raise InputError(
-                    f"{place}: {shown} is whole, but does not have the published checksum "
-                    f"({wanted.file.checksum}). To use it all the same, end its entry in `mirrors` "
-                    f"with {UNCHECKED}. To fetch another, remove {coming.folder}."
+                    f"{path}: {shown_url} arrived complete, but does not have the published "
+                    f"checksum ({located.file.checksum}). To use it anyway, end its entry in "
+                    f"`mirrors` with {UNCHECKED}. To download it again, remove {pending.folder}."
                 )
-        write_record(place, coming.partial, shown)
-        coming.partial.replace(place)
-    shutil.rmtree(coming.folder, ignore_errors=True)
+        write_record(path, pending.partial, shown_url)
+        pending.partial.replace(path)
+    shutil.rmtree(pending.folder, ignore_errors=True)

@@ -1,6 +1,8 @@
-"""Tokenizers and pretrained networks, from Hugging Face or from a folder of the user's.
+"""Get tokenizers and pretrained networks, from Hugging Face or from a user's folder.
 
-They are copied into the cache, so that later steps need neither the network nor that folder.
+Their files are copied into the cache, so that later steps need neither the network nor that folder.
+In this module `models` is the cache's folder of models, and `name` is a model's name on the hub,
+a name from `name_of_folder` or, where `models` is None, the path of a folder.
 """
 
 import hashlib
@@ -25,18 +27,19 @@ VOCABULARY_FILE = "vocab.txt"
 NETWORK_FILES = (CONFIG_FILE, WEIGHTS_FILE)
 _PICKLED_FILE = "pytorch_model.bin"
 _SHARD_INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
-_ORIGIN_FILE = "origin.json"  # in a model's folder of the cache: the user's folder that it is from
-_READ_SUFFIXES = (".json", ".safetensors", ".bin", ".txt", ".model")
+_ORIGIN_FILE = "origin.json"  # In a cached model's folder, it names the user's folder to copy from.
+_MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".txt", ".model")
 
 
 @cache
-def _checksum(path: Path, _state: tuple[int, int]) -> str:
+def _cached_checksum(path: Path, _size_and_ctime: tuple[int, int]) -> str:
+    """Return a file's SHA-256. The second argument only keys the cache, so that edits are seen."""
     return checksum(path)
 
 
 def name_of_folder(folder: Path) -> str:
     """Name a user's model by its content, so that moving it renames no run and editing it does."""
-    files = [path for path in sorted(folder.iterdir()) if path.suffix in _READ_SUFFIXES]
+    files = [path for path in sorted(folder.iterdir()) if path.suffix in _MODEL_SUFFIXES]
     if not {CONFIG_FILE, TOKENIZER_FILE, VOCABULARY_FILE} & {path.name for path in files}:
         raise InputError(
             f"{folder} has no {CONFIG_FILE} or {TOKENIZER_FILE}. Name a folder that "
@@ -44,28 +47,33 @@ def name_of_folder(folder: Path) -> str:
         )
     digest = hashlib.sha256()
     for path in files:
-        # Trainers also save their optimiser beside a model.
+        # Other .bin files are left out, because trainers save their optimiser beside a model.
         if path.is_file() and (path.suffix != ".bin" or path.name == _PICKLED_FILE):
-            state = path.stat().st_size, path.stat().st_ctime_ns
-            digest.update(f"{path.name} {_checksum(path, state)}\n".encode())
+            size_and_ctime = (path.stat().st_size, path.stat().st_ctime_ns)
+            digest.update(f"{path.name} {_cached_checksum(path, size_and_ctime)}\n".encode())
     return f"folder/{digest.hexdigest()[:16]}"
 
 
 def write_origin(name: str, folder: Path, models: Path) -> None:
+    """Record in the cache that the files of the model `name` come from the user's `folder`."""
     write_json(models / name / _ORIGIN_FILE, "manifest", {"folder": str(folder)})
 
 
-def _folder_of(name: str, models: Path | None) -> Path | None:
+def _user_folder(name: str, models: Path | None) -> Path | None:
+    """Return the user's folder that holds the model, or None if the model is on the hub."""
     if models and (models / name / _ORIGIN_FILE).is_file():
         folder = Path(read_json(models / name / _ORIGIN_FILE, "manifest")["folder"])
         if not folder.is_dir() or name_of_folder(folder) != name:
-            raise InputError(f"{folder}: it changed after the study started. Start it again.")
+            raise InputError(
+                f"{folder}: this folder changed after the study started. Start the study again."
+            )
         return folder
     path = Path(name).expanduser()
     return path if not models and path.is_dir() else None
 
 
 def _download(name: str, file: str) -> Path:
+    """Return a model's file in Hugging Face's own cache, downloading it if it is not there."""
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
@@ -82,8 +90,8 @@ def _download(name: str, file: str) -> Path:
             "model, log in with `hf auth login` or set HF_TOKEN"
         )
     except errors.RemoteEntryNotFoundError:
-        problem = f"this model has no {file}. Name one that has"
-    except Exception as error:  # Its errors share no base class with those of its HTTP client.
+        problem = f"this model has no {file}. Name one that has this file"
+    except Exception as error:  # huggingface_hub's errors and its HTTP client's share no base.
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         problem = (
             f"cannot get {file} from Hugging Face ({reason}). Check the name and the network. "
@@ -93,10 +101,11 @@ def _download(name: str, file: str) -> Path:
 
 
 def locate(name: str, file: str, models: Path | None = None) -> Path:
-    """Return a model's file: from `models` if it is there, else from its folder or the hub."""
+    """Return a model's file: from `models` if it is there, else from a user's folder or the hub."""
     if models and (models / name / file).is_file():
         return models / name / file
-    if folder := _folder_of(name, models):
+    folder = _user_folder(name, models)
+    if folder:
         if not (folder / file).is_file():
             raise InputError(f"{folder}: has no {file}. Save the whole model there.")
         return folder / file
@@ -104,58 +113,65 @@ def locate(name: str, file: str, models: Path | None = None) -> Path:
 
 
 def network_folder(name: str, models: Path | None = None) -> Path:
-    config, _ = (locate(name, file, models) for file in NETWORK_FILES)
+    """Return the folder with a network's config and weights, downloading them if need be."""
+    config = locate(name, CONFIG_FILE, models)
+    locate(name, WEIGHTS_FILE, models)
     return config.parent
 
 
 def read_config(folder: Path) -> dict[str, Any]:
+    """Return the content of config.json in a model's folder."""
     path = folder / CONFIG_FILE
     return parse_json(read_text(path, "utf-8"), str(path))
 
 
 def read_processor(folder: Path) -> dict[str, Any]:
-    """Return how a transformers model wants its pixels scaled, or nothing if it does not say."""
+    """Return a transformers model's settings for preprocessing images, or {} if it has none."""
     path = folder / PROCESSOR_FILE
     return parse_json(read_text(path, "utf-8"), str(path)) if path.is_file() else {}
 
 
-def _convert_weights(name: str, models: Path, to: Path) -> None:
+def _convert_weights(name: str, models: Path, destination: Path) -> None:
     """Write sharded or pickled weights as one safetensors file. No pickled code runs."""
     try:
-        shards = json.loads(read_text(locate(name, _SHARD_INDEX_FILE, models), "utf-8"))[
-            "weight_map"
-        ]
-        paths = [locate(name, shard, models) for shard in sorted(set(shards.values()))]
+        index = json.loads(read_text(locate(name, _SHARD_INDEX_FILE, models), "utf-8"))
+        shards = sorted(set(index["weight_map"].values()))
+        paths = [locate(name, shard, models) for shard in shards]
     except InputError:
         paths = [locate(name, _PICKLED_FILE, models)]
     from maskmill.tensors import join_as_safetensors
 
-    join_as_safetensors(paths, to)
+    join_as_safetensors(paths, destination)
 
 
 def _convert_tokenizer(name: str, models: Path | None) -> str:
-    """Return the tokenizer.json of a model that ships only its vocabulary."""
-    if not (source := _folder_of(name, models)):
-        locate(name, CONFIG_FILE, models)  # A model that is not there is then told without delay.
+    """Return the text of a tokenizer.json for a model that ships only its vocabulary."""
+    folder = _user_folder(name, models)
+    if not folder:
+        # If there is no such model, this fails before the slow import of transformers.
+        locate(name, CONFIG_FILE, models)
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source or name)
-    except Exception as error:  # It raises whatever the tokenizer's class does.
+        tokenizer = AutoTokenizer.from_pretrained(folder or name)
+    except Exception as error:  # Each class of tokenizer raises errors of its own.
         raise InputError(str(error)) from None
-    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(
-        tokenizer.all_special_ids
-    ):
-        raise InputError("it has no fast tokenizer")
+    is_fast = hasattr(tokenizer, "backend_tokenizer")
+    if not is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError("the model has no fast tokenizer")
     return tokenizer.backend_tokenizer.to_str()
 
 
-def _copy(name: str, file: str, models: Path) -> None:
-    place = models / name / file
-    if place.is_file() and not is_cut(place):
+def _copy_to_cache(name: str, file: str, models: Path) -> None:
+    """Copy a model's file into `models`, unless a complete copy is there.
+
+    If the model has its weights or its tokenizer only in another format, they are converted.
+    """
+    destination = models / name / file
+    if destination.is_file() and not is_cut(destination):
         return
-    place.unlink(missing_ok=True)
-    with atomic(place) as partial:
+    destination.unlink(missing_ok=True)
+    with atomic(destination) as partial:
         try:
             shutil.copyfile(locate(name, file, models), partial)
         except InputError as missing:
@@ -168,19 +184,20 @@ def _copy(name: str, file: str, models: Path) -> None:
                     raise
             except InputError:
                 raise missing from None
-        write_record(place, partial, f"Hugging Face: {name}")
+        write_record(destination, partial, f"Hugging Face: {name}")
 
 
 def fetch(name: str, file: str, models: Path) -> None:
-    """Copy a model's file into `models`. With its config goes its image processor, if any."""
+    """Copy a model's file into `models`. The config brings the image processor's file, if any."""
     if file == CONFIG_FILE:
         locate(name, file, models)
         with suppress(InputError):
-            _copy(name, PROCESSOR_FILE, models)
-    _copy(name, file, models)
+            _copy_to_cache(name, PROCESSOR_FILE, models)
+    _copy_to_cache(name, file, models)
 
 
 def load_tokenizer(name: str, models: Path | None = None) -> TextTokenizer:
+    """Return a model's tokenizer. The name "scenes" gives the one for the generated scenes."""
     if name == "scenes":
         return TextTokenizer.from_pieces(scene_language.PIECES)
     try:

@@ -1,7 +1,7 @@
-"""Fetching ready-made webdataset shards from a Hugging Face data set, in place of a crawl.
+"""Download ready-made webdataset shards from a Hugging Face data set, in place of a crawl.
 
-SOURCE-links/copy.json   the revision and its files, as the first fetch found them
-SOURCE-links/copy/       the shards so far. They take their place together, with crawl.json.
+SOURCE-links/copy.json   holds the data set's revision and files, as the first attempt found them
+SOURCE-links/copy/       holds the shards so far. Once complete, it is renamed to SOURCE-shards.
 """
 
 import shutil
@@ -16,97 +16,127 @@ from maskmill.data.readers.archives import Archive, is_image
 from maskmill.errors import InputError
 from maskmill.files import checksum, lease, nearest_existing, read_json, write_json
 
-_RECORD_FILE = "copy.json"
-_AT_ONCE = 4
+_LISTING_FILE = "copy.json"
+_PARALLEL_DOWNLOADS = 4
 
 
 @contextmanager
-def _asking(copy: str, shards: Path) -> Iterator[None]:
+def _explain_hub_errors(dataset: str, shards: Path) -> Iterator[None]:
+    """Turn any error of a request to Hugging Face into an InputError that says what to do."""
     try:
         yield
-    except Exception as error:  # Its errors share no base class with those of its HTTP client.
+    except Exception as error:  # huggingface_hub's errors and its HTTP client's share no base.
         reason = str(error).strip().partition("\n")[0]
         key = f"{shards.parent.name}/{shards.name}"
         raise InputError(
-            f"{shards}: cannot get {copy} from Hugging Face ({reason}). Run the same command to go "
-            "on. If it is gated, log in with `hf auth login`. You can also name a folder of "
-            f"shards, or another copy, as `{key}` in `mirrors`."
+            f"{shards}: cannot get {dataset} from Hugging Face ({reason}). Run the same command to "
+            "resume. If the data set is gated, log in with `hf auth login`. You can also name a "
+            f"folder of shards, or another copy, as `{key}` in `mirrors`."
         ) from None
 
 
-def _listing(crawl: Crawl, copy: str) -> dict[str, Any]:
-    """Ask once. Later fetches keep to that revision, even if the data set has moved on."""
+def _list_shards(crawl: Crawl, dataset: str) -> dict[str, Any]:
+    """Return the data set's revision, and the size and checksum of each training shard.
+
+    Only the first call asks Hugging Face, so that a resumed download keeps to one revision even
+    if the data set has been updated.
+    """
     from huggingface_hub import HfApi
 
-    path = crawl.work / _RECORD_FILE
-    if path.exists() and (known := read_json(path, "crawl"))["asked"] == copy:
-        return known
-    name, _, revision = copy.partition("@")
-    with _asking(copy, crawl.shards):
-        found = HfApi().dataset_info(name, revision=revision or None, files_metadata=True)
+    path = crawl.work / _LISTING_FILE
+    if path.exists():
+        saved = read_json(path, "crawl")
+        if saved["asked"] == dataset:
+            return saved
+    name, _, revision = dataset.partition("@")
+    with _explain_hub_errors(dataset, crawl.shards):
+        info = HfApi().dataset_info(name, revision=revision or None, files_metadata=True)
     files = {
         file.rfilename: {"bytes": file.size, "sha256": file.lfs.sha256 if file.lfs else None}
-        for file in found.siblings or ()
+        for file in info.siblings or ()
         if file.rfilename.endswith(".tar") and "validation" not in file.rfilename
     }
     if not files:
-        raise InputError(f"{copy}: this data set has no .tar file. Name one of webdataset shards.")
+        raise InputError(
+            f"{dataset}: this data set has no .tar file. Name one that holds webdataset shards."
+        )
     shutil.rmtree(crawl.work / "copy", ignore_errors=True)
-    known = {"asked": copy, "from": name, "revision": found.sha, "files": files}
-    write_json(path, "crawl", known)
-    return known
+    listing = {"asked": dataset, "from": name, "revision": info.sha, "files": files}
+    write_json(path, "crawl", listing)
+    return listing
 
 
-def _shard(crawl: Crawl, listing: dict[str, Any], name: str) -> dict[str, Any]:
+def _fetch_shard(crawl: Crawl, listing: dict[str, Any], name: str) -> dict[str, Any]:
+    """Download and check a shard unless that is done. Return its `images`, `bytes` and `sha256`."""
     from huggingface_hub import hf_hub_download
 
-    folder, wanted = crawl.work / "copy", listing["files"][name]
-    path, receipt = folder / name, folder / ".whole" / f"{name}.json"
+    folder = crawl.work / "copy"
+    expected = listing["files"][name]
+    path = folder / name
+    receipt = folder / ".whole" / f"{name}.json"
     if not (path.exists() and receipt.exists()):
-        with _asking(listing["asked"], crawl.shards):
+        with _explain_hub_errors(listing["asked"], crawl.shards):
             revision = listing["revision"]
             hf_hub_download(
                 listing["from"], name, repo_type="dataset", revision=revision, local_dir=folder
             )
         sha256 = checksum(path)
-        if wanted["sha256"] not in (None, sha256):
+        if expected["sha256"] not in (None, sha256):
             path.unlink()
-            raise InputError(f"{path}: it came damaged. Run the same command to get it again.")
-        facts = {"images": sum(map(is_image, Archive(path))), "bytes": path.stat().st_size}
-        write_json(receipt, "crawl", facts | {"sha256": sha256})
+            raise InputError(
+                f"{path}: the shard arrived damaged. Run the same command to get it again."
+            )
+        images = sum(map(is_image, Archive(path)))
+        record = {"images": images, "bytes": path.stat().st_size, "sha256": sha256}
+        write_json(receipt, "crawl", record)
     return read_json(receipt, "crawl")
 
 
-def _require_room(folder: Path, files: dict[str, Any]) -> None:
-    lacking = sum(
+def _require_disk_space(folder: Path, files: dict[str, Any]) -> None:
+    """Raise InputError if the files that are not yet in `folder` would not fit on its disk."""
+    needed_bytes = sum(
         file["bytes"] or 0 for name, file in files.items() if not (folder / name).exists()
     )
-    if lacking > (free := shutil.disk_usage(nearest_existing(folder)).free):
+    free_bytes = shutil.disk_usage(nearest_existing(folder)).free
+    if needed_bytes > free_bytes:
         raise InputError(
-            f"{folder}: the shards need {lacking / 1e9:,.1f} GB more, and {free / 1e9:,.1f} are "
-            "free. Make room, or give data=DIR another folder."
+            f"{folder}: the shards need {needed_bytes / 1e9:,.1f} GB more, and "
+            f"{free_bytes / 1e9:,.1f} GB are free. Make room, or give data=DIR another folder."
         )
 
 
 def fetch_copy(
-    crawl: Crawl, copy: str, listed: int, least: float, report: Callable[[int, int], None]
+    crawl: Crawl, dataset: str, listed: int, min_coverage: float, report: Callable[[int, int], None]
 ) -> dict[str, Any]:
-    """`copy` is OWNER/NAME or OWNER/NAME@REVISION. `listed` is the published list's length."""
+    """Download a data set's shards, check the coverage, and move them to `crawl.shards`.
+
+    dataset: OWNER/NAME or OWNER/NAME@REVISION on Hugging Face.
+    listed: the number of URLs in the published list, against which coverage is measured.
+    report: is called after each shard with (shards finished, shards in total).
+    Returns a summary like that of `Crawl.finish`, plus the data set's name and revision.
+    """
     with lease(crawl.work):
-        listing, folder = _listing(crawl, copy), crawl.work / "copy"
-        _require_room(folder, names := listing["files"])
-        outcomes = {}
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
-            fetched = pool.map(lambda name: _shard(crawl, listing, name), names)
-            for name, outcome in zip(names, fetched, strict=True):
-                outcomes[name] = outcome
-                report(len(outcomes), len(names))
-        images = sum(outcome["images"] for outcome in outcomes.values())
-        require_coverage(crawl.shards, images, listed, least)
-        facts: dict[str, Any] = {"listed": listed, "images": images, "dead": {}}
-        facts |= {"from": listing["from"], "revision": listing["revision"]}
-        write_json(folder / CRAWL_FILE, "crawl", facts | {"shards": outcomes})
+        listing = _list_shards(crawl, dataset)
+        files = listing["files"]
+        folder = crawl.work / "copy"
+        _require_disk_space(folder, files)
+        records = {}
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            fetched = pool.map(lambda name: _fetch_shard(crawl, listing, name), files)
+            for name, record in zip(files, fetched, strict=True):
+                records[name] = record
+                report(len(records), len(files))
+        images = sum(record["images"] for record in records.values())
+        require_coverage(crawl.shards, images, listed, min_coverage)
+        summary: dict[str, Any] = {
+            "listed": listed,
+            "images": images,
+            "dead": {},
+            "from": listing["from"],
+            "revision": listing["revision"],
+        }
+        write_json(folder / CRAWL_FILE, "crawl", summary | {"shards": records})
         folder.replace(crawl.shards)
-    for spent in (".whole", ".cache"):
-        shutil.rmtree(crawl.shards / spent, ignore_errors=True)
-    return facts
+    for leftover in (".whole", ".cache"):
+        shutil.rmtree(crawl.shards / leftover, ignore_errors=True)
+    return summary

@@ -1,7 +1,8 @@
-"""One shard's images, through img2dataset.
+"""Download one shard's images with img2dataset.
 
-Its own retries follow at once, whatever the host has said. So each call tries a link once, and
-the links that are worth it get further calls, after a pause and with fewer threads.
+img2dataset's own retries follow at once, even when the host has asked it to slow down. So each
+call of img2dataset tries a link once, and links that may work later get further calls. If a host
+asked to slow down, those calls come after a pause and use fewer threads.
 """
 
 import os
@@ -16,14 +17,14 @@ from typing import Any
 from maskmill import limits
 from maskmill.errors import MaskmillError
 
-PAUSES = (30, 120, 480)  # seconds, before each further call for links that were told to slow down
-_SLOW_DOWN = re.compile(r"HTTP Error (429|503)")
-_PASSING = re.compile(r"HTTP Error (408|5\d\d)|timed out|reset|closed connection", re.IGNORECASE)
+PAUSES = (30, 120, 480)  # seconds to wait before each retry of the links that were rate-limited
+_RATE_LIMITED = re.compile(r"HTTP Error (429|503)")
+_TRANSIENT = re.compile(r"HTTP Error (408|5\d\d)|timed out|reset|closed connection", re.IGNORECASE)
 _OPTIONS = {
     "input_format": "parquet",
     "caption_col": "caption",
     "output_format": "webdataset",
-    # Its default pads every image to a white square. ViLT scales the short side to 384.
+    # By default img2dataset pads every image to a white square. ViLT scales the short side to 384.
     "resize_mode": "keep_ratio",
     "image_size": 384,
     "resize_only_if_bigger": True,
@@ -34,64 +35,82 @@ _OPTIONS = {
 
 
 class Crawler:
-    """It keeps its pace from shard to shard: half the threads after a 429, and then up again."""
+    """Runs img2dataset on one shard after another, adapting the number of threads.
+
+    Rate limiting halves the threads. Each shard without it adds one, up to the initial number.
+    """
 
     def __init__(self, program: str, threads: int, rows_per_shard: int) -> None:
-        self._program, self._rows = program, rows_per_shard
-        self._most = self.threads = threads
+        self._program = program
+        self._rows_per_shard = rows_per_shard
+        self._max_threads = threads
+        self.threads = threads
 
-    def _call(self, links: list[dict[str, str]], scratch: Path, number: int) -> dict[int, str]:
-        """Write a tar in scratch/callNUMBER. Return why each row failed, for those that did."""
+    def _run(self, links: list[dict[str, str]], scratch: Path, attempt: int) -> dict[int, str]:
+        """Run img2dataset, writing a tar in scratch/callATTEMPT. Return each failed row's error."""
         import pyarrow as pa
         import pyarrow.parquet as pq
 
         pq.write_table(pa.Table.from_pylist(links), scratch / "list.parquet")
-        options: dict[str, Any] = {"url_list": "list.parquet", "output_folder": f"call{number}"}
-        options |= {"number_sample_per_shard": self._rows, "thread_count": self.threads}
+        options: dict[str, Any] = {
+            "url_list": "list.parquet",
+            "output_folder": f"call{attempt}",
+            "number_sample_per_shard": self._rows_per_shard,
+            "thread_count": self.threads,
+            **_OPTIONS,
+        }
         subprocess.run(
-            [self._program, *(f"--{name}={value}" for name, value in (options | _OPTIONS).items())],
+            [self._program, *(f"--{name}={value}" for name, value in options.items())],
             cwd=scratch,
             env=os.environ | {"NO_ALBUMENTATIONS_UPDATE": "1"},
-            check=False,  # It exits with 0 after an interrupt. Its statistics come last.
+            check=False,
         )
-        if not (scratch / f"call{number}/00000_stats.json").exists():
+        # img2dataset exits with 0 even after an interrupt, but it writes its statistics last.
+        if not (scratch / f"call{attempt}/00000_stats.json").exists():
             raise MaskmillError("img2dataset did not finish")
-        rows = pq.read_table(scratch / f"call{number}/00000.parquet").to_pylist()
-        return {int(r["key"]): str(r["error_message"]) for r in rows if r["status"] != "success"}
+        rows = pq.read_table(scratch / f"call{attempt}/00000.parquet").to_pylist()
+        failed = (row for row in rows if row["status"] != "success")
+        return {int(row["key"]): str(row["error_message"]) for row in failed}
 
     def fetch(self, links: list[dict[str, str]], scratch: Path) -> tuple[Path, Counter[str]]:
-        """Return a tar of the images that came, in `scratch`, and the others' count by reason."""
-        failures = self._call(links, scratch, 0)
-        if not any(map(_SLOW_DOWN.search, failures.values())):
-            self.threads = min(self._most, self.threads + 1)
+        """Download the images of `links`, each of which has a `url` and a `caption`.
+
+        Returns a tar of the images, in `scratch`, and the number of failed links for each reason.
+        """
+        failures = self._run(links, scratch, 0)
+        if not any(map(_RATE_LIMITED.search, failures.values())):
+            self.threads = min(self._max_threads, self.threads + 1)
         tar = scratch / "call0/00000.tar"
-        for number, pause in enumerate(PAUSES, start=1):
-            again = {row for row, why in failures.items() if _SLOW_DOWN.search(why)}
-            if again:
+        for attempt, pause in enumerate(PAUSES, start=1):
+            to_retry = {row for row, reason in failures.items() if _RATE_LIMITED.search(reason)}
+            if to_retry:
                 self.threads = max(1, self.threads // 2)
                 print(
-                    f"{len(again):,} links were told to slow down. They are tried again in {pause} "
+                    f"{len(to_retry):,} links were rate-limited. They are tried again in {pause} "
                     f"s, with {self.threads} thread(s).",
                     flush=True,
                 )
                 time.sleep(pause)
-            if number == 1:
-                again |= {row for row, why in failures.items() if _PASSING.search(why)}
-            if not again:
+            if attempt == 1:  # Other transient errors get only this one retry.
+                to_retry |= {row for row, reason in failures.items() if _TRANSIENT.search(reason)}
+            if not to_retry:
                 break
-            # A row keeps its place in the list, which is its key. With no URL it fails at once.
-            some = [link if n in again else link | {"url": ""} for n, link in enumerate(links)]
-            still = self._call(some, scratch, number)
+            # A row's position in the list is its key in the shard, so every row stays in the list.
+            # Those that are not retried get an empty URL, which fails at once.
+            retry_links = [
+                link if row in to_retry else link | {"url": ""} for row, link in enumerate(links)
+            ]
+            new_failures = self._run(retry_links, scratch, attempt)
             failures = {
-                row: still[row] if row in again else why
-                for row, why in failures.items()
-                if row in still
+                row: new_failures[row] if row in to_retry else reason
+                for row, reason in failures.items()
+                if row in new_failures
             }
-            _append(scratch / f"call{number}/00000.tar", tar)
+            _append_tar(scratch / f"call{attempt}/00000.tar", tar)
         return tar, Counter(failures.values())
 
 
-def _append(more: Path, to: Path) -> None:
-    with tarfile.open(more) as source, tarfile.open(to, "a") as target:
+def _append_tar(source_path: Path, target_path: Path) -> None:
+    with tarfile.open(source_path) as source, tarfile.open(target_path, "a") as target:
         for member in source:
             target.addfile(member, source.extractfile(member))

@@ -1,4 +1,4 @@
-"""Getting a source's files: one download, or the images of a list of URLs."""
+"""The workflow steps that get a source's files: one download, or the images of a list of URLs."""
 
 from pathlib import Path
 
@@ -12,40 +12,59 @@ from maskmill.planning.progress import Reporter
 
 
 def fetch_file(path: Path, url: str) -> None:
-    """The path's last two parts say which file it is."""
-    known, key = dict(known_files()), "/".join(path.parts[-2:])
-    if key not in known:
-        raise InputError(f"{path}: no source has such a file. {suggest(key, known)}")
+    """Download `url` to `path`, unless `path` exists.
+
+    The path must end in SOURCE/NAME, which says which file it is and so which checksum applies.
+    """
+    files = dict(known_files())
+    key = "/".join(path.parts[-2:])
+    if key not in files:
+        raise InputError(f"{path}: no source has such a file. {suggest(key, files)}")
     if not path.exists():
-        download(Located(key, known[key], path, url))
+        download(Located(key, files[key], path, url))
 
 
-def _listed(shards: Path) -> int:
-    links = {f"{name}-shards": source.links for name, source in SOURCES.items() if source.links}
-    if not (found := links.get(shards.name)):
-        raise InputError(f"{shards}: no source has such shards. {suggest(shards.name, links)}")
-    return found.listed
+def _published_url_count(shards: Path) -> int:
+    """Return the length of the published list of URLs that the folder `shards` stands for."""
+    links_by_folder = {
+        f"{name}-shards": source.links for name, source in SOURCES.items() if source.links
+    }
+    links = links_by_folder.get(shards.name)
+    if not links:
+        raise InputError(
+            f"{shards}: no source has such shards. {suggest(shards.name, links_by_folder)}"
+        )
+    return links.listed
 
 
 def crawl_list(
     shards: Path,
     program: str,
     share: tuple[int, int] | None,
-    least: float,
+    min_coverage: float,
     threads: int | None = None,
     copy: str | None = None,
 ) -> None:
-    crawl, threads = Crawl(shards), threads or THREADS
+    """Fill the folder `shards` with the images of a list of URLs, unless that has been done.
+
+    program: the img2dataset executable.
+    share: (job, number of jobs), to crawl only that job's shards. None finishes the crawl.
+    copy: a Hugging Face data set whose ready-made shards are downloaded in place of a crawl.
+    """
+    crawl = Crawl(shards)
+    threads = threads or THREADS
     if (shards / CRAWL_FILE).exists():
         return
     if copy:
         report = Reporter(crawl.work, "downloading (shards)")
-        facts = fetch_copy(crawl, copy, _listed(shards), least, report)
+        summary = fetch_copy(crawl, copy, _published_url_count(shards), min_coverage, report)
     elif share:
-        crawl.gather(*share, program, least, Reporter(crawl.work, "crawling (shards)"), threads)
+        job, jobs = share
+        report = Reporter(crawl.work, "crawling (shards)")
+        crawl.fetch_shards(job, jobs, program, min_coverage, report, threads)
         return
     else:
-        facts = crawl.close(program, least, threads)
-    print(f"{shards}: {facts['images']:,} of {facts['listed']:,} listed images.")
-    for reason, count in facts["dead"].items():
+        summary = crawl.finish(program, min_coverage, threads)
+    print(f"{shards}: {summary['images']:,} of {summary['listed']:,} listed images.")
+    for reason, count in summary["dead"].items():
         print(f"  {count:,} x {reason}")

@@ -1,1 +1,5 @@
-"""File formats, read in a stream. Nothing here knows a particular data set's files or splits."""
+"""These modules read file formats as streams. None knows a data set's own files or splits.
+
+Two terms recur. A role is what a column means, such as `image`, `text` or `split` (see
+`columns.ROLES`). A place says where a value came from, for messages, as in "a.csv, line 3".
+"""

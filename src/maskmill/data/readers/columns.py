@@ -1,4 +1,4 @@
-"""Which column of a table holds what."""
+"""Decide from the names of a table's columns which one holds the image, the text and so on."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,8 @@ from maskmill.errors import InputError, suggest
 
 _PICTURE = "(image|img|photo|picture)"
 _FILE = "(_?(file_?name|file_?path|path|name|file))?"
-# For each role, patterns for its usual names, the likeliest first.
-USUAL = {
+# Each role has patterns for its usual column names, the likeliest first.
+_NAME_PATTERNS = {
     "image": (
         "image|img|jpg",
         f"{_PICTURE}{_FILE}|file(_?name)?",
@@ -36,59 +36,85 @@ USUAL = {
     "id": ("question_id|identifier", "id"),
     "group": ("group",),
 }
-ROLES = tuple(USUAL)
+ROLES = tuple(_NAME_PATTERNS)
 
 
-def _candidates(role: str, names: Sequence[str]) -> list[str]:
-    for pattern in USUAL[role]:
-        if found := [name for name in names if re.fullmatch(pattern, plain_name(name))]:
-            return found
+def _guess_columns(role: str, names: Sequence[str]) -> list[str]:
+    """Return the names that match the role's first pattern to match any."""
+    for pattern in _NAME_PATTERNS[role]:
+        matches = [name for name in names if re.fullmatch(pattern, plain_name(name))]
+        if matches:
+            return matches
     return []
 
 
-def _given(name: str, names: Sequence[str]) -> list[str]:
-    return [n for n in names if n == name] or [
-        n for n in names if plain_name(n) == plain_name(name) != ""
-    ]
+def _columns_called(given: str, names: Sequence[str]) -> list[str]:
+    """Return the names equal to `given`, or else those equal apart from case and punctuation."""
+    exact = [name for name in names if name == given]
+    if exact:
+        return exact
+    plain = plain_name(given)
+    return [name for name in names if plain and plain_name(name) == plain]
 
 
-def known_columns(names: Sequence[str], named: Mapping[str, str]) -> int:
-    """How much `names` look like a header: by the two columns that every table needs."""
-    return sum(
-        bool(_given(named[role], names) if role in named else _candidates(role, names))
-        for role in ("image", "text")
-    )
+def count_basic_columns(names: Sequence[str], named: Mapping[str, str]) -> int:
+    """Return how many of the two roles that every table needs, image and text, `names` can fill.
+
+    This tells a header from other lines. `named` maps roles to the columns that the user chose.
+    """
+    count = 0
+    for role in ("image", "text"):
+        if role in named:
+            matches = _columns_called(named[role], names)
+        else:
+            matches = _guess_columns(role, names)
+        if matches:
+            count += 1
+    return count
 
 
-def assign(
+def assign_columns(
     names: Sequence[str], named: Mapping[str, str], roles: Sequence[str], place: str
 ) -> dict[str, list[str]]:
-    """The columns of each of `roles` that has any. Only numbered captions share a role."""
-    taken: dict[str, list[str]] = {}
-    for role, name in named.items():
-        if not (found := _given(name, names)):
-            raise InputError(f"{place}: there is no column {name!r}. {suggest(name, names)}")
-        taken[role] = found
-    for role in (role for role in roles if role not in named):
-        free = [name for name in names if not any(name in used for used in taken.values())]
-        asked = [n for n in free if plain_name(n) == "question" and "answer" in roles]
-        if found := (role == "text" and asked) or _candidates(role, free):
-            taken[role] = found
-    if "image" not in taken and "id" in taken:
-        taken["image"] = taken.pop("id")
-    for role, found in taken.items():
-        numbered = role == "text" and all(name[-1].isdigit() for name in found)
-        if len(set(found)) < len(found):
-            raise InputError(f"{place}: two columns are named {found[0]!r}. Rename one.")
-        if len(found) > 1 and not numbered:
+    """Return the column names of each role that has any.
+
+    named: maps roles to the columns that the user chose. The other `roles` are guessed, in order.
+    Only numbered captions, such as caption_1 and caption_2, may share a role. Otherwise several
+    candidates raise InputError.
+    """
+    columns: dict[str, list[str]] = {}
+    for role, given in named.items():
+        matches = _columns_called(given, names)
+        if not matches:
+            raise InputError(f"{place}: there is no column {given!r}. {suggest(given, names)}")
+        columns[role] = matches
+    for role in roles:
+        if role in named:
+            continue
+        free = [name for name in names if not any(name in used for used in columns.values())]
+        matches = []
+        if role == "text" and "answer" in roles:  # Then a question goes before a caption.
+            matches = [name for name in free if plain_name(name) == "question"]
+        if not matches:
+            matches = _guess_columns(role, free)
+        if matches:
+            columns[role] = matches
+    if "image" not in columns and "id" in columns:
+        columns["image"] = columns.pop("id")
+    for role, matches in columns.items():
+        are_numbered_captions = role == "text" and all(name[-1].isdigit() for name in matches)
+        if len(set(matches)) < len(matches):
+            raise InputError(f"{place}: two columns are named {matches[0]!r}. Rename one.")
+        if len(matches) > 1 and not are_numbered_captions:
             raise InputError(
-                f"{place}: the {role} may be in {found[0]!r} or in {found[1]!r}. "
-                f"{how_to_name(role, found[0])}"
+                f"{place}: the {role} may be in {matches[0]!r} or in {matches[1]!r}. "
+                f"{how_to_name(role, matches[0])}"
             )
-    return taken
+    return columns
 
 
 def how_to_name(role: str, example: str = "NAME") -> str:
+    """Return the sentence of a message that tells the user how to choose a role's column."""
     return (
         f"Name its column: `columns: {{{role}: {example}}}` in the study, or "
         f"`--column {role}={example}` for `maskmill data check`."

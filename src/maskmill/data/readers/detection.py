@@ -1,4 +1,4 @@
-"""Telling a file's format from what it holds, and opening it as a table."""
+"""Detect the format of a file or folder from its content, and open it as a table."""
 
 import itertools
 import re
@@ -7,13 +7,14 @@ from pathlib import Path
 
 from maskmill.data.readers import folders, layouts, shards, tabular
 from maskmill.data.readers.archives import TAR_SUFFIXES, Archive, is_archive, is_image, outer_file
+from maskmill.data.readers.columns import count_basic_columns
 from maskmill.data.readers.documents import Document
-from maskmill.data.readers.rows import USE_A_READER, Table, splits_of, suffixes_found
+from maskmill.data.readers.rows import USE_A_READER, Table, describe_suffixes, splits_of
 from maskmill.data.readers.tabular import Wanted
 from maskmill.errors import InputError, suggest
 from maskmill.parsing import parse_json
 
-# Each layout with the roles that it has besides image and text.
+# Each layout's reader, and the roles that its rows have besides image and text.
 _LAYOUTS = {
     "coco": (layouts.coco, ()),
     "karpathy": (layouts.karpathy, ("split",)),
@@ -25,8 +26,9 @@ _LAYOUTS = {
 _DELIMITED = ("csv", "tsv", "url_list", "flickr_token")
 _SHARDS = ("webdataset", shards.BY_LINES)
 FORMATS = (*_DELIMITED, "jsonl", "json", "parquet", *_SHARDS, "folder", "vqa", *_LAYOUTS)
-# The first of these places in a JSON file tells its layout.
-_SIGNS = {
+# The first of these prefixes to occur in a JSON file gives its layout. In ijson's prefixes,
+# `item` stands for any element of a list.
+_LAYOUT_OF_PREFIX = {
     "images.item.sentences": "karpathy",
     "annotations.item.caption": "coco",
     "annotations.item.multiple_choice_answer": "vqa",
@@ -34,19 +36,22 @@ _SIGNS = {
     "item.regions": "visual_genome",
     "image_urls": "sbu",
 }
-_ID = re.compile(r"\d")
-_MOST_SECTIONS = 100  # An object with more keys than this is keyed by id.
-_HOLDERS = ("data", "annotations", "records", "items", "samples")  # of such an object
+_DIGIT = re.compile(r"\d")
+_MAX_SECTIONS = 100  # A JSON object with more keys than this is taken to be keyed by id.
+# A file may keep such an object under one of these keys.
+_CONTAINER_KEYS = ("data", "annotations", "records", "items", "samples")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".token", ".txt")
+_WORKBOOK_SIGNATURES = (b"PK\3\4", b"\xd0\xcf\x11\xe0")  # the first bytes of .xlsx or .zip; .xls
 
 
 def _json_lines_format(document: Document) -> str | None:
+    """Return "jsonl", "nlvr2" or "winoground" for a file of one object per line, or else None."""
     with document.text() as text:
-        head = [line for line in text.read(1 << 20).split("\n") if line.strip()]
+        top_lines = [line for line in text.read(1 << 20).split("\n") if line.strip()]
     try:
-        first = parse_json(head[0], document.name)
+        first = parse_json(top_lines[0], document.name)
     except InputError:
-        if head[0].lstrip().startswith("["):
+        if top_lines[0].lstrip().startswith("["):
             return None
         return "jsonl" if document.name.lower().endswith((".jsonl", ".ndjson")) else None
     if not isinstance(first, dict):
@@ -55,155 +60,206 @@ def _json_lines_format(document: Document) -> str | None:
         return "nlvr2"
     if {"caption_0", "caption_1", "image_0", "image_1"} <= first.keys():
         return "winoground"
-    has_one_image = any(not isinstance(value, dict | list) for value in first.values())
-    flat = tabular.known_columns(list(first), {}) == 2 and has_one_image
-    return "jsonl" if len(head) > 1 or flat or document.name.endswith("l") else None
+    # A lone line is either one record or a whole JSON file. Whole columns would all be nested.
+    has_scalar = any(not isinstance(value, dict | list) for value in first.values())
+    is_one_record = count_basic_columns(list(first), {}) == 2 and has_scalar
+    if len(top_lines) > 1 or is_one_record or document.name.endswith("l"):  # as .jsonl does
+        return "jsonl"
+    return None
 
 
 def _json_layout(document: Document, wanted: Wanted) -> tuple[str, str]:
-    """Return the layout, and for records the key that they are under."""
-    lists, keys, kinds = dict[str, None](), list[str](), dict[str, None]()
+    """Return a JSON file's layout, and the top-level key that its records are under, or "".
+
+    The layout is "json" for a list of records, or else the name of a function in `layouts`.
+    """
+    is_list = False
+    top_keys: list[str] = []
+    has_objects = False  # Some top-level key holds an object, or a list with objects.
+    keys_of_lists: dict[str, None] = {}  # the top-level keys that hold lists with objects
     for prefix, event, value in document.json("parse"):
-        if prefix in _SIGNS:
-            return _SIGNS[prefix], ""
+        if prefix in _LAYOUT_OF_PREFIX:
+            return _LAYOUT_OF_PREFIX[prefix], ""
         if (prefix, event) == ("", "start_array"):
-            kinds = {"list": None}
-        if (prefix, event) == ("item", "end_map") and "list" in kinds:
-            break
+            is_list = True
+        if (prefix, event) == ("item", "end_map") and is_list:
+            break  # The first record has ended, and showed no published layout.
         if (prefix, event) == ("", "map_key"):
-            keys.append(value)
-            if len(keys) > _MOST_SECTIONS:
+            top_keys.append(value)
+            if len(top_keys) > _MAX_SECTIONS:
                 break
-        elif keys and event == "start_map" and prefix in (keys[-1], f"{keys[-1]}.item"):
-            kinds["records"] = None
-            lists |= {keys[-1]: None} if prefix != keys[-1] else {}
-    if "list" in kinds:
+        elif top_keys and event == "start_map":
+            if prefix == top_keys[-1]:
+                has_objects = True
+            elif prefix == f"{top_keys[-1]}.item":
+                has_objects = True
+                keys_of_lists[top_keys[-1]] = None
+
+    if is_list:
         return "json", ""
-    if tabular.known_columns(keys, wanted.named) == 2:
+    if count_basic_columns(top_keys, wanted.named) == 2:
         return "by_column", ""
-    if (keys and all(_ID.search(key) or is_image(key) for key in keys)) or len(
-        keys
-    ) > _MOST_SECTIONS:
-        return "by_id" if kinds else "by_image", ""
-    if len(lists) > 1:
+    keyed_layout = "by_id" if has_objects else "by_image"
+    keys_are_ids = bool(top_keys) and all(_DIGIT.search(key) or is_image(key) for key in top_keys)
+    if keys_are_ids or len(top_keys) > _MAX_SECTIONS:
+        return keyed_layout, ""
+    if len(keys_of_lists) > 1:
         raise InputError(
-            f"{document.name}: has the lists {' and '.join(lists)}, and no caption in COCO's or "
-            f"Karpathy's layout. Use a captions file, or save one list of records. {USE_A_READER}"
+            f"{document.name}: the file has the lists {' and '.join(keys_of_lists)}, and no "
+            "caption in COCO's or Karpathy's layout. Use a captions file, or save one list of "
+            f"records. {USE_A_READER}"
         )
-    if lists:
-        return "json", "".join(lists)
-    holders = [key for key in keys if key.lower() in _HOLDERS]
-    return "by_id" if kinds else "by_image", "".join(holders[:1])
+    if keys_of_lists:
+        return "json", next(iter(keys_of_lists))
+    return keyed_layout, next((key for key in top_keys if key.lower() in _CONTAINER_KEYS), "")
 
 
-def _vqa(document: Document, path: Path, encoding: str | None) -> Table:
-    """Questions and answers come in two files, whose names differ in these parts."""
-    names = [path.name.replace("_annotations", "_questions"), ""]
-    names[0] = names[0].replace("v2_mscoco", "v2_OpenEnded_mscoco")
-    names[1] = names[0].replace("_OpenEnded", "").replace("_questions", "_annotations")
-    if is_archive(path) or names[0] == names[1]:
+def _open_vqa(document: Document, path: Path, encoding: str | None) -> Table:
+    """Open VQA's questions and, if their file is there, its answers. `path` may be either file."""
+    questions_name = path.name.replace("_annotations", "_questions")
+    questions_name = questions_name.replace("v2_mscoco", "v2_OpenEnded_mscoco")
+    answers_name = questions_name.replace("_OpenEnded", "").replace("_questions", "_annotations")
+    if is_archive(path) or questions_name == answers_name:
         return Table("vqa", layouts.vqa(document, None))
-    questions, answers = (path.with_name(name) for name in names)
-    if not questions.exists():
-        raise InputError(f"{path}: holds answers alone. Put {questions.name} beside it.")
-    given = Document.at(answers, encoding) if answers.exists() else None
-    roles = frozenset({"image", "text", *["answer"] * bool(given)})
-    return Table("vqa", layouts.vqa(Document.at(questions, encoding), given), roles)
-
-
-def _document(document: Document, path: Path, format_: str | None, wanted: Wanted) -> Table:
-    if document.start(4) in (b"PK\3\4", b"\xd0\xcf\x11\xe0"):
+    questions_path = path.with_name(questions_name)
+    answers_path = path.with_name(answers_name)
+    if not questions_path.exists():
         raise InputError(
-            f"{document.name}: a workbook or an archive. Save the sheet as CSV. {USE_A_READER}"
+            f"{path}: this file holds only answers. Put {questions_path.name} beside it."
+        )
+    roles = {"image", "text"}
+    answers = None
+    if answers_path.exists():
+        answers = Document.at(answers_path, encoding)
+        roles.add("answer")
+    questions = Document.at(questions_path, encoding)
+    return Table("vqa", layouts.vqa(questions, answers), frozenset(roles))
+
+
+def _open_document(document: Document, path: Path, format_: str | None, wanted: Wanted) -> Table:
+    """Open one text file. `path` is that file, or the archive or folder that holds it."""
+    if document.start(4) in _WORKBOOK_SIGNATURES:
+        raise InputError(
+            f"{document.name}: this is a workbook or an archive. Save the sheet as CSV. "
+            f"{USE_A_READER}"
         )
     with document.text() as text:
-        opening = text.read(4096).lstrip()[:1]
-    if not opening:
+        first_character = text.read(4096).lstrip()[:1]
+    if not first_character:
         raise InputError(f"{document.name}: the file is empty. Check that it is the right one.")
-    if opening in "`/#" and document.name.lower().endswith((".json", ".jsonl")):
+    if first_character in "`/#" and document.name.lower().endswith((".json", ".jsonl")):
         raise InputError(f"{document.name}, line 1: JSON has no comments or fences. Remove them.")
-    is_json = opening in "[{" and not document.name.lower().endswith((".csv", ".tsv"))
+    is_json = first_character in "[{" and not document.name.lower().endswith((".csv", ".tsv"))
     if format_ == "flickr_token" and not tabular.has_header(document, wanted):
-        return tabular.token_file(document)
+        return tabular.open_token_file(document)
     if format_ in _DELIMITED or not (format_ or is_json):
-        return tabular.delimited(document, wanted)
-    format_, under = format_ or _json_lines_format(document), ""
+        return tabular.open_delimited(document, wanted)
+
+    format_ = format_ or _json_lines_format(document)
+    records_key = ""
     if format_ in (None, "json"):
-        format_, under = _json_layout(document, wanted)
+        format_, records_key = _json_layout(document, wanted)
     if format_ == "jsonl":
         return tabular.from_records(format_, document.name, document.json_lines(), wanted)
     if format_ == "by_image":
         return Table("json", layouts.by_image(document))
     if format_ in ("json", "by_id", "by_column"):
+        # These are generators, so only the chosen one reads the file.
         records = {
-            "json": document.records(under),
-            "by_id": layouts.by_id(document, under),
+            "json": document.records(records_key),
+            "by_id": layouts.by_id(document, records_key),
             "by_column": layouts.by_column(document),
         }
         return tabular.from_records("json", document.name, records[format_], wanted)
     if format_ == "vqa":
-        return _vqa(document, path, wanted.encoding)
+        return _open_vqa(document, path, wanted.encoding)
     if format_ not in _LAYOUTS:
         raise InputError(f"{document.name}: this is one text file, and not in {format_} format.")
     read, roles = _LAYOUTS[format_]
     return Table(format_, read(document), frozenset({"image", "text", *roles}))
 
 
-def _parquet(paths: list[Path], wanted: Wanted, splits: Sequence[str] = ()) -> Table:
-    from maskmill.data.readers.parquet import parquet
+def _open_parquet(paths: list[Path], wanted: Wanted, splits: Sequence[str] = ()) -> Table:
+    """Open Parquet files, importing pyarrow only now that it is needed."""
+    from maskmill.data.readers.parquet import open_parquet
 
-    return parquet(paths, wanted, splits)
+    return open_parquet(paths, wanted, splits)
 
 
-def _member(archive: Archive, name: str, format_: str | None, wanted: Wanted) -> Table:
+def _open_member(archive: Archive, name: str, format_: str | None, wanted: Wanted) -> Table:
     if name.lower().endswith(".parquet") and archive.path.is_dir():
-        return _parquet([archive.path / name], wanted)
-    return _document(archive.document(name, wanted.encoding), archive.path, format_, wanted)
+        return _open_parquet([archive.path / name], wanted)
+    return _open_document(archive.document(name, wanted.encoding), archive.path, format_, wanted)
 
 
-def _collection(path: Path, format_: str | None, wanted: Wanted) -> Table:
-    if format_ in (None, *_SHARDS) and path.is_dir() and (found := shards.shards_in(path)):
-        return shards.webdataset(path, found, format_, wanted)
-    archive, is_tar = Archive(path), path.name.lower().endswith(TAR_SUFFIXES)
+def _open_archive(path: Path, format_: str | None, wanted: Wanted) -> Table:
+    """Open a folder, zip or tar.
+
+    The layouts are tried in this order: webdataset shards, images with .txt files, images with
+    metadata files, Parquet files, and one table.
+    """
+    if format_ in (None, *_SHARDS) and path.is_dir():
+        shard_paths = shards.shards_in(path)
+        if shard_paths:
+            return shards.open_webdataset(path, shard_paths, format_, wanted)
+    archive = Archive(path)
+    is_tar = path.name.lower().endswith(TAR_SUFFIXES)
     if is_tar and (format_ in _SHARDS or (not format_ and shards.has_samples(archive, wanted))):
-        return shards.webdataset(path, [path], format_, wanted)
+        return shards.open_webdataset(path, [path], format_, wanted)
     if format_ in _SHARDS:
         raise InputError(f"{path}: holds no .tar file. Name the folder with the shards.")
+
     if format_ == "folder" or (not format_ and folders.has_sidecars(archive)):
-        return folders.with_sidecars(archive, wanted.encoding)
-    if described := folders.metadata_files(archive):
-        return folders.image_folder(
-            archive, described, lambda name: _member(archive, name, format_, wanted)
+        return folders.open_with_sidecars(archive, wanted.encoding)
+    metadata_names = folders.metadata_files(archive)
+    if metadata_names:
+        return folders.open_with_metadata(
+            archive, metadata_names, lambda name: _open_member(archive, name, format_, wanted)
         )
-    if path.is_dir() and (parts := [name for name in archive if name.endswith(".parquet")]):
-        return _parquet([path / name for name in parts], wanted, [*splits_of(parts).values()])
-    names = (name for name in archive if name.lower().endswith(_TABLE_SUFFIXES))
-    tables = list(itertools.islice((name for name in names if "readme" not in name.lower()), 12))
+    if path.is_dir():
+        parquet_names = [name for name in archive if name.endswith(".parquet")]
+        if parquet_names:
+            splits = list(splits_of(parquet_names).values())
+            return _open_parquet([path / name for name in parquet_names], wanted, splits)
+
+    table_names = (
+        name
+        for name in archive
+        if name.lower().endswith(_TABLE_SUFFIXES) and "readme" not in name.lower()
+    )
+    tables = list(itertools.islice(table_names, 12))
     if len(tables) == 1:
-        return _member(archive, tables[0], format_, wanted)
-    held = suffixes_found(Path(name).suffix[1:] for name in archive)
+        return _open_member(archive, tables[0], format_, wanted)
+    contents = describe_suffixes(Path(name).suffix[1:] for name in archive)
     if tables:
         raise InputError(
             f"{path}: holds several tables ({', '.join(tables)}). Name one, as {path / tables[0]}. "
-            f"In all it holds {held}. {USE_A_READER}"
+            f"In all it holds {contents}. {USE_A_READER}"
         )
     raise InputError(
-        f"{path}: holds no table, no .tar shard, and no image with a .txt file of its name, but "
-        f"{held}. Name the file with the texts, and give this as its images. {USE_A_READER}"
+        f"{path}: holds no table, no .tar shard, and no image with a .txt file of its name. It "
+        f"holds {contents}. Name the file with the texts, and give this path as its images. "
+        f"{USE_A_READER}"
     )
 
 
 def open_table(path: Path, format_: str | None = None, wanted: Wanted | None = None) -> Table:
-    wanted, outer = wanted or Wanted(), outer_file(path)
+    """Open a file, a folder, an archive, or a member given as captions.zip/train.csv.
+
+    format_: one of FORMATS, or None to detect it.
+    wanted: the columns to look for, and the encoding. By default only image and text are required.
+    """
+    wanted = wanted or Wanted()
+    outer = outer_file(path)
     if format_ and format_ not in FORMATS:
         raise InputError(f"{format_!r} is not a format. {suggest(format_, FORMATS)}")
     if not outer.exists():
         raise InputError(f"{path}: no such file or folder. Check the path.")
     if outer != path:
         member = Archive(outer).document(path.relative_to(outer).as_posix(), wanted.encoding)
-        return _document(member, outer, format_, wanted)
+        return _open_document(member, outer, format_, wanted)
     if is_archive(path):
-        return _collection(path, format_, wanted)
+        return _open_archive(path, format_, wanted)
     if format_ == "parquet" or path.suffix == ".parquet" or Document.at(path).start(4) == b"PAR1":
-        return _parquet([path], wanted)
-    return _document(Document.at(path, wanted.encoding), path, format_, wanted)
+        return _open_parquet([path], wanted)
+    return _open_document(Document.at(path, wanted.encoding), path, format_, wanted)

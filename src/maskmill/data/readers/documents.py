@@ -1,4 +1,4 @@
-"""A file on disk or inside an archive, read as text or JSON without holding it in memory."""
+"""Read a file, on disk or inside an archive, as text or JSON without holding it in memory."""
 
 import codecs
 import gzip
@@ -29,75 +29,94 @@ from maskmill.parsing import (
     undecodable,
 )
 
-# What a damaged or encrypted archive raises, when it is opened or while it is read.
-DAMAGED = (
-    *(EOFError, zlib.error, zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile),
+# A damaged or encrypted archive raises one of these, when it is opened or while it is read.
+ARCHIVE_ERRORS = (
+    EOFError,
+    zlib.error,
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    gzip.BadGzipFile,
     NotImplementedError,
 )
-_PIECE = 1 << 20
-_CONTINUATION = re.compile(rb"[\x80-\xbf]*")  # of a character in UTF-8
+_SAMPLE_BYTES = 1 << 20  # the size of the chunk from which an encoding is detected
+_UTF8_CONTINUATION = re.compile(rb"[\x80-\xbf]*")  # the bytes of a character after its first
 
 
 def is_web_page(start: bytes) -> bool:
+    """Return whether a file's first bytes are HTML or XML, as a server's error page is."""
     opening = rb"(\xef\xbb\xbf)?\s*<(!doctype|!--|html|head|body|h1|title|\?xml|error)"
     return bool(re.match(opening, start, re.IGNORECASE))
 
 
-class _Utf8:
-    """The JSON parser takes UTF-8 alone."""
+class _Utf8Reader:
+    """Re-encodes text as UTF-8, the only encoding that ijson takes, and limits JSON's nesting."""
 
     def __init__(self, text: IO[str], name: str) -> None:
-        self._text, self._guard = text, NestingGuard(name)
+        self._text = text
+        self._guard = NestingGuard(name)
 
     def read(self, size: int) -> bytes:
-        self._guard.check(piece := self._text.read(size).encode())
-        return piece
+        chunk = self._text.read(size).encode()
+        self._guard.check(chunk)
+        return chunk
 
 
 @dataclass(frozen=True)
 class Document:
+    """A text file that can be read any number of times. Each method opens it anew."""
+
     name: str  # for messages; it ends with the file's own name
     open: Callable[[], IO[bytes]]
-    given_encoding: str | None = None
+    given_encoding: str | None = None  # the user's choice; None to detect the encoding
 
     @classmethod
     def at(cls, path: Path, encoding: str | None = None) -> "Document":
+        """Return the document at `path`. A .gz file is decompressed as it is read."""
         opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
         return cls(str(path), lambda: opener(path, "rb"), encoding)
 
     @contextmanager
-    def _bytes(self) -> Iterator[IO[bytes]]:
+    def _open_bytes(self) -> Iterator[IO[bytes]]:
         try:
             with self.open() as file:
                 yield file
-        except DAMAGED as error:
-            raise InputError(f"{self.name}: damaged or cut off ({error}). Get it again.") from None
+        except ARCHIVE_ERRORS as error:
+            raise InputError(
+                f"{self.name}: the file is damaged or cut off ({error}). Get it again."
+            ) from None
 
     def start(self, size: int = 512) -> bytes:
-        with self._bytes() as file:
+        """Return the file's first `size` bytes."""
+        with self._open_bytes() as file:
             return file.read(size)
 
     @cached_property
     def encoding(self) -> str:
+        """Return the codec to read the file with. Raise InputError if the file is a web page."""
         if is_web_page(self.start()):
             raise InputError(f"{self.name}: this is a web page, not data. Get the file again.")
-        if given := self.given_encoding:
+        given = self.given_encoding
+        if given:
             return "utf-8-sig" if codecs.lookup(given).name == "utf-8" else given
-        return encoding_of(self._sample(), self.name)
+        return encoding_of(self._encoding_sample(), self.name)
 
-    def _sample(self) -> bytes:
-        """Return the first piece that is more than plain ASCII, ending with a whole character."""
-        with self._bytes() as file:
-            for piece in iter(lambda: file.read(_PIECE), b""):
-                if not piece.isascii() or b"\0" in piece:
-                    return piece + _CONTINUATION.match(file.read(3))[0] * (b"\0" not in piece)  # type: ignore[index]
+    def _encoding_sample(self) -> bytes:
+        """Return the first chunk that is more than plain ASCII, ending with a whole character."""
+        with self._open_bytes() as file:
+            while chunk := file.read(_SAMPLE_BYTES):
+                has_nul = b"\0" in chunk  # as UTF-16 has
+                if has_nul or not chunk.isascii():
+                    character_end = _UTF8_CONTINUATION.match(file.read(3))
+                    assert character_end  # The pattern also matches no bytes.
+                    return chunk if has_nul else chunk + character_end[0]
         return b""
 
     @contextmanager
     def text(self) -> Iterator[IO[str]]:
+        """Open the file as text. Bytes that do not decode raise InputError."""
         encoding = self.encoding
         try:
-            with self._bytes() as file:
+            with self._open_bytes() as file:
                 yield io.TextIOWrapper(file, encoding)
         except UnicodeDecodeError as error:
             raise undecodable(error, self.name) from None
@@ -105,10 +124,10 @@ class Document:
             raise InputError(f"{self.name}: not {encoding} ({error}). {SAY_ENCODING}") from None
 
     def raw_lines(self) -> Iterator[str]:
-        """Every line, ending in \\n whatever the file has."""
+        """Yield every line unstripped, with \\n for whatever line end the file has."""
         with self.text() as text:
-            read = iter(lambda: text.readline(limits.LINE_CHARACTERS), "")
-            for number, line in enumerate(read, start=1):
+            limited_lines = iter(lambda: text.readline(limits.LINE_CHARACTERS), "")
+            for number, line in enumerate(limited_lines, start=1):
                 check_line(line, self.name, number)
                 if "\0" in line:
                     raise InputError(
@@ -117,47 +136,50 @@ class Document:
                 yield line
 
     def lines(self) -> Iterator[tuple[str, str]]:
-        """The lines that are not blank, stripped, each after its place for messages."""
-        for number, line in enumerate(self.raw_lines(), start=1):
-            if line := line.strip():
+        """Yield (place, stripped line) for each line that is not blank."""
+        for number, raw_line in enumerate(self.raw_lines(), start=1):
+            line = raw_line.strip()
+            if line:
                 yield f"{self.name}, line {number}", line
 
     def json_lines(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield (place, object) for each line of a JSON Lines file."""
         for place, line in self.lines():
-            yield place, _record(place, parse_json(line.removeprefix("\ufeff"), place))
+            yield place, _as_record(place, parse_json(line.removeprefix("\ufeff"), place))
 
     def json(self, parser: str, *arguments: str) -> Iterator[Any]:
-        """What one of ijson's parsers yields."""
-        import ijson  # Here, so that a machine that only trains need not have it.
+        """Stream the file through the ijson function named `parser`: parse, items or kvitems."""
+        import ijson  # It is imported here so that a machine that only trains need not have it.
 
         with self.text() as text:
             try:
                 yield from getattr(ijson, parser)(
-                    _Utf8(text, self.name), *arguments, use_float=True
+                    _Utf8Reader(text, self.name), *arguments, use_float=True
                 )
             except ijson.JSONError as error:
                 detail = error.args[0] if error.args else ""
-                detail = detail.decode(errors="replace") if isinstance(detail, bytes) else detail
-                found = " ".join(str(detail).replace("(right here) ------^", "").split())
+                if isinstance(detail, bytes):
+                    detail = detail.decode(errors="replace")
+                reason = " ".join(str(detail).replace("(right here) ------^", "").split())
                 raise InputError(
-                    f"{self.name}: not valid JSON ({found}). Mend it there, or if it is cut off, "
-                    "get it again."
+                    f"{self.name}: not valid JSON ({reason}). Fix the file there, or if it is cut "
+                    "off, get it again."
                 ) from None
 
     def records(self, under: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
-        """The objects in the list at the top of the file, or in the one `under` a key."""
+        """Yield (place, object) from the file's top-level list, or from the list `under` a key."""
         items = self.json("items", f"{under}.item" if under else "item")
         for number, item in enumerate(items):
             place = f"{self.name}, {under or 'record '}[{number}]"
-            yield place, _record(place, item)
+            yield place, _as_record(place, item)
 
 
 def read_captions(path: Path) -> list[str]:
-    """One caption per line. The path `-` is standard input."""
+    """Read one caption per line, skipping blank lines. The path `-` is standard input."""
     if path.is_file():
-        read = enumerate(map(str.strip, Document.at(path).raw_lines()), start=1)
-        numbered = [(number, line) for number, line in read if line]
-    else:  # A pipe can be read only once.
+        stripped = map(str.strip, Document.at(path).raw_lines())
+        numbered = [(number, line) for number, line in enumerate(stripped, start=1) if line]
+    else:  # A pipe can be read only once, and a Document opens its file several times.
         is_stdin = path == Path("-")
         text = decode(sys.stdin.buffer.read(), "standard input") if is_stdin else read_text(path)
         numbered = list(lines(text))
@@ -168,25 +190,26 @@ def read_captions(path: Path) -> list[str]:
     return [line for _, line in numbered]
 
 
-class _Record(dict[str, Any]):
-    """A JSON object that says where it is when it lacks a key."""
+class _JsonRecord(dict[str, Any]):
+    """A JSON object. A missing key raises an InputError that names the object's place."""
 
     place: str
 
     def __missing__(self, key: str) -> Any:
-        has = ", ".join(self) or "none"
-        raise InputError(f"{self.place}: there is no key {key!r} (it has {has}). Add it.")
+        keys = ", ".join(self) or "none"
+        raise InputError(f"{self.place}: there is no key {key!r} (it has {keys}). Add it.")
 
 
-def _record(place: str, value: Any) -> dict[str, Any]:
+def _as_record(place: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise InputError(f"{place}: expected a JSON object, found {str(value)[:40]!r}. Mend it.")
-    record = _Record(value)
+        raise InputError(f"{place}: expected a JSON object, found {str(value)[:40]!r}. Fix it.")
+    record = _JsonRecord(value)
     record.place = place
     return record
 
 
 def inner_records(place: str, record: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    """Return `record[key]`, after checking that it is a list of JSON objects."""
     if not isinstance(record[key], list):
-        raise InputError(f"{place}: {key} must be a list. Mend it.")
-    return [_record(place, value) for value in record[key]]
+        raise InputError(f"{place}: {key} must be a list. Fix it.")
+    return [_as_record(place, value) for value in record[key]]

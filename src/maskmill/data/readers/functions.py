@@ -1,4 +1,4 @@
-"""A user's own reader: a function that is given the data set's path, and yields its records."""
+"""Run a user's own reader: a function that takes the data set's path and yields its records."""
 
 import inspect
 import io
@@ -19,6 +19,7 @@ from maskmill.plugins import Plugin, user_errors
 
 
 def check_reader(reader: Plugin) -> Any:
+    """Load and return the user's function, after checking that it can take one argument."""
     function: Any = reader.load()
     try:
         inspect.signature(function).bind(Path())
@@ -29,7 +30,8 @@ def check_reader(reader: Plugin) -> Any:
     return function
 
 
-def _records(reader: Plugin, path: Path) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def _run_reader(reader: Plugin, path: Path) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Call the user's function, and yield (place, record) for each of its records."""
     function = check_reader(reader)
     with user_errors(reader.name):
         records = function(path)
@@ -45,52 +47,68 @@ def _records(reader: Plugin, path: Path) -> Iterator[tuple[str, Mapping[str, Any
             yield place, record
 
 
-def _is_picture(value: object) -> bool:
+def _is_embedded_image(value: object) -> bool:
     return isinstance(value, bytes | Image.Image)
 
 
-def _plain(value: Any, name: str) -> Any:
-    """Return a cell as a table would hold it. An image itself goes by `name`."""
+def _as_cell(value: Any, image_name: str) -> Any:
+    """Convert NumPy values and paths to plain Python, and replace an image with `image_name`."""
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return name if _is_picture(value) else value
+    return image_name if _is_embedded_image(value) else value
 
 
-class _Pictures:
-    """Images that the records hold themselves. They are asked for in order, so one pass serves."""
+class _EmbeddedImages:
+    """Reads the images that a user's records hold, by running the user's function again.
+
+    Images are asked for in order, so one pass is enough. Going back starts another pass.
+    """
 
     def __init__(self, reader: Plugin, path: Path) -> None:
-        self._reader, self._path = reader, path
-        self._records, self._number = _records(reader, path), -1
+        self._reader = reader
+        self._path = path
+        self._records = _run_reader(reader, path)
         self._record: Mapping[str, Any] = {}
+        self._record_number = -1
 
     def read(self, name: str) -> bytes:
+        """Return the encoded image called NUMBER/COLUMN, where records are numbered from 0."""
         number, _, column = name.partition("/")
         if not number.isdigit():
             raise FileNotFoundError("its record holds a name, where others hold an image")
-        if int(number) < self._number:
-            self._records, self._number = _records(self._reader, self._path), -1
-        while self._number < int(number):
-            self._record, self._number = next(self._records, ("", {}))[1], self._number + 1
-        if not _is_picture(picture := self._record.get(column)):
-            raise InputError(f"{self._reader}: it must yield the same records each time.")
-        if isinstance(picture, Image.Image):
-            to_rgb(picture).save(content := io.BytesIO(), "PNG")
-            return content.getvalue()
-        return bytes(picture)  # type: ignore[arg-type]
+        if int(number) < self._record_number:
+            self._records = _run_reader(self._reader, self._path)
+            self._record_number = -1
+        while self._record_number < int(number):
+            self._record = next(self._records, ("", {}))[1]
+            self._record_number += 1
+        image = self._record.get(column)
+        if not _is_embedded_image(image):
+            raise InputError(f"{self._reader}: the reader must yield the same records each time.")
+        if isinstance(image, Image.Image):
+            encoded = io.BytesIO()
+            to_rgb(image).save(encoded, "PNG")
+            return encoded.getvalue()
+        return bytes(image)  # type: ignore[arg-type]
 
 
-def read_with(reader: Plugin, path: Path, wanted: Wanted) -> Table:
-    with_pictures: set[str] = set()
+def open_with_reader(reader: Plugin, path: Path, wanted: Wanted) -> Table:
+    """Return the table of the records that the user's function yields for `path`."""
+    columns_with_images: set[str] = set()
 
     def records() -> Iterator[tuple[str, Mapping[str, Any]]]:
-        for number, (place, record) in enumerate(_records(reader, path)):
-            with_pictures.update(str(key) for key, value in record.items() if _is_picture(value))
-            yield place, {str(key): _plain(v, f"{number}/{key}") for key, v in record.items()}
+        for number, (place, record) in enumerate(_run_reader(reader, path)):
+            cells = {}
+            for key, value in record.items():
+                if _is_embedded_image(value):
+                    columns_with_images.add(str(key))
+                cells[str(key)] = _as_cell(value, f"{number}/{key}")
+            yield place, cells
 
+    # from_records reads the first records at once, which fills columns_with_images.
     table = from_records(reader.name, f"{path}, as {reader} reads it", records(), wanted)
-    if table.columns["image"][0] in with_pictures:
-        return replace(table, own_images=_Pictures(reader, path).read)
+    if table.columns["image"][0] in columns_with_images:
+        return replace(table, own_images=_EmbeddedImages(reader, path).read)
     return table

@@ -1,132 +1,166 @@
-"""The JSON layouts that published data sets use, and that people copy for their own."""
+"""Read the JSON layouts that published data sets use, and that people copy for their own data."""
 
 import itertools
 import sqlite3
 from collections.abc import Iterator
 
 from maskmill.data.readers.documents import Document, inner_records
-from maskmill.data.readers.rows import USE_A_READER, Row, as_text
+from maskmill.data.readers.rows import USE_A_READER, PlacedRow, as_text
 from maskmill.errors import InputError
 
 
-def coco(document: Document) -> Iterator[Row]:
-    names = sqlite3.connect("")  # Temporary, and on disk once it is large.
-    names.execute("create table images (id primary key, name)")
+def coco(document: Document) -> Iterator[PlacedRow]:
+    """Yield a row for each caption in `annotations`, with the file name that `images` gives."""
+    database = sqlite3.connect("")  # This database is temporary, and moves to disk when large.
+    database.execute("create table images (id primary key, name)")
+    name_query = "select name from images where id = ?"
     for place, image in document.records("images"):
-        cells = [as_text(image[key], key, place) for key in ("id", "file_name")]
-        names.execute("insert or ignore into images values (?, ?)", cells)
-        if (
-            names.execute("select name from images where id = ?", cells[:1]).fetchone()[0]
-            != cells[1]
-        ):
-            raise InputError(f"{place}: another image has the id {cells[0]}. Give each its own.")
+        image_id = as_text(image["id"], "id", place)
+        file_name = as_text(image["file_name"], "file_name", place)
+        database.execute("insert or ignore into images values (?, ?)", (image_id, file_name))
+        (first_name,) = database.execute(name_query, (image_id,)).fetchone()
+        if first_name != file_name:
+            raise InputError(f"{place}: another image has the id {image_id}. Give each its own.")
     for place, caption in document.records("annotations"):
         image_id = as_text(caption["image_id"], "image_id", place)
-        found = names.execute("select name from images where id = ?", (image_id,)).fetchone()
+        match = database.execute(name_query, (image_id,)).fetchone()
         row = {"id": caption.get("id"), "text": caption["caption"]}
-        yield (
-            place,
-            row | ({"image": found[0]} if found else {"problem": "texts of unlisted images"}),
-        )
+        if match:
+            row["image"] = match[0]
+        else:
+            row["problem"] = "texts of unlisted images"
+        yield place, row
 
 
-def karpathy(document: Document) -> Iterator[Row]:
+def karpathy(document: Document) -> Iterator[PlacedRow]:
+    """Yield a row for each sentence of each image, and an empty text for an image with none."""
     for place, image in document.records("images"):
         folder = f"{image['filepath']}/" if image.get("filepath") else ""
-        shared = {"image": f"{folder}{image['filename']}", "split": image.get("split")}
-        shared["aliases"] = (f"coco:{image['cocoid']}",) if "cocoid" in image else ()
+        image_fields = {
+            "image": f"{folder}{image['filename']}",
+            "split": image.get("split"),
+            "aliases": (f"coco:{image['cocoid']}",) if "cocoid" in image else (),
+        }
         for sentence in inner_records(place, image, "sentences") or [{}]:
             text = sentence.get("raw") or " ".join(map(str, sentence.get("tokens") or ()))
-            yield place, shared | {"id": sentence.get("sentid"), "text": text}
+            yield place, image_fields | {"id": sentence.get("sentid"), "text": text}
 
 
-def visual_genome(document: Document) -> Iterator[Row]:
+def visual_genome(document: Document) -> Iterator[PlacedRow]:
+    """Yield a row for each region's phrase, with the region's `area` in pixels."""
     for place, image in document.records():
         for region in inner_records(place, image, "regions"):
             name = f"{region['image_id']}.jpg"
             row = {"id": region["region_id"], "image": name, "text": region["phrase"]}
-            yield place, row | {"area": (region.get("width") or 0) * (region.get("height") or 0)}
+            row["area"] = (region.get("width") or 0) * (region.get("height") or 0)
+            yield place, row
 
 
-def sbu(document: Document) -> Iterator[Row]:
-    lists = (document.json("items", f"{key}.item") for key in ("image_urls", "captions"))
-    for number, (url, text) in enumerate(itertools.zip_longest(*lists, fillvalue=...)):
-        if ... in (url, text):
+def sbu(document: Document) -> Iterator[PlacedRow]:
+    """Yield a row for each position in the parallel lists `image_urls` and `captions`."""
+    urls = document.json("items", "image_urls.item")
+    captions = document.json("items", "captions.item")
+    missing = object()
+    for number, (url, text) in enumerate(itertools.zip_longest(urls, captions, fillvalue=missing)):
+        if url is missing or text is missing:
             raise InputError(
                 f"{document.name}: image_urls and captions differ in length. Get the file again."
             )
         yield f"{document.name}, captions[{number}]", {"image": url, "text": text}
 
 
-def by_image(document: Document) -> Iterator[Row]:
-    """{"a.jpg": "a caption", "17": ["one", "another"]}"""
+def by_image(document: Document) -> Iterator[PlacedRow]:
+    """Yield a row for each key of {"a.jpg": "a caption", "17": ["one", "another"]}."""
     for name, text in document.json("kvitems", ""):
         yield f"{document.name}, {name}", {"image": name, "text": text}
 
 
-def by_id(document: Document, under: str) -> Iterator[Row]:
-    """{"17": {"caption": "a caption"}}. The key is the record's id, and else its image."""
+def by_id(document: Document, under: str) -> Iterator[PlacedRow]:
+    """Yield the records of {"17": {"caption": "a caption"}}, by column name and not yet by role.
+
+    under: the top-level key that holds this object, or "" if the object is the whole file.
+    A record's key becomes its `id`, which also names the image if no column does.
+    """
     for key, value in document.json("kvitems", under):
-        for record in value if isinstance(value, list) else [value]:
-            place = f"{document.name}, {key}"
+        place = f"{document.name}, {key}"
+        records = value if isinstance(value, list) else [value]
+        for record in records:
             if not isinstance(record, dict):
-                raise InputError(f"{place}: expected a JSON object, as above it. {USE_A_READER}")
+                raise InputError(
+                    f"{place}: expected a JSON object, as other keys have. {USE_A_READER}"
+                )
             yield place, {"id": key} | record
 
 
-def by_column(document: Document) -> Iterator[Row]:
-    """{"image": {"0": "a.jpg"}, "caption": {"0": "a caption"}}, as pandas writes it, or lists."""
-    columns = {
-        name: dict(enumerate(cells)) if isinstance(cells, list) else cells
-        for name, cells in document.json("kvitems", "")
-        if isinstance(cells, list | dict)
-    }
-    rows = next(iter(columns.values()), {}).keys()
-    if any(cells.keys() != rows for cells in columns.values()):
+def by_column(document: Document) -> Iterator[PlacedRow]:
+    """Yield the records of a table saved by columns, by column name and not yet by role.
+
+    pandas writes {"image": {"0": "a.jpg"}, "caption": {"0": "a caption"}}. Lists work too.
+    """
+    columns = {}
+    for name, cells in document.json("kvitems", ""):
+        if isinstance(cells, list):
+            columns[name] = dict(enumerate(cells))
+        elif isinstance(cells, dict):
+            columns[name] = cells
+    row_keys = next(iter(columns.values()), {}).keys()
+    if any(cells.keys() != row_keys for cells in columns.values()):
         raise InputError(f"{document.name}: its columns differ in length. Give each row all cells.")
-    for row in rows:
-        yield f"{document.name}, row {row}", {name: cells[row] for name, cells in columns.items()}
+    for key in row_keys:
+        yield f"{document.name}, row {key}", {name: cells[key] for name, cells in columns.items()}
 
 
-def vqa(questions: Document, annotations: Document | None) -> Iterator[Row]:
-    answered = {}
-    for place, row in annotations.records("annotations") if annotations else ():
-        # Joined, they take a fifth of the memory.
-        crowd = "\0".join(str(given["answer"]) for given in inner_records(place, row, "answers"))
-        answered[row["question_id"]] = crowd, row["multiple_choice_answer"]
-    folder = next(questions.json("items", "data_subtype"), None)
+def vqa(questions: Document, annotations: Document | None) -> Iterator[PlacedRow]:
+    """Yield a row for each question.
+
+    If `annotations` answers the question, the row has every annotator's answer under `answer`,
+    and VQA's multiple_choice_answer under `consensus`.
+    """
+    answers_by_question = {}
+    if annotations:
+        for place, annotation in annotations.records("annotations"):
+            # Joined into one string, the answers take a fifth of the memory.
+            answers = inner_records(place, annotation, "answers")
+            joined = "\0".join(str(answer["answer"]) for answer in answers)
+            consensus = annotation["multiple_choice_answer"]
+            answers_by_question[annotation["question_id"]] = (joined, consensus)
+    coco_folder = next(questions.json("items", "data_subtype"), None)  # such as train2014
     for place, question in questions.records("questions"):
-        number, image = question["question_id"], question["image_id"]
-        official = folder and isinstance(image, int)
-        name = f"COCO_{str(folder).replace('-dev', '')}_{image:012d}.jpg" if official else image
-        row = {"id": number, "image": name, "image_id": image, "text": question["question"]}
-        if number in answered:
-            row |= {"answer": answered[number][0].split("\0"), "consensus": answered[number][1]}
+        question_id = question["question_id"]
+        image_id = question["image_id"]
+        image = image_id
+        if coco_folder and isinstance(image_id, int):
+            image = f"COCO_{str(coco_folder).replace('-dev', '')}_{image_id:012d}.jpg"
+        text = question["question"]
+        row = {"id": question_id, "image": image, "image_id": image_id, "text": text}
+        if question_id in answers_by_question:
+            joined, consensus = answers_by_question[question_id]
+            row |= {"answer": joined.split("\0"), "consensus": consensus}
         yield place, row
 
 
-def nlvr2(document: Document) -> Iterator[Row]:
-    for place, row in document.json_lines():
-        if len(parts := str(row["identifier"]).split("-")) != 4:
-            raise InputError(f"{place}: expected an identifier such as dev-850-0-0. Mend it.")
-        part, image_set, pair, wording = parts
-        yield (
-            place,
-            {
-                "id": row["identifier"],
-                "text": row["sentence"],
-                "label": row["label"],
-                "image": f"{part}-{image_set}-{pair}-img0.png",
-                "image2": f"{part}-{image_set}-{pair}-img1.png",
-                "group": f"{part}-{image_set}-{wording}",
-            },
-        )
+def nlvr2(document: Document) -> Iterator[PlacedRow]:
+    """Yield a row for each statement. A `group` is one sentence with its several image pairs."""
+    for place, record in document.json_lines():
+        parts = str(record["identifier"]).split("-")
+        if len(parts) != 4:
+            raise InputError(f"{place}: expected an identifier such as dev-850-0-0. Fix it.")
+        split, set_id, pair_id, sentence_id = parts
+        row = {
+            "id": record["identifier"],
+            "text": record["sentence"],
+            "label": record["label"],
+            "image": f"{split}-{set_id}-{pair_id}-img0.png",
+            "image2": f"{split}-{set_id}-{pair_id}-img1.png",
+            "group": f"{split}-{set_id}-{sentence_id}",
+        }
+        yield place, row
 
 
-def winoground(document: Document) -> Iterator[Row]:
-    """A row per caption, with its own image first and the case's other image second."""
+def winoground(document: Document) -> Iterator[PlacedRow]:
+    """Yield a row for each caption, with its own image first and the case's other image second."""
     for place, case in document.json_lines():
         for own in (0, 1):
-            names = {"image": case[f"image_{own}"], "image2": case[f"image_{1 - own}"]}
+            images = {"image": case[f"image_{own}"], "image2": case[f"image_{1 - own}"]}
             row = {"id": f"{case['id']}#{own}", "text": case[f"caption_{own}"], "group": case["id"]}
-            yield place, row | names
+            yield place, row | images

@@ -1,4 +1,4 @@
-"""What every format is read into."""
+"""Every format is read into a `Table` of rows. This module defines both, and converts cells."""
 
 import math
 import re
@@ -9,9 +9,10 @@ from typing import Any
 
 from maskmill.errors import InputError
 
-# Where it is, for messages, and its values by role (see columns.ROLES). `text` and `answer` may be
-# lists. `problem` says why the row cannot be used, and `aliases` lists other ids of its image.
-Row = tuple[str, dict[str, Any]]
+# (place for messages, values by role). The roles are in columns.ROLES, and the values of `text`
+# and `answer` may be lists. Among the further keys, `problem` says why the row cannot be used, and
+# `aliases` lists other ids of the row's image.
+PlacedRow = tuple[str, dict[str, Any]]
 
 
 USE_A_READER = (
@@ -19,22 +20,26 @@ USE_A_READER = (
     "`datasets.NAME.reader`, or with --reader for `maskmill data check`."
 )
 _SPLIT_WORD = re.compile(r"(?:^|[/_.-])(train|val|valid|validation|dev|test)(?=[/_.-])", re.I)
-_ANSWERING = ("gpt", "assistant", "model", "bot")
+_ASSISTANT_NAMES = ("gpt", "assistant", "model", "bot")
+_TEXT_KEYS = ("answer", "raw", "caption", "text")  # where an object in a list keeps its text
 
 
 @dataclass(frozen=True)
 class Table:
+    """An opened file or folder, whose rows can be iterated once."""
+
     format: str
-    rows: Iterator[Row]
-    roles: frozenset[str] = frozenset({"image", "text"})
-    columns: dict[str, list[str]] = field(default_factory=dict)
-    # For a format that holds its images: an image's bytes, by the name that its rows give it.
+    rows: Iterator[PlacedRow]
+    roles: frozenset[str] = frozenset({"image", "text"})  # the roles that the rows have
+    columns: dict[str, list[str]] = field(default_factory=dict)  # the column names of each role
+    # For a format that holds its images: returns an image's bytes, given its name in the rows.
     own_images: Callable[[str], bytes] | None = None
 
 
 def as_text(value: Any, role: str, place: str) -> str:
+    """Return a cell as stripped text. None and NaN become "", and 7.0 becomes "7"."""
     if isinstance(value, str):
-        # JSON can spell half a character, which nothing can store.
+        # JSON can spell a lone surrogate, which cannot be stored as UTF-8.
         return (value if value.isascii() else value.encode(errors="replace").decode()).strip()
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
@@ -42,45 +47,60 @@ def as_text(value: Any, role: str, place: str) -> str:
         raise InputError(
             f"{place}: the {role} is {str(value)[:40]!r}. It must be text. {USE_A_READER}"
         )
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value)
 
 
-def _is_turn(value: Any) -> bool:
+def _is_conversation_turn(value: Any) -> bool:
     return isinstance(value, dict) and bool(value.keys() & {"from", "role"})
 
 
-def _replies(turns: list[dict[str, Any]]) -> list[Any]:
+def _assistant_replies(turns: list[dict[str, Any]]) -> list[Any]:
     """Return what the model says in a conversation, as LLaVA's files and chat formats hold it."""
-    said = (t for t in turns if str(t.get("from") or t.get("role")).lower() in _ANSWERING)
-    return [turn.get("value", turn.get("content")) for turn in said]
+    replies = []
+    for turn in turns:
+        speaker = str(turn.get("from") or turn.get("role")).lower()
+        if speaker in _ASSISTANT_NAMES:
+            replies.append(turn.get("value", turn.get("content")))
+    return replies
 
 
 def as_texts(value: Any, role: str, place: str) -> list[str]:
-    """One text, a list of them, a conversation, or a list of objects as in VQA's files."""
+    """Return the texts in a cell, or [""] if it has none.
+
+    The cell may hold one text, a list of texts, a conversation, or a list of objects as in VQA's
+    files.
+    """
     if not isinstance(value, list | tuple):
         return [as_text(value, role, place)]
-    if all(map(_is_turn, value)):
-        value = _replies(list(value))
-    keys = ("answer", "raw", "caption", "text")
-    inner = [next((v[k] for k in keys if k in v), v) if isinstance(v, dict) else v for v in value]
-    return [text for item in inner for text in as_texts(item, role, place)] or [""]
+    if all(map(_is_conversation_turn, value)):
+        value = _assistant_replies(list(value))
+    texts: list[str] = []
+    for item in value:
+        content = item
+        if isinstance(item, dict):
+            content = next((item[key] for key in _TEXT_KEYS if key in item), item)
+        texts += as_texts(content, role, place)
+    return texts or [""]
 
 
 def split_in(name: str) -> str:
-    """Return the split that a file's path names, as test/0.jpg or cc3m-train-0000.tar does."""
-    found = _SPLIT_WORD.search(name)
-    return found[1] if found else ""
+    """Return the split that a path names, as test/0.jpg or cc3m-train-0000.tar does, or ""."""
+    match = _SPLIT_WORD.search(name)
+    return match[1] if match else ""
 
 
 def splits_of(names: Iterable[str]) -> dict[str, str]:
-    """Return each file's split if all of them name one, and not all the same."""
+    """Return the split that each path names, or {} if a path names none or all name the same."""
     splits = {name: split_in(name) for name in names}
     return splits if all(splits.values()) and len(set(splits.values())) > 1 else {}
 
 
-def suffixes_found(suffixes: Iterable[str]) -> str:
-    counted = Counter(suffix.lower() for suffix in suffixes).most_common(8)
-    return (
-        ", ".join(f"{n} .{suffix}" if suffix else f"{n} with no suffix" for suffix, n in counted)
-        or "no file"
-    )
+def describe_suffixes(suffixes: Iterable[str]) -> str:
+    """Count the commonest file suffixes for a message, as in "2 .npy, 1 .xml"."""
+    commonest = Counter(suffix.lower() for suffix in suffixes).most_common(8)
+    phrases = [
+        f"{count} .{suffix}" if suffix else f"{count} with no suffix" for suffix, count in commonest
+    ]
+    return ", ".join(phrases) or "no file"

@@ -1,4 +1,8 @@
-"""Webdataset shards: tar files in which the members with one key make a sample."""
+"""Read webdataset shards: tar files in which the members that share a key make one sample.
+
+A member's key is its path up to the first dot of the file name, and its suffix is the rest.
+So a/0.en.txt has the key a/0 and the suffix en.txt.
+"""
 
 import functools
 import itertools
@@ -9,19 +13,27 @@ from pathlib import Path
 
 from maskmill.data.readers.archives import TAR_SUFFIXES, Archive, is_image, walk
 from maskmill.data.readers.columns import how_to_name
-from maskmill.data.readers.rows import USE_A_READER, Row, Table, splits_of, suffixes_found
+from maskmill.data.readers.rows import (
+    USE_A_READER,
+    PlacedRow,
+    Table,
+    describe_suffixes,
+    splits_of,
+)
 from maskmill.data.readers.tabular import Wanted
 from maskmill.errors import InputError, warn
 from maskmill.parsing import decode, lines, parse_json
 
-BY_LINES = "webdataset_lines"  # the format in which each line is a caption
+BY_LINES = "webdataset_lines"  # the format in which each line of a .txt file is a caption
 NO_CAPTION = "images without a .txt caption"
 NO_IMAGE = "captions without an image"
 _FLICKR_URL = re.compile(rb"(?:static\.?flickr\.com)(?:\\?/\d+)*\\?/(\d+)_[0-9a-f]+")
-_USUAL = {"image": ("img", "image"), "text": ("txt", "text", "cap", "caption", "captions")}
+_USUAL_SUFFIXES = {"image": ("img", "image"), "text": ("txt", "text", "cap", "caption", "captions")}
+_JSON_CAPTION_KEYS = ("caption", *_USUAL_SUFFIXES["text"], "conversations")
 
 
 def shards_in(path: Path) -> list[Path]:
+    """Return the tar files below a folder, or [path] if `path` is not a folder."""
     if not path.is_dir():
         return [path]
     return [path / name for name in walk(path) if name.lower().endswith(TAR_SUFFIXES)]
@@ -36,70 +48,102 @@ def _suffix(name: str) -> str:
     return name[len(_key(name)) + 1 :].lower()
 
 
-def _apart(names: list[str]) -> list[str]:
-    """Shards that were joined repeat their keys. A later sample's members go in a folder #N."""
-    repeated = {_key(name) for name, count in Counter(names).items() if count > 1}
-    samples, members, renamed = Counter[str](), set[str](), []
-    for before, name in itertools.pairwise(["", *names]):
-        if (key := _key(name)) in repeated and (key != _key(before) or name in members):
-            samples[key] += 1
-            members.clear()
-        members.add(name)
-        renamed.append(f"#{samples[key]}/{name}" if samples[key] > 1 else name)
+def _stem(name: str) -> str:
+    """Return a name up to its last dot: photo.v1 for photo.v1.jpg, whose key is photo."""
+    return name.rpartition(".")[0]
+
+
+def _rename_repeats(names: list[str]) -> list[str]:
+    """Make member names unique: the Nth sample with one key goes in a folder #N, from #2 on.
+
+    Shards that were joined end to end repeat their keys.
+    """
+    repeated_keys = {_key(name) for name, count in Counter(names).items() if count > 1}
+    samples_seen = Counter[str]()  # by key
+    names_in_sample: set[str] = set()
+    renamed = []
+    for previous, name in itertools.pairwise(["", *names]):
+        key = _key(name)
+        if key in repeated_keys and (key != _key(previous) or name in names_in_sample):
+            samples_seen[key] += 1
+            names_in_sample.clear()
+        names_in_sample.add(name)
+        renamed.append(f"#{samples_seen[key]}/{name}" if samples_seen[key] > 1 else name)
     return renamed
 
 
-def _open(path: Path) -> Archive:
-    return Archive(path, _apart)
+def _open_shard(path: Path) -> Archive:
+    return Archive(path, _rename_repeats)
 
 
-def _holds(role: str, name: str, wanted: Wanted) -> bool:
+def _has_role(role: str, name: str, wanted: Wanted) -> bool:
+    """Return whether a member's suffix is that of an image or a text, as `role` asks."""
     if role in wanted.named:
         return _suffix(name) == wanted.named[role].lower().lstrip(".")
-    return _suffix(name).rpartition(".")[2] in _USUAL[role] or (role == "image" and is_image(name))
+    last_suffix = _suffix(name).rpartition(".")[2]
+    return last_suffix in _USUAL_SUFFIXES[role] or (role == "image" and is_image(name))
 
 
 def has_samples(archive: Archive, wanted: Wanted) -> bool:
-    keys = {_key(name) for name in archive if _holds("image", name, wanted)}
-    described = (n for n in archive if _holds("text", n, wanted) or n.lower().endswith(".json"))
-    return any(_key(name) in keys for name in described)
+    """Return whether any image shares its key with a text or a JSON file."""
+    image_keys = {_key(name) for name in archive if _has_role("image", name, wanted)}
+    caption_files = (
+        name
+        for name in archive
+        if _has_role("text", name, wanted) or name.lower().endswith(".json")
+    )
+    return any(_key(name) in image_keys for name in caption_files)
 
 
 class _Shard:
-    def __init__(self, path: Path, label: str, wanted: Wanted, by_lines: bool) -> None:
-        self._archive, self._label = _open(path), label
-        self._wanted, self._by_lines = wanted, by_lines
+    """One tar file. Its rows call an image SHARD_NAME/MEMBER, which is unique across shards."""
 
-    def rows(self) -> Iterator[Row]:
-        shard, samples = self._archive, dict[str, list[str]]()
-        # img2dataset writes samples as they arrive. A compressed shard is read in its own order.
-        for name in sorted(shard) if shard.path.suffix == ".tar" else shard:
-            samples.setdefault(_key(name), []).append(name)
-        if not (has_samples(shard, self._wanted) or all(map(is_image, shard))):
+    def __init__(self, path: Path, shard_name: str, wanted: Wanted, by_lines: bool) -> None:
+        self._archive = _open_shard(path)
+        self._shard_name = shard_name
+        self._wanted = wanted
+        self._by_lines = by_lines
+
+    def rows(self) -> Iterator[PlacedRow]:
+        """Yield a row for each image, and one with a `problem` for each text without an image."""
+        archive = self._archive
+        # img2dataset writes samples as they arrive, so sorting gives a fixed order. A compressed
+        # shard is read in its own order, in which it needs no seeking.
+        members = sorted(archive) if archive.path.suffix == ".tar" else archive
+        members_by_key: dict[str, list[str]] = {}
+        for name in members:
+            members_by_key.setdefault(_key(name), []).append(name)
+        if not (has_samples(archive, self._wanted) or all(map(is_image, archive))):
             raise InputError(
-                f"{shard.path}: no image has a caption with its key. The shard holds "
-                f"{suffixes_found(map(_suffix, shard))}. Name the suffixes, as `columns: {{image: "
-                f"jpg, text: txt}}` in the study, or with --column. {USE_A_READER}"
+                f"{archive.path}: no image has a caption with its key. The shard holds "
+                f"{describe_suffixes(map(_suffix, archive))}. Name the suffixes, as `columns: "
+                f"{{image: jpg, text: txt}}` in the study, or with --column. {USE_A_READER}"
             )
-        for names in samples.values():
-            yield from self._sample(names)
+        for names in members_by_key.values():
+            yield from self._rows_of_sample(names)
 
-    def _sample(self, names: list[str]) -> Iterator[Row]:
-        images, texts = ([n for n in names if _holds(r, n, self._wanted)] for r in _USUAL)
-        described = [name for name in names if name.lower().endswith(".json")]
+    def _rows_of_sample(self, names: list[str]) -> Iterator[PlacedRow]:
+        """Pair the images and the caption files among the members that share one key."""
+        images = [name for name in names if _has_role("image", name, self._wanted)]
+        texts = [name for name in names if _has_role("text", name, self._wanted)]
+        json_files = [name for name in names if name.lower().endswith(".json")]
         # Files named photo.v1.jpg and photo.v1.txt belong together, whatever else has their key.
-        stems = {name.rpartition(".")[0]: name for name in (*described, *texts)}
-        pairs = {image: stems.get(image.rpartition(".")[0]) for image in images}
-        captions = texts or described
-        is_unpaired = not any(pairs.values()) or len(images) == 1
-        if images and captions and is_unpaired and not set(pairs.values()) & set(captions):
-            pairs = {self._only("image", images): self._only("text", captions)}
-        for image, text in pairs.items():
-            yield self._row(image, text, described)
-        for text in (text for text in texts if text not in pairs.values()):
-            yield f"{self._archive.path}/{text}", {"problem": NO_IMAGE}
+        caption_file_of_stem = {_stem(name): name for name in (*json_files, *texts)}
+        pairs = {image: caption_file_of_stem.get(_stem(image)) for image in images}
+        # If that used no caption file, as with 0.jpg and 0.en.txt, the key alone makes the pair.
+        caption_files = texts or json_files
+        can_pair_by_key = not any(pairs.values()) or len(images) == 1
+        uses_caption_file = bool(set(pairs.values()) & set(caption_files))
+        if images and caption_files and can_pair_by_key and not uses_caption_file:
+            pairs = {self._only("image", images): self._only("text", caption_files)}
+        for image, caption_file in pairs.items():
+            yield self._row(image, caption_file, json_files)
+        for text in texts:
+            if text not in pairs.values():
+                yield f"{self._archive.path}/{text}", {"problem": NO_IMAGE}
 
     def _only(self, role: str, names: list[str]) -> str:
+        """Return the one member that has `role`, or raise InputError if there are several."""
         if len(names) > 1:
             raise InputError(
                 f"{self._archive.path}: the {role} may be {names[0]} or {names[1]}. "
@@ -107,51 +151,63 @@ class _Shard:
             )
         return names[0]
 
-    def _row(self, image: str, text: str | None, described: list[str]) -> Row:
-        shard, row = self._archive, {"image": f"{self._label}/{image}"}
-        place, caption = f"{shard.path}/{image}", None
-        if text:
-            where = f"{shard.path}/{text}"
-            caption = self._caption(decode(shard.read(text), where, self._wanted.encoding), where)
+    def _row(self, image: str, caption_file: str | None, json_files: list[str]) -> PlacedRow:
+        archive = self._archive
+        row = {"image": f"{self._shard_name}/{image}"}
+        place = f"{archive.path}/{image}"
+        caption = self._read_caption(caption_file) if caption_file else None
         if caption is None:
             return place, row | {"problem": NO_CAPTION}
-        # SBU's photos are Flickr's, as are those of Flickr30k.
-        own = [name for name in described if name.rpartition(".")[0] == image.rpartition(".")[0]]
-        ids = _FLICKR_URL.findall(shard.read(own[0]))[:1] if own else []
-        aliases = tuple(f"flickr:{number.decode()}" for number in ids)
+        # SBU's photos are Flickr's, as are those of Flickr30k. The id in the URL shows an overlap.
+        own_json = [name for name in json_files if _stem(name) == _stem(image)]
+        flickr_ids = _FLICKR_URL.findall(archive.read(own_json[0]))[:1] if own_json else []
+        aliases = tuple(f"flickr:{number.decode()}" for number in flickr_ids)
         return place, row | {"text": caption, "aliases": aliases}
 
-    def _caption(self, content: str, where: str) -> object:
-        if where.lower().endswith(".json"):
-            facts = parse_json(content, where)
-            keys = ("caption", *_USUAL["text"], "conversations")
-            found = (facts[key] for key in keys if key in facts) if isinstance(facts, dict) else ()
-            return next(iter(found), None)
+    def _read_caption(self, name: str) -> object:
+        """Return the caption or captions in a member, or None for JSON that has none."""
+        place = f"{self._archive.path}/{name}"
+        content = decode(self._archive.read(name), place, self._wanted.encoding)
+        if place.lower().endswith(".json"):
+            metadata = parse_json(content, place)
+            if not isinstance(metadata, dict):
+                return None
+            return next((metadata[key] for key in _JSON_CAPTION_KEYS if key in metadata), None)
         if self._by_lines:
             return [line for _, line in lines(content)]
         if "\n" in content.strip():
             warn(
                 f"{self._archive.path}: some .txt files have several lines, and each file is read "
-                f"as one caption. If each line is one, set `format: {BY_LINES}`."
+                f"as one caption. If each line is a caption, set `format: {BY_LINES}`."
             )
         return content
 
 
-def webdataset(root: Path, paths: Sequence[Path], format_: str | None, wanted: Wanted) -> Table:
-    by_label = {(p.relative_to(root).as_posix() if p != root else p.name): p for p in paths}
-    splits, opened = splits_of(by_label), functools.lru_cache(maxsize=1)(_open)
+def open_webdataset(
+    root: Path, paths: Sequence[Path], format_: str | None, wanted: Wanted
+) -> Table:
+    """Open shards as one table. `root` is the folder above `paths`, or the only shard itself.
 
-    def rows() -> Iterator[Row]:
-        for label, path in by_label.items():
-            split = {"split": splits[label]} if splits else {}
-            shard = _Shard(path, label, wanted, format_ == BY_LINES)
+    If the shards' paths name splits, as cc3m-train-0000.tar does, the rows get those splits.
+    """
+    shard_paths = {}
+    for path in paths:
+        shard_name = path.name if path == root else path.relative_to(root).as_posix()
+        shard_paths[shard_name] = path
+    splits = splits_of(shard_paths)
+    open_cached = functools.lru_cache(maxsize=1)(_open_shard)
+
+    def rows() -> Iterator[PlacedRow]:
+        for shard_name, path in shard_paths.items():
+            split = {"split": splits[shard_name]} if splits else {}
+            shard = _Shard(path, shard_name, wanted, format_ == BY_LINES)
             yield from ((place, row | split) for place, row in shard.rows())
 
-    def image(key: str) -> bytes:
-        label = next(
-            key[: m.start()] for m in re.finditer("/", key) if key[: m.start()] in by_label
-        )
-        return opened(by_label[label]).read(key[len(label) + 1 :])
+    def read_image(name: str) -> bytes:
+        # The name is SHARD_NAME/MEMBER, and both parts may hold slashes.
+        prefixes = (name[: slash.start()] for slash in re.finditer("/", name))
+        shard_name = next(prefix for prefix in prefixes if prefix in shard_paths)
+        return open_cached(shard_paths[shard_name]).read(name[len(shard_name) + 1 :])
 
-    roles = frozenset({"image", "text", *["split"] * bool(splits)})
-    return Table(format_ or "webdataset", rows(), roles, own_images=image)
+    roles = {"image", "text", "split"} if splits else {"image", "text"}
+    return Table(format_ or "webdataset", rows(), frozenset(roles), own_images=read_image)

@@ -11,30 +11,36 @@ from maskmill.parsing import lines
 
 
 def _read(reading: Reading) -> Iterator[Example]:
+    """Yield the questions. In the file, each takes one line and its answer takes the next."""
     paths = reading.paths
     split_of = {
         name: split for split in ("train", "test") for _, name in lines(read_text(paths[split]))
     }
-    # There is no official dev split, so some training images make one.
+    # There is no official dev split, so the training images with the lowest hashes make one.
     training = [name for name, split in split_of.items() if split == "train"]
     training.sort(key=lambda name: hashlib.sha256(name.encode()).digest())
     split_of |= dict.fromkeys(training[: reading.sizes["dev"]], "dev")
-    rows = list(lines(read_text(paths["pairs"])))
-    for place in range(0, len(rows), 2):
-        number, question = rows[place]
-        named = re.search(r"image\d+", question)
-        if not named or place + 1 == len(rows):
+    numbered_lines = list(lines(read_text(paths["pairs"])))
+    for index in range(0, len(numbered_lines), 2):
+        line_number, question = numbered_lines[index]
+        place = f"{paths['pairs']}, line {line_number}"
+        match = re.search(r"image\d+", question)
+        if not match or index + 1 == len(numbered_lines):
             raise InputError(
-                f"{paths['pairs']}, line {number}: expected a question that names its image, as "
-                "in `image12`, with its answer on the next line. Mend or remove the pair."
+                f"{place}: expected a question that names its image, as in `image12`, with its "
+                "answer on the next line. Fix or remove the pair."
             )
-        if named[0] not in split_of:
-            reading.reject("questions about images in no split", f"{paths['pairs']}, line {number}")
+        image = match[0]
+        if image not in split_of:
+            reading.reject("questions about images in no split", place)
             continue
-        # The number would tell a text-only model which picture it is.
+        # The image's number would tell a text-only model which picture the question is about.
         text = re.sub(r"image\d+", "image", question)
-        answer = ", ".join(sorted(part.strip() for part in rows[place + 1][1].split(",")))
-        yield Example(str(place // 2), split_of[named[0]], text, (named[0],), (answer,), answer)
+        _, answer_line = numbered_lines[index + 1]
+        answer = ", ".join(sorted(part.strip() for part in answer_line.split(",")))
+        yield Example(
+            str(index // 2), split_of[image], text, (image,), answers=(answer,), consensus=answer
+        )
 
 
 DAQUAR = Source(

@@ -11,35 +11,37 @@ _SPLITS = ("train", "dev", "test")
 
 
 def _read(reading: Reading) -> Iterator[Example]:
-    text = Archive(reading.paths["text"])
+    archive = Archive(reading.paths["text"])
     split_of = {
         name: split
         for split in _SPLITS
-        for _, name in text.document(f"Flickr_8k.{split}Images.txt").lines()
+        for _, name in archive.document(f"Flickr_8k.{split}Images.txt").lines()
     }
-    described = set()
-    for place, line in text.document("Flickr8k.token.txt").lines():
+    captioned = set()
+    for place, line in archive.document("Flickr8k.token.txt").lines():
         key, _, caption = line.partition("\t")
-        name, mark, _ = key.partition("#")
-        if not mark:
+        name, hash_sign, _ = key.partition("#")
+        if not hash_sign:
             raise InputError(
                 f"{place}: expected `photo.jpg#0`, a tab and a caption, but found {line[:60]!r}. "
-                "Mend or remove that line."
+                "Fix or remove that line."
             )
         if name in split_of:
-            described.add(name)
+            captioned.add(name)
             aliases = (f"flickr:{name.partition('_')[0]}",)
             yield Example(key, split_of[name], caption, (name,), aliases=aliases, place=place)
         else:
             reading.reject("captions of photos in no split", place)
-    if silent := sorted(split_of.keys() - described):
+    uncaptioned = sorted(split_of.keys() - captioned)
+    if uncaptioned:
         raise InputError(
-            f"{text.path}: Flickr8k.token.txt has no caption for {len(silent)} listed photos, "
-            f"such as {silent[0]}. It may be cut off: get it again."
+            f"{archive.path}: Flickr8k.token.txt has no caption for {len(uncaptioned)} listed "
+            f"photos, such as {uncaptioned[0]}. It may be cut off: get it again."
         )
 
 
-def _zip(name: str, md5: str, size: int, *folders: str) -> File:
+def _zip_file(name: str, md5: str, size: int, *folders: str) -> File:
+    """Describe a zip of `size` bytes, for which any of the unpacked `folders` can stand in."""
     return File((name, *folders), f"{_MIRROR}/{name}", f"md5:{md5}", size)
 
 
@@ -49,13 +51,13 @@ FLICKR8K = Source(
     images_in("photos"),
     _SPLITS,
     files={
-        "photos": _zip(
+        "photos": _zip_file(
             "Flickr8k_Dataset.zip",
             "f18a1e2920de5bd84dae7cf08ec78978",
             1115419746,
             "Flicker8k_Dataset",
         ),
-        "text": _zip(
+        "text": _zip_file(
             "Flickr8k_text.zip", "bf6c1abcb8e4a833b7f922104de18627", 2340801, "Flickr8k_text"
         ),
     },

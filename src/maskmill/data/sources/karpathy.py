@@ -6,7 +6,7 @@ from pathlib import Path
 
 from maskmill.data.readers import layouts
 from maskmill.data.readers.archives import document_in
-from maskmill.data.readers.rows import Row
+from maskmill.data.readers.rows import PlacedRow
 from maskmill.data.sources.base import (
     PARQUET_COPY,
     Example,
@@ -19,7 +19,7 @@ from maskmill.data.sources.base import (
     open_images,
 )
 
-# Bytes and SHA-256, as TensorFlow Datasets records them.
+# Each zip's size in bytes and its SHA-256, as TensorFlow Datasets records them.
 _COCO_ZIPS = {
     "train2014": (13510573713, "ede4087e640bddba550e090eae701092534b554b42b05ac33f0300b984b31775"),
     "val2014": (6645013297, "fe9be816052049c34717e077d9e34aa60814a55679f804cd043e3cbee3b9fde0"),
@@ -29,52 +29,64 @@ _FLICKR_TARS = ("flickr30k-images.tar", "flickr30k-images.tar.gz")
 
 
 def splits_file(dataset: str) -> File:
+    """Describe Karpathy's file of captions and splits for "coco" or "flickr30k"."""
     return File(
         ("caption_datasets.zip", f"dataset_{dataset}.json"),
         "https://cs.stanford.edu/people/karpathy/deepimagesent/caption_datasets.zip",
         "sha256:4cfd70132527b80933105e5829dc9034eaab9573482e2e680abbab6130244817",
-        36745453,
+        size=36745453,
         home="coco",
         layouts=(f"karpathy/dataset_{dataset}.json", f"annotations/dataset_{dataset}.json"),
     )
 
 
 def coco_images(folder: str) -> File:
+    """Describe one of COCO's zips of images: train2014, val2014 or test2015."""
     size, digest = _COCO_ZIPS[folder]
     url = f"http://images.cocodataset.org/zips/{folder}.zip"
-    elsewhere = [f"images/{folder}"]
+    other_layouts = [f"images/{folder}"]
     if folder != "test2015":
-        later = folder.replace("2014", "2017")
-        elsewhere += [f"{later}.zip", later, f"images/{later}", *PARQUET_COPY]
-    return File((f"{folder}.zip", folder), url, f"sha256:{digest}", size, "coco", tuple(elsewhere))
+        folder_2017 = folder.replace("2014", "2017")
+        other_layouts += [f"{folder_2017}.zip", folder_2017, f"images/{folder_2017}", *PARQUET_COPY]
+    names = (f"{folder}.zip", folder)
+    return File(names, url, f"sha256:{digest}", size, home="coco", layouts=tuple(other_layouts))
 
 
 def train2017_beside(path: Path) -> Path | None:
-    """COCO 2017 has the images of 2014, but keeps most of val2014's in train2017."""
-    names = ("train2017.zip", "train2017") if path.name.startswith("val2017") else ()
-    return next(filter(Path.exists, map(path.with_name, names)), None)
+    """If `path` is val2017, return the train2017 zip or folder beside it. Otherwise return None.
+
+    COCO 2017 has the images of 2014, but keeps most of val2014's in train2017.
+    """
+    if not path.name.startswith("val2017"):
+        return None
+    candidates = (path.with_name("train2017.zip"), path.with_name("train2017"))
+    return next(filter(Path.exists, candidates), None)
 
 
 def coco_images_in(reading: Reading) -> ReadImage:
-    """From every role whose file is one of COCO's sets of images."""
-    paths = [p for role, p in reading.paths.items() if role.endswith(("train", "val", "images"))]
-    paths += filter(None, list(map(train2017_beside, paths)))
-    of_2017 = [path for path in paths if path.stem.endswith("2017")]
-    read = open_images(path for path in paths if path not in of_2017)
-    if not of_2017:
-        return read
-    by_number = open_images(of_2017)
+    """Return a function that reads COCO's images by their 2014 names, also from a 2017 release."""
+    image_roles = [role for role in reading.paths if role.endswith(("train", "val", "images"))]
+    paths = [reading.paths[role] for role in image_roles]
+    neighbours = [train2017_beside(path) for path in paths]
+    paths += [path for path in neighbours if path]
+    paths_2017 = [path for path in paths if path.stem.endswith("2017")]
+    read_2014 = open_images(path for path in paths if path not in paths_2017)
+    if not paths_2017:
+        return read_2014
+    read_2017 = open_images(paths_2017)
 
     def read_either(name: str) -> bytes:
         try:
-            return read(name)
+            return read_2014(name)
         except FileNotFoundError:
-            return by_number(name.rpartition("_")[2])
+            # COCO_val2014_000000000042.jpg is called 000000000042.jpg in the 2017 release.
+            return read_2017(name.rpartition("_")[2])
 
     return read_either
 
 
-def karpathy_rows(path: Path, dataset: str) -> Iterator[Row]:
+def karpathy_rows(path: Path, dataset: str) -> Iterator[PlacedRow]:
+    """Yield a row per caption of `dataset`. `path` is its JSON file, or an archive with it."""
     return layouts.karpathy(document_in(path, f"dataset_{dataset}.json"))
 
 

@@ -3,20 +3,22 @@
 from collections.abc import Iterator
 
 from maskmill.data.readers.archives import Archive
-from maskmill.data.readers.tabular import Wanted, delimited
+from maskmill.data.readers.tabular import Wanted, open_delimited
 from maskmill.data.sources.base import Example, File, Reading, Source, example_of, images_in
 
 
 def _read(reading: Reading) -> Iterator[Example]:
     files = Archive(reading.paths["splits"])
-    tested = set()
-    for place, row in delimited(files.document("MSRVTT_JSFUSION_test.csv"), Wanted()).rows:
-        tested.add(video := row["image"])
+    test_videos = set()
+    for place, row in open_delimited(files.document("MSRVTT_JSFUSION_test.csv"), Wanted()).rows:
+        video = row["image"]
+        test_videos.add(video)
         yield example_of(place, row, "test", id=video, pictures=(f"{video}.mp4",))
     # The 9,000 training clips of this split are simply all the others.
-    for place, line in files.document("MSRVTT_data.json").records("sentences"):
-        if (video := line["video_id"]) not in tested:
-            row = {"id": line["sen_id"], "image": f"{video}.mp4", "text": line["caption"]}
+    for place, sentence in files.document("MSRVTT_data.json").records("sentences"):
+        video = sentence["video_id"]
+        if video not in test_videos:
+            row = {"id": sentence["sen_id"], "image": f"{video}.mp4", "text": sentence["caption"]}
             yield example_of(place, row, "train")
 
 

@@ -1,4 +1,4 @@
-"""Statements to judge: NLVR (Suhr et al., 2017) has one picture, NLVR2 (2019) a pair."""
+"""True or false statements about one image (NLVR; Suhr et al., 2017) or two (NLVR2; 2019)."""
 
 from collections.abc import Iterator
 
@@ -15,27 +15,30 @@ from maskmill.data.sources.base import (
     images_in,
 )
 
-_PARTS = ("train", "dev", "test1")
-_TEXTS = "https://raw.githubusercontent.com/lil-lab/nlvr/master/nlvr2/data"
+_NLVR2_SPLITS = ("train", "dev", "test1")
+_TEXTS_URL = "https://raw.githubusercontent.com/lil-lab/nlvr/master/nlvr2/data"
 
 
-def _read_pairs(reading: Reading) -> Iterator[Example]:
-    for split in _PARTS:
+def _read_nlvr2(reading: Reading) -> Iterator[Example]:
+    for split in _NLVR2_SPLITS:
         for place, row in layouts.nlvr2(Document.at(reading.paths[split])):
             yield example_of(place, row, split)
 
 
-def _read_single(reading: Reading) -> Iterator[Example]:
+def _read_nlvr(reading: Reading) -> Iterator[Example]:
     files = Archive(reading.paths["release"])
-    for split in (split for split in NLVR.splits if files.find(f"{split}.json")):
-        for place, line in files.document(f"{split}.json").json_lines():
-            identifier = str(line["identifier"])
-            # A row has up to six pictures, with its three boxes in every order. We take one.
+    for split in NLVR.splits:
+        if not files.find(f"{split}.json"):
+            continue
+        for place, record in files.document(f"{split}.json").json_lines():
+            identifier = str(record["identifier"])
+            # A record has up to six images, one for each order of its three boxes. The first that
+            # exists is used.
             names = [f"{split}-{identifier}-{order}.png" for order in range(6)]
             row = {
                 "id": identifier,
-                "text": line["sentence"],
-                "label": line["label"],
+                "text": record["sentence"],
+                "label": record["label"],
                 "image": next(filter(files.find, names), names[0]),
                 "group": f"{split}-{identifier.split('-')[0]}",
             }
@@ -44,16 +47,20 @@ def _read_single(reading: Reading) -> Iterator[Example]:
 
 NLVR2 = Source(
     "statements",
-    _read_pairs,
-    images_in(*(f"{part} images" for part in _PARTS)),
-    _PARTS,
+    _read_nlvr2,
+    images_in(*(f"{split} images" for split in _NLVR2_SPLITS)),
+    _NLVR2_SPLITS,
     files={
-        part: File((f"{part}.json",), f"{_TEXTS}/{part}.json", layouts=(f"nlvr2/data/{part}.json",))
-        for part in _PARTS
+        split: File(
+            (f"{split}.json",), f"{_TEXTS_URL}/{split}.json", layouts=(f"nlvr2/data/{split}.json",)
+        )
+        for split in _NLVR2_SPLITS
     }
     | {
-        f"{p} images": File((f"{p}_img.zip", f"{p}_img", f"images/{p}", p), layouts=PARQUET_COPY)
-        for p in _PARTS
+        f"{split} images": File(
+            (f"{split}_img.zip", f"{split}_img", f"images/{split}", split), layouts=PARQUET_COPY
+        )
+        for split in _NLVR2_SPLITS
     },
     obtain="Ask for the images with the form at https://goo.gl/forms/yS29stWnFWzrDBFH3",
     pictures=2,
@@ -61,7 +68,7 @@ NLVR2 = Source(
 )
 NLVR = Source(
     "statements",
-    _read_single,
+    _read_nlvr,
     images_in("release"),
     splits=("train", "dev", "hidden", "test"),
     files={"release": File(("nlvr.zip", "nlvr1/nlvr.zip"))},

@@ -1,6 +1,7 @@
 """The words of the generated scenes, with their pieces and part-of-speech tags."""
 
-# Some names are collocations and some split into pieces, so that the strategies differ.
+# Each colour's RGB value. Some names have two words and some split into several pieces, so that
+# the masking strategies give different masks.
 COLOURS = {
     "red": (225, 35, 35),
     "forest green": (20, 135, 45),
@@ -15,7 +16,7 @@ SHAPES = ("square", "triangle", "ring", "plus sign")
 SIZES = ("small", "large")
 CORNERS = ("upper left", "upper right", "lower left", "lower right")
 
-# A hyphen marks where the tokenizer splits a word.
+# The words, by part of speech. A hyphen marks where the tokenizer splits a word.
 _WORDS = {
     "NOUN": "square tri-angle ring plus sign corner picture-s picture colour object shape "
     "forest navy lemon",
@@ -26,6 +27,7 @@ _WORDS = {
     "OTHER": "a the and in of is there above below beside what both one . ? ,",
 }
 TAGS = {word.replace("-", ""): tag for tag, words in _WORDS.items() for word in words.split()}
+# The tokenizer's vocabulary, in which "tri-angle" gives "tri" and "##angle".
 PIECES = tuple(
     dict.fromkeys(
         piece

@@ -1,7 +1,7 @@
-"""Generated pictures of two coloured shapes, with captions, questions and more.
+"""These sources generate pictures of two coloured shapes, with captions, questions and more.
 
-Every possible scene belongs to one split, in all these sources alike. So a held-out scene is
-seen in no training, not even drawn at another offset.
+Every possible scene belongs to one split, the same in all these sources. So no training set has
+a held-out scene, not even with its shapes shifted.
 """
 
 import io
@@ -18,15 +18,17 @@ from maskmill.data.sources.scene_language import COLOURS, CORNERS, SHAPES, SIZES
 from maskmill.errors import InputError
 from maskmill.masking.draws import Draws, permutation
 
-CELL = 16
+QUADRANT_PIXELS = 16  # the side of a picture's quarter, which holds at most one shape
 SPLITS = ("train", "dev", "test")
-_HELD_OUT = 2000
+_SCENES_PER_HELD_OUT_SPLIT = 2000
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Thing:
-    corner: int
+class SceneObject:
+    """One coloured shape in a scene."""
+
+    corner: int  # an index into CORNERS
     size: str
     colour: str
     shape: str
@@ -37,55 +39,74 @@ class Thing:
 
 @dataclass(frozen=True)
 class Scene:
-    number: int
-    things: tuple[Thing, ...]
+    """Two objects of different colours, in different corners."""
 
-    def picker(self, purpose: str) -> Iterator[float]:
+    number: int  # identifies the scene, and keys its random draws
+    objects: tuple[SceneObject, ...]
+
+    def draws(self, purpose: str) -> Iterator[float]:
+        """Return 32 uniform draws on [0, 1) that depend only on the scene and on `purpose`."""
         return iter(Draws.keyed(0, 0, [self.number]).uniform(purpose, 32)[0].tolist())
 
     @property
     def picture(self) -> str:
+        """Return the name of the scene's image."""
         return f"scene-{self.number}.png"
 
 
 def _pick(options: tuple[T, ...] | list[T], draws: Iterator[float]) -> T:
+    """Choose one of `options` uniformly, using up one draw."""
     return options[int(next(draws) * len(options))]
 
 
 @cache
 def _all_scenes() -> list[Scene]:
-    looks = list(itertools.product(SIZES, COLOURS, SHAPES))
-    pairs = [
-        (Thing(here, *first), Thing(there, *second))
-        for here, there in itertools.combinations(range(len(CORNERS)), 2)
-        for first, second in itertools.product(looks, looks)
-        if first[1] != second[1]
-    ]
-    return [Scene(n, pairs[n]) for n in permutation(len(pairs), 0, 0, "scenes").tolist()]
+    """Return every possible scene, shuffled in a fixed order."""
+    appearances = list(itertools.product(SIZES, COLOURS, SHAPES))
+    pairs = []
+    for first_corner, second_corner in itertools.combinations(range(len(CORNERS)), 2):
+        first_objects = [SceneObject(first_corner, *appearance) for appearance in appearances]
+        second_objects = [SceneObject(second_corner, *appearance) for appearance in appearances]
+        for first, second in itertools.product(first_objects, second_objects):
+            if first.colour != second.colour:
+                pairs.append((first, second))
+    order = permutation(len(pairs), 0, 0, "scenes").tolist()
+    return [Scene(number, pairs[number]) for number in order]
 
 
 def scenes_of(split: str, count: int) -> list[Scene]:
-    every = _all_scenes()
-    pools = {"test": every[:_HELD_OUT], "dev": every[_HELD_OUT : 2 * _HELD_OUT]}
-    pool = pools.get(split, every[2 * _HELD_OUT :])
+    """Return the first `count` scenes of a split."""
+    scenes = _all_scenes()
+    if split == "test":
+        pool = scenes[:_SCENES_PER_HELD_OUT_SPLIT]
+    elif split == "dev":
+        pool = scenes[_SCENES_PER_HELD_OUT_SPLIT : 2 * _SCENES_PER_HELD_OUT_SPLIT]
+    else:
+        pool = scenes[2 * _SCENES_PER_HELD_OUT_SPLIT :]
     if count > len(pool):
         raise InputError(f"sizes.{split} is {count}, but there are {len(pool)} such scenes.")
     return pool[:count]
 
 
 def _paint(scene: Scene, purpose: str = "offsets") -> Image.Image:
-    image = Image.new("RGB", (2 * CELL, 2 * CELL), (128, 128, 128))
-    pen, draws = ImageDraw.Draw(image), scene.picker(purpose)
-    for thing in scene.things:
-        reach, colour = 4 if thing.size == "small" else 7, COLOURS[thing.colour]
-        x = thing.corner % 2 * CELL + _pick((7, 8), draws)
-        y = thing.corner // 2 * CELL + _pick((7, 8), draws)
-        left, top, right, bottom = x - reach, y - reach, x + reach, y + reach
-        if thing.shape == "square":
+    """Paint a scene. `purpose` keys the draws that shift each object by up to one pixel."""
+    image = Image.new("RGB", (2 * QUADRANT_PIXELS, 2 * QUADRANT_PIXELS), (128, 128, 128))
+    pen = ImageDraw.Draw(image)
+    draws = scene.draws(purpose)
+    for obj in scene.objects:
+        radius = 4 if obj.size == "small" else 7
+        colour = COLOURS[obj.colour]
+        x = obj.corner % 2 * QUADRANT_PIXELS + _pick((7, 8), draws)
+        y = obj.corner // 2 * QUADRANT_PIXELS + _pick((7, 8), draws)
+        left = x - radius
+        top = y - radius
+        right = x + radius
+        bottom = y + radius
+        if obj.shape == "square":
             pen.rectangle((left, top, right, bottom), colour)
-        elif thing.shape == "triangle":
+        elif obj.shape == "triangle":
             pen.polygon([(x, top), (right, bottom), (left, bottom)], colour)
-        elif thing.shape == "ring":
+        elif obj.shape == "ring":
             pen.ellipse((left, top, right, bottom), outline=colour, width=2)
         else:
             pen.rectangle((left, y - 1, right, y + 1), colour)
@@ -93,39 +114,48 @@ def _paint(scene: Scene, purpose: str = "offsets") -> Image.Image:
     return image
 
 
-def draw(scene: Scene) -> bytes:
+def render_png(scene: Scene) -> bytes:
+    """Return the scene as a PNG of 32 x 32 pixels."""
     encoded = io.BytesIO()
     _paint(scene).save(encoded, "PNG")
     return encoded.getvalue()
 
 
-def film(scene: Scene) -> bytes:
-    """An MP4 in which the shapes tremble. Each is alone for a quarter of it."""
+def render_mp4(scene: Scene) -> bytes:
+    """Return an MP4 of 16 frames in which the objects jitter. Each is alone for four frames."""
     from maskmill.data.images.video import encode
 
-    shown = [scene.things[:1]] * 4 + [scene.things] * 8 + [scene.things[1:]] * 4
-    return encode([_paint(Scene(scene.number, s), f"frame {n}") for n, s in enumerate(shown)])
+    objects_by_frame = [scene.objects[:1]] * 4 + [scene.objects] * 8 + [scene.objects[1:]] * 4
+    frames = [
+        _paint(Scene(scene.number, objects), f"frame {frame}")
+        for frame, objects in enumerate(objects_by_frame)
+    ]
+    return encode(frames)
 
 
 def _images(_: Reading) -> ReadImage:
     scenes = {scene.picture: scene for scene in _all_scenes()}
-    return lambda name: draw(scenes[name])
+    return lambda name: render_png(scenes[name])
 
 
-def _films(_: Reading) -> ReadImage:
+def _videos(_: Reading) -> ReadImage:
     scenes = {f"{scene.number}.mp4": scene for scene in _all_scenes()}
-    return lambda name: film(scenes[name])
+    return lambda name: render_mp4(scenes[name])
 
 
-def _relation(one: Thing, other: Thing) -> str:
+def _relation(one: SceneObject, other: SceneObject) -> str:
+    """Return where `one` is relative to `other`, such as "diagonally above"."""
     if one.corner // 2 == other.corner // 2:
         return "beside"
     manner = "directly" if one.corner % 2 == other.corner % 2 else "diagonally"
-    return f"{manner} {'above' if one.corner < other.corner else 'below'}"
+    direction = "above" if one.corner < other.corner else "below"
+    return f"{manner} {direction}"
 
 
 def describe(scene: Scene) -> list[str]:
-    draws, captions = scene.picker("captions"), []
+    """Return the scene's five captions. Each names the two objects in a random order."""
+    draws = scene.draws("captions")
+    captions = []
     for template in (
         "A {a} sits {relation} a {b}.",
         "A {a.colour} {a.shape} floats {relation} a {b.colour} {b.shape}.",
@@ -133,9 +163,9 @@ def describe(scene: Scene) -> list[str]:
         "A {a.colour} {a.shape} in the {here} corner and a {b.colour} {b.shape}.",
         "{a.colour} {a.shape} {here}, {b.colour} {b.shape} {there}.",
     ):
-        a, b = _pick((scene.things, scene.things[::-1]), draws)
-        where = {"here": CORNERS[a.corner], "there": CORNERS[b.corner]}
-        captions.append(template.format(a=a, b=b, relation=_relation(a, b), **where))
+        a, b = _pick((scene.objects, scene.objects[::-1]), draws)
+        corners = {"here": CORNERS[a.corner], "there": CORNERS[b.corner]}
+        captions.append(template.format(a=a, b=b, relation=_relation(a, b), **corners))
     return captions
 
 
@@ -149,75 +179,87 @@ def _captions(reading: Reading) -> Iterator[Example]:
 def _questions(reading: Reading) -> Iterator[Example]:
     for split in SPLITS:
         for scene in scenes_of(split, reading.sizes[split]):
-            a, b = _pick((scene.things, scene.things[::-1]), scene.picker("questions"))
-            asked = {
+            a, b = _pick((scene.objects, scene.objects[::-1]), scene.draws("questions"))
+            answer_of = {
                 f"What colour is the {CORNERS[a.corner]} object?": a.colour,
                 f"Where is the {b.colour} {b.shape}?": CORNERS[b.corner],
                 f"What shape is the {a.colour} object?": a.shape,
             }
-            for n, (question, answer) in enumerate(asked.items()):
-                name = f"{scene.number}#{n}"
-                yield Example(name, split, question, (scene.picture,), (answer,), answer)
+            for n, (question, answer) in enumerate(answer_of.items()):
+                example_id = f"{scene.number}#{n}"
+                pictures = (scene.picture,)
+                yield Example(
+                    example_id, split, question, pictures, answers=(answer,), consensus=answer
+                )
+
+
+def _colours_and_shapes(scene: Scene) -> list[tuple[str, str]]:
+    return [(obj.colour, obj.shape) for obj in scene.objects]
 
 
 def _statements(reading: Reading) -> Iterator[Example]:
-    """Each sentence comes with one pair that makes it true and one that makes it false.
+    """Yield each sentence twice: with a pair of images that makes it true, and one that does not.
 
     The text alone therefore says nothing about the label.
     """
     for split in SPLITS:
         pool = scenes_of(split, reading.sizes[split])
-        having: dict[tuple[str, str], list[Scene]] = {}
+        # A sentence is about a target, which is a (colour, shape).
+        scenes_with: dict[tuple[str, str], list[Scene]] = {}
         for scene in pool:
-            for thing in scene.things:
-                having.setdefault((thing.colour, thing.shape), []).append(scene)
-        lacking = {
-            look: [s for s in pool if look not in [(t.colour, t.shape) for t in s.things]]
-            for look in having
+            for target in _colours_and_shapes(scene):
+                scenes_with.setdefault(target, []).append(scene)
+        scenes_without = {
+            target: [scene for scene in pool if target not in _colours_and_shapes(scene)]
+            for target in scenes_with
         }
         for scene in pool:
-            draws = scene.picker("statements")
-            thing = _pick(scene.things, draws)
-            look = (thing.colour, thing.shape)
-            if not lacking[look]:
+            draws = scene.draws("statements")
+            obj = _pick(scene.objects, draws)
+            target = (obj.colour, obj.shape)
+            if not scenes_without[target]:
                 continue
-            without = _pick(lacking[look], draws)
+            negative = _pick(scenes_without[target], draws)
+            # Both pairs have `other`, which is chosen so that its partner decides the label.
             if _pick((True, False), draws):
-                opening, other = "Both pictures show", _pick(having[look], draws)
+                opening = "Both pictures show"
+                other = _pick(scenes_with[target], draws)
             else:
-                opening, other = "One of the pictures contains", _pick(lacking[look], draws)
-            text = f"{opening} a {thing.colour} {thing.shape}."
-            for label, deciding in ((1, scene), (0, without)):
-                pair = (deciding.picture, other.picture)[:: _pick((1, -1), draws)]
-                group = str(scene.number)
-                yield Example(f"{group}#{label}", split, text, pair, label=label, group=group)
+                opening = "One of the pictures contains"
+                other = _pick(scenes_without[target], draws)
+            text = f"{opening} a {obj.colour} {obj.shape}."
+            group = str(scene.number)
+            for label, deciding in ((1, scene), (0, negative)):
+                pair = (deciding.picture, other.picture)
+                pictures = _pick((pair, pair[::-1]), draws)
+                yield Example(f"{group}#{label}", split, text, pictures, label=label, group=group)
 
 
-def _swapped(split: str) -> Iterator[tuple[Scene, Scene]]:
-    """Two scenes of one split whose objects have traded colours, or shapes."""
-    pool = {scene.things: scene for scene in scenes_of(split, _HELD_OUT)}
-    for (a, b), scene in pool.items():
-        for trait in ("colour", "shape") if a.shape != b.shape else ():
-            traded = (
-                replace(a, **{trait: getattr(b, trait)}),
-                replace(b, **{trait: getattr(a, trait)}),
-            )
-            if traded in pool and scene.number < pool[traded].number:
-                yield scene, pool[traded]
+def _swapped_pairs(split: str) -> Iterator[tuple[Scene, Scene]]:
+    """Yield the pairs of a split's scenes whose objects have swapped colours, or swapped shapes."""
+    scene_of = {scene.objects: scene for scene in scenes_of(split, _SCENES_PER_HELD_OUT_SPLIT)}
+    for (a, b), scene in scene_of.items():
+        if a.shape == b.shape:
+            continue
+        colours_swapped = (replace(a, colour=b.colour), replace(b, colour=a.colour))
+        shapes_swapped = (replace(a, shape=b.shape), replace(b, shape=a.shape))
+        for swapped in (colours_swapped, shapes_swapped):
+            if swapped in scene_of and scene.number < scene_of[swapped].number:
+                yield scene, scene_of[swapped]
 
 
 def _contrasts(reading: Reading) -> Iterator[Example]:
-    """As in Winoground, a case's two captions have the same words."""
+    """Yield cases of two scenes whose captions have the same words, as in Winoground."""
     for split, count in reading.sizes.items():
-        if count > len(cases := list(_swapped(split))):
+        cases = list(_swapped_pairs(split))
+        if count > len(cases):
             raise InputError(f"sizes.{split} is {count}, but there are {len(cases)} such cases.")
         for number, case in enumerate(cases[:count]):
-            for own, (scene, other) in enumerate((case, case[::-1])):
-                text = "There is a {} and a {}.".format(*scene.things)
-                pictures = scene.picture, other.picture
-                yield Example(
-                    f"{split}-{number}#{own}", split, text, pictures, group=f"{split}-{number}"
-                )
+            group = f"{split}-{number}"
+            for n, (scene, other) in enumerate((case, case[::-1])):
+                text = "There is a {} and a {}.".format(*scene.objects)
+                pictures = (scene.picture, other.picture)
+                yield Example(f"{group}#{n}", split, text, pictures, group=group)
 
 
 def _clips(reading: Reading) -> Iterator[Example]:
@@ -234,4 +276,4 @@ QUESTIONS = _generated("questions", _questions, _images)
 PAIRS = _generated("statements", _statements, _images, pictures=2)
 _held_out = partial(_generated, splits=SPLITS[1:], train_splits=(), sizes={"dev": 100, "test": 100})
 CONTRASTS = _held_out("contrasts", _contrasts, _images, pictures=2)
-CLIPS = _held_out("clips", _clips, _films)
+CLIPS = _held_out("clips", _clips, _videos)

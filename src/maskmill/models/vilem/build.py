@@ -1,4 +1,4 @@
-"""Building a dual encoder: from a pretrained ViT and BERT where the study names them."""
+"""Build ViLEM's dual encoder, from a pretrained ViT and BERT if the study names them."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -22,46 +22,65 @@ from maskmill.settings import from_plain
 from maskmill.tensors import State, load_strictly
 
 
-def _require_heads(folder: Path, theirs: int, ours: int, side: str) -> None:
-    if theirs != ours:
-        raise InputError(f"{folder}: it has {theirs} heads. Set vilem.{side}.heads to {theirs}.")
+def _require_heads(folder: Path, pretrained: int, configured: int, encoder: str) -> None:
+    """Raise if the numbers of attention heads differ. `encoder` is "image" or "text"."""
+    if pretrained != configured:
+        raise InputError(
+            f"{folder}: this model has {pretrained} heads. "
+            f"Set vilem.{encoder}.heads to {pretrained}."
+        )
 
 
 def pretrained_image_encoder(
     image: ImageEncoderSettings, depths: tuple[int, ...], models: Path, raw: bool = False
 ) -> tuple[ImageEncoder, bool]:
-    """The encoder, and whether its blocks have DINOv2's scales."""
-    vit, heads = read_vit(folder := models / str(image.init), "vilem.image.init")
+    """Load the ViT that `image.init` names from the folder `models`.
+
+    Return the encoder in evaluation mode, and whether its blocks have LayerScale, as DINOv2's do.
+    """
+    folder = models / str(image.init)
+    vit, heads = read_vit(folder, "vilem.image.init")
     _require_heads(folder, heads, image.heads, "image")
     vit["pos_embed"] = resized_positions(vit["pos_embed"], image.grid)
+
     config = read_config(folder)
-    known = config.get("pretrained_cfg", {})
+    normalisation = config.get("pretrained_cfg", {})
     if config.get("model_type") == "dinov2":
-        known = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
-    state = {name: torch.tensor(known.get(name, (0.5,) * 3)) for name in ("mean", "std")}
-    encoder = ImageEncoder(image, depths, layer_scale := "blocks.0.ls1.gamma" in vit, raw)
+        normalisation = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
+    state = {name: torch.tensor(normalisation.get(name, (0.5,) * 3)) for name in ("mean", "std")}
+
+    layer_scale = "blocks.0.ls1.gamma" in vit
+    encoder = ImageEncoder(image, depths, layer_scale, raw)
     load_strictly(encoder, state | {f"vit.{name}": value for name, value in vit.items()}, folder)
     return encoder.eval(), layer_scale
 
 
 def _load_text(model: DualEncoder, folder: Path) -> None:
-    theirs, has_head = load_bert(folder, "vilem.text.init", needs_head=False)
+    """Copy the BERT in `folder` into the text encoder, and any MLM head into the corrector."""
+    pretrained, has_head = load_bert(folder, "vilem.text.init", needs_head=False)
     blueprint = model.blueprint
-    _require_heads(folder, theirs.config.num_attention_heads, blueprint.model.text.heads, "text")
-    state: State = theirs.bert.state_dict()
+    _require_heads(
+        folder, pretrained.config.num_attention_heads, blueprint.model.text.heads, "text"
+    )
+    state: State = pretrained.bert.state_dict()
     positions = "embeddings.position_embeddings.weight"
     state[positions] = state[positions][: blueprint.text.max_tokens]
     load_strictly(model.bert, state, folder)
     if has_head and blueprint.edits:
-        head = theirs.cls.predictions
-        named = head.transform.state_dict().items()
-        state = {re.sub("^dense", "0", re.sub("^LayerNorm", "2", k)): v for k, v in named}
-        load_strictly(model.errors.correction, state, folder)
+        head = pretrained.cls.predictions
+        # The correction head is an nn.Sequential, whose layers have numbers in place of names.
+        head_state = {
+            re.sub("^dense", "0", re.sub("^LayerNorm", "2", name)): tensor
+            for name, tensor in head.transform.state_dict().items()
+        }
+        load_strictly(model.errors.correction, head_state, folder)
         model.errors.correction_bias.data.copy_(head.bias)
 
 
 def new_model(blueprint: Blueprint, seed: int, models: Path | None) -> DualEncoder:
-    settings, encoder = blueprint.model, None
+    """Build a model from `seed`, and load its pretrained parts from the folder `models`, if any."""
+    settings = blueprint.model
+    encoder = None
     if models and settings.image.init:
         encoder, layer_scale = pretrained_image_encoder(
             settings.image, settings.depths, models, settings.raw_states
@@ -75,19 +94,25 @@ def new_model(blueprint: Blueprint, seed: int, models: Path | None) -> DualEncod
 
 
 def build(setup: Setup[VilemSettings]) -> DualEncoder:
+    """Build a new model for a run. Only a run that detects edits gets the layers for that."""
     edits = "edit_detection" in setup.objectives
     blueprint = Blueprint(setup.settings, setup.text, setup.vocabulary, edits)
     return new_model(blueprint, setup.seed, setup.models)
 
 
 def restore(blueprint: dict[str, object], _family: object) -> DualEncoder:
+    """Rebuild a model from the blueprint in a weights file. The caller loads the weights."""
     return DualEncoder(from_plain(Blueprint, blueprint))
 
 
 def frozen_encoder(
     image: ImageEncoderSettings, depths: tuple[int, ...], models: Path, raw: bool = False
 ) -> Callable[[Sequence[Image.Image]], NDArray]:
-    """Return the function that gives the states which a frozen image encoder's cache holds."""
+    """Return the function that fills the cache of a frozen image encoder's states.
+
+    The function maps images to (images, tokens, width) in fp16, as `ImageEncoder.forward` lays them
+    out.
+    """
     encoder, _ = pretrained_image_encoder(image, depths, models, raw)
 
     @torch.inference_mode()

@@ -1,12 +1,12 @@
-"""ViLEM as a family. This module loads no torch."""
+"""The `Family` that describes ViLEM, and the names of its arms. This module loads no torch."""
 
 from maskmill.models.api import Family
 from maskmill.models.vilem.settings import VilemSettings
 
-BASELINE = "vilem_baseline"
-MORE_DATA_SUFFIX = "_more_data"  # also pretrained on vilem.more_data
-# The arms that edit words, with their changes to `Editing`.
-SWITCHES: dict[str, dict[str, bool]] = {
+BASELINE = "vilem_baseline"  # the arm that edits no words
+MORE_DATA_SUFFIX = "_more_data"  # marks an arm that is also pretrained on vilem.more_data
+# The arms that edit words, each with the keywords that it passes to `Editing`.
+EDITING_OPTIONS: dict[str, dict[str, bool]] = {
     "vilem": {},
     "vilem_no_function_words": {"function_words": False},
     "vilem_no_synonyms": {"synonyms": False},
@@ -27,6 +27,8 @@ VILEM = Family(
         "contrastive": "maskmill.models.vilem.objectives:MomentumContrastive",
         "edit_detection": "maskmill.models.vilem.objectives:TwoPathEditDetection",
     },
-    arms=tuple(name + more for more in ("", MORE_DATA_SUFFIX) for name in (*SWITCHES, BASELINE)),
+    arms=tuple(
+        name + suffix for suffix in ("", MORE_DATA_SUFFIX) for name in (*EDITING_OPTIONS, BASELINE)
+    ),
     notebooks="vilem",
 )

@@ -1,4 +1,4 @@
-"""The two encoders, and the parts that only training on edited words uses."""
+"""ViLEM's image and text encoders, and the layers that detect and correct edited words."""
 
 import math
 from dataclasses import dataclass, replace
@@ -21,20 +21,27 @@ from maskmill.tensors import initialise
 
 @dataclass(frozen=True)
 class Blueprint:
+    """Everything that is needed to build a `DualEncoder`. A weights file stores it."""
+
     model: VilemSettings
     text: TextSettings
     vocabulary: int
-    edits: bool  # The baseline has no parts for them.
-    layer_scale: bool = False  # as in DINOv2
+    edits: bool  # whether the model has the layers for edited words, which the baseline lacks
+    layer_scale: bool = False  # whether the ViT's blocks have LayerScale, as DINOv2's do
 
 
 def resized_positions(positions: Tensor, grid: int) -> Tensor:
+    """Resample a ViT's position embeddings from (1, 1 + side**2, width) to a side of `grid`."""
     side = math.isqrt(positions.shape[1] - 1)
-    fits = side**2 + 1 == positions.shape[1]  # Loading refuses any other layout.
-    return resample_abs_pos_embed(positions, [grid, grid], [side, side]) if fits else positions
+    if side**2 + 1 != positions.shape[1]:
+        return positions  # This is another layout, which is refused when the weights are loaded.
+    return resample_abs_pos_embed(positions, [grid, grid], [side, side])
 
 
 class ImageEncoder(nn.Module):
+    """A timm ViT that also returns the patch states of the blocks in `depths`, counted from 1."""
+
+    # Both are (3,), and normalise pixels that run from 0 to 1.
     mean: Tensor
     std: Tensor
 
@@ -46,7 +53,8 @@ class ImageEncoder(nn.Module):
         raw: bool = False,
     ) -> None:
         super().__init__()
-        self._depths, self._raw = depths, raw
+        self._depths = depths
+        self._raw = raw
         self.vit = VisionTransformer(
             image.size,
             image.patch,
@@ -62,34 +70,46 @@ class ImageEncoder(nn.Module):
         self.register_buffer("std", torch.full((3,), 0.5))
 
     def forward(self, squares: Tensor, patches: bool = True) -> Tensor:
-        """(images, tokens, width): the last [CLS], then each fusion layer's patches.
+        """Encode uint8 `squares` of shape (images, size, size, 3) to (images, tokens, width).
 
-        With `raw`, the patches have no norm, and that [CLS] before its norm precedes them.
+        The first token is the final [CLS]. If `patches` is true, the patch states for each fusion
+        layer follow, layer by layer. In a `raw` encoder, those states skip the final norm, and the
+        final [CLS] without its norm comes just before them.
         """
         pixels = ((squares / 255 - self.mean) / self.std).permute(0, 3, 1, 2)
         if not patches:
             return self.vit.forward_features(pixels)[:, :1]
         blocks = sorted({depth - 1 for depth in self._depths} | {len(self.vit.blocks) - 1})
-        last, inner = self.vit.forward_intermediates(
+        # `intermediates` has the patch states and the [CLS] state of each of `blocks`.
+        final, intermediates = self.vit.forward_intermediates(
             pixels, blocks, return_prefix_tokens=True, norm=not self._raw, output_fmt="NLC"
         )
-        firsts = [last[:, :1], inner[-1][1]] if self._raw else [last[:, :1]]
-        return torch.cat([*firsts, *(inner[blocks.index(d - 1)][0] for d in self._depths)], dim=1)
+        class_states = [final[:, :1]]
+        if self._raw:
+            class_states.append(intermediates[-1][1])
+        patch_states = [intermediates[blocks.index(depth - 1)][0] for depth in self._depths]
+        return torch.cat([*class_states, *patch_states], dim=1)
 
 
 class CrossAttention(nn.Module):
+    """Attention from a text's tokens to an image's patches, with a residual and then a norm."""
+
     def __init__(self, settings: VilemSettings) -> None:
         super().__init__()
-        width, self._heads = settings.text.width, settings.text.heads
-        self.query, self.output = nn.Linear(width, width), nn.Linear(width, width)
+        width = settings.text.width
+        self._heads = settings.text.heads
+        self.query = nn.Linear(width, width)
+        self.output = nn.Linear(width, width)
         self.key_value = nn.Linear(settings.image.width, 2 * width)
-        self.drop, self.norm = nn.Dropout(settings.dropout), nn.LayerNorm(width, eps=BERT_EPS)
+        self.drop = nn.Dropout(settings.dropout)
+        self.norm = nn.LayerNorm(width, eps=BERT_EPS)
 
     def forward(self, text: Tensor, patches: Tensor) -> Tensor:
+        """Update `text` (texts, tokens, width) from `patches` (texts, patches, image width)."""
         projected = (self.query(text), *self.key_value(patches).chunk(2, dim=2))
         q, k, v = (part.unflatten(2, (self._heads, -1)).transpose(1, 2) for part in projected)
-        mixed = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
-        return self.norm(text + self.drop(self.output(mixed)))
+        attended = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return self.norm(text + self.drop(self.output(attended)))
 
 
 def _transform(width: int) -> nn.Sequential:
@@ -97,6 +117,12 @@ def _transform(width: int) -> nn.Sequential:
 
 
 class ErrorModelling(nn.Module):
+    """The layers that show the image to an edited text, and the heads that find and fix edits.
+
+    The global path uses `whole_image`, and the local path uses `cross`. See
+    `DualEncoder.fuse_text`.
+    """
+
     def __init__(self, settings: VilemSettings, vocabulary: int) -> None:
         super().__init__()
         width = settings.text.width
@@ -109,8 +135,11 @@ class ErrorModelling(nn.Module):
 
 
 class DualEncoder(Model):
+    """ViLEM: a ViT and a BERT, whose [CLS] states are projected into one embedding space."""
+
     def __init__(self, blueprint: Blueprint) -> None:
-        settings, text = blueprint.model, blueprint.model.text
+        settings = blueprint.model
+        text = settings.text
         images = ImageSettings(settings.image.size, settings.image.patch)
         super().__init__(Heads(embed=True), blueprint.text, images, text.width, 3, "squares")
         self.blueprint = blueprint
@@ -132,11 +161,12 @@ class DualEncoder(Model):
         self.bert = BertModel(config, add_pooling_layer=False)
         self.image_projection = nn.Linear(settings.image.width, settings.embedding)
         self.text_projection = nn.Linear(text.width, settings.embedding)
-        # Last, so that with one seed the baseline starts from the same encoders.
+        # These layers come last, so that with one seed the baseline starts from the same encoders.
         if blueprint.edits:
             self.errors = ErrorModelling(settings, blueprint.vocabulary)
 
     def initialise(self, seed: int) -> "DualEncoder":
+        """Draw the initial weights from `seed`, and return the model."""
         initialise(self, self.blueprint.model.init_std, seed)
         return self
 
@@ -157,28 +187,39 @@ class DualEncoder(Model):
         return detection_scores(self, corpus) if corpus.edits and self.blueprint.edits else []
 
     def at_size(self, size: int) -> "DualEncoder":
-        """This model for images of another side, as in finetuning."""
-        settings, key = self.blueprint.model, "image_encoder.vit.pos_embed"
+        """Return this model for images with a side of `size` pixels, as finetuning may ask for.
+
+        If the size differs, the result is a copy with resampled position embeddings.
+        """
+        settings = self.blueprint.model
         if size == settings.image.size:
             return self
         settings = replace(settings, image=replace(settings.image, size=size))
-        model, state = DualEncoder(replace(self.blueprint, model=settings)), self.state_dict()
+        model = DualEncoder(replace(self.blueprint, model=settings))
+        state = self.state_dict()
+        key = "image_encoder.vit.pos_embed"
         model.load_state_dict(state | {key: resized_positions(state[key], settings.image.grid)})
         return model.train(self.training)
 
     def encode_images(self, images: Tensor, patches: bool = True) -> Tensor:
-        """Return the image encoder's states of pixels. States from its cache pass through."""
-        return (
-            self.image_encoder(images, patches) if images.dtype == torch.uint8 else images.float()
-        )
+        """Return (images, tokens, width), laid out as `ImageEncoder.forward` describes.
+
+        `images` holds either uint8 pixels, or the cached states of a frozen encoder, which are
+        only cast to fp32.
+        """
+        if images.dtype == torch.uint8:
+            return self.image_encoder(images, patches)
+        return images.float()
 
     def project_images(self, states: Tensor) -> Tensor:
+        """Map the result of `encode_images` to unit vectors of shape (images, embedding)."""
         return F.normalize(self.image_projection(states[:, 0]).float(), dim=1)
 
     def embed_images(self, images: Images) -> Tensor:
         return self.project_images(self.encode_images(images.values, patches=False))
 
     def _text_states(self, texts: Texts, layers: int) -> Tensor:
+        """Return (texts, tokens, width): the states after the text encoder's first `layers`."""
         x = self.bert.embeddings(texts.ids)
         for layer in self.bert.encoder.layer[:layers]:
             x = layer.feed_forward_chunk(layer.attention(x, texts.mask[:, None, None])[0])
@@ -189,31 +230,46 @@ class DualEncoder(Model):
         return F.normalize(self.text_projection(x[:, 0]).float(), dim=1)
 
     def attention(self, texts: Texts, images: Images) -> Tensor:
-        """The text encoder's, which does not see the image."""
+        """Return (texts, tokens): the attention from [CLS] in the text encoder's last layer.
+
+        The text encoder does not see the image, so `images` is ignored.
+        """
         text = self.blueprint.model.text
-        x, last = self._text_states(texts, text.layers - 1), self.bert.encoder.layer[-1]
+        x = self._text_states(texts, text.layers - 1)
+        last = self.bert.encoder.layer[-1]
         query = last.attention.self.query(x[:, 0]).unflatten(1, (text.heads, -1))
         keys = last.attention.self.key(x).unflatten(2, (text.heads, -1))
         scores = torch.einsum("nhd,nthd->nht", query, keys) / math.sqrt(query.shape[2])
         return scores.masked_fill(~texts.mask[:, None], -math.inf).softmax(dim=2).mean(dim=1)
 
-    def fuse_text(self, ids: Tensor, present: Tensor, states: Tensor, local: bool) -> Tensor:
-        """(texts, tokens, width) after the fusion layers. The local path attends to the patches.
-        The global one has the image's [CLS] added to every token."""
-        x, cross = self.bert.embeddings(ids), self.errors.cross
-        first = int(self.blueprint.model.raw_states)
-        x = x if local else x + self.errors.whole_image(states[:, first : first + 1])
-        by_depth = states[:, first + 1 :].chunk(len(cross), dim=1)
+    def fuse_text(self, ids: Tensor, mask: Tensor, states: Tensor, local: bool) -> Tensor:
+        """Return (texts, tokens, width): the text's states after the fusion layers.
+
+        ids, mask: (texts, tokens). The mask is False at padding.
+        states: the result of `encode_images` for each text's image.
+        local: on the local path, each fusion layer attends to the patches. On the global path,
+            the image's [CLS] is added to every token's embedding instead.
+        """
+        x = self.bert.embeddings(ids)
+        cross = self.errors.cross
+        # Raw states have a second [CLS], without the norm, and that is the one to use here.
+        class_index = 1 if self.blueprint.model.raw_states else 0
+        if not local:
+            x = x + self.errors.whole_image(states[:, class_index : class_index + 1])
+        by_depth = states[:, class_index + 1 :].chunk(len(cross), dim=1)
         for layer, attend, patches in zip(self.bert.encoder.layer, cross, by_depth, strict=False):
-            x = layer.attention(x, present[:, None, None])[0]
+            x = layer.attention(x, mask[:, None, None])[0]
             x = layer.feed_forward_chunk(attend(x, patches) if local else x)
         return x
 
     def detect(self, tokens: Tensor) -> Tensor:
-        """Logits for "edited" and "right"."""
+        """Map fused states (..., width) to logits (..., 2), for "edited" and then "right"."""
         return self.errors.detection(tokens).float()
 
     def correct(self, tokens: Tensor) -> Tensor:
-        """Logits over the vocabulary. The decoder is the word embeddings."""
+        """Map fused states (..., width) to logits (..., vocabulary) for the original token.
+
+        The decoder is tied to the word embeddings.
+        """
         words = self.bert.embeddings.word_embeddings.weight
         return F.linear(self.errors.correction(tokens), words, self.errors.correction_bias).float()

@@ -1,7 +1,8 @@
 """ViLEM in training: the model with its momentum copy and its queue of negatives.
 
-The keys of the contrastive loss come from the momentum copy and need no gradient. So those of the
-whole step are computed first and gathered from all ranks, and every micro-batch meets them all.
+The keys of the contrastive loss come from the momentum copy and need no gradient. So the keys of
+the whole step are computed first and gathered from all ranks, and every micro-batch is compared
+with all of them.
 """
 
 import copy
@@ -18,34 +19,42 @@ from maskmill.models.vilem.cost import Flops
 from maskmill.models.vilem.model import DualEncoder
 from maskmill.settings import DualTraining, TrainSettings
 
-TEMPERATURES = (0.001, 0.5)
+TEMPERATURE_RANGE = (0.001, 0.5)  # the learned temperature is clamped to this range
 
 
 class Keys(NamedTuple):
-    """The step's own first, then the filled part of the queue."""
+    """The momentum copy's embeddings: the step's examples, then the filled part of the queue."""
 
     embeddings: Tensor  # (2, keys, embedding): of images, and of texts
-    images: Tensor  # (keys,)
-    states: Tensor | None  # the momentum encoder's, kept if there is one micro-batch
+    images: Tensor  # (keys,): each key's image number
+    # The momentum image encoder's states, kept for edit detection if there is one micro-batch.
+    states: Tensor | None
 
 
 class WithMomentum(Model):
-    """examples: how many there are to train on. finetuning: all of an image's captions are right.
+    """The `online` model that the optimiser trains, its `momentum` copy, and the queue.
 
     A frozen image encoder's states come from the cache. The encoder is therefore left out of
     `online`, which shares all its other weights with `model`.
+
+    examples: the size of the training set.
+    finetuning: if true, all captions of an image count as its positives.
     """
 
-    queue: Tensor
-    queued_images: Tensor
+    queue: Tensor  # (2, size, embedding): a ring buffer of earlier steps' image and text keys
+    queued_images: Tensor  # (size,): each entry's image number
 
     def __init__(
         self, model: DualEncoder, examples: int, batch_size: int, finetuning: bool = False
     ) -> None:
         super().__init__(model.heads, model.text, model.images, model.width, 3, "squares")
-        self.settings, self.finetuning = model.blueprint.model, finetuning
+        self.settings = model.blueprint.model
+        self.finetuning = finetuning
         self.steps_per_epoch = examples / batch_size
-        self._examples, self._whole = examples, [model]  # In a list, it is no submodule.
+        self._examples = examples
+        self._full_model = [
+            model
+        ]  # The list keeps torch from registering the model as a submodule.
         self.online = model
         if self.settings.image.frozen:
             self.online = copy.copy(model)
@@ -56,12 +65,13 @@ class WithMomentum(Model):
         self.register_buffer("queued_images", torch.zeros(size, dtype=torch.long))
 
     def train(self, mode: bool = True) -> "WithMomentum":
+        """Set the mode of the online model. The momentum copy stays in evaluation mode."""
         super().train(mode)
         self.momentum.eval()
         return self
 
     def trained(self) -> DualEncoder:
-        return self._whole[0]
+        return self._full_model[0]
 
     def embed_texts(self, texts: Texts) -> Tensor:
         return self.online.embed_texts(texts)
@@ -79,40 +89,54 @@ class WithMomentum(Model):
 
     def flops(self, batch: Batch) -> float:
         assert batch.texts is not None
-        blueprint, edited = self.online.blueprint, batch.arrays.get("edit_detection")
-        tokens, rate = float(batch.texts.ids.shape[1]), 0.0
+        blueprint = self.online.blueprint
+        edited = batch.arrays.get("edit_detection")
+        tokens = float(batch.texts.ids.shape[1])
+        rate = 0.0
         if edited:
-            tokens = len(edited["words"]) / batch.size + 2
+            tokens = len(edited["words"]) / batch.size + 2  # with [CLS] and [SEP]
             rate = len(edited["edits"]) / max(1, len(edited["words"]))
         size = self.settings.image.size
-        each = Flops(self.settings, size, tokens, blueprint.vocabulary, rate, blueprint.edits)
-        return batch.size * each.training(self._examples)
+        per_example = Flops(
+            self.settings, size, tokens, blueprint.vocabulary, rate, blueprint.edits
+        )
+        return batch.size * per_example.training(self._examples)
 
     @torch.no_grad()
     def begin_step(self, batches: list[Batch], alone: bool = False) -> None:
-        momentum, first, own = self.momentum, batches[0], []
+        """Embed this rank's examples with the momentum copy, and gather the step's `keys`."""
+        momentum = self.momentum
+        first = batches[0]
         keep_states = len(batches) == 1 and momentum.blueprint.edits
+        local_keys = []
         for batch in batches:
             assert batch.images is not None and batch.texts is not None
             states = momentum.encode_images(batch.images.values, patches=keep_states)
-            pair = momentum.project_images(states), momentum.embed_texts(batch.texts)
-            own.append(torch.stack(pair))
-        self._size = len(first.step_images)
-        self._queued = first.step * self._size
-        every = all_gather(torch.cat(own, dim=1), self._size, alone)
+            image_keys = momentum.project_images(states)
+            text_keys = momentum.embed_texts(batch.texts)
+            local_keys.append(torch.stack([image_keys, text_keys]))
+        self._step_size = len(first.step_images)
+        # The number of keys that all earlier steps gave. It may exceed the queue's size.
+        self._keys_so_far = first.step * self._step_size
+        step_keys = all_gather(torch.cat(local_keys, dim=1), self._step_size, alone)
         self.keys = Keys(
-            torch.cat([every, self.queue[:, : self._queued]], dim=1),
-            torch.cat([first.step_images, self.queued_images[: self._queued]]),
+            torch.cat([step_keys, self.queue[:, : self._keys_so_far]], dim=1),
+            torch.cat([first.step_images, self.queued_images[: self._keys_so_far]]),
             states if keep_states else None,
         )
 
     @torch.no_grad()
     def end_step(self) -> None:
-        self.online.temperature.clamp_(*TEMPERATURES)
-        momentum, online = list(self.momentum.parameters()), list(self.online.parameters())
+        """Clamp the temperature, update the momentum copy, and put the step's keys in the queue."""
+        self.online.temperature.clamp_(*TEMPERATURE_RANGE)
+        momentum = list(self.momentum.parameters())
+        online = list(self.online.parameters())
         torch._foreach_lerp_(momentum, online, 1 - self.settings.momentum)  # type: ignore[arg-type]
-        if room := len(self.queued_images):
-            newest = torch.arange(max(0, self._size - room), self._size, device=self.queue.device)
-            slots = (self._queued + newest) % room
-            self.queue[:, slots] = self.keys.embeddings[:, newest]
-            self.queued_images[slots] = self.keys.images[newest]
+        capacity = len(self.queued_images)
+        if capacity:
+            # If the step has more keys than the queue holds, only its last ones are kept.
+            first_kept = max(0, self._step_size - capacity)
+            kept = torch.arange(first_kept, self._step_size, device=self.queue.device)
+            slots = (self._keys_so_far + kept) % capacity
+            self.queue[:, slots] = self.keys.embeddings[:, kept]
+            self.queued_images[slots] = self.keys.images[kept]

@@ -1,4 +1,4 @@
-"""ViLEM's own forms of the contrastive and the editing objective. Both use its momentum copy."""
+"""ViLEM's own forms of the contrastive and edit detection losses. Both use its momentum copy."""
 
 from typing import cast
 
@@ -13,12 +13,14 @@ from maskmill.models.vilem.model import DualEncoder
 from maskmill.models.vilem.momentum import WithMomentum
 from maskmill.objectives.api import Outputs, StepData
 
+# The weight of each path's loss. `DualEncoder.fuse_text` describes the paths.
 PATH_WEIGHTS = {"local": 0.8, "global": 0.2}
 
 
 def _online_states(outputs: Outputs, batch: Batch) -> Tensor:
-    """Both objectives need the image encoder's states, and it runs once for the two."""
-    online, images = cast(WithMomentum, outputs.model).online, batch.images
+    """Return the online image encoder's states, which are computed once for both objectives."""
+    online = cast(WithMomentum, outputs.model).online
+    images = batch.images
     assert images is not None
     return outputs.once(
         "image states", lambda: online.encode_images(images.values, online.blueprint.edits)
@@ -31,37 +33,49 @@ class MomentumContrastive(nn.Module):
     needs = ("embed",)
 
     def count(self, step: StepData) -> int:
-        return 2 * step.size
+        return 2 * step.size  # Each example has an image query and a text query.
 
     def loss(self, outputs: Outputs, batch: Batch) -> Tensor:
         model = cast(WithMomentum, outputs.model)
-        online, keys = model.online, model.keys
+        online = model.online
+        keys = model.keys
         assert batch.texts is not None
         images = online.project_images(_online_states(outputs, batch))
-        queries = torch.stack([images, online.embed_texts(batch.texts)])
-        own = torch.arange(batch.first, batch.first + batch.size, device=queries.device)
+        queries = torch.stack([images, online.embed_texts(batch.texts)])  # (2, examples, embedding)
+
+        # A query's positive is its own example's key. In finetuning, it is any key of its image.
+        rows = torch.arange(batch.first, batch.first + batch.size, device=queries.device)
         labels = keys.images
         if not model.finetuning:
             labels = torch.arange(len(labels), device=queries.device)
-        truth = F.normalize((labels[own, None] == labels).float(), p=1, dim=1)
-        soft = model.settings.distillation * min(1, batch.step / model.steps_per_epoch)
-        others, temperature = keys.embeddings.flip(0).transpose(1, 2), online.temperature
+        hard_targets = F.normalize((labels[rows, None] == labels).float(), p=1, dim=1)
+        # The momentum copy's share of the targets rises over the first epoch.
+        soft_share = model.settings.distillation * min(1, batch.step / model.steps_per_epoch)
+
+        # The flip sets image queries against text keys, and text queries against image keys.
+        candidates = keys.embeddings.flip(0).transpose(1, 2)  # (2, embedding, keys)
+        temperature = online.temperature
         with torch.autocast(queries.device.type, enabled=False):
-            guessed = (keys.embeddings[:, own] @ others / temperature.detach()).softmax(dim=2)
-            log_p = (queries @ others / temperature).log_softmax(dim=2)
-        return -(torch.lerp(truth, guessed, soft) * log_p).sum()
+            soft_targets = (keys.embeddings[:, rows] @ candidates / temperature.detach()).softmax(
+                dim=2
+            )
+            log_p = (queries @ candidates / temperature).log_softmax(dim=2)
+        return -(torch.lerp(hard_targets, soft_targets, soft_share) * log_p).sum()
 
 
 def _editing_losses(model: DualEncoder, batch: Batch, states: Tensor, local: bool) -> Tensor:
-    """Return the summed losses of detection and of correction, on one path."""
+    """Return (2,): the summed losses of detection and of correction, on one path."""
     assert batch.texts is not None
-    (ids, mask), given = batch.texts, batch.arrays["edit_detection"]
-    edited, words, edits = given["ids"], given["words"], given["edits"]
-    tokens = model.fuse_text(edited, mask, states, local).flatten(0, 1)
-    right = (edited == ids).flatten()[words].long()
-    detection = F.cross_entropy(model.detect(tokens[words]), right, reduction="sum")
+    clean_ids, mask = batch.texts
+    arrays = batch.arrays["edit_detection"]
+    edited_ids = arrays["ids"]
+    words = arrays["words"]
+    edits = arrays["edits"]
+    tokens = model.fuse_text(edited_ids, mask, states, local).flatten(0, 1)
+    is_right = (edited_ids == clean_ids).flatten()[words].long()
+    detection = F.cross_entropy(model.detect(tokens[words]), is_right, reduction="sum")
     correction = F.cross_entropy(
-        model.correct(tokens[edits]), ids.flatten()[edits], reduction="sum"
+        model.correct(tokens[edits]), clean_ids.flatten()[edits], reduction="sum"
     )
     return torch.stack([detection, correction])
 
@@ -72,6 +86,7 @@ class TwoPathEditDetection(nn.Module):
     needs = ("embed",)
 
     def arrays(self, step: StepData, rows: slice) -> dict[str, NDArray]:
+        """Return the edited token ids, and the flat indices of all words and of the edited ones."""
         longest = step.lengths[rows].max()
         return {
             "ids": np.ascontiguousarray(step.edited.token_ids[rows, :longest]),
@@ -88,15 +103,17 @@ class TwoPathEditDetection(nn.Module):
         momentum_states = model.keys.states
         if momentum_states is None:
             momentum_states = model.momentum.encode_images(batch.images.values)
+        # A pass is the model that reads the text, and the image states that it reads.
         passes = [(model.online, momentum_states)]
         if not model.settings.image.frozen:
-            # This pass teaches the image encoder, through the momentum copy's text weights.
+            # This pass trains the image encoder, through the momentum copy's text weights.
             passes.append((model.momentum, _online_states(outputs, batch)))
-        parts = [
-            weight / len(passes) * _editing_losses(reader, batch, states, path == "local")
-            for path, weight in PATH_WEIGHTS.items()
-            for reader, states in passes
-        ]
-        has_edits = float(batch.counts["edit_detection"] > 0)
-        detection, correction = has_edits * torch.stack(parts).sum(dim=0)
+        parts = []
+        for path, weight in PATH_WEIGHTS.items():
+            for text_model, states in passes:
+                losses = _editing_losses(text_model, batch, states, local=path == "local")
+                parts.append(weight / len(passes) * losses)
+        # A step without edits has a loss of 0. Multiplying keeps the layers in the graph for DDP.
+        scale = 1.0 if batch.counts["edit_detection"] > 0 else 0.0
+        detection, correction = scale * torch.stack(parts).sum(dim=0)
         return {"loss": detection + correction, "detection": detection, "correction": correction}

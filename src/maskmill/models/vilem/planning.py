@@ -10,7 +10,7 @@ from maskmill.masking.editing import Editing
 from maskmill.masking.strategies import MATCHED_SUFFIX, NO_MLM
 from maskmill.models.api import Family
 from maskmill.models.vilem.cost import Flops, parameters
-from maskmill.models.vilem.family import BASELINE, MORE_DATA_SUFFIX, SWITCHES, VILEM
+from maskmill.models.vilem.family import BASELINE, EDITING_OPTIONS, MORE_DATA_SUFFIX, VILEM
 from maskmill.models.vilem.settings import ImageEncoderSettings, VilemSettings
 from maskmill.objectives.registry import in_order
 from maskmill.planning.cost import CLIP_FRAMES, Cost, Work, seconds_to_load
@@ -42,18 +42,19 @@ from maskmill.study.checks import ZERO_SHOT_SUFFIX
 from maskmill.study.experiments import Experiment
 from maskmill.study.schema import Study, settings_of
 
-_CHECKPOINT_BYTES = 32  # a parameter: two checkpoints, with the momentum copy and AdamW's moments
+# Per parameter: two checkpoints, each with the weight, its momentum copy and AdamW's two moments.
+_CHECKPOINT_BYTES = 32
 
 
 @dataclass(frozen=True)
 class StatesRecipe(CachedImages):
-    """The outputs of ViLEM's image encoder, where that is frozen."""
+    """The cached outputs of a frozen ViLEM image encoder, for the images of one store."""
 
     store: StoreRecipe
     image: ImageEncoderSettings
-    depths: tuple[int, ...]
+    depths: tuple[int, ...]  # the blocks whose patch states are kept, counted from 1
     recipe_version: int = 1
-    raw: bool = opt_in(False)
+    raw: bool = opt_in(False)  # the model's `raw_states`
 
     @property
     def label(self) -> str:
@@ -69,23 +70,27 @@ class StatesRecipe(CachedImages):
 
 @dataclass(frozen=True, kw_only=True)
 class VilemRecipe(Pretraining):
-    """Without a `strategy`, each word that can be edited is selected with probability `rate`."""
+    """One pretraining run of ViLEM.
+
+    Without a `strategy`, each word that can be edited is selected with probability `rate`.
+    """
 
     scorer = "dual"
 
-    variant: str
-    more_data: bool
+    variant: str  # BASELINE, or a key of EDITING_OPTIONS; not one of a study's `variants`
+    more_data: bool  # whether `stores` includes the study's vilem.more_data
     model: VilemSettings
     settings: DualTraining
-    editor: str | None = field()  # This is in the name whatever its value.
-    states_version: int | None = opt_in(None)
+    editor: str | None = field()  # Unlike the base class's field, this is always in the run's name.
+    states_version: int | None = opt_in(None)  # StatesRecipe's, if the image encoder is frozen
     recipe_version: int = 1
 
     @property
     def arm(self) -> str:
         if self.strategy:
-            return f"{self.variant}_{self.strategy}{MATCHED_SUFFIX * self.matched}"
-        return self.variant + MORE_DATA_SUFFIX * self.more_data
+            name = f"{self.variant}_{self.strategy}"
+            return name + MATCHED_SUFFIX if self.matched else name
+        return self.variant + MORE_DATA_SUFFIX if self.more_data else self.variant
 
     @property
     def family_name(self) -> str:
@@ -93,7 +98,10 @@ class VilemRecipe(Pretraining):
 
     @property
     def editing(self) -> Editing | None:
-        return None if self.variant == BASELINE else Editing(self.rate, **SWITCHES[self.variant])
+        """How this run edits words, or None for the baseline."""
+        if self.variant == BASELINE:
+            return None
+        return Editing(self.rate, **EDITING_OPTIONS[self.variant])
 
     @property
     def weights(self) -> dict[str, float]:
@@ -129,21 +137,32 @@ class VilemRecipe(Pretraining):
 
 
 class VilemPlanner:
+    """ViLEM's implementation of `Planner`."""
+
     def pretraining(
         self, experiment: Experiment, stores: Stores, rate: float, seed: int
     ) -> Pretraining:
-        study, arm, weights = experiment.study, experiment.arm, experiment.objectives
+        """Return the recipe that pretrains the experiment's arm at this rate and seed."""
+        study = experiment.study
+        arm = experiment.arm
+        weights = experiment.objectives
         assert study.vilem is not None
-        more_data, strategy = arm in VILEM.arms and arm.endswith(MORE_DATA_SUFFIX), None
-        variant = arm.removesuffix(MORE_DATA_SUFFIX) if arm in VILEM.arms else "vilem"
+        # An arm is either one of ViLEM's own, or a masking strategy that picks the words to edit.
+        is_own_arm = arm in VILEM.arms
+        more_data = is_own_arm and arm.endswith(MORE_DATA_SUFFIX)
+        variant = arm.removesuffix(MORE_DATA_SUFFIX) if is_own_arm else "vilem"
+        strategy = None
         if arm == NO_MLM or variant == BASELINE or not experiment.uses_masks:
-            variant, rate = BASELINE, 0.0
-            if not (weights := in_order(weights | {"edit_detection": 0.0})):
-                raise InputError(f"grid: {arm} is left with no objective. Remove it.")
-        elif arm not in VILEM.arms and (strategy_of(arm) != "uniform" or is_matched(arm)):
-            strategy = strategy_of(arm)  # Uniform masking is ViLEM's own way to pick words.
-        names = study.pretrain.data + (study.vilem.more_data if more_data else ())
-        trained = tuple(stores[name] for name in names)
+            variant = BASELINE
+            rate = 0.0
+            weights = in_order(weights | {"edit_detection": 0.0})
+            if not weights:
+                raise InputError(f"grid: {arm} is left with no objective. Remove this arm.")
+        elif not is_own_arm and (strategy_of(arm) != "uniform" or is_matched(arm)):
+            # Plain uniform masking needs no strategy, since that is how ViLEM itself picks words.
+            strategy = strategy_of(arm)
+        data_names = study.pretrain.data + (study.vilem.more_data if more_data else ())
+        training_stores = tuple(stores[name] for name in data_names)
         recipe = VilemRecipe(
             variant=variant,
             more_data=more_data,
@@ -151,11 +170,11 @@ class VilemPlanner:
             matched=bool(strategy) and is_matched(arm),
             rate=rate,
             seed=seed,
-            stores=trained,
+            stores=training_stores,
             model=settings_of(study.vilem, VilemSettings),
             settings=settings_of(study.vilem.pretrain, DualTraining),
             editor=None if variant == BASELINE else study.editor,
-            held_out=held_out(study, stores, trained),
+            held_out=held_out(study, stores, training_stores),
             states_version=StatesRecipe.recipe_version if study.vilem.image.frozen else None,
         )
         return completed(recipe, experiment, weights)
@@ -172,19 +191,26 @@ class VilemPlanner:
         task: str,
         seeds: list[int],
     ) -> list[Cell]:
-        """A task that does not say how ViLEM is finetuned scores it as it was pretrained."""
+        """Return the runs that score `parent` on `task`.
+
+        If the task has no `vilem` section to say how to finetune, the pretrained model is scored.
+        """
         assert isinstance(parent, VilemRecipe)
-        section, images = experiment.study.tasks[task], parent.image_settings
-        settings = finetune_settings(section, store := stores[section.data])
+        section = experiment.study.tasks[task]
+        images = parent.image_settings
+        store = stores[section.data]
+        settings = finetune_settings(section, store)
         scoring = replace(scoring_only(settings), text_only=False)
-        untrained = FinetuneRecipe(parent, store, images, parent.model.dropout, scoring, seed=None)
+        not_finetuned = FinetuneRecipe(
+            parent, store, images, parent.model.dropout, scoring, seed=None
+        )
         if store.source.kind != "captions" or not section.finetune:
-            return [Cell(task, untrained, SCORING_ALONE, experiment)]
-        zero_shot = Cell(task + ZERO_SHOT_SUFFIX, untrained, SCORING_ALONE, experiment)
+            return [Cell(task, not_finetuned, SCORING_ALONE, experiment)]
+        zero_shot = Cell(task + ZERO_SHOT_SUFFIX, not_finetuned, SCORING_ALONE, experiment)
         if not section.vilem:
             return [zero_shot]
         recipe = replace(
-            untrained,
+            not_finetuned,
             images=replace(images, size=section.vilem.size or images.size),
             settings=replace(scoring, train_splits=settings.train_splits),
             dual=settings_of(section.vilem, DualTraining),
@@ -199,38 +225,54 @@ class VilemPlanner:
         return [f"Frozen image encoder: ViLEM does not train its {study.vilem.image.init}."]
 
     def work(self, run: Pretraining | FinetuneRecipe, cost: Cost) -> Work:
-        arm = cast(VilemRecipe, run.parent if isinstance(run, FinetuneRecipe) else run)
-        data = [(store, store.source.train_splits) for store in arm.stores]
-        side, settings, is_kept = (
-            arm.model.image.size,
-            cast(DualTraining | None, arm.settings),
-            True,
-        )
+        """Estimate the examples, FLOPs, disk space and loading time of one run."""
+        settings: DualTraining | None  # None for a run that only scores
         if isinstance(run, FinetuneRecipe):
-            data, side, settings = (
-                [(run.store, run.settings.train_splits)],
-                run.images.size,
-                run.dual,
-            )
-            is_kept = bool(run.dual) and cost.plan.site.keep_finetuned_weights
+            pretraining = cast(VilemRecipe, run.parent)
+            data = [(run.store, run.settings.train_splits)]
+            side = run.images.size
+            settings = run.dual
+            weights_files = 1 if run.dual and cost.plan.site.keep_finetuned_weights else 0
+        else:
+            pretraining = cast(VilemRecipe, run)
+            data = [(store, store.source.train_splits) for store in pretraining.stores]
+            side = pretraining.model.image.size
+            settings = pretraining.settings
+            weights_files = 1 + len(pretraining.snapshots)
+
+        model = pretraining.model
         texts, tokens, _ = cost.average(run, data)
-        vocabulary, edits = cost.vocabulary(run), bool(arm.editing)
-        flops = Flops(arm.model, side, tokens, vocabulary, arm.rate, edits)
-        items = settings.total_steps(texts) * settings.batch_size if settings else 0
-        passes = scoring = 0.0
+        vocabulary = cost.vocabulary(run)
+        edits = bool(pretraining.editing)
+        flops = Flops(model, side, tokens, vocabulary, pretraining.rate, edits)
+        examples = settings.total_steps(texts) * settings.batch_size if settings else 0
+
+        scored_images = scoring_flop = 0.0
         if isinstance(run, FinetuneRecipe):
-            size, splits = cost.size(run, run.store), run.settings.splits
-            passes = size.images(splits) * (CLIP_FRAMES if run.store.source.kind == "clips" else 1)
-            scoring = passes * flops.image + size.texts(splits) * flops.text
-        count = parameters(arm.model, vocabulary, edits)
-        copies = 1 + len(arm.snapshots) if run is arm else int(is_kept)
-        kept, checkpoints = 1e7 + 4 * count * copies, _CHECKPOINT_BYTES * count
-        each = seconds_to_load(ImageSettings(side), bool(settings and settings.augment))
-        training, loading = (
-            items * flops.training(texts),
-            items * each * (not arm.model.image.frozen),
+            size = cost.size(run, run.store)
+            splits = run.settings.splits
+            frames = CLIP_FRAMES if run.store.source.kind == "clips" else 1
+            scored_images = size.images(splits) * frames
+            scoring_flop = scored_images * flops.image + size.texts(splits) * flops.text
+
+        parameter_count = parameters(model, vocabulary, edits)
+        kept_bytes = 1e7 + 4 * parameter_count * weights_files
+        checkpoint_bytes = _CHECKPOINT_BYTES * parameter_count
+        seconds_per_image = seconds_to_load(
+            ImageSettings(side), bool(settings and settings.augment)
         )
-        return Work(items, training, passes, scoring, kept, checkpoints, loading)
+        training_flop = examples * flops.training(texts)
+        # A frozen encoder's states come from the cache, so no image is decoded.
+        loading_seconds = 0.0 if model.image.frozen else examples * seconds_per_image
+        return Work(
+            examples,
+            training_flop,
+            scored_images,
+            scoring_flop,
+            kept_bytes,
+            checkpoint_bytes,
+            loading_seconds,
+        )
 
 
 PLANNER = VilemPlanner()

@@ -1,1 +1,1 @@
-"""ViLT (Kim, Son and Kim, 2021) and its losses, as functions of tensors."""
+"""ViLT (Kim, Son and Kim, 2021): one transformer that reads a text and an image together."""

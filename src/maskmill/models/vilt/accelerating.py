@@ -1,7 +1,7 @@
-"""Switching on fused attention and compiled blocks, each only after it has passed a trial.
+"""Switch on fused attention and compiled blocks, each only after it has passed a trial.
 
-Both depend on the GPU, its driver and a compiler. One that fails there must cost speed, not a run,
-and one that is slower there must cost nothing.
+Both depend on the GPU, its driver and a compiler. If one of them fails on a machine, the run must
+go on without it. If one is slower there than the plain code, it must stay off.
 """
 
 import copy
@@ -20,8 +20,10 @@ from maskmill.models.vilt.encoder import Block, Transformer
 from maskmill.models.vilt.kernels import varlen_attention
 
 _TOLERANCE = 0.05  # relative; bf16 keeps under three digits
-_SLACK = 1.1  # so much slower is within the noise of a short timing
-_TIMED_SEQUENCES, _TIMED_PATCHES = 64, 200  # a micro-batch of the paper's
+_MAX_SLOWDOWN = 1.1  # a ratio of times up to this is within the noise of a short timing
+# The timed batch has the size of a micro-batch in the paper's setting.
+_TIMED_SEQUENCES = 64
+_TIMED_PATCHES = 200
 
 
 def _fuse_attention(block: Block) -> None:
@@ -29,12 +31,15 @@ def _fuse_attention(block: Block) -> None:
 
 
 def _compiler(backend: str) -> Callable[[Block], None]:
+    """Return a function that compiles a block's stages before and after attention.
+
+    Those stages see only (tokens, width), so one graph serves every batch and every block.
+    """
+
     def apply(block: Block) -> None:
-        """What comes before and after attention sees only (tokens, width), so one graph serves
-        every batch and every block."""
         # DDP's optimiser would cut each of these small graphs in two.
         torch._dynamo.config.optimize_ddp = False
-        torch._functorch.config.backward_pass_autocast = "off"  # as the loop runs backward
+        torch._functorch.config.backward_pass_autocast = "off"  # as in the training loop
         options: dict[str, Any] = {"dynamic": True, "fullgraph": True, "backend": backend}
         block.stages = (
             torch.compile(Block.project, **options),
@@ -50,67 +55,92 @@ def _trial(
     texts: Sequence[int] = (5, 12, 9),
     patches: Sequence[int] = (40, 7, 150),
 ) -> list[torch.Tensor]:
-    """A block's outputs and input gradients, on sequences with so many tokens and patches."""
-    weight, each = block.norm1.weight, np.arange(len(texts))
-    pairs = to_device(pack_pairs(np.array(texts), np.array(patches), each, each), weight.device)
-    draws = torch.Generator(weight.device).manual_seed(0)
-    x = torch.randn(len(pairs.slots), len(weight), generator=draws, device=weight.device)
+    """Run a block on seeded random input. Return what it adds to the input, and the gradient.
+
+    texts, patches: the number of text tokens, and of patches, in each sequence.
+    """
+    weight = block.norm1.weight
+    indices = np.arange(len(texts))
+    pairs = to_device(
+        pack_pairs(np.array(texts), np.array(patches), indices, indices), weight.device
+    )
+    generator = torch.Generator(weight.device).manual_seed(0)
+    x = torch.randn(len(pairs.slots), len(weight), generator=generator, device=weight.device)
     x.requires_grad_()
-    # As Lightning calls it, or the first step would compile other graphs than these.
+    # These are Lightning's autocast arguments. With others, the first step would compile again.
     with torch.autocast(weight.device.type, torch.bfloat16, half, cache_enabled=False):
         added = block(x, pairs) - x
     return [added.detach(), *torch.autograd.grad(added.square().sum(), x)]
 
 
 def _seconds(block: Block, half: bool) -> float:
-    """Time training on token totals that the block has not met, as most real ones will be."""
-    marks = []
-    for longer in range(8):
-        texts = [15 + longer, *[15] * (_TIMED_SEQUENCES - 1)]
-        _trial(block.train(), half, texts, [_TIMED_PATCHES] * _TIMED_SEQUENCES)[1].sum().item()
-        marks.append(time.perf_counter())
-    return float(np.median(np.diff(marks[1:])))
+    """Return the median seconds of a forward and backward pass, after two passes to warm up.
+
+    Each pass has a total of tokens that the block has not met before, as most real batches will.
+    """
+    end_times = []
+    for extra_tokens in range(8):
+        texts = [15 + extra_tokens, *[15] * (_TIMED_SEQUENCES - 1)]
+        patches = [_TIMED_PATCHES] * _TIMED_SEQUENCES
+        _trial(block.train(), half, texts, patches)[1].sum().item()  # `item` waits for the GPU.
+        end_times.append(time.perf_counter())
+    return float(np.median(np.diff(end_times[1:])))
 
 
 def _is_timed(block: Block) -> bool:
-    return block.norm1.weight.is_cuda  # A CPU compiles only when the user insists.
+    """Return whether a change must also prove its speed.
+
+    On a CPU it need not, because blocks are compiled there only if the user asked for it.
+    """
+    return block.norm1.weight.is_cuda
 
 
 def _fault(before: Block, changed: Block, half: bool) -> str | None:
-    found, expected = _trial(changed.eval(), half), _trial(before.eval(), half)
-    with_dropout = _trial(changed.train(), half)  # These are the graphs that train.
-    pairs = zip(found, expected, strict=True)
-    if not all((a - b).norm() <= _TOLERANCE * b.norm() for a, b in pairs):
+    """Return the reason why `changed` cannot replace `before`, or None if it can."""
+    actual = _trial(changed.eval(), half)
+    expected = _trial(before.eval(), half)
+    with_dropout = _trial(changed.train(), half)  # Training uses the graphs with dropout.
+    results = zip(actual, expected, strict=True)
+    if not all((new - old).norm() <= _TOLERANCE * old.norm() for new, old in results):
         return "its results differ"
-    if not all(each.isfinite().all() for each in with_dropout):
+    if not all(tensor.isfinite().all() for tensor in with_dropout):
         return "its results are not finite"
-    if _is_timed(before) and (ratio := _seconds(changed, half) / _seconds(before, half)) > _SLACK:
-        return f"it takes {ratio:.1f} times as long"
+    if _is_timed(before):
+        slowdown = _seconds(changed, half) / _seconds(before, half)
+        if slowdown > _MAX_SLOWDOWN:
+            return f"it takes {slowdown:.1f} times as long"
     return None
 
 
 def _changes(fused: bool, backend: str | None) -> dict[str, Callable[[Block], None]]:
-    wanted: dict[str, Callable[[Block], None]] = (
-        {"fused attention": _fuse_attention} if fused else {}
-    )
-    return wanted | ({"torch.compile": _compiler(backend)} if backend else {})
+    """Return the requested speed-ups by name. Each is a function that changes a block in place."""
+    changes: dict[str, Callable[[Block], None]] = {}
+    if fused:
+        changes["fused attention"] = _fuse_attention
+    if backend:
+        changes["torch.compile"] = _compiler(backend)
+    return changes
 
 
 def accelerate(transformer: Transformer, half: bool, fused: bool, backend: str | None) -> list[str]:
-    """Change the blocks, which are on their device, for training. Return what is now in use.
+    """Apply each speed-up that passes its trial to all blocks, and return the names of those.
 
-    Each change is tried on top of those that have passed, so the last trial is of what trains.
+    The blocks must be on their device already. Each change is tried on top of those that have
+    passed, so the last trial tests the combination that will train.
     """
     blocks: list[Any] = list(transformer.blocks)
-    device, passed = blocks[0].norm1.weight.device, []
+    device = blocks[0].norm1.weight.device
+    passed = []
     for name, change in _changes(fused, backend).items():
-        before, changed = copy.deepcopy(blocks[0]), copy.deepcopy(blocks[0])
+        before = copy.deepcopy(blocks[0])
+        changed = copy.deepcopy(blocks[0])
         try:
             change(changed)
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
                 fault = _fault(before, changed, half)
         except Exception as error:  # Kernels and compilers raise nearly anything.
-            fault = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            first_line = str(error).strip().partition("\n")[0]
+            fault = f"{type(error).__name__}: {first_line}"
         if fault:
             warn(f"{name} does not work here ({fault}), so training goes on without it.")
             continue
@@ -121,7 +151,7 @@ def accelerate(transformer: Transformer, half: bool, fused: bool, backend: str |
 
 
 def accelerate_untried(transformer: Transformer, backend: str | None) -> None:
-    """For a caller with a trial of its own."""
+    """Apply fused attention, and any compiler, without a trial. The caller must test them."""
     for change in _changes(True, backend).values():
         for block in transformer.blocks:
             change(block)

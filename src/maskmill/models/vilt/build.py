@@ -1,4 +1,4 @@
-"""Building a ViLT: a new one for a run, or an empty one for a weights file."""
+"""Build a ViLT: a new one for a run, or an empty one to load a weights file into."""
 
 from maskmill.models.api import Setup
 from maskmill.models.vilt.model import Blueprint, Vilt
@@ -8,6 +8,7 @@ from maskmill.settings import ModelSettings, from_plain
 
 
 def build(setup: Setup[ModelSettings]) -> Vilt:
+    """Build a new model, and load the pretrained ViT or text model that its settings name."""
     settings = setup.settings
     blueprint = Blueprint(
         settings, setup.images, setup.text, setup.vocabulary, setup.patch_width, setup.heads
@@ -21,4 +22,5 @@ def build(setup: Setup[ModelSettings]) -> Vilt:
 
 
 def restore(blueprint: dict[str, object], _family: object) -> Vilt:
+    """Rebuild a model from the blueprint in a weights file. The caller loads the weights."""
     return Vilt(from_plain(Blueprint, blueprint))

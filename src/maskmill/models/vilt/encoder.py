@@ -13,20 +13,22 @@ from maskmill.models.packing import PackedImages, Pairs
 from maskmill.models.vilt.kernels import Dropout, first_token_attention, padded_attention
 from maskmill.settings import ImageSettings, ModelSettings
 
-VIT_EPS = 1e-6
-# On a CPU the MLP takes its tokens in pieces. Much larger activations are beyond what the
-# allocator keeps, and would have their pages mapped afresh in every step.
+VIT_EPS = 1e-6  # the epsilon of a ViT's LayerNorm
+# On a CPU, the MLP takes its tokens in chunks of at most this many hidden values. The allocator
+# does not keep much larger buffers, so their pages would be mapped afresh in every step.
 _CPU_ACTIVATIONS = 1 << 22
 
 
 def resize_positions(positions: Tensor, grid: tuple[int, int]) -> Tensor:
-    """(cells of a square, width) -> (cells of `grid`, width)"""
+    """Resample position embeddings from (side**2, width) to (rows * columns of `grid`, width)."""
     side = math.isqrt(len(positions))
     square = positions.T.reshape(1, -1, side, side)
     return F.interpolate(square, grid, mode="bilinear", align_corners=True)[0].flatten(1).T
 
 
 class TextEmbeddings(nn.Module):
+    """BERT's embeddings: the sum of word, segment and position, followed by a norm."""
+
     def __init__(self, vocabulary: int, max_tokens: int, width: int) -> None:
         super().__init__()
         self.word_embeddings = nn.Embedding(vocabulary, width)
@@ -35,17 +37,24 @@ class TextEmbeddings(nn.Module):
         self.LayerNorm = nn.LayerNorm(width, eps=BERT_EPS)
 
     def forward(self, ids: Tensor, positions: Tensor) -> Tensor:
+        """Map token ids, packed or padded, to (..., width). Every token is in segment 0."""
         words = self.word_embeddings(ids) + self.token_type_embeddings.weight[0]
         return self.LayerNorm(words + self.position_embeddings(positions))
 
 
 class Block(nn.Module):
-    """A ViT's block, which normalises before each sublayer, or with `text_init` a BERT's."""
+    """One transformer block, over packed tokens.
+
+    It normalises before each sublayer, as a ViT does. With `text_init`, it normalises after each
+    sublayer, as BERT does.
+    """
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
-        width, hidden = settings.width, settings.width * settings.mlp_ratio
-        self.heads, self._rows_at_once = settings.heads, max(2, _CPU_ACTIVATIONS // hidden)
+        width = settings.width
+        hidden = width * settings.mlp_ratio
+        self.heads = settings.heads
+        self._rows_at_once = max(2, _CPU_ACTIVATIONS // hidden)
         self.post_norm = bool(settings.text_init)
         eps = BERT_EPS if self.post_norm else VIT_EPS
         self.norm1 = nn.LayerNorm(width, eps=eps)
@@ -55,18 +64,24 @@ class Block(nn.Module):
         self.norm2 = nn.LayerNorm(width, eps=eps)
         self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, hidden), "fc2": nn.Linear(hidden, width)})
         self.drop = Dropout(settings.dropout)
-        # `accelerate` may put faster ones in their place.
+        # `accelerate` may replace these functions with faster ones.
         self.attend: Any = padded_attention
         self.stages: Any = Block.project, Block.finish
 
     def attention_input(self, x: Tensor) -> Tensor:
+        """Return `x` as attention reads it, which in a pre-norm block is after the first norm."""
         return x if self.post_norm else self.norm1(x)
 
     def project(self, x: Tensor) -> Tensor:
+        """Run the stage before attention. Return (..., 3 * width): queries, keys and values."""
         return self.attn["qkv"](self.attention_input(x))
 
-    def finish(self, x: Tensor, mixed: Tensor) -> Tensor:
-        x = self.drop(self.attn["proj"](mixed), onto=x)
+    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        """Run the stage after attention: the output projection, the MLP and their residuals.
+
+        x, attended: (tokens, width), the block's input and attention's output.
+        """
+        x = self.drop(self.attn["proj"](attended), onto=x)
         if self.post_norm:
             x = self.norm1(x)
         hidden = self.mlp["fc1"](x if self.post_norm else self.norm2(x))
@@ -74,43 +89,49 @@ class Block(nn.Module):
         return self.norm2(x) if self.post_norm else x
 
     def forward(self, x: Tensor, pairs: Pairs, read: Tensor | None = None) -> Tensor:
-        """x: (tokens, width). With `read`, only those tokens come out."""
+        """Map packed (tokens, width) to the same shape, or to only the tokens in `read`."""
         project, finish = self.stages
         if read is pairs.starts and not torch.is_grad_enabled():
-            given = self.attention_input(x)
-            mixed = first_token_attention(given, self.attn["qkv"], self.heads, pairs)
+            attention_input = self.attention_input(x)
+            attended = first_token_attention(attention_input, self.attn["qkv"], self.heads, pairs)
         else:
-            mixed = self.attend(project(self, x), self.heads, pairs, read)
+            attended = self.attend(project(self, x), self.heads, pairs, read)
         x = x if read is None else x.index_select(0, read)
         if not x.is_cpu or len(x) <= self._rows_at_once:
-            return finish(self, x, mixed)
-        pieces = -(-len(x) // self._rows_at_once)
-        parts = zip(x.chunk(pieces), mixed.chunk(pieces), strict=True)
-        return torch.cat([finish(self, *part) for part in parts])
+            return finish(self, x, attended)
+        chunk_count = -(-len(x) // self._rows_at_once)  # rounded up
+        chunks = zip(x.chunk(chunk_count), attended.chunk(chunk_count), strict=True)
+        return torch.cat([finish(self, *chunk) for chunk in chunks])
 
-    def heads_of(self, x: Tensor) -> Tensor:
-        """Return (3, sequences, heads, tokens, values): padded x's queries, keys and values."""
+    def padded_qkv(self, x: Tensor) -> Tensor:
+        """Return the queries, keys and values of padded `x` (sequences, tokens, width).
+
+        The shape is (3, sequences, heads, tokens, head width).
+        """
         return self.project(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
 
     def forward_padded(self, x: Tensor, mask: Tensor) -> Tensor:
-        """x: (sequences, tokens, width)"""
-        q, k, v = self.heads_of(x)
-        mixed = F.scaled_dot_product_attention(q, k, v, mask[:, None, None]).transpose(1, 2)
-        return self.finish(x.flatten(0, 1), mixed.flatten(0, 1).flatten(1)).view(x.shape)
+        """Run the block on padded `x` (sequences, tokens, width). `mask` is False at padding."""
+        q, k, v = self.padded_qkv(x)
+        attended = F.scaled_dot_product_attention(q, k, v, mask[:, None, None]).transpose(1, 2)
+        return self.finish(x.flatten(0, 1), attended.flatten(0, 1).flatten(1)).view(x.shape)
 
 
 class Transformer(nn.Module):
     """A ViT. Its parameters have timm's names and shapes.
 
-    BERT's blocks normalise their own output and expect a normalised input. With them, `norm` is
-    therefore applied to the image's tokens on the way in, and not to all tokens on the way out.
+    BERT's blocks normalise their own output and expect a normalised input. With `text_init`, `norm`
+    is therefore applied to the image's tokens on the way in, and not to all tokens on the way out.
     """
 
     def __init__(self, settings: ModelSettings, images: ImageSettings, patch_width: int) -> None:
         super().__init__()
-        width, self.grid = settings.width, images.grid
+        width = settings.width
+        self.grid = images.grid
         self._post_norm = bool(settings.text_init)
-        channels, side = (patch_width, 1) if images.backbone else (3, images.patch)
+        # A backbone's feature vector is embedded as a patch of 1 x 1 with many channels.
+        channels = patch_width if images.backbone else 3
+        side = 1 if images.backbone else images.patch
         self.cls_token = nn.Parameter(torch.zeros(1, 1, width))
         self.pos_embed = nn.Parameter(torch.zeros(1, 1 + self.grid**2, width))
         self.patch_embed = nn.Module()
@@ -119,12 +140,12 @@ class Transformer(nn.Module):
         self.norm = nn.LayerNorm(width, eps=VIT_EPS)
 
     def _positions(self, grids: tuple[tuple[int, int], ...]) -> Tensor:
-        """The learned positions resized to each grid, end to end."""
+        """Return the learned position embeddings resized to each of `grids`, end to end."""
         learned = self.pos_embed[0, 1:]
         return torch.cat([learned[:0], *(resize_positions(learned, grid) for grid in grids)])
 
     def embed(self, images: PackedImages) -> Tensor:
-        """(1 + patches, width): the class token, then every patch."""
+        """Return (1 + patches, width): the class token, then every patch of every image."""
         patches = images.patches.to(self.pos_embed.dtype)
         if images.patches.dtype == torch.uint8:
             patches = patches.div_(127.5).sub_(1)
@@ -133,18 +154,20 @@ class Transformer(nn.Module):
         return self.norm(tokens) if self._post_norm else tokens
 
     def embed_padded(self, images: Images) -> Tensor:
-        """(images, 1 + patches, width): the same tokens as `embed` gives, image by image."""
+        """Return (images, 1 + patches, width): the same tokens as `embed`, image by image."""
         learned = self.pos_embed[0, 1:].T.reshape(1, -1, self.grid, self.grid)
+        # grid_sample takes (x, y) from -1 to 1, and `positions` is (row, column) from 0 to 1.
         points = 2 * images.positions.flip(2)[None] - 1
         positions = F.grid_sample(learned, points, align_corners=True)[0].permute(1, 2, 0)
-        first = self._class_token().expand(len(positions), 1, -1)
-        tokens = torch.cat([first, self._project(images.floats()) + positions], dim=1)
+        class_tokens = self._class_token().expand(len(positions), 1, -1)
+        tokens = torch.cat([class_tokens, self._project(images.floats()) + positions], dim=1)
         return self.norm(tokens) if self._post_norm else tokens
 
     def _class_token(self) -> Tensor:
         return self.cls_token[0] + self.pos_embed[0, :1]
 
     def _project(self, patches: Tensor) -> Tensor:
+        """Apply the patch embedding's convolution to flattened patches, as a linear layer."""
         projection = self.patch_embed.get_submodule("proj")
         assert isinstance(projection, nn.Conv2d)
         return F.linear(patches, projection.weight.flatten(1), projection.bias)
@@ -161,13 +184,16 @@ class Transformer(nn.Module):
         return (x * mask[:, :, None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
 
     def first_attention(self, x: Tensor, mask: Tensor) -> Tensor:
-        """Return (sequences, tokens): the first token's attention in the last block, as the mean
-        over the heads."""
-        q, k, _ = self.blocks[-1].heads_of(self._before_last_block(x, mask))
+        """Return (sequences, tokens): the first token's attention in the last block.
+
+        The weights are averaged over the heads.
+        """
+        q, k, _ = self.blocks[-1].padded_qkv(self._before_last_block(x, mask))
         scores = (q[:, :, :1] @ k.transpose(2, 3))[:, :, 0] / math.sqrt(q.shape[3])
         return scores.masked_fill(~mask[:, None], -math.inf).softmax(dim=2).mean(dim=1)
 
     def forward(self, x: Tensor, pairs: Pairs, read: Tensor | None = None) -> Tensor:
+        """Map packed (tokens, width) to their final states, or to those of the tokens in `read`."""
         *blocks, last = self.blocks
         for block in blocks:
             x = block(x, pairs)

@@ -1,4 +1,4 @@
-"""ViLT as a family. This module loads no torch."""
+"""The `Family` that describes ViLT. This module loads no torch."""
 
 from maskmill.models.api import Family
 

@@ -1,4 +1,4 @@
-"""Making a run folder from another ViLT's weights, so that a study can finetune them."""
+"""Make a run folder from ViLT weights trained elsewhere, so that a study can finetune them."""
 
 import re
 from pathlib import Path
@@ -19,36 +19,43 @@ from maskmill.study.schema import NAME_PATTERN
 def import_run(
     source: Path, folder: Path, tokenizer: str, heads: int | None, answers: Path | None
 ) -> dict[str, Any]:
+    """Write the weights in `source` as a finished run in `folder`.
+
+    tokenizer: the name of the tokenizer to use if `source` has none of its own.
+    heads, answers: the number of attention heads, and a file with one answer per line. An original
+        checkpoint records neither.
+    Returns the source's name, and under "requires" the settings that a study must have to use it.
+    """
     if not re.fullmatch(NAME_PATTERN, folder.name):
         raise InputError(f"{folder}: name the run with letters, digits, '_', '-' and '.'.")
     if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
         raise InputError(f"{folder}: exists already. Name a new run, so nothing is overwritten.")
-    listed = tuple(line for _, line in lines(read_text(answers))) if answers else ()
-    model = read_vilt(source, TextSettings(tokenizer), heads, listed)
-    own, blueprint = source / TOKENIZER_FILE, model.blueprint
-    pieces = (
-        TextTokenizer(read_text(own, "utf-8"), str(own))
-        if own.is_file()
-        else load_tokenizer(tokenizer)
-    )
-    if pieces.size != blueprint.vocabulary:
+    answer_list = tuple(line for _, line in lines(read_text(answers))) if answers else ()
+    model = read_vilt(source, TextSettings(tokenizer), heads, answer_list)
+    blueprint = model.blueprint
+    tokenizer_file = source / TOKENIZER_FILE
+    if tokenizer_file.is_file():
+        text_tokenizer = TextTokenizer(read_text(tokenizer_file, "utf-8"), str(tokenizer_file))
+    else:
+        text_tokenizer = load_tokenizer(tokenizer)
+    if text_tokenizer.size != blueprint.vocabulary:
         raise InputError(
             f"{source}: the model has {blueprint.vocabulary} tokens and the tokenizer has "
-            f"{pieces.size}. Name the right one with --tokenizer."
+            f"{text_tokenizer.size}. Name the right one with --tokenizer."
         )
-    shape = {
+    shape_keys = {
         "model": ("width", "layers", "heads", "mlp_ratio"),
         "images": ("size", "patch"),
         "text": ("max_tokens",),
     }
     requires = {
         f"{section}.{key}": getattr(getattr(blueprint, section), key)
-        for section, keys in shape.items()
+        for section, keys in shape_keys.items()
         for key in keys
     }
-    facts = {"source": source.absolute().name, "requires": requires | {"images.backbone": None}}
+    imported = {"source": source.absolute().name, "requires": requires | {"images.backbone": None}}
     with lease(folder):
-        save_model(folder / WEIGHTS_FILE, model, pieces)
-        result = {"imported": facts, "weights_sha256": checksum(folder / WEIGHTS_FILE)}
+        save_model(folder / WEIGHTS_FILE, model, text_tokenizer)
+        result = {"imported": imported, "weights_sha256": checksum(folder / WEIGHTS_FILE)}
         write_json(folder / RESULT_FILE, "result", result)
-    return facts
+    return imported

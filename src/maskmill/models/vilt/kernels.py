@@ -10,91 +10,116 @@ from torch.nn import functional as F
 
 from maskmill.models.packing import Pairs, pad_packed
 
-_DEAD = -100.0  # GELU and its slope are both 0 here, so a unit set to it needs no mask.
-_LONG = 1 << 17  # values per sequence from which a call for each costs a CPU less than padding
+# GELU and its slope are both 0 at this input, so a unit that is set to it needs no dropout mask.
+_GELU_OFF = -100.0
+# Above this many qkv values per sequence, a CPU is faster with one call per sequence than padded.
+_LONG = 1 << 17
 
 
-def _one_by_one(qkv: Tensor, heads: int, pairs: Pairs) -> Tensor:
+def _attention_per_sequence(qkv: Tensor, heads: int, pairs: Pairs) -> Tensor:
+    """Map (tokens, 3 * width) to (tokens, width), with one unpadded call for each sequence."""
     sequences = qkv.unflatten(1, (3, heads, -1)).split(pairs.bounds.diff().tolist())
-    given = ([part.transpose(0, 1)[None] for part in each.unbind(1)] for each in sequences)
-    mixed = [F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1) for q, k, v in given]
-    return torch.cat(mixed).flatten(1)
+    attended = []
+    for sequence in sequences:
+        q, k, v = (part.transpose(0, 1)[None] for part in sequence.unbind(1))
+        attended.append(F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1))
+    return torch.cat(attended).flatten(1)
 
 
 def first_token_attention(x: Tensor, qkv: Any, heads: int, pairs: Pairs) -> Tensor:
-    """(tokens, width) -> (pairs, width): attention from each first token, with no token projected.
+    """Map (tokens, width) to (pairs, width): attention's output at each pair's first token.
 
-    The keys' weights are applied to the queries instead, and the values' to the mixtures. The keys'
-    bias adds the same to all of a query's scores, so it drops out.
+    `qkv` is the block's linear layer, but no token is projected to a key or a value. The keys'
+    weights are applied to the queries instead, and the values' weights to the weighted means of
+    `x`. The keys' bias adds the same to all of a query's scores, so it drops out of the softmax.
     """
-    (to_q, to_k, to_v), (q_bias, _, v_bias) = qkv.weight.chunk(3), qkv.bias.chunk(3)
-    q = F.linear(x.index_select(0, pairs.starts), to_q, q_bias).unflatten(1, (heads, -1))
-    asked = torch.einsum("phd,hdw->phw", q * q.shape[2] ** -0.5, to_k.unflatten(0, (heads, -1)))
+    q_weight, k_weight, v_weight = qkv.weight.chunk(3)
+    q_bias, _, v_bias = qkv.bias.chunk(3)
+    q = F.linear(x.index_select(0, pairs.starts), q_weight, q_bias).unflatten(1, (heads, -1))
+    # In the einsums, p is the pair, h the head, d the head's width and w the model's width.
+    wide_q = torch.einsum(
+        "phd,hdw->phw", q * q.shape[2] ** -0.5, k_weight.unflatten(0, (heads, -1))
+    )
     padded = pad_packed(x, pairs.slots, pairs.occupied)
-    scores = (asked @ padded.transpose(1, 2)).masked_fill_(~pairs.occupied[:, None], -math.inf)
-    mixed = scores.softmax(dim=2) @ padded
-    return torch.einsum("phw,hdw->phd", mixed, to_v.unflatten(0, (heads, -1))).flatten(1) + v_bias
+    scores = (wide_q @ padded.transpose(1, 2)).masked_fill_(~pairs.occupied[:, None], -math.inf)
+    means = scores.softmax(dim=2) @ padded
+    attended = torch.einsum("phw,hdw->phd", means, v_weight.unflatten(0, (heads, -1)))
+    return attended.flatten(1) + v_bias
 
 
 def padded_attention(qkv: Tensor, heads: int, pairs: Pairs, read: Tensor | None) -> Tensor:
-    """(tokens, 3 x width) -> (tokens or those in `read`, width), on any device and precision."""
+    """Attend within each pair's sequence. This works on any device and in any precision.
+
+    qkv: (tokens, 3 * width), packed.
+    Returns (tokens, width), or only the rows of the tokens in `read`.
+    """
     if qkv.is_cpu and read is not pairs.starts and qkv.numel() > _LONG * len(pairs.starts):
-        mixed = _one_by_one(qkv, heads, pairs)
-        return mixed if read is None else mixed.index_select(0, read)
+        attended = _attention_per_sequence(qkv, heads, pairs)
+        return attended if read is None else attended.index_select(0, read)
     padded = pad_packed(qkv, pairs.slots, pairs.occupied)
     q, k, v = (part.transpose(1, 2) for part in padded.unflatten(2, (3, heads, -1)).unbind(2))
     mask = None if len(qkv) == pairs.occupied.numel() else pairs.occupied[:, None, None]
     if read is pairs.starts:
         return F.scaled_dot_product_attention(q[:, :, :1], k, v, mask).flatten(1)
-    mixed = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(0, 1).flatten(1)
-    return mixed.index_select(0, pairs.slots if read is None else pairs.slots.index_select(0, read))
+    attended = (
+        F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(0, 1).flatten(1)
+    )
+    slots = pairs.slots if read is None else pairs.slots.index_select(0, read)
+    return attended.index_select(0, slots)
 
 
-def _never(_device: int) -> bool:
+def _never_use_cudnn(_device: int) -> bool:
     return False
 
 
 def varlen_attention(qkv: Tensor, heads: int, pairs: Pairs, read: Tensor | None) -> Tensor:
-    """The same by FlashAttention, with no padding. It takes a recent GPU and half precision."""
+    """Compute what `padded_attention` does, with FlashAttention and no padding.
+
+    It needs a recent GPU and half precision.
+    """
     from torch.nn.attention import varlen
 
     # From the H100 on, torch would hand this to cuDNN, which takes some 50 ms to build a graph for
-    # each new total of tokens. Nearly every batch has one, and there is no public switch.
-    varlen._should_use_cudnn = _never  # type: ignore[assignment]
+    # each new total of tokens. Nearly every batch has a new total, and there is no public switch.
+    varlen._should_use_cudnn = _never_use_cudnn  # type: ignore[assignment]
     q, k, v = qkv.unflatten(1, (3, heads, -1)).unbind(1)
     longest = pairs.occupied.shape[1]
-    mixed = varlen.varlen_attn(q, k, v, pairs.bounds, pairs.bounds, longest, longest)
-    assert isinstance(mixed, Tensor)
-    return mixed.flatten(1) if read is None else mixed.flatten(1).index_select(0, read)
+    attended = varlen.varlen_attn(q, k, v, pairs.bounds, pairs.bounds, longest, longest)
+    assert isinstance(attended, Tensor)
+    return attended.flatten(1) if read is None else attended.flatten(1).index_select(0, read)
 
 
-def _dropped(x: Tensor, p: float) -> Tensor:
-    """Paths in `x`, each with probability p. They are the hits of a Poisson process, which takes
-    a random number per hit and not per element."""
-    random = np.random.default_rng(int(torch.randint(2**62, ())))
-    hits = random.poisson(-math.log1p(-p) * x.numel())
-    return torch.from_numpy(random.integers(0, max(1, x.numel()), hits))
+def _dropped_indices(x: Tensor, p: float) -> Tensor:
+    """Return flat indices into `x`, which include each element with probability `p`.
+
+    They are the hits of a Poisson process, so an index may repeat. This takes one random number
+    per hit, and not one per element.
+    """
+    rng = np.random.default_rng(int(torch.randint(2**62, ())))
+    hits = rng.poisson(-math.log1p(-p) * x.numel())
+    return torch.from_numpy(rng.integers(0, max(1, x.numel()), hits))
 
 
-class _Zeroed(torch.autograd.Function):
-    """scale * x with zeros at some paths, and `onto` added."""
+class _IndexDropout(torch.autograd.Function):
+    """Compute `scale * x` with zeros at the flat `indices`, and add the residual `onto`, if any."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, paths: Tensor, scale: float, onto: Tensor | None) -> Tensor:
-        ctx.paths, ctx.scale = paths, scale
+    def forward(ctx: Any, x: Tensor, indices: Tensor, scale: float, onto: Tensor | None) -> Tensor:
+        ctx.indices = indices
+        ctx.scale = scale
         kept = (x * scale).contiguous()
-        kept.view(-1).index_fill_(0, paths, 0)
+        kept.view(-1).index_fill_(0, indices, 0)
         return kept if onto is None else kept.add_(onto)
 
     @staticmethod
-    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
-        kept = (given[0] * ctx.scale).contiguous()
-        kept.view(-1).index_fill_(0, ctx.paths, 0)
-        return kept, None, None, given[0] if ctx.needs_input_grad[3] else None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        kept = (grads[0] * ctx.scale).contiguous()
+        kept.view(-1).index_fill_(0, ctx.indices, 0)
+        return kept, None, None, grads[0] if ctx.needs_input_grad[3] else None
 
 
 class _GeluLinear(torch.autograd.Function):
-    """linear(scale * gelu(x)). It keeps x alone for the backward pass, and not gelu(x) too."""
+    """Compute linear(scale * gelu(x)), saving `x` but not gelu(x) for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, scale: float) -> Tensor:
@@ -103,30 +128,39 @@ class _GeluLinear(torch.autograd.Function):
         return torch.addmm(bias, F.gelu(x), weight.T, alpha=scale)
 
     @staticmethod
-    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), scaled = ctx.saved_tensors, given[0] * ctx.scale
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        scaled_grad = grads[0] * ctx.scale
         hidden = F.gelu(x)
-        to_weight, to_hidden = scaled.T @ hidden, torch.mm(scaled, weight, out=hidden)
-        to_x = torch.ops.aten.gelu_backward.grad_input(to_hidden, x, grad_input=to_hidden)
-        return to_x, to_weight, given[0].sum(dim=0), None
+        grad_weight = scaled_grad.T @ hidden
+        # The next two gradients overwrite `hidden` in turn, so they must come after `grad_weight`.
+        grad_hidden = torch.mm(scaled_grad, weight, out=hidden)
+        grad_x = torch.ops.aten.gelu_backward.grad_input(grad_hidden, x, grad_input=grad_hidden)
+        return grad_x, grad_weight, grads[0].sum(dim=0), None
 
 
 class Dropout(nn.Dropout):
-    """On a CPU, torch draws a double per element and keeps a float mask for the backward pass,
-    which takes a tenth of a step. This has the same law without either."""
+    """Dropout with a faster path for training on a CPU.
 
-    def _is_ours(self, x: Tensor) -> bool:
-        plain = torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu")
-        return bool(self.training and self.p and x.is_cpu and not plain)
+    There, torch draws a double per element and keeps a float mask for the backward pass, which
+    takes a tenth of a step. The fast path drops units with the same distribution, and does neither.
+    """
+
+    def _takes_fast_path(self, x: Tensor) -> bool:
+        needs_torch_dropout = torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu")
+        return bool(self.training and self.p and x.is_cpu and not needs_torch_dropout)
 
     def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
-        if self._is_ours(x):
-            return _Zeroed.apply(x, _dropped(x, self.p), 1 / (1 - self.p), onto)
+        """Return dropout(x), added to the residual `onto` if that is given."""
+        if self._takes_fast_path(x):
+            return _IndexDropout.apply(x, _dropped_indices(x, self.p), 1 / (1 - self.p), onto)
         return super().forward(x) if onto is None else onto + super().forward(x)
 
     def between(self, x: Tensor, linear: Any) -> Tensor:
-        """linear(dropout(gelu(x))). It may overwrite x."""
-        if not self._is_ours(x):
-            return linear(self(F.gelu(x) if x.requires_grad else torch.ops.aten.gelu_(x)))
-        x.detach().view(-1).index_fill_(0, _dropped(x, self.p), _DEAD)
+        """Return linear(dropout(gelu(x))). This may overwrite `x`."""
+        if not self._takes_fast_path(x):
+            hidden = F.gelu(x) if x.requires_grad else torch.ops.aten.gelu_(x)
+            hidden = self(hidden)
+            return linear(hidden)
+        x.detach().view(-1).index_fill_(0, _dropped_indices(x, self.p), _GELU_OFF)
         return _GeluLinear.apply(x, linear.weight, linear.bias, 1 / (1 - self.p))

@@ -22,7 +22,7 @@ _PROJECTIONS = ("text_projection", "image_projection")
 
 @dataclass(frozen=True)
 class Blueprint:
-    """All that is needed to build the model and to feed it."""
+    """Everything needed to build a `Vilt` and to prepare its inputs. A weights file stores it."""
 
     model: ModelSettings
     images: ImageSettings
@@ -33,25 +33,33 @@ class Blueprint:
 
 
 class Vilt(Model):
+    """One transformer over a text's tokens and an image's patches, with the blueprint's heads."""
+
     def __init__(self, blueprint: Blueprint) -> None:
-        settings, heads = blueprint.model, blueprint.heads
+        settings = blueprint.model
+        heads = blueprint.heads
         width = settings.width
         super().__init__(heads, blueprint.text, blueprint.images, width, blueprint.patch_width)
         self.blueprint = blueprint
         self.text_embeddings = TextEmbeddings(blueprint.vocabulary, self.text.max_tokens, width)
+        # The modalities: one for the text, and one for each image of an example.
         self.token_type_embeddings = nn.Embedding(1 + max(1, heads.statement_images), width)
         self.drop = Dropout(settings.dropout)
         self.transformer = Transformer(settings, blueprint.images, blueprint.patch_width)
         self.add_heads(blueprint.vocabulary)
-        if heads.embed:  # Last, so that with one seed all else starts from the same weights.
+        # These layers come last, so that with one seed the others start the same without them.
+        if heads.embed:
             self.text_projection = nn.Linear(width, min(width, _LARGEST_EMBEDDING))
             self.image_projection = nn.Linear(width, min(width, _LARGEST_EMBEDDING))
 
     def initialise(self, seed: int) -> "Vilt":
+        """Draw the initial weights from `seed`, and return the model."""
         initialise(self, self.blueprint.model.init_std, seed)
-        for name in _PROJECTIONS if self.heads.embed else ():
-            # From small random weights, a small model's embeddings keep fewer dimensions.
-            nn.init.eye_(self.get_parameter(f"{name}.weight"))
+        if self.heads.embed:
+            # The projections start as the identity. From small random weights, a small model's
+            # embeddings would keep fewer dimensions.
+            for name in _PROJECTIONS:
+                nn.init.eye_(self.get_parameter(f"{name}.weight"))
         return self
 
     def text_tokens(self, texts: PackedTexts) -> Tensor:
@@ -65,21 +73,23 @@ class Vilt(Model):
         return self.transformer(x + self.token_type_embeddings(pairs.modality), pairs, read)
 
     def _padded_text(self, texts: Texts) -> Tensor:
+        """Return (texts, tokens, width): the transformer's input for padded texts."""
         positions = torch.arange(texts.ids.shape[1], device=texts.ids.device)
         x = self.drop(self.text_embeddings(texts.ids, positions))
         return x + self.token_type_embeddings.weight[0]
 
     def _padded_image(self, images: Images) -> tuple[Tensor, Tensor]:
-        """Return the class token and the patches, and which of them are not padding."""
+        """Return the transformer's input (images, 1 + patches, width), and its padding mask."""
         x = self.drop(self.transformer.embed_padded(images)) + self.token_type_embeddings.weight[1]
         return x, F.pad(images.mask, (1, 0), value=True)
 
     def embed_texts(self, texts: Texts) -> Tensor:
-        """The transformer reads the text alone, and the mean of its states is projected."""
+        """Run the transformer on the text alone, and project the mean of its states."""
         mean = self.transformer.mean_states(self._padded_text(texts), texts.mask)
         return F.normalize(self.text_projection(mean).float(), dim=1)
 
     def embed_images(self, images: Images) -> Tensor:
+        """Run the transformer on the image alone, and project the mean of its states."""
         mean = self.transformer.mean_states(*self._padded_image(images))
         return F.normalize(self.image_projection(mean).float(), dim=1)
 
@@ -93,21 +103,21 @@ class Vilt(Model):
         return Stored("weights", self.blueprint, self.state_dict())
 
     def for_task(self, task: TaskSetup) -> "Vilt":
-        """Return the same encoder under the task's new heads."""
+        """Return a copy of this encoder under the task's new heads, or `self` if it has none."""
         if task.heads is None:
             return self
         settings = replace(self.blueprint.model, dropout=task.dropout)
         model = Vilt(replace(self.blueprint, model=settings, heads=task.heads))
         model.initialise(task.seed)
-        ours = self.state_dict()
+        pretrained = self.state_dict()
         dropped = HEAD_MODULES if task.heads.embed else (*HEAD_MODULES, *_PROJECTIONS)
-        state = {name: value for name, value in ours.items() if not name.startswith(dropped)}
+        state = {name: value for name, value in pretrained.items() if not name.startswith(dropped)}
         # A second image's modality starts as a copy of the first's.
-        modalities = ours["token_type_embeddings.weight"]
+        modalities = pretrained["token_type_embeddings.weight"]
         rows = torch.arange(model.token_type_embeddings.num_embeddings)
         state["token_type_embeddings.weight"] = modalities[rows.clamp(max=len(modalities) - 1)]
         if task.heads.rank:
-            state |= ranking_head(ours)
+            state |= ranking_head(pretrained)
         load_strictly(model, state, "the parent run", may_lack=(*HEAD_MODULES, *_PROJECTIONS))
         return model
 
@@ -119,16 +129,22 @@ class Vilt(Model):
         return True
 
     def _encoder_flops(self, tokens: int, sequences: int, read: int) -> float:
-        """Of a forward pass whose last block finishes `read` tokens. Sequences are taken to be
-        equally long, so that only shapes are needed."""
-        settings, width = self.blueprint.model, self.width
+        """Return the FLOPs of a forward pass whose last block outputs only `read` of the `tokens`.
+
+        The sequences are taken to be equally long, so that only tensor shapes are needed.
+        """
+        settings = self.blueprint.model
+        width = self.width
+        # Per token and block: the qkv projection, and then attention and all that follows it.
         projecting = 6 * width**2
         finishing = (2 + 4 * settings.mlp_ratio) * width**2 + 4 * tokens / sequences * width
         return settings.layers * tokens * (projecting + finishing) - (tokens - read) * finishing
 
     def flops(self, batch: Batch) -> float:
-        forward, patch_values = 0.0, 0
-        if inputs := batch.inputs:
+        forward = 0.0
+        patch_values = 0
+        inputs = batch.inputs
+        if inputs:
             sequences = len(inputs.pairs.starts)
             read = sequences if batch.read is None else len(batch.read)
             forward += self._encoder_flops(len(inputs.pairs.slots), sequences, read)
@@ -141,4 +157,6 @@ class Vilt(Model):
                 tokens = math.prod(mask.shape)
                 forward += self._encoder_flops(tokens, batch.size, tokens)
             patch_values += batch.images.values.numel()
+        # A backward pass costs two forward passes. The patch embedding's costs only one, because
+        # its input needs no gradient.
         return 3 * forward + 4 * patch_values * self.width

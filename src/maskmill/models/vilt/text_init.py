@@ -1,4 +1,4 @@
-"""Starting ViLT's text embeddings, blocks and MLM head from a pretrained BERT-like model."""
+"""Initialise ViLT's text embeddings, blocks and MLM head from a pretrained BERT-like model."""
 
 import re
 from pathlib import Path
@@ -24,6 +24,7 @@ _BLOCK_PARTS = {
     "mlp.fc2": r"(output\.dense|ffn\.lin2)",
     "norm2": r"(output\.LayerNorm|output_layer_norm)",
 }
+# The same for the MLM head, whose parts have another name in each of the three.
 _HEAD_PARTS = {
     "dense": r"(cls\.predictions\.transform\.dense|lm_head\.dense|vocab_transform)",
     "LayerNorm": r"(cls\.predictions\.transform\.LayerNorm|lm_head\.layer_norm|vocab_layer_norm)",
@@ -32,6 +33,7 @@ _TOLERANCE = 0.01  # relative; RoBERTa has another LayerNorm epsilon
 
 
 def _find(state: State, pattern: str) -> torch.Tensor:
+    """Return the first tensor whose whole name matches `pattern`, or raise KeyError."""
     for name, tensor in state.items():
         if re.fullmatch(pattern, name):
             return tensor
@@ -39,16 +41,23 @@ def _find(state: State, pattern: str) -> torch.Tensor:
 
 
 def _require_shape(model: Vilt, source: Any, folder: Path) -> None:
-    config, ours = source.config, model.blueprint.model
+    """Raise unless the study's model has the shape and vocabulary of the pretrained `source`."""
+    config = source.config
+    settings = model.blueprint.model
     hidden = getattr(config, "intermediate_size", None) or config.hidden_dim
-    theirs = {
+    required = {
         "width": config.hidden_size,
         "layers": config.num_hidden_layers,
         "heads": config.num_attention_heads,
         "mlp_ratio": hidden // config.hidden_size,
     }
-    if wrong := [f"model.{k} to {v}" for k, v in theirs.items() if getattr(ours, k) != v]:
-        raise InputError(f"{folder}: model.text_init has another shape. Set {', '.join(wrong)}.")
+    fixes = [
+        f"model.{key} to {value}"
+        for key, value in required.items()
+        if getattr(settings, key) != value
+    ]
+    if fixes:
+        raise InputError(f"{folder}: model.text_init has another shape. Set {', '.join(fixes)}.")
     if config.vocab_size != model.blueprint.vocabulary:
         raise InputError(
             f"{folder}: model.text_init has {config.vocab_size} tokens, and text.tokenizer has "
@@ -57,15 +66,18 @@ def _require_shape(model: Vilt, source: Any, folder: Path) -> None:
 
 
 def _encoder_weights(model: Vilt, encoder: Any) -> State:
-    state, embeddings = encoder.state_dict(), encoder.embeddings
+    """Return the pretrained `encoder`'s embeddings and blocks, under ViLT's names."""
+    state = encoder.state_dict()
+    embeddings = encoder.embeddings
     # RoBERTa counts positions from after its padding token's id.
-    first = getattr(embeddings, "padding_idx", -1) + 1
-    positions = embeddings.position_embeddings.weight[first:]
+    first_position = getattr(embeddings, "padding_idx", -1) + 1
+    positions = embeddings.position_embeddings.weight[first_position:]
     segments = torch.zeros_like(model.text_embeddings.token_type_embeddings.weight)
     if hasattr(embeddings, "token_type_embeddings"):
         segments[0] = embeddings.token_type_embeddings.weight[0]
     modalities = model.token_type_embeddings.weight.clone()
-    modalities[0] = 0  # So that a text on its own starts with the states that it had.
+    # With a zero text modality, a text on its own starts with the pretrained model's states.
+    modalities[0] = 0
     weights = {
         "text_embeddings.word_embeddings.weight": embeddings.word_embeddings.weight,
         "text_embeddings.position_embeddings.weight": positions[: model.blueprint.text.max_tokens],
@@ -80,12 +92,15 @@ def _encoder_weights(model: Vilt, encoder: Any) -> State:
                 for part, pattern in _BLOCK_PARTS.items()
             }
             parts["attn.qkv"] = torch.cat([parts.pop(part) for part in ("query", "key", "value")])
-            weights |= {f"transformer.blocks.{layer}.{p}.{kind}": t for p, t in parts.items()}
+            for part, tensor in parts.items():
+                weights[f"transformer.blocks.{layer}.{part}.{kind}"] = tensor
     return weights
 
 
 def _head_weights(model: Vilt, source: Any) -> State:
-    state, decoder = source.state_dict(), source.get_output_embeddings()
+    """Return the pretrained MLM head under ViLT's names, cut to the tokens `model` predicts."""
+    state = source.state_dict()
+    decoder = source.get_output_embeddings()
     weights = {
         f"mlm_score.transform.{part}.{kind}": _find(state, rf"{pattern}\.{kind}")
         for part, pattern in _HEAD_PARTS.items()
@@ -97,17 +112,22 @@ def _head_weights(model: Vilt, source: Any) -> State:
 
 
 def _agrees(model: Vilt, encoder: Any) -> bool:
-    """Does the copy give the source's states? An architecture may differ in more than names."""
+    """Return whether `model` gives the pretrained `encoder`'s states on a short text.
+
+    Weights can load without an error although the architecture differs, as in its activation.
+    """
     length = min(8, model.blueprint.text.max_tokens)
     ids = np.linspace(5, model.blueprint.vocabulary - 2, length).astype(np.int64)[None]
-    lengths, first = np.array([length]), np.array([0])
-    pairs = pack_pairs(lengths, first, first, first, class_token=False)
+    lengths = np.array([length])
+    zero = np.array([0])
+    # One pair: the text, and an image with no patches.
+    pairs = pack_pairs(lengths, counts=zero, text_of=zero, image_of=zero, class_token=False)
     was_training = model.training
     text = model.eval().text_tokens(pack_texts(ids, lengths))
-    ours = model.fuse(text, text[:0], pairs, None)
+    actual = model.fuse(text, text[:0], pairs, None)
     model.train(was_training)
-    theirs = encoder(torch.from_numpy(ids)).last_hidden_state[0]
-    return bool((ours - theirs).norm() <= _TOLERANCE * theirs.norm())
+    expected = encoder(torch.from_numpy(ids)).last_hidden_state[0]
+    return bool((actual - expected).norm() <= _TOLERANCE * expected.norm())
 
 
 @torch.no_grad()
@@ -122,8 +142,12 @@ def load_text_model(model: Vilt, folder: Path) -> None:
         source.float().eval()
         _require_shape(model, source, folder)
         missing = loading["missing_keys"]
-        if lacking := sorted(n for n in missing if n.startswith(f"{source.base_model_prefix}.")):
-            raise InputError(f"{folder}: these weights lack {lacking[0]}. Get them again.")
+        encoder_prefix = f"{source.base_model_prefix}."
+        missing_in_encoder = sorted(name for name in missing if name.startswith(encoder_prefix))
+        if missing_in_encoder:
+            raise InputError(
+                f"{folder}: these weights lack {missing_in_encoder[0]}. Get them again."
+            )
         weights = _encoder_weights(model, source.base_model)
         if model.blueprint.heads.mlm and not missing:
             weights |= _head_weights(model, source)
