@@ -205,8 +205,8 @@ def notebook(
     name: Annotated[str | None, Option(help="Its name in the study. Default: the file's.")] = None,
 ) -> None:
     """Run a notebook on a study's scores, with the parameters that the study gives it."""
-    from maskmill.analysis.report.notebook import run_notebook
     from maskmill.files import read_json
+    from maskmill.runs.notebook import run_notebook
     from maskmill.study.notebooks import Notebook
 
     path = study_dir / "notebooks" / f".{name or source.stem}.json"

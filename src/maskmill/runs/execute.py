@@ -29,6 +29,7 @@ from maskmill.runs.provenance import code_version, keep_ledgers, note_attempt, p
 from maskmill.runs.result import write_result
 from maskmill.settings import ComputeSettings
 from maskmill.training import stopping
+from maskmill.training.quick_import import import_lightning
 
 _QUEUED_WAIT_SECONDS = 600  # for another job in the folder; this one's GPUs stand idle meanwhile
 
@@ -95,6 +96,7 @@ def _one(
     # The libraries make a million objects that live to the end, so collecting is wasted on them.
     first = "pytorch_lightning" not in sys.modules
     gc.disable()
+    import_lightning()
     from maskmill import distributed
     from maskmill.runs.finetune import Finetuner
     from maskmill.runs.pretrain import Pretrainer

@@ -13,7 +13,6 @@ import pandas as pd
 
 from maskmill import analysis
 from maskmill.analysis.arms import is_vilem
-from maskmill.analysis.report.notebook import run_notebook
 from maskmill.analysis.report.page import write_report
 from maskmill.errors import InputError, suggest
 from maskmill.files import write_json, write_text
@@ -21,6 +20,7 @@ from maskmill.planning.inventory import sealed_files
 from maskmill.planning.manifests import study_manifest
 from maskmill.planning.plan import Plan
 from maskmill.planning.seals import COMPANIONS, content_of
+from maskmill.runs.notebook import run_notebook
 from maskmill.runs.scores import PARTIAL_FOLDER, gather
 from maskmill.study.notebooks import NEED_OUR_RUNS, Notebook, notebooks_of
 from maskmill.workspace import shipped
