@@ -13,7 +13,6 @@ import threading
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 import snakemake_executor_plugin_slurm as plugin
 from snakemake_interface_common.exceptions import WorkflowError
@@ -25,12 +24,12 @@ from maskmill.cluster import slurm
 if TYPE_CHECKING:  # Every `snakemake` imports this module, so it stays light.
     from maskmill.cluster.steward import Steward
 
-_stewards: "WeakKeyDictionary[Any, Steward]" = WeakKeyDictionary()
+_stewards: "dict[int, Steward]" = {}  # by the id of the workflow, which is not hashable
 
 
 def serve(workflow: Any, steward: "Steward") -> None:
     """Give `workflow` this executor, even if its profile says `executor: slurm`."""
-    _stewards[workflow] = steward
+    _stewards[id(workflow)] = steward
     ExecutorPluginRegistry().get_plugin("slurm").executor = Executor
 
 
@@ -42,9 +41,9 @@ def comment_of(job: Any) -> str:
 
 class Executor(plugin.Executor):
     def __init__(self, workflow: Any, logger: Any) -> None:
-        if workflow not in _stewards:
+        if id(workflow) not in _stewards:
             raise WorkflowError("The executor maskmill needs a study: use `--profile slurm`.")
-        self._steward = _stewards[workflow]
+        self._steward = _stewards[id(workflow)]
         self._waiting: list[Any] = []  # jobs that Slurm does not have yet
         self._turn = threading.Lock()  # for those, and for the steward
         self._is_held_up = False  # Nothing more can be submitted before the next poll.
