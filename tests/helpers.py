@@ -174,5 +174,5 @@ class Workspace:
 
     def jobs(self, *arguments, **config):
         """The rules that run, sorted, once per job."""
-        printed = self.snakemake(*arguments, **config).stdout
+        printed = self.snakemake(*arguments, "--printshellcmds", **config).stdout
         return sorted(re.findall(r"^(?:local)?rule (?!all:)(\w+):$", printed, re.MULTILINE))

@@ -9,7 +9,8 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parent
 # Nothing in these can change what a run computes.
-_AROUND_RUNS = {"analysis", "cli", "cluster", "workflow.py", "compat.py", "inference.py"}
+_AROUND_RUNS = {"analysis", "api", "cli", "cluster", "console"}
+_AROUND_RUNS |= {"workflow.py", "compat.py", "inference.py"}
 
 
 def _digest(left_out: set[str]) -> str:

@@ -11,6 +11,10 @@ class MaskmillError(Exception):
 
     exit_code = 1
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback."""
+        return [f"Error: {self}"]
+
 
 class InputError(MaskmillError, ValueError):
     """Something the user gave is wrong. The message names the file, the place and the fix."""
@@ -22,6 +26,13 @@ class Stopped(MaskmillError):
     """A job was told to end, and has saved its work."""
 
     exit_code = 75  # EX_TEMPFAIL
+
+
+class Interrupted(KeyboardInterrupt):
+    """The user has interrupted `Study.run`, and its jobs have ended."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]
 
 
 def suggest(wrong: object, valid: Iterable[str]) -> str:

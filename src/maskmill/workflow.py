@@ -3,7 +3,10 @@
 import os
 import re
 import shutil
+import signal
 import sys
+import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,6 +20,8 @@ from maskmill.cluster.checks import cluster_problems
 from maskmill.cluster.requests import Requests, carry_slurm_conf
 from maskmill.cluster.sharing import spare_shared_outputs
 from maskmill.cluster.steward import Steward
+from maskmill.console.narrator import Narrator
+from maskmill.console.progress import STATE_VARIABLE
 from maskmill.data.fetch.locations import known_files
 from maskmill.errors import InputError, MaskmillError, collected_warnings, warn
 from maskmill.files import Busy, lease
@@ -25,9 +30,8 @@ from maskmill.planning.config import as_typed
 from maskmill.planning.inventory import Outdated, outdated, stale_markers
 from maskmill.planning.plan import Plan
 from maskmill.planning.preflight import preflight
-from maskmill.planning.progress import show_progress
 from maskmill.planning.sources import SourceCheck, check_sources
-from maskmill.runs import starting
+from maskmill.runs import origins, starting
 from maskmill.runs.notices import Notices
 from maskmill.study.loading import find_study
 from maskmill.workspace import template
@@ -63,6 +67,7 @@ class _Findings:
     sources: SourceCheck
     outdated: Outdated
     notices: Notices
+    narrator: Narrator
     shipped_dir: Path
     config: Mapping[str, Any]
 
@@ -99,7 +104,9 @@ def read_plan(
             plan.check_targets(sys.argv[1:])
             sources = check_sources(plan).require()
             found = outdated(plan, _notebooks_dir(shipped_dir))
-            _found[plan] = _Findings(sources, found, Notices(plan), shipped_dir, config)
+            _found[plan] = _Findings(
+                sources, found, Notices(plan), Narrator(plan), shipped_dir, config
+            )
             for note in (*plan.notes, *sources.warnings):
                 warn(note)
     return plan
@@ -198,18 +205,48 @@ def start(plan: Plan, workflow: Any) -> None:
         starting.write_manifests(plan)
         starting.write_specs(plan)
         budget.publish(plan)
+        _note_origin(plan)
         if plan.on_slurm:
             carry_slurm_conf()
             launch = plan.paths.results / "logs" / plan.name / f"launch-{uuid.uuid4().hex[:8]}.json"
             plan.freeze(launch)
             os.environ[_LAUNCH_VARIABLE] = str(launch.absolute())
+    _end_with_caller(plan)
     _found[plan].notices.follow()
-    show_progress(plan)
+    _found[plan].narrator.start()
+
+
+def _note_origin(plan: Plan) -> None:
+    state = _found[plan]
+    study = find_study(str(state.config.get("study") or "demo"), state.shipped_dir)
+    origin = {
+        "study": str(study.absolute()),
+        "shipped": str(state.shipped_dir.absolute()),
+        "folder": str(Path.cwd()),
+        "config": dict(state.config),
+    }
+    origins.write_origin(plan.paths.results, plan.name, origin)
+    origins.register_cache_user(plan.paths.cache, plan.paths.results)
+
+
+def _end_with_caller(plan: Plan) -> None:
+    """Stop when the notebook's kernel that started this workflow dies, so none is left unseen."""
+    caller = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == caller:
+            time.sleep(1)
+        # Local jobs save and end. Slurm's jobs go on, and the next call adopts them.
+        os.killpg(0, signal.SIGKILL if plan.on_slurm else signal.SIGTERM)
+
+    if STATE_VARIABLE in os.environ and os.getpgrp() == os.getpid():
+        threading.Thread(target=watch, daemon=True).start()
 
 
 def finish(plan: Plan) -> None:
     """Called when every job has succeeded."""
     found = _found[plan]
+    found.narrator.stop()
     found.notices.of_data()
     found.notices.of_code()
     if (report := plan.out / "report.html").exists() and _is_overtaken(plan, found, report):
@@ -217,11 +254,13 @@ def finish(plan: Plan) -> None:
             "the study, its data or its code was edited while it ran, so the results are of the "
             "study as it began. Run the same command again."
         )
-    print(f"The results are in {plan.out}")
+    found.narrator.succeed()
 
 
 def fail(plan: Plan) -> None:
     """Called when a job has failed, and the others have ended."""
+    _found[plan].narrator.stop()
+    _found[plan].narrator.fail()
     if told := budget.used_up(plan):
         print(f"Error: {told}", file=sys.stderr)
 

@@ -31,6 +31,16 @@ def shipped(part: str) -> Path:
     return Path(part) if Path("Snakefile").exists() and Path(part).exists() else template() / part
 
 
+def nearest_workspace() -> Path | None:
+    """Return the current folder, or the nearest above it, that has maskmill's Snakefile."""
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        snakefile = folder / "Snakefile"
+        has_files = snakefile.is_file() and (folder / "config/config.yaml").is_file()
+        if has_files and b"maskmill" in snakefile.read_bytes():
+            return folder
+    return None
+
+
 def create_workspace(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: this is a file. Name a folder.")

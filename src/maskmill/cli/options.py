@@ -35,13 +35,24 @@ def open_study(
     mirrors: list[str] | None = None,
 ) -> "Plan":
     """The study as Snakemake would see it from this folder, given the same values."""
+    from maskmill.planning.config import read_config
     from maskmill.planning.plan import Plan
-    from maskmill.study.loading import read_mapping
+    from maskmill.runs.origins import saved_study
+    from maskmill.study.loading import find_study, read_mapping
     from maskmill.workspace import shipped
 
     path = Path("config/config.yaml")
     given = {"study": study, "site": site, "data": data, "results": results, "cache": cache}
     typed = {k: v for k, v in (given | {"mirrors": pairs("--mirror", mirrors)}).items() if v}
-    return Plan.from_config(
-        (read_mapping(path) if path.exists() else {}) | typed, shipped("config/studies")
-    )
+    config = (read_mapping(path) if path.exists() else {}) | typed
+    studies = shipped("config/studies")
+    try:
+        find_study(str(config.get("study") or "demo"), studies)
+    except InputError:  # It may be the name or the folder of a study that has been run.
+        saved = saved_study(str(study), read_config(config).paths.results)
+        if saved is None:
+            raise
+        config["study"] = saved
+        if results is None and Path(str(study), "study.json").is_file():
+            config["results"] = Path(str(study)).absolute().parent
+    return Plan.from_config(config, studies)

@@ -3,14 +3,10 @@
 import json
 import os
 import sys
-from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 from typer import Argument, Option
 
 from maskmill.cli.options import Cache, Data, Json, Mirrors, Results, SiteFile, Study, open_study
@@ -18,38 +14,6 @@ from maskmill.errors import InputError, MaskmillError, warn
 
 app = typer.Typer()
 _PASSED_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
-
-
-def _amount(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 or not value else f"{value:.3g}"
-
-
-def _print_plan(found: dict[str, Any]) -> None:
-    names = {"runs": "runs", "eflop": "EFLOP", "gpu_hours": "GPU-hours", "disk_gb": "GB kept"}
-    table = Table("stage", box=None, pad_edge=False)
-    for name in names.values():
-        table.add_column(name, justify="right")
-        table.add_column("left", justify="right", style="cyan")
-    rows: list[Any] = [*found["stages"], found | {"stage": "all"}]
-    for row in rows:
-        cells = (_amount(row[key + part]) for key in names for part in ("", "_left"))
-        table.add_row(Text(row["stage"]), *cells)
-    print(f"{found['study']} on {found['device']}")
-    Console(width=120).print(table)
-    print(
-        f"Spent so far: {_amount(found['gpu_hours_spent'])} GPU-hours. The cache takes "
-        f"{_amount(found['stores_gb'])} GB of prepared data, and "
-        f"{_amount(found['checkpoints_gb_per_running_job'])} GB per running job. The sources' own "
-        "files take about as much as the prepared data."
-    )
-    print("Assumptions:", *found["assumptions"], sep="\n- ")
-    if three := found["with_three_seeds"]:
-        print(
-            "Warning: this study has one pretraining seed, so its verdicts are about these "
-            "pretrained models only. With three in grid.pretrain_seeds it has "
-            f"{_amount(three['runs'])} runs, and takes {_amount(three['gpu_hours'])} GPU-hours "
-            f"and {_amount(three['disk_gb'])} GB."
-        )
 
 
 @app.command()
@@ -64,15 +28,15 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Estimate a study's runs, FLOPs, GPU-hours and disk, by stage, and what is left of them."""
-    from maskmill.runs.estimate import estimate
+    from maskmill.console.summaries import plan_summary
 
     opened = open_study(study, site, data, results, cache)
     for note in opened.notes:
         warn(note)
-    found = estimate(opened, gpu, calibrate)
-    print(json.dumps(found)) if as_json else _print_plan(found)
-    if found["over_budget"]:
-        raise InputError(f"{opened.name}: {found['over_budget']}")
+    summary = plan_summary(opened, gpu, calibrate)
+    print(json.dumps(summary) if as_json else summary)
+    if summary["over_budget"]:
+        raise InputError(f"{opened.name}: {summary['over_budget']}")
 
 
 @app.command()
@@ -85,25 +49,10 @@ def status(
     as_json: Json = False,
 ) -> None:
     """List a study's runs with their state, step, time left and log, and the hours spent."""
-    from maskmill.cluster import slurm
-    from maskmill.planning.progress import data_states, render, run_states
+    from maskmill.console.summaries import status_summary
 
-    opened = open_study(study, site, data, results, cache)
-    on_slurm = any(opened.paths.results.glob("logs/*/launch-*.json"))
-    jobs = slurm.jobs(slurm.tag(opened.paths.results)) if on_slurm else None
-    alive = None if jobs is None else {j.comment: (j.id, j.state) for j in jobs if j.alive}
-    states = run_states(opened, alive)
-    hours = sum(state.device_hours for state in states)
-    cap = opened.study.budget.gpu_hours
-    if as_json:
-        runs = [asdict(state) for state in states]
-        print(json.dumps({"runs": runs, "device_hours": hours, "budget_gpu_hours": cap}))
-        return
-    Console(width=max(200, Console().width)).print(
-        render(opened.name, states, data_states(opened), detailed=True), soft_wrap=True
-    )
-    budget = f" The budget is {cap:,g}, so {_amount(max(0, cap - hours))} are left." if cap else ""
-    print(f"Spent: {_amount(hours)} device-hours.{budget}")
+    summary = status_summary(open_study(study, site, data, results, cache))
+    print(json.dumps(summary) if as_json else summary)
 
 
 @app.command()

@@ -83,7 +83,7 @@ class Executor(plugin.Executor):
         """Adopt the job, submit it or give it up. Return False if it must wait."""
         steward, output, comment = self._steward, job.output[0], comment_of(job)
         if alive := [each.id for each in known if each.alive and each.comment == comment]:
-            self.logger.info(
+            self.logger.warning(
                 f"Job {job.jobid} is still alive as SLURM job {alive[0]}: adopting it."
             )
             logs = self.slurm_logdir / f"rule_{job.name}" / plugin.get_job_wildcards(job)

@@ -60,6 +60,11 @@ def jobs(prefix: str = "maskmill-") -> list[Job] | None:
     return [Job(*row) for row in rows if len(row) == 4 and row[2].startswith(prefix)]
 
 
+def jobs_for(results: Path) -> list[Job] | None:
+    """Return the jobs for this folder of results, or None if it has never used Slurm."""
+    return jobs(tag(results)) if any(results.glob("logs/*/launch-*.json")) else None
+
+
 def _about(job_id: str, field: str) -> subprocess.CompletedProcess[str]:
     options = ("--all", "--states=all", "--noheader", f"--format={field}")
     return ask("squeue", f"--jobs={job_id}", *options)

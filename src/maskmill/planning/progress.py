@@ -7,13 +7,8 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
-
-from rich.console import Console, Group
-from rich.table import Table
-from rich.text import Text
 
 from maskmill.data.fetch.download import Download
 from maskmill.files import STEP_FILE, TRAINED_FILE, write_text
@@ -204,42 +199,3 @@ def data_states(plan: Plan) -> list[RunState]:
                 known = json.loads((folder / PROGRESS_FILE).read_text())
                 states.append(RunState(folder.name, **known))
     return list({state.name: state for state in states}.values())
-
-
-def _bar(done: int, total: int) -> str:
-    filled = min(16, 16 * done // total)
-    return f"[{'#' * filled}{'.' * (16 - filled)}] {done}/{total}"
-
-
-def render(
-    name: str, states: list[RunState], data: list[RunState], detailed: bool = False
-) -> Group:
-    finished = sum(run.state == "done" for run in states)
-    table = Table(box=None, show_header=False)
-    table.add_column(overflow="fold")
-    for run in (
-        r for r in data + states if detailed or r.state not in ("done", "waiting", "stopped")
-    ):
-        seconds = run.seconds_left
-        left = "" if seconds is None else f" {timedelta(seconds=round(seconds))} left"
-        cells = [run.name, run.state, _bar(run.done, run.total) + left if run.total else ""]
-        if detailed:
-            job = f"job {run.slurm_job}" if run.slurm_job else ""
-            cells += [f"{run.device_hours:.2f} h" if run.device_hours else "", job, run.log or ""]
-        table.add_row(*map(Text, cells))
-    heading = Text(f"{name} {_bar(finished, len(states))} runs done", style="bold cyan")
-    return Group(heading, table) if table.row_count else Group(heading)
-
-
-def show_progress(plan: Plan) -> None:
-    """Print progress between Snakemake's own messages, less often as the hours pass."""
-
-    def watch() -> None:
-        console, started, shown = Console(stderr=True), time.monotonic(), None
-        console.width = console.width if console.is_terminal else 120
-        while True:
-            time.sleep(min(600, max(10, (time.monotonic() - started) / 40)))
-            if (states := (run_states(plan), data_states(plan))) != shown:
-                console.print(render(plan.name, *(shown := states)))
-
-    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,1 @@
+"""`maskmill.Study`: planning, running and reading a study from Python."""

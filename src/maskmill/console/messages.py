@@ -1,0 +1,48 @@
+"""The texts that end a run: why a job failed, or what the study found."""
+
+import re
+from collections.abc import Sequence
+from html import unescape
+from pathlib import Path
+
+from maskmill.planning.manifests import GENERATED_CAVEAT
+from maskmill.planning.plan import Plan
+
+_CAUSE_LINES = 14
+_MOST_FINDINGS = 8
+_TAIL_BYTES = 1 << 16
+
+
+def _tail(log: Path) -> list[str]:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
+        return file.read().decode(errors="replace").strip().splitlines()
+
+
+def cause_in(logs: Sequence[Path]) -> str:
+    """Return maskmill's own error in a failed job's logs, or else the end of a traceback."""
+    for log in filter(Path.is_file, logs):
+        lines = _tail(log)
+        errors = [n for n, line in enumerate(lines) if line.startswith("Error: ")]
+        if errors:
+            # The first one is the cause. Other ranks only repeat it, or say that a rank failed.
+            end = errors[1] if len(errors) > 1 else len(lines)
+            return "\n".join(lines[errors[0] : end][:_CAUSE_LINES]).removeprefix("Error: ")
+        if lines:
+            return "\n".join(["Its log ends:", *lines[-_CAUSE_LINES:]])
+    return "It left no message. The system may have killed it, for example for lack of memory."
+
+
+def findings(plan: Plan) -> list[str]:
+    """Return the sentences on the first screen of the study's report, and the report's path."""
+    report = plan.out / "report.html"
+    if not report.exists():
+        return [f"The results are in {plan.out}"]
+    answers = re.search(r'(?s)<ul class="answers">(.*?)</ul>', report.read_text("utf-8"))
+    items = re.findall(r"(?s)<li>(.*?)</li>", answers[1]) if answers else []
+    lines = [f"- {unescape(re.sub('<[^>]+>', '', item))}" for item in items[:_MOST_FINDINGS]]
+    if lines:
+        lines.insert(0, "Findings:")
+        if any(cell.recipe.store.source.generated for cell in plan.cells):
+            lines.append(GENERATED_CAVEAT)
+    return [*lines, f"The report is {report}"]

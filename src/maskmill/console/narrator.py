@@ -1,0 +1,140 @@
+"""A filter on Snakemake's log that leaves a few lines: progress, warnings, failures and findings.
+
+Snakemake's own file in .snakemake/log keeps everything. With `--verbose`, `--printshellcmds` or
+`--dry-run`, so does the terminal.
+"""
+
+import atexit
+import logging
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from maskmill.console.messages import cause_in, findings
+from maskmill.console.progress import ProgressDisplay
+from maskmill.planning.plan import Plan
+
+# `Study.run` turns what follows this line into its exception.
+FAILURE_PREFIX = "Error: "
+_CAUSES_SHOWN = 2
+_ROUTINE_EVENTS = ("workflow_started", "run_info", "resources_info")
+_ROUTINE_STARTS = (
+    *("Config file ", "Assuming unrestricted", "Building DAG", "Using shell", "host: ", "None"),
+    *("Conda environments", "SLURM run ID", "MinJobAge", "Provided ", "Rules claiming"),
+)
+# Snakemake says these of every failed job, and `_report_failure` says it more briefly.
+_REPEATED_STARTS = (
+    "RuleException:\nCalledProcessError",
+    "Exiting because a job",
+    "Removing output",
+)
+_REPEATED_END = "At least one job did not complete successfully."
+_ACTIVITIES = {
+    "downloading": ("download", "download_model", "link_list", "crawl", "shards", "fetch"),
+    "preparing data": ("index", "store_parts", "store", "screen", "edits", "pmi"),
+    "computing image features": ("features",),
+    "training": ("pretrain", "finetune", "finetune_group"),
+    "gathering scores": ("scores", "slice_scores"),
+    "writing the report": ("report", "all"),
+}
+
+
+def _activity(rule: str) -> str:
+    if rule.startswith("notebook_"):
+        return "running notebooks"
+    return next((name for name, rules in _ACTIVITIES.items() if rule in rules), rule)
+
+
+def _say(text: str) -> None:
+    # `sys.stderr` is looked up each time, since the live display replaces it.
+    print(text, file=sys.stderr, flush=True)
+
+
+class Narrator:
+    """Making one attaches it to the handler that prints Snakemake's log."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._running: dict[int, str] = {}  # each job's rule, by its id
+        self._steps = ""
+        self._failed: set[int] = set()
+        self._causes: Counter[str] = Counter()
+        self._display: ProgressDisplay | None = None
+        self._is_brief = self._is_dry_run = False
+        for handler in logging.getLogger("snakemake.logging").handlers:
+            if handler.name == "DefaultStreamHandler":
+                asked: Any = handler.filters[0]
+                self._is_dry_run = asked.dryrun
+                wants_all = asked.verbose or asked.printshellcmds or asked.debug_dag
+                self._is_brief = not (wants_all or asked.dryrun)
+                handler.addFilter(self._shows)
+
+    def start(self) -> None:
+        self._display = ProgressDisplay(self._plan, self._describe_jobs, self._is_brief)
+        self._display.start()
+        atexit.register(self.stop)  # After Ctrl-C, Snakemake calls no hook of ours.
+
+    def stop(self) -> None:
+        if self._display:
+            self._display.stop()
+
+    def succeed(self) -> None:
+        print("\n".join(findings(self._plan)), flush=True)
+
+    def fail(self) -> None:
+        if self._is_brief and self._failed:
+            logs = self._plan.paths.results / "logs"
+            _say(
+                f"{len(self._failed)} job(s) failed. The logs are in {logs}. Finished work is "
+                "kept, so run the study again once the cause is fixed."
+            )
+
+    def _describe_jobs(self) -> str:
+        activities = dict.fromkeys(map(_activity, list(self._running.values())))
+        return ": ".join(filter(None, (self._steps, ", ".join(activities))))
+
+    def _shows(self, record: logging.LogRecord) -> bool:
+        """Note what `record` says, and return whether Snakemake should print it itself."""
+        facts = vars(record)
+        event = str(facts.get("event"))
+        message = record.getMessage()
+        if event == "job_info":
+            self._running[facts["jobid"]] = facts["rule_name"]
+        elif event in ("job_finished", "job_error"):
+            self._running.pop(facts.get("job_id", facts.get("jobid", -1)), None)
+        elif event == "progress":
+            self._steps = f"{facts['done']} of {facts['total']} jobs done"
+
+        if message.startswith("Nothing to be done") and not self._is_dry_run:
+            _say(message)
+            self.succeed()
+            return False
+        if not self._is_brief:
+            return True
+        if not self._display:  # No job has started. This may be `--report` or `--lint`.
+            return event not in _ROUTINE_EVENTS and not message.startswith(_ROUTINE_STARTS)
+        is_repeated = message.startswith(_REPEATED_STARTS) or _REPEATED_END in message
+        if event == "job_error":
+            self._report_failure(facts)
+        elif record.levelno >= logging.WARNING and not is_repeated:
+            _say(message)
+        return False
+
+    def _report_failure(self, facts: dict[str, Any]) -> None:
+        """Print each of the first few causes once, however many jobs have failed of it."""
+        if facts["jobid"] in self._failed:
+            return
+        self._failed.add(facts["jobid"])
+        logs = [Path(log) for log in facts["log"]]
+        cause = cause_in(logs)
+        self._causes[cause] += 1
+        if self._causes[cause] > 1 or len(self._causes) > _CAUSES_SHOWN:
+            return
+        remark = (facts["rule_msg"] or "").strip()
+        if remark and not any(map(Path.is_file, logs)):  # Slurm never started the job.
+            cause = ""
+        opening = f"{FAILURE_PREFIX}a job of the rule {facts['rule_name']} failed."
+        _say(" ".join(filter(None, (opening, remark, cause))))
+        if cause and logs:
+            _say(f"Its log is {logs[0]}")
