@@ -9,7 +9,8 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parent
 # Nothing in these can change what a run computes.
-_NOT_USED_BY_RUNS = {"analysis", "cli", "cluster", "workflow.py", "compat.py", "inference.py"}
+_NOT_USED_BY_RUNS = {"analysis", "api", "cli", "cluster", "console"}
+_NOT_USED_BY_RUNS |= {"workflow.py", "compat.py", "inference.py"}
 
 
 def _digest(left_out: set[str]) -> str:
