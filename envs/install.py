@@ -1,12 +1,12 @@
-"""Build an environment from its pins. Standard library only.
+"""Have uv build an environment from its pins. This file needs the standard library alone.
 
 python envs/install.py               .venv, with maskmill and spaCy's model
-python envs/install.py cu126         the same, with another build of torch; `default` goes back
+python envs/install.py cpu           the same, with another build of torch: cpu, cu126 or default
 python envs/install.py img2dataset   .venv-img2dataset
 """
 
 import hashlib
-import importlib.util
+import os
 import re
 import shutil
 import subprocess
@@ -15,69 +15,86 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-MODEL, MODEL_VERSION = "en_core_web_sm", "3.8.0"
+PINS = ROOT / "envs/requirements.txt"
+MODEL = "en_core_web_sm"
+MODEL_VERSION = "3.8.0"
 MODEL_WHEEL = (
     "https://github.com/explosion/spacy-models/releases/download/"
     f"{MODEL}-{MODEL_VERSION}/{MODEL}-{MODEL_VERSION}-py3-none-any.whl"
 )
-# The pinned torch is built for CUDA 13. This build runs on a V100, and on drivers from 525.
-TORCH_BUILDS = ("default", "cu126")
-_TORCH, _ITS_LIBRARIES = r"torch(vision)?==", r"nvidia-|cuda-|triton=="
+# The default is PyPI's build, for CUDA 13. cu126 runs on a V100, and on drivers from 525. uv's
+# `auto` is not offered: on a login node with no GPU, it would install the CPU build for the jobs.
+TORCH_BUILDS = ("default", "cpu", "cu126")
+_GPU_LIBRARIES = re.compile(r"nvidia-|cuda-|triton==")
+_FAILED = "Error: the install failed, for the reason above. Run ./run again to go on."
 
 
 def succeeds(*command: str | Path, quiet: bool = False) -> bool:
     return subprocess.run(command, capture_output=quiet, check=False).returncode == 0
 
 
-def create(venv: Path) -> bool:
-    if importlib.util.find_spec("ensurepip"):
-        return succeeds(sys.executable, "-m", "venv", "--clear", venv)
-    # Debian ships Python without ensurepip. The outer pip can then install one.
-    outer_pip = (sys.executable, "-m", "pip", "--python", str(venv / "bin/python"))
-    return succeeds(sys.executable, "-m", "venv", "--clear", "--without-pip", venv) and succeeds(
-        *outer_pip, "install", "pip"
-    )
+def require(*command: str | Path) -> None:
+    if not succeeds(*command):
+        sys.exit(_FAILED)
 
 
-def install_pins(python: Path, pins: Path, build: str) -> bool:
-    """The pins are complete, so pip resolves nothing. Another torch brings its own libraries."""
-    install = (python, "-m", "pip", "install", "--quiet", "--no-deps")
+def find_uv() -> Path:
+    """Return the pinned uv, which pip installs into .venv-uv the first time."""
+    (pin,) = (line for line in PINS.read_text().splitlines() if line.startswith("uv=="))
+    folder = ROOT / ".venv-uv" / pin.removeprefix("uv==")
+    if not (folder / "bin/uv").exists():
+        pip = (sys.executable, "-m", "pip", "install", "--quiet", "--no-user", "--upgrade")
+        require(*pip, "--root-user-action=ignore", f"--target={folder}", pin)
+    return folder / "bin/uv"
+
+
+def use_pip_index() -> None:
+    """Give uv the package index that pip is set to use. Many clusters reach only a mirror."""
+    command = (sys.executable, "-m", "pip", "config", "list")
+    settings = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    # The environment's value comes first in this list, as it does for pip.
+    index = re.search(r"(?m)^[^=]*\.index-url='(.+)'$", settings)
+    if index:
+        os.environ.setdefault("UV_DEFAULT_INDEX", index[1])
+
+
+def pins_for(build: str, pins: Path, venv: Path) -> Path:
+    """Return the pins to install. Another build of torch brings its own GPU libraries, or none."""
     if build == "default":
-        return succeeds(*install, "--requirement", pins)
-    lines = pins.read_text().splitlines()
-    others = python.parents[1] / "maskmill-pins-without-torch.txt"
-    others.write_text("\n".join(x for x in lines if not re.match(f"{_TORCH}|{_ITS_LIBRARIES}", x)))
-    torch = [line.split()[0] for line in lines if re.match(_TORCH, line)]
-    by_uv = (python, "-m", "uv", "pip", "install", "--python", python, "--constraint", others)
-    return succeeds(*install, "--requirement", others) and succeeds(
-        *by_uv, f"--torch-backend={build}", *torch
-    )
+        return pins
+    lines = [line for line in pins.read_text().splitlines() if not _GPU_LIBRARIES.match(line)]
+    reduced = venv / f"maskmill-pins-{build}.txt"
+    reduced.write_text("\n".join(lines) + "\n")
+    return reduced
 
 
 def install_packages(venv: Path, pins: Path, *project: Path, build: str | None = None) -> None:
     """Install again whenever the pins change or the folder moves. The last `build` is kept."""
-    python, stamp, choice = venv / "bin/python", venv / "maskmill-pins", venv / "maskmill-torch"
-    earlier = choice.read_text() if choice.exists() else "default"
-    build = build or earlier
+    python = venv / "bin/python"
+    stamp = venv / "maskmill-pins"
+    choice = venv / "maskmill-torch"
+    earlier_build = choice.read_text() if choice.exists() else "default"
+    build = build or earlier_build
     described = (pins, *(folder / "pyproject.toml" for folder in project))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in described))
     wanted = f"{ROOT}\n{digest.hexdigest()}\n"
     found = stamp.read_text() if stamp.exists() else ""
-    if found == wanted and python.exists() and build == earlier:
+    if found == wanted and python.exists() and build == earlier_build:
         return
+
     print(f"Installing into {venv}. The first time, this takes a few minutes.", flush=True)
-    pip = (str(python), "-m", "pip")
-    moved = found and not found.startswith(f"{ROOT}\n")
-    is_kept = not moved and build == earlier  # Two builds' libraries would overwrite each other.
-    usable = is_kept and python.exists() and succeeds(*pip, "--version", quiet=True)
-    if is_made := usable or create(venv):
-        choice.write_text(build)
-    if not (
-        is_made
-        and install_pins(python, pins, build)
-        and all(succeeds(*pip, "install", "--quiet", "--no-deps", "--editable", p) for p in project)
-    ):
-        sys.exit("Error: the install failed, for the reason above. Run ./run again to go on.")
+    uv = find_uv()
+    use_pip_index()
+    has_moved = bool(found) and not found.startswith(f"{ROOT}\n")
+    # Two builds of torch would overwrite each other's libraries.
+    if has_moved or build != earlier_build or not python.exists():
+        require(uv, "venv", "--quiet", "--clear", "--seed", f"--python={sys.executable}", venv)
+    choice.write_text(build)
+    install = (uv, "pip", "install", "--quiet", "--compile-bytecode", f"--python={python}")
+    # The default pins are complete. Another build of torch must be free to add its libraries.
+    source = "--no-deps" if build == "default" else f"--torch-backend={build}"
+    editable = [f"--editable={folder}" for folder in project]
+    require(*install, source, f"--requirements={pins_for(build, pins, venv)}", *editable)
     stamp.write_text(wanted)
 
 
@@ -117,11 +134,16 @@ def install_model(venv: Path) -> None:
         )
 
 
-if __name__ == "__main__":
-    if sys.argv[1:] == ["img2dataset"]:
+def main(arguments: list[str]) -> None:
+    if arguments == ["img2dataset"]:
         install_packages(ROOT / ".venv-img2dataset", ROOT / "envs/img2dataset.txt")
-    elif (chosen := next(iter(sys.argv[1:]), None)) not in (None, *TORCH_BUILDS):
-        sys.exit(f"Error: {chosen} is no build of torch. Give {' or '.join(TORCH_BUILDS)}.")
-    else:
-        install_packages(ROOT / ".venv", ROOT / "envs/requirements.txt", ROOT, build=chosen)
-        install_model(ROOT / ".venv")
+        return
+    if arguments and (len(arguments) > 1 or arguments[0] not in TORCH_BUILDS):
+        given = " ".join(arguments)
+        sys.exit(f"Error: {given} is not a build of torch. Give one of {', '.join(TORCH_BUILDS)}.")
+    install_packages(ROOT / ".venv", PINS, ROOT, build=arguments[0] if arguments else None)
+    install_model(ROOT / ".venv")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
