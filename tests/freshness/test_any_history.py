@@ -20,7 +20,7 @@ from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_a
 from runs import build, train
 
 from maskmill import codebase
-from maskmill.analysis.report import notebook as notebooks
+from maskmill.runs import notebook as notebooks
 from maskmill.planning import seals
 from maskmill.planning.inventory import outdated
 from maskmill.planning.manifests import manifests

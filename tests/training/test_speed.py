@@ -69,7 +69,8 @@ def test_fused_attention_gets_what_its_kernel_needs(batches):
         with patch("torch.nn.attention.varlen.varlen_attn", side_effect=flash) as kernel:
             assert model.accelerate(False, True, None) == ["fused attention"]
             torch.testing.assert_close(loss(model, batch), expected)
-        assert kernel.call_count == 1 + TINY.layers
+        # The kernel's trial calls it twice: without dropout, and with it.
+        assert kernel.call_count == 2 + TINY.layers
 
 
 @pytest.mark.parametrize("fault", [RuntimeError("no kernel"), lambda q, *_: q])

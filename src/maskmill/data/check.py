@@ -46,9 +46,13 @@ def _find_published(path: Path, format_: str | None) -> tuple[str, dict[str, Pat
             role: locate(folder.parent, name, file, {name: str(folder)})
             for role, file in SOURCES[name].files.items()
         }
+        files = located.values()
         paths = {role: file.path for role, file in located.items()}
         holds_a_file = any(path == each or path in each.parents[:2] for each in paths.values())
-        if all(file.present for file in located.values()) and (holds_a_file or format_):
+        # Any folder of shards or Parquet files would do as a copy of SBU, so that proves nothing.
+        is_named = any(each.path.is_file() or each.path.name in each.file.names for each in files)
+        is_recognised = holds_a_file and is_named
+        if all(file.present for file in files) and (is_recognised or format_):
             return name, paths
         if names_a_source:
             missing = ", ".join(file.file.names[0] for file in located.values() if not file.present)
