@@ -9,7 +9,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parent
 # Nothing in these can change what a run computes.
-_NOT_USED_BY_RUNS = {"analysis", "api", "cli", "cluster", "console"}
+_NOT_USED_BY_RUNS = {"analysis", "api", "cli", "cluster", "console", "tidying"}
 _NOT_USED_BY_RUNS |= {"workflow.py", "compat.py", "inference.py"}
 
 

@@ -48,6 +48,7 @@ _collectors: list[list[str]] = []
 
 
 def warn(message: str) -> None:
+    """Print a warning, or hand it to the innermost `collected_warnings`."""
     if not _collectors:
         print(f"Warning: {message}", file=sys.stderr)
     elif message not in _collectors[-1] and len(_collectors[-1]) < _SHOWN_WARNINGS:
@@ -57,10 +58,21 @@ def warn(message: str) -> None:
 @contextmanager
 def collected_warnings() -> Iterator[list[str]]:
     """Gather the first few distinct warnings, and print them at the end."""
-    _collectors.append(messages := list[str]())
+    messages: list[str] = []
+    _collectors.append(messages)
     try:
         yield messages
     finally:
         _collectors.pop()
         for message in messages:
             warn(message)
+
+
+@contextmanager
+def silenced_warnings() -> Iterator[None]:
+    """Drop the warnings of a step that only repeats what the user has been told."""
+    with collected_warnings() as messages:
+        try:
+            yield
+        finally:
+            messages.clear()

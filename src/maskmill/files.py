@@ -50,6 +50,7 @@ FORMATS = {
     "attempts": 1,
     "budget": 1,
     "doctor": 1,
+    "archive": 1,
 }
 
 

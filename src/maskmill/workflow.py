@@ -23,7 +23,7 @@ from maskmill.cluster.steward import Steward
 from maskmill.console.narrator import Narrator
 from maskmill.console.progress import STATE_VARIABLE
 from maskmill.data.fetch.locations import known_files
-from maskmill.errors import InputError, MaskmillError, collected_warnings, warn
+from maskmill.errors import InputError, MaskmillError, silenced_warnings, warn
 from maskmill.files import Busy, lease
 from maskmill.planning import budget
 from maskmill.planning.config import as_typed
@@ -268,9 +268,8 @@ def fail(plan: Plan) -> None:
 def _is_overtaken(plan: Plan, found: _Findings, report: Path) -> bool:
     codebase.package_digest.cache_clear()
     try:
-        with collected_warnings() as told:
+        with silenced_warnings():
             today = type(plan).from_config(found.config, found.shipped_dir)
-            told.clear()
         check_sources(today).require()
         return report in outdated(today, _notebooks_dir(found.shipped_dir)).outputs
     except MaskmillError:

@@ -1,6 +1,14 @@
 RECORD_FLAGS = [f"--record={plan.record.runs}"] if plan.record.names else []
 
 
+def in_report(path):
+    """Mark a figure or a table for `snakemake --report`, which shows one format of each."""
+    if path.suffix in (".pdf", ".md", ".tex"):
+        return path
+    category = {".png": "Figures", ".csv": "Tables", ".html": "Report"}[path.suffix]
+    return report(path, category=category, labels={"name": path.stem})
+
+
 rule slice_scores:
     """The scores of one config, one task or one seed."""
     input:
@@ -30,7 +38,7 @@ rule scores:
         runs=plan.score_inputs(),
         manifest=existing(plan.out / "study.json"),
     output:
-        scores=plan.out / "scores.csv",
+        scores=in_report(plan.out / "scores.csv"),
         controls=plan.out / "controls.csv",
         facts=plan.out / "facts.json",
         outcomes=plan.out / "outcomes.parquet",
@@ -63,7 +71,7 @@ for each in NOTEBOOKS:
             manifest=existing(plan.out / "study.json"),
         output:
             plan.out / f"notebooks/{each.name}.ipynb",
-            [plan.out / product for product in each.products],
+            [in_report(plan.out / product) for product in each.products],
         log:
             LOGS / plan.name / f"{each.name}.log",
         localrule: True
@@ -86,7 +94,7 @@ rule report:
         manifests=existing(plan.out / "study.json", plan.out / ".report.json"),
         notebooks=[plan.out / f"notebooks/{each.name}.ipynb" for each in NOTEBOOKS],
     output:
-        plan.out / "report.html",
+        in_report(plan.out / "report.html"),
     log:
         LOGS / plan.name / "report.log",
     localrule: True

@@ -70,8 +70,8 @@ def _source(definition: Any) -> str:
     name = getattr(definition, "__name__", "")
     if not name.isidentifier() or not name.isascii():
         raise InputError(
-            f"{definition!r} cannot be saved as a plug-in. Define it with `def` or `class`, under a "
-            "name in ASCII. Give a strategy's arguments in pretrain.strategy_options."
+            f"{definition!r} cannot be saved as a plug-in. Define it with `def` or `class`, under "
+            "a name in ASCII. Give a strategy's arguments in pretrain.strategy_options."
         )
     try:
         read = _class_source if inspect.isclass(definition) else inspect.getsource
@@ -170,8 +170,9 @@ class _ModuleWriter:
             text = self._expression(value)
         except (TypeError, RecursionError):
             raise InputError(
-                f"{self._plugin} uses {name}, of type {type(value).__name__}, which cannot be saved "
-                "as code. Make it inside the function, or turn it into a list, a dict or an array."
+                f"{self._plugin} uses {name}, of type {type(value).__name__}, which cannot be "
+                "saved as code. Make it inside the function, or turn it into a list, a dict or an "
+                "array."
             ) from None
         if len(text) > _LARGEST_VALUE:
             raise InputError(

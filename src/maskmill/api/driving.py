@@ -1,4 +1,4 @@
-"""Running Snakemake as a child process: showing its progress, stopping it, and raising its error."""
+"""Running Snakemake as a child process: showing its progress, stopping it, raising its error."""
 
 import json
 import os

@@ -225,7 +225,7 @@ class Study:
         return folder / str(extended)
 
     def _save(self) -> Path:
-        """Return the study's file. A dict is written to the results, where the terminal finds it."""
+        """Return the study's file. A dict is saved in the results, for the terminal to find."""
         if self._base and not self._changes:
             return self._base
         try:

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from maskmill.cli import analysis, data, models, steps, studies, text
+from maskmill.cli import analysis, data, models, steps, studies, text, tidying
 from maskmill.errors import MaskmillError
 from maskmill.files import DISK_FULL
 
@@ -15,7 +15,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _commands in (text, studies, analysis, models, steps):
+for _commands in (text, studies, tidying, analysis, models, steps):
     app.add_typer(_commands.app)
 app.add_typer(data.app, name="data")
 

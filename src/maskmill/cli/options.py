@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -21,9 +21,20 @@ Threads = Annotated[int, Option(min=1, help="CPU threads, over all devices.")]
 
 
 def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
-    if wrong := [text for text in given or () if "=" not in text]:
-        raise InputError(f"{flag} {wrong[0]}: write it as KEY=VALUE.")
+    """Parse the values of a repeated option, each of which is KEY=VALUE."""
+    for text in given or ():
+        if "=" not in text:
+            raise InputError(f"{flag} {text}: write it as KEY=VALUE.")
     return dict(text.split("=", 1) for text in given or ())
+
+
+def typed_config(**given: object) -> dict[str, Any]:
+    """Return this folder's workflow config, overlaid with the options that the user typed."""
+    from maskmill.study.loading import read_mapping
+
+    path = Path("config/config.yaml")
+    saved = read_mapping(path) if path.exists() else {}
+    return saved | {key: value for key, value in given.items() if value}
 
 
 def open_study(
@@ -34,17 +45,15 @@ def open_study(
     cache: Path | None = None,
     mirrors: list[str] | None = None,
 ) -> "Plan":
-    """The study as Snakemake would see it from this folder, given the same values."""
+    """Plan the study as Snakemake would from this folder, given the same values."""
     from maskmill.planning.config import read_config
     from maskmill.planning.plan import Plan
     from maskmill.runs.origins import saved_study
-    from maskmill.study.loading import find_study, read_mapping
+    from maskmill.study.loading import find_study
     from maskmill.workspace import shipped
 
-    path = Path("config/config.yaml")
-    given = {"study": study, "site": site, "data": data, "results": results, "cache": cache}
-    typed = {k: v for k, v in (given | {"mirrors": pairs("--mirror", mirrors)}).items() if v}
-    config = (read_mapping(path) if path.exists() else {}) | typed
+    folders = {"data": data, "results": results, "cache": cache}
+    config = typed_config(study=study, site=site, mirrors=pairs("--mirror", mirrors), **folders)
     studies = shipped("config/studies")
     try:
         find_study(str(config.get("study") or "demo"), studies)

@@ -236,7 +236,7 @@ class Finetuner:
         return result
 
     def score_again(self, result: RunResult) -> dict[str, SplitScores]:
-        """Score a finished run's weights again, by split. Nothing is written to the run's folder."""
+        """Score a finished run's weights again, by split. Nothing is written to its folder."""
         recipe = self._recipe
         attempt = self._attempt
         self._require_same_data(attempt.folder, result, "scored")

@@ -23,7 +23,7 @@ _TAGS_BY_COLUMN = {
 
 
 def _words(text: str) -> list[str]:
-    """Split a text without a tokenizer, so that arms with different tokenizers are grouped alike."""
+    """Split a text without a tokenizer, so that all arms' queries are grouped alike."""
     return re.findall(r"\w+", text.casefold())
 
 

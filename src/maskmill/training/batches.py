@@ -99,7 +99,7 @@ class Batches:
 
     @property
     def needs_model(self) -> bool:
-        """Whether the masking strategy needs the model, so that no loader worker can build batches."""
+        """Whether the strategy needs the model, so that no loader worker can build batches."""
         masking = self._options.corruption.masking
         return bool(masking and masking.runs_beside_model)
 

@@ -35,8 +35,8 @@ def driver_problem() -> str | None:
     min_driver = _MIN_DRIVER.get(int(torch.version.cuda.partition(".")[0]), 0)
     if int(driver.partition(".")[0]) < min_driver:
         return (
-            f"torch {torch.__version__} needs NVIDIA driver {min_driver} or later, and this machine "
-            f"has {driver}. Have the driver updated, {_OLDER_BUILD_ADVICE}."
+            f"torch {torch.__version__} needs NVIDIA driver {min_driver} or later, and this "
+            f"machine has {driver}. Have the driver updated, {_OLDER_BUILD_ADVICE}."
         )
     return f"CUDA does not start, though driver {driver} is there. Check CUDA_VISIBLE_DEVICES."
 
@@ -60,6 +60,6 @@ def architecture_problem(index: int) -> str | None:
         return None
     return (
         f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)} "
-        f"(sm_{capability[0]}{capability[1]}), only for {', '.join(architectures)}. Ask for another GPU "
-        f"with gpu_type in the site file, {_OLDER_BUILD_ADVICE}."
+        f"(sm_{capability[0]}{capability[1]}), only for {', '.join(architectures)}. Ask for "
+        f"another GPU with gpu_type in the site file, {_OLDER_BUILD_ADVICE}."
     )

@@ -48,8 +48,8 @@ def accelerator(compute: ComputeSettings) -> str:
         problem = gpus.architecture_problem(_local_rank())
     if problem:
         raise InputError(
-            f"This job needs {gpus_per_node} GPUs on {platform.node()}, but {problem} To train on the "
-            "CPU, set compute.accelerator to cpu."
+            f"This job needs {gpus_per_node} GPUs on {platform.node()}, but {problem} To train "
+            "on the CPU, set compute.accelerator to cpu."
         )
     return "cuda"
 

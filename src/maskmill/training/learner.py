@@ -135,7 +135,7 @@ class Learner(nn.Module):
         embeddings, gradients = self._cached
         surrogate = (local * gradients[:, batch.first : batch.first + batch.size]).sum()
         share = batch.size / len(batch.step_images)
-        # The cached embeddings are detached, so these losses train only the objectives' own weights.
+        # The cached embeddings are detached, so these losses train only the objectives' weights.
         losses = self._step_losses(embeddings, batch)
         shares = {name: share * loss for name, loss in losses.items()}
         return shares, surrogate - surrogate.detach()

@@ -148,7 +148,7 @@ def _reads_all_tokens(view: View) -> bool:
 def _reads(
     view: View, state_rows: NDArray[np.int64], pairs: Pairs, span: slice, rows: slice
 ) -> Reads:
-    """Describe a view's outputs. `state_rows` are its rows among the states that the model gives."""
+    """Describe a view's outputs. `state_rows` are its rows among the model's output states."""
     targets = slots = occupied = None
     if view.targets is not None:
         local_targets = view.targets[rows]

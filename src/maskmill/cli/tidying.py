@@ -1,0 +1,103 @@
+"""Commands that delete what no study uses, and that archive a study."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from maskmill.cli.options import Cache, Json, Results, SiteFile, open_study, typed_config
+from maskmill.errors import InputError, suggest
+
+app = typer.Typer()
+
+
+@app.command()
+def clean(
+    yes: Annotated[bool, Option("--yes", help="Delete them. Without it, only list them.")] = False,
+    site: SiteFile = None,
+    results: Results = None,
+    cache: Cache = None,
+    as_json: Json = False,
+) -> None:
+    """List the runs and caches that no study uses, with their sizes, and delete them if asked.
+
+    A study is in use while its folder in the results exists.
+    """
+    from rich.filesize import decimal
+    from tabulate import tabulate
+
+    from maskmill.planning.config import read_config
+    from maskmill.tidying.cleaning import delete, find_unused
+    from maskmill.tidying.usage import study_folders
+
+    paths = read_config(typed_config(site=site, results=results, cache=cache)).paths
+    unused = find_unused(paths)
+    if yes:
+        unused = delete(paths, unused)
+    total = sum(each.bytes for each in unused)
+    studies = [folder.name for folder in study_folders(paths.results)]
+    if as_json:
+        listed = [{"kind": e.kind, "path": str(e.path), "bytes": e.bytes} for e in unused]
+        print(json.dumps({"unused": listed, "bytes": total, "deleted": yes, "studies": studies}))
+        return
+    if unused:
+        rows = [(each.kind, decimal(each.bytes), each.path) for each in unused]
+        print(tabulate(rows, tablefmt="plain", colalign=("left", "right", "left")))
+        amount = f"{len(unused)} folder(s), of {decimal(total)}"
+        print(f"Deleted {amount}." if yes else f"No study uses these {amount}. --yes deletes them.")
+    else:
+        print("Nothing is unused.")
+    if studies:
+        print(f"In use: {', '.join(studies)}. To release a study's runs, delete its folder.")
+
+
+@app.command()
+def archive(
+    study: Annotated[str, Argument(help="A study's name, its file, or its folder of results.")],
+    out: Annotated[Path, Option(help="The zip file to write.")],
+    weights: Annotated[bool, Option("--weights", help="Include the runs' weights.")] = False,
+    site: SiteFile = None,
+    results: Results = None,
+    as_json: Json = False,
+) -> None:
+    """Write a finished study to one zip file, from which its report can be rebuilt elsewhere."""
+    from rich.filesize import decimal
+
+    from maskmill.planning.config import read_config
+    from maskmill.tidying.archiving import write_archive
+    from maskmill.tidying.usage import study_folders, todays_plan
+
+    folder = Path(study).expanduser()
+    if not (folder / "study.json").is_file():
+        results_folder = read_config(typed_config(site=site, results=results)).paths.results
+        is_file = folder.suffix.lower() in (".yaml", ".yml")
+        folder = results_folder / (folder.stem if is_file else study)
+        if not (folder / "study.json").is_file():
+            started = [each.name for each in study_folders(results_folder)]
+            raise InputError(
+                f"{folder}: no such study has been run. Run it, or name its folder of results "
+                f"with --results. {suggest(folder.name, started)}"
+            )
+    folder = folder.resolve()
+    plan = todays_plan(folder)
+    if plan is None and Path(study).is_file():
+        plan = open_study(study, site, None, folder.parent)
+    names = write_archive(folder, plan, out, weights)
+    size = out.stat().st_size
+    told = f"Wrote {out}: {len(names)} files, {decimal(size)}. Its README.txt says how to use it."
+    summary = {"archive": str(out), "files": len(names), "bytes": size}
+    print(json.dumps(summary) if as_json else told)
+
+
+@app.command()
+def rebuild(
+    folder: Annotated[Path, Argument(help="The folder that an archive was unzipped to.")],
+    as_json: Json = False,
+) -> None:
+    """Rebuild an archived study's figures, tables and report, by running its notebooks."""
+    from maskmill.tidying.archiving import rebuild_report
+
+    report = rebuild_report(folder)
+    print(json.dumps({"report": str(report)}) if as_json else f"Wrote {report}")

@@ -1,0 +1,1 @@
+"""Tidying up after a study: deleting what no study uses, and archiving what one found."""

@@ -1,0 +1,130 @@
+"""Which runs and caches are in use: by a study, or by a job that is running or queued."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import chdir, suppress
+from pathlib import Path
+
+from filelock import Timeout
+
+from maskmill.cluster import slurm
+from maskmill.errors import MaskmillError, silenced_warnings
+from maskmill.files import locked, read_json
+from maskmill.planning.paths import OWNER_FILE, Paths
+from maskmill.planning.plan import Plan
+from maskmill.planning.recipes import FinetuneRecipe, Pretraining, Recipe, StoreRecipe
+from maskmill.planning.specs import SPEC_FILE, read_spec
+from maskmill.runs.origins import cache_users, read_origin
+from maskmill.workspace import shipped
+
+_FIX = "run that study again, or delete its folder"
+
+
+def study_folders(results: Path) -> list[Path]:
+    """Return the folder of each study that has been started in `results`."""
+    folders = (manifest.parent for manifest in sorted(results.glob("*/study.json")))
+    return [folder for folder in folders if folder.name != "reference"]
+
+
+def todays_plan(folder: Path, cache: Path | None = None) -> Plan | None:
+    """Plan the study whose results are in `folder`, from its file as it is today.
+
+    Return None if that file is gone or invalid.
+    """
+    results = folder.absolute().parent
+    origin = read_origin(results, folder.name) or {
+        "folder": ".",
+        "shipped": shipped("config/studies"),
+        "study": folder.name,
+        "config": {},
+    }
+    config = origin["config"] | {"study": origin["study"], "results": results, "slurm": False}
+    if cache:
+        config["cache"] = cache.absolute()
+    # The config's other paths start from the folder in which Snakemake was run.
+    with suppress(MaskmillError, OSError), silenced_warnings(), chdir(origin["folder"]):
+        return Plan.from_config(config, Path(origin["shipped"]))
+    return None
+
+
+def is_being_written(folder: Path) -> bool:
+    """Return whether a process, or a Slurm job on another node, holds this folder."""
+    owner = folder / OWNER_FILE
+    if owner.is_file() and slurm.may_be_running(owner.read_text()):
+        return True
+    if not (folder / ".lease").exists():
+        return False
+    with suppress(Timeout), locked(folder / ".lease", 0):
+        return False
+    return True
+
+
+def _busy_runs(paths: Paths) -> Iterator[Path]:
+    """Yield the runs that a job is writing, or for which a Slurm job waits in the queue."""
+    jobs = slurm.jobs_for(paths.results)
+    has_used_slurm = any(paths.results.glob("logs/*/launch-*.json"))
+    if jobs is None and has_used_slurm and shutil.which("squeue"):
+        raise MaskmillError("squeue does not answer, so queued runs are unknown. Try again later.")
+    comments = " ".join(job.comment for job in jobs or () if job.alive)
+    for spec in paths.runs.glob(f"*/{SPEC_FILE}"):
+        run = spec.parent
+        if run.name in comments or is_being_written(run):
+            yield run
+        elif comments:  # The job of a group of finetunes is named after their pretraining run.
+            recipe: Recipe = read_spec(run, Pretraining, FinetuneRecipe)
+            if isinstance(recipe, FinetuneRecipe) and recipe.parent.name in comments:
+                yield run
+
+
+class _Usage:
+    """Collects the folders that the studies and jobs of one results folder use."""
+
+    def __init__(self, paths: Paths) -> None:
+        self._paths = paths
+        self._seen: set[str] = set()
+        self.folders: set[Path] = set()
+
+    def add_recipe(self, recipe: Recipe) -> None:
+        folder = self._paths.folder(recipe)
+        if str(folder) in self._seen:
+            return
+        self._seen.add(str(folder))
+        self.folders.add(folder)
+        self.folders |= {(self._paths.models / file).parent for file in recipe.model_files()}
+        for part in recipe.parts():
+            self.add_recipe(part)
+
+    def add_folder(self, folder: Path, *kinds: type[Recipe]) -> None:
+        """Add a folder, and all that its spec says it reads."""
+        self.folders.add(folder)
+        if str(folder) not in self._seen and (folder / SPEC_FILE).exists():
+            self.add_recipe(read_spec(folder, *kinds))
+
+    def add_study(self, folder: Path) -> None:
+        """Add what the study used when it last ran, and what its file asks for today."""
+        manifest = read_json(folder / "study.json", "manifest", _FIX)
+        for entry in (*manifest.get("runs", ()), *manifest.get("missing", ())):
+            for name in (entry["run"], entry["pretrain_run"]):
+                self.add_folder(self._paths.runs / name, Pretraining, FinetuneRecipe)
+        for store in manifest.get("sources", ()):
+            self.add_folder(self._paths.cache / "stores" / store, StoreRecipe)
+        plan = todays_plan(folder, self._paths.cache)
+        for recipe in plan.recipes.values() if plan else ():
+            self.add_recipe(recipe)
+
+
+def used_folders(paths: Paths) -> set[Path]:
+    """Return the resolved folders of all runs, caches and models that must be kept.
+
+    That includes what other results folders use of the same cache.
+    """
+    folders = set()
+    for results in {paths.results.resolve(), *cache_users(paths.cache)}:
+        theirs = Paths(paths.data, results, paths.cache)
+        usage = _Usage(theirs)
+        for study in study_folders(results):
+            usage.add_study(study)
+        for run in _busy_runs(theirs):
+            usage.add_folder(run, Pretraining, FinetuneRecipe)
+        folders |= {folder.resolve() for folder in usage.folders}
+    return folders
