@@ -1,4 +1,4 @@
-# Your cluster. Nothing here renames a run. docs/cluster.md describes every key.
+# Your cluster. Nothing here renames a run. docs/site-keys.md describes every key.
 
 account: null # null leaves these three to Slurm's defaults
 partition: null # for GPU jobs

@@ -86,16 +86,27 @@ def from_plain(kind: type[T], values: Mapping[str, Any]) -> T:
 class DatasetSettings:
     """Which data set to read, and how."""
 
-    source: str = "captions"  # a published source, or a kind of own data
-    revision: int = count(1)  # the user raises it when the source's files change
-    sizes: dict[str, int] = field(default_factory=dict)  # images per split
-    format: str | None = opt_in(None)  # this and the next three say how to read own data
-    columns: dict[str, str] | None = opt_in(None)  # each role's column name
+    source: str = "captions"
+    """The name of a published data set, or the kind of your own data: `captions`, `questions`,
+    `statements` or `statement_pairs`. See docs/data.md#sources and docs/own-data.md#columns."""
+    revision: int = count(1)
+    """Raise this number when the source's files change, so that new runs are made."""
+    sizes: dict[str, int] = field(default_factory=dict)
+    """The number of images in each split, for the sources that let you choose it."""
+    format: str | None = opt_in(None)
+    """Your own data: the file format. Null detects it. See docs/own-data.md#formats."""
+    columns: dict[str, str] | None = opt_in(None)
+    """Your own data: the name of the column for each role, such as `{text: prompt}`."""
     encoding: str | None = opt_in(None)
-    reader: str | None = opt_in(None)  # a user's function, as module:name
-    leave_out: tuple[str, ...] = opt_in(())  # splits whose files are then not needed
-    # Visual Genome only: keep this many regions, those that cover most of their image.
+    """Your own data: the text encoding, if it is not UTF-8, UTF-16 or Windows-1252."""
+    reader: str | None = opt_in(None)
+    """Your own data: a function that yields the records, as `module:name`. See
+    docs/own-data.md#reading-any-other-layout."""
+    leave_out: tuple[str, ...] = opt_in(())
+    """VQA2: splits to do without, whose files are then not needed. See docs/data.md#vqa2."""
     largest_regions: int | None = opt_in(None, strict=True, ge=1)
+    """Visual Genome: keep this many phrases, those whose regions cover most of their image. See
+    docs/data.md#visual-genome."""
 
 
 @dataclass(frozen=True)
@@ -103,9 +114,13 @@ class TextSettings:
     """How texts are tokenized, and tagged with parts of speech."""
 
     tokenizer: str = "google-bert/bert-base-uncased"
+    """A fast tokenizer that has a mask token, as a Hugging Face name or a folder. `scenes` is the
+    built-in tokenizer for generated scenes."""
     tagger: Literal["en_core_web_sm", "scenes"] = "en_core_web_sm"
-    # With [CLS] and [SEP]. At most 128, because the store keeps word numbers in one byte.
+    """The part-of-speech tagger. `scenes` works only on generated scenes."""
     max_tokens: int = count(40, least=3, most=128)
+    """The length to which a text is cut, counting [CLS] and [SEP]. It can be at most 128, because
+    the store keeps word numbers in one byte."""
 
 
 @dataclass(frozen=True)
@@ -113,18 +128,27 @@ class BackboneSettings:
     """A frozen image network whose feature grid stands in for patches."""
 
     name: str
-    size: int = count(224, least=32)  # the side of the network's input, in pixels
-    grid: int = count(2)  # the side of the feature grid
+    """An image model of timm or transformers. See
+    docs/extending.md#starting-from-pretrained-models."""
+    size: int = count(224, least=32)
+    """The side of the backbone's input, in pixels."""
+    grid: int = count(2)
+    """The backbone's feature map is averaged down to this many cells a side."""
 
 
 @dataclass(frozen=True)
 class ImageSettings:
     """How an image is resized and cut into patches, or turned into features."""
 
-    size: int = count(384)  # the short side, in pixels
-    patch: int = count(32)  # the side of a patch, in pixels
+    size: int = count(384)
+    """The length to which an image's short side is resized, in pixels."""
+    patch: int = count(32)
+    """The side of a patch, in pixels."""
     backbone: BackboneSettings | None = opt_in(None)
-    fast_resize: bool = opt_in(False)  # resize with torch instead of Pillow
+    """A frozen image model, whose grid of features takes the place of the patches."""
+    fast_resize: bool = opt_in(False)
+    """Resize with torch, which is faster than Pillow, which ViLT used. A few pixels then differ by
+    1 or 2 in 255. See docs/performance.md."""
 
     @property
     def grid(self) -> int:
@@ -137,23 +161,37 @@ class ModelSettings:
     """The transformer's size, and where its first weights come from."""
 
     width: int = count(768)
+    """The transformer's hidden size."""
     layers: int = count(12)
+    """The number of transformer blocks."""
     heads: int = count(12)
+    """The number of attention heads."""
     mlp_ratio: int = count(4)
+    """The hidden size of a block's MLP, as a multiple of `width`."""
     dropout: float = number(0.1, ge=0, lt=1)
-    init_std: float = number(0.02, gt=0)  # the standard deviation of new weights
-    init: str | None = opt_in(None)  # a pretrained ViT to start from
-    text_init: str | None = opt_in(None)  # a BERT-like model to start from instead
+    """The dropout probability."""
+    init_std: float = number(0.02, gt=0)
+    """The standard deviation of newly initialised weights."""
+    init: str | None = opt_in(None)
+    """A pretrained ViT to start from, in timm's or transformers' layout. See
+    docs/extending.md#starting-from-pretrained-models."""
+    text_init: str | None = opt_in(None)
+    """A pretrained BERT, RoBERTa or DistilBERT to start from, instead of a ViT."""
 
 
 @dataclass(frozen=True)
 class PmiSettings:
     """How n-grams are scored by pointwise mutual information, and how many are kept."""
 
-    score: Literal["paper", "levine"] = "paper"  # see `masking.pmi.score_ngrams`
-    min_count: int = count(11, least=0)  # rarer n-grams are not scored
-    keep_fraction: float = number(1.0, gt=0, le=1)  # of the scored n-grams of each length
-    max_per_length: int = count(800_000)  # the most n-grams kept of each length
+    score: Literal["paper", "levine"] = "paper"
+    """How an n-gram is scored: by the masking paper's formula, or by that of Levine et al. See
+    docs/masking.md#the-pmi-table."""
+    min_count: int = count(11, least=0)
+    """An n-gram must occur this many times to be scored."""
+    keep_fraction: float = number(1.0, gt=0, le=1)
+    """The share of the scored n-grams of each length that is kept, best first."""
+    max_per_length: int = count(800_000)
+    """The largest number of n-grams kept of each length."""
 
 
 @dataclass(frozen=True)
@@ -161,23 +199,36 @@ class CorruptionSettings:
     """The shares of selected tokens that become [MASK] or a random token, stay, or are edited."""
 
     mask: float = share(0.8)
+    """The share of the selected tokens that become [MASK]."""
     random: float = share(0.1)
+    """The share that become a random token."""
     keep: float = share(0.1)
-    edit: float = opt_in(0.0, strict=True, ge=0, le=1)  # a wrong word from a frozen BERT
+    """The share that stay unchanged."""
+    edit: float = opt_in(0.0, strict=True, ge=0, le=1)
+    """The share that become a wrong word from the study's `editor`."""
 
 
 @dataclass(frozen=True)
 class TrainSettings:
     """The length of training and AdamW's settings, shared by pretraining and finetuning."""
 
-    batch_size: int = count(4096)  # examples per optimiser step, over all devices
-    steps: int | None = count(None)  # if set, `epochs` is ignored
+    batch_size: int = count(4096)
+    """The number of examples in one optimiser step, over all devices."""
+    steps: int | None = count(None)
+    """The length of training in optimiser steps. If it is set, `epochs` is ignored."""
     epochs: int | None = count(10)
-    lr: float = number(1e-4, gt=0)  # the peak learning rate
-    warmup: float = share(0.1)  # the share of the steps in which the learning rate rises
+    """The length of training in passes over the data."""
+    lr: float = number(1e-4, gt=0)
+    """The peak learning rate."""
+    warmup: float = share(0.1)
+    """The share of the steps in which the learning rate rises to its peak. It then falls to 0:
+    linearly for ViLT, and along a cosine for ViLEM."""
     weight_decay: float = number(0.01, ge=0)
+    """AdamW's weight decay."""
     beta1: float = number(0.9, ge=0, lt=1)
+    """AdamW's first beta."""
     beta2: float = number(0.98, ge=0, lt=1)
+    """AdamW's second beta."""
 
     def total_steps(self, examples: int) -> int:
         """Return the optimiser steps of a run over this many examples, rounded up."""
@@ -191,16 +242,23 @@ class TrainSettings:
 class PretrainSettings(TrainSettings):
     """The settings of a pretraining run, besides its model, strategy and rate."""
 
-    max_patches: int = count(200)  # the most patches kept per image and pass
-    alignment_weight: float = number(0.1, ge=0)  # the weight of the word-patch alignment loss
-    # "corpus" predicts only the tokens that the captions use.
+    max_patches: int = count(200)
+    """The largest number of patches kept of an image in one forward pass."""
+    alignment_weight: float = number(0.1, ge=0)
+    """The weight of the word-patch alignment loss. `objectives.alignment` overrides it."""
     mlm_vocabulary: Literal["full", "corpus"] = "full"
+    """With `corpus`, MLM predicts only the tokens that the captions use, which makes a small model
+    much faster."""
     corruption: CorruptionSettings = CorruptionSettings()
-    # Take an example's wrong image from its neighbour in the batch.
+    """What happens to the tokens that the strategy selects."""
     neighbour_negatives: bool = opt_in(False)
-    mlm_image: bool = opt_in(True)  # False gives the MLM pass no patches
-    # If set, the masking rate moves linearly from the grid's rate to this one.
+    """Take an example's wrong image from its neighbour in the batch, which is faster to load. That
+    image may come from another data set. See docs/performance.md."""
+    mlm_image: bool = opt_in(True)
+    """If false, the MLM pass gets no image patches."""
     final_rate: float | None = opt_in(None, strict=True, ge=0, le=1)
+    """If set, the masking rate moves linearly from the grid's rate to this one during training. The
+    run's curves show the realised rate."""
 
 
 @dataclass(frozen=True)
@@ -209,14 +267,22 @@ class FinetuneSettings(TrainSettings):
 
     batch_size: int = count(256)
     train_splits: tuple[str, ...] = ()
-    splits: tuple[str, ...] = ("test",)  # the splits that are scored
-    head_lr_factor: float = number(1.0, gt=0)  # multiplies the new head's learning rate
-    augment: bool = False  # apply RandAugment to training images
-    negatives: int = count(15)  # retrieval: wrong captions per image
-    min_answer_count: int = count(9)  # questions: how often an answer must occur to be a class
-    # For retrieval, score only this many of each image's captions.
+    """The splits to train on. If empty, the source's own training splits are used."""
+    splits: tuple[str, ...] = ("test",)
+    """The splits to score. Use `[dev]` while you tune settings. A training split is refused."""
+    head_lr_factor: float = number(1.0, gt=0)
+    """Multiplies the learning rate of the task's new head."""
+    augment: bool = False
+    """Apply ViLT's RandAugment to the training images."""
+    negatives: int = count(15)
+    """Retrieval: the number of wrong captions for each training image."""
+    min_answer_count: int = count(9)
+    """Questions: how often an answer must occur in training to become a class."""
     captions_per_image: int | None = opt_in(None, strict=True, ge=1)
-    text_only: bool = opt_in(False)  # finetune and score without any patch, as a baseline
+    """Retrieval: score only this many captions of each image, the first ones. The report then says
+    so. Null scores all of them."""
+    text_only: bool = opt_in(False)
+    """Finetune and score without any image patches, as a baseline."""
 
 
 @dataclass(frozen=True)
@@ -229,8 +295,10 @@ class DualTraining(TrainSettings):
     warmup: float = share(0.025)
     weight_decay: float = number(0.02, ge=0)
     beta2: float = number(0.999, ge=0, lt=1)
-    image_lr_factor: float = number(0.5, gt=0)  # multiplies `lr` for the image encoder
+    image_lr_factor: float = number(0.5, gt=0)
+    """Multiplies the learning rate of the image encoder."""
     augment: bool = False
+    """Apply ViLT's RandAugment to the training images."""
 
 
 @dataclass(frozen=True)
@@ -238,26 +306,45 @@ class LoggerSettings:
     """A Lightning logger: its class's dotted path, and its arguments."""
 
     path: str
+    """The dotted path of the logger's class, such as `pytorch_lightning.loggers.CSVLogger`."""
     arguments: dict[str, Any] = field(default_factory=dict)
+    """The class's arguments. In them, `{run}` stands for the run's name and `{folder}` for its
+    folder."""
 
 
 @dataclass(frozen=True)
 class ComputeRequest:
     """The hardware that a study asks for. None of it is part of a run's name."""
 
-    devices: int = count(1)  # processes per run, one per GPU
-    threads: int = count(1)  # CPU cores per job
-    workers: int = count(0, least=0)  # loader processes per device
-    micro_batch: int | None = count(None)  # the most examples per device at a time
+    devices: int = count(1)
+    """The number of processes in a run, one per GPU. The site file can change it, and a machine
+    with fewer GPUs lowers it."""
+    threads: int = count(1)
+    """The CPU cores for each job. Snakemake runs as many jobs at once as `--cores` allows."""
+    workers: int = count(0, least=0)
+    """The data loader's worker processes for each device."""
+    micro_batch: int | None = count(None)
+    """The largest number of examples on a device at a time. Gradient accumulation makes up the
+    batch, and a value that does not divide the batch is refused. Null means the whole batch on a
+    CPU, and as many as fit on a GPU."""
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
+    """The kind of device to train on."""
     precision: Literal["auto", "32-true", "bf16-mixed"] = "auto"
-    checkpoint_minutes: float = number(10.0, ge=0)  # between resume checkpoints
+    """The precision of training. `auto` is `bf16-mixed` on a GPU that supports it, and otherwise
+    `32-true`."""
+    checkpoint_minutes: float = number(10.0, ge=0)
+    """The time between the checkpoints that a stopped run resumes from."""
     loggers: tuple[LoggerSettings, ...] = ()
+    """A list of Lightning loggers to use besides CSV and TensorBoard. See
+    docs/studies.md#adding-a-logger."""
     compile: Literal["auto", "on", "off"] = "auto"
-    # Whether pairs are scored in fp16, with a recheck in fp32.
+    """Whether ViLT uses torch.compile. See docs/performance.md."""
     half_scoring: Literal["auto", "on", "off"] = field(
         default="auto", kw_only=True, metadata={"opt_in": True}
     )
+    """Whether retrieval scores all pairs in fp16, and then rechecks in fp32 the scores that could
+    change a recall. `auto` does so on a GPU, unless `precision` is `32-true`. See
+    docs/outcomes.md#scoring-in-half-precision."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a study file may say. docs/studies.md describes every key."""
+"""What a study file may say. docs/study-keys.md is generated from the fields' docstrings."""
 
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal, TypeVar
@@ -54,24 +54,45 @@ class GridFilter(_Section):
     """Every combination of these. Each key takes one value or a list."""
 
     strategy: Annotated[tuple[Strategy, ...] | None, _ONE_OR_MORE] = None
+    """One arm or a list. Null means all of the grid's."""
     rate: Annotated[tuple[Rate, ...] | None, _ONE_OR_MORE] = None
+    """One masking rate or a list. Null means all of the grid's."""
     pretrain_seed: Annotated[tuple[Seed, ...] | None, _ONE_OR_MORE] = None
+    """One pretraining seed or a list. Null means all of the grid's."""
     finetune_seed: Annotated[tuple[Seed, ...] | None, _ONE_OR_MORE] = None
+    """One finetuning seed or a list. Null means all of the grid's."""
     task: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
+    """One task or a list. Null means all of the study's."""
 
 
 class Grid(_Section):
     strategies: tuple[Strategy, ...] = ("uniform",)
+    """The arms to train. The built-in strategies are `uniform`, `whole_word`, `noun_verb`, `span`
+    and `pmi`, and the suffix `_matched` gives a rate-matched form. See
+    docs/studies.md#variants-and-ablations, docs/extending.md#your-own-strategy and
+    docs/vilem.md#arms."""
     rates: tuple[Rate, ...] = Field(default=(0.15, 0.6), min_length=1)
+    """The masking rates, each from 0 to 1."""
     pretrain_seeds: tuple[Seed, ...] = Field(default=(0,), min_length=1)
+    """Each config is pretrained once with each of these seeds."""
     finetune_seeds: tuple[Seed, ...] = Field(default=(0,), min_length=1)
+    """Each pretrained model is finetuned on each task once with each of these seeds."""
     shuffled_control: bool = False
+    """Also pretrain `uniform` at 0.15 with seed 0 on captions paired with wrong images, and score
+    its retrieval, as a control."""
     imported: tuple[Name, ...] = ()
+    """Imported models to finetune beside the grid. See
+    docs/models.md#importing-a-vilt-checkpoint."""
     exclude: tuple[GridFilter, ...] = ()
+    """A list of combinations to take out of the grid. See
+    docs/studies.md#running-part-of-a-grid."""
     include: tuple[GridFilter, ...] = ()
+    """A list of combinations to add, after `exclude` has been applied."""
     sweep: dict[str, Annotated[tuple[JsonValue, ...], Field(min_length=1)]] = Field(
         default_factory=dict
     )
+    """Maps dotted keys to lists of values. Every combination becomes a variant. See
+    docs/studies.md#sweeping-a-setting."""
 
     @property
     def names(self) -> list[str]:
@@ -88,89 +109,154 @@ class Grid(_Section):
 @dataclass(frozen=True)
 class DatasetSection(DatasetSettings):
     path: str | None = None
+    """Your own data: the table, folder or shards. The path starts beside the study file, or else in
+    the data folder."""
     images: str | None = None
+    """Your own data: a folder, zip or tar of images. Null means the table's folder."""
     jobs: int | None = count(None, most=1000)
+    """How many jobs share the crawling and preparing. Null chooses by the data set's size."""
     min_coverage: float = share(0.0)
-    threads: int | None = count(None, most=256)  # of each job of a crawl
+    """For a list of URLs: the study stops if less than this share of the links work."""
+    threads: int | None = count(None, most=256)
+    """For a list of URLs: how many links each job has open at once. Null chooses by the source. See
+    docs/fetching.md#crawling-a-list-of-urls."""
     max_rejected: float = share(limits.REJECTED_SHARE)
+    """The study stops if more than this share of the records are faulty. See
+    docs/data.md#rejected-records."""
     max_unknown: float = share(limits.UNKNOWN_SHARE)
+    """The study stops if more than this share of the tokens are [UNK]."""
 
 
 @dataclass(frozen=True)
 class ModelSection(ModelSettings):
-    options: dict[str, JsonValue] = field(default_factory=dict)  # of a user's family
+    options: dict[str, JsonValue] = field(default_factory=dict)
+    """Further settings for a family of your own. See docs/extending.md#your-own-model."""
 
 
 @dataclass(frozen=True)
 class PretrainSection(PretrainSettings):
     data: tuple[str, ...] = ()
+    """The names of the data sets to pretrain on."""
     objectives: dict[ObjectiveName, Weight] = field(default_factory=dict)
+    """The weight of each loss, by its name. These override the family's defaults. See
+    docs/extending.md#choosing-the-losses."""
     strategy_options: dict[str, JsonValue] = field(default_factory=dict)
+    """Keyword arguments for your own strategies. See
+    docs/extending.md#what-else-a-strategy-can-ask-for."""
     snapshots: tuple[Annotated[int, Field(strict=True, ge=1)], ...] = ()
+    """Steps after which the weights are also kept and scored. See
+    docs/studies.md#scoring-snapshots-during-pretraining."""
     keep_out: tuple[str, ...] | None = None
+    """The data sets whose evaluation images are removed from the pretraining data. Null means those
+    of all the tasks. See docs/data.md#keeping-evaluation-images-out-of-pretraining."""
     devices: int | None = count(None)
+    """Overrides `compute.devices` for these runs."""
     micro_batch: int | None = count(None)
+    """Overrides `compute.micro_batch` for these runs."""
 
 
 @dataclass(frozen=True)
 class RerankSection:
     k: int = count(128)
+    """How many of the dual encoder's best items are reranked for each query."""
     by: Literal["vilem", "vilem_baseline"] = "vilem_baseline"
+    """The arm of the dual encoder that makes the shortlist."""
     compare: bool = False
+    """Also score all pairs, and time the three methods: all pairs, reranking, and the dual encoder
+    alone."""
 
 
 @dataclass(frozen=True)
 class TaskSection(FinetuneSettings):
     data: str = ""
+    """The name of the task's data set. Its source decides the kind of task."""
     zero_shot: bool = False
+    """Retrieval: also score the pretrained model, as the task `NAME_zero_shot`."""
     finetune: bool = True
+    """Retrieval: if false, score only the pretrained model, as the task `NAME`. The report then
+    says so."""
     scorer: Literal["auto", "joint", "dual"] = "auto"
+    """Retrieval and contrast sets: `joint` runs the model on every image-text pair. `dual` compares
+    embeddings, and finetunes with the contrastive loss. `auto` is `dual` for a model that only
+    embeds, and for one that has trained embeddings and is not finetuned. Otherwise it is
+    `joint`."""
     metrics: tuple[Annotated[str, AfterValidator(check_metric_name)], ...] = ()
+    """Your own metrics, each as `module:name`. See docs/outcomes.md#your-own-metric."""
     vilem: VilemTaskSection | None = None
+    """Retrieval: how ViLEM is finetuned on this task. If null, the pretrained ViLEM is scored, as
+    the task `NAME_zero_shot`."""
     rerank: RerankSection | None = None
+    """Retrieval: rerank a dual encoder's best items, and score no other pairs. See
+    docs/vilem.md#reranking."""
     devices: int | None = count(None)
+    """Overrides `compute.devices` for these runs."""
     micro_batch: int | None = count(None)
+    """Overrides `compute.micro_batch` for these runs."""
 
 
 @dataclass(frozen=True)
 class ComputeSection(ComputeRequest):
     group_finetunes: bool = False
+    """Run all the finetunes of a pretrained model in one job, which saves start-up time."""
     group_pretraining: bool = False
+    """Let the job of `group_finetunes` do the pretraining too. This applies only without Slurm, and
+    on one device."""
 
 
 class Side(_Section):
     """The runs on one side of a contrast. Each key takes one value or a list."""
 
     strategy: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
+    """One arm, or a list to pool."""
     rate: Annotated[tuple[Rate, ...] | None, _ONE_OR_MORE] = None
+    """One masking rate, or a list to pool."""
     family: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
+    """One model family, or a list to pool."""
     task: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
+    """One task, or a list to pool, for this side only."""
 
 
 class Contrast(_Section):
     """a minus b."""
 
     a: Side
+    """The runs whose score comes first in the difference, a minus b."""
     b: Side
+    """The runs whose score is subtracted."""
     task: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
+    """One task, or a list to pool, for both sides."""
     split: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
+    """One split, or a list to pool, for both sides."""
     metric: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
+    """One metric, or a list to pool. Null means the task's main metrics."""
 
 
 class Claim(Contrast):
     text: str = Field(min_length=1)
+    """The claim in words, as the report shows it."""
     expect: Literal["higher", "lower", "no_worse", "equivalent"] = "higher"
+    """How a should compare with b. `no_worse` and `equivalent` allow a difference of `margin`."""
     margin: float | None = Field(default=None, strict=True, gt=0, lt=100)
+    """The difference in points that counts as no difference. Null means `analysis.margin`."""
 
 
 class Analysis(_Section):
     focus: str = "uniform"
+    """The strategy that is compared with all the others."""
     low: Rate = 0.15
+    """The lower of the two masking rates that are compared."""
     high: Rate = 0.6
+    """The higher of the two masking rates that are compared."""
     margin: float = Field(default=0.5, strict=True, gt=0, lt=100)
+    """The difference in points within which two scores or gains count as equivalent."""
     contrasts: dict[Name, Contrast | None] = Field(default_factory=dict)
+    """Differences that the report estimates, each under a name of your choice. See
+    docs/statistics.md#asking-your-own-questions."""
     claims: dict[Name, Claim | None] = Field(default_factory=dict)
+    """Contrasts with an expected result, on which the report gives a verdict."""
     exploratory: tuple[str, ...] = ()
+    """The findings, contrasts and claims that you chose after seeing the scores. The report marks
+    them."""
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -180,35 +266,66 @@ class Analysis(_Section):
 
 class NotebookSection(_Section):
     path: str | None = None
+    """The file of a notebook of your own. Null means the shipped notebook of this name."""
     parameters: dict[str, JsonValue] = Field(default_factory=dict)
+    """Values for the notebook's parameters. See docs/analysis.md#setting-parameters."""
 
 
 class Budget(_Section):
     gpu_hours: float | None = Field(default=None, strict=True, gt=0, allow_inf_nan=False)
+    """The device-hours that the study may spend. Null means no limit. See
+    docs/cluster.md#setting-a-budget."""
 
 
 class Study(_Section):
     version: Literal[1] = 1
+    """The version of the study file's format."""
     title: str = ""
+    """The report's title."""
     note: str = ""
+    """A caveat that is printed on the report and on every figure."""
     datasets: dict[Name, DatasetSection]
+    """The data sets, each under a name of your choice."""
     text: TextSettings = TextSettings()
+    """How texts are tokenized and tagged."""
     images: ImageSettings = ImageSettings()
+    """How images are resized and cut into patches."""
     family: Annotated[str, AfterValidator(check_family_name)] = DEFAULT_FAMILY
+    """The model that the grid's strategies train: `vilt`, `vilem`, or your own as `module:name`.
+    See docs/extending.md#your-own-model."""
     model: ModelSection = ModelSection()
+    """The size and initial weights of ViLT, or of your own model."""
     vilem: VilemSection | None = None
+    """The dual encoder, for ViLEM's arms and for reranking. See docs/vilem.md."""
     editor: str = "google-bert/bert-base-uncased"
+    """The frozen BERT that proposes wrong words. See docs/vilem.md#how-words-are-edited."""
     pmi: PmiSettings = PmiSettings()
+    """How the `pmi` strategy builds its table of n-grams."""
     pretrain: PretrainSection = PretrainSection()
+    """How models are pretrained. ViLEM takes its training settings from `vilem.pretrain`."""
     tasks: dict[Name, TaskSection] = Field(min_length=1)
+    """The tasks on which each pretrained model is finetuned and scored. Each has a name of your
+    choice, which appears in `scores.csv`."""
     variants: dict[Name, dict[str, JsonValue]] = Field(default_factory=dict)
+    """Named sets of changed settings, which an arm uses as `STRATEGY+NAME`. See
+    docs/studies.md#variants-and-ablations."""
     grid: Grid = Grid()
+    """Which combinations of arm, rate and seed are run."""
     record: str | None = None
+    """A folder of finished runs without their weights, which are used instead of training. See
+    docs/sharing.md#committing-results-without-the-weights."""
     compute: ComputeSection = ComputeSection()
+    """The hardware that the study asks for. None of these keys is part of a run's name."""
     budget: Budget = Budget()
+    """A limit on the study's device time."""
     analysis: Analysis = Analysis()
+    """The questions that the report answers."""
     labels: dict[str, Annotated[str, Field(min_length=1)] | None] = Field(default_factory=dict)
+    """The names that figures and tables show for strategies, variants, tasks and your own
+    metrics."""
     notebooks: dict[Name, NotebookSection | None] = Field(default_factory=dict)
+    """Notebooks to add to the report or to configure, by name. Null leaves a notebook out. See
+    docs/analysis.md#choosing-the-notebooks-of-a-report."""
 
 
 class LoadedStudy(Study):

@@ -47,34 +47,72 @@ class Site(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     version: Literal[1] = 1
+    """The version of the site file's format."""
     account: Word | None = None
+    """The Slurm account. Null leaves it to Slurm."""
     partition: Word | None = None
+    """The partition for GPU jobs. Null leaves it to Slurm."""
     cpu_partition: Word | None = None
+    """The partition for jobs without a GPU. Null leaves it to Slurm."""
     qos: Word | None = None
+    """The Slurm quality of service. Null leaves it to Slurm."""
     gpu_type: Word | None = None
+    """The type of GPU to ask for, such as `a100`."""
     constraint: str | None = None
+    """A Slurm constraint for GPU jobs."""
     gpus_per_node: Count = 8
+    """The GPUs in one node. A job runs one process per GPU."""
     cpus_per_gpu: Count = 8
+    """The CPU cores to ask for with each GPU."""
     memory_gb_per_gpu: Count = 48
+    """The host memory to ask for with each GPU, in GB."""
     pretrain_gpus: Count | None = None
+    """The GPUs for one pretraining run. Null takes the study's number. Gradient accumulation keeps
+    the study's batch size."""
     finetune_gpus: Count | None = None
+    """The GPUs for one finetuning run. Null takes the study's number."""
     time_limit: Annotated[str, BeforeValidator(lambda value: f"{_minutes(value)}m")] = "240m"
+    """The time limit of every job, written as `90m`, `4h`, `2d` or `04:00:00`. A longer run
+    continues in the next job."""
     warning_seconds: Count = 300
+    """How long before the time limit a job saves and ends. At most a quarter of the limit is
+    used."""
     attempts: Count = 3
+    """How many attempts in a row a job may make without progress, before the workflow gives up on
+    it."""
     hang_minutes: Annotated[float, Field(strict=True, gt=0, le=10_000)] | None = None
+    """A step that takes longer than this ends the job. The first step gets at least 30 minutes.
+    Null means 10 on a GPU, and no limit on a CPU. This also applies without Slurm."""
     max_jobs: Count | None = None
+    """The most jobs of this results folder in the queue at once, counting the two of `maskmill
+    submit`. Null means no limit."""
     exclude: Annotated[Nodes | None, BeforeValidator(_joined)] = None
+    """Nodes that no job may use, as a list or in the form `gpu[01-04]`."""
     poll_seconds: Count = 30
+    """How often the workflow asks Slurm about its jobs."""
     setup: Annotated[
         tuple[str, ...],
         BeforeValidator(lambda v: v.splitlines() if isinstance(v, str) else v or ()),
     ] = ()
+    """Shell lines to run at the start of each job, such as `module load cuda`."""
     results: Folder | None = None
+    """The folder for what must last: specs, scores, curves and weights. This also applies without
+    Slurm."""
     data: Folder | None = None
+    """The folder for the data sets' source files, which may be purged. This also applies without
+    Slurm."""
     cache: Folder | None = None
+    """The folder for stores, downloaded models and resume checkpoints, which may be purged. This
+    also applies without Slurm."""
     mirrors: dict[str, str] = Field(default_factory=dict)
+    """Other URLs or local paths for the data sets' files. This also applies without Slurm. See
+    docs/fetching.md#using-mirrors-and-local-copies."""
     keep_finetuned_weights: bool = True
+    """If false, finetuned weights are deleted once they have been scored. This also applies without
+    Slurm."""
     check_disk: bool = True
+    """If false, the workflow does not compare its disk estimate with the free space before it
+    queues jobs."""
 
     @property
     def minutes(self) -> int:

@@ -10,20 +10,29 @@ from maskmill.settings import DualTraining, count, number, opt_in, share
 class EncoderSettings:
     """The shape of a transformer encoder."""
 
-    init: str | None = None  # the pretrained model to start from; None starts from random weights
+    init: str | None = None
+    """The pretrained model to start from: a ViT or DINOv2 for images, and a BERT for text. Null
+    starts from random weights. See docs/extending.md#starting-from-pretrained-models."""
     width: int = count(768)
+    """The encoder's hidden size."""
     layers: int = count(12)
+    """The number of transformer blocks."""
     heads: int = count(12)
+    """The number of attention heads."""
     mlp_ratio: int = count(4)
+    """The hidden size of a block's MLP, as a multiple of `width`."""
 
 
 @dataclass(frozen=True)
 class ImageEncoderSettings(EncoderSettings):
     """The shape of the ViT, and of its square input."""
 
-    size: int = count(256)  # the image's side, in pixels
-    patch: int = count(16)  # a patch's side, in pixels
-    frozen: bool = False  # If true, it is not trained, and its outputs are computed once.
+    size: int = count(256)
+    """The side of the square input image, in pixels."""
+    patch: int = count(16)
+    """The side of a patch, in pixels."""
+    frozen: bool = False
+    """If true, the image encoder is not trained, and its outputs are computed once."""
 
     @property
     def grid(self) -> int:
@@ -36,21 +45,33 @@ class VilemSettings:
     """The settings of the model and its losses."""
 
     image: ImageEncoderSettings = ImageEncoderSettings()
+    """The image encoder."""
     text: EncoderSettings = EncoderSettings()
-    # How many of the first text layers read the image. None means half of the text layers.
+    """The text encoder."""
     fusion_layers: int | None = count(None)
-    embedding: int = count(256)  # the size of the vectors that the contrastive loss compares
-    dropout: float = number(0.1, ge=0, lt=1)  # The image encoder has none.
+    """How many of the first text layers read the image. Null means half of the text layers."""
+    embedding: int = count(256)
+    """The size of the vectors that the contrastive loss compares."""
+    dropout: float = number(0.1, ge=0, lt=1)
+    """The text encoder's dropout probability. The image encoder has no dropout."""
     init_std: float = number(0.02, gt=0)
-    temperature: float = number(0.07, ge=0.001, le=0.5)  # the initial value; it is learned
-    momentum: float = number(0.995, ge=0, lt=1)  # the decay of the momentum copy's moving average
-    queue: int = count(65_536, least=0)  # how many earlier examples are kept as negatives
-    distillation: float = share(0.4)  # the momentum copy's share of the contrastive targets
-    # The image blocks are split into one group per fusion layer, which reads the last or the first
-    # block of its group.
+    """The standard deviation of newly initialised weights."""
+    temperature: float = number(0.07, ge=0.001, le=0.5)
+    """The initial temperature of the contrastive loss. It is then learned."""
+    momentum: float = number(0.995, ge=0, lt=1)
+    """The decay of the momentum model's moving average."""
+    queue: int = count(65_536, least=0)
+    """How many earlier examples are kept as negatives. The queue is cut to the training set's size
+    minus one batch."""
+    distillation: float = share(0.4)
+    """The momentum model's share of the contrastive targets, which is reached after one epoch."""
     fusion_blocks: Literal["last", "first"] = opt_in("last")
-    # If true, the fusion layers get the image states without the final norm or a linear map.
+    """The image blocks are split into one group per fusion layer, and each layer reads the last or
+    the first block of its group. With 12 blocks and 6 layers, those are blocks 2, 4, ... 12 or 1,
+    3, ... 11."""
     raw_states: bool = opt_in(False)
+    """If true, the fusion layers read the image blocks' outputs without the final norm, and add
+    [CLS] without a linear map. Both encoders must then have the same width."""
 
     @property
     def depths(self) -> tuple[int, ...]:
@@ -67,7 +88,9 @@ class VilemPretrainSection(DualTraining):
     """A study's `vilem.pretrain`: the training settings, and the hardware to train on."""
 
     devices: int | None = count(None)
+    """Overrides `compute.devices` for these runs."""
     micro_batch: int | None = count(None)
+    """Overrides `compute.micro_batch` for these runs."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +101,8 @@ class VilemTaskSection(VilemPretrainSection):
     epochs: int | None = count(5)
     lr: float = number(1e-5, gt=0)
     image_lr_factor: float = number(1.0, gt=0)
-    size: int | None = count(None)  # the image's side, in pixels; None keeps the pretraining size
+    size: int | None = count(None)
+    """The side of the input image, in pixels. Null keeps the pretraining size."""
 
 
 @dataclass(frozen=True)
@@ -86,4 +110,6 @@ class VilemSection(VilemSettings):
     """A study's `vilem` section."""
 
     pretrain: VilemPretrainSection = VilemPretrainSection()
-    more_data: tuple[str, ...] = ()  # data sets that the `_more_data` arms add to pretrain.data
+    """How ViLEM is pretrained."""
+    more_data: tuple[str, ...] = ()
+    """The data sets that the `_more_data` arms add to `pretrain.data`."""
