@@ -17,9 +17,9 @@ from typing import Any
 from maskmill import codebase, compat
 from maskmill.cluster import driver, executor
 from maskmill.cluster.checks import cluster_problems
+from maskmill.cluster.policy import SubmissionPolicy
 from maskmill.cluster.requests import Requests, carry_slurm_conf
 from maskmill.cluster.sharing import spare_shared_outputs
-from maskmill.cluster.steward import Steward
 from maskmill.console.narrator import Narrator
 from maskmill.console.progress import STATE_VARIABLE
 from maskmill.data.fetch.locations import known_files
@@ -280,4 +280,4 @@ def _is_overtaken(plan: Plan, found: _Findings, report: Path) -> bool:
 def adapt_executor(plan: Plan, workflow: Any) -> None:
     """Called as the Snakefile is read, which is before Snakemake makes its executor."""
     if plan.on_slurm and workflow.is_main_process:
-        executor.serve(workflow, Steward(plan))
+        executor.install(workflow, SubmissionPolicy(plan))

@@ -6,7 +6,7 @@ import pytest
 from helpers import RETRIEVAL_ONLY, Workspace, maskmill, write_study
 from runs import build, plan_of, result, train
 
-from maskmill.cluster.steward import Steward
+from maskmill.cluster.policy import SubmissionPolicy
 from maskmill.planning import budget, progress
 
 
@@ -47,8 +47,8 @@ def test_spending_adds_up_over_attempts_and_stops_a_job_and_its_successors(tmp_p
         assert "budget.gpu_hours is 1. Raise that" in outcome.err
     status = maskmill("status", tmp_path / "study.yaml", "--results", plan.paths.results)
     assert "The budget is 1, so 0 are left." in status.out
-    (steward := Steward(plan)).meet(output := str(run / "receipt"))
-    assert "Raise that" in steward.reason_to_leave(output, {}, [])
+    (policy := SubmissionPolicy(plan)).register(output := str(run / "receipt"))
+    assert "Raise that" in policy.reason_to_give_up(output, {}, [])
 
     budget.publish(plan_of(tmp_path, text % 2))
     train(run, flag)

@@ -102,9 +102,9 @@ def test_the_shipped_site_file_has_the_defaults():
 
 def test_progress_buys_attempts_and_preemption_costs_little():
     attempts = Attempts(mark=0)
-    assert all(attempts.go_on(step, "TIMEOUT", 3) for step in range(1, 100))
-    assert all(attempts.go_on(99, "PREEMPTED", 3) for _ in range(10))
-    assert [attempts.go_on(99, "FAILED", 3) for _ in range(2)] == [True, False]
+    assert all(attempts.count_failure(step, "TIMEOUT", 3) for step in range(1, 100))
+    assert all(attempts.count_failure(99, "PREEMPTED", 3) for _ in range(10))
+    assert [attempts.count_failure(99, "FAILED", 3) for _ in range(2)] == [True, False]
 
 
 def test_whole_comparisons_come_first(tmp_path):

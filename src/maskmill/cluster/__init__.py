@@ -1,1 +1,1 @@
-"""Slurm: what jobs ask for, what is checked beforehand, and how jobs and Snakemake are revived."""
+"""Running a study on Slurm: resource requests, checks before submission, and retries."""

@@ -1,4 +1,8 @@
-"""Checking a site: its limits and disks from here, and its compute nodes with one small job."""
+"""Checking a site, for `maskmill doctor` and before a study's first GPU job.
+
+Queue limits and disk space are checked from the login node. The compute nodes are checked by one
+small job, which runs `maskmill probe`.
+"""
 
 import hashlib
 import shlex
@@ -20,187 +24,235 @@ from maskmill.planning.hardware import visible_gpus
 from maskmill.planning.plan import Plan
 from maskmill.settings import ComputeSettings
 
-_JOB_MINUTES = 10  # It takes about one, but a first import from a shared disk can be slow.
-_LEAST_FREE_GB = 1
-_WORST_FIRST = ("failed", "warning", "ok")
+# The probe takes about a minute, but a first import from a shared disk can be slow.
+_PROBE_MINUTES = 10
+_MIN_FREE_GB = 1
+_SEVERITY = {"ok": 0, "warning": 1, "failed": 2}
 
 
-def _queue(plan: Plan) -> Iterator[Finding]:
-    site, limits = plan.site, queue_limits(plan.site)
+def _queue_findings(plan: Plan) -> Iterator[Finding]:
+    """Compare the site file's `time_limit` and `max_jobs` with Slurm's limits."""
+    site = plan.site
+    limits = queue_limits(site)
     if limits.minutes and site.minutes > limits.minutes:
-        told = f"a job may take {limits.minutes} minutes, and time_limit asks for {site.minutes}."
-        yield Finding("queue", "failed", f"{told} Lower it in {plan.site_file}.")
+        detail = (
+            f"a job may take {limits.minutes} minutes, and time_limit asks for {site.minutes}. "
+            f"Lower it in {plan.site_file}."
+        )
+        yield Finding("queue", "failed", detail)
     elif limits.minutes:
         yield Finding("queue", "ok", f"a job may take {limits.minutes} minutes.")
-    if limits.jobs and not 0 < (site.max_jobs or 0) <= limits.jobs:
-        told = f"you may have {limits.jobs} job(s) at once. The others wait in Snakemake."
-        yield Finding("queue", "warning", f"{told} `max_jobs: {limits.jobs}` spares the refusals.")
+
+    if not limits.jobs:
+        yield Finding("queue", "ok", "Slurm names no limit on your number of jobs.")
+    elif 0 < (site.max_jobs or 0) <= limits.jobs:
+        yield Finding("queue", "ok", f"you may have {limits.jobs} job(s) at once.")
     else:
-        told = (
-            f"you may have {limits.jobs} job(s) at once."
-            if limits.jobs
-            else "Slurm names no limit on your number of jobs."
+        detail = (
+            f"you may have {limits.jobs} job(s) at once. The others wait in Snakemake. Set "
+            f"`max_jobs: {limits.jobs}` in {plan.site_file} to avoid refused submissions."
         )
-        yield Finding("queue", "ok", told)
+        yield Finding("queue", "warning", detail)
 
 
-def _folders(plan: Plan) -> list[Path]:
+def _output_folders(plan: Plan) -> list[Path]:
     return [plan.paths.results.absolute(), plan.paths.cache.absolute()]
 
 
-def _free_space(plan: Plan) -> Iterator[Finding]:
-    for folder in _folders(plan):
-        free = shutil.disk_usage(nearest_existing(folder)).free / 1e9
-        if free < _LEAST_FREE_GB:
-            told = f"{folder} has {free:.2f} GB free. Name another folder in {plan.site_file}."
-            yield Finding("disk space", "failed", told)
+def _disk_findings(plan: Plan) -> Iterator[Finding]:
+    for folder in _output_folders(plan):
+        free_gb = shutil.disk_usage(nearest_existing(folder)).free / 1e9
+        if free_gb < _MIN_FREE_GB:
+            detail = f"{folder} has {free_gb:.2f} GB free. Name another folder in {plan.site_file}."
+            yield Finding("disk space", "failed", detail)
         else:
-            yield Finding("disk space", "ok", f"{folder} has {free:,.0f} GB free, quotas aside.")
+            yield Finding("disk space", "ok", f"{folder} has {free_gb:,.0f} GB free, quotas aside.")
 
 
 def _probe_command(plan: Plan, out: Path, compute: ComputeSettings) -> list[str]:
     return [
         *(sys.executable, "-m", "maskmill", "probe", str(out)),
-        *(f"--folder={folder}" for folder in _folders(plan)),
-        *(f"--devices={compute.devices}", f"--nodes={compute.nodes}"),
+        *(f"--folder={folder}" for folder in _output_folders(plan)),
+        f"--devices={compute.devices}",
+        f"--nodes={compute.nodes}",
         f"--accelerator={compute.accelerator}",
     ]
 
 
-def _of_ranks(out: Path, ranks: int, ending: str) -> list[Finding]:
-    """Gather what the ranks wrote. Of each check, the worst findings stand for all."""
+def _collect_probe_findings(out: Path, ranks: int, advice: str) -> list[Finding]:
+    """Read the findings that the probe's ranks wrote to the folder `out`, and delete the folder.
+
+    For each check, only the distinct findings with its worst status are returned.
+    ranks: the number of ranks that should have reported.
+    advice: where to look, for the finding that says that the job itself failed.
+    """
     files = sorted(out.glob("rank-*.json"))
-    found = [Finding(**each) for path in files for each in read_json(path, "doctor")["findings"]]
+    findings: list[Finding] = []
+    for path in files:
+        findings += [Finding(**fields) for fields in read_json(path, "doctor")["findings"]]
     shutil.rmtree(out, ignore_errors=True)
-    if any(each.status == "failed" and each.check != "all-reduce" for each in found):
-        found = [each for each in found if each.check != "all-reduce"]  # It was never tried.
-    elif len(files) < ranks or not Verdict(tuple(found)).passed:
-        found.append(
-            Finding("job", "failed", f"{len(files)} of {ranks} rank(s) reported. {ending}")
-        )
-    worst = {
-        each.check: each.status
-        for each in sorted(found, key=lambda each: -_WORST_FIRST.index(each.status))
-    }
-    return [each for each in dict.fromkeys(found) if each.status == worst[each.check]]
+
+    local_findings = [finding for finding in findings if finding.check != "all-reduce"]
+    if any(finding.status == "failed" for finding in local_findings):
+        findings = local_findings  # After such a failure the all-reduce is never tried.
+    elif len(files) < ranks or not Verdict(tuple(findings)).passed:
+        detail = f"{len(files)} of {ranks} rank(s) reported. {advice}"
+        findings.append(Finding("job", "failed", detail))
+
+    worst: dict[str, int] = {}
+    for finding in findings:
+        worst[finding.check] = max(worst.get(finding.check, 0), _SEVERITY[finding.status])
+    distinct = dict.fromkeys(findings)
+    return [finding for finding in distinct if _SEVERITY[finding.status] == worst[finding.check]]
 
 
-class Checkup:
-    """The doctor's job for one site, and the record that it has passed."""
+class SiteCheck:
+    """The Slurm job that probes a site's compute nodes, and the file that records its verdict."""
 
     def __init__(self, plan: Plan, nodes: int, devices: int) -> None:
-        self._plan, site = plan, plan.site
+        self._plan = plan
         self._compute = ComputeSettings(devices, devices, accelerator="cuda", nodes=nodes)
-        decisive = site.model_dump_json(include={"partition", "gpu_type", "constraint", "setup"})
-        digest = hashlib.sha256(f"{decisive} {version('torch')}".encode()).hexdigest()[:10]
+        # A verdict holds until torch's version or one of these settings changes.
+        settings = plan.site.model_dump_json(
+            include={"partition", "gpu_type", "constraint", "setup"}
+        )
+        digest = hashlib.sha256(f"{settings} {version('torch')}".encode()).hexdigest()[:10]
         self._folder = (plan.paths.results / "logs" / "doctor").absolute()
-        self._record = self._folder / f"site-{digest}.json"
-        self._name = f"{slurm.tag(plan.paths.results)}-doctor-{digest}-{nodes}x{devices}"
+        self._verdict_file = self._folder / f"site-{digest}.json"
+        prefix = slurm.job_name_prefix(plan.paths.results)
+        self._job_name = f"{prefix}-doctor-{digest}-{nodes}x{devices}"
+        self._probe_folder = self._folder / self._job_name
 
     @classmethod
-    def for_study(cls, plan: Plan) -> "Checkup":
-        """With two nodes or two GPUs only if the study needs them: a site may allow no more."""
+    def for_study(cls, plan: Plan) -> "SiteCheck":
+        """Ask for two nodes or two GPUs only if the study does, as a site may allow just one."""
         receipts = (*plan.jobs, *map(plan.paths.receipt, plan.runs))
         computes = [plan.compute(receipt) for receipt in receipts]
-        nodes, devices = max((each.nodes, each.devices) for each in computes)
+        nodes, devices = max((compute.nodes, compute.devices) for compute in computes)
         return cls(plan, min(2, nodes), min(2, devices))
 
     @classmethod
-    def for_site(cls, plan: Plan) -> "Checkup":
+    def for_site(cls, plan: Plan) -> "SiteCheck":
+        """Ask for two nodes and two GPUs if the site has them, whatever the study needs."""
         nodes = 2 if len(slurm.healthy_nodes(plan.site.partition)) > 1 else 1
         return cls(plan, nodes, min(2, nodes * plan.site.gpus_per_node))
 
     def has_passed(self) -> bool:
-        if not self._record.exists() or is_cut_json(self._record):
+        """Return whether the site has already passed a check at least as large as this one."""
+        if not self._verdict_file.exists() or is_cut_json(self._verdict_file):
             return False
-        known = read_json(self._record, "doctor")
-        return known["passed"] and known["layout"] >= [self._compute.nodes, self._compute.devices]
+        saved = read_json(self._verdict_file, "doctor")
+        return saved["passed"] and saved["layout"] >= [self._compute.nodes, self._compute.devices]
 
-    def find(self, jobs: list[slurm.Job]) -> str | None:
-        """Return the job's id, if an earlier command has queued it."""
-        return next((job.id for job in jobs if job.alive and job.name == self._name), None)
+    def find_job(self, jobs: list[slurm.SlurmJob]) -> str | None:
+        """Return the id of this check's job, if an earlier command has queued it."""
+        return next((job.id for job in jobs if job.alive and job.name == self._job_name), None)
 
     def submit(self) -> subprocess.CompletedProcess[str]:
-        """What sbatch prints is the job's id."""
-        site, compute = self._plan.site, self._compute
+        """Queue the job, and return the outcome of sbatch."""
+        site = self._plan.site
         self._folder.mkdir(parents=True, exist_ok=True)
-        request = training_request(site, compute) | {"runtime": min(site.minutes, _JOB_MINUTES)}
+        request = training_request(site, self._compute)
+        request["runtime"] = min(site.minutes, _PROBE_MINUTES)
         options = [o for o in sbatch_options(request, site.exclude) if not o.startswith("--signal")]
-        command = [*srun(site, compute), *_probe_command(self._plan, self._out, compute), "--srun"]
-        shutil.rmtree(self._out, ignore_errors=True)
+        probe = _probe_command(self._plan, self._probe_folder, self._compute)
+        command = [*srun(site, self._compute), *probe, "--srun"]
+        shutil.rmtree(self._probe_folder, ignore_errors=True)
         script = f"{setup_lines(site)}\n{shlex.join(command)}"
-        return slurm.ask(
-            *("sbatch", "--parsable", *options, f"--job-name={self._name}", "--comment=doctor"),
-            *(f"--output={self._folder}/%j.log", "--no-requeue", "--export=ALL"),
+        return slurm.run_command(
+            "sbatch",
+            "--parsable",
+            *options,
+            f"--job-name={self._job_name}",
+            "--comment=doctor",
+            f"--output={self._folder}/%j.log",
+            "--no-requeue",
+            "--export=ALL",
             f"--wrap=exec bash -c {shlex.quote(script)}",
         )
 
-    @property
-    def _out(self) -> Path:
-        return self._folder / self._name
-
-    def _recorded(self, *of_job: Finding) -> Verdict:
-        verdict = Verdict((*of_job, *_free_space(self._plan), *_queue(self._plan)))
+    def _save_verdict(self, *job_findings: Finding) -> Verdict:
+        verdict = Verdict(
+            (*job_findings, *_disk_findings(self._plan), *_queue_findings(self._plan))
+        )
         layout = [self._compute.nodes, self._compute.devices]
-        write_json(self._record, "doctor", verdict.as_json() | {"layout": layout})
+        write_json(self._verdict_file, "doctor", verdict.as_json() | {"layout": layout})
         return verdict
 
-    def refused(self, refusal: str) -> Verdict:
-        told = f"Slurm refused it: {' '.join(refusal.split())}. Change {self._plan.site_file}."
-        return self._recorded(Finding("job", "failed", told))
+    def record_refusal(self, refusal: str) -> Verdict:
+        """Save and return the verdict for a job that sbatch refused with the message `refusal`."""
+        detail = f"Slurm refused it: {' '.join(refusal.split())}. Change {self._plan.site_file}."
+        return self._save_verdict(Finding("job", "failed", detail))
 
-    def ended(self, job_id: str, state: str) -> Verdict:
-        ending = f"Slurm job {job_id} ended as {state}. See {self._folder / job_id}.log."
-        return self._recorded(*_of_ranks(self._out, self._compute.devices, ending))
+    def record_end(self, job_id: str, state: str) -> Verdict:
+        """Save and return the verdict for a job that has ended in the Slurm `state`."""
+        advice = f"Slurm job {job_id} ended as {state}. See {self._folder / job_id}.log."
+        findings = _collect_probe_findings(self._probe_folder, self._compute.devices, advice)
+        return self._save_verdict(*findings)
 
 
-class Visit:
-    """Takes a checkup from submission to verdict, one look at the queue at a time."""
+class SiteCheckRunner:
+    """Takes a `SiteCheck` from submission to verdict, without ever waiting for Slurm."""
 
-    def __init__(self, checkup: Checkup) -> None:
-        self._checkup = checkup
-        self.job: str | None = None
+    def __init__(self, check: SiteCheck) -> None:
+        self._check = check
+        self.job_id: str | None = None
 
-    def advance(self, known: list[slurm.Job], has_room: bool = True) -> Verdict | None:
-        """A job that this submits is added to `known`."""
-        self.job = self.job or self._checkup.find(known)
-        if self.job:
-            state = next((job.state for job in known if job.id == self.job), slurm.FORGOTTEN)
-            if state in slurm.BLAMELESS:
-                self.job = None
+    def advance(self, queue: list[slurm.SlurmJob], has_room: bool = True) -> Verdict | None:
+        """Submit the job or look at its state. Return the verdict, or None if there is none yet.
+
+        queue: the jobs that Slurm lists now. A job that is submitted here is appended to it.
+        has_room: whether the site's `max_jobs` allows one more job.
+        """
+        self.job_id = self.job_id or self._check.find_job(queue)
+        if self.job_id:
+            state = slurm.state_in(queue, self.job_id)
+            if state in slurm.INFRASTRUCTURE_FAILURES:
+                self.job_id = None  # The next call submits it again.
             elif state in (*slurm.ENDED, slurm.FORGOTTEN):
-                return self._checkup.ended(self.job, state)
+                return self._check.record_end(self.job_id, state)
         elif has_room:
-            if not (done := self._checkup.submit()).returncode:
-                self.job = done.stdout.strip().partition(";")[0]
-                known.append(slurm.Job(self.job, "PENDING", "", "doctor"))
-            elif not slurm.is_passing(done.stderr):
-                return self._checkup.refused(done.stderr)
+            sbatch = self._check.submit()
+            if sbatch.returncode == 0:
+                self.job_id = slurm.submitted_job_id(sbatch)
+                queue.append(slurm.SlurmJob(self.job_id, "PENDING", "", "doctor"))
+            elif not slurm.is_transient(sbatch.stderr):
+                return self._check.record_refusal(sbatch.stderr)
         return None
 
 
 def _examine_this_machine(plan: Plan) -> Verdict:
     gpus = len(visible_gpus())
-    compute = ComputeSettings(1 if gpus == 1 else 2, accelerator="cuda" if gpus else "cpu")
+    devices = 1 if gpus == 1 else 2
+    compute = ComputeSettings(devices, accelerator="cuda" if gpus else "cpu")
     out = plan.paths.results.absolute() / "logs" / "doctor" / uuid.uuid4().hex[:8]
     out.mkdir(parents=True)
-    with (log := out.with_name("here.log")).open("w") as file:
+    log = out.with_name("here.log")
+    with log.open("w") as file:
         subprocess.run(_probe_command(plan, out, compute), stdout=file, stderr=file, check=False)
-    return Verdict((*_of_ranks(out, compute.devices, f"See {log}."), *_free_space(plan)))
+    findings = _collect_probe_findings(out, compute.devices, f"See {log}.")
+    return Verdict((*findings, *_disk_findings(plan)))
 
 
 def examine(plan: Plan, here: bool) -> Verdict:
-    """Check the site, or with `here` or without Slurm, this machine."""
+    """Check the site and wait for the verdict. With `here` or without Slurm, check this machine."""
     if here or not shutil.which("sbatch"):
         return _examine_this_machine(plan)
-    visit, told = Visit(Checkup.for_site(plan)), None
-    if (known := slurm.jobs(slurm.tag(plan.paths.results))) is None:
+    runner = SiteCheckRunner(SiteCheck.for_site(plan))
+    prefix = slurm.job_name_prefix(plan.paths.results)
+    queue = slurm.jobs(prefix)
+    if queue is None:
         detail = "Slurm does not answer. Run this on a login node, or add --here."
         return Verdict((Finding("queue", "failed", detail),))
-    while known is None or not (verdict := visit.advance(known)):
-        news = f"Waiting for Slurm job {visit.job}." if visit.job else "Waiting for the queue."
-        if news != told:
-            print(told := news, file=sys.stderr)
+
+    last_message = None
+    while True:
+        if queue is not None and (verdict := runner.advance(queue)):
+            return verdict
+        awaited = f"Slurm job {runner.job_id}" if runner.job_id else "the queue"
+        message = f"Waiting for {awaited}."
+        if message != last_message:
+            print(message, file=sys.stderr)
+            last_message = message
         time.sleep(min(5, plan.site.poll_seconds))
-        known = slurm.jobs(slurm.tag(plan.paths.results))
-    return verdict
+        queue = slurm.jobs(prefix)

@@ -1,4 +1,4 @@
-"""The limits that a cluster sets this user, as far as Slurm tells them."""
+"""Reading from Slurm the limits that a cluster sets on this user's jobs."""
 
 import getpass
 import re
@@ -10,43 +10,72 @@ from maskmill.study.site import Site
 
 @dataclass(frozen=True)
 class Limits:
-    jobs: int | None  # queued or running, at once
-    minutes: int | None  # of one GPU job
+    """A user's limits. None means that there is no limit, or that Slurm does not report it."""
+
+    jobs: int | None  # the most jobs that may be queued or running at once
+    minutes: int | None  # the longest time that one GPU job may take
 
 
-def _minutes(text: str) -> int | None:
-    found = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):\d\d", text.strip())
-    return 1440 * int(found[1] or 0) + 60 * int(found[2] or 0) + int(found[3]) if found else None
+def _parse_minutes(text: str) -> int | None:
+    """Convert Slurm's [days-][hours:]minutes:seconds to minutes. Other text gives None."""
+    match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):\d\d", text.strip())
+    if not match:
+        return None
+    days, hours, minutes = (int(group or 0) for group in match.groups())
+    return 1440 * days + 60 * hours + minutes
 
 
-def _accounting(*query: str) -> list[list[str]]:
-    """No rows where accounting is off."""
-    done = slurm.ask("sacctmgr", "--noheader", "--parsable2", "show", *query)
-    return [] if done.returncode else [line.split("|") for line in done.stdout.splitlines()]
+def _query_accounting(*query: str) -> list[list[str]]:
+    """Return the rows of `sacctmgr show`. There are none where accounting is off."""
+    sacctmgr = slurm.run_command("sacctmgr", "--noheader", "--parsable2", "show", *query)
+    if sacctmgr.returncode:
+        return []
+    return [line.split("|") for line in sacctmgr.stdout.splitlines()]
 
 
-def _of_account(site: Site) -> tuple[str, str]:
-    """Return the limits on jobs and on time. A QOS's come before its account's."""
+def _default_account(user: str) -> str:
+    rows = _query_accounting("user", user, "format=DefaultAccount")
+    return "".join(rows[0]) if rows else ""
+
+
+def _account_limits(site: Site) -> tuple[str, str]:
+    """Return the limits on the number of jobs and on a job's time, as Slurm prints them.
+
+    A limit that is not set is an empty string. The limits of a QOS override those of the account.
+    """
     user = getpass.getuser()
-    account = site.account or "".join(
-        *_accounting("user", user, "format=DefaultAccount")[:1] or [[]]
-    )
+    account = site.account or _default_account(user)
     fields = "format=Partition,MaxSubmit,MaxWall,DefaultQOS"
-    rows = _accounting("association", f"user={user}", f"account={account}", fields)
-    fitting = [row for row in rows if len(row) == 4 and row[0] in ("", site.partition)]
-    _, jobs, time, default_qos = max(fitting, default=[""] * 4)  # The partition's own is first.
+    rows = _query_accounting("association", f"user={user}", f"account={account}", fields)
+    applicable = [row for row in rows if len(row) == 4 and row[0] in ("", site.partition)]
+    # `max` prefers the row that names the partition to the one that applies to all partitions.
+    _, max_jobs, max_time, default_qos = max(applicable, default=[""] * 4)
     if qos := site.qos or default_qos:
-        for row in _accounting("qos", qos, "format=MaxSubmitPU,MaxWall"):
-            jobs, time = row[0] or jobs, row[1] or time
-    return jobs, time
+        for row in _query_accounting("qos", qos, "format=MaxSubmitPU,MaxWall"):
+            max_jobs = row[0] or max_jobs
+            max_time = row[1] or max_time
+    return max_jobs, max_time
+
+
+def _partition_minutes(site: Site) -> int | None:
+    """Return the longest time limit among the site's partitions, or None if one has no limit."""
+    options = [f"--partition={site.partition}"] if site.partition else []
+    listing = slurm.run_command("sinfo", "--noheader", "--format=%P %l", *options).stdout
+    limits = []
+    for line in listing.splitlines():
+        name, limit = line.split()
+        if site.partition or name.endswith("*"):  # A star marks the default partition.
+            limits.append(_parse_minutes(limit))
+    if not all(limits):
+        return None
+    return max(filter(None, limits), default=None)
 
 
 def queue_limits(site: Site) -> Limits:
-    jobs, time = _of_account(site)
-    where = [f"--partition={site.partition}"] if site.partition else []
-    listed = slurm.ask("sinfo", "--noheader", "--format=%P %l", *where).stdout
-    rows = (line.split() for line in listed.splitlines())
-    times = [_minutes(limit) for name, limit in rows if site.partition or name.endswith("*")]
-    of_partition = max(filter(None, times)) if times and all(times) else None
-    minutes = min(filter(None, (of_partition, _minutes(time))), default=None)
-    return Limits(int(jobs) if jobs.isdigit() else None, minutes)
+    """Return the limits that the account, its QOS and the partition set together."""
+    max_jobs, max_time = _account_limits(site)
+    time_limits = (_partition_minutes(site), _parse_minutes(max_time))
+    return Limits(
+        jobs=int(max_jobs) if max_jobs.isdigit() else None,
+        minutes=min(filter(None, time_limits), default=None),
+    )

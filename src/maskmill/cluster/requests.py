@@ -1,4 +1,4 @@
-"""What each rule asks of Slurm, as Snakemake resources. Without Slurm, nothing."""
+"""The resources that each rule requests from Slurm, under the names that Snakemake uses."""
 
 import os
 import re
@@ -13,45 +13,86 @@ from maskmill.planning.plan import Plan
 from maskmill.settings import ComputeSettings
 from maskmill.study.site import Site
 
-_SETUP = """\
+# A job's shell may lack the function `module`, which a site's `setup` lines often call.
+_DEFINE_MODULE = """\
 if ! type module >/dev/null 2>&1 && [ -n "${MODULESHOME:-}" ]; then . "$MODULESHOME/init/bash"; fi
 """
-# Inside a job, Snakemake drops SLURM_CONF, without which some sites' srun and squeue find no Slurm.
+# Inside a job Snakemake drops SLURM_CONF, without which srun and squeue fail on some sites. So its
+# value travels under this name, and the job's shell restores it.
 CONF_VARIABLE = "MASKMILL_SLURM_CONF"
 _RESTORE_CONF = f'if [ -n "${{{CONF_VARIABLE}:-}}" ]; then export SLURM_CONF="${CONF_VARIABLE}"; fi'
+# The option of sbatch for each Snakemake resource.
+_SBATCH_FLAGS = {
+    "slurm_account": "account",
+    "slurm_partition": "partition",
+    "runtime": "time",
+    "mem_mb": "mem",
+    "tasks": "ntasks",
+    "cpus_per_task": "cpus-per-task",
+    "qos": "qos",
+    "gres": "gres",
+    "constraint": "constraint",
+    "nodes": "nodes",
+    "exclude": "exclude",
+}
 
 
 def carry_slurm_conf() -> None:
+    """Copy SLURM_CONF to a variable that reaches the jobs."""
     if "SLURM_CONF" in os.environ:
         os.environ[CONF_VARIABLE] = os.environ["SLURM_CONF"]
 
 
-def _common(site: Site) -> dict[str, Any]:
-    # With the key `mpi` the plugin starts no srun of its own, which would run before our shell
-    # prefix. With no value it allows a single task, which it refuses of a real MPI job.
+def _common_request(site: Site) -> dict[str, Any]:
+    # The key `mpi` stops the plugin from starting an srun of its own, which would run before our
+    # shell prefix. Its value is empty because the plugin refuses a real MPI job with a single task.
     return {"slurm_account": site.account, "qos": site.qos, "runtime": site.minutes, "mpi": ""}
 
 
 def cpu_request(site: Site, memory_gb: int) -> dict[str, Any]:
-    return _common(site) | {"slurm_partition": site.cpu_partition, "mem_mb": 1000 * memory_gb}
+    """Return the resources of a job that needs no GPU."""
+    return _common_request(site) | {
+        "slurm_partition": site.cpu_partition,
+        "mem_mb": 1000 * memory_gb,
+    }
 
 
-def training_request(site: Site, compute: ComputeSettings, rank: int = 0) -> dict[str, Any]:
-    per_node, on_gpus = compute.devices // compute.nodes, compute.accelerator != "cpu"
-    gres = ":".join(filter(None, ("gpu", site.gpu_type, str(per_node))))
-    extra = f"--ntasks-per-node={per_node} --signal=USR1@{site.warning} --nice={10 * rank}"
-    if on_gpus and re.search(r"[^\w.]", site.gpu_type or ""):  # The plugin refuses it as `gres`.
-        gres, extra = "", f"--gpus-per-node={site.gpu_type}:{per_node} {extra}"
-    cpus = site.cpus_per_gpu if on_gpus else compute.threads // compute.devices + compute.workers
-    return _common(site) | {
-        "slurm_partition": site.partition if on_gpus else site.cpu_partition,
-        "gres": gres if on_gpus else "",
-        "constraint": site.constraint if on_gpus else None,
+def training_request(
+    site: Site, compute: ComputeSettings, queue_position: int = 0
+) -> dict[str, Any]:
+    """Return the resources of a job with one task per device.
+
+    queue_position: the job's place in the study's order. A later job gets a lower priority.
+    """
+    per_node = compute.devices // compute.nodes
+    extra = (
+        f"--ntasks-per-node={per_node} --signal=USR1@{site.warning} --nice={10 * queue_position}"
+    )
+    if compute.accelerator == "cpu":
+        partition = site.cpu_partition
+        gres = ""
+        constraint = None
+        cpus_per_task = compute.threads // compute.devices + compute.workers
+        memory_gb_per_task = CPU_RANK_GB
+    else:
+        partition = site.partition
+        gres = ":".join(filter(None, ("gpu", site.gpu_type, str(per_node))))
+        constraint = site.constraint
+        cpus_per_task = site.cpus_per_gpu
+        memory_gb_per_task = site.memory_gb_per_gpu
+        # The plugin refuses a GPU type such as v100-32 in `gres`.
+        if re.search(r"[^\w.]", site.gpu_type or ""):
+            gres = ""
+            extra = f"--gpus-per-node={site.gpu_type}:{per_node} {extra}"
+    return _common_request(site) | {
+        "slurm_partition": partition,
+        "gres": gres,
+        "constraint": constraint,
         "nodes": compute.nodes,
         "tasks": compute.devices,
-        "cpus_per_task": cpus,
-        "mem_mb": 1000 * per_node * (site.memory_gb_per_gpu if on_gpus else CPU_RANK_GB),
-        # Or the plugin turns `tasks` into --ntasks-per-gpu, which many sites refuse.
+        "cpus_per_task": cpus_per_task,
+        "mem_mb": 1000 * per_node * memory_gb_per_task,
+        # Otherwise the plugin turns `tasks` into --ntasks-per-gpu, which many sites refuse.
         "tasks_per_gpu": 0,
         "slurm_extra": extra,
     }
@@ -62,70 +103,92 @@ def asks_for_gpus(request: Mapping[str, Any]) -> bool:
 
 
 def sbatch_options(request: dict[str, Any], exclude: str | None = None) -> list[str]:
-    """The same request, for sbatch itself."""
-    flags = {"slurm_account": "account", "slurm_partition": "partition", "runtime": "time"}
-    flags |= {"mem_mb": "mem", "tasks": "ntasks", "cpus_per_task": "cpus-per-task"}
-    flags |= {name: name for name in ("qos", "gres", "constraint", "nodes", "exclude")}
+    """Convert Snakemake resources to options of sbatch. `exclude` lists the nodes to avoid."""
     request = request | {"exclude": exclude}
-    options = [f"--{flag}={request[key]}" for key, flag in flags.items() if request.get(key)]
+    options = [
+        f"--{flag}={request[key]}" for key, flag in _SBATCH_FLAGS.items() if request.get(key)
+    ]
     return options + request.get("slurm_extra", "").split()
 
 
 def srun(site: Site, compute: ComputeSettings) -> list[str]:
-    """What starts one rank per device. The plugin hides the job's layout from srun."""
-    cpus = training_request(site, compute)["cpus_per_task"]
+    """Return the srun command that starts one rank per device.
+
+    It repeats the job's layout, because the plugin hides that from srun.
+    """
+    cpus_per_task = training_request(site, compute)["cpus_per_task"]
     return [
-        *("srun", f"--nodes={compute.nodes}", f"--ntasks={compute.devices}"),
+        "srun",
+        f"--nodes={compute.nodes}",
+        f"--ntasks={compute.devices}",
         f"--ntasks-per-node={compute.devices // compute.nodes}",
-        *(f"--cpus-per-task={cpus}", "--kill-on-bad-exit", "--export=ALL"),
+        f"--cpus-per-task={cpus_per_task}",
+        "--kill-on-bad-exit",
+        "--export=ALL",
     ]
 
 
 def setup_lines(site: Site) -> str:
-    """What a job runs first. A module that brings its own Python does not displace ours."""
-    ours = f'export PATH={shlex.quote(str(Path(sys.executable).parent))}:"$PATH"'
-    return "\n".join(["set -eo pipefail", _RESTORE_CONF, _SETUP, *site.setup, ours, "set -u;"])
+    """Return the shell lines that a job runs before its command."""
+    # This comes after the site's lines, as a module that they load may bring its own Python.
+    prefer_our_python = f'export PATH={shlex.quote(str(Path(sys.executable).parent))}:"$PATH"'
+    lines = ["set -eo pipefail", _RESTORE_CONF, _DEFINE_MODULE, *site.setup, prefer_our_python]
+    return "\n".join([*lines, "set -u;"])
 
 
 class Requests:
+    """Gives the workflow's rules their `resources`, which are empty without Slurm."""
+
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._site = plan, plan.site
+        self._plan = plan
+        self._site = plan.site
 
     def _resources(self, request: dict[str, Any]) -> dict[str, Any]:
-        return {k: v for k, v in request.items() if v is not None and self._plan.on_slurm}
+        if not self._plan.on_slurm:
+            return {}
+        return {key: value for key, value in request.items() if value is not None}
 
     def cpu(self, memory_gb: int = 4) -> dict[str, Any]:
+        """Return the resources of a rule that needs no GPU."""
         return self._resources(cpu_request(self._site, memory_gb))
 
     def one_device(self) -> dict[str, Any]:
+        """Return the resources of a rule that uses one device of the study's accelerator."""
         compute = ComputeSettings(accelerator=self._plan.study.compute.accelerator)
         return self._resources(training_request(self._site, compute))
 
     def training(self, receipt_of: Callable[[Any], Path]) -> dict[str, Any]:
-        """`receipt_of` gives a job's output from its wildcards."""
+        """Return the resources of a training rule, each as a function of a job's wildcards.
 
-        def getter(key: str) -> Callable[[Any], Any]:
+        receipt_of: a function that gives a job's output from its wildcards.
+        """
+        if not self._plan.on_slurm:
+            return {}
+
+        def resource_function(key: str) -> Callable[[Any], Any]:
             def value(wildcards: Any) -> Any:
                 receipt = receipt_of(wildcards)
-                compute, rank = self._plan.compute(receipt), self._plan.queue_position(receipt)
-                return training_request(self._site, compute, rank)[key]
+                compute = self._plan.compute(receipt)
+                queue_position = self._plan.queue_position(receipt)
+                return training_request(self._site, compute, queue_position)[key]
 
             return value
 
-        keys = training_request(self._site, ComputeSettings()) if self._plan.on_slurm else {}
-        return {key: getter(key) for key in keys}
+        keys = training_request(self._site, ComputeSettings())
+        return {key: resource_function(key) for key in keys}
 
     @property
     def accelerator(self) -> str:
-        """For a job of `one_device`. One that asks Slurm for a GPU must use it."""
-        wished = self._plan.study.compute.accelerator
-        return "cuda" if self._plan.on_slurm and wished == "auto" else wished
+        """Return the --accelerator of a `one_device` job. If it was given a GPU, it must use it."""
+        requested = self._plan.study.compute.accelerator
+        return "cuda" if self._plan.on_slurm and requested == "auto" else requested
 
     def launcher(self, receipt: str | Path) -> list[str]:
-        """What goes before `maskmill train`."""
-        return (
-            srun(self._site, self._plan.compute(Path(receipt))) if self._plan.on_slurm else ["env"]
-        )
+        """Return the command that goes before `maskmill train`: srun, or else a plain `env`."""
+        if not self._plan.on_slurm:
+            return ["env"]
+        return srun(self._site, self._plan.compute(Path(receipt)))
 
     def shell_prefix(self) -> str:
+        """Return the site's setup lines, with their braces escaped for Snakemake."""
         return setup_lines(self._site).replace("{", "{{").replace("}", "}}")

@@ -1,7 +1,8 @@
-"""Keeping Snakemake from deleting what another study may be using.
+"""Keeping Snakemake from deleting outputs that another study may be using.
 
-It removes a job's outputs before the job starts, and again if the job fails. Ours appear whole or
-not at all, and a job leaves a whole one alone, so neither is needed. There is no hook for this.
+Snakemake removes a job's outputs before the job starts, and again if the job fails. Neither is
+needed here, because our outputs are written atomically and a job leaves a complete one alone.
+Snakemake has no hook for this, so its `Job` class is patched.
 """
 
 from collections.abc import Sequence
@@ -15,19 +16,22 @@ _SHARED_RULES = {
 
 
 def spare_shared_outputs() -> None:
+    """Patch Snakemake so that it never deletes the outputs of the rules that studies share."""
     from snakemake.jobs import Job
 
     job_class: Any = Job
-    if job_class.cleanup.__module__ == __name__:
+    if job_class.cleanup.__module__ == __name__:  # It has been patched already.
         return
-    own_removal, own_cleanup = job_class.remove_existing_output, job_class.cleanup
+    original_remove = job_class.remove_existing_output
+    original_cleanup = job_class.cleanup
 
     async def remove_existing_output(job: Any) -> None:
         if job.rule.name not in _SHARED_RULES:
-            await own_removal(job)
+            await original_remove(job)
 
     async def cleanup(job: Any, skip_outputs: Sequence[Any]) -> None:
         if job.rule.name not in _SHARED_RULES:
-            await own_cleanup(job, skip_outputs)
+            await original_cleanup(job, skip_outputs)
 
-    job_class.remove_existing_output, job_class.cleanup = remove_existing_output, cleanup
+    job_class.remove_existing_output = remove_existing_output
+    job_class.cleanup = cleanup

@@ -1,28 +1,34 @@
-"""Asking Slurm. Only squeue is needed for a job's state, so accounting may be off."""
+"""Running Slurm's commands. A job's state comes from squeue alone, so accounting may be off."""
 
 import getpass
 import hashlib
+import os
 import re
 import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+# The states in which a job has ended.
 ENDED = (
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL"),
     *("OUT_OF_MEMORY", "DEADLINE", "REVOKED"),
 )
-BLAMELESS = ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL")  # endings that say nothing against the job
-FORGOTTEN = "FORGOTTEN"  # our word for a job that squeue no longer lists
-# Refusals that say nothing against the job: the queue is full for now, or Slurm is busy.
-_PASSING = re.compile(
+# The states in which a job has ended through no fault of its own.
+INFRASTRUCTURE_FAILURES = ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
+# This is not one of Slurm's states. It stands for a job that squeue no longer lists.
+FORGOTTEN = "FORGOTTEN"
+# These errors of sbatch mean that the queue is full for now, or that Slurm is busy.
+_TRANSIENT_ERRORS = re.compile(
     r"MaxSubmit|GrpSubmit|Socket timed out|Unable to contact slurm controller|timed out after"
     r"|temporarily un|Connection refused"
 )
 
 
 @dataclass(frozen=True)
-class Job:
+class SlurmJob:
+    """One row of squeue. The comment says which Snakemake job it runs, or is "doctor"."""
+
     id: str
     state: str
     name: str
@@ -30,80 +36,114 @@ class Job:
 
     @property
     def alive(self) -> bool:
+        """Return whether the job is still queued or running."""
         return self.state not in ENDED
 
 
-def ask(*command: str) -> subprocess.CompletedProcess[str]:
+def run_command(*command: str) -> subprocess.CompletedProcess[str]:
+    """Run a command and capture its output. A missing program or a timeout gives exit code 1."""
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     except (OSError, subprocess.TimeoutExpired) as error:
         return subprocess.CompletedProcess(command, 1, "", str(error))
 
 
-def tag(results: Path) -> str:
-    """The start of the name of every job that works for this results folder."""
+def clear_job_variables() -> None:
+    """Remove from the environment the variables that describe the current Slurm job.
+
+    Jobs that this process submits would otherwise inherit that job's layout. SLURM_CONF is kept,
+    because on some sites Slurm's commands need it.
+    """
+    for name in list(os.environ):
+        if name.startswith("SLURM_") and name != "SLURM_CONF":
+            del os.environ[name]
+
+
+def job_name_prefix(results: Path) -> str:
+    """Return the prefix of the name of every job that writes to this results folder."""
     return f"maskmill-{hashlib.sha256(str(results.resolve()).encode()).hexdigest()[:8]}"
 
 
-def is_passing(refusal: str) -> bool:
-    """Return whether the same sbatch may well be accepted later."""
-    return bool(_PASSING.search(refusal))
+def submitted_job_id(sbatch: subprocess.CompletedProcess[str]) -> str:
+    """Return the job id from the output of `sbatch --parsable`, which is ID or ID;CLUSTER."""
+    return sbatch.stdout.strip().partition(";")[0]
 
 
-def jobs(prefix: str = "maskmill-") -> list[Job] | None:
-    """This user's jobs that Slurm still remembers, or None if it does not answer."""
-    whose, fields = f"--user={getpass.getuser()}", "--format=%i|%T|%j|%k"
-    done = ask("squeue", whose, "--all", "--states=all", "--noheader", fields)
-    if done.returncode:
+def is_transient(refusal: str) -> bool:
+    """Return whether a job that sbatch refused with this message may be accepted later."""
+    return bool(_TRANSIENT_ERRORS.search(refusal))
+
+
+def jobs(prefix: str = "maskmill-") -> list[SlurmJob] | None:
+    """Return this user's jobs whose names start with `prefix`, or None if Slurm does not answer.
+
+    Jobs that have ended are included for as long as Slurm remembers them.
+    """
+    options = ("--all", "--states=all", "--noheader", "--format=%i|%T|%j|%k")
+    squeue = run_command("squeue", f"--user={getpass.getuser()}", *options)
+    if squeue.returncode:
         return None
-    rows = (line.split("|", 3) for line in done.stdout.splitlines())
-    return [Job(*row) for row in rows if len(row) == 4 and row[2].startswith(prefix)]
+    rows = (line.split("|", 3) for line in squeue.stdout.splitlines())
+    return [SlurmJob(*row) for row in rows if len(row) == 4 and row[2].startswith(prefix)]
 
 
-def jobs_for(results: Path) -> list[Job] | None:
-    """Return the jobs for this folder of results, or None if it has never used Slurm."""
-    return jobs(tag(results)) if any(results.glob("logs/*/launch-*.json")) else None
+def jobs_for(results: Path) -> list[SlurmJob] | None:
+    """Return the jobs for this results folder, or None if it has never used Slurm."""
+    has_used_slurm = any(results.glob("logs/*/launch-*.json"))
+    return jobs(job_name_prefix(results)) if has_used_slurm else None
 
 
-def _about(job_id: str, field: str) -> subprocess.CompletedProcess[str]:
+def state_in(queue: list[SlurmJob], job_id: str) -> str:
+    """Return a job's state according to `queue`, or FORGOTTEN if it is not listed there."""
+    return next((job.state for job in queue if job.id == job_id), FORGOTTEN)
+
+
+def _query_job(job_id: str, field: str) -> subprocess.CompletedProcess[str]:
     options = ("--all", "--states=all", "--noheader", f"--format={field}")
-    return ask("squeue", f"--jobs={job_id}", *options)
+    return run_command("squeue", f"--jobs={job_id}", *options)
 
 
 def state(job_id: str) -> str:
-    return _about(job_id, "%T").stdout.strip()
+    """Ask Slurm for a job's state. The result is empty if Slurm gives none."""
+    return _query_job(job_id, "%T").stdout.strip()
 
 
 def may_be_running(job_id: str) -> bool:
-    """A Slurm that does not answer has not said that the job is over."""
-    if (done := _about(job_id, "%T")).returncode:
-        return bool(shutil.which("squeue")) and "Invalid job id" not in done.stderr
-    return done.stdout.strip() in ("RUNNING", "COMPLETING", "SUSPENDED")
+    """Return whether a job may still be running. If Slurm does not answer, assume that it is."""
+    squeue = _query_job(job_id, "%T")
+    if squeue.returncode:
+        return bool(shutil.which("squeue")) and "Invalid job id" not in squeue.stderr
+    return squeue.stdout.strip() in ("RUNNING", "COMPLETING", "SUSPENDED")
 
 
 def hosts(node_list: str) -> list[str]:
-    return ask("scontrol", "show", "hostnames", node_list).stdout.split() if node_list else []
+    """Expand a node list, such as "n[1-2]", to the names of its nodes."""
+    if not node_list:
+        return []
+    return run_command("scontrol", "show", "hostnames", node_list).stdout.split()
 
 
 def nodes_of(job_id: str) -> list[str]:
-    return hosts(_about(job_id, "%N").stdout.strip())
+    return hosts(_query_job(job_id, "%N").stdout.strip())
 
 
 def healthy_nodes(partition: str | None) -> set[str]:
-    """The nodes that are up, free or not. With no `partition`, those of the default one."""
-    where = [f"--partition={partition}"] if partition else []
-    listed = ask("sinfo", "--Node", "--noheader", "--format=%N %t %P", *where).stdout
-    rows = (line.split() for line in listed.splitlines())
-    return {
-        node
-        for node, condition, name in rows
-        if re.fullmatch(r"(idle|mix|alloc|comp)[-+~#]?", condition)
-        and (partition or name.endswith("*"))
-    }
+    """Return the nodes that are up, busy or not, in `partition` or else the default partition."""
+    options = [f"--partition={partition}"] if partition else []
+    listing = run_command("sinfo", "--Node", "--noheader", "--format=%N %t %P", *options).stdout
+    nodes = set()
+    for line in listing.splitlines():
+        node, node_state, node_partition = line.split()
+        is_up = re.fullmatch(r"(idle|mix|alloc|comp)[-+~#]?", node_state)
+        is_default = node_partition.endswith("*")
+        if is_up and (partition or is_default):
+            nodes.add(node)
+    return nodes
 
 
 def first_address(node_list: str) -> str:
-    """Slurm's name for a node need not be one that the network knows."""
-    name = "".join(hosts(node_list)[:1])
-    found = re.search(r"NodeAddr=(\S+)", ask("scontrol", "show", "node", name).stdout)
-    return found[1] if found else name
+    """Return the network address of the first node, which may differ from Slurm's name for it."""
+    names = hosts(node_list)
+    name = names[0] if names else ""
+    match = re.search(r"NodeAddr=(\S+)", run_command("scontrol", "show", "node", name).stdout)
+    return match[1] if match else name

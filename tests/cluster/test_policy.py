@@ -10,8 +10,8 @@ from helpers import STUDIES, maskmill, write_study
 from maskmill.cluster import driver, slurm
 from maskmill.cluster.attempts import SUCCESSOR_VARIABLE
 from maskmill.cluster.limits import Limits, queue_limits
+from maskmill.cluster.policy import SubmissionPolicy
 from maskmill.cluster.requests import Requests, asks_for_gpus, training_request
-from maskmill.cluster.steward import Steward
 from maskmill.planning.plan import Plan
 from maskmill.runs.launch import own_gpus
 from maskmill.settings import ComputeSettings
@@ -25,7 +25,7 @@ def answers(monkeypatch):
     """By words of a command: what it prints, or (its error,). Others print nothing."""
     known = {}
 
-    def ask(*command):
+    def run_command(*command):
         answer = next(
             (a for key, a in known.items() if all(w in " ".join(command) for w in key.split())), ""
         )
@@ -35,7 +35,7 @@ def answers(monkeypatch):
             command, int(failed), *(("", *answer) if failed else (answer, ""))
         )
 
-    monkeypatch.setattr(slurm, "ask", ask)
+    monkeypatch.setattr(slurm, "run_command", run_command)
     return known
 
 
@@ -46,9 +46,9 @@ def plan_of(tmp_path, site="attempts: 3", study="paper"):
 
 
 def first_job(plan):
-    steward, output = Steward(plan), str(plan.paths.receipt(plan.runs[0]))
-    steward.meet(output)
-    return steward, output
+    policy, output = SubmissionPolicy(plan), str(plan.paths.receipt(plan.runs[0]))
+    policy.register(output)
+    return policy, output
 
 
 def test_attempts_are_counted_across_drivers_and_afresh_for_a_typed_command(
@@ -57,30 +57,35 @@ def test_attempts_are_counted_across_drivers_and_afresh_for_a_typed_command(
     plan, reasons = plan_of(tmp_path), []
     monkeypatch.setenv(SUCCESSOR_VARIABLE, "1")
     for job in "1234":  # Each driver ends before its job does.
-        steward, output = first_job(plan)
-        reasons.append(steward.reason_to_leave(output, {}, []))
+        policy, output = first_job(plan)
+        reasons.append(policy.reason_to_give_up(output, {}, []))
         if not reasons[-1]:
-            steward.submitted(output, job)
-    assert reasons == [None, None, None, "It has made no progress in 3 attempts, and is left."]
+            policy.record_submission(output, job)
+    assert reasons == [
+        None,
+        None,
+        None,
+        "It has made no progress in 3 attempts, and is not retried.",
+    ]
     monkeypatch.delenv(SUCCESSOR_VARIABLE)
-    assert first_job(plan)[0].reason_to_leave(output, {}, []) is None
+    assert first_job(plan)[0].reason_to_give_up(output, {}, []) is None
 
 
 def test_a_failure_brings_a_pause_and_other_nodes_if_there_are_enough(tmp_path, answers):
     answers |= {"squeue %N": "n[1-2]", "hostnames n[1-2]": "n1\nn2\n", "hostnames n9": "n9\n"}
     answers["sinfo"] = "n1 idle a*\nn2 idle a*\nn3 alloc a*\nn4 drain a*\nn5 idle b\nn9 idle a*\n"
-    steward, output = first_job(plan_of(tmp_path, "exclude: [n9]"))
-    assert steward.may_submit(output, {}, [])
-    assert steward.failed(output, "7", "FAILED")[0]
-    assert not steward.may_submit(output, {}, [])
-    assert steward.to_exclude(output, {"nodes": 1}) == {"n1", "n2", "n9"}
-    assert steward.to_exclude(output, {"nodes": 2}) == {"n9"}
+    policy, output = first_job(plan_of(tmp_path, "exclude: [n9]"))
+    assert policy.may_submit(output, {}, [])
+    assert policy.record_failure(output, "7", "FAILED")[0]
+    assert not policy.may_submit(output, {}, [])
+    assert policy.nodes_to_exclude(output, {"nodes": 1}) == {"n1", "n2", "n9"}
+    assert policy.nodes_to_exclude(output, {"nodes": 2}) == {"n9"}
 
 
 def test_max_jobs_counts_only_what_is_alive(tmp_path, answers):
-    steward, output = first_job(plan_of(tmp_path, "max_jobs: 2"))
-    jobs = [slurm.Job("1", state, "", "") for state in ("COMPLETED", "RUNNING", "PENDING")]
-    assert [steward.may_submit(output, {}, jobs[:n]) for n in (2, 3)] == [True, False]
+    policy, output = first_job(plan_of(tmp_path, "max_jobs: 2"))
+    jobs = [slurm.SlurmJob("1", state, "", "") for state in ("COMPLETED", "RUNNING", "PENDING")]
+    assert [policy.may_submit(output, {}, jobs[:n]) for n in (2, 3)] == [True, False]
 
 
 @pytest.mark.parametrize("typed", ["a1,b[2-3]", "a1, b[2-3]", "a1 b[2-3]", ["a1", "b[2-3]"]])
