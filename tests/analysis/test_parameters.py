@@ -164,6 +164,21 @@ def test_data_may_be_unprepared_but_its_study_must_be_known(workspace):
     assert analysis.find_data("flickr8k").samefile(data)
 
 
+def test_a_folder_without_data_is_known_from_any_working_directory(lone_arm, monkeypatch):
+    (lone_arm / "scores.csv").rename(lone_arm / "mine.csv")
+    assert analysis.find_data("results/lone").resolve() == lone_arm / "data.json"
+    monkeypatch.chdir(lone_arm)
+    assert analysis.find_data("data.json").resolve() == lone_arm / "data.json"
+
+
+def test_two_equal_rates_are_refused(workspace, run):
+    assert refusal(run, "table4", low=60).startswith("low and high are both 60%")
+
+
+def test_a_case_that_was_not_recorded_is_refused(workspace, run):
+    assert refusal(run, "vilem_figure1", case=3).endswith("Valid: 0, 1, 2.")
+
+
 @pytest.mark.parametrize(
     ("parameters", "right_value"),
     [

@@ -20,11 +20,11 @@ from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_a
 from runs import build, train
 
 from maskmill import codebase
-from maskmill.analysis.report import notebook as notebooks
 from maskmill.planning import seals
 from maskmill.planning.inventory import outdated
 from maskmill.planning.manifests import manifests
 from maskmill.planning.plan import Plan
+from maskmill.runs import notebook as notebooks
 from maskmill.runs import starting
 from maskmill.runs.scores import enter_score, gather
 from maskmill.study.notebooks import SHIPPED

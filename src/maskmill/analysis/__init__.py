@@ -1,4 +1,4 @@
-"""What the notebooks import. No torch."""
+"""The statistics, claims and plots that the notebooks import. This package loads no torch."""
 
 from maskmill.analysis import vilem
 from maskmill.analysis.answers import Answers
@@ -11,17 +11,10 @@ from maskmill.analysis.facts import RunFacts, batch_sizes, pretraining_settings
 from maskmill.analysis.measures import headline, papers_metrics
 from maskmill.analysis.outcomes import load_outcomes
 from maskmill.analysis.paper import CREDIT, published_competitiveness, published_gains
-from maskmill.analysis.parameters import (
-    NotebookStudy,
-    Selection,
-    choose,
-    find_data,
-    find_scores,
-    open_study,
-    parse_choice,
-    parse_names,
-    parse_rate,
-)
+from maskmill.analysis.parameters.paths import find_data, find_scores
+from maskmill.analysis.parameters.selection import Selection, choose
+from maskmill.analysis.parameters.study import NotebookStudy, open_study
+from maskmill.analysis.parameters.values import parse_choice, parse_names, parse_rate
 from maskmill.analysis.plots.layout import interval_axes, legend, nudge, panels, rate_axis
 from maskmill.analysis.plots.playground import Playground
 from maskmill.analysis.plots.style import (

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from maskmill.analysis.parameters import parse_choice, parse_names
+from maskmill.analysis.parameters.values import parse_choice, parse_names
 from maskmill.data.fetch.hub import load_tokenizer
 from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import Reading
