@@ -2,7 +2,7 @@ RECORD_FLAGS = [f"--record={plan.record.runs}"] if plan.record.names else []
 
 
 rule slice_scores:
-    """The scores of one config, one task or one seed."""
+    """Gather the scores of one config, one task or one seed."""
     input:
         STALE,
         runs=lambda w: plan.score_inputs(f"{w.kind}/{w.name}"),
@@ -24,7 +24,7 @@ rule slice_scores:
 
 
 rule scores:
-    """One row per measurement."""
+    """Gather all the study's scores into a table with one row per measurement."""
     input:
         STALE,
         runs=plan.score_inputs(),
@@ -78,7 +78,7 @@ for each in NOTEBOOKS:
 
 
 rule report:
-    """One page with every notebook's output, which opens offline."""
+    """Join the output of all notebooks into one page that opens offline."""
     input:
         STALE,
         rules.scores.output,
@@ -99,7 +99,7 @@ rule report:
 
 
 rule partial:
-    """A report on the runs that have finished, in a folder of its own. It trains nothing."""
+    """Report on the runs that have finished, in a separate folder, without training."""
     log:
         LOGS / plan.name / "partial.log",
     localrule: True

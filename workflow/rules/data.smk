@@ -1,11 +1,11 @@
 rule prepare:
-    """Every data set that the study declares, and a notebook with their counts and samples."""
+    """Prepare the study's data sets, and run a notebook that shows their counts and samples."""
     input:
         plan.out / "notebooks/data.ipynb",
 
 
 rule index:
-    """One pass over a large data set's text, which numbers it for the jobs that share the rest."""
+    """Number a large data set's examples, so that several jobs can share its preparation."""
     input:
         STALE,
         lambda w: plan.needs(paths.cache / "stores" / w.name),
@@ -24,7 +24,7 @@ rule index:
 
 
 rule store_parts:
-    """One job's share of checking the images, and of tokenizing and tagging the text."""
+    """Check the images, and tokenize and tag the text, of one job's share of a data set."""
     input:
         STALE,
         rules.index.output,
@@ -45,7 +45,7 @@ rule store_parts:
 
 
 rule store:
-    """A data set as memory-mapped Arrow. It does whatever the rules above have not."""
+    """Store a data set as Arrow files, doing any work that `index` and `store_parts` have not."""
     input:
         STALE,
         lambda w: plan.store_inputs(paths.cache / "stores" / w.name),
@@ -64,7 +64,7 @@ rule store:
 
 
 rule screen:
-    """The pretraining examples whose images no task is scored on."""
+    """List the pretraining examples whose images are not used to score any task."""
     input:
         STALE,
         lambda w: plan.needs(paths.cache / "screens" / w.name),
@@ -83,7 +83,7 @@ rule screen:
 
 
 rule notebook_data:
-    """Each data set's counts and samples, and the ViLEM supplement's Table 1."""
+    """Show each data set's counts and samples, and rebuild Table 1 of ViLEM's supplement."""
     input:
         STALE,
         plan.prepared(),
@@ -104,7 +104,7 @@ rule notebook_data:
 
 
 rule features:
-    """A frozen network's outputs for every image of a store."""
+    """Compute a frozen network's features for every image of a store."""
     input:
         STALE,
         lambda w: plan.needs(paths.cache / "features" / w.name),
@@ -126,7 +126,7 @@ rule features:
 
 
 rule edits:
-    """A frozen BERT's candidates for every word of a store."""
+    """Have a frozen BERT propose replacements for every word of a store."""
     input:
         STALE,
         lambda w: plan.needs(paths.cache / "edits" / w.name),
@@ -149,7 +149,7 @@ rule edits:
 
 
 rule pmi:
-    """The PMI table of the pretraining captions, and each caption's groups."""
+    """Build the PMI table of the pretraining captions, and split each caption into its n-grams."""
     input:
         STALE,
         lambda w: plan.needs(paths.cache / "pmi" / w.name),

@@ -1,8 +1,8 @@
-# The only rules that use the network. They never go to a compute node, which may have none.
+# Only these rules use the network. They run locally, because a compute node may have no network.
 
 
 rule fetch:
-    """Get every file that the study's data sets and models still need, and list what is lacking."""
+    """Download the files that the study's data sets and models need, and list any still missing."""
     input:
         plan.downloads(),
     log:
@@ -17,7 +17,7 @@ rule fetch:
 
 
 rule verify:
-    """Hash every fetched file, as after a copy to another machine."""
+    """Check the hash of every downloaded file, for example after a copy to another machine."""
     log:
         LOGS / plan.name / "verify.log",
     localrule: True
@@ -30,7 +30,7 @@ rule verify:
 
 
 rule download:
-    """One file of a data source."""
+    """Download one file of a data source."""
     output:
         paths.data / "{file}",
     log:
@@ -47,7 +47,7 @@ rule download:
 
 
 rule download_model:
-    """One file of a tokenizer or a pretrained network."""
+    """Download one file of a tokenizer or a pretrained network."""
     output:
         paths.models / "{model}" / "{name}",
     log:
@@ -63,7 +63,7 @@ rule download_model:
 
 
 rule install_img2dataset:
-    """Its pins clash with ours, so it gets an environment of its own."""
+    """Install img2dataset in its own environment, because its requirements conflict with ours."""
     output:
         ROOT / ".venv-img2dataset/maskmill-pins",
     log:
@@ -78,7 +78,7 @@ rule install_img2dataset:
 
 
 rule link_list:
-    """A list of URLs, in pieces of one shard each."""
+    """Split a list of URLs into pieces, one for each shard."""
     input:
         lambda w: [file.path for file in plan.data.crawling(w.source).downloads()],
     output:
@@ -96,7 +96,7 @@ rule link_list:
 
 
 rule crawl:
-    """One job's share of a list's images."""
+    """Download one job's share of the images in a list of URLs."""
     input:
         rules.link_list.output,
         [] if config.get("img2dataset") else rules.install_img2dataset.output,
@@ -116,7 +116,7 @@ rule crawl:
 
 
 rule shards:
-    """A list's shards, crawled or from a ready-made copy, put in place if they hold enough."""
+    """Finish a crawl or download ready-made shards, and accept them if they hold enough images."""
     input:
         lambda w: plan.data.crawling(w.source).crawl_receipts(),
     output:

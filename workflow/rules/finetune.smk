@@ -25,7 +25,7 @@ rule finetune:
 
 
 rule finetune_group:
-    """All unfinished finetunes of one pretrained model in one job, to start Python once."""
+    """Do all unfinished finetuning runs of a pretrained model in one job, to save start-up time."""
     input:
         STALE,
         lambda w: plan.needs(*plan.job_folders(group_receipt_of(w))),

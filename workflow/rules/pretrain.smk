@@ -4,7 +4,8 @@ rule pretrain:
         STALE,
         lambda w: plan.needs(paths.runs / w.name),
     output:
-        # Not the weights: Snakemake deletes the outputs of a job that it thinks failed.
+        # The output is an empty receipt and not the weights, because Snakemake deletes the outputs
+        # of a job that it thinks has failed.
         paths.runs / "{name}/receipt",
     log:
         LOGS / "train/{name}.log",

@@ -1,4 +1,4 @@
-"""A study, from its data to its report. The rules name files; the logic is in the package."""
+"""The workflow of a study, from data to report. Rules name files, and the package has the logic."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The `maskmill` command. Each command imports its stage when it runs, to start quickly."""
+"""The `maskmill` command. To start quickly, each subcommand imports its code only when it runs."""
 
 import io
 import sys
@@ -21,9 +21,10 @@ app.add_typer(data.app, name="data")
 
 
 def main() -> None:
+    """Run the command line. Errors that a user can fix are printed without a traceback."""
     # jsonschema would spend over a second on this optional grammar, which no notebook needs.
     sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
-    # A user's text may not fit the terminal's encoding.
+    # A user's text may have characters that the terminal's encoding lacks.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -13,90 +13,122 @@ from maskmill.errors import InputError
 
 app = typer.Typer()
 Paired = Annotated[
-    bool | None, Option(help="Equal seeds share first weights and data order. Default: ours do.")
+    bool | None,
+    Option(
+        help="Whether runs with the same seed share their initial weights and data order, so that "
+        "they can be compared in pairs. Default: only if maskmill made the runs."
+    ),
 ]
-Shared = Annotated[list[str] | None, Option(help="For both sides. Several are pooled.")]
 
 
 @app.command()
 def analyze(
     scores: Annotated[Path, Argument(help="A scores.csv, from maskmill or any other code.")],
     out: Annotated[Path, Option(help="The folder for the figures, tables and report.")],
-    focus: Annotated[str | None, Option(help="Held against the others. Default: uniform.")] = None,
-    low: Annotated[float, Option(min=0, max=1)] = 0.15,
-    high: Annotated[float, Option(min=0, max=1)] = 0.6,
-    margin: Annotated[float, Option(help="Of equivalence, in points.")] = 0.5,
+    focus: Annotated[
+        str | None,
+        Option(help="The strategy that is compared with all the others. Default: uniform."),
+    ] = None,
+    low: Annotated[
+        float, Option(min=0, max=1, help="The lower of the two masking rates to compare.")
+    ] = 0.15,
+    high: Annotated[
+        float, Option(min=0, max=1, help="The higher of the two masking rates to compare.")
+    ] = 0.6,
+    margin: Annotated[
+        float, Option(help="Scores that differ by fewer points than this count as equivalent.")
+    ] = 0.5,
     paired: Paired = None,
     as_json: Json = False,
 ) -> None:
     """Rebuild the paper's figures and tables from a table of scores, and judge its findings."""
     from maskmill.analysis.report.analyse import analyse_scores
 
-    given = {"low": low, "high": high, "focus": focus, "margin": margin, "paired": paired}
-    found = analyse_scores(scores, out, given)
+    parameters = {"low": low, "high": high, "focus": focus, "margin": margin, "paired": paired}
+    summary = analyse_scores(scores, out, parameters)
     if as_json:
-        print(json.dumps(found))
+        print(json.dumps(summary))
         return
-    for row in (*found["own"], *found["arms"]):
+    for row in (*summary["own"], *summary["arms"]):
         print(row["sentence"])
-    for row in found["findings"] if any(c["id"] == "M1" for c in found["claims"]) else ():
-        print(f"{row['id']:<4}{row['verdict']:<14}{row['sentence']}")
-    for row in found["claims"]:
-        limits = ", ".join(filter(None, (row["scope"], "analogue" if row["analogue"] else "")))
-        print(
-            f"{row['id']:<4}{row['verdict']:<14}{row['claim']}" + (f" ({limits})" if limits else "")
-        )
-    print(f"Wrote {found['report']}")
+    # M1 is the first claim of the masking paper, so it shows that this paper was judged.
+    if any(claim["id"] == "M1" for claim in summary["claims"]):
+        for row in summary["findings"]:
+            print(f"{row['id']:<4}{row['verdict']:<14}{row['sentence']}")
+    for row in summary["claims"]:
+        caveats = ", ".join(filter(None, (row["scope"], "analogue" if row["analogue"] else "")))
+        suffix = f" ({caveats})" if caveats else ""
+        print(f"{row['id']:<4}{row['verdict']:<14}{row['claim']}{suffix}")
+    print(f"Wrote {summary['report']}")
 
 
-def _values(given: list[str]) -> list[str]:
-    return [value.strip() for text in given for value in text.split(",")]
+def _split_at_commas(texts: list[str]) -> list[str]:
+    return [value.strip() for text in texts for value in text.split(",")]
 
 
-def _choice(flag: str, given: list[str]) -> dict[str, list[str]]:
-    """A comma starts another value, or with `=` after a column's name another column."""
-    choice: dict[str, list[str]] = {}
-    for text in given:
+def _parse_selection(flag: str, texts: list[str]) -> dict[str, list[str]]:
+    """Parse the values of --a or --b into the accepted values of each column.
+
+    "rate=0.6,0.75,strategy=span" gives {"rate": ["0.6", "0.75"], "strategy": ["span"]}.
+    """
+    selection: dict[str, list[str]] = {}
+    for text in texts:
         column = ""
-        for part in _values([text]):
-            name, equals, value = part.partition("=")
+        for part in _split_at_commas([text]):
+            name, equals, after_equals = part.partition("=")
             if equals and name.strip().isidentifier():
-                column, part = name.strip().lower(), value.strip()
-            if not column or not part:
+                column = name.strip().lower()
+                value = after_equals.strip()
+            else:
+                value = part  # This is another value of the previous column.
+            if not column or not value:
                 raise InputError(f"{flag} {text}: write it as COLUMN=VALUE, such as rate=0.6.")
-            choice.setdefault(column, []).append(part)
-    return choice
+            selection.setdefault(column, []).append(value)
+    return selection
 
 
 @app.command()
 def compare(
     source: Annotated[Path, Argument(help="A study's folder, or a CSV of scores or outcomes.")],
-    a: Annotated[list[str], Option("--a", help="COLUMN=VALUE[,VALUE], such as rate=0.6.")],
-    b: Annotated[list[str], Option("--b", help="The same for the runs to subtract.")],
-    metric: Shared = None,
-    task: Shared = None,
-    split: Shared = None,
+    a: Annotated[
+        list[str],
+        Option("--a", help="The first set of runs, as COLUMN=VALUE[,VALUE], such as rate=0.6."),
+    ],
+    b: Annotated[list[str], Option("--b", help="The runs to subtract, written like --a.")],
+    metric: Annotated[
+        list[str] | None, Option(help="The metric to compare. Several metrics are pooled.")
+    ] = None,
+    task: Annotated[
+        list[str] | None, Option(help="The task to compare on. Several tasks are pooled.")
+    ] = None,
+    split: Annotated[
+        list[str] | None, Option(help="The split to compare on. Several splits are pooled.")
+    ] = None,
     paired: Paired = None,
     effect: Annotated[
-        float | None, Option(help="Also say how many seeds would show this many points.")
+        float | None,
+        Option(help="Also print how many seeds would detect a difference of this many points."),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Give the difference a - b between two sets of runs, with its 95% interval and p-value."""
+    """Print the difference a - b between two sets of runs, with its 95% interval and p-value."""
     from maskmill.analysis import seeds_needed
     from maskmill.analysis.measurements import Measurements
 
-    sides = _choice("--a", a), _choice("--b", b)
-    given = {"metric": metric, "task": task, "split": split}
-    shared = {column: _values(names) for column, names in given.items() if names}
-    metrics = [name for each in (*sides, shared) for name in each.get("metric", ())]
-    measured = Measurements.read(source, paired, metrics)
+    sides = (_parse_selection("--a", a), _parse_selection("--b", b))
+    options = {"metric": metric, "task": task, "split": split}
+    shared = {column: _split_at_commas(texts) for column, texts in options.items() if texts}
+    metrics = [name for selection in (*sides, shared) for name in selection.get("metric", ())]
+    measurements = Measurements.read(source, paired, metrics)
     try:
-        found = measured.compare(*sides, shared)
-        needed = None if effect is None else seeds_needed(effect, found)
+        comparison = measurements.compare(*sides, shared)
+        needed = None if effect is None else seeds_needed(effect, comparison)
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
     if as_json:
-        print(json.dumps(found.as_dict() | ({"seeds_needed": asdict(needed)} if needed else {})))
-    else:
-        print(*filter(None, (found, needed)), sep="\n")
+        extra = {"seeds_needed": asdict(needed)} if needed else {}
+        print(json.dumps(comparison.as_dict() | extra))
+        return
+    print(comparison)
+    if needed:
+        print(needed)

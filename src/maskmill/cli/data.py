@@ -24,51 +24,78 @@ from maskmill.errors import InputError
 app = typer.Typer(help="Check a data set, or verify fetched files.", no_args_is_help=True)
 
 
-def _print_check(found: dict[str, Any]) -> None:
-    columns = ", ".join(f"{role}: {' + '.join(names)}" for role, names in found["columns"].items())
-    print(f"Format:   {found['format']}" + (f" ({columns})" if columns else ""))
-    print(f"Source:   {found['source']}")
-    print(f"Images:   {found['images']}" + ("" if found["images_read"] else " (named, not read)"))
-    splits = ", ".join(f"{split} {count}" for split, count in found["splits"].items())
-    print(f"Texts:    {found['texts']}" + (f" ({splits})" if splits else ""))
-    print(f"Rejected: {found['rejected']}")
-    for reason, count in found["reasons"].items():
+def _print_check(report: dict[str, Any]) -> None:
+    columns = ", ".join(f"{role}: {' + '.join(names)}" for role, names in report["columns"].items())
+    print(f"Format:   {report['format']}" + (f" ({columns})" if columns else ""))
+    print(f"Source:   {report['source']}")
+    print(f"Images:   {report['images']}" + ("" if report["images_read"] else " (named, not read)"))
+    splits = ", ".join(f"{split} {count}" for split, count in report["splits"].items())
+    print(f"Texts:    {report['texts']}" + (f" ({splits})" if splits else ""))
+    print(f"Rejected: {report['rejected']}")
+    for reason, count in report["reasons"].items():
         print(f"  {count} {reason}")
-    for reject in found["rejects"]:
+    for reject in report["rejects"]:
         print(f"    {reject['place']}: {reject['reason']}")
     print("Examples:")
-    for example in found["examples"]:
-        more = "".join(f" -> {example[key]!r}" for key in ("answer", "label") if key in example)
-        print(f"  {' + '.join(example['images'])}: {example['text']!r}{more}")
+    for example in report["examples"]:
+        target = "".join(f" -> {example[key]!r}" for key in ("answer", "label") if key in example)
+        print(f"  {' + '.join(example['images'])}: {example['text']!r}{target}")
+
+
+def _print_files(files: list[dict[str, Any]]) -> None:
+    for file in files:
+        remark = f": {file['remark']}" if file["remark"] else ""
+        print(f"{file['state']:<10}{file['path']}{remark}")
+    if not files:
+        print("This study reads no source files, so there is nothing to verify.")
 
 
 @app.command()
 def check(
-    path: Annotated[Path, Argument(help="A table, a folder, shards, or a published set's folder.")],
+    path: Annotated[
+        Path,
+        Argument(help="The data: a table, a folder, shards, or a published data set's folder."),
+    ],
     images: Annotated[
-        Path | None, Option(help="A folder or an archive. Without it, only the text is read.")
+        Path | None,
+        Option(help="The folder or archive with the images. Without it, only the text is read."),
     ] = None,
-    format_: Annotated[str | None, Option("--format", help="Default: told from the file.")] = None,
+    format_: Annotated[
+        str | None,
+        Option("--format", help="The data's format, such as csv. Default: detected from the file."),
+    ] = None,
     source: Annotated[
-        str | None, Option(help="captions, questions, statements or statement_pairs.")
+        str | None,
+        Option(help="The kind of data: captions, questions, statements or statement_pairs."),
     ] = None,
-    column: Annotated[list[str] | None, Option(help="ROLE=NAME, such as text=alt.")] = None,
-    encoding: Annotated[str | None, Option(help="Default: UTF-8, UTF-16 or cp1252.")] = None,
-    reader: Annotated[str | None, Option(help="module:function that yields records.")] = None,
-    tokenizer: Annotated[str | None, Option(help="Count its [UNK] tokens in the text.")] = None,
+    column: Annotated[
+        list[str] | None,
+        Option(help="The column that plays a role, as ROLE=NAME, such as text=alt. Repeatable."),
+    ] = None,
+    encoding: Annotated[
+        str | None,
+        Option(help="The text's encoding. Default: UTF-8, UTF-16 or cp1252, whichever fits."),
+    ] = None,
+    reader: Annotated[
+        str | None, Option(help="A function of your own that yields records, as module:function.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, Option(help="Also count the [UNK] tokens that this tokenizer gives the text.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Read a data set as a study would. Print its format, counts, rejects and first examples."""
     from maskmill.data.check import Options, check_data
 
     columns = pairs("--column", column)
-    found = check_data(path, Options(images, format_, source, columns, encoding, reader, tokenizer))
+    options = Options(images, format_, source, columns, encoding, reader, tokenizer)
+    report = check_data(path, options)
     if as_json:
-        print(json.dumps(found))
+        print(json.dumps(report))
     else:
-        _print_check(found)
-    if found["problems"]:
-        raise InputError("\n".join(f"{path}: {problem}" for problem in found["problems"]))
+        _print_check(report)
+    if report["problems"]:
+        raise InputError("\n".join(f"{path}: {problem}" for problem in report["problems"]))
 
 
 @app.command()
@@ -79,19 +106,19 @@ def verify(
     results: Results = None,
     cache: Cache = None,
     mirror: Mirrors = None,
-    quick: Annotated[bool, Option("--quick", help="Trust sizes and dates.")] = False,
+    quick: Annotated[
+        bool, Option("--quick", help="Compare only sizes and dates, without hashing the files.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Check by their content that a study's source files and images are there and unchanged."""
     from maskmill.planning.verify import verify_study
 
-    found = verify_study(open_study(study, site, data, results, cache, mirror), quick)
+    report = verify_study(open_study(study, site, data, results, cache, mirror), quick)
     if as_json:
-        print(json.dumps(found))
-    for file in () if as_json else found["files"]:
-        print(f"{file['state']:<10}{file['path']}" + f": {file['remark']}" * bool(file["remark"]))
-    if not as_json and not found["files"]:
-        print("This study reads no source files, so there is nothing to verify.")
-    sys.stdout.flush()
-    if not found["ok"]:
-        raise InputError("\n".join(["Not all of the data is in place.", *found["advice"]]))
+        print(json.dumps(report))
+    else:
+        _print_files(report["files"])
+    sys.stdout.flush()  # The list must come before the error, which goes to stderr.
+    if not report["ok"]:
+        raise InputError("\n".join(["Not all of the data is in place.", *report["advice"]]))

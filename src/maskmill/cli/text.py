@@ -16,23 +16,27 @@ from maskmill.settings import PmiSettings, TextSettings
 
 app = typer.Typer()
 Captions = Annotated[Path, Argument(help="A text file with one caption per line, or - for stdin.")]
+Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="The seed of the random choices.")]
 _STYLES = {"masked": "bold white on red", "replaced": "black on yellow", "kept": "black on green"}
 
 
 def _coloured(caption: dict[str, Any]) -> Text:
-    """Brackets mark the selection as well, for terminals without colour and for pipes."""
+    """Return a caption's tokens, with the selected ones in colour.
+
+    They are in brackets too, for pipes and for terminals without colour.
+    """
     words = []
-    for token, selected, seen in zip(
-        *(caption[k] for k in ("tokens", "selected", "corrupted")), strict=True
+    for token, selected, corrupted in zip(
+        caption["tokens"], caption["selected"], caption["corrupted"], strict=True
     ):
         if not selected:
             words.append(Text(token))
-        elif seen == "[MASK]":
+        elif corrupted == "[MASK]":
             words.append(Text(f"[{token}]", _STYLES["masked"]))
-        elif seen == token:
+        elif corrupted == token:
             words.append(Text(f"[={token}]", _STYLES["kept"]))
         else:
-            words.append(Text(f"[{token}>{seen}]", _STYLES["replaced"]))
+            words.append(Text(f"[{token}>{corrupted}]", _STYLES["replaced"]))
     return Text(" ").join(words)
 
 
@@ -40,14 +44,25 @@ def _coloured(caption: dict[str, Any]) -> Text:
 def mask(
     captions: Captions,
     strategy: Annotated[
-        str, Option(help="uniform, whole_word, noun_verb, span, pmi or module:function.")
+        str,
+        Option(
+            help="The masking strategy: uniform, whole_word, noun_verb, span, pmi, or your own as "
+            "module:function."
+        ),
     ] = "uniform",
-    rate: Annotated[float, Option(help="From 0 to 1.")] = 0.15,
-    matched: Annotated[bool, Option("--matched", help="Use the rate-matched form.")] = False,
-    seed: Annotated[int, Option(min=0, max=2**31 - 1)] = 0,
-    pmi: Annotated[Path | None, Option(help="A table from `maskmill pmi`.")] = None,
+    rate: Annotated[float, Option(help="The masking rate, from 0 to 1.")] = 0.15,
+    matched: Annotated[
+        bool,
+        Option(
+            "--matched", help="Use the form of the strategy whose realised rate matches --rate."
+        ),
+    ] = False,
+    seed: Seed = 0,
+    pmi: Annotated[
+        Path | None, Option(help="For the pmi strategy, a table that `maskmill pmi` wrote.")
+    ] = None,
     tokenizer: Annotated[
-        str, Option(help="A Hugging Face name, or scenes.")
+        str, Option(help="The name of a Hugging Face tokenizer, or scenes for the built-in one.")
     ] = TextSettings.tokenizer,
     as_json: Json = False,
 ) -> None:
@@ -72,11 +87,15 @@ def mask(
 @app.command()
 def edit(
     captions: Captions,
-    rate: Annotated[float, Option(help="Each word's chance, from 0 to 1.")] = 0.15,
+    rate: Annotated[
+        float, Option(help="The probability that a word is edited, from 0 to 1.")
+    ] = 0.15,
     function_words: Annotated[bool, Option(help="Edit articles and prepositions too.")] = True,
-    synonyms: Annotated[bool, Option(help="Let a word become its synonym.")] = True,
-    seed: Annotated[int, Option(min=0, max=2**31 - 1)] = 0,
-    editor: Annotated[str, Option(help="A BERT on Hugging Face.")] = TextSettings.tokenizer,
+    synonyms: Annotated[bool, Option(help="Allow a word to be replaced by a synonym.")] = True,
+    seed: Seed = 0,
+    editor: Annotated[
+        str, Option(help="The Hugging Face name of the BERT that proposes the replacements.")
+    ] = TextSettings.tokenizer,
     as_json: Json = False,
 ) -> None:
     """Show the wrong words that ViLEM would be given, and how many are synonyms."""
@@ -100,12 +119,18 @@ def edit(
 def pmi(
     captions: Captions,
     out: Annotated[Path, Option(help="Where to write the table (an Arrow file).")],
-    score: Annotated[Literal["paper", "levine"], Option()] = "paper",
+    score: Annotated[
+        Literal["paper", "levine"],
+        Option(
+            help="How an n-gram is scored. paper divides its probability by that of its least "
+            "probable segmentation, and levine by that of its most probable."
+        ),
+    ] = "paper",
     min_count: Annotated[
         int, Option(min=0, help="Keep n-grams seen at least this often.")
     ] = PmiSettings.min_count,
     keep_fraction: Annotated[
-        float, Option(help="Keep this share of each length, best first.")
+        float, Option(help="Keep this share of the n-grams of each length, highest scores first.")
     ] = PmiSettings.keep_fraction,
     as_json: Json = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""A study's cost, with the assumptions behind it."""
+"""Estimating a study's cost for `maskmill plan`, and listing the assumptions behind it."""
 
 import re
 from typing import Any
@@ -21,59 +21,79 @@ from maskmill.planning.recipes import EditsRecipe, FinetuneRecipe, Pretraining, 
 from maskmill.settings import GPUS
 
 
-def _with_three_seeds(plan: Plan, timer: Timer) -> dict[str, float] | None:
-    """Price a study of one pretraining seed with two more."""
-    pretrained = any(isinstance(run, Pretraining) for run in plan.runs)
-    if len(seeds := plan.study.grid.pretrain_seeds) > 1 or not pretrained:
+def _totals_with_three_seeds(plan: Plan, timer: Timer) -> dict[str, float] | None:
+    """Return the cost that a study with one pretraining seed would have with three.
+
+    Returns None if the study has several seeds already, or does not pretrain.
+    """
+    seeds = plan.study.grid.pretrain_seeds
+    pretrains = any(isinstance(run, Pretraining) for run in plan.runs)
+    if len(seeds) > 1 or not pretrains:
         return None
-    more = plan.with_pretrain_seeds((seeds[0], seeds[0] + 1, seeds[0] + 2))
-    # A calibrated timer knows only this study's runs, so each new run is timed as its twin.
-    twins = {_without_seed(plan, run): run for run in plan.runs}
-    stages = Cost(more).stages(lambda run, work: timer(twins[_without_seed(more, run)], work))
-    return _totals(stages)
+    larger = plan.with_pretrain_seeds((seeds[0], seeds[0] + 1, seeds[0] + 2))
+    # A calibrated timer knows only this study's runs. So each added run is timed as the existing
+    # run that differs from it only in its pretraining seed.
+    existing = {_key_without_seed(plan, run): run for run in plan.runs}
+    by_stage = Cost(larger).stages(
+        lambda run, work: timer(existing[_key_without_seed(larger, run)], work)
+    )
+    return _totals(by_stage)
 
 
-def _without_seed(plan: Plan, run: Recipe) -> tuple[str, ...]:
+def _key_without_seed(plan: Plan, run: Recipe) -> tuple[str, ...]:
     return plan.experiment_of(run).variant, plan.task_of(run), re.sub(r"-p\d+", "", run.label)
 
 
 def _cpus_by_stage(plan: Plan, cost: Cost, timer: Timer) -> dict[str, int]:
-    found: dict[str, int] = {}
+    """Return the CPUs per GPU that keep it busy, for each stage that spends time on loading."""
+    cpus: dict[str, int] = {}
     for run in plan.runs:
-        if (work := cost.work(run)).loading_seconds:
+        work = cost.work(run)
+        if work.loading_seconds:
             stage = plan.task_of(run)
-            found[stage] = max(found.get(stage, 0), cpus_needed(timer, run, work))
-    return found
+            cpus[stage] = max(cpus.get(stage, 0), cpus_needed(timer, run, work))
+    return cpus
 
 
 def _totals(by_stage: dict[str, dict[str, float]]) -> dict[str, float]:
+    """Add up each quantity over the stages."""
     keys = next(iter(by_stage.values()))
     return {key: sum(row[key] for row in by_stage.values()) for key in keys}
 
 
 def estimate(plan: Plan, gpu: str | None, calibrated: bool) -> dict[str, Any]:
+    """Return a study's time, FLOPs and disk space, as `maskmill plan --json` prints them.
+
+    gpu: the key in `GPUS` of the GPU whose data sheet gives the speed. Default: the site's.
+    calibrated: whether to time each stage on this machine instead.
+    """
     if calibrated:
         from maskmill.runs.calibrate import calibrate
 
         timer, device = calibrate(plan)
-        speed = (
+        speed_assumption = (
             f"Speeds were timed just now on one {device}, over a few seconds of each stage. "
             "Start-up is included. Time lost between devices is not."
         )
     else:
-        timer = with_loading(plan, data_sheet_timer(plan, device := (gpu or gpu_of(plan)).lower()))
-        speed = (
+        device = (gpu or gpu_of(plan)).lower()
+        timer = with_loading(plan, data_sheet_timer(plan, device))
+        training_tflops, fp32_tflops = GPUS[device]
+        speed_assumption = (
             f"One {device.upper()} is assumed to train, and to score all pairs in half precision, "
-            f"at {TRAINING_SHARE:.0%} of its {GPUS[device][0]:g} TFLOP/s. Other scoring, and the "
+            f"at {TRAINING_SHARE:.0%} of its {training_tflops:g} TFLOP/s. Other scoring, and the "
             f"{RECHECKED_SHARE:.1%} of pairs that are assumed to be rechecked, are in fp32 at "
-            f"{SCORING_SHARE:.0%} of {GPUS[device][1]:g}. That has not been measured, and a small "
+            f"{SCORING_SHARE:.0%} of {fp32_tflops:g}. That has not been measured, and a small "
             "model gets nowhere near it: use --calibrate. Start-up and the queue are left out."
         )
     cost = Cost(plan)
     by_stage = cost.stages(timer)
     stages = [{"stage": name, **row} for name, row in by_stage.items()]
-    used = [r for r in plan.used() if isinstance(r, StoreRecipe)]
-    assumptions = [speed, "FLOPs count no padding, and training costs three forward passes."]
+    stores = [recipe for recipe in plan.used() if isinstance(recipe, StoreRecipe)]
+    assumptions = [
+        speed_assumption,
+        "FLOPs count no padding, and training costs three forward passes.",
+    ]
     cpus = {} if calibrated else _cpus_by_stage(plan, cost, data_sheet_timer(plan, device))
     if cpus:
         needs = ", ".join(f"{count} for {stage}" for stage, count in cpus.items())
@@ -83,12 +103,13 @@ def estimate(plan: Plan, gpu: str | None, calibrated: bool) -> dict[str, Any]:
             f"CPUs to stay busy: {needs}. The site's cpus_per_gpu is {plan.site.cpus_per_gpu}, and "
             f"compute.workers is {plan.study.compute.workers}."
         )
-    if guessed := [
-        plan.data.of(store).name for store in used if not cost.size(None, store).measured
-    ]:
+    unprepared = [
+        plan.data.of(store).name for store in stores if not cost.size(None, store).measured
+    ]
+    if unprepared:
         assumptions.append(
             f"Not prepared yet, so with published or counted sizes, 15 tokens a text and a usual "
-            f"image shape: {', '.join(guessed)}."
+            f"image shape: {', '.join(unprepared)}."
         )
     if cost.measured:
         assumptions.append(
@@ -99,22 +120,25 @@ def estimate(plan: Plan, gpu: str | None, calibrated: bool) -> dict[str, Any]:
             "FLOPs count one more pass for an objective of your own, and none for a strategy. "
             "--calibrate times what they really take."
         )
-    if edits := [recipe.store for recipe in plan.used() if isinstance(recipe, EditsRecipe)]:
+    edited_stores = [recipe.store for recipe in plan.used() if isinstance(recipe, EditsRecipe)]
+    if edited_stores:
         assumptions.append("The editor's one pass over the captions is left out, but for its disk.")
-    finetunes = [run.seed for run in plan.runs if isinstance(run, FinetuneRecipe)]
+    store_bytes = sum([*map(cost.store_bytes, stores), *map(cost.edits_bytes, edited_stores)])
+    # A zero-shot run is a finetuning run whose seed is None.
+    finetune_seeds = [run.seed for run in plan.runs if isinstance(run, FinetuneRecipe)]
     return {
         **_totals(by_stage),
-        "with_three_seeds": _with_three_seeds(plan, timer),
+        "with_three_seeds": _totals_with_three_seeds(plan, timer),
         "study": plan.name,
         "device": device,
         "cpus_per_gpu_needed": cpus,
         "pretrain_runs": sum(isinstance(run, Pretraining) for run in plan.runs),
-        "finetune_runs": sum(seed is not None for seed in finetunes),
-        "zero_shot_runs": finetunes.count(None),
+        "finetune_runs": sum(seed is not None for seed in finetune_seeds),
+        "zero_shot_runs": finetune_seeds.count(None),
         "gpu_hours_spent": budget.spent(plan),
         "budget_gpu_hours": plan.study.budget.gpu_hours,
         "over_budget": budget.excess(plan, plan.runs, timer, cost),
-        "stores_gb": sum([*map(cost.store_bytes, used), *map(cost.edits_bytes, edits)]) / 1e9,
+        "stores_gb": store_bytes / 1e9,
         "checkpoints_gb_per_running_job": cost.checkpoint_bytes / 1e9,
         "stages": stages,
         "assumptions": assumptions,

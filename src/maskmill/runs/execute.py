@@ -1,6 +1,6 @@
-"""Carrying out run folders: skip the finished, start the ranks, hold the lease, leave a result.
+"""Executing runs for `maskmill train`: start the ranks, lock each folder, and write its result.
 
-Nothing heavy is imported until a run turns out to be unfinished.
+torch and Lightning are imported only once a run turns out to be unfinished.
 """
 
 import gc
@@ -31,7 +31,8 @@ from maskmill.settings import ComputeSettings
 from maskmill.training import stopping
 from maskmill.training.quick_import import import_lightning
 
-_QUEUED_WAIT_SECONDS = 600  # for another job in the folder; this one's GPUs stand idle meanwhile
+# A Slurm job waits at most this long for another job to leave a folder, as its GPUs stand idle.
+_QUEUED_WAIT_SECONDS = 600
 
 
 def execute(
@@ -42,59 +43,71 @@ def execute(
     wait: bool,
     budget_file: Path | None = None,
 ) -> None:
-    """srun: this process is one of the ranks that srun started."""
+    """Train the unfinished runs among `folders` in turn, then touch every folder's receipt.
+
+    srun: whether this process is one of the ranks that srun started. If it is not, and there are
+        several devices, it starts one copy of itself for each.
+    wait: whether to wait for another job that is using a folder, instead of failing.
+    budget_file: the study's budget.json. Training stops when that budget is used up.
+    """
     stopping.heed_warning()
     folders = [folder.absolute() for folder in folders]
     unfinished = [folder for folder in folders if not (folder / RESULT_FILE).exists()]
     if srun:
         take_slurm_rank(compute)
     is_rank = "RANK" in os.environ
-    with own_gpus(compute) if unfinished and not is_rank else nullcontext():
-        if unfinished and compute.devices > 1 and not is_rank:
+    is_launcher = bool(unfinished) and not is_rank
+    with own_gpus(compute) if is_launcher else nullcontext():
+        if is_launcher and compute.devices > 1:
             start_local_ranks(compute.devices)
         else:
             for folder in unfinished:
                 paths = Paths.of(results=folder.parent.parent, cache=cache)
-                _one(folder, paths, compute, wait, budget_file)
-    for folder in folders if os.environ.get("RANK", "0") == "0" else ():
-        (folder / RECEIPT_FILE).touch()
+                _execute_run(folder, paths, compute, wait, budget_file)
+    if os.environ.get("RANK", "0") == "0":
+        for folder in folders:
+            (folder / RECEIPT_FILE).touch()
 
 
 @contextmanager
 def lock_run(folder: Path, wait: bool = False) -> Iterator[None]:
     """Take the file lock, and check that no running Slurm job owns the folder.
 
-    On some file systems a lock does not reach other nodes.
+    Slurm is asked too, because on some file systems a lock does not reach other nodes.
     """
-    owner, ours = folder / OWNER_FILE, os.environ.get("SLURM_JOB_ID", "")
-    seconds = _QUEUED_WAIT_SECONDS if ours else math.inf
-    end = time.monotonic() + seconds
+    owner_file = folder / OWNER_FILE
+    own_job = os.environ.get("SLURM_JOB_ID", "")
+    seconds = _QUEUED_WAIT_SECONDS if own_job else math.inf
+    deadline = time.monotonic() + seconds
     with lease(folder, wait, seconds):
-        while (other := owner.read_text() if owner.exists() else ours) != ours:
-            if not slurm.may_be_running(other):
+        while owner_file.exists():
+            owner = owner_file.read_text()
+            if owner == own_job or not slurm.may_be_running(owner):
                 break
-            if not wait or time.monotonic() >= end:
+            if not wait or time.monotonic() >= deadline:
                 raise Busy(
-                    f"{folder}: Slurm job {other} is writing here. Wait for it, or cancel it."
+                    f"{folder}: Slurm job {owner} is writing here. Wait for it, or cancel it."
                 )
             time.sleep(5)
-        if ours:
-            write_text(owner, ours)
+        if own_job:
+            write_text(owner_file, own_job)
         try:
             yield
         finally:
-            owner.unlink(missing_ok=True)
+            owner_file.unlink(missing_ok=True)
 
 
-def _one(
+def _execute_run(
     folder: Path, paths: Paths, compute: ComputeSettings, wait: bool, budget_file: Path | None
 ) -> None:
+    """Pretrain or finetune one run. Every rank calls this, and rank 0 writes the result."""
     recipe = read_spec(folder, Pretraining, FinetuneRecipe)
     meter = Meter(folder, compute.devices)
-    code_version()
+    code_version()  # This is cached now, as the code on disk may change while the run trains.
 
-    # The libraries make a million objects that live to the end, so collecting is wasted on them.
-    first = "pytorch_lightning" not in sys.modules
+    # Importing the libraries creates a million objects that live until the process ends, so the
+    # garbage collector is kept from scanning them.
+    is_first_import = "pytorch_lightning" not in sys.modules
     gc.disable()
     import_lightning()
     from maskmill import distributed
@@ -102,31 +115,35 @@ def _one(
     from maskmill.runs.pretrain import Pretrainer
     from maskmill.training import hardware
 
-    if first:
+    if is_first_import:
         gc.freeze()
     gc.enable()
 
     hardware.join_ranks(compute)
-    leader = distributed.rank() == 0
-    with lock_run(folder, wait) if leader else nullcontext():
-        # Another job may have finished it in the meantime.
-        going = leader and not (folder / RESULT_FILE).exists()
-        if not (scratch := distributed.from_leader(going and paths.scratch(folder, create=True))):
+    is_leader = distributed.rank() == 0
+    with lock_run(folder, wait) if is_leader else nullcontext():
+        # Another job may have finished the run while this one waited for the lock.
+        scratch = None
+        if is_leader and not (folder / RESULT_FILE).exists():
+            scratch = paths.scratch(folder, create=True)
+        scratch = distributed.from_leader(scratch)
+        if not scratch:
             return
-        watch = budget.Watch(budget_file, paths.runs, compute.devices, leader)
-        if told := distributed.from_leader(leader and watch.used_up()):
-            raise Stopped(f"{folder}: not started. {told}")
+        watch = budget.Watch(budget_file, paths.runs, compute.devices, is_leader)
+        budget_message = distributed.from_leader(watch.used_up() if is_leader else None)
+        if budget_message:
+            raise Stopped(f"{folder}: not started. {budget_message}")
 
-        def heed_budget() -> None:
-            if told := watch.used_up():
-                stopping.request(told)
+        def stop_if_over_budget() -> None:
+            if message := watch.used_up():
+                stopping.request(message)
 
-        meter.writes = leader
+        meter.writes = is_leader
         attempt = Attempt(folder, scratch, paths, compute, meter)
         attempt.note(f"started on {compute.devices} device(s) of {compute.nodes} node(s)")
-        earlier_code = note_attempt(scratch) if leader else []
+        earlier_code = note_attempt(scratch) if is_leader else []
         try:
-            with meter.running(heed_budget), user_errors():
+            with meter.running(stop_if_over_budget), user_errors():
                 if isinstance(recipe, Pretraining):
                     result = Pretrainer(attempt, recipe).run()
                 else:
@@ -136,7 +153,7 @@ def _one(
             attempt.note(f"{state}: {str(error) or type(error).__name__}")
             mark(folder, state)
             raise
-        if leader:
+        if is_leader:
             result["provenance"] = provenance(compute, meter, earlier_code)
             keep_ledgers(paths, result["inputs"]["data"])
             write_result(folder, result)

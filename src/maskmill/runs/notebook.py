@@ -19,73 +19,105 @@ from maskmill.parsing import parse_json
 from maskmill.planning.seals import checksums, notebook_inputs, write_seal
 from maskmill.study.notebooks import Notebook
 
-_PLACES = {"scores_path": "../scores.csv", "data_path": "../data.json", "out_dir": ".."}
-_LARGEST_WATCHED = 64 << 20
+# These are relative to the study's folder `notebooks`, in which the kernel runs.
+_PATH_PARAMETERS = {"scores_path": "../scores.csv", "data_path": "../data.json", "out_dir": ".."}
+# A larger data file is not tracked as an input of a notebook, as hashing it would be slow.
+_MAX_TRACKED_BYTES = 64 << 20
 
 
-def _copy(notebook: Notebook, copy: Path) -> dict[str, object]:
-    """Write it with our kernel, whichever it names. Return the parameters that it gets."""
+def _prepare_copy(notebook: Notebook, copy: Path) -> dict[str, object]:
+    """Write the notebook to `copy` with our kernel in place of its own. Return its parameters.
+
+    A notebook with a cell tagged `parameters` gets only those that the cell declares.
+    """
     source = notebook.source
     content = parse_json(read_text(source), str(source))
     if not isinstance(content, dict) or "cells" not in content:
         raise InputError(f"{source}: not a notebook. Name an .ipynb file.")
     kernel = {"name": "python3", "language": "python", "display_name": "Python 3"}
-    read = nbformat.reads(read_text(source), 4)
-    read.metadata["kernelspec"] = kernel
-    nbformat.write(read, copy)
+    document = nbformat.reads(read_text(source), 4)
+    document.metadata["kernelspec"] = kernel
+    nbformat.write(document, copy)
+
     declared = papermill.inspect_notebook(copy)
-    tagged = any("parameters" in c.get("metadata", {}).get("tags", ()) for c in content["cells"])
-    for name in (name for name in notebook.own if tagged and name not in declared):
-        raise InputError(f"{source}: its parameters cell has no {name}. {suggest(name, declared)}")
-    given = {k: v for k, v in (_PLACES | notebook.shared).items() if k in declared or not tagged}
-    return given | notebook.own
+    has_parameters_cell = any(
+        "parameters" in cell.get("metadata", {}).get("tags", ()) for cell in content["cells"]
+    )
+    shared = _PATH_PARAMETERS | notebook.shared
+    if has_parameters_cell:
+        for name in notebook.own:
+            if name not in declared:
+                raise InputError(
+                    f"{source}: its parameters cell has no {name}. {suggest(name, declared)}"
+                )
+        shared = {name: value for name, value in shared.items() if name in declared}
+    return shared | notebook.own
 
 
-def _is_users(path: Path, source: Path, study_dir: Path) -> bool:
-    """Is this a module or a small file of the user's, beside the notebook or in the workspace?"""
-    others = [Path(sys.prefix), Path(sys.base_prefix), codebase.PACKAGE, study_dir]
-    others += [study_dir.parent / name for name in ("runs", "cache", "logs")]
-    if not path.is_file() or any(path.is_relative_to(folder.resolve()) for folder in others):
+def _is_user_file(path: Path, source: Path, study_dir: Path) -> bool:
+    """Return whether `path` is the user's own, so that a change to it should rerun the notebook.
+
+    That holds for a Python module that is not installed. It also holds for a small file that is
+    not hidden and lies under the folder of the notebook `source` or under the workspace.
+    """
+    excluded = [Path(sys.prefix), Path(sys.base_prefix), codebase.PACKAGE, study_dir]
+    excluded += [study_dir.parent / name for name in ("runs", "cache", "logs")]
+    if not path.is_file() or any(path.is_relative_to(folder.resolve()) for folder in excluded):
         return False
-    homes = [
-        folder for folder in (source.resolve().parent, Path.cwd()) if path.is_relative_to(folder)
-    ]
-    is_shown = any("/." not in f"/{path.relative_to(home)}" for home in homes)
-    is_module = path.suffix == ".py" and not {"site-packages", "dist-packages"} & {*path.parts}
-    return is_module or (is_shown and path.stat().st_size <= _LARGEST_WATCHED)
+    is_installed = "site-packages" in path.parts or "dist-packages" in path.parts
+    if path.suffix == ".py" and not is_installed:
+        return True
+    for folder in (source.resolve().parent, Path.cwd()):
+        if path.is_relative_to(folder):
+            is_hidden = "/." in f"/{path.relative_to(folder)}"
+            if not is_hidden:
+                return path.stat().st_size <= _MAX_TRACKED_BYTES
+    return False
 
 
-def _opened(log: Path) -> tuple[set[Path], set[Path]]:
-    """Return the files that the kernel only read, and those that it wrote."""
-    read, written = set[Path](), set[Path]()
-    for name, is_written in map(json.loads, set(log.read_text().splitlines())):
-        if "__pycache__" not in name:
-            (written if is_written else read).add(Path(name))
-        elif not is_written and name.endswith(".pyc"):
-            with suppress(ValueError):
-                read.add(Path(importlib.util.source_from_cache(name)))
+def _opened_files(log: Path) -> tuple[set[Path], set[Path]]:
+    """From the log of `maskmill.watching`, return the files only read, and the files written."""
+    read: set[Path] = set()
+    written: set[Path] = set()
+    for line in set(log.read_text().splitlines()):
+        name, is_written = json.loads(line)
+        if "__pycache__" in name:
+            # Python opens only the bytecode of a cached module, so that stands for its source.
+            if not is_written and name.endswith(".pyc"):
+                with suppress(ValueError):
+                    read.add(Path(importlib.util.source_from_cache(name)))
+        elif is_written:
+            written.add(Path(name))
+        else:
+            read.add(Path(name))
     return read - written, written
 
 
 def _seal(notebook: Notebook, executed: Path, inputs: str, log: Path) -> None:
-    (read, written), study_dir = _opened(log), executed.parent.parent.resolve()
-    wrote = [path for path in written if path.is_relative_to(study_dir) and path.is_file()]
-    used = (path for path in read if _is_users(path, notebook.source, study_dir))
-    write_seal(
-        executed, inputs, {executed.resolve(), *wrote}, checksums(used, notebook.source.parent)
-    )
+    """Record what the notebook read and wrote, so that the workflow can tell when it is stale."""
+    read, written = _opened_files(log)
+    study_dir = executed.parent.parent.resolve()
+    outputs = [path for path in written if path.is_relative_to(study_dir) and path.is_file()]
+    user_files = (path for path in read if _is_user_file(path, notebook.source, study_dir))
+    user_checksums = checksums(user_files, notebook.source.parent)
+    write_seal(executed, inputs, {executed.resolve(), *outputs}, user_checksums)
 
 
 def run_notebook(notebook: Notebook, study_dir: Path) -> None:
-    """The executed copy runs in its own folder, on relative paths, so it reruns anywhere."""
+    """Run a notebook, and save the executed copy in the study's folder `notebooks`.
+
+    It runs in that folder with relative paths, so the copy can be rerun after the study is moved.
+    """
     executed = study_dir.absolute() / "notebooks" / f"{notebook.name}.ipynb"
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"
-    # Over TCP, kernels that start at the same moment sometimes pick the same port. A socket's
-    # path must be short, so it goes in /tmp and not in $TMPDIR.
+    # The kernel is reached over a Unix socket, because with TCP two kernels that start together
+    # sometimes pick the same port. A socket's path must be short, so it is in /tmp, not $TMPDIR.
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
-        source, written = Path(scratch, "source.ipynb"), Path(scratch, executed.name)
-        inputs, log = notebook_inputs(notebook, study_dir), Path(scratch, "opened")
-        parameters = _copy(notebook, source)
+        source = Path(scratch, "source.ipynb")
+        written = Path(scratch, executed.name)
+        inputs = notebook_inputs(notebook, study_dir)
+        log = Path(scratch, "opened")
+        parameters = _prepare_copy(notebook, source)
         watch = f"__import__('maskmill.watching').watching.watch({str(log)!r})"
         log.touch()
         executed.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""ViLT's RandAugment at N = 2, M = 9, which is neither timm's nor torchvision's."""
+"""ViLT's RandAugment, with 2 operations at magnitude 9. timm's and torchvision's differ."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageEnhance, ImageOps
 
-DRAWS_PER_IMAGE = 4
+DRAWS_PER_IMAGE = 4  # Each of the two operations takes one draw for its kind and one for its sign.
 
 
 def _affine(image: Image.Image, *matrix: float) -> Image.Image:
@@ -18,7 +18,8 @@ def _solarize_add(image: Image.Image) -> Image.Image:
     return image.point([value if value < 128 else 255 - value for value in brighter] * 3)
 
 
-# Each takes the image and a sign. Geometry is nearest-neighbour, with black fill.
+# Each operation takes an image and a sign, 1 or -1. The geometric ones sample the nearest
+# neighbour, and fill with black.
 OPERATIONS: dict[str, Callable[[Image.Image, int], Image.Image]] = {
     "autocontrast": lambda image, _: ImageOps.autocontrast(image),
     "equalize": lambda image, _: ImageOps.equalize(image),
@@ -38,8 +39,13 @@ OPERATIONS: dict[str, Callable[[Image.Image, int], Image.Image]] = {
 
 
 def rand_augment(image: Image.Image, draws: NDArray[np.float64]) -> Image.Image:
-    """Apply two operations, drawn with replacement. `draws`: DRAWS_PER_IMAGE numbers on [0, 1)."""
+    """Apply two operations, chosen with replacement.
+
+    draws: (DRAWS_PER_IMAGE,), uniform on [0, 1).
+    """
     operations = list(OPERATIONS.values())
-    for which, coin in draws.reshape(2, 2):
-        image = operations[int(which * len(operations))](image, 1 if coin < 0.5 else -1)
+    for operation_draw, sign_draw in draws.reshape(2, 2):
+        operation = operations[int(operation_draw * len(operations))]
+        sign = 1 if sign_draw < 0.5 else -1
+        image = operation(image, sign)
     return image

@@ -24,11 +24,17 @@ from maskmill.settings import BackboneSettings
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
+_BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
 class _Network:
-    # Pixels -> (images, width, rows, columns), or (images, tokens, width).
+    """A network's forward pass, with the per-channel mean and std that normalise its input.
+
+    `forward` maps (images, 3, size, size) to (images, width, rows, columns) or, for a transformer,
+    to (images, tokens, width).
+    """
+
     forward: Callable[[Tensor], Tensor]
     mean: Sequence[float]
     std: Sequence[float]
@@ -54,10 +60,11 @@ def _from_transformers(folder: Path) -> _Network:
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    whole, loading = AutoModel.from_pretrained(folder, output_loading_info=True)
-    if missing := sorted(name for name in loading["missing_keys"] if "pooler." not in name):
+    model, loading_info = AutoModel.from_pretrained(folder, output_loading_info=True)
+    if missing := sorted(name for name in loading_info["missing_keys"] if "pooler." not in name):
         raise ValueError(f"its weights lack {missing[0]}")
-    network = getattr(whole, "vision_model", whole).float().eval()  # as in CLIP
+    # Of a model with two towers, such as CLIP, only the image tower is used.
+    network = getattr(model, "vision_model", model).float().eval()
     accepted = inspect.signature(network.forward).parameters
     if "pixel_values" not in accepted:
         raise ValueError("it takes no images")
@@ -79,9 +86,12 @@ def _from_transformers(folder: Path) -> _Network:
 
 
 class Backbone:
+    """A frozen image network. `models` is the folder in which downloaded models are kept."""
+
     def __init__(self, settings: BackboneSettings, models: Path | None = None) -> None:
         folder = hub.network_folder(settings.name, models)
-        if not (models and folder.is_relative_to(models)):  # The workflow has not copied it.
+        if not (models and folder.is_relative_to(models)):
+            # The workflow has not downloaded this model, so fetch its processor file if it has one.
             with suppress(InputError):
                 hub.locate(settings.name, hub.PROCESSOR_FILE, models)
         self.settings = settings
@@ -101,19 +111,21 @@ class Backbone:
 
     @torch.inference_mode()
     def features(self, images: Sequence[Image.Image]) -> NDArray[np.float16]:
-        """Return (images, grid, grid, width), of each image squashed to a square.
+        """Return the features of each image, resized to a square, as (images, grid, grid, width).
 
         The network's last feature map is averaged down to the grid, and each cell is
         standardised. If the network has a class token, every cell gets a copy of it too.
         """
-        side, network = self.settings.size, self._network
+        side = self.settings.size
+        network = self._network
         pixels = np.stack(
-            [np.asarray(i.resize((side, side), Image.Resampling.BICUBIC)) for i in images]
+            [np.asarray(image.resize((side, side), Image.Resampling.BICUBIC)) for image in images]
         )
         scaled = ((pixels / 255 - network.mean) / network.std).astype(np.float32)
         maps = network.forward(torch.from_numpy(scaled).permute(0, 3, 1, 2))
         class_token = None
-        if maps.ndim == 3:  # Tokens: perhaps a class token and registers, and then a square.
+        if maps.ndim == 3:
+            # The tokens end with a square of patches. A class token and registers may come first.
             rows = math.isqrt(maps.shape[1])
             if maps.shape[1] > rows**2:
                 class_token = maps[:, 0]
@@ -121,33 +133,39 @@ class Backbone:
         parts = [F.adaptive_avg_pool2d(maps, self.settings.grid).permute(0, 2, 3, 1)]
         if class_token is not None:
             parts.append(class_token[:, None, None].expand_as(parts[0]))
-        return torch.cat([F.layer_norm(p, p.shape[3:]) for p in parts], dim=3).half().numpy()
+        standardised = [F.layer_norm(part, part.shape[3:]) for part in parts]
+        return torch.cat(standardised, dim=3).half().numpy()
 
 
 def backbone_encoder(
     settings: BackboneSettings, models: Path
 ) -> Callable[[Sequence[Image.Image]], NDArray[np.float16]]:
+    """Load a backbone, and return its function from images to features."""
     return Backbone(settings, models).features
 
 
 def write_features(
     path: Path, store: Store, encode: Callable[[Sequence[Image.Image]], NDArray[np.float16]]
 ) -> None:
-    one = encode([Image.new("RGB", (1, 1))])[0]
-    schema = pa.schema({"cells": pa.list_(pa.float16(), one.size)})
-    facts = {"fingerprint": store.facts["fingerprint"], "shape": one.shape}
+    """Write an Arrow file with one row for each image of `store`: its flattened features."""
+    sample = encode([Image.new("RGB", (1, 1))])[0]
+    schema = pa.schema({"cells": pa.list_(pa.float16(), sample.size)})
+    facts = {"fingerprint": store.facts["fingerprint"], "shape": sample.shape}
+    # A chunk is held in memory until it is written. 2**27 values in fp16 take 256 MiB.
+    chunk_size = max(_BATCH_SIZE, min(4096, 2**27 // sample.size))
     with table_writer(path, "features", schema, **facts) as writer:
-        for chunk in _pieces(range(store.image_count), max(32, min(4096, 2**27 // one.size))):
-            cells = [encode(_images(store, rows)) for rows in _pieces(chunk, 32)]
-            flat = np.concatenate(cells).reshape(len(chunk), -1)
+        for chunk in _split_range(range(store.image_count), chunk_size):
+            batches = _split_range(chunk, _BATCH_SIZE)
+            features = [encode(_decode_images(store, batch)) for batch in batches]
+            flat = np.concatenate(features).reshape(len(chunk), -1)
             writer.write_batch(pa.record_batch([matrix_column(flat)], schema=schema))
 
 
-def _images(store: Store, numbers: range) -> list[Image.Image]:
-    """A broken image keeps its number, and no example uses it."""
+def _decode_images(store: Store, numbers: range) -> list[Image.Image]:
+    """Decode a store's images. A broken one, which no example uses, keeps its row as a blank."""
     contents = map(store.image, numbers)
     return [decode(content) if content else Image.new("RGB", (1, 1)) for content in contents]
 
 
-def _pieces(rows: range, size: int) -> list[range]:
+def _split_range(rows: range, size: int) -> list[range]:
     return [rows[start : start + size] for start in range(0, len(rows), size)]

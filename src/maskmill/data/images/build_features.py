@@ -1,4 +1,4 @@
-"""Running a frozen network over a store's images, once."""
+"""The workflow step that caches a frozen network's features for a store's images."""
 
 from pathlib import Path
 
@@ -13,9 +13,11 @@ from maskmill.planning.specs import read_spec
 
 
 def build_features(folder: Path, paths: Paths, threads: int) -> None:
+    """Write the features that the spec in `folder` describes, unless they exist already."""
     recipe = read_spec(folder, CachedImages)
     torch.set_num_threads(threads)
     with building(recipe, folder) as is_needed:
         if is_needed:
-            store, encode = Store(paths.folder(recipe.store)), recipe.encoder(paths.models)
+            store = Store(paths.folder(recipe.store))
+            encode = recipe.encoder(paths.models)
             write_features(folder / FEATURES_FILE, store, encode)

@@ -1,4 +1,4 @@
-"""Decoding images, and the shape that ViLT gives them."""
+"""Decoding images to RGB, and computing the size to which ViLT resizes them."""
 
 import io
 import struct
@@ -14,10 +14,11 @@ from maskmill import limits
 
 # (rows, columns, values): uint8 pixels in channel, y, x order, or a backbone's float features.
 PatchGrid: TypeAlias = NDArray[np.uint8] | NDArray[np.float16]
-# Pillow would also hand PostScript to Ghostscript.
+# Only these formats are opened. Left to itself, Pillow would hand PostScript to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
-_DEPTHS = (8, 10, 12, 16)
-_TURNS = {  # by EXIF's orientation
+_BIT_DEPTHS = (8, 10, 12, 16)
+# The transposition that turns an image upright, for each value of EXIF's orientation tag.
+_TRANSPOSITIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -26,19 +27,24 @@ _TURNS = {  # by EXIF's orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-# Pillow stops at 1 MB, and an editor's history or a colour profile can be larger.
+# Pillow refuses a PNG with over 1 MB of metadata, but an editing history or a colour profile can
+# be larger.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = limits.IMAGE_BYTES
 
 
 class Unreadable(ValueError):
-    """The message says why, as in "it is empty"."""
+    """An image or a video cannot be used. The message is a clause, such as "it is empty"."""
 
 
 def decode(content: bytes) -> Image.Image:
-    """The format is told from the content: many a .png on the web is a JPEG."""
+    """Decode an image file to upright RGB, or raise `Unreadable`.
+
+    The format is detected from the content, because many .png files on the web are JPEGs.
+    """
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Of sizes that we check, and of damaged metadata.
+            # Pillow warns of damaged metadata, and of large sizes, which are checked below.
+            warnings.simplefilter("ignore")
             image = Image.open(io.BytesIO(content), formats=_FORMATS)
             if image.width * image.height <= limits.PIXELS and max(image.size) <= limits.IMAGE_SIDE:
                 image.load()
@@ -52,35 +58,42 @@ def decode(content: bytes) -> Image.Image:
     )
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    """Pillow's `exif_transpose` also writes the other tags again, and fails on an odd one."""
+def _turn_upright(image: Image.Image) -> Image.Image:
+    """Turn an image upright by its EXIF orientation, and drop the tag so that it applies once.
+
+    Pillow's `exif_transpose` is not used, as it rewrites the other tags and fails on a damaged one.
+    """
     with suppress(SyntaxError, TypeError, ValueError, struct.error):  # Damaged EXIF data.
         orientation = int(image.getexif().get(ExifTags.Base.Orientation, 1))
-        if orientation in _TURNS:
-            image = image.transpose(_TURNS[orientation])
+        if orientation in _TRANSPOSITIONS:
+            image = image.transpose(_TRANSPOSITIONS[orientation])
             image.info = {key: image.info[key] for key in image.info.keys() & {"transparency"}}
     return image
 
 
-def _in_8_bits(image: Image.Image) -> Image.Image:
-    """A file does not say how many of its bits are used, so its largest value decides."""
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Scale an image of wide integers or floats to 8 bits.
+
+    A file does not say how many of its bits are used, so that is inferred from its largest value.
+    """
     values = np.nan_to_num(np.asarray(image), posinf=0, neginf=0)
-    low, high = float(values.min()), float(values.max())
+    low = float(values.min())
+    high = float(values.max())
     if image.mode == "F" and high <= 1 and low > -0.5:
         scaled = values * 255
     elif low < -0.1 * high or high >= 1 << 16:  # Signed, as in a CT scan, or of no usual depth.
         scaled = (values.astype(np.float32) - low) * (255 / (high - low or 1))
     else:
-        bits = next(bits for bits in _DEPTHS if high < 1 << bits)
-        scaled = values // (1 << bits - 8)
+        bits = next(bits for bits in _BIT_DEPTHS if high < 1 << bits)
+        scaled = values // (1 << (bits - 8))
     return Image.fromarray(scaled.clip(0, 255).astype(np.uint8))
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """Upright, in 8 bits, and on white where it is transparent."""
-    image = _upright(image)
+    """Return the image upright and in 8-bit RGB, with white behind any transparent parts."""
+    image = _turn_upright(image)
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips at 255.
-        image = _in_8_bits(image)
+        image = _to_8_bits(image)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         white.alpha_composite(image.convert("RGBA"))
@@ -89,10 +102,21 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 
 def resized_shape(width: int, height: int, size: int, patch: int) -> tuple[int, int]:
-    """Short side to `size`, long side at most 1333/800 of it, each a multiple of `patch`."""
-    scale, longest = size / min(width, height), size * 1333 // 800
-    w, h = (size, scale * height) if width <= height else (scale * width, size)
-    if max(w, h) > longest:
-        scale = longest / max(w, h)
-        w, h = w * scale, h * scale
-    return max(patch, int(w + 0.5) // patch * patch), max(patch, int(h + 0.5) // patch * patch)
+    """Return the (width, height) in pixels to which ViLT resizes an image.
+
+    The short side becomes `size`, unless the long side would then exceed 1333/800 of `size`. Each
+    side is then rounded down to a multiple of `patch`, but never to less than one patch.
+    """
+    scale = size / min(width, height)
+    new_width: float = size if width <= height else scale * width
+    new_height: float = scale * height if width <= height else size
+    max_side = size * 1333 // 800
+    if max(new_width, new_height) > max_side:
+        shrink = max_side / max(new_width, new_height)
+        new_width *= shrink
+        new_height *= shrink
+
+    def to_whole_patches(side: float) -> int:
+        return max(patch, int(side + 0.5) // patch * patch)
+
+    return to_whole_patches(new_width), to_whole_patches(new_height)

@@ -14,13 +14,13 @@ from maskmill.settings import ImageSettings
 
 
 def _planes(image: Image.Image) -> NDArray[np.uint8]:
-    """(height, 3, width)"""
+    """Return the pixels as (height, 3, width), in which each row's channels lie apart."""
     content = np.frombuffer(image.tobytes("raw", "RGB;L"), np.uint8)
     return content.reshape(image.height, 3, image.width)
 
 
 def _padded_pixels(image: Image.Image) -> NDArray[np.uint8]:
-    """(height, width, 4). That is how Pillow keeps RGB and how torch resizes it."""
+    """Return the pixels as (height, width, 4), as Pillow stores RGB and torch resizes it."""
     try:
         values = pa.array(image).values.to_numpy()
     except (TypeError, ValueError):  # A large image lies in several blocks, and cannot be shared.
@@ -28,8 +28,9 @@ def _padded_pixels(image: Image.Image) -> NDArray[np.uint8]:
     return values.reshape(image.height, image.width, 4)
 
 
-def _fast_planes(image: Image.Image, width: int, height: int) -> NDArray[np.uint8]:
-    with warnings.catch_warnings(action="ignore"):  # that it is read-only
+def _resize_with_torch(image: Image.Image, width: int, height: int) -> NDArray[np.uint8]:
+    """Resize an image, and return its pixels as (height, 3, width) like `_planes`."""
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the array is read-only.
         pixels = torch.from_numpy(_padded_pixels(image))[None].permute(0, 3, 1, 2)
     pixels = F.interpolate(pixels, (height, width), mode="bicubic", antialias=True)
     resized = pixels[0].permute(1, 2, 0).contiguous().numpy()
@@ -39,13 +40,19 @@ def _fast_planes(image: Image.Image, width: int, height: int) -> NDArray[np.uint
 
 
 def to_patches(image: Image.Image, settings: ImageSettings) -> NDArray[np.uint8]:
+    """Resize an image and cut it into patches.
+
+    Returns (rows, columns, 3 * patch * patch), with each patch's pixels in channel, y, x order.
+    """
     patch = settings.patch
     width, height = resized_shape(*image.size, settings.size, patch)
     if settings.fast_resize and image.size != (width, height):
-        planes = _fast_planes(image, width, height)
+        planes = _resize_with_torch(image, width, height)
     else:
         planes = _planes(image.resize((width, height), Image.Resampling.BICUBIC))
-    # Each row of a patch moves as one item, which is many times as fast as byte by byte.
-    runs = planes.view(f"V{patch}").reshape(height // patch, patch, 3, width // patch)
-    cut = runs.transpose(0, 3, 2, 1).copy()
-    return cut.view(np.uint8).reshape(height // patch, width // patch, -1)
+    rows = height // patch
+    columns = width // patch
+    # Viewing a patch's line of pixels as one item makes the copy many times faster than by bytes.
+    lines = planes.view(f"V{patch}").reshape(rows, patch, 3, columns)
+    patches = lines.transpose(0, 3, 2, 1).copy()
+    return patches.view(np.uint8).reshape(rows, columns, -1)

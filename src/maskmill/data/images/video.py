@@ -13,9 +13,9 @@ from maskmill.data.images.decoding import Unreadable
 
 
 def frames(content: bytes, count: int) -> list[Image.Image]:
-    """The middle frame of each of `count` equal stretches of an MP4."""
+    """Divide an MP4 into `count` equal segments, and return the middle frame of each."""
     try:
-        # The format is fixed: a playlist under this name would make FFmpeg open other files.
+        # The format is forced, because a playlist named .mp4 would make FFmpeg open other files.
         with av.open(io.BytesIO(content), "r", format="mp4") as container:
             stream = container.streams.video[0]
             if stream.width * stream.height > limits.PIXELS:
@@ -29,11 +29,13 @@ def frames(content: bytes, count: int) -> list[Image.Image]:
 
 
 def encode(images: Sequence[Image.Image]) -> bytes:
-    """An MP4 in lossless H.264, at 8 frames a second. The same frames give the same bytes."""
+    """Return an MP4 in lossless H.264 at 8 frames a second. Equal frames give equal bytes."""
     content = io.BytesIO()
     with av.open(content, "w", format="mp4", options={"fflags": "bitexact"}) as container:
         stream: Any = container.add_stream("libx264rgb", 8, {"qp": "0", "threads": "1"})
-        (stream.width, stream.height), stream.pix_fmt = images[0].size, "rgb24"
-        for frame in (*map(av.VideoFrame.from_image, images), None):
-            container.mux(stream.encode(frame))
+        stream.width, stream.height = images[0].size
+        stream.pix_fmt = "rgb24"
+        for image in images:
+            container.mux(stream.encode(av.VideoFrame.from_image(image)))
+        container.mux(stream.encode(None))  # None flushes the encoder.
     return content.getvalue()
