@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from maskmill.analysis import paper
-from maskmill.analysis.arms import contenders
+from maskmill.analysis.arms import masking_strategies
 from maskmill.analysis.breakdown import breakdown, where
 from maskmill.analysis.claims.findings import paper_findings
 from maskmill.analysis.claims.own import arm_contrasts, judge_arms, judge_own
@@ -44,7 +44,7 @@ class Answers:
         self.contrasts = judge_own(measured, "contrasts", margin)
         self.arms = judge_arms(measured, contrasts)
         self.findings = paper_findings(measured, low, high, focus, margin)
-        self._has_masking = bool(contenders(measured.runs["strategy"]))
+        self._has_masking = bool(masking_strategies(measured.runs["strategy"]))
         tested = [(row, c) for row, c in zip(self.arms, contrasts, strict=True) if _is_tested(row)]
         self.breakdowns = {c.id: breakdown(measured, c) for _, c in tested[:_BROKEN_DOWN]}
         for row, _ in tested[:_BROKEN_DOWN]:

@@ -1,4 +1,4 @@
-"""What the names in the column `strategy` stand for."""
+"""Classify the names in the column `strategy`: masking strategies, variants and ViLEM's arms."""
 
 import re
 from collections.abc import Iterable
@@ -7,24 +7,30 @@ import pandas as pd
 
 from maskmill.masking.strategies import NO_MLM
 
-# A strategy of the user's own, such as vilem_like:mine, is not one of these.
-_OF_VILEM = re.compile(r"vilem\w*(\+.*)?")
+# A strategy of the user's own, such as vilem_like:mine, does not match.
+_VILEM_ARM = re.compile(r"vilem\w*(\+.*)?")
 
 
 def is_vilem_arm(strategy: str) -> bool:
-    return bool(_OF_VILEM.fullmatch(strategy))
+    return bool(_VILEM_ARM.fullmatch(strategy))
 
 
 def is_vilem(rows: pd.DataFrame) -> pd.Series:
+    """Return a boolean mask of the rows whose strategy is one of ViLEM's arms."""
     return rows["strategy"].map(is_vilem_arm).astype(bool)
 
 
 def variant_of(strategy: str) -> str:
+    """Return "no_image" for "uniform+no_image", and "" for a strategy without a variant."""
     return strategy.partition("+")[2]
 
 
-def contenders(strategies: Iterable[str], focus: str = "") -> list[str]:
-    """Those that are compared as masking strategies. No MLM and ViLEM's arms are none, and nor is
-    a variant such as uniform+no_image, unless it is in focus or there are only variants."""
-    masking = [n for n in dict.fromkeys(strategies) if n != NO_MLM and not is_vilem_arm(n)]
+def masking_strategies(strategies: Iterable[str], focus: str = "") -> list[str]:
+    """Return the names that are compared with one another as masking strategies.
+
+    This leaves out no_mlm and ViLEM's arms. It also leaves out a variant such as uniform+no_image,
+    unless that is the `focus` or all the names are variants.
+    """
+    names = dict.fromkeys(strategies)
+    masking = [name for name in names if name != NO_MLM and not is_vilem_arm(name)]
     return [name for name in masking if not variant_of(name) or name == focus] or masking

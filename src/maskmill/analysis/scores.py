@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from maskmill.analysis.arms import contenders, is_vilem
+from maskmill.analysis.arms import is_vilem, masking_strategies
 from maskmill.analysis.measures import MEASURE
 from maskmill.data.readers.delimited import find_header, plain_name, read_rows
 from maskmill.data.readers.documents import Document
@@ -134,7 +134,7 @@ def describe(scores_path: str | Path) -> str:
     graded = (
         scores.iloc[:0] if of_vilem else scores[scores["strategy"] != NO_MLM].dropna(subset="rate")
     )
-    rivals = contenders(graded["strategy"])
+    rivals = masking_strategies(graded["strategy"])
     if aside := [name for name in graded["strategy"].unique() if name not in rivals]:
         told.append(f"Variants, which count as no strategy's rivals: {', '.join(aside)}.")
     if absent := study.get("missing") if of_vilem else None:

@@ -1,1 +1,1 @@
-"""The papers' claims, as tests on a table of scores."""
+"""The papers' claims, as statistical tests on a table of scores."""

@@ -1,4 +1,4 @@
-"""The user's own questions: each new arm against its reference, contrasts, and claims."""
+"""Judge the user's own questions: each new arm against its reference, contrasts, and claims."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from typing import Any
 
 from maskmill.analysis import paper
 from maskmill.analysis.arms import is_vilem_arm
-from maskmill.analysis.claims.statements import Result, Statement, judged
+from maskmill.analysis.claims.statements import Result, Statement, judge_statements
 from maskmill.analysis.claims.verdicts import Test, near, positive
 from maskmill.analysis.measurements import Measurements
 from maskmill.analysis.plots.style import strategy_label, task_label
@@ -35,103 +35,150 @@ class ArmContrast:
 
 
 def _reference(name: str, present: list[str]) -> str | None:
-    """A variant is held against its plain arm, ViLEM against its baseline, the rest against
-    uniform."""
+    """Return the arm with which `name` is compared, or None if the study lacks it.
+
+    A variant is compared with its plain arm, and ViLEM with its baseline. ViLEM's other arms are
+    compared with ViLEM, and everything else with uniform.
+    """
     arm, variant = split_arm(name)
-    usual = {"vilem": BASELINE, BASELINE: ""}.get(arm, "vilem" if is_vilem_arm(arm) else "uniform")
-    candidates = [arm, f"{usual}+{variant}", usual] if variant else [usual]
-    return next((each for each in candidates if each in present and each != name), None)
+    if arm == "vilem":
+        default = BASELINE
+    elif arm == BASELINE:
+        default = ""
+    elif is_vilem_arm(arm):
+        default = "vilem"
+    else:
+        default = "uniform"
+    candidates = [arm, f"{default}+{variant}", default] if variant else [default]
+    return next((other for other in candidates if other in present and other != name), None)
 
 
 def _own_arms(present: list[str], focus: str) -> list[str]:
-    """Where the paper's five strategies are all run, its findings speak for our other arms."""
-    replayed = {*MASKING_ARMS, NO_MLM} if set(paper.STRATEGIES) <= set(present) else set()
-    own = [name for name in present if name == focus or name not in replayed]
+    """Return the arms that are each compared with a reference, with the focus first.
+
+    If the study has all five of the paper's strategies, the findings cover the built-in arms.
+    """
+    covered = {*MASKING_ARMS, NO_MLM} if set(paper.STRATEGIES) <= set(present) else set()
+    own = [name for name in present if name == focus or name not in covered]
     return sorted(own, key=lambda name: name != focus)
 
 
+def _default_rate(rates: set[float]) -> float:
+    return paper.LOW if paper.LOW in rates else min(rates)
+
+
 def arm_contrasts(measured: Measurements, focus: str = "uniform") -> Iterator[ArmContrast]:
+    """Yield a contrast for each of the user's arms, on each task that its reference also has."""
     runs = measured.runs[measured.runs["rate"] >= 0]
     present = runs["strategy"].unique().tolist()
     for arm in _own_arms(present, focus):
-        if not (reference := _reference(arm, present)):
+        reference = _reference(arm, present)
+        if not reference:
             continue
         for task, split in measured.tasks([arm]).items():
             rows = runs[(runs["task"] == task) & (runs["split"] == split)]
-            ours, theirs = (set(rows["rate"][rows["strategy"] == n]) for n in (arm, reference))
-            shared: dict[str, object] = {"task": task, "split": split}
-            a, b = (shared | {"strategy": name} for name in (arm, reference))
-            if ours and theirs and not ours & theirs and {0} in (ours, theirs):
-                # An arm that masks nothing has no rate, so it meets the other's usual one.
-                rates = [paper.LOW if paper.LOW in each else min(each) for each in (ours, theirs)]
-                a, b = a | {"rate": rates[0]}, b | {"rate": rates[1]}
-            if theirs:
-                yield ArmContrast(arm, reference, task, split, a, b)
+            arm_rates = set(rows["rate"][rows["strategy"] == arm])
+            reference_rates = set(rows["rate"][rows["strategy"] == reference])
+            if not reference_rates:
+                continue
+            a: dict[str, object] = {"task": task, "split": split, "strategy": arm}
+            b: dict[str, object] = {"task": task, "split": split, "strategy": reference}
+            one_masks_nothing = {0} in (arm_rates, reference_rates)
+            if arm_rates and one_masks_nothing and arm_rates.isdisjoint(reference_rates):
+                # The sides share no rate, so each needs its rate named.
+                a["rate"] = _default_rate(arm_rates)
+                b["rate"] = _default_rate(reference_rates)
+            yield ArmContrast(arm, reference, task, split, a, b)
 
 
-def _named(side: Choice) -> str:
+def _arm_name(side: Choice) -> str:
+    """Name one side of an `ArmContrast`, as in "uniform at 15%"."""
     label = strategy_label(str(side["strategy"]))
-    label = "uniform" if label == "Uniform" else label
+    if label == "Uniform":
+        label = "uniform"
     return f"{label} at {side['rate']:.0%}" if side.get("rate") else label
 
 
-def _exploratory(measured: Measurements) -> list[str]:
-    return measured.study.get("analysis", {}).get("exploratory", [])
-
-
 def judge_arms(measured: Measurements, contrasts: list[ArmContrast]) -> list[dict[str, Any]]:
-    """Is each arm better than its reference? The answers are one family."""
+    """Test whether each arm is better than its reference. The tests are one family."""
     statements = []
-    for each in contrasts:
-        where, a, b = f"on {task_label(each.task)}", _named(each.a), _named(each.b)
-        said = (f"{a} is better than {b} {where}", f"{a} is worse than {b} {where}")
+    for contrast in contrasts:
+        a = _arm_name(contrast.a)
+        b = _arm_name(contrast.b)
+        task = task_label(contrast.task)
+        holds = f"{a} is better than {b} on {task}"
+        fails = f"{a} is worse than {b} on {task}"
         try:
-            found = measured.compare(each.a, each.b)
-            statements.append(
-                Statement(each.id, *said, Result.of(found, positive("", found.estimate)))
-            )
+            comparison = measured.compare(contrast.a, contrast.b)
         except InputError as error:
-            why_not = f"{a} cannot be compared with {b} {where}: {error}"
-            statements.append(Statement(each.id, *said, None, why_not))
-    rows = zip(judged(statements, ()), contrasts, strict=True)
-    return [row | {"arm": c.arm, "reference": c.reference, "task": c.task} for row, c in rows]
+            why_not = f"{a} cannot be compared with {b} on {task}: {error}"
+            statements.append(Statement(contrast.id, holds, fails, None, why_not))
+        else:
+            result = Result.of(comparison, positive("", comparison.estimate))
+            statements.append(Statement(contrast.id, holds, fails, result))
+    rows = judge_statements(statements, exploratory=())
+    return [
+        row | {"arm": contrast.arm, "reference": contrast.reference, "task": contrast.task}
+        for row, contrast in zip(rows, contrasts, strict=True)
+    ]
 
 
-def _test(expect: str, estimate: Estimate, margin: float) -> Test | None:
+def _test_expectation(expect: str, estimate: Estimate, margin: float) -> Test | None:
+    """Test that a is "higher" than b, "lower", "no_worse" or "equivalent", given a minus b."""
     if expect == "equivalent":
         return near("", estimate, margin)
-    values = {"lower": -estimate.value, "no_worse": estimate.value + margin}
-    return positive("", replace(estimate, value=values.get(expect, estimate.value)))
+    if expect == "lower":
+        return positive("", replace(estimate, value=-estimate.value))
+    if expect == "no_worse":
+        return positive("", replace(estimate, value=estimate.value + margin))
+    return positive("", estimate)
 
 
 def _side_name(side: Mapping[str, list]) -> str:
-    shown = {"strategy": strategy_label, "task": task_label, "rate": lambda rate: f"{rate:.0%}"}
-    parts = (" and ".join(map(shown.get(key, str), values)) for key, values in side.items())
-    return ", ".join(parts)
+    """Name one side of a study's own contrast, as in "Span and PMI, 60%"."""
+    formats = {"strategy": strategy_label, "task": task_label, "rate": lambda rate: f"{rate:.0%}"}
+    phrases = []
+    for column, values in side.items():
+        format_value = formats.get(column, str)
+        phrases.append(" and ".join(format_value(value) for value in values))
+    return ", ".join(phrases)
 
 
-def _stated(
-    measured: Measurements, name: str, asked: Mapping[str, Any], margin: float
+def _own_statement(
+    measured: Measurements, name: str, settings: Mapping[str, Any], margin: float
 ) -> Statement:
-    a, b = _side_name(asked["a"]), _side_name(asked["b"])
-    said = f"{a} is above {b}", f"{a} is below {b}"
-    if text := asked.get("text", "").strip().rstrip("."):
-        said = f"the claim “{text}” holds", f"the claim “{text}” fails"
+    """Build the statement of one entry of a study's `contrasts` or `claims`."""
+    if text := settings.get("text", "").strip().rstrip("."):
+        holds = f"the claim “{text}” holds"
+        fails = f"the claim “{text}” fails"
+    else:
+        a = _side_name(settings["a"])
+        b = _side_name(settings["b"])
+        holds = f"{a} is above {b}"
+        fails = f"{a} is below {b}"
+    shared = {key: settings.get(key) for key in ("task", "split", "metric")}
     try:
-        shared = {key: asked.get(key) for key in ("task", "split", "metric")}
-        found = measured.compare(asked["a"], asked["b"], shared)
+        comparison = measured.compare(settings["a"], settings["b"], shared)
     except InputError as error:
-        return Statement(name, *said, None, str(error))
-    test = _test(asked.get("expect", "higher"), found.estimate, asked.get("margin", margin))
-    return Statement(name, *said, Result.of(found, test))
+        return Statement(name, holds, fails, None, str(error))
+    expect = settings.get("expect", "higher")
+    test = _test_expectation(expect, comparison.estimate, settings.get("margin", margin))
+    return Statement(name, holds, fails, Result.of(comparison, test))
 
 
 def judge_own(measured: Measurements, kind: str, margin: float = 0.5) -> list[dict[str, Any]]:
     """Judge a study's "contrasts" or its "claims".
 
-    The claims are one family. A contrast stands alone, so its p is not corrected.
+    The claims are one family of tests. A contrast stands alone, so its p is not corrected.
     """
-    asked = measured.study.get("analysis", {}).get(kind, {})
-    statements = [_stated(measured, name, each, margin) for name, each in asked.items() if each]
-    families = [statements] if kind == "claims" else [[each] for each in statements]
-    return [row for family in families for row in judged(family, _exploratory(measured))]
+    analysis = measured.study.get("analysis", {})
+    statements = [
+        _own_statement(measured, name, settings, margin)
+        for name, settings in analysis.get(kind, {}).items()
+        if settings
+    ]
+    families = [statements] if kind == "claims" else [[statement] for statement in statements]
+    rows = []
+    for family in families:
+        rows += judge_statements(family, analysis.get("exploratory", []))
+    return rows

@@ -1,4 +1,7 @@
-"""From tests to a verdict. A claim is a list of parts, of which a stated number may fail."""
+"""Turn statistical tests into a verdict.
+
+A claim is a list of parts, such as one per strategy and metric. A stated number of them may fail.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,22 +10,23 @@ from dataclasses import dataclass, replace
 from maskmill.analysis.statistics.estimates import Estimate, holm
 
 ALPHA = 0.05
-SUPPORTED, CONTRADICTED, INCONCLUSIVE, NOT_TESTABLE = (
-    "supported",
-    "contradicted",
-    "inconclusive",
-    "not testable",
-)
+SUPPORTED = "supported"
+CONTRADICTED = "contradicted"
+INCONCLUSIVE = "inconclusive"
+NOT_TESTABLE = "not testable"
 
 
 @dataclass(frozen=True)
 class Test:
-    """Small `p_true` is evidence that a statement is true, and small `p_false` that it is false."""
+    """One statistical test of a statement.
 
-    __test__ = False  # to pytest
+    A small `p_true` is evidence that the statement is true, and a small `p_false` that it is false.
+    """
+
+    __test__ = False  # Stops pytest from collecting this class.
     label: str
     value: float
-    holds: bool  # on the means alone
+    holds: bool  # whether the statement is true of the means, if noise is ignored
     p_true: float = math.nan
     p_false: float = math.nan
     n: int = 0
@@ -30,74 +34,95 @@ class Test:
 
 
 def positive(label: str, estimate: Estimate | None, holds: bool | None = None) -> Test | None:
-    """Two-sided, so that both verdicts together err at most at the level ALPHA."""
+    """Test that the true value is above 0. `holds` overrides the verdict on the means.
+
+    The p-values are doubled, so that the two verdicts together have the error rate ALPHA.
+    """
     if estimate is None:
         return None
-    on_means = estimate.value > 0 if holds is None else holds
-    p_values = 2 * estimate.p_above(), 2 * estimate.p_below()
-    return Test(label, estimate.value, on_means, *p_values, estimate.n, estimate.noise)
+    if holds is None:
+        holds = estimate.value > 0
+    p_true = 2 * estimate.p_above()
+    p_false = 2 * estimate.p_below()
+    return Test(label, estimate.value, holds, p_true, p_false, estimate.n, estimate.noise)
 
 
 def near(label: str, estimate: Estimate | None, margin: float, centre: float = 0) -> Test | None:
+    """Test that the true value is within `margin` of `centre`."""
     if estimate is None:
         return None
-    beyond = 2 * min(estimate.p_above(centre + margin), estimate.p_below(centre - margin))
-    holds, within = abs(estimate.value - centre) <= margin, estimate.p_within(margin, centre)
-    return Test(label, estimate.value, holds, within, beyond, estimate.n, estimate.noise)
+    holds = abs(estimate.value - centre) <= margin
+    p_true = estimate.p_within(margin, centre)
+    p_false = 2 * min(estimate.p_above(centre + margin), estimate.p_below(centre - margin))
+    return Test(label, estimate.value, holds, p_true, p_false, estimate.n, estimate.noise)
 
 
 def at_most(label: str, estimate: Estimate | None, bound: float) -> Test | None:
+    """Test that the true value is at most `bound`."""
     if estimate is None:
         return None
-    p_values = estimate.p_below(bound), estimate.p_above(bound)
-    return Test(
-        label, estimate.value, estimate.value <= bound, *p_values, estimate.n, estimate.noise
-    )
+    holds = estimate.value <= bound
+    p_true = estimate.p_below(bound)
+    p_false = estimate.p_above(bound)
+    return Test(label, estimate.value, holds, p_true, p_false, estimate.n, estimate.noise)
 
 
-# A part is true if any of its tests is, and false if all are. A None is a test that lacks runs.
+# A part is true if any of its tests is true, and false if all are false.
+# None stands for a test whose runs are missing.
 Part = Sequence[Test | None]
 
 
 @dataclass(frozen=True)
 class Parts:
-    """What a claim comes to, on one study."""
+    """The parts of one claim, tested on one study."""
 
     parts: Sequence[Part]
-    may_fail: int = 0
-    numbers: str = ""  # what the verdict rests on, beyond the counts
+    may_fail: int = 0  # how many parts may be false while the claim holds
+    numbers: str = ""  # a sentence that is reported after the counts of true and false parts
     why_not: str = "The runs that it needs are not in this study."
 
     @property
     def tests(self) -> list[Test]:
         return [test for part in self.parts for test in part if test]
 
-    def _whole(self) -> list[list[Test]]:
-        return [[test for test in part if test] for part in self.parts if part and all(part)]
+    def _complete_parts(self) -> list[list[Test]]:
+        """Return the parts that have the runs for all their tests."""
+        complete = []
+        for part in self.parts:
+            tests = [test for test in part if test]
+            if tests and len(tests) == len(part):
+                complete.append(tests)
+        return complete
 
-    def on_means(self) -> tuple[int, int]:
-        """How many parts hold, and how many fail, if noise is ignored."""
-        holding = [any(test.holds for test in part) for part in self._whole()]
+    def count_on_means(self) -> tuple[int, int]:
+        """Return how many parts hold, and how many fail, if noise is ignored."""
+        holding = [any(test.holds for test in part) for part in self._complete_parts()]
         return sum(holding), len(holding) - sum(holding)
 
-    def shown(self) -> tuple[int, int]:
-        """How many parts are shown true, and how many false, after Holm's correction."""
-        tests = [test for part in self._whole() for test in part]
-        true, false = (
-            iter(holm([getattr(test, side) for test in tests]) < ALPHA)
-            for side in ("p_true", "p_false")
-        )
-        outcomes = [[(next(true), next(false)) for _ in part] for part in self._whole()]
-        return sum(any(t for t, _ in o) for o in outcomes), sum(
-            all(f for _, f in o) for o in outcomes
-        )
+    def count_significant(self) -> tuple[int, int]:
+        """Return how many parts are shown true, and how many false, after Holm's correction."""
+        parts = self._complete_parts()
+        tests = [test for part in parts for test in part]
+        is_true = holm([test.p_true for test in tests]) < ALPHA
+        is_false = holm([test.p_false for test in tests]) < ALPHA
+        true_parts = false_parts = start = 0
+        for part in parts:
+            end = start + len(part)
+            if is_true[start:end].any():
+                true_parts += 1
+            if is_false[start:end].all():
+                false_parts += 1
+            start = end
+        return true_parts, false_parts
 
     @property
     def missing(self) -> int:
-        return len(self.parts) - len(self._whole())
+        """The number of parts that lack runs."""
+        return len(self.parts) - len(self._complete_parts())
 
     def verdict(self, by_means: bool = False) -> str:
-        true, false = self.on_means() if by_means else self.shown()
+        """Return the claim's verdict: by its tests, or with `by_means` on the means alone."""
+        true, false = self.count_on_means() if by_means else self.count_significant()
         if false > self.may_fail:
             return CONTRADICTED
         if self.missing or not self.parts:
@@ -106,15 +131,27 @@ class Parts:
 
 
 def judge_together(tests: Sequence[Test | None]) -> list[tuple[str, float]]:
-    """Return each test's verdict and corrected p, by Holm's correction over those that have one."""
-    smaller = [min(1.0, t.p_true, t.p_false) if t and t.p_true >= 0 else math.nan for t in tests]
-    corrected = iter(holm([p for p in smaller if p >= 0]).tolist())
-    judged = []
-    for test, p in zip(tests, smaller, strict=True):
-        if test is None or not p >= 0:
-            judged.append((INCONCLUSIVE if test else NOT_TESTABLE, math.nan))
-            continue
-        p = next(corrected)
-        alone = replace(test, **{"p_true" if test.p_true < test.p_false else "p_false": p})
-        judged.append((Parts([[alone]]).verdict(), p))
-    return judged
+    """Return each test's verdict and its p-value after Holm's correction.
+
+    The correction is over the tests that have a p-value. The others get NaN.
+    """
+    p_by_index = {
+        index: min(1.0, test.p_true, test.p_false)
+        for index, test in enumerate(tests)
+        if test and not math.isnan(test.p_true)
+    }
+    corrected = dict(zip(p_by_index, holm(list(p_by_index.values())).tolist(), strict=True))
+    verdicts = []
+    for index, test in enumerate(tests):
+        if test is None:
+            verdicts.append((NOT_TESTABLE, math.nan))
+        elif index not in corrected:
+            verdicts.append((INCONCLUSIVE, math.nan))
+        else:
+            p = corrected[index]
+            if test.p_true < test.p_false:
+                corrected_test = replace(test, p_true=p)
+            else:
+                corrected_test = replace(test, p_false=p)
+            verdicts.append((Parts([[corrected_test]]).verdict(), p))
+    return verdicts

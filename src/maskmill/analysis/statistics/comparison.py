@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from maskmill.analysis.measures import MEASURE
 from maskmill.analysis.statistics.matching import Choice, Matched, match, with_all_columns
 from maskmill.analysis.statistics.pooling import CELL, Pooled, pool
 
@@ -14,9 +15,9 @@ Names = str | Collection[str] | None
 
 @dataclass(frozen=True)
 class Comparison:
-    """a minus b, in points. `low` and `high` bound its 95% interval, and `p` is two-sided.
+    """The `difference` a minus b in points, with its 95% interval and its two-sided `p`.
 
-    Those three are NaN where the runs give no measure of their noise.
+    The interval is from `low` to `high`. It and `p` are NaN if the noise cannot be measured.
     """
 
     estimate: Pooled
@@ -40,18 +41,20 @@ class Comparison:
         return float(self.estimate.p)
 
     def as_dict(self) -> dict[str, object]:
-        """With None for NaN, as JSON needs."""
-        found = self.estimate
+        """Return the comparison as JSON values, with None in place of NaN."""
+        estimate = self.estimate
         numbers = {name: getattr(self, name) for name in ("difference", "low", "high", "p")}
-        numbers |= {"se": found.se, "df": found.df}
-        return {name: None if math.isnan(value) else value for name, value in numbers.items()} | {
-            "seeds": found.n,
-            "noise": found.noise,
-            "paired": found.paired,
-            "images": found.images,
-            "by_seed": found.by_seed,
+        numbers |= {"se": estimate.se, "df": estimate.df}
+        numbers = {name: None if math.isnan(value) else value for name, value in numbers.items()}
+        return {
+            **numbers,
+            "seeds": estimate.n,
+            "noise": estimate.noise,
+            "paired": estimate.paired,
+            "images": estimate.images,
+            "by_seed": estimate.by_seed,
             "pooled": self.pooled,
-            "notes": [found.coverage, *self.notes],
+            "notes": [estimate.coverage, *self.notes],
         }
 
     def __str__(self) -> str:
@@ -59,34 +62,38 @@ class Comparison:
         if not math.isnan(self.p):
             lines[0] += f", 95% interval {self.low:+.2f} to {self.high:+.2f}, p = {self.p:.2g}"
         if by_seed := self.estimate.by_seed:
-            lines.append("By seed: " + ", ".join(f"{each:+.2f}" for each in by_seed.values()))
+            lines.append("By seed: " + ", ".join(f"{value:+.2f}" for value in by_seed.values()))
         used = (f"{axis} {', '.join(map(str, levels))}" for axis, levels in self.pooled.items())
         return "\n".join([*lines, f"Runs: {'; '.join(used)}.", self.estimate.coverage, *self.notes])
 
     __repr__ = __str__
 
 
-def _remarks(runs: pd.DataFrame, found: Pooled, paired: bool) -> list[str]:
+def _remarks(runs: pd.DataFrame, estimate: Pooled, paired: bool) -> list[str]:
+    """Return a sentence for each irregularity of the runs that affects the interval."""
     remarks = []
-    if paired and not found.paired and found.n > 1:
+    if paired and not estimate.paired and estimate.n > 1:
         remarks.append("The cells' seeds differ. All runs are used, and equal seeds are paired.")
-    if found.se == 0:
+    if estimate.se == 0:
         remarks.append("The difference never varies, so it has no interval. Check the runs.")
-    if "deviation" in runs and (lacking := runs["deviation"].isna()).any():
-        some = "These runs have" if lacking.all() else "Some of these runs have"
+    if "deviation" in runs and runs["deviation"].isna().any():
+        some = "These runs have" if runs["deviation"].isna().all() else "Some of these runs have"
         remarks.append(f"{some} no outcomes. `maskmill rescore` adds them where there are weights.")
-    elif found.images and (runs.groupby(CELL[2:])["images"].nunique() > 1).any():
+    elif estimate.images and (runs.groupby(MEASURE)["images"].nunique() > 1).any():
         remarks.append("The runs were scored on different images, which adds to the interval.")
     return remarks
 
 
 def comparison_of(matched: Matched, paired: bool) -> Comparison:
-    runs, found = matched.runs, pool(matched.runs, paired)
+    """Pool the matched runs into their difference."""
+    runs = matched.runs
+    estimate = pool(runs, paired)
     pooled = {axis: runs[axis].unique().tolist() for axis in CELL}
-    return Comparison(found, pooled, (*matched.notes, *_remarks(runs, found, paired)))
+    return Comparison(estimate, pooled, (*matched.notes, *_remarks(runs, estimate, paired)))
 
 
 def on_both_sides(a: Choice, b: Choice, shared: Choice) -> tuple[Choice, Choice]:
+    """Add the `shared` choices to both sides. A side's own choice takes precedence."""
     given = {column: names for column, names in shared.items() if names is not None}
     return ({**given, **a}, {**given, **b}) if given else (a, b)
 
@@ -103,11 +110,11 @@ def compare(
     """Return a minus b, from a table of scores or of outcomes.
 
     a, b: each maps columns to a value or a list, as {"rate": 0.6}.
-    metric, task, split: for both sides. A list is pooled.
-    paired: equal seeds share their first weights and data order. By default that is assumed of a
-        table with the column `pretrain_run`, which maskmill's own have.
+    metric, task, split: apply to both sides. The values in a list are pooled.
+    paired: whether runs with equal seeds share their initial weights and data order. By default
+        this is assumed if the table has the column `pretrain_run`, as maskmill's own tables do.
 
-    Strategies, rates and main metrics that are left open are pooled, in the cells that both sides
+    Strategies, rates and main metrics that are not named are pooled, in the cells that both sides
     have. With outcomes the interval covers seeds and test images, and with scores only seeds.
     """
     checked = with_all_columns(table)

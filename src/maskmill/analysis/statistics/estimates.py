@@ -1,4 +1,4 @@
-"""Estimates with their standard errors, and the tests on them."""
+"""Estimates with their standard errors, and t-tests on them."""
 
 import math
 from collections.abc import Sequence
@@ -8,13 +8,22 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
-BOTH_NOISES, FINETUNING_NOISE, ONE_RUN = "pretraining seeds", "finetuning noise only", "one run"
+# The values of `Estimate.noise`, which says what a standard error covers.
+BOTH_NOISES = "pretraining seeds"  # pretraining and finetuning noise
+FINETUNING_NOISE = "finetuning noise only"
 IMAGE_NOISE = "test images only"
+ONE_RUN = "one run"
+
+# A smaller standard error comes from rounding alone, and is taken as 0.
+SMALLEST_SE = 1e-10
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """With one replicate, `se` is NaN. Without a positive `se` there is no interval and no p."""
+    """A value with its standard error, its degrees of freedom and its number of replicates `n`.
+
+    With one replicate, `se` is NaN. Unless `se` is positive, intervals and p-values are NaN.
+    """
 
     value: float
     se: float
@@ -24,50 +33,67 @@ class Estimate:
     paired: bool = False
 
     def p_above(self, bound: float = 0.0) -> float:
-        """One-sided: small if the true value is above `bound`."""
+        """Return a one-sided p-value, which is small if the true value is above `bound`."""
         return special.stdtr(self.df, (bound - self.value) / self.se) if self.se > 0 else math.nan
 
     def p_below(self, bound: float = 0.0) -> float:
+        """Return a one-sided p-value, which is small if the true value is below `bound`."""
         return replace(self, value=-self.value).p_above(-bound)
 
     @property
     def p(self) -> float:
-        """Two-sided, against 0."""
+        """The two-sided p-value against 0."""
         return 2 * min(self.p_above(), self.p_below())
 
     def p_within(self, margin: float, centre: float = 0.0) -> float:
-        """Two one-sided tests: under 0.05 if the 90% interval lies within the margin."""
+        """Return the p-value of an equivalence test (two one-sided tests).
+
+        It is under 0.05 if the 90% interval lies within `margin` of `centre`.
+        """
         return max(self.p_above(centre - margin), self.p_below(centre + margin))
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:
-        reach = special.stdtrit(self.df, (1 + level) / 2) * self.se if self.se > 0 else math.nan
-        return self.value - reach, self.value + reach
+        """Return the ends of the confidence interval, by Student's t."""
+        half_width = math.nan
+        if self.se > 0:
+            half_width = special.stdtrit(self.df, (1 + level) / 2) * self.se
+        return self.value - half_width, self.value + half_width
 
 
 def mean_of(values: ArrayLike, noise: str = FINETUNING_NOISE, paired: bool = False) -> Estimate:
+    """Return the mean of independent replicates, with its standard error."""
     values = np.asarray(values, float)
-    if (n := len(values)) == 1:
+    n = len(values)
+    if n == 1:
         return Estimate(values[0], math.nan, 0, 1, ONE_RUN, paired)
-    # Differences that are equal but for rounding have no spread.
     se = values.std(ddof=1) / math.sqrt(n)
-    return Estimate(values.mean(), se * (se > 1e-10), n - 1, n, noise, paired)
+    if se <= SMALLEST_SE:
+        se = 0.0
+    return Estimate(values.mean(), se, n - 1, n, noise, paired)
 
 
 def combine(terms: Sequence[tuple[float, Estimate]]) -> Estimate:
-    """A weighted sum of independent estimates, with Welch's and Satterthwaite's df."""
-    value, n = sum(w * e.value for w, e in terms), min(e.n for _, e in terms)
+    """Return a weighted sum of independent estimates, given (weight, estimate) pairs.
+
+    The degrees of freedom are those of the Welch-Satterthwaite equation.
+    """
+    value = sum(weight * estimate.value for weight, estimate in terms)
+    n = min(estimate.n for _, estimate in terms)
     if n == 1:
         return Estimate(value, math.nan, 0, 1, ONE_RUN)
-    variances = [(w * e.se) ** 2 for w, e in terms]
-    spread = sum(v**2 / e.df for v, (_, e) in zip(variances, terms, strict=True))
-    df = sum(variances) ** 2 / spread if spread else n - 1
-    return Estimate(value, math.sqrt(sum(variances)), df, n, terms[0][1].noise)
+    variances = [(weight * estimate.se) ** 2 for weight, estimate in terms]
+    dfs = [estimate.df for _, estimate in terms]
+    denominator = sum(variance**2 / df for variance, df in zip(variances, dfs, strict=True))
+    df = sum(variances) ** 2 / denominator if denominator else n - 1
+    _, first = terms[0]
+    return Estimate(value, math.sqrt(sum(variances)), df, n, first.noise)
 
 
 def holm(p_values: ArrayLike) -> NDArray[np.float64]:
-    """Adjusted p-values. A NaN stays one, and counts as a test."""
+    """Return the p-values after Holm's correction. A NaN stays NaN, and counts as a test."""
     p_values = np.asarray(p_values, float)
-    order, adjusted = np.argsort(p_values), np.empty(len(p_values))
+    order = np.argsort(p_values)
     steps = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
+    adjusted = np.empty(len(p_values))
     adjusted[order] = np.minimum(1, steps)
     return adjusted

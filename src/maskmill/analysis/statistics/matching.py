@@ -1,4 +1,8 @@
-"""Choosing the runs on the two sides of a contrast, and the cells in which they are compared."""
+"""Choose the runs on the two sides of a contrast, and the cells in which they are compared.
+
+An axis is one of the columns that define a cell: strategy, rate, task, split or metric. Its levels
+are the values that it takes. An axis is open if the user named no level of it on either side.
+"""
 
 import itertools
 from collections import Counter
@@ -10,37 +14,47 @@ import numpy as np
 import pandas as pd
 
 from maskmill.analysis.arms import is_vilem, variant_of
-from maskmill.analysis.measures import is_rank, main_metrics, main_tasks
+from maskmill.analysis.measures import MEASURE, is_rank, main_metrics, main_tasks
 from maskmill.analysis.statistics.pooling import CELL, NO_NUMBER, by_run
 from maskmill.errors import InputError, suggest
 
-Choice = Mapping[str, object]  # a column, and a value or a list of them
-_NUMBERS = ("rate", "pretrain_seed", "finetune_seed")
+Choice = Mapping[str, object]  # maps a column to a value, or to a list of values
+_NUMBER_COLUMNS = ("value", "rate", "pretrain_seed", "finetune_seed")
 _FAMILIES = pd.Index(["vilt", "vilem"])
 
 
+def _number_column(table: pd.DataFrame, name: str) -> pd.Series:
+    """Return a column as floats. Only `value` is required: other gaps become NO_NUMBER."""
+    given = table.get(name, pd.Series(NO_NUMBER, table.index))
+    numbers = pd.to_numeric(given, errors="coerce").astype(float)
+    is_wrong = ~np.isfinite(numbers)
+    if name != "value":
+        is_wrong &= given.notna()
+    if is_wrong.any():
+        wrong = given[is_wrong]
+        raise InputError(
+            f"The table's {name} is {wrong.iloc[0]!r} in row {wrong.index[0]}. "
+            "Write a number, or remove the row."
+        )
+    return numbers.fillna(NO_NUMBER)
+
+
 def with_all_columns(table: pd.DataFrame) -> pd.DataFrame:
-    """Check a user's table of scores or outcomes, and give it the columns that it leaves out."""
+    """Check a user's table of scores or outcomes, and add the columns that it leaves out."""
     if not isinstance(table, pd.DataFrame):
         raise InputError("Give a DataFrame, from analysis.load_scores or analysis.load_outcomes.")
-    if lacking := [name for name in ("strategy", "value") if name not in table]:
-        raise InputError(f"The table has no column {lacking[0]!r}. Add or rename it.")
+    for name in ("strategy", "value"):
+        if name not in table:
+            raise InputError(f"The table has no column {name!r}. Add or rename it.")
     if table.empty:
         raise InputError("The table has no rows. For runs without outcomes, compare their scores.")
-    added: dict[str, Any] = {name: "unstated" for name in CELL[2:] if name not in table}
-    for name in ("value", *_NUMBERS):
-        given = table.get(name, pd.Series(NO_NUMBER, table.index))
-        numbers = pd.to_numeric(given, errors="coerce").astype(float)
-        wrong = ~np.isfinite(numbers) & (given.notna() | (name == "value"))
-        if wrong.any():
-            raise InputError(
-                f"The table's {name} is {given[wrong].iloc[0]!r} in row {given[wrong].index[0]}. "
-                "Write a number, or remove the row."
-            )
-        added[name] = numbers.fillna(NO_NUMBER)
-    for name in (n for n in ("strategy", *CELL[2:], "image") if n in table):
-        if (empty := table[name].isna()).any():
-            raise InputError(f"The table has no {name} in row {empty.idxmax()}. Fill it in.")
+    added: dict[str, Any] = {name: "unstated" for name in MEASURE if name not in table}
+    for name in _NUMBER_COLUMNS:
+        added[name] = _number_column(table, name)
+    for name in ("strategy", *MEASURE, "image"):
+        if name in table and table[name].isna().any():
+            row = table[name].isna().idxmax()
+            raise InputError(f"The table has no {name} in row {row}. Fill it in.")
     if "image" in table:
         added["image"] = table["image"].astype("category")
     if "family" not in table or table["family"].isna().any() or (table["family"] == "").any():
@@ -48,11 +62,12 @@ def with_all_columns(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(**added)
 
 
-def _shown(value: object) -> str:
+def _format_level(value: object) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def _as_number(value: object) -> float:
+    """Return 0.6 for 0.6, "0.6" or "60%", and NaN for anything that is not a number."""
     text = str(value).strip()
     try:
         return float(text[:-1]) / 100 if text.endswith("%") else float(text)
@@ -60,32 +75,35 @@ def _as_number(value: object) -> float:
         return np.nan
 
 
-def _levels(table: pd.DataFrame, column: str, given: object) -> list:
-    """Return the table's own values for those that the user gave."""
+def _resolve_levels(table: pd.DataFrame, column: str, given: object) -> list:
+    """Return the column's own values for the value, or list of values, that the user gave."""
     if column not in table:
         hint = suggest(column, [name for name in table.columns if name != "deviation"])
         raise InputError(f"The table has no column {column!r}. {hint}")
-    is_list = isinstance(given, Collection) and not isinstance(given, str)
-    present, found = table[column].dropna().unique().tolist(), []
+    values = given if isinstance(given, Collection) and not isinstance(given, str) else [given]
+    present = table[column].dropna().unique().tolist()
     is_numeric = pd.api.types.is_numeric_dtype(table[column])
-    for value in given if is_list else [given]:  # type: ignore[attr-defined]
+    levels = []
+    for value in values:
         if is_numeric and not isinstance(value, bool):
-            same = [each for each in present if abs(each - _as_number(value)) < 1e-6]
+            matches = [level for level in present if abs(level - _as_number(value)) < 1e-6]
         else:
-            same = [each for each in present if str(each) == str(value)]
-        if not same:
-            hint = suggest(value, map(_shown, sorted(present)[:50]))
+            matches = [level for level in present if str(level) == str(value)]
+        if not matches:
+            hint = suggest(value, map(_format_level, sorted(present)[:50]))
             raise InputError(f"No run has the {column} {value}. {hint}")
-        found += same
-    if not found:
+        levels += matches
+    if not levels:
         raise InputError(f"The list for {column} is empty. Name a value.")
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(levels))
 
 
 @dataclass
 class _Side:
-    name: str
-    named: dict[str, list]
+    """One side of a contrast. Matching narrows its rows step by step."""
+
+    name: str  # "a" or "b"
+    named: dict[str, list]  # the levels that the user named, by column
     rows: pd.DataFrame
 
     def levels(self, axis: str) -> list:
@@ -97,55 +115,67 @@ class _Side:
         return list(zip(*columns, strict=True)) if axes else [()] * len(self.rows)
 
     def keep(self, axis: str, levels: Collection) -> None:
+        """Drop the rows with any other level on this axis."""
         if not set(self.levels(axis)) <= set(levels):
             self.rows = self.rows[self.rows[axis].isin(levels)]
 
 
-def _side(table: pd.DataFrame, name: str, choice: Choice) -> _Side:
-    side = _Side(name, {key: _levels(table, key, given) for key, given in choice.items()}, table)
-    for column, levels in side.named.items():
+def _select_side(table: pd.DataFrame, name: str, choice: Choice) -> _Side:
+    named = {column: _resolve_levels(table, column, given) for column, given in choice.items()}
+    side = _Side(name, named, table)
+    for column, levels in named.items():
         side.keep(column, levels)
-    for column, levels in side.named.items():
-        for absent in (level for level in levels if level not in side.levels(column)):
-            if side.rows.empty or column in CELL:
-                others = {key: each for key, each in side.named.items() if key != column}
-                raise InputError(
-                    f"{name}: no run has {_described({column: [absent]} | others)}. Name others."
-                )
+    for column, levels in named.items():
+        absent = [level for level in levels if level not in side.levels(column)]
+        if absent and (side.rows.empty or column in CELL):
+            others = {key: values for key, values in named.items() if key != column}
+            wanted = _describe_levels({column: absent[:1]} | others)
+            raise InputError(f"{name}: no run has {wanted}. Name others.")
     return side
 
 
-def _described(named: Mapping[str, list]) -> str:
-    return " and ".join(f"{key} {' or '.join(map(_shown, each))}" for key, each in named.items())
+def _describe_levels(named: Mapping[str, list]) -> str:
+    """Return a phrase such as "strategy span or pmi and rate 0.6"."""
+    phrases = []
+    for column, levels in named.items():
+        phrases.append(f"{column} {' or '.join(map(_format_level, levels))}")
+    return " and ".join(phrases)
 
 
 @dataclass
 class Matched:
-    """The runs of a contrast, as `pool` takes them."""
+    """The runs of a contrast, as `pool` takes them, with notes on the runs that were left out."""
 
     runs: pd.DataFrame
     notes: list[str] = field(default_factory=list)
 
 
-def _narrow(a: _Side, b: _Side, axis: str) -> bool:
-    """Return whether the sides are compared level by level on this axis, or else differ on it."""
+def _match_axis(a: _Side, b: _Side, axis: str) -> bool:
+    """Return True if the sides are compared level by level on this axis, False if they differ.
+
+    If only one side names levels, the other side is narrowed to those levels.
+    """
     if axis in a.named and axis in b.named:
         return set(a.named[axis]) == set(b.named[axis])
-    for given, left_open in ((a, b), (b, a)):
-        only, *more = left_open.levels(axis)
-        if not more and only not in given.named.get(axis, [only]):
-            return False  # Such as no_mlm, which has only the rate 0.
-    if not (shared := set(a.levels(axis)) & set(b.levels(axis))):
-        has = [f"{s.name} has {', '.join(map(_shown, s.levels(axis)))}" for s in (a, b)]
-        raise InputError(f"a and b share no {axis}: {'; '.join(has)}. Name it on both sides.")
-    for given, left_open in ((a, b), (b, a)):
-        if axis in given.named:
-            left_open.keep(axis, shared)
+    for side, other in ((a, b), (b, a)):
+        levels = other.levels(axis)
+        if axis in side.named and len(levels) == 1 and levels[0] not in side.named[axis]:
+            return False  # For example, no_mlm has only the rate 0.
+    shared = set(a.levels(axis)) & set(b.levels(axis))
+    if not shared:
+        of_a = ", ".join(map(_format_level, a.levels(axis)))
+        of_b = ", ".join(map(_format_level, b.levels(axis)))
+        raise InputError(
+            f"a and b share no {axis}: a has {of_a}; b has {of_b}. Name it on both sides."
+        )
+    for side, other in ((a, b), (b, a)):
+        if axis in side.named:
+            other.keep(axis, shared)
     return True
 
 
-def _never_pooled(a: _Side, b: _Side, notes: list[str]) -> None:
-    """Leave out, or refuse, what the user has not asked to have pooled."""
+def _restrict_open_axes(a: _Side, b: _Side, notes: list[str]) -> None:
+    """Leave out, or refuse, the levels that are pooled only if the user lists them."""
 
     def is_open(axis: str) -> bool:
         return axis not in a.named and axis not in b.named
@@ -153,20 +183,20 @@ def _never_pooled(a: _Side, b: _Side, notes: list[str]) -> None:
     def shared(axis: str) -> list:
         return [level for level in a.levels(axis) if level in b.levels(axis)]
 
-    def either(axis: str) -> list:
+    def on_either_side(axis: str) -> list:
         return list(dict.fromkeys([*a.levels(axis), *b.levels(axis)]))
 
-    def keep(axis: str, levels: list, why: str = "") -> None:
+    def keep(axis: str, levels: list, reason: str = "") -> None:
         left_out = [level for level in shared(axis) if level not in levels]
-        if left_out and why:
-            notes.append(f"Not pooled, as {why}: {', '.join(left_out)}.")
+        if left_out and reason:
+            notes.append(f"Not pooled, as {reason}: {', '.join(left_out)}.")
         a.keep(axis, levels)
         b.keep(axis, levels)
 
-    def refuse_several(axis: str, levels: list, what: str) -> None:
+    def refuse_several(axis: str, levels: list, plural: str) -> None:
         if len(levels) > 1:
             raise InputError(
-                f"These runs have several {what}: {', '.join(levels)}. Name the {axis} to "
+                f"These runs have several {plural}: {', '.join(levels)}. Name the {axis} to "
                 "compare, or list those to pool."
             )
 
@@ -174,7 +204,7 @@ def _never_pooled(a: _Side, b: _Side, notes: list[str]) -> None:
         variants = sorted({variant_of(name) for name in shared("strategy")})
         if "" not in variants:
             refuse_several("strategy", variants, "variants")
-        alike = [name for name in either("strategy") if variant_of(name) == variants[0]]
+        alike = [name for name in on_either_side("strategy") if variant_of(name) == variants[0]]
         keep("strategy", alike, "they are variants")
         if is_open("family"):
             families = a.rows["family"][a.rows["strategy"].isin(shared("strategy"))]
@@ -186,77 +216,99 @@ def _never_pooled(a: _Side, b: _Side, notes: list[str]) -> None:
         refuse_several("split", shared("split"), "splits")
     if is_open("metric"):
         tasks = pd.concat([side.rows[["task", "metric"]].drop_duplicates() for side in (a, b)])
-        main = [name for _, rows in tasks.groupby("task") for name in main_metrics(rows["metric"])]
-        keep("metric", main)
-    if len({is_rank(metric) for side in (a, b) for metric in side.levels("metric")}) > 1:
+        metrics = []
+        for _, rows in tasks.groupby("task"):
+            metrics += main_metrics(rows["metric"])
+        keep("metric", metrics)
+    if len({is_rank(metric) for metric in on_either_side("metric")}) > 1:
         raise InputError("A median rank cannot be pooled with scores in percent. Name one kind.")
 
 
-def _seed_counts(side: _Side, matched: list[str]) -> dict[tuple, int]:
-    """By matched cell that the side has whole: the fewest pretraining seeds of any of its parts."""
-    differing = [axis for axis in CELL if axis not in matched]
-    # Each task has metrics and splits of its own, so only strategies and rates must be crossed.
-    crossed = [axis for axis in differing if axis in ("strategy", "rate", "task")]
-    wanted = set(itertools.product(*map(side.levels, crossed)))
-    parts: dict[tuple, dict[tuple, set[float]]] = {}
-    seeds = side.rows["pretrain_seed"].tolist()
-    for cell, part, seed in zip(side.keys(matched), side.keys(crossed), seeds, strict=True):
-        parts.setdefault(cell, {}).setdefault(part, set()).add(seed)
-    return {key: min(map(len, cell.values())) for key, cell in parts.items() if wanted == set(cell)}
+def _seed_counts(side: _Side, matched_axes: list[str]) -> dict[tuple, int]:
+    """Map each matched cell that is complete on this side to its fewest pretraining seeds.
+
+    A matched cell is one combination of levels on the matched axes. It is complete if it has runs
+    of every combination of the side's strategies, rates and tasks on the remaining axes.
+    """
+    # Each task has metrics and splits of its own, so those two axes need not be crossed.
+    crossed_axes = [axis for axis in ("strategy", "rate", "task") if axis not in matched_axes]
+    required = set(itertools.product(*map(side.levels, crossed_axes)))
+    seeds_by_cell: dict[tuple, dict[tuple, set[float]]] = {}
+    for cell, combination, seed in zip(
+        side.keys(matched_axes), side.keys(crossed_axes), side.rows["pretrain_seed"], strict=True
+    ):
+        seeds_by_cell.setdefault(cell, {}).setdefault(combination, set()).add(seed)
+    counts = {}
+    for cell, seeds_by_combination in seeds_by_cell.items():
+        if set(seeds_by_combination) == required:
+            counts[cell] = min(len(seeds) for seeds in seeds_by_combination.values())
+    return counts
 
 
-def _cell_names(keys: Collection[tuple], matched: list[str], sides: tuple[_Side, _Side]) -> str:
+def _cell_names(cells: Collection[tuple], matched_axes: list[str], a: _Side, b: _Side) -> str:
     """Name cells by the axes on which they vary, and by their metric only if nothing else does."""
-    varying = [n for n in matched if len({x for side in sides for x in side.levels(n)}) > 1]
-    shown = [axis for axis in varying if axis != "metric"] or varying or matched
-    names = (
-        " ".join(f"{axis} {_shown(key[matched.index(axis)])}" for axis in shown) for key in keys
-    )
+    varying = [axis for axis in matched_axes if len({*a.levels(axis), *b.levels(axis)}) > 1]
+    shown = [axis for axis in varying if axis != "metric"] or varying or matched_axes
+    names = []
+    for cell in cells:
+        level_of = dict(zip(matched_axes, cell, strict=True))
+        names.append(" ".join(f"{axis} {_format_level(level_of[axis])}" for axis in shown))
     return "; ".join(dict.fromkeys(names))
 
 
-def _in_shared_cells(a: _Side, b: _Side, matched: list[str], notes: list[str]) -> None:
-    keys = [side.keys(matched) for side in (a, b)]
-    every = list(dict.fromkeys(keys[0] + keys[1]))
-    counts = [_seed_counts(side, matched) for side in (a, b)]
-    whole = [key for key in every if all(key in each for each in counts)]
-    if not whole:
+def _keep_shared_cells(a: _Side, b: _Side, matched_axes: list[str], notes: list[str]) -> None:
+    """Keep the cells that are complete on both sides, preferring those with several seeds."""
+    cells = list(dict.fromkeys(a.keys(matched_axes) + b.keys(matched_axes)))
+    seeds_a = _seed_counts(a, matched_axes)
+    seeds_b = _seed_counts(b, matched_axes)
+    complete = [cell for cell in cells if cell in seeds_a and cell in seeds_b]
+    if not complete:
         raise InputError(
-            "There is no cell that both sides have whole, so any difference would mix in another. "
+            "No cell has all its runs on both sides, so the difference would be confounded. "
             "Name fewer strategies or rates, or train the missing runs."
         )
-    if missing := [key for key in every if key not in whole]:
-        notes.append(f"Left out, as a side lacks runs: {_cell_names(missing, matched, (a, b))}.")
-    kept = [key for key in whole if min(each[key] for each in counts) > 1] or whole
-    if thin := [key for key in whole if key not in kept]:
-        names = _cell_names(thin, matched, (a, b))
+    if incomplete := [cell for cell in cells if cell not in complete]:
+        names = _cell_names(incomplete, matched_axes, a, b)
+        notes.append(f"Left out, as a side lacks runs: {names}.")
+    kept = [cell for cell in complete if min(seeds_a[cell], seeds_b[cell]) > 1] or complete
+    if single_seed := [cell for cell in complete if cell not in kept]:
+        names = _cell_names(single_seed, matched_axes, a, b)
         notes.append(f"Left out, as a side has one pretraining seed: {names}.")
-    for side, own in zip((a, b), keys, strict=True):
-        side.rows = side.rows[[key in kept for key in own]]
+    for side in (a, b):
+        side.rows = side.rows[[cell in kept for cell in side.keys(matched_axes)]]
 
 
 def weighted(runs: pd.DataFrame, weight: float, term: str) -> pd.DataFrame:
-    """Share `weight` equally among the tasks, and within each among its cells."""
+    """Return `runs` as one `term` of a sum for `pool`.
+
+    `weight` is shared equally among the tasks, and within each task among its cells.
+    """
     cells = set(zip(*(runs[axis].tolist() for axis in CELL), strict=True))
-    sizes = Counter(cell[CELL.index("task")] for cell in cells)
-    weights = [weight / (len(sizes) * sizes[task]) for task in runs["task"].tolist()]
+    cells_per_task = Counter(cell[CELL.index("task")] for cell in cells)
+    task_count = len(cells_per_task)
+    weights = [weight / (task_count * cells_per_task[task]) for task in runs["task"].tolist()]
     return runs.assign(weight=weights, term=term)
 
 
 def match(table: pd.DataFrame, a: Choice, b: Choice) -> Matched:
-    """`table` is from `with_all_columns`, and may have been through `by_run`."""
+    """Return the runs of the contrast a minus b, with the weights that `pool` needs.
+
+    `table` comes from `with_all_columns`, and may have been through `by_run`.
+    """
     if not isinstance(a, Mapping) or not isinstance(b, Mapping):
         raise InputError('Give each side as a dict of columns and values, such as {"rate": 0.6}.')
-    table, notes = table.reset_index(drop=True), list[str]()
-    first, second = _side(table, "a", a), _side(table, "b", b)
-    matched = [axis for axis in CELL if _narrow(first, second, axis)]
-    _never_pooled(first, second, notes)
-    if not first.rows.index.intersection(second.rows.index).empty:
+    table = table.reset_index(drop=True)
+    side_a = _select_side(table, "a", a)
+    side_b = _select_side(table, "b", b)
+    matched_axes = [axis for axis in CELL if _match_axis(side_a, side_b, axis)]
+    notes: list[str] = []
+    _restrict_open_axes(side_a, side_b, notes)
+    if not side_a.rows.index.intersection(side_b.rows.index).empty:
         raise InputError("a and b have runs in common. Name on both sides what differs.")
-    for side in (first, second):
+    for side in (side_a, side_b):
         if side.rows.empty:
             raise InputError(f"{side.name} has no run in a cell that the other side has too.")
         side.rows = by_run(side.rows)
-    _in_shared_cells(first, second, matched, notes)
-    runs = pd.concat([weighted(first.rows, 1, "a"), weighted(second.rows, -1, "b")])
+    _keep_shared_cells(side_a, side_b, matched_axes, notes)
+    runs = pd.concat([weighted(side_a.rows, 1, "a"), weighted(side_b.rows, -1, "b")])
     return Matched(runs, notes)

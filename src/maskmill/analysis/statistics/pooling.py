@@ -1,5 +1,6 @@
 """A weighted sum of cells' means, with an error that covers both seeds and test images.
 
+A cell is one strategy at one rate, scored on one task, split and metric.
 docs/statistics.md gives the method.
 """
 
@@ -19,6 +20,7 @@ from maskmill.analysis.statistics.estimates import (
     FINETUNING_NOISE,
     IMAGE_NOISE,
     ONE_RUN,
+    SMALLEST_SE,
     Estimate,
 )
 from maskmill.errors import InputError
@@ -31,44 +33,48 @@ ONLY_THESE_MODELS = "for these pretrained models only"
 
 @dataclass(frozen=True)
 class Pooled(Estimate):
+    """An estimate whose variance is split into a part from seeds and a part from test images."""
+
     seed_variance: float = 0.0
     seed_df: float = 0.0
     image_variance: float = 0.0
-    images: int = 0  # 0: the error leaves the choice of test images out
-    by_seed: dict[int, float] = field(default_factory=dict)  # if all runs are paired
+    images: int = 0  # 0 if the error leaves out the choice of test images
+    by_seed: dict[int, float] = field(default_factory=dict)  # empty unless all runs are paired
 
     @property
     def coverage(self) -> str:
-        """Say in a sentence or two what the interval allows for."""
+        """A sentence or two on which kinds of noise the interval covers."""
         images = f"the choice of {self.images:,} test images"
         if self.noise == ONE_RUN:
             return "There is no interval, as a cell has one run and no outcomes."
         if self.noise == IMAGE_NOISE:
-            told = f"The interval covers only {images}, and no noise from training."
+            sentence = f"The interval covers only {images}, and no noise from training."
         else:
             stage = "pretraining" if self.noise == BOTH_NOISES else "finetuning"
             seeds = f"{self.n} {stage} seeds" + (", paired," if self.paired else ",")
             rest = f"and {images}" if self.images else "and leaves out the choice of test images"
-            told = f"The interval covers {seeds} {rest}."
+            sentence = f"The interval covers {seeds} {rest}."
         if self.noise == BOTH_NOISES:
-            return told
-        return f"With one pretraining seed, this holds {ONLY_THESE_MODELS}. {told}"
+            return sentence
+        return f"With one pretraining seed, this holds {ONLY_THESE_MODELS}. {sentence}"
 
 
 def joint_df(seed_variance: float, seed_df: float, image_variance: float, images: int) -> float:
-    """The harmonic mean of the two parts' degrees of freedom, weighted by their variances.
+    """Return the harmonic mean of the two parts' degrees of freedom, weighted by their variances.
 
-    Satterthwaite's formula trusts three seeds too far when they happen to agree: its intervals
-    cover as little as 92%, where these cover 94 to 96%.
+    Satterthwaite's formula gives too narrow an interval when three seeds happen to agree. Its 95%
+    intervals cover the truth as little as 92% of the time, and these 94 to 96%.
     """
     parts = [(seed_variance, seed_df), (image_variance, images - 1)]
-    spread = sum(variance / df for variance, df in parts if variance > 0)
-    return (seed_variance + image_variance) / spread if spread else max(seed_df, images - 1)
+    denominator = sum(variance / df for variance, df in parts if variance > 0)
+    if not denominator:
+        return max(seed_df, images - 1)
+    return (seed_variance + image_variance) / denominator
 
 
-def _refuse_repeats(table: pd.DataFrame, repeated: NDArray[np.bool_]) -> None:
-    if repeated.any():
-        row = table.iloc[int(repeated.argmax())]
+def _refuse_duplicates(table: pd.DataFrame, is_duplicate: NDArray[np.bool_]) -> None:
+    if is_duplicate.any():
+        row = table.iloc[int(is_duplicate.argmax())]
         named = ", ".join(f"{key} {row[key]}" for key in RUN if row[key] != NO_NUMBER)
         raise InputError(
             f"The table has the same measurement twice: {named}. Remove one, or name the column "
@@ -76,39 +82,44 @@ def _refuse_repeats(table: pd.DataFrame, repeated: NDArray[np.bool_]) -> None:
         )
 
 
-def _plain(runs: pd.DataFrame) -> pd.DataFrame:
-    """Categories suit a table of millions of queries, and only get in the way in one of runs."""
+def _categories_to_strings(runs: pd.DataFrame) -> pd.DataFrame:
+    """Categorical columns save memory for millions of queries, but complicate a table of runs."""
     names = [name for name, kind in runs.dtypes.items() if isinstance(kind, pd.CategoricalDtype)]
     return runs.astype(dict.fromkeys(names, str)) if names else runs
 
 
 def by_run(table: pd.DataFrame) -> pd.DataFrame:
-    """Return a row for each run and metric.
+    """Return a row for each run and metric, given a table of scores or of outcomes.
 
-    A table of outcomes, whose `image` must be categorical, also gives `deviation`: how far each
-    image moves that score. The sum of its squares is the score's variance over sets of images.
+    A table of outcomes must have a categorical `image` column. Its result has the number of
+    `images`, and a `deviation`: an (images,) array of how far each image moves the run's score.
+    The sum of its squares is the score's variance over sets of test images.
     """
     if "deviation" in table:
         return table
     keys = [*RUN, *(name for name in ("family", "pretrain_run") if name in table)]
     if "image" not in table:
-        _refuse_repeats(table, table.duplicated(keys).to_numpy())
-        return _plain(table)
+        _refuse_duplicates(table, table.duplicated(keys).to_numpy())
+        return _categories_to_strings(table)
     run_of = table.groupby(keys, dropna=False, observed=True, sort=False).ngroup().to_numpy()
     image_of = table["image"].cat.codes.to_numpy()
     if "query" in table:
         queries = pd.DataFrame({"run": run_of, "image": image_of, "query": table["query"].array})
-        _refuse_repeats(table, queries.duplicated().to_numpy())
-    shape = (run_of.max() + 1, len(table["image"].cat.categories))
-    sums, counts = (
-        sparse.coo_array((values, (run_of, image_of)), shape).toarray()
-        for values in (table["value"].to_numpy(float), np.ones(len(table)))
-    )
-    total, images = counts.sum(axis=1, keepdims=True), (counts > 0).sum(axis=1, keepdims=True)
+        _refuse_duplicates(table, queries.duplicated().to_numpy())
+
+    def sum_by_run_and_image(values: NDArray) -> NDArray:
+        shape = (run_of.max() + 1, len(table["image"].cat.categories))
+        return sparse.coo_array((values, (run_of, image_of)), shape).toarray()
+
+    sums = sum_by_run_and_image(table["value"].to_numpy(float))
+    counts = sum_by_run_and_image(np.ones(len(table)))
+    total = counts.sum(axis=1, keepdims=True)
+    images = (counts > 0).sum(axis=1, keepdims=True)
     scores = sums.sum(axis=1, keepdims=True) / total
     deviations = (sums - counts * scores) / total * np.sqrt(images / np.maximum(1, images - 1))
-    runs = table.iloc[np.unique(run_of, return_index=True)[1]][keys].reset_index(drop=True)
-    return _plain(runs).assign(
+    _, first_rows = np.unique(run_of, return_index=True)
+    runs = table.iloc[first_rows][keys].reset_index(drop=True)
+    return _categories_to_strings(runs).assign(
         value=scores.ravel(), images=images.ravel(), deviation=list(deviations)
     )
 
@@ -123,104 +134,115 @@ class _Run(NamedTuple):
     finetune_seed: float
 
 
-def _cells(runs: pd.DataFrame) -> list[list[_Run]]:
+def _group_into_cells(runs: pd.DataFrame) -> list[list[_Run]]:
+    """Group the runs by cell. A cell that is in two terms of the sum is listed twice."""
     keys = zip(*(runs[name].tolist() for name in ("term", *CELL)), strict=True)
-    columns = (runs[name].tolist() for name in _Run._fields[1:])
+    columns = [runs[name].tolist() for name in _Run._fields[1:]]
     cells: dict[tuple, list[_Run]] = {}
     for key, *values in zip(keys, range(len(runs)), *columns, strict=True):
         cells.setdefault(key, []).append(_Run(*values))
     return list(cells.values())
 
 
-def _noise(cells: list[list[_Run]], has_images: bool) -> tuple[str, str | None]:
+def _measurable_noise(cells: list[list[_Run]], has_images: bool) -> tuple[str, str | None]:
     """Return the noise that can be measured, and the column whose seeds are its replicates."""
-    pretrained = [len({run.pretrain_seed for run in cell}) for cell in cells]
-    if min(pretrained) > 1:
+    pretrain_counts = [len({run.pretrain_seed for run in cell}) for cell in cells]
+    if min(pretrain_counts) > 1:
         return BOTH_NOISES, "pretrain_seed"
-    if max(pretrained) > 1:
-        thin = cells[pretrained.index(1)][0]
+    if max(pretrain_counts) > 1:
+        run = cells[pretrain_counts.index(1)][0]
         raise InputError(
-            f"{thin.strategy} at {thin.rate:g} has one pretraining seed on {thin.task}, and "
-            f"another cell has {max(pretrained)}, so its noise is unknown. Train more seeds, or "
-            "name one pretrain_seed on both sides to compare those models only."
+            f"{run.strategy} at {run.rate:g} has one pretraining seed on {run.task}, and "
+            f"another cell has {max(pretrain_counts)}, so its noise is unknown. Train more seeds, "
+            "or name one pretrain_seed on both sides to compare those models only."
         )
-    finetuned = [len(cell) for cell in cells if cell[0].finetune_seed != NO_NUMBER]
-    if finetuned and min(finetuned) > 1:
+    finetune_counts = [len(cell) for cell in cells if cell[0].finetune_seed != NO_NUMBER]
+    if finetune_counts and min(finetune_counts) > 1:
         return FINETUNING_NOISE, "finetune_seed"
-    return IMAGE_NOISE if has_images else ONE_RUN, None
+    noise = IMAGE_NOISE if has_images else ONE_RUN
+    return noise, None
 
 
-def _blocks(cells: list[list[_Run]], unit: str | None, paired: bool) -> list[dict[int, NDArray]]:
-    """Group the cells that have the same seeds, and whose runs go together seed by seed.
+def _paired_blocks(
+    cells: list[list[_Run]], seed_column: str | None, paired: bool
+) -> list[dict[int, NDArray]]:
+    """Group the cells into blocks, within which the runs can be paired seed by seed.
 
-    Each maps a seed to the weights, one for each run, that give its replicate of the group's sum.
+    A block maps each seed to a (runs,) array of weights. The runs' scores, weighted by that array,
+    sum to the seed's replicate of the block's part of the total.
     """
     blocks: dict[Hashable, dict[int, NDArray]] = {}
-    size = sum(map(len, cells))
+    run_count = sum(len(cell) for cell in cells)
     for cell in cells:
-        seeds = [int(getattr(run, unit)) if unit else 0 for run in cell]
+        seeds = [int(getattr(run, seed_column)) if seed_column else 0 for run in cell]
         finetunes = Counter(run.pretrain_seed for run in cell)
-        # Unpaired cells still go together where they score one pretrained model.
-        owner = (cell[0].strategy, cell[0].rate, "" if unit == "pretrain_seed" else cell[0].task)
-        block = blocks.setdefault((frozenset(seeds), None if paired else owner), {})
+        # Even without `paired`, two cells are paired if they score the same trained model.
+        task = "" if seed_column == "pretrain_seed" else cell[0].task
+        model = None if paired else (cell[0].strategy, cell[0].rate, task)
+        block = blocks.setdefault((frozenset(seeds), model), {})
         for run, seed in zip(cell, seeds, strict=True):
             share = run.weight / (len(finetunes) * finetunes[run.pretrain_seed])
-            block.setdefault(seed, np.zeros(size))[run.row] = share * len(set(seeds))
+            block.setdefault(seed, np.zeros(run_count))[run.row] = share * len(set(seeds))
     return list(blocks.values())
 
 
 def _welch_df(variances: list[tuple[float, int]]) -> float:
-    """Each variance is of a mean of so many values."""
-    spread = sum(variance**2 / (count - 1) for variance, count in variances)
-    return sum(variance for variance, _ in variances) ** 2 / spread if spread else 0.0
+    """Return Welch's degrees of freedom, given (variance of a mean, number of values) pairs."""
+    denominator = sum(variance**2 / (count - 1) for variance, count in variances)
+    return sum(variance for variance, _ in variances) ** 2 / denominator if denominator else 0.0
 
 
 def pool(runs: pd.DataFrame, paired: bool) -> Pooled:
-    """`runs` has rows of `by_run`, each with its cell's `weight` and the `term` that it is in.
+    """Return the weighted sum of the cells' means, with its standard error.
 
-    paired: runs with equal seeds share their first weights and their data order.
+    runs: rows of `by_run`, each with its cell's `weight` and the `term` of the sum that it is in.
+    paired: whether runs with equal seeds share their initial weights and their data order.
     """
     has_images = "deviation" in runs and bool((runs["images"].to_numpy() > 1).all())
-    noise, unit = _noise(cells := _cells(runs), has_images)
-    blocks, values = _blocks(cells, unit, paired), runs["value"].to_numpy(float)
+    cells = _group_into_cells(runs)
+    noise, seed_column = _measurable_noise(cells, has_images)
+    blocks = _paired_blocks(cells, seed_column, paired)
+
+    # (runs, 1 + images): column 0 has each run's score, and the rest how far each image moves it.
     deviations = np.stack(runs["deviation"].tolist()) if has_images else np.zeros((len(runs), 1))
-    # Column 0 has each run's score, and the others how far each image moves it.
-    measured = np.column_stack([values, deviations])
-    total, by_seed = np.zeros(measured.shape[1]), dict[int, float]()
+    measured = np.column_stack([runs["value"].to_numpy(float), deviations])
+    total = np.zeros(measured.shape[1])
+    by_seed: dict[int, float] = {}
     block_variances: list[tuple[float, int]] = []
-    moved_by: dict[Hashable, NDArray] = {}  # how far each seed moves the total
-    for number, block in enumerate(blocks):
-        replicates, count = np.stack(list(block.values())) @ measured, len(block)
+    seed_effects: dict[Hashable, NDArray] = {}  # how far each seed moves the total
+    for block_number, block in enumerate(blocks):
+        replicates = np.stack(list(block.values())) @ measured  # (seeds, 1 + images)
+        count = len(block)
         total += replicates.mean(axis=0)
         if count > 1:
             block_variances.append((replicates[:, 0].var(ddof=1) / count, count))
             by_seed = dict(zip(block, replicates[:, 0].tolist(), strict=True))
-            moves = (replicates - replicates.mean(axis=0)) / math.sqrt(count * (count - 1))
-            for seed, move in zip(block, moves, strict=True):
-                key = seed if paired else (number, seed)
-                moved_by[key] = moved_by.get(key, 0) + move
+            effects = (replicates - replicates.mean(axis=0)) / math.sqrt(count * (count - 1))
+            for seed, effect in zip(block, effects, strict=True):
+                key = seed if paired else (block_number, seed)
+                seed_effects[key] = seed_effects.get(key, 0) + effect
     if noise == ONE_RUN:
         return Pooled(float(total[0]), math.nan, 0, 1, noise)
 
-    seeds_count = min((count for _, count in block_variances), default=1)
-    seed_variance = float(sum(move[0] ** 2 for move in moved_by.values()))
-    seed_df = _welch_df(block_variances) or seeds_count - 1
-    # What a seed and an image do together is in the seeds' variance already.
-    together = sum(move[1:] @ move[1:] for move in moved_by.values())
-    image_variance = max(0.0, float(total[1:] @ total[1:] - together))
+    seed_count = min((count for _, count in block_variances), default=1)
+    seed_variance = float(sum(effect[0] ** 2 for effect in seed_effects.values()))
+    seed_df = _welch_df(block_variances) or seed_count - 1
+    # The seeds' variance already includes the interaction of seeds and images.
+    interaction = sum(effect[1:] @ effect[1:] for effect in seed_effects.values())
+    image_variance = max(0.0, float(total[1:] @ total[1:] - interaction))
     images = int(runs["images"].min()) if has_images else 0
     se = math.sqrt(seed_variance + image_variance)
-    is_paired = len(blocks) == 1 and unit is not None and len(cells) > 1
+    is_paired = len(blocks) == 1 and seed_column is not None and len(cells) > 1
     return Pooled(
-        float(total[0]),
-        se if se > 1e-10 else 0.0,  # Differences that are equal but for rounding have no spread.
-        joint_df(seed_variance, seed_df, image_variance, images),
-        seeds_count,
-        noise,
-        is_paired,
-        seed_variance,
-        seed_df,
-        image_variance,
-        images,
-        dict(sorted(by_seed.items())) if is_paired else {},
+        value=float(total[0]),
+        se=se if se > SMALLEST_SE else 0.0,
+        df=joint_df(seed_variance, seed_df, image_variance, images),
+        n=seed_count,
+        noise=noise,
+        paired=is_paired,
+        seed_variance=seed_variance,
+        seed_df=seed_df,
+        image_variance=image_variance,
+        images=images,
+        by_seed=dict(sorted(by_seed.items())) if is_paired else {},
     )

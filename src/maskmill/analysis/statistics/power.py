@@ -10,15 +10,16 @@ from maskmill.analysis.statistics.estimates import BOTH_NOISES
 from maskmill.analysis.statistics.pooling import joint_df
 from maskmill.errors import InputError
 
-_MOST_SEEDS = 10_000
-_MANY_IMAGES = 1000
+_MAX_SEEDS = 10_000
+_DEFAULT_IMAGES = 1000  # sets the degrees of freedom of `image_se` when there is no pilot
 
 
 @dataclass(frozen=True)
 class SeedsNeeded:
-    """`seeds` is the number of pretraining seeds for each cell, or None if no number is enough.
+    """The answer of `seeds_needed`.
 
-    `smallest_effect` is what any number of seeds could show on this test set, in points.
+    seeds: the number of pretraining seeds for each cell, or None if no number is enough.
+    smallest_effect: the smallest effect that unlimited seeds could show on this test set (points).
     """
 
     effect: float
@@ -33,7 +34,7 @@ class SeedsNeeded:
         if self.seeds:
             return f"It takes {self.seeds} pretraining seeds to show {aim}. {self.remark}".strip()
         if not self.test_set_is_the_limit:
-            return f"It takes over {_MOST_SEEDS:,} pretraining seeds to show {aim}."
+            return f"It takes over {_MAX_SEEDS:,} pretraining seeds to show {aim}."
         return (
             f"The test set is the limit: no number of seeds shows {aim}. On these images the "
             f"smallest such effect is {self.smallest_effect:.2f} points, so score more images."
@@ -42,20 +43,24 @@ class SeedsNeeded:
     __repr__ = __str__
 
 
-def _noise_of(pilot: Comparison) -> tuple[float, float, float, str]:
-    """Return the standard deviation over seeds, the degrees of freedom that a seed adds, the
-    standard error over images, and what the pilot cannot say."""
-    found = pilot.estimate
-    if found.noise != BOTH_NOISES:
+def _pilot_noise(pilot: Comparison) -> tuple[float, float, float, str]:
+    """Return the pilot's noise, and a remark on how far it can be trusted.
+
+    The three numbers are the standard deviation over seeds, the degrees of freedom that one seed
+    adds, and the standard error over images.
+    """
+    estimate = pilot.estimate
+    if estimate.noise != BOTH_NOISES:
         raise InputError(
             "The pilot has one pretraining seed, so the noise of pretraining is unknown. Train "
             "three seeds of both sides, or give a guess as seed_sd."
         )
-    remark = f"The noise is measured on {found.n} seeds, so this is a rough guide."
-    if not found.images:
+    remark = f"The noise is measured on {estimate.n} seeds, so this is a rough guide."
+    if not estimate.images:
         remark += " It leaves out the test images, as the pilot has no outcomes."
-    seed_sd = math.sqrt(found.seed_variance * found.n)
-    return seed_sd, found.seed_df / (found.n - 1), math.sqrt(found.image_variance), remark
+    seed_sd = math.sqrt(estimate.seed_variance * estimate.n)
+    df_per_seed = estimate.seed_df / (estimate.n - 1)
+    return seed_sd, df_per_seed, math.sqrt(estimate.image_variance), remark
 
 
 def seeds_needed(
@@ -79,15 +84,17 @@ def seeds_needed(
         raise InputError("Give 0 < alpha < power < 1, such as alpha=0.05 and power=0.8.")
     if (pilot is None) == (seed_sd is None) or not isinstance(pilot, Comparison | None):
         raise InputError("Give either a pilot, which is a result of `compare`, or seed_sd.")
-    df_per_seed, remark, images = 1.0, "", _MANY_IMAGES
+    df_per_seed = 1.0
+    remark = ""
+    images = _DEFAULT_IMAGES
     if pilot:
-        seed_sd, df_per_seed, image_se, remark = _noise_of(pilot)
+        seed_sd, df_per_seed, image_se, remark = _pilot_noise(pilot)
         images = pilot.estimate.images
     if seed_sd is None or not (0 <= seed_sd < math.inf and 0 <= image_se < math.inf):
         raise InputError("seed_sd and image_se are in points, and cannot be negative.")
     smallest = float(special.ndtri(1 - alpha / 2) + special.ndtri(power)) * image_se
 
-    def chance(seeds: int) -> float:
+    def power_with(seeds: int) -> float:
         seed_variance = seed_sd**2 / seeds
         se = math.sqrt(seed_variance + image_se**2)
         if abs(effect) > 1000 * se:
@@ -95,9 +102,11 @@ def seeds_needed(
         df = joint_df(seed_variance, df_per_seed * (seeds - 1), image_se**2, images)
         return 1 - special.nctdtr(df, abs(effect) / se, special.stdtrit(df, 1 - alpha / 2))
 
-    counts = range(2, _MOST_SEEDS + 1) if abs(effect) > smallest else ()
-    seeds = next((count for count in counts if chance(count) >= power), None)
+    seeds = None
+    if abs(effect) > smallest:
+        counts = range(2, _MAX_SEEDS + 1)
+        seeds = next((count for count in counts if power_with(count) >= power), None)
     if seeds and image_se**2 > seed_sd**2 / seeds:
         remark += " Most of the noise is then from the test images, so more images would help more."
-    is_limit = seeds is None and image_se**2 > seed_sd**2 / _MOST_SEEDS
+    is_limit = seeds is None and image_se**2 > seed_sd**2 / _MAX_SEEDS
     return SeedsNeeded(abs(effect), power, seeds, is_limit, smallest, remark.strip())

@@ -1,7 +1,11 @@
 """A study's scores by cell, and contrasts between cells.
 
-A replicate is a pretraining seed, with its finetuning seeds averaged. Where a cell has one
-pretraining seed, the finetuning seeds stand in, and the error leaves out pretraining noise.
+A cell is one strategy at one rate, scored on one task, split and metric. A contrast is a weighted
+sum of cells' means, such as the difference between two.
+
+A replicate is a pretraining seed, with its finetuning seeds averaged. If a cell has only one
+pretraining seed, the finetuning seeds are the replicates, and the error leaves out pretraining
+noise.
 """
 
 from collections.abc import Mapping
@@ -20,42 +24,60 @@ from maskmill.analysis.statistics.estimates import (
 
 Measure = tuple[str, str, str]  # task, split, metric
 Config = tuple[str, float]  # strategy, rate
-Runs = dict[float, dict[float, float]]  # by pretraining seed, then by finetuning seed
+Runs = dict[float, dict[float, float]]  # scores by pretraining seed, then by finetuning seed
+
+
+def _replicates(cells: list[Runs]) -> tuple[str, list[dict[float, float]]]:
+    """Return the noise that all cells can measure, and each cell's replicates by seed."""
+    replicates = []
+    if all(len(cell) > 1 for cell in cells):
+        for cell in cells:
+            means = {seed: float(np.mean(list(runs.values()))) for seed, runs in cell.items()}
+            replicates.append(means)
+        return BOTH_NOISES, replicates
+    # Use one pretraining run of each cell, with the same seed in all cells if they share one.
+    shared_seeds = set.intersection(*(set(cell) for cell in cells))
+    for cell in cells:
+        pretrain_seed = min(shared_seeds or cell)
+        replicates.append(dict(cell[pretrain_seed]))
+    return FINETUNING_NOISE, replicates
 
 
 class SeedScores:
-    """paired: runs with equal seeds share their first weights and their data order. Ours do. By
-    default that is assumed only of a table that has our `pretrain_run` column."""
+    """A table of scores, indexed by measure, by config and by seed.
+
+    paired: whether runs with equal seeds share their initial weights and their data order, as
+        maskmill's do. By default this is assumed only if the table has a `pretrain_run` column.
+    """
 
     def __init__(self, scores: pd.DataFrame, paired: bool | None = None) -> None:
         self.paired = "pretrain_run" in scores if paired is None else paired
         self.runs: dict[Measure, dict[Config, Runs]] = {}
         seeds = ["pretrain_seed", "finetune_seed"]
         rows = scores.dropna(subset="rate").fillna(dict.fromkeys(seeds, -1))
-        columns = (rows[name].tolist() for name in (*MEASURE, "strategy", "rate", *seeds, "value"))
-        for task, split, metric, strategy, rate, first, second, value in zip(*columns, strict=True):
+        columns = [rows[name].tolist() for name in (*MEASURE, "strategy", "rate", *seeds, "value")]
+        for row in zip(*columns, strict=True):
+            task, split, metric, strategy, rate, pretrain_seed, finetune_seed, value = row
             cell = self.runs.setdefault((task, split, metric), {}).setdefault((strategy, rate), {})
-            cell.setdefault(first, {})[second] = value
+            cell.setdefault(pretrain_seed, {})[finetune_seed] = value
         self.strategies: list[str] = list(rows["strategy"].unique())
 
     def contrast(self, measure: Measure, weights: Mapping[Config, float]) -> Estimate | None:
-        """The weighted sum of some cells' means, or None if one of them has no run."""
+        """Return the weighted sum of some cells' means, or None if one of them has no run."""
         if not all(config in self.runs.get(measure, {}) for config in weights):
             return None
-        cells = [self.runs[measure][config] for config in weights]
-        if min(map(len, cells)) > 1:
-            noise = BOTH_NOISES
-            samples = [{s: np.mean([*runs.values()]) for s, runs in c.items()} for c in cells]
-        else:  # Every cell is cut to one pretraining run: that of the seed they share, if any.
-            noise, shared = FINETUNING_NOISE, set.intersection(*map(set, cells))
-            seeds = [min(shared or cell) for cell in cells]
-            samples = [dict(cell[seed]) for cell, seed in zip(cells, seeds, strict=True)]  # type: ignore[arg-type]
+        noise, samples = _replicates([self.runs[measure][config] for config in weights])
         terms = list(zip(weights.values(), samples, strict=True))
-        if self.paired and len(terms) > 1 and all(s.keys() == samples[0].keys() for s in samples):
-            return mean_of([sum(w * s[seed] for w, s in terms) for seed in samples[0]], noise, True)
-        return combine([(weight, mean_of([*sample.values()], noise)) for weight, sample in terms])
+        seeds = samples[0].keys()
+        if self.paired and len(terms) > 1 and all(sample.keys() == seeds for sample in samples):
+            by_seed = [sum(weight * sample[seed] for weight, sample in terms) for seed in seeds]
+            return mean_of(by_seed, noise, paired=True)
+        means = [(weight, mean_of(list(sample.values()), noise)) for weight, sample in terms]
+        return combine(means)
 
-    def units(self, measure: Measure, config: Config, by_pretraining: bool) -> list[list[float]]:
-        """A cell's values, in the groups that are independent of one another."""
+    def independent_groups(
+        self, measure: Measure, config: Config, by_pretraining: bool
+    ) -> list[list[float]]:
+        """Return a cell's scores in one group per pretraining seed, or else in one per run."""
         groups = [list(runs.values()) for runs in self.runs[measure].get(config, {}).values()]
         return groups if by_pretraining else [[value] for group in groups for value in group]

@@ -1,4 +1,4 @@
-"""How far strategies' true means lie apart, once the noise in their measured means is taken out."""
+"""The spread of the strategies' true means, without the noise in their measured means."""
 
 import math
 from dataclasses import dataclass
@@ -18,18 +18,29 @@ _FAR_FROM_ZERO = 30
 
 @dataclass(frozen=True)
 class Spread:
+    """The estimated spread, with draws from which its interval is taken."""
+
     value: float  # the standard deviation of the strategies' true means, in points
     draws: NDArray[np.float64]  # from its confidence distribution; NaN if noise is unknown
-    sample: Pooled  # one strategy's distance from the others, which says what noise is covered
+    sample: Pooled  # one strategy's distance from the mean, which says what noise is covered
 
 
 def _confidence_draws(variance: float, noise: float, count: int, df: float, seed: int) -> NDArray:
-    """Invert the noncentral chi-square law of the means' variance, averaged over what the true
-    noise may be. At a spread of 0 that is the F test of an analysis of variance."""
+    """Return (_DRAWS,) values from the confidence distribution of the true spread.
+
+    variance: the observed variance of `count` strategies' means.
+    noise: the part of it that noise is expected to cause, estimated with `df` degrees of freedom.
+
+    The observed variance follows a noncentral chi-square distribution, which is averaged over the
+    possible true noise and then inverted. At a spread of 0 this is the F test of an analysis of
+    variance.
+    """
     levels = (np.random.default_rng(seed).permutation(_DRAWS) + 0.5) / _DRAWS
-    observed, se = math.sqrt(variance), math.sqrt(noise / (count - 1))
+    observed = math.sqrt(variance)
+    se = math.sqrt(noise / (count - 1))
     if observed > _FAR_FROM_ZERO * se:
         return np.maximum(0, math.sqrt(variance - noise) + se * special.stdtrit(df, levels))
+    # A grid of 200 candidate spreads (rows) by 200 quantiles of the noise's precision (columns).
     precision = special.chdtri(df, (np.arange(200) + 0.5) / 200) / df / se**2
     spreads = np.linspace(0, 1, 200)[:, None] ** 2 * (observed + _FAR_FROM_ZERO * se)
     below = special.chndtr(variance * precision, count - 1, spreads**2 * precision)
@@ -38,20 +49,22 @@ def _confidence_draws(variance: float, noise: float, count: int, df: float, seed
 
 
 def spread_of(runs: pd.DataFrame, paired: bool, seed: int) -> Spread:
-    """`runs` has rows of `by_run`, for several strategies at one rate on one task."""
+    """Estimate the spread from rows of `by_run`, for several strategies at one rate on one task."""
     strategies = runs["strategy"].unique()
-    count, everyone = len(strategies), weighted(runs, -1, "all")
-    distances = [
-        pool(pd.concat([weighted(runs[runs["strategy"] == name], 1, "one"), everyone]), paired)
-        for name in strategies
-    ]
+    count = len(strategies)
+    minus_overall_mean = weighted(runs, -1, "all")
+    distances = []
+    for name in strategies:
+        strategy_mean = weighted(runs[runs["strategy"] == name], 1, "one")
+        distances.append(pool(pd.concat([strategy_mean, minus_overall_mean]), paired))
     first = distances[0]
-    variance = sum(each.value**2 for each in distances) / (count - 1)
-    of_seeds = sum(each.seed_variance for each in distances) / (count - 1)
-    of_images = sum(each.image_variance for each in distances) / (count - 1)
-    if (noise := of_seeds + of_images) < 1e-20:
+    variance = sum(distance.value**2 for distance in distances) / (count - 1)
+    seed_variance = sum(distance.seed_variance for distance in distances) / (count - 1)
+    image_variance = sum(distance.image_variance for distance in distances) / (count - 1)
+    noise = seed_variance + image_variance
+    if noise < 1e-20:
         return Spread(math.sqrt(variance), np.full(_DRAWS, np.nan), first)
     seed_df = (first.n - 1) * (count - 1 if first.paired else count)
-    df = joint_df(of_seeds, seed_df, of_images, first.images)
+    df = joint_df(seed_variance, seed_df, image_variance, first.images)
     draws = _confidence_draws(variance, noise, count, df, seed)
     return Spread(math.sqrt(max(0, variance - noise)), draws, first)
