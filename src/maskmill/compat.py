@@ -1,7 +1,7 @@
-"""For workspaces that `maskmill init` made in the first release, with their own copy of the rules.
+"""Support for workspaces that the first release's `maskmill init` made.
 
-Those rules take manifests as inputs and go by dates alone, so for them the files are written, and
-the repairs made, each time that the Snakefile is read.
+They have their own copy of the rules, which take manifests as inputs and go by dates alone. So
+for them the manifests are written, and the repairs made, each time that the Snakefile is read.
 """
 
 import uuid
@@ -19,6 +19,8 @@ def _outdated_file(table: Path) -> Path:
 
 
 class FirstReleasePlan(Plan):
+    """A plan that also has the names which the first release's rules use."""
+
     @property
     def places(self) -> Paths:
         return self.paths
@@ -32,11 +34,12 @@ class FirstReleasePlan(Plan):
 
 
 def write_at_parse(plan: Plan, found: Outdated) -> None:
+    """Make the repairs and write the manifests, and make each stale table look out of date."""
     starting.repair(plan)
     for table in map(plan.table, (None, *plan.slices)):
-        # A changed input makes Snakemake gather the table again, and redo all that follows from it.
-        is_stale = table in found.outputs or (table == plan.table() and bool(found.files))
-        if is_stale and (table.exists() or (table == plan.table() and found.files)):
+        has_stale_products = table == plan.table() and bool(found.files)
+        if has_stale_products or (table in found.outputs and table.exists()):
+            # A changed input makes Snakemake gather the table again, and redo all that follows.
             write_text(_outdated_file(table), uuid.uuid4().hex)
         else:
             _outdated_file(table).unlink(missing_ok=True)

@@ -9,10 +9,10 @@ from maskmill.cluster import slurm
 from maskmill.cluster.requests import cpu_request, sbatch_options, training_request
 from maskmill.errors import suggest
 from maskmill.files import nearest_existing
+from maskmill.planning.cache_recipes import EditsRecipe, StoreRecipe
 from maskmill.planning.cost import Cost
 from maskmill.planning.hardware import layout_problem
 from maskmill.planning.plan import Plan
-from maskmill.planning.recipes import EditsRecipe, StoreRecipe
 
 # The disk estimate assumes that at most this many runs hold a checkpoint at the same time.
 _CONCURRENT_RUNS = 20

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
 from maskmill.errors import InputError, suggest
+from maskmill.planning.cache_recipes import StoreRecipe
 from maskmill.planning.flops import PassCosts, Shape
 from maskmill.planning.planner import planner_of
-from maskmill.planning.recipes import FinetuneRecipe, Pretraining, Recipe, StoreRecipe
+from maskmill.planning.recipe_base import Recipe
+from maskmill.planning.recipes import FinetuneRecipe, Pretraining
 from maskmill.planning.sizes import Size, size_of
 from maskmill.plugins import resolve
 from maskmill.settings import GPUS, ImageSettings

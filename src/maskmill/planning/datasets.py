@@ -1,4 +1,4 @@
-"""A study's data sets: their recipes, and where their files are. No path enters a recipe."""
+"""A study's data sets: their recipes, and where their files are. A recipe holds no path."""
 
 import hashlib
 import os
@@ -14,23 +14,26 @@ from maskmill.data.sources.base import Reading
 from maskmill.data.store.accounts import Tolerance
 from maskmill.errors import InputError
 from maskmill.files import checksum, is_cut_json, read_json, write_json
-from maskmill.planning.recipes import StoreRecipe
+from maskmill.planning.cache_recipes import StoreRecipe
 from maskmill.plugins import Plugin
 from maskmill.settings import DatasetSettings, TextSettings
 from maskmill.study.schema import DatasetSection, LoadedStudy, settings_of
 
-# Paths, in the folder of a store or of a run with the user's own strategy. It is written again at
-# every start, so that jobs need no other argument.
+# This file lists source paths. It lies in the folder of a store, or of a run with the user's own
+# strategy, and is rewritten at every start, so that a job needs no argument but its folder.
 SOURCE_PATHS_FILE = "whereabouts.json"
 _TEXT_SUFFIXES = (".txt", ".parquet", ".csv", ".tsv", ".json", ".jsonl", ".token")
 _BYTES_PER_JOB = {"text": 10 << 20, "images": 2 << 30}
-_MOST_JOBS = 32
+_MAX_JOBS = 32
 
 
 def reading_of(
     store: StoreRecipe, paths: dict[str, Path], reader_file: str | None = None
 ) -> Reading:
-    dataset, code, reader = store.dataset, store.reader, None
+    """Return the arguments that the reader of this store's source takes."""
+    dataset = store.dataset
+    code = store.reader
+    reader = None
     if code and dataset.reader:
         reader = Plugin(dataset.reader, code.code, reader_file or "reader.py", code.helpers)
     columns = dataset.columns or {}
@@ -47,61 +50,78 @@ def reading_of(
 
 @dataclass(frozen=True)
 class DataSet:
+    """One data set of a study: the recipe of its store, and how its files are obtained."""
+
     name: str
     store: StoreRecipe
-    files: dict[str, Located]  # a published source's
-    links: Located | None
-    paths: dict[str, Path]
-    jobs: int
+    files: dict[str, Located]  # by role; only a published source has these
+    links: Located | None  # the list of image URLs, for a source that is crawled
+    paths: dict[str, Path]  # by role
+    jobs: int  # how many jobs share the preparation, or the crawl
     min_coverage: float
     tolerance: Tolerance
     reader_file: str | None
-    threads: int | None = None  # of each job of a crawl
+    threads: int | None = None  # download threads in each job of a crawl
     copy: str | None = None  # the Hugging Face data set that is fetched in place of a crawl
 
     @property
     def crawl(self) -> Crawl | None:
-        """The crawl, or the fetch of a copy, that is still to be finished, if there is one."""
+        """The unfinished crawl (or download of a hosted copy), if there is one."""
         shards = self.files.get("shards")
         # A folder that the user has pointed to is never written to.
         return Crawl(shards.path) if shards and not (shards.present or shards.named) else None
 
     def wanted(self) -> list[Located]:
-        """The files that must be there. Shards that are there need no list."""
-        if crawl := self.crawl:
-            is_needless = self.copy or (crawl.work / LIST_FILE).exists()
-            return [] if is_needless or not self.links else [self.links]
-        return list(self.files.values())
+        """Return the source files that are needed next.
+
+        Before a crawl, that is at most the list of URLs. Once the shards exist, it is not needed.
+        """
+        crawl = self.crawl
+        if not crawl:
+            return list(self.files.values())
+        if self.copy or (crawl.work / LIST_FILE).exists() or not self.links:
+            return []
+        return [self.links]
 
     def downloads(self) -> list[Located]:
+        """Return the needed files that are absent and have a URL."""
         return [file for file in self.wanted() if file.url and not file.present]
 
     def to_fetch(self) -> list[Path]:
+        """Return the outputs of the rules that must download or crawl for this data set."""
         if crawl := self.crawl:
             return [crawl.shards / CRAWL_FILE]
         return [file.path for file in self.downloads()]
 
     def crawl_receipts(self) -> list[Path]:
+        """Return the file that each job of the crawl writes when it is done."""
         work = Crawl(self.paths["shards"]).work
         jobs = 0 if self.copy else self.jobs
         return [work / f"{job}-of-{jobs}" for job in range(1, jobs + 1)]
 
     def crawl_flags(self, program: str) -> list[str]:
+        """Return the command-line arguments of the crawl step."""
         how = f"--copy={self.copy}" if self.copy else f"--threads={self.threads}"
         return [str(self.paths["shards"]), program, f"--min-coverage={self.min_coverage}", how]
 
     def write_source_paths(self, folder: Path) -> None:
-        paths = {role: str(path.absolute()) for role, path in self.paths.items()}
-        facts: dict[str, Any] = {"paths": paths, "min_coverage": self.min_coverage}
-        facts |= {"tolerance": asdict(self.tolerance), "reader": self.reader_file}
-        write_json(folder / SOURCE_PATHS_FILE, "manifest", facts)
+        """Write what the preparing job needs besides its recipe: the paths and the tolerances."""
+        content = {
+            "paths": {role: str(path.absolute()) for role, path in self.paths.items()},
+            "min_coverage": self.min_coverage,
+            "tolerance": asdict(self.tolerance),
+            "reader": self.reader_file,
+        }
+        write_json(folder / SOURCE_PATHS_FILE, "manifest", content)
 
 
 def _own_path(given: str, data: Path) -> Path:
+    """Look for a user's path in the data folder first, and else take it as it is given."""
     return data / given if outer_file(data / given).exists() else Path(given)
 
 
 def _own_files(path: Path, every_file: bool) -> list[tuple[str, Path]]:
+    """Return the relative name and the path of each file that counts towards the digest."""
     if not path.is_dir():
         return [("", outer_file(path))]
     suffixes = (*_TEXT_SUFFIXES, *TAR_SUFFIXES)
@@ -110,96 +130,123 @@ def _own_files(path: Path, every_file: bool) -> list[tuple[str, Path]]:
 
 
 def measure(path: Path, known: dict[str, Any] | None, every_file: bool) -> dict[str, Any]:
-    """The digest of a user's table, or of a folder: its text, and its other files' names and
-    sizes. It is computed again only if a file's size or date has changed.
+    """Return the digest of a user's table or folder, and how many jobs should prepare it.
 
-    every_file: a user's reader may open files of any kind.
+    Text files count by their content. Images and tar files count by their names and sizes.
+
+    known: an earlier result, which is reused unless a file's size or date has changed.
+    every_file: whether files of any kind count, as a user's reader may open them.
     """
     files = [(name, file, file.stat()) for name, file in _own_files(path, every_file)]
-    member = path.name if outer_file(path) != path else ""
-    state = [member, *((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, _, s in files)]
-    signature = hashlib.sha256(repr(state).encode()).hexdigest()
+    archive_member = path.name if outer_file(path) != path else ""
+    stats = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, _, stat in files]
+    signature = hashlib.sha256(repr([archive_member, *stats]).encode()).hexdigest()
     if known and known["signature"] == signature:
         return known
-    digest, share = hashlib.sha256(member.encode()), 0.0
+    digest = hashlib.sha256(archive_member.encode())
+    jobs_needed = 0.0
     for name, file, stat in files:
-        bulky = is_image(name) or name.lower().endswith(TAR_SUFFIXES)
-        digest.update(f"{name} {stat.st_size if bulky else checksum(file)}\n".encode())
-        holds_images = bulky or file.name.lower().endswith((".zip", ".parquet", *TAR_SUFFIXES))
-        share += stat.st_size / _BYTES_PER_JOB["images" if holds_images else "text"]
-    jobs = min(_MOST_JOBS, 1 + int(share))
+        is_bulky = is_image(name) or name.lower().endswith(TAR_SUFFIXES)
+        digest.update(f"{name} {stat.st_size if is_bulky else checksum(file)}\n".encode())
+        holds_images = is_bulky or file.name.lower().endswith((".zip", ".parquet", *TAR_SUFFIXES))
+        jobs_needed += stat.st_size / _BYTES_PER_JOB["images" if holds_images else "text"]
+    jobs = min(_MAX_JOBS, 1 + int(jobs_needed))
     return {"file": path.name, "signature": signature, "digest": digest.hexdigest(), "jobs": jobs}
 
 
 class DataSets:
-    """`memory` keeps the digests of the user's tables, so finished runs outlast those files.
+    """All data sets of a study and of its variants.
 
-    frozen: the `tables` of an earlier instance, to be taken as they are.
+    memory: the file that keeps the digests of the user's tables, so that finished runs keep
+        their names after those tables are deleted.
+    frozen: the `tables` of an earlier instance, to be used without looking at the files.
     """
 
     def __init__(
         self, study: LoadedStudy, data: Path, mirrors: Any, memory: Path, frozen: Any = None
     ) -> None:
-        self._data, self._mirrors = data, check_mirrors(mirrors)
-        self._memory = memory
+        self._data = data
+        self._mirrors = check_mirrors(mirrors)
+        self._digests_file = memory
         self._frozen = frozen is not None
-        is_kept = memory.exists() and not is_cut_json(memory)
-        self.tables = frozen or (read_json(memory, "manifest")["tables"] if is_kept else {})
+        has_digests = memory.exists() and not is_cut_json(memory)
+        self.tables = frozen or (read_json(memory, "manifest")["tables"] if has_digests else {})
         self._plugins = study.plugins
         self.sets: dict[str, DataSet] = {}
         self.varied: dict[str, dict[str, StoreRecipe]] = {}  # by variant, then by name
-        for variant, its in ({"": study} | study.varied).items():
-            for name, section in its.datasets.items():
-                same = (section, its.text) == (study.datasets.get(name), study.text)
-                if (key := name if same else f"{name}+{variant}") not in self.sets:
-                    self.sets[key] = self._open(key, section, its.text)
+        for variant, varied_study in ({"": study} | study.varied).items():
+            for name, section in varied_study.datasets.items():
+                is_shared = section == study.datasets.get(name) and varied_study.text == study.text
+                key = name if is_shared else f"{name}+{variant}"
+                if key not in self.sets:
+                    self.sets[key] = self._open(key, section, varied_study.text)
                 self.varied.setdefault(variant, {})[name] = self.sets[key].store
         self.stores = {name: dataset.store for name, dataset in self.sets.items()}
         self._by_store: dict[str, DataSet] = {}
         for dataset in self.sets.values():
-            twin = self._by_store.setdefault(dataset.store.name, dataset)
-            if _images_of(twin) != _images_of(dataset):
+            first = self._by_store.setdefault(dataset.store.name, dataset)
+            if _images_folder(first) != _images_folder(dataset):
                 raise InputError(
-                    f"datasets: {twin.name} and {dataset.name} have the same table and other "
+                    f"datasets: {first.name} and {dataset.name} have the same table and other "
                     "images, so their runs would share names. Give one another `revision`."
                 )
 
     def _open(self, name: str, section: DatasetSection, text: TextSettings) -> DataSet:
-        source, mirrors = SOURCES[section.source], self._mirrors
+        source = SOURCES[section.source]
         settings = replace(
             settings_of(section, DatasetSettings), sizes=source.sizes | section.sizes
         )
-        spared = {role for split in section.leave_out for role in source.optional[split]}
+        unneeded = {role for split in section.leave_out for role in source.optional[split]}
         files = {
-            role: locate(self._data, section.source, file, mirrors)
+            role: locate(self._data, section.source, file, self._mirrors)
             for role, file in source.files.items()
-            if role not in spared
+            if role not in unneeded
         }
-        listed = source.links
-        links = locate(self._data, section.source, listed.file, mirrors) if listed else None
-        paths, content, jobs = {role: file.path for role, file in files.items()}, None, source.jobs
+        url_list = source.links
+        links = (
+            locate(self._data, section.source, url_list.file, self._mirrors) if url_list else None
+        )
+        paths = {role: file.path for role, file in files.items()}
+        digest = None
+        jobs = source.jobs
         reader = self._plugins[section.reader] if section.reader else None
         if source.own:
             given = {"table": section.path, "images": section.images}
             paths = {role: _own_path(path, self._data) for role, path in given.items() if path}
-            measured = self._measured(name, paths, every_file=bool(reader))
-            content, jobs = measured["digest"], measured["jobs"]
-        store = StoreRecipe(settings, text, content, reader=reader.hashed if reader else None)
-        tolerance = Tolerance(section.max_rejected, section.max_unknown)
-        limits = (section.min_coverage, tolerance, reader.file if reader else None)
-        data = DataSet(name, store, files, links, paths, section.jobs or jobs, *limits)
-        if not (listed and links):
+            measured = self._measure_own_data(name, paths, every_file=bool(reader))
+            digest = measured["digest"]
+            jobs = measured["jobs"]
+        data = DataSet(
+            name=name,
+            store=StoreRecipe(settings, text, digest, reader=reader.hashed if reader else None),
+            files=files,
+            links=links,
+            paths=paths,
+            jobs=section.jobs or jobs,
+            min_coverage=section.min_coverage,
+            tolerance=Tolerance(section.max_rejected, section.max_unknown),
+            reader_file=reader.file if reader else None,
+        )
+        if not (url_list and links):
             return data
-        copy = _copy_to_fetch(files["shards"], links, listed.copy)
-        return replace(data, threads=section.threads or listed.threads, copy=copy)
+        copy = _copy_to_fetch(files["shards"], links, url_list.copy)
+        return replace(data, threads=section.threads or url_list.threads, copy=copy)
 
     def unused_folders(self, data: DataSet) -> list[str]:
-        owners = {data.store.label, *(each.file.home or "" for each in data.downloads())}
-        return [told for owner in sorted(owners) if (told := unused_folder(owner, self._mirrors))]
+        """Return an error message for each folder in `mirrors` that holds none of this data."""
+        sources = {data.store.label, *(each.file.home or "" for each in data.downloads())}
+        messages = (unused_folder(source, self._mirrors) for source in sorted(sources))
+        return [message for message in messages if message]
 
-    def _measured(self, name: str, paths: dict[str, Path], every_file: bool) -> dict[str, Any]:
-        """A path that is not there must be one that was, or else it is mistyped."""
-        known, table = self.tables.get(name, {}), paths["table"]
+    def _measure_own_data(
+        self, name: str, paths: dict[str, Path], every_file: bool
+    ) -> dict[str, Any]:
+        """Return the digest of a user's data, or the remembered one if the files are gone.
+
+        A missing path that has never been seen is refused, as it is probably mistyped.
+        """
+        known = self.tables.get(name, {})
+        table = paths["table"]
         if self._frozen:
             return self.tables[name]
         seen = dict(known.get("paths", {}))
@@ -208,7 +255,7 @@ class DataSets:
                 seen[role] = os.path.abspath(path)  # noqa: PTH100
                 continue
             is_unknown = role == "table" and known.get("file") != path.name
-            if is_unknown or not _may_be(path, seen.get(role)):
+            if is_unknown or not _could_have_been(path, seen.get(role)):
                 raise InputError(
                     f"datasets.{name}.{'path' if role == 'table' else role}: there is no {path} "
                     f"beside the study file, in {self._data} or in this folder. Check the path."
@@ -218,62 +265,69 @@ class DataSets:
         return self.tables[name]
 
     def remember(self) -> None:
+        """Save the digests of the user's tables."""
         if self.tables:
             write_json(self._memory, "manifest", {"tables": self.tables})
 
     def of(self, store: StoreRecipe) -> DataSet:
+        """Return the data set from which `store` is built."""
         return self._by_store[store.name]
 
     def crawling(self, source: str) -> DataSet:
+        """Return the first data set with this source, whose settings govern its crawl."""
         return next(data for data in self.sets.values() if data.store.label == source)
 
     def url_of(self, path: str | Path) -> str:
-        files = (file for data in self.sets.values() for file in (*data.files.values(), data.links))
-        url = next((f.url for f in files if f and f.url and f.path == Path(path)), None)
-        if url is None:
-            raise InputError(f"{path}: this study downloads no such file.")
-        return url
+        """Return the URL from which the file at `path` is downloaded."""
+        for data in self.sets.values():
+            for file in (*data.files.values(), data.links):
+                if file and file.url and file.path == Path(path):
+                    return file.url
+        raise InputError(f"{path}: this study downloads no such file.")
 
 
-def _copy_to_fetch(shards: Located, links: Located, usual: str | None) -> str | None:
-    """A user who has the list, or says where it is, wants it crawled."""
+def _copy_to_fetch(shards: Located, links: Located, default_copy: str | None) -> str | None:
+    """Return the Hugging Face data set to download in place of crawling, if any."""
     if named := hub_dataset(shards.url or ""):
         return named
     if shards.present or shards.named:
         return None
-    is_begun = (Crawl(shards.path).work / LIST_FILE).exists()
-    return None if is_begun or links.present or links.url != links.file.url else usual
+    # A user who has the list of URLs, or says where it is, wants it crawled.
+    crawl_has_begun = (Crawl(shards.path).work / LIST_FILE).exists()
+    if crawl_has_begun or links.present or links.url != links.file.url:
+        return None
+    return default_copy
 
 
-def _may_be(given: Path, seen: str | None) -> bool:
-    """Could `given`, which is not there, be where a file was last `seen`?"""
+def _could_have_been(given: Path, seen: str | None) -> bool:
+    """Return whether the missing path `given` could mean the place where a file was `seen`."""
     parts = tuple(part for part in Path(os.path.normpath(given)).parts if part != "..")
     return seen is None or Path(seen).parts[-len(parts) :] == parts
 
 
-def _images_of(dataset: DataSet) -> Path | None:
+def _images_folder(dataset: DataSet) -> Path | None:
     if not dataset.store.source.own:
         return None
     return dataset.paths.get("images", dataset.paths["table"].parent).resolve()
 
 
+def _describe_missing(located: Located) -> str:
+    if located.named:
+        return f"{located.path}, which `mirrors` names"
+    if len(located.file.names) > 1:
+        return f"{located.path} or {located.file.names[1]}"
+    return str(located.path)
+
+
 def missing_files(data: DataSet) -> str | None:
-    """The files that no rule can fetch, with where to ask for them and where to put them."""
+    """Return a message that lists the missing files which no rule can fetch, if there are any."""
     if data.store.source.own:
         absent = [str(path) for path in data.paths.values() if not outer_file(path).exists()]
         return f"{data.name} lacks {' and '.join(absent)}. Check its paths." if absent else None
     lacking = [file for file in data.wanted() if not file.present and not file.url]
     if not lacking:
         return None
-    listed = "\n".join(
-        f"  {file.path}"
-        + (
-            ", which `mirrors` names"
-            if file.named
-            else "".join(f" or {n}" for n in file.file.names[1:2])
-        )
-        for file in lacking
-    )
+    listed = "\n".join(f"  {_describe_missing(file)}" for file in lacking)
     ask = f"{data.store.source.obtain}. " if not all(file.named for file in lacking) else ""
     return (
         f"{data.name} lacks these files:\n{listed}\n{ask}Put them there, or say where they are "
@@ -282,4 +336,5 @@ def missing_files(data: DataSet) -> str | None:
 
 
 def file_sizes(paths: dict[str, Path]) -> dict[str, list[str | int]]:
+    """Return [name, bytes] by role, for each of `paths` that is a file."""
     return {role: [p.name, p.stat().st_size] for role, p in paths.items() if p.is_file()}

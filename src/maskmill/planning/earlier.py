@@ -1,4 +1,7 @@
-"""Runs of a user's strategy that were named before its helper modules were part of the name."""
+"""Reusing the runs of a user's strategy that an earlier release named.
+
+That release did not hash the modules that a strategy imports (its helpers) into a run's name.
+"""
 
 import hashlib
 import json
@@ -15,10 +18,14 @@ _HELPERS_FILE = "helpers.json"
 
 
 class EarlierRuns:
-    """Such a run is reused until a helper is edited. Nothing says which helpers it ran with."""
+    """Finds runs under their earlier names.
+
+    Nothing records which helpers such a run used, so it is reused until a helper is edited.
+    """
 
     def __init__(self, paths: Paths, record: str | None) -> None:
-        self._paths, self._record = paths, Path(record, "runs") if record else None
+        self._paths = paths
+        self._record = Path(record, "runs") if record else None
         self._digests: dict[Path, str] = {}
         self._helpers: dict[str, list[str]] = {}  # by strategy
 
@@ -41,6 +48,7 @@ class EarlierRuns:
         return earlier
 
     def notes(self) -> list[str]:
+        """Return a caveat for each strategy whose runs were reused."""
         return [
             f"Runs of {strategy} are reused from a release that did not record its helper modules "
             f"({', '.join(helpers)}). If those changed after the runs began, set the runs aside "
@@ -49,5 +57,6 @@ class EarlierRuns:
         ]
 
     def remember(self) -> None:
+        """Save the helpers' digest in each reused run, so that a later edit is noticed."""
         for path, digest in self._digests.items():
             write_json(path, "manifest", {"sha256": digest})

@@ -1,4 +1,4 @@
-"""The arithmetic of a model's passes."""
+"""Counting the FLOPs of a model's forward passes."""
 
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
@@ -20,7 +20,7 @@ class _Encoder(Protocol):
 
 @dataclass(frozen=True)
 class Shape:
-    """An average example."""
+    """The sizes of an average example, from which a family works out its `PassCosts`."""
 
     tokens: float
     patches: float
@@ -34,15 +34,15 @@ class Shape:
 class PassCosts:
     """The FLOPs of one forward pass of an example, and the model's size."""
 
-    pair: float
-    text: float  # on its own
-    image: float  # on its own
-    per_patch: float  # of embedding one, which an image's pairs share
-    width: int
+    pair: float  # a text and an image, fused
+    text: float  # a text on its own
+    image: float  # an image on its own
+    per_patch: float  # embedding one patch, which is done once for all pairs with that image
+    width: int  # the hidden size
     parameters: float
     scored_pair: float | None = None  # if scoring a pair takes less than `pair`
 
 
 def block_flops(encoder: _Encoder, tokens: Count) -> Count:
-    """Of a sequence through one transformer block, with no padding."""
+    """Return the forward FLOPs of one transformer block on `tokens` tokens, without padding."""
     return tokens * encoder.width * ((8 + 4 * encoder.mlp_ratio) * encoder.width + 4 * tokens)

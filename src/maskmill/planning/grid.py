@@ -19,12 +19,14 @@ from maskmill.study.schema import GridFilter, LoadedStudy, Study
 from maskmill.study.variants import is_swept
 
 Varied = dict[str, Stores]  # by variant; the study's own are under ""
-Scored = tuple[Experiment, Pretraining | Imported, str, list[int]]  # with a task and its seeds
+# An arm, its pretrained model, a task, and the finetuning seeds for that task.
+Scored = tuple[Experiment, Pretraining | Imported, str, list[int]]
 _CONTROL_RATE = 0.15  # Fixed, so that editing the grid never retrains the control.
 _SHORTLISTER_RATE = 0.15
 
 
-def _imported(study: Study, name: str, paths: Paths) -> Imported:
+def _imported_model(study: Study, name: str, paths: Paths) -> Imported:
+    """Return the imported model `name`, after checking that it fits the study's settings."""
     path = paths.runs / name / RESULT_FILE
     if not path.exists():
         raise InputError(
@@ -44,9 +46,11 @@ def _imported(study: Study, name: str, paths: Paths) -> Imported:
     return Imported(name, result["weights_sha256"])
 
 
-def _chosen(study: Study) -> Iterator[tuple[str, float, int, str, int]]:
-    """(strategy, rate, pretraining seed, task, finetuning seed) of the grid without its excluded
-    cells, and then of the included ones. A cell may come twice."""
+def _grid_points(study: Study) -> Iterator[tuple[str, float, int, str, int]]:
+    """Yield each (strategy, rate, pretraining seed, task, finetuning seed) to be run.
+
+    The grid comes first, less `grid.exclude`, and then `grid.include`. A point may come twice.
+    """
     grid = study.grid
 
     def combinations(cells: GridFilter) -> Iterator[dict[str, Any]]:
@@ -57,46 +61,59 @@ def _chosen(study: Study) -> Iterator[tuple[str, float, int, str, int]]:
             "task": cells.task or tuple(study.tasks),
             "finetune_seed": cells.finetune_seed or grid.finetune_seeds,
         }
-        return (
-            dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())
+        for values in itertools.product(*axes.values()):
+            yield dict(zip(axes, values, strict=True))
+
+    exclusions = [cells.model_dump(exclude_none=True) for cells in grid.exclude]
+
+    def is_kept(point: dict[str, Any]) -> bool:
+        arm, variant = split_arm(point["strategy"])
+        if is_swept(variant):  # Excluding an arm excludes its whole sweep.
+            point = point | {"strategy": arm}
+        return not any(all(point[axis] in rule[axis] for axis in rule) for rule in exclusions)
+
+    kept = filter(is_kept, combinations(GridFilter()))
+    for point in itertools.chain(kept, *map(combinations, grid.include)):
+        yield (
+            point["strategy"],
+            point["rate"],
+            point["pretrain_seed"],
+            point["task"],
+            point["finetune_seed"],
         )
 
-    def is_kept(cell: dict[str, Any]) -> bool:
-        arm, variant = split_arm(cell["strategy"])
-        cell = cell | {"strategy": arm} if is_swept(variant) else cell
-        return not any(all(cell[axis] in rule[axis] for axis in rule) for rule in excluded)
 
-    excluded = [cells.model_dump(exclude_none=True) for cells in grid.exclude]
-    kept = filter(is_kept, combinations(GridFilter()))
-    for c in itertools.chain(kept, *map(combinations, grid.include)):
-        yield c["strategy"], c["rate"], c["pretrain_seed"], c["task"], c["finetune_seed"]
-
-
-def _takes(experiment: Experiment, varied: Varied, task: str) -> bool:
+def _can_score(experiment: Experiment, varied: Varied, task: str) -> bool:
     store = varied[experiment.variant][experiment.study.tasks[task].data]
     return store.source.kind in experiment.kinds
 
 
-def _of_grid(study: LoadedStudy, varied: Varied, earlier: EarlierRuns) -> Iterator[Scored]:
+def _grid_runs(study: LoadedStudy, varied: Varied, earlier: EarlierRuns) -> Iterator[Scored]:
     experiments: dict[str, Experiment] = {}
+    # Finetuning seeds by pretraining run and task. The innermost dict serves as an ordered set.
     seeds: dict[tuple[str, float, int], dict[str, dict[int, None]]] = {}
-    for name, rate, seed, task, finetune_seed in _chosen(study):
+    for name, rate, seed, task, finetune_seed in _grid_points(study):
         if name not in experiments:
             experiments[name] = Experiment(study, *split_arm(name))
-        if _takes(experiments[name], varied, task):
-            seeds.setdefault((name, rate, seed), {}).setdefault(task, {})[finetune_seed] = None
+        if _can_score(experiments[name], varied, task):
+            by_task = seeds.setdefault((name, rate, seed), {})
+            by_task.setdefault(task, {})[finetune_seed] = None
     for (name, rate, seed), by_task in seeds.items():
         experiment = experiments[name]
         parent = planner_of(experiment).pretraining(
             experiment, varied[experiment.variant], rate, seed
         )
         parent = earlier.reuse(parent)
-        yield from ((experiment, parent, task, list(chosen)) for task, chosen in by_task.items())
+        for task, finetune_seeds in by_task.items():
+            yield experiment, parent, task, list(finetune_seeds)
 
 
-def _beside_grid(study: LoadedStudy, varied: Varied, paths: Paths) -> Iterator[Scored]:
+def _control_and_imported_runs(
+    study: LoadedStudy, varied: Varied, paths: Paths
+) -> Iterator[Scored]:
     """Yield the control, which is scored on retrieval alone, and the imported models."""
-    seeds, stores = list(study.grid.finetune_seeds), varied[""]
+    seeds = list(study.grid.finetune_seeds)
+    stores = varied[""]
     if study.grid.shuffled_control:
         experiment = Experiment(study, CONTROL_ARM)
         control = planner_of(experiment).pretraining(experiment, stores, _CONTROL_RATE, 0)
@@ -104,14 +121,19 @@ def _beside_grid(study: LoadedStudy, varied: Varied, paths: Paths) -> Iterator[S
             if stores[task.data].source.kind == "captions":
                 yield experiment, replace(control, shuffled=True, snapshots=()), name, seeds
     experiment = Experiment(study, CONTROL_ARM, is_helper=True)
-    for parent in [_imported(study, name, paths) for name in study.grid.imported]:
-        for name in (name for name in study.tasks if _takes(experiment, varied, name)):
-            yield experiment, parent, name, seeds
+    for parent in [_imported_model(study, name, paths) for name in study.grid.imported]:
+        for name in study.tasks:
+            if _can_score(experiment, varied, name):
+                yield experiment, parent, name, seeds
 
 
 def shortlister(study: LoadedStudy, variant: str, stores: Stores, task: str) -> Cell | None:
-    """Return the dual encoder's run for a task with `rerank`. It serves the whole grid."""
-    if not (rerank := study.variant(variant).tasks[task].rerank):
+    """Return the dual encoder's run that picks the candidates for a task with `rerank`.
+
+    One such run serves the whole grid. The result is None for a task without `rerank`.
+    """
+    rerank = study.variant(variant).tasks[task].rerank
+    if not rerank:
         return None
     experiment = Experiment(study, rerank.by, variant, is_helper=True)
     planner = planner_of(experiment)
@@ -120,6 +142,7 @@ def shortlister(study: LoadedStudy, variant: str, stores: Stores, task: str) -> 
 
 
 def _with_reranking(cells: list[Cell], stores: Stores, task: str) -> list[Cell]:
+    """Make the cells that use the joint scorer rerank a shortlist, if the task asks for it."""
     experiment = cells[0].experiment
     rerank = experiment.study.tasks[task].rerank
     by = shortlister(experiment.loaded, experiment.variant, stores, task)
@@ -136,10 +159,13 @@ def _with_reranking(cells: list[Cell], stores: Stores, task: str) -> list[Cell]:
 
 
 def _with_snapshots(cells: list[Cell]) -> list[Cell]:
+    """Add a copy of each cell for each snapshot that its pretraining run saves."""
     parent = cells[0].recipe.parent
+    if not isinstance(parent, Pretraining):
+        return cells
     return cells + [
         replace(cell, task=f"{cell.task}_step{step}", recipe=replace(cell.recipe, snapshot=step))
-        for step in (parent.snapshots if isinstance(parent, Pretraining) else ())
+        for step in parent.snapshots
         for cell in cells
     ]
 
@@ -148,8 +174,8 @@ def expand(study: LoadedStudy, varied: Varied, paths: Paths, earlier: EarlierRun
     """Return every arm's scored runs. Several arms may come to the same run."""
     cells = []
     for experiment, parent, task, seeds in (
-        *_of_grid(study, varied, earlier),
-        *_beside_grid(study, varied, paths),
+        *_grid_runs(study, varied, earlier),
+        *_control_and_imported_runs(study, varied, paths),
     ):
         stores = varied[experiment.variant]
         found = planner_of(experiment).cells(experiment, stores, parent, task, seeds)

@@ -1,5 +1,6 @@
 """How many processes a run gets, and on how many nodes."""
 
+import math
 import os
 import shutil
 import subprocess
@@ -11,7 +12,7 @@ from maskmill.errors import InputError
 from maskmill.settings import ComputeSettings
 from maskmill.study.site import Site
 
-SCORING_STAGE = "scoring"  # that one device does alone, whatever the site offers
+SCORING_STAGE = "scoring"  # This stage runs on one device, whatever the site offers.
 CPU_RANK_GB = 4  # the memory of a rank that trains on a cluster's CPUs
 
 
@@ -25,8 +26,9 @@ def _listed_gpus() -> tuple[str, ...]:
 
 
 def visible_gpus() -> tuple[str, ...]:
-    """This machine's GPUs, as CUDA_VISIBLE_DEVICES names them, found without loading torch."""
-    if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    """Return this machine's GPUs as CUDA_VISIBLE_DEVICES names them, without loading torch."""
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if named is None:
         return _listed_gpus()
     return tuple(name for name in named.split(",") if name.strip() not in ("", "-1"))
 
@@ -44,7 +46,7 @@ class HardwareRequest:
 SCORING_ALONE = HardwareRequest(SCORING_STAGE, 1, 1, None)
 
 
-def _divides(request: HardwareRequest, devices: int) -> bool:
+def _batch_divides(request: HardwareRequest, devices: int) -> bool:
     try:
         BatchSplit(request.batch_size, devices, request.micro_batch)
     except InputError:
@@ -53,11 +55,15 @@ def _divides(request: HardwareRequest, devices: int) -> bool:
 
 
 def on_this_machine(request: HardwareRequest, compute: ComputeSettings) -> ComputeSettings:
-    """With fewer GPUs than the study asks for, accumulation makes up the batch."""
+    """Fit a request to this machine's GPUs.
+
+    With fewer GPUs than the study asks for, gradient accumulation keeps the batch size.
+    """
     devices = request.devices
-    if compute.accelerator != "cpu" and (present := len(visible_gpus())):
-        fitting = (n for n in range(min(devices, present), 0, -1) if _divides(request, n))
-        devices = next(fitting, 1)
+    available = 0 if compute.accelerator == "cpu" else len(visible_gpus())
+    if available:
+        candidates = range(min(devices, available), 0, -1)
+        devices = next((count for count in candidates if _batch_divides(request, count)), 1)
     return replace(compute, devices=devices, micro_batch=request.micro_batch)
 
 
@@ -65,23 +71,27 @@ def _site_key(request: HardwareRequest) -> str:
     return "pretrain_gpus" if request.stage.endswith("pretrain") else "finetune_gpus"
 
 
-def _devices(request: HardwareRequest, site: Site) -> int:
-    return (
-        1
-        if request.stage == SCORING_STAGE
-        else getattr(site, _site_key(request)) or request.devices
-    )
+def _cluster_devices(request: HardwareRequest, site: Site) -> int:
+    if request.stage == SCORING_STAGE:
+        return 1
+    return getattr(site, _site_key(request)) or request.devices
+
+
+def _nodes_needed(devices: int, site: Site) -> int:
+    return math.ceil(devices / site.gpus_per_node)
 
 
 def on_the_cluster(
     request: HardwareRequest, compute: ComputeSettings, site: Site
 ) -> ComputeSettings:
-    devices, on_gpus = _devices(request, site), compute.accelerator != "cpu"
+    """Fit a request to the site's nodes. The site file's GPU counts override the study's."""
+    devices = _cluster_devices(request, site)
+    on_gpus = compute.accelerator != "cpu"
     threads = min(site.cpus_per_gpu, max(1, compute.threads // request.devices))
     return replace(
         compute,
         devices=devices,
-        nodes=-(-devices // site.gpus_per_node),
+        nodes=_nodes_needed(devices, site),
         threads=threads * devices,
         workers=min(compute.workers, site.cpus_per_gpu - 1),
         accelerator="cuda" if on_gpus else "cpu",
@@ -91,14 +101,18 @@ def on_the_cluster(
 
 
 def layout_problem(request: HardwareRequest, site: Site) -> str | None:
-    def fits(devices: int) -> bool:
-        return _divides(request, devices) and not devices % -(-devices // site.gpus_per_node)
+    """Return a message if the batch does not divide among the GPUs, or those among the nodes."""
 
-    devices = _devices(request, site)
+    def fits(devices: int) -> bool:
+        return _batch_divides(request, devices) and devices % _nodes_needed(devices, site) == 0
+
+    devices = _cluster_devices(request, site)
     if fits(devices):
         return None
     fitting = [n for n in range(1, request.batch_size + 1) if fits(n)]
-    near = [n for n in fitting if n < devices][-1:] + [n for n in fitting if n > devices][:1]
+    fewer = [count for count in fitting if count < devices]
+    more = [count for count in fitting if count > devices]
+    near = fewer[-1:] + more[:1]
     at_a_time = f", {request.micro_batch} at a time," if request.micro_batch else ""
     return (
         f"{request.stage}: a batch of {request.batch_size}{at_a_time} does not divide evenly among "

@@ -1,4 +1,4 @@
-"""What the analysis is told of a study: its runs, its data and its caveats."""
+"""Manifests: the files that tell the analysis about a study's runs, data and caveats."""
 
 import os
 from collections.abc import Iterator
@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from maskmill.models.families import DEFAULT_FAMILY, load_family
+from maskmill.planning.cache_recipes import ScreenRecipe, StoreRecipe
 from maskmill.planning.plan import Plan
 from maskmill.planning.planner import Cell, planner_of, request_of
-from maskmill.planning.recipes import Pretraining, Recipe, ScreenRecipe, StoreRecipe
+from maskmill.planning.recipe_base import Recipe
+from maskmill.planning.recipes import Pretraining
 from maskmill.settings import ImageSettings
 from maskmill.study.checks import ZERO_SHOT_SUFFIX
 from maskmill.study.questions import scored_tasks
 from maskmill.study.schema import Study
 
 # The paper's names for the settings of `model`.
-_OF_THE_MODEL = {
+_MODEL_KEYS_BY_PAPER_NAME = {
     "hidden_size": "width",
     "num_heads": "heads",
     "num_layers": "layers",
@@ -24,17 +26,18 @@ _OF_THE_MODEL = {
     "drop_rate": "dropout",
 }
 GENERATED_CAVEAT = "Generated scenes test the pipeline, and are no evidence about the papers."
-_CORPORA = {"visual_genome", "coco", "sbu", "cc3m"}
+_PAPER_CORPORA = {"visual_genome", "coco", "sbu", "cc3m"}
 
 
-def _entry(plan: Plan, cell: Cell) -> dict[str, Any]:
-    recipe, parent = cell.recipe, cell.recipe.parent
-    ours = parent if isinstance(parent, Pretraining) else None
+def _run_entry(plan: Plan, cell: Cell) -> dict[str, Any]:
+    recipe = cell.recipe
+    parent = recipe.parent
+    pretraining = parent if isinstance(parent, Pretraining) else None
     task = cell.experiment.study.tasks[scored_tasks(plan.study)[cell.task]]
     entry = {
         "strategy": cell.strategy,
-        "rate": ours.rate if ours else None,
-        "pretrain_seed": ours.seed if ours else None,
+        "rate": pretraining.rate if pretraining else None,
+        "pretrain_seed": pretraining.seed if pretraining else None,
         "finetune_seed": recipe.seed,
         "task": cell.task,
         "run": recipe.name,
@@ -46,10 +49,12 @@ def _entry(plan: Plan, cell: Cell) -> dict[str, Any]:
     return entry | {"metrics": list(task.metrics)} if task.metrics else entry
 
 
-def _listing(plan: Plan, entries: list[dict[str, Any]], folder: Path) -> dict[str, Any]:
-    """Return the runs with what the user's metrics need. Paths start in the manifest's `folder`."""
-    named = {name: plan.study.plugins[name] for e in entries for name in e.get("metrics", ())}
-    if not named:
+def _runs_and_metrics(plan: Plan, entries: list[dict[str, Any]], folder: Path) -> dict[str, Any]:
+    """Return the runs, and what the user's metrics need, with paths relative to `folder`."""
+    plugins = {
+        name: plan.study.plugins[name] for entry in entries for name in entry.get("metrics", ())
+    }
+    if not plugins:
         return {"runs": entries}
 
     def relative(path: Path) -> str:
@@ -57,13 +62,13 @@ def _listing(plan: Plan, entries: list[dict[str, Any]], folder: Path) -> dict[st
 
     metrics = {
         name: {"code": own.code, "helpers": own.helpers, "file": relative(Path(own.file))}
-        for name, own in named.items()
+        for name, own in plugins.items()
     }
     return {"runs": entries, "metrics": metrics, "stores": relative(plan.paths.cache / "stores")}
 
 
 def _data_used(plan: Plan) -> dict[str, Any]:
-    """By their names in the study, with the source where that says more."""
+    """Name the data of pretraining and of each task: by source, or by the user's own name."""
 
     def name(store: StoreRecipe) -> str:
         return plan.data.of(store).name if store.source.own else store.label
@@ -78,7 +83,7 @@ def _data_used(plan: Plan) -> dict[str, Any]:
 
 
 def _caveats(plan: Plan, study: Study) -> list[str]:
-    """What a reader of this study's numbers must be told. Worked out, so never out of date."""
+    """Return what a reader of the scores must be told, as the study's settings imply it."""
     caveats = [note for note in (study.note, plan.record.note()) if note]
     if any(cell.recipe.store.source.generated for cell in plan.cells):
         caveats.append(GENERATED_CAVEAT)
@@ -102,7 +107,7 @@ def _caveats(plan: Plan, study: Study) -> list[str]:
 
 
 def _scorer_caveats(plan: Plan) -> Iterator[str]:
-    """Arms of one family can differ in their scorer, which is then part of their difference."""
+    """Yield a caveat where arms of one family are scored differently on the same task."""
     arms: dict[tuple[str, str], dict[str, dict[str, None]]] = {}
     for cell in plan.cells:
         by_scorer = arms.setdefault((cell.task, cell.experiment.family_name), {})
@@ -115,24 +120,31 @@ def _scorer_caveats(plan: Plan) -> Iterator[str]:
             )
 
 
-def _comparable(plan: Plan) -> list[str]:
-    """The tasks that are the paper's, on a model of the paper's size and its four corpora."""
-    study, sources = plan.study, {name: store.label for name, store in plan.data.stores.items()}
-    model, corpora = study.model, {sources[name] for name in study.pretrain.data}
-    if (model.width, model.layers, study.images, corpora) != (768, 12, ImageSettings(), _CORPORA):
+def _comparable_tasks(plan: Plan) -> list[str]:
+    """Return the tasks whose scores can be set beside the paper's.
+
+    That takes the paper's model, objectives and four corpora, and a task scored as it was there.
+    """
+    study = plan.study
+    model = study.model
+    sources = {name: store.label for name, store in plan.data.stores.items()}
+    corpora = {sources[name] for name in study.pretrain.data}
+    has_paper_size = model.width == 768 and model.layers == 12 and study.images == ImageSettings()
+    if not has_paper_size or corpora != _PAPER_CORPORA:
         return []
     if study.family != DEFAULT_FAMILY or study.pretrain.objectives or model.text_init:
         return []
-    tasks = {
-        name: task
-        for name, task in study.tasks.items()
-        if task.finetune and task.scorer != "dual" and not task.rerank
-    }
-    return [n for n, task in tasks.items() if sources[task.data] == {"vqa": "vqa2"}.get(n, n)]
+    comparable = []
+    for name, task in study.tasks.items():
+        paper_source = "vqa2" if name == "vqa" else name
+        is_scored_alike = task.finetune and task.scorer != "dual" and not task.rerank
+        if is_scored_alike and sources[task.data] == paper_source:
+            comparable.append(name)
+    return comparable
 
 
-def _settings(plan: Plan) -> dict[str, Any]:
-    """As the study asks for them, under the names of the paper's Tables 1 and 3."""
+def _paper_settings(plan: Plan) -> dict[str, Any]:
+    """Return the study's settings under the names of the paper's Tables 1 and 3."""
 
     def batches(section: Any) -> dict[str, Any]:
         request = request_of(study, "", section)
@@ -141,8 +153,12 @@ def _settings(plan: Plan) -> dict[str, Any]:
         return {"effective_batch_size": request.batch_size, "per_gpu_batch_size": per_gpu}
 
     study = plan.study
-    model, images, pretrain = study.model, study.images, study.pretrain
-    backbone, devices = images.backbone, request_of(study, "", pretrain).devices
+    model = study.model
+    images = study.images
+    pretrain = study.pretrain
+    backbone = images.backbone
+    devices = request_of(study, "", pretrain).devices
+    warmup = int(pretrain.warmup * pretrain.steps) if pretrain.steps else f"{pretrain.warmup:.0%}"
     pretraining = batches(pretrain) | {
         "num_gpus_per_node": f"{devices} in all",
         "num_nodes": "as the site has them",
@@ -162,68 +178,83 @@ def _settings(plan: Plan) -> dict[str, Any]:
         "weight_decay": pretrain.weight_decay,
         "decay_power": 1,
         "max_epoch": f"{pretrain.steps} steps" if pretrain.steps else pretrain.epochs,
-        "warmup_steps": int(pretrain.warmup * pretrain.steps)
-        if pretrain.steps
-        else f"{pretrain.warmup:.0%}",
+        "warmup_steps": warmup,
         "lr_mult": 1,
     }
     if study.family in study.plugins:  # A user's model has only the settings that it names.
         named = {field.name for field in fields(load_family(study.plugins[study.family]).settings)}
-        pretraining |= {key: None for key, own in _OF_THE_MODEL.items() if own not in named}
+        pretraining |= {
+            key: None for key, own in _MODEL_KEYS_BY_PAPER_NAME.items() if own not in named
+        }
         pretraining["vit_architecture"] = study.family
     return {"pretraining": pretraining, "tasks": {n: batches(t) for n, t in study.tasks.items()}}
 
 
 def study_manifest(plan: Plan, finished_only: bool = False) -> dict[str, Any]:
-    runs, missing, caveats = list[Any](), list[Any](), _caveats(plan, plan.study)
-    for name, varied in plan.study.varied.items():
+    """Return the content of study.json.
+
+    With `finished_only`, the unfinished runs are listed under "missing", for a partial report.
+    """
+    study = plan.study
+    caveats = _caveats(plan, study)
+    for name, varied in study.varied.items():
         caveats += [f"In {name}: {text}" for text in _caveats(plan, varied) if text not in caveats]
     caveats += [*_scorer_caveats(plan), *plan.notes]
     caveats += [
-        f"{name} is the model in {Path(path).name}." for name, path in plan.study.folders.items()
+        f"{name} is the model in {Path(path).name}." for name, path in study.folders.items()
     ]
+    runs = []
+    missing = []
     for cell in plan.cells:
-        (missing if finished_only and not plan.done(cell.recipe) else runs).append(
-            _entry(plan, cell)
-        )
+        if finished_only and not plan.done(cell.recipe):
+            missing.append(_run_entry(plan, cell))
+        else:
+            runs.append(_run_entry(plan, cell))
     if missing:
         caveats.append(f"Unfinished: {len(missing)} of {len(plan.cells)} scored runs are missing.")
-    named = {"name": plan.name, "title": plan.study.title or plan.name}
-    kinds = {
-        name: plan.data.stores[task.data].source.kind for name, task in plan.study.tasks.items()
+    stores = plan.data.stores
+    return {
+        "name": plan.name,
+        "title": study.title or plan.name,
+        "kinds": {name: stores[task.data].source.kind for name, task in study.tasks.items()},
+        "comparable": _comparable_tasks(plan),
+        "settings": _paper_settings(plan),
+        "sources": {store.name: store.label for store in stores.values()},
+        "data": _data_used(plan),
+        "labels": {name: label for name, label in study.labels.items() if label},
+        "analysis": study.analysis.model_dump(mode="json", exclude_none=True),
+        "has_record": bool(study.record),
+        "caveats": caveats,
+        **_runs_and_metrics(plan, runs, plan.out / "partial" if finished_only else plan.out),
+        "missing": missing,
     }
-    described: dict[str, Any] = {
-        "kinds": kinds,
-        "comparable": _comparable(plan),
-        "settings": _settings(plan),
-    }
-    described["sources"] = {store.name: store.label for store in plan.data.stores.values()}
-    described["data"] = _data_used(plan)
-    described["labels"] = {name: label for name, label in plan.study.labels.items() if label}
-    described["analysis"] = plan.study.analysis.model_dump(mode="json", exclude_none=True)
-    described["has_record"] = bool(plan.study.record)
-    listing = _listing(plan, runs, plan.out / "partial" if finished_only else plan.out)
-    return named | described | {"caveats": caveats, **listing, "missing": missing}
 
 
 def _data_manifest(plan: Plan) -> dict[str, Any]:
-    def place(recipe: Recipe) -> str:
+    def relative_folder(recipe: Recipe) -> str:
         return os.path.relpath(plan.paths.folder(recipe).resolve(), plan.out.resolve())
 
-    sets = {name: {"source": s.label, "store": place(s)} for name, s in plan.data.stores.items()}
-    screens = [place(r) for r in plan.recipes.values() if isinstance(r, ScreenRecipe)]
+    sets = {
+        name: {"source": s.label, "store": relative_folder(s)}
+        for name, s in plan.data.stores.items()
+    }
+    screens = [relative_folder(r) for r in plan.recipes.values() if isinstance(r, ScreenRecipe)]
     return {"datasets": sets, "screen": next(iter(screens), None)}
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """A JSON file that the workflow writes for a step of the analysis to read."""
+
     path: Path
     content: dict[str, Any]
-    table: Path | None = None  # that is gathered from the runs which it lists
+    table: Path | None = None  # the table of scores that is gathered from the listed runs
 
 
 def manifests(plan: Plan) -> Iterator[Manifest]:
-    out, notebooks = plan.out, plan.notebooks(Path())
+    """Yield every manifest of the study, as it should be now. Nothing is written."""
+    out = plan.out
+    notebooks = plan.notebooks(Path())
     yield Manifest(out / "study.json", study_manifest(plan), plan.table())
     yield Manifest(out / "data.json", _data_manifest(plan))
     if files := {name: own.file for name, own in plan.study.own.items()}:  # for the playground
@@ -234,6 +265,6 @@ def manifests(plan: Plan) -> Iterator[Manifest]:
     names = {"notebooks": [notebook.name for notebook in notebooks]}
     yield Manifest(out / ".report.json", names)
     for name, cells in plan.slices.items():
-        kind, _, own = name.partition("/")
-        runs = _listing(plan, [_entry(plan, cell) for cell in cells], plan.out / kind)
-        yield Manifest(out / kind / f".{own}.json", runs, plan.table(name))
+        kind, _, stem = name.partition("/")
+        runs = _runs_and_metrics(plan, [_run_entry(plan, cell) for cell in cells], plan.out / kind)
+        yield Manifest(out / kind / f".{stem}.json", runs, plan.table(name))

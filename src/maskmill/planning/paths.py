@@ -1,4 +1,4 @@
-"""Where things are. No path is part of a recipe, so any of these folders may move."""
+"""The layout of a study's folders. No path is part of a recipe, so any of them may move."""
 
 import uuid
 from dataclasses import dataclass
@@ -6,18 +6,21 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from maskmill.files import write_text
-from maskmill.planning.recipes import Imported, Recipe
+from maskmill.planning.recipe_base import Recipe
+from maskmill.planning.recipes import Imported
 from maskmill.runs.result import RESULT_FILE
 
 ENTERED_FILE = "entered.json"
-# Snakemake deletes the outputs of a job that it thinks failed, so it is told of this one only.
+# This is a run's only declared output, as Snakemake deletes the outputs of a job that has failed.
 RECEIPT_FILE = "receipt"
 OWNER_FILE = ".slurm-job"  # has the id of the job that writes the run
-_SCRATCH_FILE = ".scratch"
+_SCRATCH_FILE = ".scratch"  # has the random suffix of the run's scratch folder
 
 
 @dataclass(frozen=True)
 class Paths:
+    """The three root folders, and the places within them."""
+
     data: Path  # the sources' files; written to only by downloads
     results: Path
     cache: Path  # what can be rebuilt without training
@@ -41,21 +44,25 @@ class Paths:
         return self.cache / "models"
 
     def set_aside(self) -> Path:
-        """Return a new folder for what is no longer used, and must not be lost."""
+        """Return a new folder for files that are no longer used but must not be lost."""
         return self.results / "set-aside" / f"{datetime.now(UTC):%Y-%m-%dT%H%M%S.%f}"
 
     def ledger(self, store: str, fingerprint: str) -> Path:
-        """A copy of a store's ledger stays with the runs, so that it outlasts the cache."""
+        """Return where a copy of a store's ledger is kept: in the results, to outlast the cache."""
         return self.results / ".sources" / f"{store}-{fingerprint[:10]}.arrow"
 
     def folder(self, recipe: Recipe | Imported) -> Path:
+        """Return the folder of a recipe's result: in the cache, or among the runs."""
         if isinstance(recipe, Recipe) and recipe.cache_folder:
             return self.cache / recipe.cache_folder / recipe.name
         return self.runs / recipe.name
 
     def scratch(self, run: Path, create: bool = False) -> Path | None:
-        """Where an unfinished run keeps its checkpoints. The folder has a random part, so that a
-        run that is redone, or one of the same name in other results, never resumes from it."""
+        """Return the folder for an unfinished run's checkpoints, or None if it has none yet.
+
+        Its name has a random suffix, so that a run that is redone, or a run of the same name in
+        another results folder, never resumes from it.
+        """
         token = run / _SCRATCH_FILE
         if create and not token.exists():
             write_text(token, uuid.uuid4().hex[:8])
@@ -68,6 +75,7 @@ class Paths:
         return self.has_begun(self.folder(recipe))
 
     def has_begun(self, run: Path) -> bool:
+        """Return whether the run in this folder is finished or has a scratch folder."""
         return (run / RESULT_FILE).exists() or (run / _SCRATCH_FILE).exists()
 
     def receipt(self, recipe: Recipe) -> Path:

@@ -1,4 +1,7 @@
-"""A study as the workflow sees it: its jobs, and what each still needs."""
+"""The plan of a study: its jobs, and what each of them still needs.
+
+A job is identified by its receipt, the file that Snakemake knows as its output.
+"""
 
 import hashlib
 import json
@@ -15,6 +18,7 @@ from maskmill.data.fetch.integrity import is_cut
 from maskmill.errors import InputError, suggest
 from maskmill.files import read_json, write_json
 from maskmill.models.api import Family
+from maskmill.planning.cache_recipes import AuditRecipe, ScreenRecipe, StoreRecipe
 from maskmill.planning.caches import damaged_files
 from maskmill.planning.config import WorkflowConfig, check_path, read_config
 from maskmill.planning.datasets import DataSets
@@ -25,14 +29,8 @@ from maskmill.planning.merging import merge
 from maskmill.planning.order import queue_positions
 from maskmill.planning.paths import ENTERED_FILE, RECEIPT_FILE
 from maskmill.planning.planner import Cell, planner_of
-from maskmill.planning.recipes import (
-    AuditRecipe,
-    FinetuneRecipe,
-    Pretraining,
-    Recipe,
-    ScreenRecipe,
-    StoreRecipe,
-)
+from maskmill.planning.recipe_base import Recipe
+from maskmill.planning.recipes import FinetuneRecipe, Pretraining
 from maskmill.planning.record import Record
 from maskmill.settings import ComputeSettings, plain
 from maskmill.study.experiments import Experiment, experiments_of
@@ -44,77 +42,102 @@ Run = Pretraining | FinetuneRecipe
 
 
 class Plan:
-    """Making one writes nothing."""
+    """A study, expanded into recipes and jobs. Making a plan writes nothing.
+
+    out: the study's own folder in the results.
+    cells: the scored runs. `slices` has the subsets that can be asked for alone.
+    recipes: by folder, everything that is run or built. Each comes after the recipes it reads.
+    runs: the pretraining and finetuning runs among those.
+    incomplete: the completion markers of cache folders with missing or truncated files.
+    jobs: by receipt, the cells of each finetuning or scoring job.
+    notes: remarks for the terminal and the report.
+    """
 
     def __init__(
         self, name: str, study: LoadedStudy, config: WorkflowConfig, tables: Any = None
     ) -> None:
-        self.name, self.study, self._config = name, study, config
-        self.paths, self.site, self.site_file = config.paths, config.site, config.site_file
-        self.on_slurm, self.out = config.on_slurm, config.paths.results / name
+        self.name = name
+        self.study = study
+        self._config = config
+        self.paths = config.paths
+        self.site = config.site
+        self.site_file = config.site_file
+        self.on_slurm = config.on_slurm
         self.may_retrain = config.may_retrain
+        self.out = config.paths.results / name
         self.data = DataSets(
             study, self.paths.data, config.mirrors, self.out / "inputs.json", tables
         )
         self.earlier = EarlierRuns(self.paths, study.record)
+
         merged = merge(expand(study, self.data.varied, self.paths, self.earlier))
-        self.cells, self.slices = merged.cells, _slices(merged.kept_for)
-        self.notes = [*merged.notes, *self.earlier.notes()]  # for the terminal and the report
+        self.cells = merged.cells
+        self.slices = _slices(merged.kept_for)
+        self.notes = [*merged.notes, *self.earlier.notes()]
         self.record = Record(study.record, self.cells, self.data)
-        self.recipes: dict[Path, Recipe] = {}  # by folder; each comes after its parts
+
+        self.recipes: dict[Path, Recipe] = {}
         for recipe in (*(cell.recipe for cell in self.cells), *self.data.stores.values()):
             self._add(recipe)
-        self.runs: list[Run] = [r for r in self.recipes.values() if isinstance(r, Run)]
+        self.runs: list[Run] = [run for run in self.recipes.values() if isinstance(run, Run)]
         self.incomplete = {
             folder / recipe.marker
             for folder, recipe in self.recipes.items()
             if recipe.cache_folder and damaged_files(recipe, folder)
         }
+
         # A shortlister is run even if the grid does not score it.
         shortlisters = (
             shortlister(study, variant, stores, task)
             for variant, stores in self.data.varied.items()
             for task in study.tasks
         )
-        self._helpers = [
-            c for c in shortlisters if c and self.paths.folder(c.recipe) in self.recipes
+        self._shortlisters = [
+            cell for cell in shortlisters if cell and self.paths.folder(cell.recipe) in self.recipes
         ]
+        # The order is reversed so that the first arm which uses a run is the one that is kept.
         self._experiments = {
             run.name: cell.experiment
-            for cell in reversed((*self.cells, *self._helpers))
+            for cell in reversed((*self.cells, *self._shortlisters))
             for run in (cell.recipe, cell.recipe.parent)
         }
-        self._alone = {self.paths.receipt(c.recipe): [c] for c in (*self._helpers, *self.cells)}
-        self.jobs = self._groups() if study.compute.group_finetunes else self._alone
-        self._joined = self._joined_parents()
+        self._single_jobs = {
+            self.paths.receipt(cell.recipe): [cell] for cell in (*self._shortlisters, *self.cells)
+        }
+        self.jobs = self._grouped_jobs() if study.compute.group_finetunes else self._single_jobs
+        self._joined_pretraining = self._find_joined_pretraining()
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], shipped_dir: Path) -> "Plan":
-        """`config` is Snakemake's: the study's name or path, and where things go."""
-        read, path = (
-            read_config(config),
-            find_study(str(config.get("study") or "demo"), shipped_dir),
-        )
+        """Plan the study that Snakemake's `config` names, by its path or in `shipped_dir`."""
+        workflow_config = read_config(config)
+        path = find_study(str(config.get("study") or "demo"), shipped_dir)
         check_path(path.stem, str(path))
         if path.stem in ("runs", "cache", "logs", "set-aside", "reference", "by-hand"):
             raise InputError(f"{path}: results/{path.stem} has another use. Rename the file.")
-        return cls(path.stem, load_study(path, shipped_dir, read.paths.models), read)
+        return cls(
+            path.stem, load_study(path, shipped_dir, workflow_config.paths.models), workflow_config
+        )
 
     def freeze(self, path: Path) -> None:
         """Write what `thaw` needs to make this same plan, whatever is edited meanwhile."""
-        frozen = {"name": self.name, "tables": self.data.tables}
-        frozen["study"] = self.study.model_dump(mode="json")
-        frozen["setting"] = TypeAdapter(WorkflowConfig).dump_python(self._config, mode="json")
+        frozen = {
+            "name": self.name,
+            "tables": self.data.tables,
+            "study": self.study.model_dump(mode="json"),
+            "setting": TypeAdapter(WorkflowConfig).dump_python(self._config, mode="json"),
+        }
         write_json(path, "manifest", frozen)
 
     @classmethod
     def thaw(cls, path: Path) -> "Plan":
+        """Make the plan that `freeze` wrote to `path`."""
         frozen = read_json(path, "manifest")
-        known = frozen["setting"]
-        known.setdefault("paths", known.pop("places", None))  # as the first release froze it
-        setting = TypeAdapter(WorkflowConfig).validate_python(known)
+        stored = frozen["setting"]
+        stored.setdefault("paths", stored.pop("places", None))  # the first release's key
+        config = TypeAdapter(WorkflowConfig).validate_python(stored)
         study = LoadedStudy.model_validate(frozen["study"])
-        return cls(frozen["name"], study, setting, frozen["tables"])
+        return cls(frozen["name"], study, config, frozen["tables"])
 
     def _add(self, recipe: Recipe) -> None:
         if self.paths.folder(recipe) not in self.recipes:
@@ -122,52 +145,62 @@ class Plan:
                 self._add(part)
             self.recipes[self.paths.folder(recipe)] = recipe
 
-    def _groups(self) -> dict[Path, list[Cell]]:
-        """By receipt: the finetunes of one parent that ask for the same hardware."""
+    def _grouped_jobs(self) -> dict[Path, list[Cell]]:
+        """Put the finetunes of one parent that ask for the same hardware into one job."""
         groups: dict[tuple[Any, ...], list[Cell]] = {}
         jobs = {}
         for cell in self.cells:
-            if any(cell.recipe == helper.recipe for helper in self._helpers):  # Others wait for it.
+            # A shortlister gets a job of its own, as other runs wait for it.
+            if any(cell.recipe == each.recipe for each in self._shortlisters):
                 jobs[self.paths.receipt(cell.recipe)] = [cell]
                 continue
             # With several devices, the batch size decides how many of them can be used.
-            layout = cell.request.devices > 1 and cell.request.batch_size, cell.request.micro_batch
-            key = self.paths.folder(cell.recipe.parent), cell.request.devices, *layout
+            request = cell.request
+            batch_size = request.batch_size if request.devices > 1 else None
+            parent = self.paths.folder(cell.recipe.parent)
+            key = (parent, request.devices, batch_size, request.micro_batch)
             groups.setdefault(key, []).append(cell)
         for (parent, *_), cells in groups.items():
             names = " ".join(sorted(cell.recipe.name for cell in cells))
             jobs[parent / f"finetunes-{hashlib.sha256(names.encode()).hexdigest()[:10]}"] = cells
         return jobs
 
-    def _joined_parents(self) -> dict[Path, Run]:
-        """By receipt: the pretraining that a group's job does first, where it is its only job."""
+    def _find_joined_pretraining(self) -> dict[Path, Run]:
+        """Return, by receipt, the pretraining run that a job of grouped finetunes does first.
+
+        A run is joined to a job only if no other job needs it, and both take one device alike.
+        """
         compute = self.study.compute
         if not (compute.group_finetunes and compute.group_pretraining) or self.on_slurm:
             return {}
         parents = {receipt: cells[0].recipe.parent for receipt, cells in self.jobs.items()}
-        uses = Counter(
-            p.name for p in (*parents.values(), *(h.recipe.parent for h in self._helpers))
-        )
+        uses = Counter(parent.name for parent in parents.values())
+        uses.update(cell.recipe.parent.name for cell in self._shortlisters)
         joined: dict[Path, Run] = {}
         for receipt, parent in parents.items():
             if isinstance(parent, Pretraining) and uses[parent.name] == 1:
-                requests = self.request(receipt), self.request(self.paths.receipt(parent))
-                if {(d.devices, d.micro_batch) for d in requests} == {(1, requests[0].micro_batch)}:
+                finetuning = self.request(receipt)
+                pretraining = self.request(self.paths.receipt(parent))
+                on_one_device = finetuning.devices == pretraining.devices == 1
+                if on_one_device and finetuning.micro_batch == pretraining.micro_batch:
                     joined[receipt] = parent
         return joined
 
     def _cells_of(self, receipt: Path) -> list[Cell]:
-        return self.jobs.get(receipt) or self._alone.get(receipt, [])
+        return self.jobs.get(receipt) or self._single_jobs.get(receipt, [])
 
     def runs_of(self, receipt: Path) -> list[Run]:
-        """The runs of the job with this output, if it is a training job."""
+        """Return the runs of the job with this output, in order, or [] if it trains nothing."""
         if cells := self._cells_of(receipt):
-            first = [self._joined[receipt]] if receipt in self._joined else []
-            return [*first, *{cell.recipe.name: cell.recipe for cell in cells}.values()]
+            finetunes = {cell.recipe.name: cell.recipe for cell in cells}
+            if receipt in self._joined_pretraining:
+                return [self._joined_pretraining[receipt], *finetunes.values()]
+            return [*finetunes.values()]
         recipe = self.recipes.get(receipt.parent)
         return [recipe] if isinstance(recipe, Pretraining) and receipt.name == RECEIPT_FILE else []
 
     def request(self, receipt: Path) -> HardwareRequest:
+        """Return the hardware that the study asks for the job with this output."""
         if cells := self._cells_of(receipt):
             return cells[0].request
         experiment = self._experiments[receipt.parent.name]
@@ -178,62 +211,63 @@ class Plan:
         return self._experiments[run.name]
 
     def compute(self, receipt: Path) -> ComputeSettings:
-        wished: dict[str, Any] = asdict(self.study.compute) | {
-            "loggers": self.study.compute.loggers
-        }
-        del wished["group_finetunes"], wished["group_pretraining"]
-        wished |= self.site.model_dump(include={"keep_finetuned_weights", "hang_minutes"})
-        compute = ComputeSettings(**wished)
+        """Return the hardware that the job gets, on this machine or on the cluster."""
+        settings = asdict(self.study.compute)
+        settings["loggers"] = self.study.compute.loggers  # `asdict` turns them into dictionaries.
+        del settings["group_finetunes"], settings["group_pretraining"]
+        settings |= self.site.model_dump(include={"keep_finetuned_weights", "hang_minutes"})
+        compute = ComputeSettings(**settings)
         if self.on_slurm:
             return on_the_cluster(self.request(receipt), compute, self.site)
         return on_this_machine(self.request(receipt), compute)
 
     def queue_position(self, receipt: Path) -> int:
-        """A job's place in the order, from 0."""
-        return (
-            self._queue_positions.get(self.runs_of(receipt)[0].name, 0)
-            if self.runs_of(receipt)
-            else 0
-        )
+        """Return the job's position in the queue, from 0. Lower positions run first."""
+        runs = self.runs_of(receipt)
+        return self._queue_positions.get(runs[0].name, 0) if runs else 0
 
     @cached_property
     def _queue_positions(self) -> dict[str, int]:
         return queue_positions(self.runs)
 
     def notebooks(self, shipped_dir: Path) -> list[Notebook]:
+        """Return the notebooks that analyse this study, in the report's order."""
         study = self.study
         sets = {
             each.family.notebooks if each.arm in each.family.arms else Family.notebooks
             for each in experiments_of(study)
         }
-        sets = sets or {Family.notebooks}  # It has only imported models.
+        sets = sets or {Family.notebooks}  # The study has only imported models.
         return notebooks_of(study.notebooks, study.analysis.parameters, shipped_dir, sets)
 
     def with_pretrain_seeds(self, seeds: tuple[int, ...]) -> "Plan":
+        """Return the plan of the same study with other pretraining seeds."""
         grid = self.study.grid.model_copy(update={"pretrain_seeds": seeds})
         study = self.study.model_copy(update={"grid": grid})
         return Plan(self.name, study, self._config, self.data.tables)
 
     def used(self) -> list[Recipe]:
-        """The runs, and all that they read."""
-        return self._reach(lambda recipe: True)
+        """Return the runs, and every recipe that they read, directly or not."""
+        return self._reachable(lambda recipe: True)
 
     def output(self, recipe: Recipe) -> Path:
-        """The file that stands for this recipe in the DAG."""
+        """Return the file that stands for this recipe in Snakemake's DAG."""
         if recipe.cache_folder:
             return self.paths.folder(recipe) / recipe.marker
         return self.paths.receipt(recipe)
 
     def done(self, recipe: Recipe) -> bool:
+        """Return whether a cache folder is complete, or a run is finished or recorded."""
         if recipe.cache_folder:
             return self.output(recipe).exists() and self.output(recipe) not in self.incomplete
         return recipe.name in self.record.names or self.paths.finished(recipe)
 
     def to_do(self) -> list[Recipe]:
-        """The unfinished runs, and the unbuilt things that they need."""
-        return self._reach(lambda recipe: not self.done(recipe))
+        """Return the unfinished runs, and the unbuilt cache folders that they need."""
+        return self._reachable(lambda recipe: not self.done(recipe))
 
-    def _reach(self, wanted: Callable[[Recipe], bool]) -> list[Recipe]:
+    def _reachable(self, wanted: Callable[[Recipe], bool]) -> list[Recipe]:
+        """Walk from the runs to the recipes that they read, stopping at any not `wanted`."""
         found: dict[Path, Recipe] = {}
         waiting: list[Recipe] = list(self.runs)
         while waiting:
@@ -247,49 +281,64 @@ class Plan:
         return [self.paths.models / file for file in recipe.model_files()]
 
     def to_fetch(self, recipe: Recipe) -> list[str]:
-        """Return the files that are absent, and a model's that are cut off."""
+        """Return the files to download for a recipe: absent ones, and truncated model files."""
         paths = [path for path in self.model_files(recipe) if not path.exists() or is_cut(path)]
-        paths += self.data.of(recipe).to_fetch() if isinstance(recipe, StoreRecipe) else []
+        if isinstance(recipe, StoreRecipe):
+            paths += self.data.of(recipe).to_fetch()
         return [str(path) for path in paths]
 
     def unprepared(self) -> list[Recipe]:
-        """What is left to do, with every data set that the study declares, used or not."""
+        """Return what is left to do, and every unbuilt store, even one that no run uses."""
         declared = [data.store for data in self.data.sets.values() if not self.done(data.store)]
         return self.to_do() + declared
 
     def downloads(self) -> list[str]:
+        """Return every file that the study still has to download."""
         return sorted({path for recipe in self.unprepared() for path in self.to_fetch(recipe)})
 
     def prepared(self) -> list[str]:
-        """Every declared data set's store, and the screen that pretraining reads."""
+        """Return the outputs of data preparation: every store, leak screen and audit."""
         screens = [r for r in self.recipes.values() if isinstance(r, ScreenRecipe | AuditRecipe)]
         return [str(self.output(r)) for r in (*self.data.stores.values(), *screens)]
 
     def store_inputs(self, folder: Path) -> list[str]:
-        """With one job, a store's rule does it all. With more, it follows theirs."""
-        needed, recipe = self.needs(folder), self.recipes[folder]
+        """Return the inputs of a store's rule.
+
+        A large store is built by several jobs, and its rule then waits for their receipts.
+        """
+        needed = self.needs(folder)
+        recipe = self.recipes[folder]
         assert isinstance(recipe, StoreRecipe)
-        if (jobs := self.data.of(recipe).jobs) == 1 or self.done(recipe):
+        jobs = self.data.of(recipe).jobs
+        if jobs == 1 or self.done(recipe):
             return needed
-        return needed + [str(folder / f"jobs/{n}-of-{jobs}") for n in range(1, jobs + 1)]
+        return needed + [str(folder / f"jobs/{job}-of-{jobs}") for job in range(1, jobs + 1)]
 
     def needs(self, *folders: str | Path) -> list[str]:
-        """The inputs of the jobs for `folders`. What is done needs nothing, so never reruns."""
+        """Return the inputs of the jobs for `folders`.
+
+        A finished recipe has no inputs, so Snakemake never reruns it.
+        """
         needed: list[str] = []
         for folder in map(Path, folders):
             if folder not in self.recipes:
                 raise InputError(f"{folder} is not part of the study {self.name}.")
-            if not self.done(recipe := self.recipes[folder]):
+            recipe = self.recipes[folder]
+            if not self.done(recipe):
                 parts = map(self.output, recipe.parts())
-                needed += [str(path) for path in parts if not self._is_spared(path)]
+                needed += [str(path) for path in parts if not self._is_done_without_receipt(path)]
                 needed += self.to_fetch(recipe)
-                if isinstance(recipe, Pretraining):  # A leak is told before days are spent.
+                # Audits come first, so that a leak is reported before days of pretraining.
+                if isinstance(recipe, Pretraining):
                     needed += [str(self.output(audit)) for audit in self._audits]
         own = {str(self.output(self.recipes[Path(folder)])) for folder in folders}
         return [path for path in dict.fromkeys(needed) if path not in own]
 
-    def _is_spared(self, output: Path) -> bool:
-        """A finished run whose receipt is gone must not wait for GPUs to get another."""
+    def _is_done_without_receipt(self, output: Path) -> bool:
+        """Return whether a job's runs are finished though its receipt is gone.
+
+        Such a receipt is left out of the DAG, as the job would queue for GPUs only to rewrite it.
+        """
         runs = self.runs_of(output)
         return bool(runs) and all(map(self.done, runs)) and not output.exists()
 
@@ -298,29 +347,44 @@ class Plan:
         return [recipe for recipe in self.recipes.values() if isinstance(recipe, AuditRecipe)]
 
     def task_of(self, run: Recipe) -> str:
-        cells = self._alone.get(self.paths.receipt(run))
+        """Return the name of a run's task, or "pretraining"."""
+        cells = self._single_jobs.get(self.paths.receipt(run))
         return cells[0].task if cells else "pretraining"
 
     def job_folders(self, receipt: str | Path) -> list[str]:
+        """Return the folders of the runs of the job with this output."""
         return [str(self.paths.folder(run)) for run in self.runs_of(Path(receipt))]
 
     def trained_here(self, name: str | None) -> list[Cell]:
-        """The cells of one slice, or of the study, that are not taken from the record."""
+        """Return the cells of the slice `name`, or of the study, that the record lacks."""
         listed = self.slices[name] if name else self.cells
         return [cell for cell in listed if cell.recipe.name not in self.record.names]
 
     def score_inputs(self, name: str | None = None) -> list[str]:
-        """The receipts of one slice's runs, or of all, and any scores entered by hand."""
+        """Return the inputs of a table of scores: its runs' receipts, and any entered scores.
+
+        `name` is a slice, or None for the whole study.
+        """
         cells = self.trained_here(name)
         folders = {self.paths.folder(cell.recipe) for cell in cells}
-        # A group would run more than one task or one seed.
-        jobs = self._alone if name and not name.startswith("configs/") else self.jobs
-        receipts = [r for r, job in jobs.items() if self.paths.folder(job[0].recipe) in folders]
-        joined = {self._joined[receipt].name for receipt in receipts if receipt in self._joined}
+        # A grouped job would run more than the one task or seed that such a slice asks for.
+        jobs = self._single_jobs if name and not name.startswith("configs/") else self.jobs
+        receipts = [
+            receipt for receipt, job in jobs.items() if self.paths.folder(job[0].recipe) in folders
+        ]
+        joined = {
+            self._joined_pretraining[job].name
+            for job in receipts
+            if job in self._joined_pretraining
+        }
         parents = (cell.recipe.parent for cell in cells if cell.recipe.parent.name not in joined)
-        receipts += dict.fromkeys(self.paths.receipt(p) for p in parents if isinstance(p, Recipe))
+        receipts += dict.fromkeys(
+            self.paths.receipt(parent) for parent in parents if isinstance(parent, Recipe)
+        )
         entered = filter(Path.exists, (folder / ENTERED_FILE for folder in sorted(folders)))
-        return [str(path) for path in (*receipts, *entered) if not self._is_spared(path)]
+        return [
+            str(path) for path in (*receipts, *entered) if not self._is_done_without_receipt(path)
+        ]
 
     @property
     def budget_file(self) -> Path:
@@ -331,6 +395,7 @@ class Plan:
         return self.out / f"{name or 'scores'}.csv"
 
     def check_targets(self, arguments: Iterable[str]) -> None:
+        """Refuse a target on the command line that names a slice which the study lacks."""
         for path in map(Path, arguments):
             kind = path.parent.name
             if path.parent.parent == self.out and kind in ("configs", "tasks", "seeds"):
@@ -342,15 +407,26 @@ class Plan:
                     )
 
     def compute_flags(self, receipt: str | Path) -> list[str]:
-        values = asdict(compute := self.compute(Path(receipt)))
+        """Return the command-line flags that give a training job its hardware and loggers."""
+        compute = self.compute(Path(receipt))
+        values = asdict(compute)
         del values["loggers"], values["keep_finetuned_weights"]
         if not self.on_slurm:
             del values["threads"]  # Snakemake says how many the job has got.
-        words = [f"--{key.replace('_', '-')}={v}" for key, v in values.items() if v is not None]
-        words += [f"--logger={json.dumps(plain(logger))}" for logger in compute.loggers]
-        words += ["--discard-finetuned"] * (not compute.keep_finetuned_weights)
-        words += [f"--budget={self.budget_file}"] if self.study.budget.gpu_hours else []
-        return [*words, f"--cache={self.paths.cache}", "--wait", *["--srun"] * self.on_slurm]
+        flags = [
+            f"--{key.replace('_', '-')}={value}"
+            for key, value in values.items()
+            if value is not None
+        ]
+        flags += [f"--logger={json.dumps(plain(logger))}" for logger in compute.loggers]
+        if not compute.keep_finetuned_weights:
+            flags.append("--discard-finetuned")
+        if self.study.budget.gpu_hours:
+            flags.append(f"--budget={self.budget_file}")
+        flags += [f"--cache={self.paths.cache}", "--wait"]
+        if self.on_slurm:
+            flags.append("--srun")
+        return flags
 
 
 def _slices(cells: list[tuple[Cell, Cell]]) -> dict[str, list[Cell]]:
@@ -360,12 +436,14 @@ def _slices(cells: list[tuple[Cell, Cell]]) -> dict[str, list[Cell]]:
     """
     slices: dict[str, dict[int, Cell]] = {}
     for cell, kept in cells:
-        parent, seed = cell.recipe.parent, cell.recipe.seed
+        parent = cell.recipe.parent
         names = [f"configs/{cell.config}"]
         if not cell.recipe.shuffled:
-            names += [f"tasks/{cell.task}"]
-            names += [] if seed is None else [f"seeds/f{seed}"]
-            names += [f"seeds/p{parent.seed}"] if isinstance(parent, Pretraining) else []
+            names.append(f"tasks/{cell.task}")
+            if cell.recipe.seed is not None:
+                names.append(f"seeds/f{cell.recipe.seed}")
+            if isinstance(parent, Pretraining):
+                names.append(f"seeds/p{parent.seed}")
         for name in names:
             slices.setdefault(name, {})[id(kept)] = kept
     return {name: list(found.values()) for name, found in slices.items()}

@@ -1,19 +1,13 @@
-"""What planning asks of a family, and the parts of the answer that all families share."""
+"""The interface of a family's planner, and the functions that all planners share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 
 from maskmill.masking.strategies import STRATEGIES
+from maskmill.planning.cache_recipes import PmiRecipe, StoreRecipe
 from maskmill.planning.hardware import HardwareRequest
-from maskmill.planning.recipes import (
-    FinetuneRecipe,
-    Imported,
-    PmiRecipe,
-    Pretraining,
-    StoreRecipe,
-    config_name,
-)
+from maskmill.planning.recipes import FinetuneRecipe, Imported, Pretraining, config_name
 from maskmill.plugins import resolve
 from maskmill.settings import FinetuneSettings
 from maskmill.study.experiments import Experiment
@@ -26,7 +20,7 @@ if TYPE_CHECKING:
 Stores = dict[str, StoreRecipe]  # by the study's names for them
 P = TypeVar("P", bound=Pretraining)
 # The settings that only one kind of task reads.
-_OWN_SETTINGS = {"negatives": "captions", "min_answer_count": "questions"}
+_TASK_KIND_BY_SETTING = {"negatives": "captions", "min_answer_count": "questions"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +34,7 @@ class Cell:
 
     @property
     def strategy(self) -> str:
+        """The arm as the results list it, such as uniform+no_image."""
         if isinstance(self.recipe.parent, Imported):
             return self.recipe.parent.name
         arm, variant = self.experiment.arm, self.experiment.variant
@@ -47,18 +42,24 @@ class Cell:
 
     @property
     def config(self) -> str:
+        """The arm and its rate as a file name, such as uniform-0.6."""
         parent = self.recipe.parent
         if isinstance(parent, Imported):
             return parent.config
-        return "shuffled-" * parent.shuffled + config_name(self.strategy, parent.rate)
+        name = config_name(self.strategy, parent.rate)
+        return f"shuffled-{name}" if parent.shuffled else name
 
 
 class Planner(Protocol):
+    """Turns a study's settings into the recipes of one family of models."""
+
     def pretraining(
         self, experiment: Experiment, stores: Stores, rate: float, seed: int
-    ) -> Pretraining: ...
+    ) -> Pretraining:
+        """Return the pretraining run of an arm at one masking rate and seed."""
 
-    def pretraining_request(self, study: Study) -> HardwareRequest: ...
+    def pretraining_request(self, study: Study) -> HardwareRequest:
+        """Return the hardware that the study asks for each pretraining run."""
 
     def cells(
         self,
@@ -73,7 +74,8 @@ class Planner(Protocol):
     def caveats(self, study: Study) -> list[str]:
         """Return what a reader of this family's scores must be told."""
 
-    def work(self, run: Pretraining | FinetuneRecipe, cost: "Cost") -> "Work": ...
+    def work(self, run: Pretraining | FinetuneRecipe, cost: "Cost") -> "Work":
+        """Estimate the FLOPs and the disk space that a run takes."""
 
 
 def planner_of(experiment: Experiment) -> Planner:
@@ -81,6 +83,7 @@ def planner_of(experiment: Experiment) -> Planner:
 
 
 def request_of(study: Study, stage: str, section: TrainingSection) -> HardwareRequest:
+    """Return the hardware that a section asks for, with the study's `compute` as the default."""
     devices = section.devices or study.compute.devices
     micro_batch = section.micro_batch or study.compute.micro_batch
     return HardwareRequest(stage, section.batch_size, devices, micro_batch)
@@ -90,24 +93,31 @@ def held_out(
     study: Study, stores: Stores, trained: Sequence[StoreRecipe]
 ) -> tuple[StoreRecipe, ...]:
     """Return the other data sets whose evaluation images pretraining must not see."""
-    names = study.pretrain.keep_out
     if all(store.source.generated for store in trained):
         return ()
-    listed = [
-        stores[n] for n in ([t.data for t in study.tasks.values()] if names is None else names)
-    ]
-    others = {s.name: s for s in listed if s not in trained and not s.source.generated}
+    names = study.pretrain.keep_out
+    if names is None:
+        names = tuple(task.data for task in study.tasks.values())
+    listed = [stores[name] for name in names]
+    others = {
+        store.name: store for store in listed if store not in trained and not store.source.generated
+    }
     return tuple(others[name] for name in sorted(others))
 
 
 def completed(recipe: P, experiment: Experiment, weights: dict[str, float]) -> P:
-    """Add what the recipe's strategy needs, its objectives, its plug-ins and its snapshots."""
-    study, own = experiment.study, experiment.loaded.own.get(recipe.strategy or "")
-    ours = STRATEGIES.get(recipe.strategy or "")
-    if (own and own.needs_pmi) or (ours and ours.needs_groups):
+    """Add what all families' recipes share: the PMI table, user code, objectives and snapshots.
+
+    `weights` has each objective's weight in the loss.
+    """
+    study = experiment.study
+    own = experiment.loaded.own.get(recipe.strategy or "")
+    builtin = STRATEGIES.get(recipe.strategy or "")
+    if (own and own.needs_pmi) or (builtin and builtin.needs_groups):
         recipe = replace(recipe, pmi=PmiRecipe(recipe.stores, study.pmi))
     if own:
-        options = {k: v for k, v in study.pretrain.strategy_options.items() if own.takes(k)}
+        given = study.pretrain.strategy_options
+        options = {key: value for key, value in given.items() if own.takes(key)}
         recipe = replace(
             recipe,
             code=own.code,
@@ -115,8 +125,11 @@ def completed(recipe: P, experiment: Experiment, weights: dict[str, float]) -> P
             keywords=own.keywords,
             strategy_options=options or None,
         )
-    named = experiment.loaded.plugins
-    if plugins := {n: named[n].hashed for n in (experiment.family_name, *weights) if n in named}:
+    loaded = experiment.loaded.plugins
+    plugins = {
+        name: loaded[name].hashed for name in (experiment.family_name, *weights) if name in loaded
+    }
+    if plugins:
         recipe = replace(recipe, plugins=plugins)
     if plugins or weights != recipe.weights:
         recipe = replace(recipe, objectives=weights)
@@ -125,10 +138,13 @@ def completed(recipe: P, experiment: Experiment, weights: dict[str, float]) -> P
 
 
 def finetune_settings(task: TaskSection, store: StoreRecipe) -> FinetuneSettings:
-    """Settings that this kind of task never reads are reset, so that they rename no run."""
+    """Return a task's settings as a recipe holds them.
+
+    Settings that this kind of task never reads are reset, so that changing them renames no run.
+    """
     unread = {
         name: getattr(FinetuneSettings, name)
-        for name, kind in _OWN_SETTINGS.items()
+        for name, kind in _TASK_KIND_BY_SETTING.items()
         if kind != store.source.kind
     }
     train_splits = tuple(sorted(task.train_splits or store.source.train_splits))
@@ -137,5 +153,6 @@ def finetune_settings(task: TaskSection, store: StoreRecipe) -> FinetuneSettings
 
 
 def scoring_only(settings: FinetuneSettings) -> FinetuneSettings:
+    """Reset the settings that only training reads, for a run that is not finetuned."""
     kept = ("splits", "captions_per_image", "text_only")
     return FinetuneSettings(**{key: getattr(settings, key) for key in kept})

@@ -1,4 +1,4 @@
-"""How far each run has come: written by its job, read by the display."""
+"""The progress of each run, which its job writes and `maskmill status` reads."""
 
 import json
 import threading
@@ -24,26 +24,30 @@ _TICK_SECONDS = 10
 
 
 class Reporter:
-    """Writes a job's progress, at most once a second. Nothing depends on this file."""
+    """Writes a job's progress, at most once a second. No result depends on this file."""
 
     def __init__(self, folder: Path, phase: str) -> None:
-        self._path, self._phase = folder / PROGRESS_FILE, phase
-        self._first: tuple[float, int] | None = None
-        self._written = 0.0
+        self._path = folder / PROGRESS_FILE
+        self._phase = phase
+        self._first_report: tuple[float, int] | None = None  # its time, and its `done`
+        self._last_written = 0.0
 
     def __call__(self, done: int, total: int) -> None:
         now = time.time()
-        self._first = self._first or (now, done)
-        if now - self._written >= 1:
-            since, start = self._first
-            left = (now - since) * (total - done) / (done - start) if done > start else None
-            state = {"state": self._phase, "done": done, "total": total, "seconds_left": left}
-            with suppress(OSError):
-                self._path.write_text(json.dumps(state))
-            self._written = now
+        self._first_report = self._first_report or (now, done)
+        if now - self._last_written < 1:
+            return
+        first_time, first_done = self._first_report
+        seconds_left = None
+        if done > first_done:
+            seconds_left = (now - first_time) * (total - done) / (done - first_done)
+        state = {"state": self._phase, "done": done, "total": total, "seconds_left": seconds_left}
+        with suppress(OSError):
+            self._path.write_text(json.dumps(state))
+        self._last_written = now
 
 
-def _known(folder: Path, name: str = PROGRESS_FILE) -> dict[str, Any]:
+def _read_or_empty(folder: Path, name: str = PROGRESS_FILE) -> dict[str, Any]:
     try:
         return json.loads((folder / name).read_text())
     except (OSError, ValueError):  # Not started, or being written at this moment.
@@ -51,21 +55,28 @@ def _known(folder: Path, name: str = PROGRESS_FILE) -> dict[str, Any]:
 
 
 def mark(folder: Path, state: str) -> None:
-    known = _known(folder) | {"state": state, "seconds_left": None}
+    """Set the state in a run's progress file, keeping its count of steps."""
+    known = _read_or_empty(folder) | {"state": state, "seconds_left": None}
     with suppress(OSError):
         (folder / PROGRESS_FILE).write_text(json.dumps(known))
 
 
 class Meter:
-    """Counts the device time of one attempt at a run, so that a killed one counts too."""
+    """Counts the device time of one attempt at a run, saving it as it goes.
+
+    An attempt that is killed is thus counted too. Nothing is saved until `writes` is set.
+    """
 
     def __init__(self, folder: Path, devices: int) -> None:
-        self._folder, self._devices, self.writes = folder, devices, False
+        self._folder = folder
+        self._devices = devices
+        self.writes = False
         self.scoring_seconds = 0.0
         self._attempt = uuid.uuid4().hex[:8]
         self._started = time.monotonic()
 
     def tick(self) -> None:
+        """Save this attempt's device-seconds so far."""
         if self.writes:
             seconds = {self._attempt: round(self._devices * (time.monotonic() - self._started), 1)}
             with suppress(OSError):
@@ -81,7 +92,8 @@ class Meter:
                 self.tick()
                 after_tick()
 
-        (thread := threading.Thread(target=count, daemon=True)).start()
+        thread = threading.Thread(target=count, daemon=True)
+        thread.start()
         try:
             yield
         finally:
@@ -90,18 +102,21 @@ class Meter:
             self.tick()
 
     def _spent(self) -> dict[str, float]:
-        return _known(self._folder, _SPENT_FILE)
+        return _read_or_empty(self._folder, _SPENT_FILE)
 
     def total(self) -> float:
+        """Return the saved device-seconds of all attempts at this run."""
         return sum(self._spent().values())
 
     @contextmanager
     def scoring(self) -> Iterator[None]:
+        """Add the time spent in this block to `scoring_seconds`."""
         started = time.monotonic()
         yield
         self.scoring_seconds += time.monotonic() - started
 
     def reporter(self, phase: str) -> Callable[[int, int], None]:
+        """Return a function of (done, total) that reports the progress of `phase`."""
         reporter = Reporter(self._folder, phase)
 
         def report(done: int, total: int) -> None:
@@ -112,11 +127,15 @@ class Meter:
 
 
 def hours_spent(folder: Path) -> float:
-    return sum(_known(folder, _SPENT_FILE).values()) / 3600
+    """Return the device-hours of all attempts at the run in `folder`."""
+    return sum(_read_or_empty(folder, _SPENT_FILE).values()) / 3600
 
 
 def progress_mark(plan: Plan, output: Path) -> list[Any]:
-    """What the job with this output has saved so far. It changes only with real progress."""
+    """Summarise what the job with this output has saved so far.
+
+    The value changes only with real progress, so comparing two shows whether an attempt made any.
+    """
     marks: list[Any] = []
     for run in plan.runs_of(output):
         folder = plan.paths.folder(run)
@@ -124,15 +143,17 @@ def progress_mark(plan: Plan, output: Path) -> list[Any]:
         if scratch := plan.paths.scratch(folder):
             scored = 0
             for shard in scratch.glob("scoring/*/*/*.npy"):
-                with suppress(FileNotFoundError):  # A begun shard goes once it is whole.
+                with suppress(FileNotFoundError):  # A partial shard is deleted when complete.
                     scored += shard.stat().st_size
-            marks += [_known(scratch, STEP_FILE), scored]
+            marks += [_read_or_empty(scratch, STEP_FILE), scored]
     store = output.parent.parent if output.parent.name == "jobs" else output.parent
     return marks or [len(list(store.glob("parts/*.arrow")))]
 
 
 @dataclass(frozen=True)
 class RunState:
+    """One row of the status display: a run, a download, a crawl or a store."""
+
     name: str
     state: str  # waiting, queued, starting, training, scoring, stopped, failed or done
     done: int = 0  # steps, or shards while scoring
@@ -143,59 +164,80 @@ class RunState:
     slurm_job: str | None = None
 
 
-def _state(folder: Path, job: tuple[str, str] | None, slurm_knows: bool) -> dict[str, Any]:
-    known = _known(folder) or {"state": "waiting"}
-    at_work = known["state"] in ("training", "scoring")
+def _unfinished_state(
+    folder: Path, job: tuple[str, str] | None, slurm_knows: bool
+) -> dict[str, Any]:
+    """Combine a run's progress file with the (id, state) of its Slurm `job`, if it has one."""
+    known = _read_or_empty(folder) or {"state": "waiting"}
+    is_working = known["state"] in ("training", "scoring")
     if job and job[1] == "PENDING":
         return known | {"state": "queued", "seconds_left": None}
     if job:
-        return known if at_work else known | {"state": "starting"}
+        return known if is_working else known | {"state": "starting"}
     with suppress(OSError):
         silent = time.time() - (folder / PROGRESS_FILE).stat().st_mtime > _SILENT_SECONDS
-        if at_work and (silent or (slurm_knows and (folder / OWNER_FILE).exists())):
+        if is_working and (silent or (slurm_knows and (folder / OWNER_FILE).exists())):
             return known | {"state": "stopped", "seconds_left": None}
     return known
 
 
+def _slurm_job(
+    run_name: str, receipt: Path | None, alive: dict[str, tuple[str, str]]
+) -> tuple[str, str] | None:
+    """Return the (id, state) of the job whose comment names this run, or its group of runs."""
+    endings = [run_name]
+    if receipt and receipt.name != RECEIPT_FILE:
+        group_hash = receipt.name.rpartition("-")[2]
+        endings.append(f"{receipt.parent.name}_{group_hash}")
+    return next((job for comment, job in alive.items() if comment.endswith(tuple(endings))), None)
+
+
 def run_states(plan: Plan, alive: dict[str, tuple[str, str]] | None = None) -> list[RunState]:
-    """alive: the id and state of Slurm's unfinished jobs by their comment, if Slurm was asked."""
-    job_of = {run.name: receipt for receipt in plan.jobs for run in plan.runs_of(receipt)}
+    """Return the state of each of the study's runs.
+
+    alive: the (id, state) of Slurm's unfinished jobs by their comment, if Slurm was asked.
+    """
+    receipts = {run.name: receipt for receipt in plan.jobs for run in plan.runs_of(receipt)}
     states = []
     for run in plan.runs:
-        folder, receipt = plan.paths.folder(run), job_of.get(run.name)
-        group = receipt if receipt and receipt.name != RECEIPT_FILE else None
-        label = f"{group.parent.name}_{group.name.rpartition('-')[2]}" if group else run.name
-        job = next((j for c, j in (alive or {}).items() if c.endswith((label, run.name))), None)
-        known = {"state": "done"} if plan.done(run) else _state(folder, job, alive is not None)
+        folder = plan.paths.folder(run)
+        job = _slurm_job(run.name, receipts.get(run.name), alive or {})
+        progress: dict[str, Any]
         if plan.done(run):
-            known["done"] = known["total"] = (
-                _known(folder, RESULT_FILE).get("training", {}).get("steps", 0)
-            )
-        log = str(folder / LOG_FILE) if (folder / LOG_FILE).exists() else None
-        more: dict[str, Any] = {
-            "device_hours": hours_spent(folder),
-            "log": log,
-            "slurm_job": job and job[0],
-        }
-        states.append(RunState(run.name, **known, **more))
+            steps = _read_or_empty(folder, RESULT_FILE).get("training", {}).get("steps", 0)
+            progress = {"state": "done", "done": steps, "total": steps}
+        else:
+            progress = _unfinished_state(folder, job, slurm_knows=alive is not None)
+        log = folder / LOG_FILE
+        state = RunState(
+            run.name,
+            **progress,
+            device_hours=hours_spent(folder),
+            log=str(log) if log.exists() else None,
+            slurm_job=job[0] if job else None,
+        )
+        states.append(state)
     return states
 
 
 def data_states(plan: Plan) -> list[RunState]:
-    """The downloads, crawls and stores that are under way."""
+    """Return the states of the downloads, crawls and stores that are under way."""
     states = []
-    for data in (data for data in plan.data.sets.values() if not plan.done(data.store)):
+    for data in plan.data.sets.values():
+        if plan.done(data.store):
+            continue
         for file in data.downloads():
-            with suppress(OSError):  # It may be finishing at this moment.
-                if received := (coming := Download(file.path)).received:
-                    total = coming.answer.total or file.file.size or received
+            with suppress(OSError):  # The download may be finishing at this moment.
+                download = Download(file.path)
+                if received := download.received:
+                    total = download.answer.total or file.file.size or received
                     states.append(
                         RunState(file.key, "downloading (MB)", received >> 20, max(1, total >> 20))
                     )
-        for folder in filter(
-            None, (data.crawl.work if data.crawl else None, plan.paths.folder(data.store))
-        ):
+        folders = [data.crawl.work] if data.crawl else []
+        folders.append(plan.paths.folder(data.store))
+        for folder in folders:
             with suppress(OSError, ValueError):
-                known = json.loads((folder / PROGRESS_FILE).read_text())
-                states.append(RunState(folder.name, **known))
+                progress = json.loads((folder / PROGRESS_FILE).read_text())
+                states.append(RunState(folder.name, **progress))
     return list({state.name: state for state in states}.values())

@@ -1,258 +1,46 @@
-"""Recipes: everything that decides a result, and nothing else. A recipe's hash names its folder.
+"""The recipes of runs: pretraining, finetuning and scoring. `recipe_base` explains recipes."""
 
-Raise a recipe's `recipe_version` when a fix changes its results. Add fields with `opt_in`.
-"""
-
-import hashlib
-import json
 import re
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
-from typing import Annotated, ClassVar, Literal, cast
+from typing import Annotated, ClassVar, Literal
 
-from numpy.typing import NDArray
-from PIL import Image
 from pydantic import JsonValue, PlainValidator
 
-from maskmill.data.edits.cache import EDITS_FILE
-from maskmill.data.fetch import hub
-from maskmill.data.sources import SOURCES
-from maskmill.data.sources.base import Source
-from maskmill.data.store.leaks import SCREEN_FILE, screened_path
-from maskmill.data.store.reading import FEATURES_FILE, STORE_FILE, part_path, rows_path, rows_size
-from maskmill.data.text.pmi_files import TABLE_FILE, groups_path
-from maskmill.data.text.tokenizer import TOKENIZER_FILE
-from maskmill.files import read_json
 from maskmill.masking.editing import Editing
 from maskmill.masking.strategies import MATCHED_SUFFIX, NO_MLM
 from maskmill.models.api import Family
 from maskmill.models.families import DEFAULT_FAMILY, load_family
 from maskmill.objectives.registry import in_order
-from maskmill.plugins import Code, resolve
+from maskmill.planning.cache_recipes import (
+    AuditRecipe,
+    CachedImages,
+    EditsRecipe,
+    FeaturesRecipe,
+    PmiRecipe,
+    ScreenRecipe,
+    StoreRecipe,
+)
+from maskmill.planning.recipe_base import Recipe, network_files, present
+from maskmill.plugins import Code
 from maskmill.settings import (
-    BackboneSettings,
     CorruptionSettings,
-    DatasetSettings,
     DualTraining,
     FinetuneSettings,
     ImageSettings,
     ModelSettings,
-    PmiSettings,
     PretrainSettings,
-    TextSettings,
     TrainSettings,
     from_plain,
     opt_in,
-    plain,
 )
 from maskmill.study.arms import EDITED_SUFFIX
 
 Scorer = Literal["joint", "dual"]
-Encoder = Callable[[Sequence[Image.Image]], NDArray]
-
-
-class Recipe:
-    # For what is built in the cache: its folder there, and the file that is written last.
-    cache_folder: ClassVar[str | None] = None
-    marker: ClassVar[str] = ""
-
-    @property
-    def label(self) -> str:
-        """Readable, and made from the recipe alone, so that every study finds the same folder."""
-        raise NotImplementedError
-
-    @cached_property
-    def name(self) -> str:
-        canonical = json.dumps(plain(self), sort_keys=True, separators=(",", ":"))
-        return f"{self.label}-{hashlib.sha256(canonical.encode()).hexdigest()[:10]}"
-
-    def parts(self) -> list["Recipe"]:
-        """Return the recipes whose results this one reads."""
-        return []
-
-    def model_files(self) -> list[str]:
-        """Return the files of pretrained models that it reads, as paths in the cache's models."""
-        return []
-
-    def files(self, folder: Path) -> dict[Path, int | None]:
-        """Return what a built folder holds besides its marker, with a size for each raw file."""
-        return {}
-
-
-def present(*parts: object) -> list[Recipe]:
-    return [part for part in parts if isinstance(part, Recipe)]
-
-
-def network_files(*names: str | None) -> list[str]:
-    return [f"{name}/{file}" for name in names if name for file in hub.NETWORK_FILES]
-
-
-@dataclass(frozen=True)
-class StoreRecipe(Recipe):
-    cache_folder = "stores"
-    marker = STORE_FILE
-
-    dataset: DatasetSettings
-    text: TextSettings
-    content: str | None = opt_in(None)  # a digest of the user's own table
-    recipe_version: int = 1
-    reader: Code | None = opt_in(None)
-
-    @property
-    def label(self) -> str:
-        return self.dataset.source
-
-    @property
-    def source(self) -> Source:
-        return SOURCES[self.dataset.source]
-
-    @property
-    def tagged(self) -> bool:
-        return self.source.kind == "captions"
-
-    def model_files(self) -> list[str]:
-        name = self.text.tokenizer
-        return [] if name == "scenes" else [f"{name}/{TOKENIZER_FILE}"]
-
-    def files(self, folder: Path) -> dict[Path, int | None]:
-        layout = (facts := read_json(folder / STORE_FILE, "store"))["layout"]
-        parts = [
-            part_path(folder, what, number)
-            for what in ("texts", "images")
-            for number in range(-(-layout[what] // layout[f"{what}_per_part"]))
-        ]
-        return dict.fromkeys([*parts, folder / TOKENIZER_FILE]) | {
-            rows_path(folder, split): rows_size(count, layout["pictures"])
-            for split, count in facts["texts"].items()
-        }
-
-
-class CachedImages(Recipe):
-    """A frozen network's outputs for every image of a store."""
-
-    cache_folder = "features"
-    marker = FEATURES_FILE
-    store: StoreRecipe
-
-    def parts(self) -> list[Recipe]:
-        return [self.store]
-
-    def encoder(self, models: Path) -> Encoder:
-        """Load the network. Only the job that builds this does so."""
-        raise NotImplementedError
-
-
-@dataclass(frozen=True)
-class FeaturesRecipe(CachedImages):
-    store: StoreRecipe
-    backbone: BackboneSettings
-    recipe_version: int = 1
-
-    @property
-    def label(self) -> str:
-        return self.store.label
-
-    def model_files(self) -> list[str]:
-        return network_files(self.backbone.name)
-
-    def encoder(self, models: Path) -> Encoder:
-        load = cast(
-            Callable[..., Encoder], resolve("maskmill.data.images.backbone:backbone_encoder")
-        )
-        return load(self.backbone, models)
-
-
-@dataclass(frozen=True)
-class EditsRecipe(Recipe):
-    """A fix that changes the candidates must raise the pretraining recipes' versions too."""
-
-    cache_folder = "edits"
-    marker = EDITS_FILE
-
-    store: StoreRecipe
-    editor: str
-    recipe_version: int = 1
-
-    @property
-    def label(self) -> str:
-        return self.store.label
-
-    def parts(self) -> list[Recipe]:
-        return [self.store]
-
-    def model_files(self) -> list[str]:
-        return [*network_files(self.editor), f"{self.editor}/{hub.VOCABULARY_FILE}"]
-
-    def files(self, folder: Path) -> dict[Path, int | None]:
-        parts = range(read_json(folder / EDITS_FILE, "edits")["parts"])
-        return {part_path(folder, what, n): None for what in ("words", "starts") for n in parts}
-
-
-@dataclass(frozen=True)
-class PmiRecipe(Recipe):
-    cache_folder = "pmi"
-    marker = TABLE_FILE
-
-    stores: tuple[StoreRecipe, ...]
-    settings: PmiSettings
-    recipe_version: int = 1
-
-    @property
-    def label(self) -> str:
-        return self.settings.score
-
-    def parts(self) -> list[Recipe]:
-        return [*self.stores]
-
-    def files(self, folder: Path) -> dict[Path, int | None]:
-        return {groups_path(folder, store.name): None for store in self.stores}
-
-
-@dataclass(frozen=True)
-class ScreenRecipe(Recipe):
-    """The training examples of `stores` without any evaluation image of them or of `held_out`."""
-
-    cache_folder = "screens"
-    marker = SCREEN_FILE
-
-    stores: tuple[StoreRecipe, ...]
-    held_out: tuple[StoreRecipe, ...]
-    recipe_version: int = 1
-
-    @property
-    def label(self) -> str:
-        return "screen"
-
-    def parts(self) -> list[Recipe]:
-        return [*self.stores, *self.held_out]
-
-    def files(self, folder: Path) -> dict[Path, int | None]:
-        stores = read_json(folder / SCREEN_FILE, "screen")["stores"]
-        return {screened_path(folder, n): rows_size(s["texts"], 1) for n, s in stores.items()}
-
-
-@dataclass(frozen=True)
-class AuditRecipe(Recipe):
-    """The check that a screen also removed the evaluation images of a data set added later."""
-
-    cache_folder = "screens"
-    marker = SCREEN_FILE
-
-    screen: ScreenRecipe
-    store: StoreRecipe
-
-    @property
-    def label(self) -> str:
-        return f"audit-{self.store.label}"
-
-    def parts(self) -> list[Recipe]:
-        return [self.screen, *self.screen.stores, self.store]
 
 
 def config_name(strategy: str, rate: float) -> str:
-    """Return a name for an arm at a rate that is fit for a file."""
+    """Return an arm and its rate as a file name, such as uniform-0.6."""
     return re.sub(r"[^\w+=-]", ".", f"{strategy}-{str(rate).removesuffix('.0')}")
 
 
@@ -290,7 +78,7 @@ class Parent:
 
 @dataclass(frozen=True, kw_only=True)
 class Pretraining(Recipe, Parent):
-    """What the pretraining recipes of all families have."""
+    """The base of every family's pretraining recipe."""
 
     rate: float
     seed: int
@@ -302,7 +90,8 @@ class Pretraining(Recipe, Parent):
     editor: str | None = opt_in(None)
     shuffled: bool = opt_in(False)
     held_out: tuple[StoreRecipe, ...] = opt_in(())
-    # Of a user's own strategy: its module, the modules that it imports, and what it is given.
+    # The next four describe a user's own strategy: its module's source, the modules that it
+    # imports, and its arguments.
     code: str | None = opt_in(None)
     helpers: dict[str, str] | None = opt_in(None)
     keywords: tuple[str, ...] = opt_in(())
@@ -313,6 +102,7 @@ class Pretraining(Recipe, Parent):
 
     @property
     def arm(self) -> str:
+        """The name of this run's entry in `grid.strategies`, without any variant."""
         raise NotImplementedError
 
     @property
@@ -321,7 +111,7 @@ class Pretraining(Recipe, Parent):
 
     @property
     def weights(self) -> dict[str, float]:
-        """The objectives, in the order in which they are computed."""
+        """Each objective's weight in the loss, in the order in which they are computed."""
         raise NotImplementedError
 
     @property
@@ -333,6 +123,7 @@ class Pretraining(Recipe, Parent):
         raise NotImplementedError
 
     def model_settings(self, family: Family) -> object:
+        """Return the settings from which `family` builds this run's model."""
         raise NotImplementedError
 
     @property
@@ -341,13 +132,15 @@ class Pretraining(Recipe, Parent):
 
     @cached_property
     def screen(self) -> ScreenRecipe | None:
-        """Generated scenes need none: each belongs to one split."""
+        """The leak screen. Generated scenes need none, as each belongs to one split."""
         generated = all(store.source.generated for store in self.stores)
         return None if generated else ScreenRecipe(self.stores, self.held_out)
 
     @property
     def config(self) -> str:
-        return "shuffled-" * self.shuffled + config_name(self.arm, self.rate)
+        """The arm and its rate as a file name, such as uniform-0.6."""
+        name = config_name(self.arm, self.rate)
+        return f"shuffled-{name}" if self.shuffled else name
 
     @property
     def label(self) -> str:
@@ -360,9 +153,10 @@ class Pretraining(Recipe, Parent):
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainRecipe(Pretraining):
-    """Of a family that is set up by the study's `model`, `images` and `pretrain`."""
+    """Pretraining of a family that the study's `model`, `images` and `pretrain` configure."""
 
-    strategy: str = field()  # These two are in the name whatever their value.
+    # These two are redeclared without `opt_in`, so that they are hashed whatever their value.
+    strategy: str = field()
     matched: bool = field()
     images: ImageSettings
     model: ModelSettings
@@ -375,7 +169,9 @@ class PretrainRecipe(Pretraining):
 
     @property
     def arm(self) -> str:
-        return self.strategy + MATCHED_SUFFIX * self.matched + EDITED_SUFFIX * self.edited
+        matched = MATCHED_SUFFIX if self.matched else ""
+        edited = EDITED_SUFFIX if self.edited else ""
+        return self.strategy + matched + edited
 
     @property
     def family_name(self) -> str:
@@ -431,13 +227,16 @@ class Imported(Parent):
 
 
 def _parse_parent(value: object) -> Parent:
-    from maskmill.planning.specs import parse_parent  # It knows every family's recipes.
+    # `specs` finds every family's recipes, and imports this module.
+    from maskmill.planning.specs import parse_parent
 
     return parse_parent(value)
 
 
 @dataclass(frozen=True)
 class Reranking:
+    """Scoring in which the joint model only reorders a dual encoder's best `k` candidates."""
+
     k: int
     compare: bool
     by: "FinetuneRecipe"  # the dual encoder's run on the same task
@@ -445,7 +244,10 @@ class Reranking:
 
 @dataclass(frozen=True)
 class FinetuneRecipe(Recipe):
-    """Without a seed the parent is scored as it is: zero-shot."""
+    """A scored run: `parent` is finetuned on `store`, and then scored.
+
+    If `seed` is None, the parent is scored as it is (zero-shot).
+    """
 
     parent: Annotated[Pretraining | Imported, PlainValidator(_parse_parent)]
     store: StoreRecipe
@@ -474,23 +276,23 @@ class FinetuneRecipe(Recipe):
 
     @property
     def audit(self) -> AuditRecipe | None:
+        """The check for leaks, if the parent's screen did not cover this task's data."""
         screen = self.parent.screen if isinstance(self.parent, Pretraining) else None
-        if (
-            not screen
-            or self.store.source.generated
-            or self.store in screen.stores + screen.held_out
-        ):
+        if not screen or self.store.source.generated:
+            return None
+        if self.store in screen.stores + screen.held_out:
             return None
         return AuditRecipe(screen, self.store)
 
     @property
     def label(self) -> str:
         how = "zero_shot" if self.seed is None else f"f{self.seed}"
-        task = self.store.label + "_text_only" * self.settings.text_only
+        task = f"{self.store.label}_text_only" if self.settings.text_only else self.store.label
         step = "" if self.snapshot is None else f"_step{self.snapshot}"
         return f"{self.parent.label}-{task}{step}-{how}"
 
     def parts(self) -> list[Recipe]:
-        parent, store = self.parent, self.store
-        read = (parent.cached_images(store, self.images), parent.task_edits(store))
-        return present(parent, store, *read, self.audit, self.rerank and self.rerank.by)
+        images = self.parent.cached_images(self.store, self.images)
+        edits = self.parent.task_edits(self.store)
+        shortlister = self.rerank.by if self.rerank else None
+        return present(self.parent, self.store, images, edits, self.audit, shortlister)

@@ -14,7 +14,7 @@ _NOTE_FILE = "note.txt"
 
 
 def runs_by_parent(cells: list[Cell]) -> dict[str, set[str]]:
-    """By pretraining run, the names of the scored runs that start from it."""
+    """Return, for each pretraining run, the names of the scored runs that start from it."""
     found: dict[str, set[str]] = {}
     for cell in cells:
         if isinstance(cell.recipe.parent, Pretraining):
@@ -22,8 +22,8 @@ def runs_by_parent(cells: list[Cell]) -> dict[str, set[str]]:
     return found
 
 
-def _other_files(result: dict[str, Any], data: DataSets) -> Iterator[Path]:
-    """The files here, or still to be downloaded, whose size is not the one that this run read."""
+def _differing_files(result: dict[str, Any], data: DataSets) -> Iterator[Path]:
+    """Yield the source files, present or still to download, of another size than a run read."""
     for dataset in data.sets.values():
         seen = result["inputs"]["data"].get(dataset.store.name, {}).get("files") or {}
         for role, located in dataset.files.items():
@@ -34,38 +34,44 @@ def _other_files(result: dict[str, Any], data: DataSets) -> Iterator[Path]:
 
 
 class Record:
-    """names: the runs that a study takes from `folder`, and does not train.
+    """The runs that a study takes from the record in `folder`, and so does not train.
 
     A pretraining run is taken with all of its finetunes or not at all, since a missing finetune
-    needs its weights. A record that has only some of the runs is not mixed with runs on other
-    files: `clash` then names one of those, and none of its runs is taken.
+    needs its weights. If the record lacks some runs, and its runs read other source files than
+    new runs would, none is taken. `clash` is then one of those files.
     """
 
     def __init__(self, folder: str | None, cells: list[Cell], data: DataSets) -> None:
         self.runs = Path(folder) / "runs" if folder else None
-        self._whole, self.clash = set[str](), None
-        wanted, taken = runs_by_parent(cells), []
-        shortlisting = {c.recipe.rerank.by.parent.name for c in cells if c.recipe.rerank}
-        for parent, children in wanted.items():
-            first, *others = map(self._result, (parent, *children))
-            sha256 = first.get("weights_sha256")
-            whole = sha256 and all(r and r["inputs"]["parent_sha256"] == sha256 for r in others)
-            if whole and parent not in shortlisting:
-                self._whole |= {parent, *children}
-                taken += [first, *others]
-        if any(cell.recipe.name not in self._whole for cell in cells):
-            self.clash = next((path for r in taken for path in _other_files(r, data)), None)
+        self.clash: Path | None = None
+        self._complete: set[str] = set()
+        taken = []
+        shortlisters = {cell.recipe.rerank.by.parent.name for cell in cells if cell.recipe.rerank}
+        for parent, children in runs_by_parent(cells).items():
+            pretraining = self._result(parent)
+            finetunes = [self._result(child) for child in children]
+            sha256 = pretraining.get("weights_sha256")
+            is_complete = sha256 and all(
+                result and result["inputs"]["parent_sha256"] == sha256 for result in finetunes
+            )
+            if is_complete and parent not in shortlisters:
+                self._complete |= {parent, *children}
+                taken += [pretraining, *finetunes]
+        if any(cell.recipe.name not in self._complete for cell in cells):
+            differing = (path for result in taken for path in _differing_files(result, data))
+            self.clash = next(differing, None)
 
     @property
     def names(self) -> set[str]:
-        return set() if self.clash else self._whole
+        """The names of the runs that are taken."""
+        return set() if self.clash else self._complete
 
     def stand_alone(self) -> None:
-        """Take its runs whatever files they read, as no run of this machine's will join them."""
+        """Take the runs whatever files they read, because no new run will join them."""
         self.clash = None
 
     def note(self) -> str:
-        """What every reader of its scores is to be told, if any of them is taken."""
+        """Return the record's caveat for readers of its scores, or "" if no run is taken."""
         path = self.runs.with_name(_NOTE_FILE) if self.runs and self.names else None
         return " ".join(read_text(path).split()) if path and path.exists() else ""
 

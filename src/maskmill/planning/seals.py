@@ -1,7 +1,7 @@
-"""Seals: beside each output of the analysis, digests of what its step read and wrote.
+"""Seals: a file beside each output of the analysis, with digests of what its step read and wrote.
 
-A step and the planner compute that digest with the same function, from content alone. So a seal
-holds in any folder and any checkout, and no date can make an old file pass for new.
+A step and the planner compute the digests with the same functions, from content alone. So a seal
+is valid in any folder and any checkout, and no date can make an old file pass for new.
 """
 
 import hashlib
@@ -21,28 +21,31 @@ from maskmill.runs.result import RESULT_FILE
 from maskmill.scoring.outcomes import outcome_files
 from maskmill.study.notebooks import Notebook
 
-COMPANIONS = ("controls.csv", "facts.json", "outcomes.parquet")  # of a whole study's scores.csv
+COMPANIONS = ("controls.csv", "facts.json", "outcomes.parquet")  # written with scores.csv
 DATA_NOTEBOOK = "data"
 SUFFIX = ".seal"
 
 
 def content_of(path: Path) -> str | None:
+    """Return a file's checksum, or None if there is no such file."""
     return checksum(path) if path.is_file() else None
 
 
 def _digest(*parts: object) -> str:
+    """Hash `parts` with the package's code, so that a change to the code breaks every seal."""
     text = json.dumps([codebase.package_digest(), *parts], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 def run_digest(folder: Path) -> str:
+    """Return a digest of the files that gathering reads from a run's folder."""
     files = [folder / RESULT_FILE, folder / ENTERED_FILE, *outcome_files(folder).values()]
     curves = folder / CURVES_FILE
     return _digest(list(map(content_of, files)), curves.exists() and curves.stat().st_size)
 
 
 def run_folders(listed: list[dict[str, Any]], runs: Path, record: Path | None) -> dict[str, Path]:
-    """Return by name the folder of each run in a manifest, and of each that they start from."""
+    """Return the folder of each run that a manifest lists, and of its parent, by name."""
     return {
         entry[key]: (record if record and entry["recorded"] else runs) / entry[key]
         for entry in listed
@@ -53,31 +56,39 @@ def run_folders(listed: list[dict[str, Any]], runs: Path, record: Path | None) -
 def table_inputs(
     manifest: dict[str, Any], folders: Iterable[Path], of_run: Callable[[Path], str] = run_digest
 ) -> str:
+    """Return a digest of all that a table of scores is gathered from."""
     return _digest(manifest, list(map(of_run, folders)))
 
 
-def _gathered(study_dir: Path) -> list[str | None]:
+def _gathered_checksums(study_dir: Path) -> list[str | None]:
     return [content_of(study_dir / name) for name in ("study.json", "scores.csv", *COMPANIONS)]
 
 
 def notebook_inputs(notebook: Notebook, study_dir: Path) -> str:
+    """Return a digest of a notebook's source, its parameters and the results that it reads."""
     is_of_data = notebook.name == DATA_NOTEBOOK
-    read = content_of(study_dir / "data.json") if is_of_data else _gathered(study_dir)
+    read = content_of(study_dir / "data.json") if is_of_data else _gathered_checksums(study_dir)
     return _digest(content_of(notebook.source), notebook.shared, notebook.own, read)
 
 
 def report_inputs(study_dir: Path, notebooks: Sequence[Path]) -> str:
-    return _digest(_gathered(study_dir), [(path.name, content_of(path)) for path in notebooks])
+    """Return a digest of the results and the executed notebooks that the report shows."""
+    return _digest(
+        _gathered_checksums(study_dir), [(path.name, content_of(path)) for path in notebooks]
+    )
 
 
 @dataclass(frozen=True)
 class Seal:
-    inputs: str
+    """What one step of the analysis read and wrote."""
+
+    inputs: str  # the digest of the step's inputs
     wrote: dict[str, str | None]  # checksums, by path from the output's folder
     used: dict[str, str | None]  # a notebook's own modules and files, by path from its folder
-    size: int  # of the output
+    size: int  # the output's size in bytes
 
     def uses_todays(self, folder: Path) -> bool:
+        """Return whether the files in `used`, relative to `folder`, are still unchanged."""
         return all(content_of(folder / name) == known for name, known in self.used.items())
 
 
@@ -86,26 +97,29 @@ def seal_path(output: Path) -> Path:
 
 
 def checksums(paths: Iterable[Path], folder: Path) -> dict[str, str | None]:
+    """Return each file's checksum, by its path relative to `folder`."""
     return {os.path.relpath(p.resolve(), folder.resolve()): content_of(p) for p in sorted(paths)}
 
 
 def write_seal(
     output: Path, inputs: str, wrote: Iterable[Path], used: dict[str, str | None] | None = None
 ) -> None:
-    """`inputs` must have been computed before the step read them."""
+    """Seal `output`. The digest `inputs` must have been computed before the step read them."""
     seal = Seal(inputs, checksums(wrote, output.parent), used or {}, output.stat().st_size)
     write_json(seal_path(output), "seal", asdict(seal))
 
 
 def read_seal(output: Path) -> Seal | None:
-    with suppress(InputError, TypeError):  # It is absent or cut off.
+    """Return the seal of `output`, or None if it is absent or truncated."""
+    with suppress(InputError, TypeError):
         return Seal(**read_json(seal_path(output), "seal"))
     return None
 
 
 def check_sealed(table: Path) -> None:
-    """Refuse a table of the workflow's that is cut off. One that was edited gets a warning."""
-    if (seal := read_seal(table)) and seal.wrote.get(table.name) != content_of(table):
+    """Refuse a table that was truncated since it was sealed, and warn of an edited one."""
+    seal = read_seal(table)
+    if seal and seal.wrote.get(table.name) != content_of(table):
         fix = "Run the study, which gathers it again"
         if table.stat().st_size < seal.size and not table.read_bytes().endswith(b"\n"):
             raise InputError(

@@ -1,4 +1,4 @@
-"""How large a data set is: measured once it is prepared, and else counted or as published."""
+"""The size of a data set: measured once it is prepared, and before that counted or looked up."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -42,12 +42,16 @@ _PUBLISHED: dict[str, tuple[dict[str, tuple[int, int]], int]] = {
     "winoground": ({"test": (800, 800)}, 500_000),
     "msrvtt": ({"train": (9000, 180_000), "test": (1000, 1000)}, 600_000),
 }
-_USUAL_TOKENS, _USUAL_IMAGE_BYTES = 15.0, 150_000
-_SAMPLED = 64
+_USUAL_TOKENS = 15.0
+_USUAL_IMAGE_BYTES = 150_000
+_GENERATED_IMAGE_BYTES = 300
+_SAMPLED_EXAMPLES = 64
 
 
 @dataclass(frozen=True)
 class Size:
+    """The size of a data set, as the estimates of time and disk space need it."""
+
     splits: dict[str, tuple[int, int]]  # (images, texts)
     tokens: float  # per text, with [CLS] and [SEP]
     patches: float  # per image
@@ -67,32 +71,45 @@ def _patches(width: int, height: int, images: ImageSettings) -> int:
     return int(np.prod(resized_shape(width, height, images.size, images.patch))) // images.patch**2
 
 
-def _measured(store: Store, images: ImageSettings) -> Size:
+def _measure_store(store: Store, images: ImageSettings) -> Size:
+    """Take the counts from a store, and average tokens and patches over its largest split."""
     facts = store.facts
-    splits = {s: (facts["images_by_split"][s], texts) for s, texts in facts["texts"].items()}
-    chosen = store.select([max(splits, key=lambda split: splits[split][1])]).matrix
-    chosen = chosen[spaced(len(chosen), _SAMPLED)]
-    tokens = float((store.word_ids[chosen[:, 0]] >= 0).sum(axis=1).mean() + 2)
+    splits = {
+        split: (facts["images_by_split"][split], texts) for split, texts in facts["texts"].items()
+    }
+    largest = max(splits, key=lambda split: splits[split][1])
+    examples = store.select([largest]).matrix  # Each row is a text's number, then its images'.
+    sample = examples[spaced(len(examples), _SAMPLED_EXAMPLES)]
+    tokens = float((store.word_ids[sample[:, 0]] >= 0).sum(axis=1).mean() + 2)  # [CLS] and [SEP]
     shapes = [(4, 3)]
     if facts["kind"] != "clips":
-        shapes = [decode(store.image(number)).size for number in chosen[:, 1].tolist()]
+        shapes = [decode(store.image(number)).size for number in sample[:, 1].tolist()]
     patches = float(np.mean([_patches(*shape, images) for shape in shapes]))
     return Size(splits, tokens, patches, store.layout["image_bytes"], measured=True)
 
 
-def _counted(data: DataSet) -> dict[str, tuple[int, int]]:
-    """Neighbouring texts of one image are taken to be all of its texts."""
-    texts, images, last = Counter[str](), Counter[str](), None
+def _count_source(data: DataSet) -> dict[str, tuple[int, int]]:
+    """Return (images, texts) by split, from the source's texts.
+
+    An image's texts are taken to be adjacent, so each change of image counts as a new one.
+    """
     reading = replace(reading_of(data.store, data.paths, data.reader_file), text_only=True)
-    for example in () if missing_files(data) else data.store.source.read(reading):
+    if missing_files(data):
+        return {}
+    texts = Counter[str]()
+    images = Counter[str]()
+    previous = None
+    for example in data.store.source.read(reading):
         texts[example.split] += 1
-        images[example.split] += example.pictures != last
-        last = example.pictures
+        if example.pictures != previous:
+            images[example.split] += 1
+        previous = example.pictures
     counts = {split: (images[split], texts[split]) for split in texts}
     if unsplit := counts.pop("", None):
+        unsplit_images, unsplit_texts = unsplit
         for split in ("dev", "test"):
-            held = data.store.dataset.sizes.get(split, min(1000, unsplit[0] // 10))
-            counts[split] = held, held * unsplit[1] // unsplit[0]
+            held_out = data.store.dataset.sizes.get(split, min(1000, unsplit_images // 10))
+            counts[split] = held_out, held_out * unsplit_texts // unsplit_images
         counts["train"] = unsplit
     return counts
 
@@ -100,22 +117,28 @@ def _counted(data: DataSet) -> dict[str, tuple[int, int]]:
 def size_of(
     data: DataSet, built: Path | None, images: ImageSettings, counting: bool = True
 ) -> Size:
-    """`built` is the store's folder, if the store is there and whole."""
+    """Measure or estimate the size of a data set.
+
+    built: the store's folder, if the store is complete.
+    counting: whether to read a source with no published size, in order to count it.
+    """
     if built:
-        return _measured(Store(built), images)
+        return _measure_store(Store(built), images)
     source = data.store.source
-    unknown = (_counted(data) if counting else {}) if source.own or source.generated else {}
-    splits, each = _PUBLISHED.get(data.store.label, (unknown, _USUAL_IMAGE_BYTES))
-    if most := data.store.dataset.largest_regions:
-        splits = {name: (n, min(texts, most)) for name, (n, texts) in splits.items()}
-    splits = {
-        name: size for name, size in splits.items() if name not in data.store.dataset.leave_out
-    }
-    total = sum(count for count, _ in splits.values()) * (300 if source.generated else each)
-    if data.files and all(file.present for file in data.files.values()):
-        files = [p for f in data.files.values() for p in (f.path, *f.path.glob("*.tar"))]
-        archives = [path.stat().st_size for path in files if path.is_file()]
-        packed = all(f.path.is_file() for f in data.files.values()) or source.links
-        total = sum(archives) if packed else total
-    patches = _patches(*(1, 1) if source.generated else (4, 3), images)
-    return Size(splits, _USUAL_TOKENS, patches, total, measured=False)
+    settings = data.store.dataset
+    counted = _count_source(data) if counting and (source.own or source.generated) else {}
+    splits, bytes_per_image = _PUBLISHED.get(data.store.label, (counted, _USUAL_IMAGE_BYTES))
+    if source.generated:
+        bytes_per_image = _GENERATED_IMAGE_BYTES
+    if max_texts := settings.largest_regions:
+        splits = {name: (count, min(texts, max_texts)) for name, (count, texts) in splits.items()}
+    splits = {name: size for name, size in splits.items() if name not in settings.leave_out}
+    image_bytes = sum(count for count, _ in splits.values()) * bytes_per_image
+    located = data.files.values()
+    if located and all(file.present for file in located):
+        is_packed = all(file.path.is_file() for file in located) or source.links
+        if is_packed:
+            paths = [path for file in located for path in (file.path, *file.path.glob("*.tar"))]
+            image_bytes = sum(path.stat().st_size for path in paths if path.is_file())
+    width, height = (1, 1) if source.generated else (4, 3)  # the usual aspect ratio
+    return Size(splits, _USUAL_TOKENS, _patches(width, height, images), image_bytes, measured=False)

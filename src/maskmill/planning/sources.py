@@ -1,4 +1,7 @@
-"""Are a study's source files still those that its stores and its runs were made from?"""
+"""Checking that a study's source files are still those that its stores and runs were made from.
+
+A store's ledger lists the sizes, dates and hashes of the files that it was built from.
+"""
 
 import math
 from collections import defaultdict
@@ -17,57 +20,73 @@ from maskmill.planning.datasets import DataSet, file_sizes, reading_of
 from maskmill.planning.plan import Plan
 from maskmill.runs.result import read_result
 
-QUICK_BYTES = 2 << 30  # of files with new dates that the quick check reads, for each data set
+# For each data set, the quick check reads at most this much of the files whose dates have changed.
+QUICK_BYTES = 2 << 30
 
 
 @dataclass
 class SourceCheck:
+    """What `check_sources` found."""
+
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     checked: dict[Path, str] = field(default_factory=dict)  # by file or folder: its problem, or ""
-    to_keep: dict[Path, Ledger] = field(default_factory=dict)  # with today's dates
+    to_keep: dict[Path, Ledger] = field(default_factory=dict)  # ledgers with updated dates, by path
 
     def require(self) -> "SourceCheck":
+        """Raise an InputError if there are problems, and otherwise return this check."""
         if self.problems:
             raise InputError("\n".join(self.problems))
         return self
 
     def keep(self) -> None:
+        """Save the updated ledgers, so that the next check need not read those files again."""
         for path, ledger in self.to_keep.items():
             ledger.write(path)
 
 
-def _of_older_store(data: DataSet, folder: Path, roots: dict[str, Path]) -> Ledger | None:
-    """A store from before ledgers still knows the hashes of the images that its table names."""
-    images, table = roots.get(listing.NAMED_IMAGES), data.paths.get("table")
+def _ledger_of_older_store(data: DataSet, folder: Path, roots: dict[str, Path]) -> Ledger | None:
+    """Make a ledger for a store that has none, from the hashes of the images in it."""
+    images = roots.get(listing.NAMED_IMAGES)
+    table = data.paths.get("table")
     if not (data.store.source.own and images and table and images.is_dir()):
         return None
-    if (table.suffix == ".parquet" and "images" not in data.paths) or (
-        table.is_dir() and images == table
-    ):
+    may_embed_images = table.suffix == ".parquet" and "images" not in data.paths
+    is_one_folder = table.is_dir() and images == table
+    if may_embed_images or is_one_folder:
         return None
     store = Store(folder)
     rows = listing.named_images(images, store.image_parts(), since=0)
     return Ledger(store.facts["fingerprint"], {}, [(listing.NAMED_IMAGES, batch) for batch in rows])
 
 
-def _ledger(plan: Plan, data: DataSet, fingerprint: str, roots: dict[str, Path]) -> Ledger | None:
+def _find_ledger(
+    plan: Plan, data: DataSet, fingerprint: str, roots: dict[str, Path]
+) -> Ledger | None:
     folder = plan.paths.folder(data.store)
     for path in (plan.paths.ledger(data.store.name, fingerprint), folder / LEDGER_FILE):
         with suppress(InputError):  # It is absent or cut off.
-            if (ledger := Ledger.read(path)).fingerprint == fingerprint:
+            ledger = Ledger.read(path)
+            if ledger.fingerprint == fingerprint:
                 return ledger
-    return _of_older_store(data, folder, roots) if fingerprint == _built(plan, data) else None
+    return (
+        _ledger_of_older_store(data, folder, roots)
+        if fingerprint == _built_fingerprint(plan, data)
+        else None
+    )
 
 
-def _built(plan: Plan, data: DataSet) -> str | None:
+def _built_fingerprint(plan: Plan, data: DataSet) -> str | None:
     """Return the fingerprint of the store in the cache."""
     path = plan.paths.folder(data.store) / STORE_FILE
     return read_json(path, "store")["fingerprint"] if plan.done(data.store) else None
 
 
-def _resized(plan: Plan, data: DataSet) -> Iterator[Path]:
-    """Of a published source, a store from before ledgers knows only its files' sizes."""
+def _resized_files(plan: Plan, data: DataSet) -> Iterator[Path]:
+    """Yield a published source's files whose size has changed since the store was built.
+
+    Sizes are all that an older store, without a ledger, knows of such files.
+    """
     if plan.done(data.store) and not data.store.source.own:
         built_from = read_json(plan.paths.folder(data.store) / STORE_FILE, "store")["files"]
         for role, (name, size) in file_sizes(data.paths).items():
@@ -75,48 +94,56 @@ def _resized(plan: Plan, data: DataSet) -> Iterator[Path]:
                 yield data.paths[role]
 
 
-def _named(paths: list[Path], one: str, several: str) -> str:
+def _describe_paths(paths: list[Path], singular: str, plural: str) -> str:
     paths = list(dict.fromkeys(paths))
-    return (
-        f"{paths[0]} {one}"
-        if len(paths) == 1
-        else f"{paths[0]} and {len(paths) - 1:,} more {several}"
-    )
+    if len(paths) == 1:
+        return f"{paths[0]} {singular}"
+    return f"{paths[0]} and {len(paths) - 1:,} more {plural}"
 
 
 def _problem(found: Differences, data: DataSet) -> str:
-    told = [
-        _named(paths, *words)
-        for paths, words in (
-            (found.changed, ("has changed", "have changed")),
-            (found.missing, ("is missing", "are missing")),
-            (found.appeared, ("has appeared", "have appeared")),
-        )
-        if paths
-    ]
-    if not told:
+    """Return the error message for these differences, or "" if there are none."""
+    clauses = []
+    if found.changed:
+        clauses.append(_describe_paths(found.changed, "has changed", "have changed"))
+    if found.missing:
+        clauses.append(_describe_paths(found.missing, "is missing", "are missing"))
+    if found.appeared:
+        clauses.append(_describe_paths(found.appeared, "has appeared", "have appeared"))
+    if not clauses:
         return ""
     return (
-        f"{', and '.join(told)} since the data set {data.name} was prepared. Put things back as "
+        f"{', and '.join(clauses)} since the data set {data.name} was prepared. Put things back as "
         f"they were, or use them as they are: set `revision: {data.store.dataset.revision + 1}` "
         "on that data set in the study, which makes new runs and keeps the old ones."
     )
 
 
-def _check(plan: Plan, data: DataSet, seen: set[str], full: bool, check: SourceCheck) -> None:
-    """`seen` has the fingerprints of the data that the finished runs and the store hold."""
+def _check_data_set(
+    plan: Plan, data: DataSet, seen: set[str], full: bool, check: SourceCheck
+) -> None:
+    """Compare one data set's files with its ledgers, and add the findings to `check`.
+
+    `seen` has the fingerprints of the data that the finished runs and the store hold.
+    """
     source = data.store.source
     roots = listing.roots_of(source, reading_of(data.store, data.paths))
-    found = Differences(changed=list(_resized(plan, data)))
+    found = Differences(changed=list(_resized_files(plan, data)))
     for fingerprint in sorted(seen):
-        if not (ledger := _ledger(plan, data, fingerprint, roots)):
+        ledger = _find_ledger(plan, data, fingerprint, roots)
+        if not ledger:
             continue
         # A published archive may since have been unpacked, which is the same data by another name.
-        same = {r: p for r, p in roots.items() if source.own or ledger.roots.get(r) == p.name}
-        before, kept = found.redated, plan.paths.ledger(data.store.name, fingerprint)
-        ledger.compare(same, found, math.inf if full else QUICK_BYTES, hash_all=full)
-        if found.redated > before or not kept.exists():
-            check.to_keep[kept] = ledger
+        comparable = {
+            role: path
+            for role, path in roots.items()
+            if source.own or ledger.roots.get(role) == path.name
+        }
+        redated_before = found.redated
+        ledger.compare(comparable, found, math.inf if full else QUICK_BYTES, hash_all=full)
+        saved_copy = plan.paths.ledger(data.store.name, fingerprint)
+        if found.redated > redated_before or not saved_copy.exists():
+            check.to_keep[saved_copy] = ledger
     if source.own:
         found.gone += [path for path in data.paths.values() if not outer_file(path).exists()]
     problem = _problem(found, data)
@@ -128,10 +155,11 @@ def _check(plan: Plan, data: DataSet, seen: set[str], full: bool, check: SourceC
         )
     if source.own or problem:
         check.checked |= dict.fromkeys(data.paths.values(), problem)
-    check.problems += [problem] if problem else []
+    if problem:
+        check.problems.append(problem)
     if found.gone:
         check.warnings.append(
-            f"{_named(found.gone, 'is', 'are')} gone, so the results are of the data set "
+            f"{_describe_paths(found.gone, 'is', 'are')} gone, so the results are of the data set "
             f"{data.name} as it was last seen."
         )
     if found.unread:
@@ -142,14 +170,21 @@ def _check(plan: Plan, data: DataSet, seen: set[str], full: bool, check: SourceC
 
 
 def check_sources(plan: Plan, full: bool = False) -> SourceCheck:
-    """Without `full`, a file is read only if its dates have changed. Nothing is written."""
+    """Check every data set from which a store or a finished run was made. Nothing is written.
+
+    Without `full`, a file is read only if its dates have changed.
+    """
     seen = defaultdict[str, set[str]](set)
     for run in plan.runs:
         if plan.paths.finished(run) and run.name not in plan.record.names:
             for store, facts in read_result(plan.paths.folder(run))["inputs"]["data"].items():
                 seen[store].add(facts["fingerprint"])
     check = SourceCheck()
-    for store, data in {data.store.name: data for data in plan.data.sets.values()}.items():
-        if fingerprints := seen[store] | set(filter(None, [_built(plan, data)])):
-            _check(plan, data, fingerprints, full, check)
+    by_store = {data.store.name: data for data in plan.data.sets.values()}
+    for store, data in by_store.items():
+        fingerprints = seen[store]
+        if built := _built_fingerprint(plan, data):
+            fingerprints.add(built)
+        if fingerprints:
+            _check_data_set(plan, data, fingerprints, full, check)
     return check

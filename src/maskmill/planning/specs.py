@@ -1,4 +1,4 @@
-"""spec.json: the recipe of a folder, which is all that a job needs to be told."""
+"""Reading and writing spec.json, which holds the recipe of a run or of a cache folder."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,7 +12,8 @@ from pydantic import TypeAdapter, ValidationError
 from maskmill.errors import InputError
 from maskmill.files import is_cut_json, read_json, write_json
 from maskmill.models.families import shipped_families
-from maskmill.planning.recipes import Parent, Recipe
+from maskmill.planning.recipe_base import Recipe
+from maskmill.planning.recipes import Parent
 from maskmill.plugins import resolve
 from maskmill.settings import plain
 
@@ -21,12 +22,13 @@ R = TypeVar("R", bound=Recipe)
 T = TypeVar("T")
 
 
-def _concrete(base: type) -> Iterator[type]:
+def _leaf_dataclasses(base: type) -> Iterator[type]:
+    """Yield the dataclasses at or below `base` that have no subclass."""
     for family in shipped_families().values():
         resolve(family.planner)  # Importing a family's planner defines its recipes.
     subclasses: list[type] = base.__subclasses__()
     if subclasses:
-        yield from (each for subclass in subclasses for each in _concrete(subclass))
+        yield from (each for subclass in subclasses for each in _leaf_dataclasses(subclass))
     elif is_dataclass(base):
         yield base
 
@@ -37,20 +39,24 @@ def _adapter(kind: type) -> TypeAdapter:
 
 
 def _parse(content: object, *bases: type[T]) -> T | None:
-    for kind in (kind for base in bases for kind in _concrete(base)):
-        with suppress(ValidationError):
-            return _adapter(kind).validate_python(content)
+    """Return `content` as the first class that it fits, since a spec does not name its class."""
+    for base in bases:
+        for kind in _leaf_dataclasses(base):
+            with suppress(ValidationError):
+                return _adapter(kind).validate_python(content)
     return None
 
 
 def parse_parent(content: object) -> Parent:
-    if (parent := _parse(content, Parent)) is None:
+    """Rebuild a pretraining recipe of any family, or an imported model, from its JSON values."""
+    parent = _parse(content, Parent)
+    if parent is None:
         raise ValueError("not a pretraining recipe")
     return parent
 
 
 def write_spec(folder: Path, recipe: Recipe) -> None:
-    """Write the spec if the folder has no whole one. A spec never changes."""
+    """Write the folder's spec, unless it has a complete one. A spec never changes."""
     if not (folder / SPEC_FILE).exists() or is_cut_json(folder / SPEC_FILE):
         write_json(folder / SPEC_FILE, "spec", {"recipe": plain(recipe)})
 

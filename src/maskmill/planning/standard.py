@@ -1,4 +1,4 @@
-"""The planner of every family that is set up by the study's `model`, `images` and `pretrain`."""
+"""The planner of every family that the study's `model`, `images` and `pretrain` configure."""
 
 from dataclasses import replace
 from typing import cast
@@ -6,6 +6,7 @@ from typing import cast
 from maskmill.errors import InputError
 from maskmill.masking.strategies import NO_MLM
 from maskmill.objectives.registry import in_order
+from maskmill.planning.cache_recipes import FeaturesRecipe
 from maskmill.planning.cost import Cost, Work
 from maskmill.planning.hardware import SCORING_ALONE, HardwareRequest
 from maskmill.planning.planner import (
@@ -17,14 +18,7 @@ from maskmill.planning.planner import (
     request_of,
     scoring_only,
 )
-from maskmill.planning.recipes import (
-    FeaturesRecipe,
-    FinetuneRecipe,
-    Imported,
-    Pretraining,
-    PretrainRecipe,
-    Scorer,
-)
+from maskmill.planning.recipes import FinetuneRecipe, Imported, Pretraining, PretrainRecipe, Scorer
 from maskmill.planning.standard_cost import pretraining_work, task_work
 from maskmill.settings import (
     CorruptionSettings,
@@ -39,10 +33,11 @@ from maskmill.study.checks import ZERO_SHOT_SUFFIX
 from maskmill.study.experiments import Experiment
 from maskmill.study.schema import Study, settings_of
 
-_OF_MASKING = ("corruption", "mlm_image", "final_rate")
+_MASKING_SETTINGS = ("corruption", "mlm_image", "final_rate")
 
 
 def _images(study: Study) -> ImageSettings:
+    """Drop the pixel settings if a backbone is used, so that they rename no run."""
     return ImageSettings(backbone=study.images.backbone) if study.images.backbone else study.images
 
 
@@ -51,15 +46,18 @@ def _features_version(study: Study) -> int | None:
 
 
 def _weights_without_masks(experiment: Experiment) -> dict[str, float]:
-    """All runs that select no token are one run. MLM's head stays, with a loss of 0."""
+    """Return the objectives' weights for a run that selects no token.
+
+    All such runs share one recipe. MLM keeps its head, and its loss is 0.
+    """
     weights = experiment.objectives | {"edit_detection": 0.0, "mlm": 0.0}
     if not in_order(weights):
         raise InputError(f"grid: {NO_MLM} leaves {experiment.family_name} no objective. Remove it.")
     return in_order(weights | {"mlm": experiment.family.objectives.get("mlm", 0.0)})
 
 
-def _untrained_scorer(experiment: Experiment, name: str, parent: Pretraining | Imported) -> Scorer:
-    """Choose how a model is scored as it was pretrained, and refuse one that has not learnt it."""
+def _zero_shot_scorer(experiment: Experiment, name: str, parent: Pretraining | Imported) -> Scorer:
+    """Choose the scorer for zero-shot scores, refusing one that pretraining did not train."""
     task = experiment.study.tasks[name]
     has_matching = isinstance(parent, Imported) or "itm" in parent.weights
     needs_joint = task.scorer == "joint" or task.rerank or task.text_only
@@ -77,7 +75,8 @@ def _untrained_scorer(experiment: Experiment, name: str, parent: Pretraining | I
 
 
 def _finetuned_scorer(experiment: Experiment, name: str) -> Scorer:
-    abilities, asked = experiment.family.abilities, experiment.study.tasks[name].scorer
+    abilities = experiment.family.abilities
+    asked = experiment.study.tasks[name].scorer
     if "fuse" not in abilities or (asked == "dual" and "embed" in abilities):
         return "dual"
     if asked == "dual":
@@ -86,20 +85,29 @@ def _finetuned_scorer(experiment: Experiment, name: str) -> Scorer:
 
 
 class StandardPlanner:
+    """Implements `Planner` for ViLT and for a user's own families."""
+
     def pretraining(
         self, experiment: Experiment, stores: Stores, rate: float, seed: int
     ) -> Pretraining:
-        study, arm, weights = experiment.study, experiment.arm, experiment.objectives
+        study = experiment.study
+        arm = experiment.arm
+        weights = experiment.objectives
         settings = settings_of(study.pretrain, PretrainSettings)
         if arm == NO_MLM or not experiment.uses_masks:
-            arm, rate, weights = NO_MLM, 0.0, _weights_without_masks(experiment)
-            settings = replace(settings, **{k: getattr(PretrainSettings, k) for k in _OF_MASKING})
-        if edited := arm.endswith(EDITED_SUFFIX):
+            arm = NO_MLM
+            rate = 0.0
+            weights = _weights_without_masks(experiment)
+            defaults = {key: getattr(PretrainSettings, key) for key in _MASKING_SETTINGS}
+            settings = replace(settings, **defaults)
+        edited = arm.endswith(EDITED_SUFFIX)
+        if edited:
             keep = settings.corruption.keep
             settings = replace(settings, corruption=CorruptionSettings(0.0, 0.0, keep, 1 - keep))
         settings = replace(settings, alignment_weight=weights.get("alignment", 0.0))
         needs_editor = settings.corruption.edit or any(experiment.needs(n).edits for n in weights)
-        model, trained = experiment.model_settings, tuple(stores[n] for n in study.pretrain.data)
+        model = experiment.model_settings
+        trained = tuple(stores[name] for name in study.pretrain.data)
         has_own_settings = experiment.family.settings is not ModelSettings
         recipe = PretrainRecipe(
             strategy=strategy_of(arm),
@@ -132,7 +140,8 @@ class StandardPlanner:
     ) -> list[Cell]:
         study = experiment.study
         section = study.tasks[task]
-        store, request = stores[section.data], request_of(study, f"tasks.{task}", section)
+        store = stores[section.data]
+        request = request_of(study, f"tasks.{task}", section)
         settings = finetune_settings(section, store)
         # A family with settings of its own keeps those of its pretraining.
         dropout = study.model.dropout if experiment.family.settings is ModelSettings else 0.0
@@ -140,25 +149,28 @@ class StandardPlanner:
             parent, store, _images(study), dropout, settings, None, _features_version(study)
         )
 
-        def untrained(name: str) -> Cell:
-            is_dual = _untrained_scorer(experiment, task, parent) == "dual"
+        def zero_shot_cell(name: str) -> Cell:
+            is_dual = _zero_shot_scorer(experiment, task, parent) == "dual"
             scored = replace(
                 recipe, settings=scoring_only(settings), scorer="dual" if is_dual else None
             )
-            shares_pairs = store.source.kind == "captions" and not is_dual
-            return Cell(name, scored, request if shares_pairs else SCORING_ALONE, experiment)
+            # Only joint retrieval, which scores every pair, is worth several devices.
+            scores_all_pairs = store.source.kind == "captions" and not is_dual
+            return Cell(name, scored, request if scores_all_pairs else SCORING_ALONE, experiment)
 
         if store.source.kind in ("contrasts", "clips") or not section.finetune:
-            return [untrained(task)]
+            return [zero_shot_cell(task)]
         finetuned = recipe
         if _finetuned_scorer(experiment, task) == "dual":
-            unread = replace(settings, negatives=FinetuneSettings.negatives, text_only=False)
-            finetuned = replace(recipe, settings=unread, scorer="dual")
+            # The dual scorer reads neither setting, so neither may rename the run.
+            dual_settings = replace(settings, negatives=FinetuneSettings.negatives, text_only=False)
+            finetuned = replace(recipe, settings=dual_settings, scorer="dual")
         cells = [Cell(task, replace(finetuned, seed=seed), request, experiment) for seed in seeds]
-        return [*cells, untrained(task + ZERO_SHOT_SUFFIX)] if section.zero_shot else cells
+        return [*cells, zero_shot_cell(task + ZERO_SHOT_SUFFIX)] if section.zero_shot else cells
 
     def caveats(self, study: Study) -> list[str]:
-        if not (backbone := study.images.backbone):
+        backbone = study.images.backbone
+        if not backbone:
             return []
         return [
             f"Frozen backbone: the {backbone.grid} x {backbone.grid} feature grid of "

@@ -14,7 +14,7 @@ from maskmill.planning.recipes import Pretraining
 from maskmill.planning.specs import SPEC_FILE
 from maskmill.settings import plain
 
-# The image encoders' first weights, today and in the first release.
+# Each image encoder's initial weights in this release, and those that the first release used.
 _EARLIER_WEIGHTS = {
     "google/vit-base-patch32-384": "timm/vit_base_patch32_384.augreg_in21k_ft_in1k",
     "timm/deit_base_patch16_224.fb_in1k": "timm/vit_base_patch16_224.augreg2_in21k_ft_in1k",
@@ -31,7 +31,7 @@ def _as_earlier(value: Any) -> Any:
     return _EARLIER_WEIGHTS.get(value, value)
 
 
-def _twins(plan: Plan, run: Pretraining) -> Iterator[Path]:
+def _earlier_versions(plan: Plan, run: Pretraining) -> Iterator[Path]:
     """Yield the folders of this run's earlier versions that were finished or begun."""
     for spec in plan.paths.runs.glob(f"{run.label}-{'?' * 10}/{SPEC_FILE}"):
         if (
@@ -40,22 +40,26 @@ def _twins(plan: Plan, run: Pretraining) -> Iterator[Path]:
             or not plan.paths.has_begun(spec.parent)
         ):
             continue
-        twin = read_json(spec, "spec")["recipe"]
-        is_earlier = any(name in str(twin) for name in _EARLIER_WEIGHTS.values())
-        if is_earlier and _as_earlier(twin) == _as_earlier(plain(run)):
+        stored = read_json(spec, "spec")["recipe"]
+        is_earlier = any(name in str(stored) for name in _EARLIER_WEIGHTS.values())
+        if is_earlier and _as_earlier(stored) == _as_earlier(plain(run)):
             yield spec.parent
 
 
 def superseded(plan: Plan, outputs: set[Path]) -> Iterator[str]:
-    """A study that has begun a run with today's settings has made its choice."""
+    """Yield an error message if `outputs` would repeat runs made with the earlier settings.
+
+    A study that has begun a run with the current settings has made its choice, and is not stopped.
+    """
     runs = [run for run in plan.runs if isinstance(run, Pretraining)]
     runs = [run for run in runs if any(name in str(plain(run)) for name in _EARLIER_WEIGHTS)]
     trains = any(plan.runs_of(output) for output in outputs)
     if plan.may_retrain or not trains or any(map(plan.paths.started, runs)):
         return
-    if twins := sorted({twin for run in runs for twin in _twins(plan, run)}):
+    folders = sorted({folder for run in runs for folder in _earlier_versions(plan, run)})
+    if folders:
         yield (
-            f"{len(twins)} pretraining run(s), such as {twins[0]}, were made with the first "
+            f"{len(folders)} pretraining run(s), such as {folders[0]}, were made with the first "
             "release's settings for this study, and would be trained again with today's. To go on "
             "with them, run or extend paper-v1, paper-lite-v1 or vilem-paper-v1. To train today's "
             "study as well, add `--config retrain=true`. docs/studies.md lists what differs."

@@ -19,19 +19,13 @@ from maskmill.data.text.build_pmi import build_study_table
 from maskmill.errors import InputError
 from maskmill.models.base import Model, TaskSetup
 from maskmill.models.families import DEFAULT_FAMILY
+from maskmill.planning.cache_recipes import CachedImages, EditsRecipe, PmiRecipe, StoreRecipe
 from maskmill.planning.cost import Timer, Work
 from maskmill.planning.datasets import missing_files
 from maskmill.planning.plan import Plan, Run
 from maskmill.planning.progress import Meter
-from maskmill.planning.recipes import (
-    CachedImages,
-    EditsRecipe,
-    FinetuneRecipe,
-    PmiRecipe,
-    Pretraining,
-    Recipe,
-    StoreRecipe,
-)
+from maskmill.planning.recipe_base import Recipe
+from maskmill.planning.recipes import FinetuneRecipe, Pretraining
 from maskmill.plugins import user_errors
 from maskmill.runs.attempt import Attempt
 from maskmill.runs.finetune import Finetuner

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from maskmill.planning import budget
+from maskmill.planning.cache_recipes import EditsRecipe, StoreRecipe
 from maskmill.planning.cost import (
     RECHECKED_SHARE,
     SCORING_SHARE,
@@ -17,7 +18,8 @@ from maskmill.planning.cost import (
     with_loading,
 )
 from maskmill.planning.plan import Plan
-from maskmill.planning.recipes import EditsRecipe, FinetuneRecipe, Pretraining, Recipe, StoreRecipe
+from maskmill.planning.recipe_base import Recipe
+from maskmill.planning.recipes import FinetuneRecipe, Pretraining
 from maskmill.settings import GPUS
 
 

@@ -11,7 +11,7 @@ from maskmill.files import TRAINED_FILE, WEIGHTS_FILE, checksum
 from maskmill.masking import WORD_CLASSES
 from maskmill.models.weights import save_model
 from maskmill.planning.paths import Paths
-from maskmill.planning.recipes import Recipe
+from maskmill.planning.recipe_base import Recipe
 from maskmill.runs.result import DataFacts, Json, RunResult, Training, read_result, write_result
 from maskmill.training.job import Job
 from maskmill.training.loop import masking_shares, speeds, train

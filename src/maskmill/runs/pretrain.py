@@ -20,7 +20,8 @@ from maskmill.models.families import load_family
 from maskmill.models.weights import load_model, save_model
 from maskmill.objectives.building import build_objective
 from maskmill.objectives.registry import needs_of
-from maskmill.planning.recipes import EditsRecipe, Pretraining, StoreRecipe
+from maskmill.planning.cache_recipes import EditsRecipe, StoreRecipe
+from maskmill.planning.recipes import Pretraining
 from maskmill.plugins import Plugin
 from maskmill.runs.attempt import Attempt, stored_plugins
 from maskmill.runs.fit import describe_data, describe_edits, fit, folder_of

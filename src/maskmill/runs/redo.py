@@ -5,7 +5,8 @@ from pathlib import Path
 
 from maskmill.errors import InputError, suggest
 from maskmill.planning.paths import Paths
-from maskmill.planning.recipes import FinetuneRecipe, Pretraining, Recipe
+from maskmill.planning.recipe_base import Recipe
+from maskmill.planning.recipes import FinetuneRecipe, Pretraining
 from maskmill.planning.specs import SPEC_FILE, read_spec
 from maskmill.runs.execute import lock_run
 

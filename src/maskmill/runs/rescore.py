@@ -9,7 +9,8 @@ from pathlib import Path
 from maskmill.errors import InputError
 from maskmill.planning.paths import RESULT_FILE, Paths
 from maskmill.planning.progress import Meter
-from maskmill.planning.recipes import FinetuneRecipe, Pretraining, Recipe
+from maskmill.planning.recipe_base import Recipe
+from maskmill.planning.recipes import FinetuneRecipe, Pretraining
 from maskmill.planning.specs import SPEC_FILE, read_spec
 from maskmill.plugins import user_errors
 from maskmill.runs.attempt import Attempt

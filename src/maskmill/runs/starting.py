@@ -8,12 +8,14 @@ from pathlib import Path
 from maskmill.data.fetch import hub
 from maskmill.errors import warn
 from maskmill.files import Busy, lease, write_json
+from maskmill.planning.cache_recipes import StoreRecipe
 from maskmill.planning.caches import remove_damage
 from maskmill.planning.datasets import SOURCE_PATHS_FILE
 from maskmill.planning.inventory import Outdated, receipts
 from maskmill.planning.manifests import manifests
 from maskmill.planning.plan import Plan
-from maskmill.planning.recipes import FinetuneRecipe, Pretraining, Recipe, StoreRecipe
+from maskmill.planning.recipe_base import Recipe
+from maskmill.planning.recipes import FinetuneRecipe, Pretraining
 from maskmill.planning.specs import write_spec
 
 

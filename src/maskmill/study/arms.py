@@ -1,4 +1,4 @@
-"""The names that a grid's `strategies` can take."""
+"""Arms: the entries of `grid.strategies`, such as uniform, span_matched or uniform+no_image."""
 
 from maskmill.errors import InputError, suggest
 from maskmill.masking.strategies import MATCHED_SUFFIX, NO_MLM, STRATEGIES
@@ -15,22 +15,26 @@ MASKING_ARMS = tuple(
 
 
 def split_arm(name: str) -> tuple[str, str]:
-    """`uniform+no_image` is the arm uniform, with the settings of the variant no_image."""
+    """Split a name such as uniform+no_image into its arm and its variant ("" if it has none)."""
     arm, _, variant = name.partition("+")
     return arm, variant
 
 
 def strategy_of(arm: str) -> str:
+    """Return an arm's masking strategy, without the suffixes _matched and _edited."""
     return arm.removesuffix(EDITED_SUFFIX).removesuffix(MATCHED_SUFFIX)
 
 
 def is_matched(arm: str) -> bool:
+    """Return whether an arm uses the rate-matched form of its strategy."""
     return arm.removesuffix(EDITED_SUFFIX).endswith(MATCHED_SUFFIX)
 
 
 def check_arm(name: str) -> str:
-    of_families = (arm for family in shipped_families().values() for arm in family.arms)
-    arm, known = split_arm(name)[0], (*MASKING_ARMS, NO_MLM, *of_families)
+    """Return `name`, or raise an InputError if it is no built-in arm and no module:function."""
+    family_arms = (arm for family in shipped_families().values() for arm in family.arms)
+    known = (*MASKING_ARMS, NO_MLM, *family_arms)
+    arm, _ = split_arm(name)
     if name.endswith("+") or not (arm in known or is_plugin(strategy_of(arm))):
         raise InputError(
             f"{name!r} is not valid. {suggest(arm, known)} Name your own as module:function."

@@ -20,6 +20,7 @@ from maskmill.study.problems import (
     repeats,
     size_problems,
     training_problems,
+    within,
 )
 from maskmill.study.schema import (
     DatasetSection,
@@ -31,44 +32,50 @@ ZERO_SHOT_SUFFIX = "_zero_shot"
 
 
 def problems(study: Study) -> Problems:
-    if unknown := list(_datasets(study)):
-        yield from unknown
+    """Yield the problems of a study whose values have each passed the schema."""
+    # The other checks look up each data set's source, so those must be valid first.
+    if dataset_problems := list(_all_dataset_problems(study)):
+        yield from dataset_problems
         return
-    yield from _model(study)
-    yield from _grid(study)
-    yield from _analysis(study)
+    yield from _input_problems(study)
+    yield from _grid_problems(study)
+    yield from _analysis_problems(study)
     if (
         study.grid.strategies
         or study.grid.include
         or study.grid.shuffled_control
         or any(task.rerank for task in study.tasks.values())
     ):
-        yield from _pretrain(study)
+        yield from _pretrain_problems(study)
     for name, task in study.tasks.items():
-        yield from ((("tasks", name, *place), text) for place, text in _task(study, task))
+        yield from within(("tasks", name), _task_problems(study, task))
         if task.zero_shot and name + ZERO_SHOT_SUFFIX in study.tasks:
             yield ("tasks", name + ZERO_SHOT_SUFFIX), f"{name}'s zero-shot scores take this name."
         for step in study.pretrain.snapshots:
-            if (taken := f"{name}_step{step}") in study.tasks:
+            taken = f"{name}_step{step}"
+            if taken in study.tasks:
                 yield ("tasks", taken), f"{name}'s scores at that snapshot take this name."
 
 
 def listed_strategies(study: Study) -> Iterator[tuple[Place, str]]:
-    yield from ((("grid", "strategies", n), name) for n, name in enumerate(study.grid.strategies))
+    """Yield each name in `grid.strategies` and `grid.include`, with its place."""
+    for n, name in enumerate(study.grid.strategies):
+        yield ("grid", "strategies", n), name
     for n, cells in enumerate(study.grid.include):
-        yield from ((("grid", "include", n, "strategy"), name) for name in cells.strategy or ())
+        for name in cells.strategy or ():
+            yield ("grid", "include", n, "strategy"), name
 
 
-def _datasets(study: Study) -> Problems:
+def _all_dataset_problems(study: Study) -> Problems:
     for name, dataset in study.datasets.items():
         if dataset.source not in SOURCES:
             hint = suggest(dataset.source, SOURCES)
             yield ("datasets", name, "source"), f"{dataset.source!r} is not a source. {hint}"
             continue
-        yield from ((("datasets", name, *place), text) for place, text in _dataset(dataset))
+        yield from within(("datasets", name), _dataset_problems(dataset))
 
 
-def _dataset(dataset: DatasetSection) -> Problems:
+def _dataset_problems(dataset: DatasetSection) -> Problems:
     source = SOURCES[dataset.source]
     sizes = source.held_out_splits if source.own else source.sizes
     for split, size in dataset.sizes.items():
@@ -76,8 +83,8 @@ def _dataset(dataset: DatasetSection) -> Problems:
             yield ("sizes", split), f"{dataset.source} has no such size. {suggest(split, sizes)}"
         elif size < 0:
             yield ("sizes", split), f"{size} is negative. Give a number of images."
-    for key in () if source.links else ("min_coverage", "threads"):
-        if getattr(dataset, key):
+    for key in ("min_coverage", "threads"):
+        if getattr(dataset, key) and not source.links:
             yield (key,), f"this is for lists of URLs, not {dataset.source}. Remove it."
     if dataset.largest_regions and dataset.source != "visual_genome":
         yield ("largest_regions",), f"this is for visual_genome, not {dataset.source}. Remove it."
@@ -85,38 +92,44 @@ def _dataset(dataset: DatasetSection) -> Problems:
         if split not in source.optional:
             hint = suggest(split, source.optional)
             yield ("leave_out", n), f"{dataset.source} cannot do without {split!r}. {hint}"
-    if not source.own:
-        own_keys = ("path", "images", "format", "columns", "encoding", "reader")
-        for key in (key for key in own_keys if getattr(dataset, key)):
-            told = (
-                f"this is for your own data: {', '.join(NEEDS)}. Point to {dataset.source}'s files"
-            )
-            yield (key,), f"{told} with `mirrors` in the workflow's config."
+    if source.own:
+        yield from _own_dataset_problems(dataset)
         return
+    for key in ("path", "images", "format", "columns", "encoding", "reader"):
+        if getattr(dataset, key):
+            message = (
+                f"this is for your own data: {', '.join(NEEDS)}. Point to {dataset.source}'s files "
+                "with `mirrors` in the workflow's config."
+            )
+            yield (key,), message
+
+
+def _own_dataset_problems(dataset: DatasetSection) -> Problems:
     if not dataset.path:
         yield ("path",), "give the path of your table, folder or shards, or name another `source`."
     if dataset.format and dataset.format not in FORMATS:
         yield ("format",), f"{dataset.format!r} is not a format. {suggest(dataset.format, FORMATS)}"
     if dataset.reader and not is_plugin(dataset.reader):
         yield ("reader",), f"{dataset.reader!r} is not a function. Write it as module:function."
-    for key in ("format", "encoding") if dataset.reader else ():
-        if getattr(dataset, key):
+    for key in ("format", "encoding"):
+        if dataset.reader and getattr(dataset, key):
             yield (key,), "your reader opens the files itself. Remove this."
     try:
         check_encoding(dataset.encoding or "utf-8")
     except InputError as error:
         yield ("encoding",), str(error)
     roles = roles_of(dataset.source)
-    for role in (role for role in dataset.columns or () if role not in roles):
-        yield ("columns", role), f"{dataset.source} has no such role. {suggest(role, roles)}"
+    for role in dataset.columns or ():
+        if role not in roles:
+            yield ("columns", role), f"{dataset.source} has no such role. {suggest(role, roles)}"
 
 
-def _model(study: Study) -> Problems:
+def _input_problems(study: Study) -> Problems:
     if not study.images.backbone:
         yield from size_problems(("images",), study.images.size, study.images.patch)
     used = {task.data for task in study.tasks.values()} | set(study.pretrain.data)
-    real = [d.source for n, d in study.datasets.items() if n in used]
-    real = [source for source in real if not SOURCES[source].generated]
+    sources = [dataset.source for name, dataset in study.datasets.items() if name in used]
+    real = [source for source in sources if not SOURCES[source].generated]
     for key, better in (
         ("tokenizer", "google-bert/bert-base-uncased"),
         ("tagger", "en_core_web_sm"),
@@ -125,22 +138,25 @@ def _model(study: Study) -> Problems:
             yield ("text", key), f"this knows the scenes' words, not {real[0]}'s. Use {better}."
 
 
-def _grid(study: Study) -> Problems:
+def _grid_problems(study: Study) -> Problems:
     grid = study.grid
     for key in ("strategies", "rates", "pretrain_seeds", "finetune_seeds", "imported"):
         yield from repeats(("grid", key), getattr(grid, key))
     if not (grid.strategies or grid.imported or grid.include):
         yield ("grid", "strategies"), "there is nothing to run. Name a strategy, such as uniform."
-    yield from _cells(study)
+    yield from _grid_filter_problems(study)
     sources = [
-        study.datasets[t.data].source for t in study.tasks.values() if t.data in study.datasets
+        study.datasets[task.data].source
+        for task in study.tasks.values()
+        if task.data in study.datasets
     ]
     if grid.shuffled_control and all(SOURCES[source].kind != "captions" for source in sources):
         yield ("grid", "shuffled_control"), "the control needs a retrieval task. Set it to false."
 
 
-def _analysis(study: Study) -> Problems:
-    analysis, arms = study.analysis, study.grid.names
+def _analysis_problems(study: Study) -> Problems:
+    analysis = study.analysis
+    arms = study.grid.names
     if "focus" in analysis.model_fields_set and analysis.focus not in arms:
         yield (
             ("analysis", "focus"),
@@ -158,23 +174,32 @@ def _analysis(study: Study) -> Problems:
             yield ("notebooks", name, "path"), f"there is no {notebook.path} beside this file."
 
 
-def _cells(study: Study) -> Problems:
+def _grid_filter_problems(study: Study) -> Problems:
     grid = study.grid
-    axes = {"strategy": grid.strategies, "rate": grid.rates, "task": tuple(study.tasks)}
-    axes |= {"pretrain_seed": grid.pretrain_seeds, "finetune_seed": grid.finetune_seeds}
+    axes: dict[str, tuple] = {
+        "strategy": grid.strategies,
+        "rate": grid.rates,
+        "task": tuple(study.tasks),
+        "pretrain_seed": grid.pretrain_seeds,
+        "finetune_seed": grid.finetune_seeds,
+    }
     for key in ("exclude", "include"):
         for n, cells in enumerate(getattr(grid, key)):
-            if not (given := cells.model_dump(exclude_none=True)):
+            given = cells.model_dump(exclude_none=True)
+            if not given:
                 yield ("grid", key, n), "this names no cell. Give a strategy, rate, task or seed."
             for axis, values in given.items():
-                # Excluding what is not there is a slip that would leave the cell in.
-                for value in values if key == "exclude" or axis == "task" else ():
+                # `include` may add any value but a task. An unknown value in `exclude` is a typo,
+                # which would leave in the runs that were meant.
+                if key == "include" and axis != "task":
+                    continue
+                for value in values:
                     if value not in axes[axis]:
                         hint = suggest(value, map(str, axes[axis]))
                         yield ("grid", key, n, axis), f"{value} is not in this study. {hint}"
 
 
-def _pretrain(study: Study) -> Problems:
+def _pretrain_problems(study: Study) -> Problems:
     pretrain = study.pretrain
     if not pretrain.data:
         hint = suggest("", caption_sets(study))
@@ -184,7 +209,8 @@ def _pretrain(study: Study) -> Problems:
         if name not in study.datasets:
             hint = suggest(name, study.datasets)
             yield ("pretrain", "keep_out", n), f"{name!r} is not in datasets. {hint}"
-    if not math.isclose(total := sum(vars(pretrain.corruption).values()), 1):
+    total = sum(vars(pretrain.corruption).values())
+    if not math.isclose(total, 1):
         yield ("pretrain", "corruption"), f"its shares add up to {total:g}. Make it 1."
     yield from repeats(("pretrain", "snapshots"), pretrain.snapshots)
     for name in pretrain.strategy_options.keys() & {*SUPPLIED, "captions", "rate", "draws"}:
@@ -192,7 +218,7 @@ def _pretrain(study: Study) -> Problems:
     yield from training_problems(("pretrain",), pretrain, study)
 
 
-def _task(study: Study, task: TaskSection) -> Problems:
+def _task_problems(study: Study, task: TaskSection) -> Problems:
     if task.data not in study.datasets:
         yield ("data",), f"{task.data!r} is not in datasets. {suggest(task.data, study.datasets)}"
         return

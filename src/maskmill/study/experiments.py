@@ -29,11 +29,13 @@ class Experiment:
     loaded: LoadedStudy
     arm: str
     variant: str = ""
-    # It is not the grid's, and takes its family's defaults: an imported model, or a shortlister.
+    # A helper is an imported model or a shortlister. It is no arm of the grid, and it takes its
+    # family's default objectives.
     is_helper: bool = False
 
     @property
     def study(self) -> Study:
+        """The study, with this variant's changes applied."""
         return self.loaded.variant(self.variant)
 
     @cached_property
@@ -42,6 +44,7 @@ class Experiment:
 
     @property
     def family_source(self) -> str | Plugin:
+        """The user's plug-in that defines the family, or a built-in family's name."""
         return self.loaded.plugins.get(self.family_name, self.family_name)
 
     @cached_property
@@ -50,23 +53,23 @@ class Experiment:
 
     @property
     def strategy(self) -> PluginStrategy | None:
-        """The user's own, if this arm names one."""
+        """The user's own strategy, if this arm names one."""
         return self.loaded.own.get(strategy_of(self.arm))
 
     @cached_property
     def objectives(self) -> dict[str, float]:
-        """The study's weights, laid over the family's."""
-        pretrain, weights = self.study.pretrain, dict(self.family.objectives)
+        """Each objective's weight: the family's default, unless the study sets another."""
+        weights = dict(self.family.objectives)
         if self.is_helper:
             return in_order(weights)
-        if (
-            "alignment" in weights
-            and pretrain.alignment_weight != PretrainSettings.alignment_weight
-        ):
+        pretrain = self.study.pretrain
+        sets_alignment = pretrain.alignment_weight != PretrainSettings.alignment_weight
+        if sets_alignment and "alignment" in weights:
             weights["alignment"] = pretrain.alignment_weight
         return in_order(weights | pretrain.objectives)
 
     def needs(self, objective: str) -> Needs:
+        """Return what an objective needs from the model and from the batch."""
         needs = needs_of(objective, self.loaded.plugins)
         if objective in self.family.own_objectives:
             return replace(needs, abilities=self.family.abilities)
@@ -92,27 +95,27 @@ class Experiment:
     @property
     def model_settings(self) -> object:
         """An instance of the family's `settings`, from the study's `model` and `model.options`."""
-        kind, model = self.family.settings, self.study.model
+        kind = self.family.settings
+        model = self.study.model
         if kind is ModelSettings:
             return settings_of(model, ModelSettings)
-        shared = vars(settings_of(model, ModelSettings))
-        given = {
-            f.name: (shared | model.options)[f.name]
-            for f in fields(kind)
-            if f.name in shared | model.options
-        }
+        offered = vars(settings_of(model, ModelSettings)) | model.options
+        given = {field.name: offered[field.name] for field in fields(kind) if field.name in offered}
         with user_errors(self.family_name):
             return TypeAdapter(kind).validate_python(given, extra="forbid")
 
 
 def experiments_of(study: LoadedStudy) -> list[Experiment]:
-    """Return those of the grid's arms, and the control's."""
-    names = [*study.grid.names, *[CONTROL_ARM] * study.grid.shuffled_control]
+    """Return an experiment for each arm of the grid, and for the shuffled control."""
+    names = list(study.grid.names)
+    if study.grid.shuffled_control:
+        names.append(CONTROL_ARM)
     return [Experiment(study, *split_arm(name)) for name in dict.fromkeys(names)]
 
 
 def _objective_problems(experiment: Experiment) -> Problems:
-    family, study = experiment.family, experiment.study
+    family = experiment.family
+    study = experiment.study
     if not experiment.objectives:
         yield ("pretrain", "objectives"), "every objective is off. Give one a weight."
     for name in experiment.objectives:
@@ -133,26 +136,26 @@ def _settings_problems(experiment: Experiment) -> Problems:
     for name in experiment.study.model.options:
         if name not in known or experiment.family.settings is ModelSettings:
             valid = [] if experiment.family.settings is ModelSettings else known
-            told = f"{experiment.family_name} has no such option. {suggest(name, valid)}"
-            yield ("model", "options", name), told
+            message = f"{experiment.family_name} has no such option. {suggest(name, valid)}"
+            yield ("model", "options", name), message
     try:
         _ = experiment.model_settings
     except ValidationError as failure:
         for error in failure.errors():
             is_unknown = error["type"] in ("extra_forbidden", "unexpected_keyword_argument")
-            told = "there is no such option. Check its name" if is_unknown else error["msg"]
-            yield ("model", "options", *error["loc"]), f"for {experiment.family_name}: {told}."
+            message = "there is no such option. Check its name" if is_unknown else error["msg"]
+            yield ("model", "options", *error["loc"]), f"for {experiment.family_name}: {message}."
 
 
 def _family_problems(experiments: list[Experiment], helpers: list[Experiment]) -> Problems:
     by_family = {each.family_name: each for each in (*helpers, *experiments)}
     for name, experiment in by_family.items():
         arms = [each.arm for each in experiments if each.family_name == name]
-        family, study = experiment.family, experiment.study
+        family = experiment.family
+        study = experiment.study
         if family.check:
-            yield from cast(Callable[[Study, list[str]], Problems], resolve(family.check))(
-                study, arms
-            )
+            check = cast(Callable[[Study, list[str]], Problems], resolve(family.check))
+            yield from check(study, arms)
         if arms and family.planner == Family.planner:
             yield from snapshot_problems(study, study.pretrain.steps)
         if isinstance(experiment.family_source, Plugin):
@@ -162,19 +165,23 @@ def _family_problems(experiments: list[Experiment], helpers: list[Experiment]) -
 
 
 def variant_experiment_problems(study: LoadedStudy, variant: str) -> Problems:
-    """Check the arms of one variant, or with "" the plain ones, at their places in the study."""
+    """Check the arms of one variant, or the plain arms if `variant` is ""."""
     experiments = [each for each in experiments_of(study) if each.variant == variant]
     tasks = study.variant(variant).tasks.values()
-    helping: list[str] = [task.rerank.by for task in tasks if task.rerank]
-    helping += [CONTROL_ARM] if study.grid.imported and not variant else []
-    helpers = [Experiment(study, arm, variant, is_helper=True) for arm in helping]
+    helper_arms: list[str] = [task.rerank.by for task in tasks if task.rerank]
+    if study.grid.imported and not variant:
+        helper_arms.append(CONTROL_ARM)
+    helpers = [Experiment(study, arm, variant, is_helper=True) for arm in helper_arms]
     yield from _family_problems(experiments, helpers)
     for experiment in experiments:
         yield from _objective_problems(experiment)
-        given, strategy = experiment.study.pretrain.strategy_options, experiment.strategy
-        for name in (name for name in (strategy.required if strategy else ()) if name not in given):
-            told = f"{strategy} needs `{name}`. Set it in pretrain.strategy_options."
-            yield ("grid", "strategies"), told
+        strategy = experiment.strategy
+        if not strategy:
+            continue
+        for name in strategy.required:
+            if name not in experiment.study.pretrain.strategy_options:
+                message = f"{strategy} needs `{name}`. Set it in pretrain.strategy_options."
+                yield ("grid", "strategies"), message
     strategies = list(study.own.values())
     for name in study.variant(variant).pretrain.strategy_options:
         if strategies and not any(strategy.takes(name) for strategy in strategies):
@@ -183,6 +190,7 @@ def variant_experiment_problems(study: LoadedStudy, variant: str) -> Problems:
 
 
 def task_problems(study: LoadedStudy) -> Problems:
+    """Check that each task can be scored by at least one model of the grid."""
     experiments = experiments_of(study)
     if study.grid.imported:
         experiments.append(Experiment(study, CONTROL_ARM, is_helper=True))

@@ -35,20 +35,22 @@ from maskmill.study.size import size_problems
 from maskmill.study.variants import Variant, variant_problems, variants_of, with_sweep
 from maskmill.study.yaml_files import read_yaml
 
-# The mappings of names, from which a null removes an inherited entry.
-_NAMED = ("datasets", "tasks")
+# In these sections, a null removes an inherited entry.
+_REMOVABLE_ENTRIES = ("datasets", "tasks")
 M = typing.TypeVar("M", bound=BaseModel)
 
 
 @dataclass(frozen=True)
 class _Layer:
+    """One YAML file in a chain of `extends`."""
+
     path: Path
     values: dict[str, Any]
-    marked: Any  # the same, with line numbers
+    marked: Any  # the same values, with their line numbers
 
 
 def find_study(name: str, shipped_dir: Path, beside: Path = Path()) -> Path:
-    """A study by its path, or by its name in `beside` or among the shipped studies."""
+    """Find a study file by its path, or by its name in `beside` or in `shipped_dir`."""
     for path in (
         beside / Path(name).expanduser(),
         beside / f"{name}.yaml",
@@ -66,15 +68,17 @@ def _parse(path: Path, example: str = "extends: demo") -> _Layer:
         raise InputError(f"{path}: expected `key: value` lines, such as `{example}`.")
     for named in ("datasets", "notebooks"):
         _anchor_paths(values.get(named), path.parent)
-    for change in values["variants"].values() if isinstance(values.get("variants"), dict) else ():
-        _anchor_paths(isinstance(change, dict) and change.get("datasets"), path.parent)
+    if isinstance(values.get("variants"), dict):
+        for change in values["variants"].values():
+            if isinstance(change, dict):
+                _anchor_paths(change.get("datasets"), path.parent)
     if isinstance(values.get("record"), str):
         values["record"] = os.path.abspath(path.parent / Path(values["record"]).expanduser())  # noqa: PTH100
     return _Layer(path, values, marked)
 
 
 def _anchor_paths(named: Any, folder: Path) -> None:
-    """A data set's or a notebook's paths start beside the file that gives them, if there."""
+    """Make the paths of data sets or notebooks absolute, if they exist relative to `folder`."""
     sections = named.values() if isinstance(named, dict) else ()
     for section, key in itertools.product(sections, ("path", "images")):
         if isinstance(section, dict) and isinstance(section.get(key), str):
@@ -83,11 +87,12 @@ def _anchor_paths(named: Any, folder: Path) -> None:
                 section[key] = str((folder / section[key]).absolute())
 
 
-def _layers(path: Path, shipped_dir: Path) -> list[_Layer]:
-    """The study's own file first, then each that it extends."""
+def _read_layers(path: Path, shipped_dir: Path) -> list[_Layer]:
+    """Read the study's own file, and then each file that it extends."""
     layers = [_parse(path)]
     while (parent := layers[-1].values.pop("extends", None)) is not None:
-        child, where = layers[-1].path, _where(layers[-1:], ("extends",))
+        child = layers[-1].path
+        where = _describe_place(layers[-1:], ("extends",))
         # A copy named demo.yaml that extends demo means the shipped one.
         own_name = str(parent) == child.stem
         try:
@@ -101,23 +106,24 @@ def _layers(path: Path, shipped_dir: Path) -> list[_Layer]:
 
 
 def _merge(base: Any, change: Any, place: Place = ()) -> Any:
-    """Mappings merge key by key. Everything else is replaced, lists and a sweep included."""
+    """Apply `change` to `base`. Mappings merge by key. Lists, sweeps and the rest are replaced."""
     if not isinstance(change, dict) or place == ("grid", "sweep"):
         return change
     merged = dict(base) if isinstance(base, dict) else {}
     if "epochs" in change and "steps" not in change:
         merged.pop("steps", None)  # An inherited step count would silently win.
     for key, value in change.items():
-        if value is None and len(place) == 1 and place[0] in _NAMED and key in merged:
+        if value is None and len(place) == 1 and place[0] in _REMOVABLE_ENTRIES and key in merged:
             del merged[key]
         else:
             merged[key] = _merge(merged.get(key), value, (*place, key))
     return merged
 
 
-def _where(layers: list[_Layer], place: Place) -> str:
-    """The file and line that set `place`, or else that come closest to it."""
-    best, where = 0, str(layers[0].path)
+def _describe_place(layers: list[_Layer], place: Place) -> str:
+    """Return "file, line N: dotted.key" for the line that sets `place`, or comes closest."""
+    best_depth = 0
+    where = str(layers[0].path)
     for layer in layers:
         node = layer.marked
         for depth, step in enumerate(place, start=1):
@@ -125,22 +131,26 @@ def _where(layers: list[_Layer], place: Place) -> str:
                 line = node.lc.data[step][0] + 1
             except (AttributeError, KeyError, TypeError):
                 break
-            if depth > best:
-                best, where = depth, f"{layer.path}, line {line}"
+            if depth > best_depth:
+                best_depth = depth
+                where = f"{layer.path}, line {line}"
             node = node[step]
     dotted = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place)
     return f"{where}: {dotted.removeprefix('.')}"
 
 
 def _keys_at(place: Place, root: type[BaseModel]) -> list[str]:
-    """The keys that the mapping at `place` may have."""
+    """Return the keys that the schema `root` allows in the mapping at `place`."""
     kind: Any = root
     for step in place:
-        if typing.get_origin(kind) in (dict, tuple):
-            kind = typing.get_args(kind)[typing.get_origin(kind) is dict]
+        if typing.get_origin(kind) is dict:
+            kind = typing.get_args(kind)[1]
+        elif typing.get_origin(kind) is tuple:
+            kind = typing.get_args(kind)[0]
         else:
             kind = typing.get_type_hints(kind)[str(step)]
-        kind = next((k for k in typing.get_args(kind) if type(None) in typing.get_args(kind)), kind)
+        if type(None) in typing.get_args(kind):  # Take X from `X | None`.
+            kind = typing.get_args(kind)[0]
     if is_dataclass(kind):
         return [field.name for field in fields(kind)]
     assert issubclass(kind, BaseModel)
@@ -148,7 +158,10 @@ def _keys_at(place: Place, root: type[BaseModel]) -> list[str]:
 
 
 def _explain(error: ErrorDetails, root: type[BaseModel]) -> str:
-    value, kind, context = error["input"], error["type"], error.get("ctx", {})
+    """Reword one of pydantic's errors so that it says what to change."""
+    value = error["input"]
+    kind = error["type"]
+    context = error.get("ctx", {})
     if kind in ("extra_forbidden", "unexpected_keyword_argument"):
         return f"unknown key. {suggest(error['loc'][-1], _keys_at(error['loc'][:-1], root))}"
     if error["loc"] == ("version",):
@@ -171,12 +184,14 @@ def _explain(error: ErrorDetails, root: type[BaseModel]) -> str:
         return f"{value!r} is not a list. Write it in brackets: [{value}]."
     if kind in ("dict_type", "dataclass_type", "model_type"):
         return f"expected indented `key: value` lines here, and found {value!r}."
-    return f"{value!r} is not valid: {error['msg'].replace('Input', 'it')}.{_nearest(error)}"
+    return f"{value!r} is not valid: {error['msg'].replace('Input', 'it')}.{_suggest_number(error)}"
 
 
-def _nearest(error: ErrorDetails) -> str:
-    value, context = error["input"], error.get("ctx", {})
-    if isinstance(value, str):
+def _suggest_number(error: ErrorDetails) -> str:
+    """Return " Did you mean N?" with the number that the user probably meant, or ""."""
+    value = error["input"]
+    context = error.get("ctx", {})
+    if isinstance(value, str):  # such as "15%" or "0,15"
         typed = re.fullmatch(r"\s*(\d+(?:[.,]\d{1,2})?|\d*\.\d+)\s*(%?)\s*", value)
         if not typed or error["type"] not in ("int_type", "float_type"):
             return ""
@@ -184,36 +199,49 @@ def _nearest(error: ErrorDetails) -> str:
     elif error["type"] == "int_type" and isinstance(value, float) and abs(value) < 2**53:
         value = round(value)
     elif 1 in (context.get("le"), context.get("lt")) and 1 < value < 100:
-        value /= 100
-    elif (value := context.get("ge", context.get("le"))) is None:
-        return ""
+        value /= 100  # It is probably a percentage.
+    else:
+        value = context.get("ge", context.get("le"))  # the limit that was crossed
+        if value is None:
+            return ""
     unquoted = " Write it without quotes." if error["input"] == f"{value:g}" else ""
     return f" Did you mean {value:g}?{unquoted}"
 
 
-def _refusal(layers: list[_Layer], found: list[tuple[Place, str]]) -> InputError:
-    return InputError("\n".join(f"{_where(layers, place)}: {text}" for place, text in found))
+def _error_for(layers: list[_Layer], found: list[tuple[Place, str]]) -> InputError:
+    return InputError(
+        "\n".join(f"{_describe_place(layers, place)}: {text}" for place, text in found)
+    )
 
 
 def _validated(
     root: type[M], values: dict[str, Any], layers: list[_Layer], at: Callable[[Any], Place] = tuple
 ) -> M:
+    """Validate `values`. `at` maps an error's place to where the files spell it."""
     try:
         return root.model_validate(values)
     except ValidationError as failure:
         # pydantic also calls a list too short when it has refused its entries.
-        errors = [e for e in failure.errors() if e["type"] != "too_short" or not e["input"]]
-        found = [(at([s for s in e["loc"] if s != "[key]"]), _explain(e, root)) for e in errors]
-        raise _refusal(layers, found) from None
+        errors = [
+            each for each in failure.errors() if each["type"] != "too_short" or not each["input"]
+        ]
+        found = []
+        for error in errors:
+            steps = [step for step in error["loc"] if step != "[key]"]
+            found.append((at(steps), _explain(error, root)))
+        raise _error_for(layers, found) from None
 
 
-def _varied(study: Study, values: dict[str, Any], variant: Variant, layers: list[_Layer]) -> Study:
+def _apply_variant(
+    study: Study, values: dict[str, Any], variant: Variant, layers: list[_Layer]
+) -> Study:
+    """Return the study that a variant's changes make, after checking it."""
     varied = _validated(Study, reduce(_merge, variant.changes, values), layers, variant.place)
     found = list(problems(varied))
     for name in varied.tasks.keys() ^ study.tasks.keys():
         found.append((("tasks", name), "a variant cannot add or remove a task. Use grid.exclude."))
     if found:
-        raise _refusal(layers, [(variant.place(place), text) for place, text in found])
+        raise _error_for(layers, [(variant.place(place), text) for place, text in found])
     return varied
 
 
@@ -222,18 +250,20 @@ def _plugin_folders(layers: list[_Layer]) -> list[Path]:
 
 
 @contextmanager
-def _located(layers: list[_Layer], place: Place) -> Iterator[None]:
+def _errors_at(layers: list[_Layer], place: Place) -> Iterator[None]:
+    """Put the file and line of `place` before any InputError that the block raises."""
     try:
         yield
     except InputError as error:
-        raise _refusal(layers, [(place, str(error))]) from None
+        raise _error_for(layers, [(place, str(error))]) from None
 
 
 def _own_strategies(study: Study, layers: list[_Layer]) -> dict[str, PluginStrategy]:
     own = {}
     for place, listed in listed_strategies(study):
-        if is_plugin(name := strategy_of(split_arm(listed)[0])) and name not in own:
-            with _located(layers, place):
+        name = strategy_of(split_arm(listed)[0])
+        if is_plugin(name) and name not in own:
+            with _errors_at(layers, place):
                 own[name] = find_own_strategy(name, _plugin_folders(layers))
             try:
                 own[name].load()
@@ -242,38 +272,44 @@ def _own_strategies(study: Study, layers: list[_Layer]) -> dict[str, PluginStrat
     return own
 
 
-def _plugins(study: Study, at: Callable[[Place], Place], layers: list[_Layer]) -> dict[str, Plugin]:
-    """Load the user's family, objectives, metrics and readers, to tell a fault before any job."""
-    folders, found = _plugin_folders(layers), {}
-    wanted = {n: ("pretrain", "objectives", n) for n, w in study.pretrain.objectives.items() if w}
-    places: dict[str, Place] = dict(wanted)
+def _load_plugins(
+    study: Study, at: Callable[[Place], Place], layers: list[_Layer]
+) -> dict[str, Plugin]:
+    """Load the user's family, objectives, metrics and readers, so that faults show at once."""
+    folders = _plugin_folders(layers)
+    found = {}
+    objective_places: dict[str, Place] = {
+        name: ("pretrain", "objectives", name)
+        for name, weight in study.pretrain.objectives.items()
+        if weight
+    }
     if is_plugin(study.family):
-        with _located(layers, at(("family",))):
+        with _errors_at(layers, at(("family",))):
             found[study.family] = find_plugin(study.family, folders)
             defaults = map(check_objective_name, load_family(found[study.family]).objectives)
-            places = dict.fromkeys(defaults, ("family",)) | places
+            objective_places = dict.fromkeys(defaults, ("family",)) | objective_places
         folders = [*folders, Path(found[study.family].file).parent]
-    for name, place in places.items():
+    for name, place in objective_places.items():
         if is_plugin(name):
-            with _located(layers, at(place)):
+            with _errors_at(layers, at(place)):
                 found[name] = find_plugin(name, folders)
                 plugin_needs(found[name])
     for task, section in study.tasks.items():
         for n, name in enumerate(section.metrics):
-            with _located(layers, at(("tasks", task, "metrics", n))):
+            with _errors_at(layers, at(("tasks", task, "metrics", n))):
                 found[name] = find_plugin(name, folders)
                 check_metric(found[name])
     for dataset, declared in study.datasets.items():
         if declared.reader:
-            with _located(layers, at(("datasets", dataset, "reader"))):
+            with _errors_at(layers, at(("datasets", dataset, "reader"))):
                 found[declared.reader] = find_plugin(declared.reader, folders)
                 check_reader(found[declared.reader])
     return found
 
 
-def _refuse(layers: list[_Layer], found: list[tuple[Place, str]]) -> None:
+def _raise_if_any(layers: list[_Layer], found: list[tuple[Place, str]]) -> None:
     if found:
-        raise _refusal(layers, list(dict.fromkeys(found)))
+        raise _error_for(layers, list(dict.fromkeys(found)))
 
 
 def load_study(path: Path, shipped_dir: Path, models: Path | None = None) -> LoadedStudy:
@@ -281,19 +317,20 @@ def load_study(path: Path, shipped_dir: Path, models: Path | None = None) -> Loa
 
     `models` is the cache's folder of pretrained models.
     """
-    layers, folders = _layers(path, shipped_dir), dict[str, str]()
+    layers = _read_layers(path, shipped_dir)
+    folders: dict[str, str] = {}
     merged: dict[str, Any] = {}
     for layer in reversed(layers):
-        _refuse([layer], list(name_folders(layer.values, layer.path.parent, models, folders)))
+        _raise_if_any([layer], list(name_folders(layer.values, layer.path.parent, models, folders)))
         merged = _merge(merged, layer.values)
     study = _validated(Study, merged, layers)
-    _refuse(layers, list(size_problems(study)))
-    _refuse(layers, [*problems(study), *variant_problems(study)])
+    _raise_if_any(layers, list(size_problems(study)))
+    _raise_if_any(layers, [*problems(study), *variant_problems(study)])
     variants = variants_of(study)
-    varied = {variant.name: _varied(study, merged, variant, layers) for variant in variants}
-    plugins = _plugins(study, tuple, layers)
+    varied = {variant.name: _apply_variant(study, merged, variant, layers) for variant in variants}
+    plugins = _load_plugins(study, tuple, layers)
     for variant in variants:
-        plugins |= _plugins(varied[variant.name], variant.place, layers)
+        plugins |= _load_plugins(varied[variant.name], variant.place, layers)
     sections: dict[str, Any] = dict(study) | {"grid": with_sweep(study.grid)}
     loaded = LoadedStudy.model_construct(
         **sections,
@@ -302,18 +339,21 @@ def load_study(path: Path, shipped_dir: Path, models: Path | None = None) -> Loa
         plugins=plugins,
         folders=folders,
     )
-    _refuse(layers, list(variant_experiment_problems(loaded, "")))
+    _raise_if_any(layers, list(variant_experiment_problems(loaded, "")))
     for variant in variants:
         found = variant_experiment_problems(loaded, variant.name)
-        _refuse(layers, [(variant.place(place), text) for place, text in found])
-    _refuse(layers, [*task_problems(loaded), *question_problems(loaded)])
+        _raise_if_any(layers, [(variant.place(place), text) for place, text in found])
+    _raise_if_any(layers, [*task_problems(loaded), *question_problems(loaded)])
     return loaded
 
 
 def load_site(path: Path) -> Site:
+    """Read and check a site file. A key with no value takes its default."""
     layer = _parse(path, "partition: gpu")
-    return _validated(Site, {k: v for k, v in layer.values.items() if v is not None}, [layer])
+    given = {key: value for key, value in layer.values.items() if value is not None}
+    return _validated(Site, given, [layer])
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
+    """Read a YAML file of `key: value` lines, such as the workflow's config."""
     return _parse(path, "study: demo").values

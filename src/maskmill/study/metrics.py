@@ -10,6 +10,7 @@ STORE_COLUMNS = {"texts": "text", "answers": "answers"}
 
 
 def check_metric_name(name: str) -> str:
+    """Return `name`, or raise an InputError if it is not written as module:function."""
     if not is_plugin(name):
         raise InputError(
             f"{name!r} is not a function of yours. Name one as module:function. maskmill's own "
@@ -19,6 +20,7 @@ def check_metric_name(name: str) -> str:
 
 
 def check_metric(plugin: Plugin) -> None:
+    """Load a user's metric, and check that it takes the arguments that it will be given."""
     function = plugin.load()
     if not callable(function):
         raise InputError(f"{plugin.file}: {plugin.name} is not a function. Name one.")

@@ -16,15 +16,16 @@ def _table(name: str) -> tuple[str, ...]:
     return tuple(f"tables/{name}.{kind}" for kind in ("csv", "md", "tex"))
 
 
-# Those in notebooks/, in the report's order, with the files that each writes.
-_OF_ANY = {"findings": (*_figure("findings"), *_table("findings"))}
-_OF_MASKING = {
+# The notebooks in notebooks/, in the report's order, with the files that each writes.
+# Every study gets _FIRST and _LAST. Its families decide which sets come between them.
+_FIRST = {"findings": (*_figure("findings"), *_table("findings"))}
+_MASKING_NOTEBOOKS = {
     "claims": _table("claims"),
     **{name: _figure(name) for name in ("figure1", "figure2", "figure3", "figure4")},
     **{name: _table(name) for name in ("table1", "table2", "table3", "table4")},
     **{name: _figure(name) for name in ("realised_rate", "word_classes", "image_use", "curves")},
 }
-_OF_VILEM = {
+_VILEM_NOTEBOOKS = {
     "vilem_claims": _table("vilem_claims"),
     **{f"vilem_table{n}": _table(f"vilem_table{n}") for n in (1, 2, 3, 4)},
     **{f"vilem_figure{n}": _figure(f"vilem_figure{n}") for n in (1, 2, 3, 4)},
@@ -32,15 +33,20 @@ _OF_VILEM = {
     "vilem_training": _figure("vilem_training"),
 }
 _LAST = {"errors": (*_figure("errors"), *_table("errors")), "cost": _table("cost")}
-SETS = {"masking": _OF_MASKING, "vilem": _OF_VILEM}
-SHIPPED = _OF_ANY | _OF_MASKING | _OF_VILEM | _LAST
-# These read what a run of ours records besides its scores.
+SETS = {"masking": _MASKING_NOTEBOOKS, "vilem": _VILEM_NOTEBOOKS}
+SHIPPED = _FIRST | _MASKING_NOTEBOOKS | _VILEM_NOTEBOOKS | _LAST
+# These need more than scores: they read what maskmill records while it trains.
 NEED_OUR_RUNS = ("table1", "table3", "word_classes", "image_use", "curves", "errors", "cost")
 
 
 @dataclass(frozen=True)
 class Notebook:
-    """shared: values for whichever of these parameters it has. own: values that it must take."""
+    """A notebook to execute.
+
+    products: the figures and tables that it writes, relative to the study's results.
+    shared: the study's parameters, of which the notebook gets those that it declares.
+    own: parameters that the study sets for this notebook alone, which it must declare.
+    """
 
     name: str
     source: Path
@@ -49,8 +55,8 @@ class Notebook:
     own: dict[str, Any] = field(default_factory=dict)
 
 
-def _shipped(name: str, folder: Path) -> Path:
-    """A workspace that an earlier release made lacks the newer notebooks."""
+def _shipped_path(name: str, folder: Path) -> Path:
+    """Prefer the workspace's copy. One that an earlier release made lacks newer notebooks."""
     own = folder / f"{name}.ipynb"
     return own if own.exists() else template() / "notebooks" / own.name
 
@@ -58,19 +64,22 @@ def _shipped(name: str, folder: Path) -> Path:
 def notebooks_of(
     sections: dict[str, Any], shared: dict[str, Any], shipped_dir: Path, sets: Collection[str]
 ) -> list[Notebook]:
-    """The notebooks of these sets, but for those that a study sets to null, then those it lists."""
-    of_sets = [name for key, names in SETS.items() if key in sets for name in names]
+    """Return the shipped notebooks of `sets`, and then the others that a study lists.
+
+    `sections` is the study's `notebooks`, in which null turns a notebook off.
+    """
+    in_sets = [name for key, names in SETS.items() if key in sets for name in names]
     found = []
-    for name in dict.fromkeys([*_OF_ANY, *of_sets, *_LAST, *sections]):
+    for name in dict.fromkeys([*_FIRST, *in_sets, *_LAST, *sections]):
         if name not in sections:
-            found.append(Notebook(name, _shipped(name, shipped_dir), SHIPPED[name], shared))
+            found.append(Notebook(name, _shipped_path(name, shipped_dir), SHIPPED[name], shared))
         elif section := sections[name]:
-            source = Path(section.path) if section.path else _shipped(name, shipped_dir)
+            source = Path(section.path) if section.path else _shipped_path(name, shipped_dir)
             products = () if section.path else SHIPPED[name]
             found.append(Notebook(name, source, products, shared, section.parameters))
     return found
 
 
 def data_notebook(shipped_dir: Path) -> Notebook:
-    """Return the one that the target `prepare` runs."""
+    """Return the notebook that the target `prepare` runs."""
     return Notebook("data", shipped_dir / "data.ipynb")

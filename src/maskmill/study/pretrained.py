@@ -23,7 +23,8 @@ _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*(/[A-Za-z0-9][\w.-]*)?")
 
 def _entries(values: dict[str, Any]) -> Iterator[tuple[Place, Any, str | int]]:
     """Yield the place of each model's name in one file's values, with its container and key."""
-    variants, grid = values.get("variants"), values.get("grid")
+    variants = values.get("variants")
+    grid = values.get("grid")
     roots: dict[Place, Any] = {(): values}
     if isinstance(variants, dict):
         roots |= {("variants", name): change for name, change in variants.items()}
@@ -36,15 +37,17 @@ def _entries(values: dict[str, Any]) -> Iterator[tuple[Place, Any, str | int]]:
             if isinstance(node, dict) and last in node:
                 yield (*start, *sections, last), node, last
         if isinstance(sweep, dict) and isinstance(sweep.get(key), list):
-            yield from ((("grid", "sweep", key, n), sweep[key], n) for n in range(len(sweep[key])))
+            for n in range(len(sweep[key])):
+                yield ("grid", "sweep", key, n), sweep[key], n
 
 
 def name_folders(
     values: dict[str, Any], beside: Path, models: Path | None, folders: dict[str, str]
 ) -> Iterator[tuple[Place, str]]:
-    """Replace each folder in one file's `values` by a name from its content. Yield the faults.
+    """Replace each model folder in one file's `values` by a name made from its content.
 
-    The folders are added to `folders`. A name that `models` has a copy of stays a hub model's.
+    Yield the problems found. Each folder is added to `folders` under its new name. A name that
+    is already in the cache's `models` stays a Hugging Face name, even if a folder has it too.
     """
     for place, container, key in _entries(values):
         given = container[key]

@@ -1,4 +1,7 @@
-"""A fault in a study is its place and a message. These checks serve several sections."""
+"""Checks that several sections of a study share.
+
+A check yields problems. Each is a place (the keys that lead to a value) and a message.
+"""
 
 from collections.abc import Iterator
 from typing import Protocol
@@ -13,6 +16,8 @@ Problems = Iterator[tuple[Place, str]]
 
 
 class TrainingSection(Protocol):
+    """The keys that `pretrain` and each task have in common."""
+
     @property
     def steps(self) -> int | None: ...
 
@@ -29,13 +34,21 @@ class TrainingSection(Protocol):
     def micro_batch(self) -> int | None: ...
 
 
+def within(prefix: Place, problems: Problems) -> Problems:
+    """Put `prefix` before the place of each problem."""
+    for place, message in problems:
+        yield (*prefix, *place), message
+
+
 def repeats(place: Place, values: tuple) -> Problems:
+    """Yield a problem for each value that is listed a second time."""
     for n, value in enumerate(values):
         if value in values[:n]:
             yield (*place, n), f"{value} is listed twice. Remove one."
 
 
 def heads_problems(place: Place, width: int, heads: int) -> Problems:
+    """Check that the number of attention heads divides the width."""
     if width % heads:
         fitting = [n for n in range(1, width + 1) if width % n == 0]
         nearest = min(fitting, key=lambda n: abs(n - heads))
@@ -43,12 +56,14 @@ def heads_problems(place: Place, width: int, heads: int) -> Problems:
 
 
 def size_problems(place: Place, size: int, patch: int) -> Problems:
+    """Check that an image's size is a multiple of the patch size."""
     if size % patch:
         nearest = max(1, round(size / patch)) * patch
         yield (*place, "size"), f"{size} is no multiple of the patch size. Use {nearest}."
 
 
 def training_problems(place: Place, settings: TrainingSection, study: Study) -> Problems:
+    """Check that training has a length, and that its batch divides among the devices."""
     if settings.steps is None and settings.epochs is None:
         yield (*place, "steps"), "neither steps nor epochs is set. Set one."
     try:
@@ -59,18 +74,26 @@ def training_problems(place: Place, settings: TrainingSection, study: Study) -> 
 
 
 def snapshot_problems(study: Study, steps: int | None) -> Problems:
+    """Check that no snapshot comes after the last of the pretraining `steps`."""
     for n, step in enumerate(study.pretrain.snapshots):
         if steps and step > steps:
-            told = f"pretraining ends at step {steps}, before {step}. Name an earlier step."
-            yield ("pretrain", "snapshots", n), told
+            message = f"pretraining ends at step {steps}, before {step}. Name an earlier step."
+            yield ("pretrain", "snapshots", n), message
 
 
 def caption_sets(study: Study) -> list[str]:
-    return [n for n, d in study.datasets.items() if SOURCES[d.source].kind == "captions"]
+    """Return the names of the study's data sets that hold captions."""
+    return [
+        name
+        for name, dataset in study.datasets.items()
+        if SOURCES[dataset.source].kind == "captions"
+    ]
 
 
 def caption_problems(place: Place, names: tuple[str, ...], study: Study) -> Problems:
+    """Check that `names` are distinct data sets of captions."""
     yield from repeats(place, names)
+    valid = caption_sets(study)
     for n, name in enumerate(names):
-        if name not in (valid := caption_sets(study)):
+        if name not in valid:
             yield (*place, n), f"{name!r} is not a data set of captions. {suggest(name, valid)}"

@@ -8,27 +8,25 @@ from maskmill.masking.strategies import STRATEGIES
 from maskmill.study.arms import split_arm, strategy_of
 from maskmill.study.checks import ZERO_SHOT_SUFFIX
 from maskmill.study.experiments import experiments_of
-from maskmill.study.problems import Problems
+from maskmill.study.problems import Place, Problems, within
 from maskmill.study.schema import Contrast, LoadedStudy
 
 FINDINGS = ("F1", "F2", "F3")
-_OUR_METRIC = re.compile(
+_BUILTIN_METRIC = re.compile(
     r"(image|text|video)_(r(1|5|10)(_fair|_1k)?|medr)|r_sum|accuracy|consistency"
     r"|(text|image|group)_score|detection_ap(_shuffled)?"
 )
 
 
 def scored_tasks(study: LoadedStudy) -> dict[str, str]:
-    """Return each name under which scores can be listed, with the study's task that it is of."""
+    """Map each name under which scores are listed, such as coco_zero_shot, to its task."""
     studies = [study, *study.varied.values()]
-    steps = ["", *(f"_step{step}" for each in studies for step in each.pretrain.snapshots)]
-    derived = {
-        name + form + step: name
-        for each in studies
-        for name, task in each.tasks.items()
-        for form in (("", ZERO_SHOT_SUFFIX) if task.zero_shot else ("",))
-        for step in steps
-    }
+    step_suffixes = ["", *(f"_step{step}" for each in studies for step in each.pretrain.snapshots)]
+    derived: dict[str, str] = {}
+    for each in studies:
+        for name, task in each.tasks.items():
+            stems = [name, name + ZERO_SHOT_SUFFIX] if task.zero_shot else [name]
+            derived |= {stem + suffix: name for stem in stems for suffix in step_suffixes}
     return derived | {name: name for name in study.tasks}
 
 
@@ -45,17 +43,22 @@ def _contrast_problems(study: LoadedStudy, contrast: Contrast) -> Problems:
         "family": [each.family_name for each in experiments_of(study)],
         "task": list(scored_tasks(study)),
     }
-    named = [((), {"task": contrast.task or ()})]
-    named += [((s,), getattr(contrast, s).model_dump(exclude_none=True)) for s in ("a", "b")]  # type: ignore[misc]
-    for place, given in named:
+    given_at: dict[Place, dict[str, Sequence[object]]] = {
+        (): {"task": contrast.task or ()},
+        ("a",): contrast.a.model_dump(exclude_none=True),
+        ("b",): contrast.b.model_dump(exclude_none=True),
+    }
+    for place, given in given_at.items():
         for key, values in given.items():
-            for value in (value for value in values if value not in valid[key]):
+            for value in values:
+                if value in valid[key]:
+                    continue
                 hint = suggest(value, dict.fromkeys(map(str, valid[key])))
                 yield (*place, key), f"{value} is not in this study. {hint}"
     if contrast.a == contrast.b:
         yield ("b",), "this is the same as `a`. Name what differs, as in {rate: 0.15}."
     for metric in contrast.metric or ():
-        if not _OUR_METRIC.fullmatch(metric) and metric not in _own_metrics(study):
+        if not _BUILTIN_METRIC.fullmatch(metric) and metric not in _own_metrics(study):
             fix = "Name one of ours, such as image_r1 or accuracy, or one in tasks.NAME.metrics."
             yield ("metric",), f"{metric} is not a metric. {fix}"
 
@@ -74,14 +77,16 @@ def _label_problems(study: LoadedStudy) -> Problems:
 
 
 def question_problems(study: LoadedStudy) -> Problems:
-    analysis, names = study.analysis, list(FINDINGS)
+    """Check that the study's contrasts, claims and labels name only things that it has."""
+    analysis = study.analysis
+    names = list(FINDINGS)
     for key, section in (("contrasts", analysis.contrasts), ("claims", analysis.claims)):
         for name, contrast in section.items():
             if name in names:
                 yield ("analysis", key, name), "this name is taken. Choose another."
             names.append(name)
-            for place, text in _contrast_problems(study, contrast) if contrast else ():
-                yield ("analysis", key, name, *place), text
+            if contrast:
+                yield from within(("analysis", key, name), _contrast_problems(study, contrast))
     for n, name in enumerate(analysis.exploratory):
         if name not in names:
             hint = suggest(name, names)

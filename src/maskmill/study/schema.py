@@ -42,16 +42,19 @@ class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return value if value is None or isinstance(value, list | tuple) else [value]
 
 
 Strategy = Annotated[str, AfterValidator(check_arm)]
-_ONE_OR_MORE = BeforeValidator(_listed)
+_ONE_OR_MORE = BeforeValidator(_as_list)
 
 
 class GridFilter(_Section):
-    """Every combination of these. Each key takes one value or a list."""
+    """An entry of `grid.include` or `grid.exclude`: every combination of these values.
+
+    Each key takes one value or a list. A key that is left out stands for all of the grid's.
+    """
 
     strategy: Annotated[tuple[Strategy, ...] | None, _ONE_OR_MORE] = None
     """One arm or a list. Null means all of the grid's."""
@@ -96,13 +99,13 @@ class Grid(_Section):
 
     @property
     def names(self) -> list[str]:
-        """Every strategy as it is listed."""
+        """Every arm that `strategies` or `include` lists, with its variant."""
         included = (name for cells in self.include for name in cells.strategy or ())
         return list(dict.fromkeys([*self.strategies, *included]))
 
     @property
     def arms(self) -> list[str]:
-        """The same without their variants."""
+        """The distinct arms of `names`, without their variants."""
         return list(dict.fromkeys(split_arm(name)[0] for name in self.names))
 
 
@@ -217,7 +220,7 @@ class Side(_Section):
 
 
 class Contrast(_Section):
-    """a minus b."""
+    """A comparison of two groups of runs: the scores of `a` minus those of `b`."""
 
     a: Side
     """The runs whose score comes first in the difference, a minus b."""
@@ -260,7 +263,7 @@ class Analysis(_Section):
 
     @property
     def parameters(self) -> dict[str, Any]:
-        """What the notebooks are given."""
+        """The parameters that every notebook is offered."""
         return self.model_dump(include={"focus", "low", "high", "margin"})
 
 
@@ -329,7 +332,10 @@ class Study(_Section):
 
 
 class LoadedStudy(Study):
-    """With what its names stand for. Its grid lists the arms of its sweep too."""
+    """A checked study, with its variants applied and its plug-ins loaded.
+
+    Its grid lists the arms of its sweep too.
+    """
 
     varied: dict[str, Study] = Field(default_factory=dict)  # by variant
     own: dict[str, PluginStrategy] = Field(default_factory=dict)  # the user's strategies
@@ -337,11 +343,15 @@ class LoadedStudy(Study):
     folders: dict[str, str] = Field(default_factory=dict)  # of pretrained models, by their names
 
     def variant(self, name: str) -> Study:
+        """Return the study with the variant `name` applied, or as it is for ""."""
         return self.varied[name] if name else self
 
 
 def settings_of(section: object, kind: type[S]) -> S:
-    """Return the part of a study's section that the layers below take."""
+    """Return the fields of a study's section that the settings dataclass `kind` has.
+
+    If `steps` is set, `epochs` is cleared, so that it renames no run.
+    """
     values = {each.name: getattr(section, each.name) for each in fields(kind)}  # type: ignore[arg-type]
     if issubclass(kind, TrainSettings) and values["steps"] is not None:
         values["epochs"] = None

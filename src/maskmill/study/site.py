@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 
-def _minutes(value: Any) -> int:
+def _parse_minutes(value: Any) -> int:
+    """Convert a duration such as 90m, 4h, 2d or 1-04:00:00 to whole minutes."""
     text = str(value).strip().lower()
     if found := re.fullmatch(r"(\d+(?:\.\d+)?) ?([mhd])[a-z]*", text):
         minutes = float(found[1]) * {"m": 1, "h": 60, "d": 1440}[found[2]]
@@ -21,26 +22,27 @@ def _minutes(value: Any) -> int:
     return int(minutes)
 
 
-def _expanded(path: str) -> str:
-    if unset := re.search(r"\$\{?(\w+)", path := os.path.expandvars(path)):
+def _expand_variables(path: str) -> str:
+    path = os.path.expandvars(path)
+    if unset := re.search(r"\$\{?(\w+)", path):
         raise ValueError(f"the variable {unset[1]} is not set. Export it, or write the path out.")
     return path
 
 
-def _word(value: Any) -> Any:
+def _number_as_text(value: Any) -> Any:
     return str(value) if type(value) is int else value  # Accounts are often numbers.
 
 
-def _joined(value: Any) -> Any:
-    """Nodes may come as a list, or as text with commas or spaces between them."""
+def _join_nodes(value: Any) -> Any:
+    """Join nodes with commas. They may come as a list, or as text with commas or spaces."""
     text = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
     return (re.sub(r"[,\s]+", ",", text.strip()) or None) if isinstance(text, str) else text
 
 
 Nodes = Annotated[str, Field(pattern=r"^[\w.,\[\]-]+$")]
-Word = Annotated[Annotated[str, Field(pattern=r"^[\w.,@+-]+$")], BeforeValidator(_word)]
+Word = Annotated[Annotated[str, Field(pattern=r"^[\w.,@+-]+$")], BeforeValidator(_number_as_text)]
 Count = Annotated[int, Field(strict=True, ge=1)]
-Folder = Annotated[str, AfterValidator(_expanded)]
+Folder = Annotated[str, AfterValidator(_expand_variables)]
 
 
 class Site(BaseModel):
@@ -71,7 +73,7 @@ class Site(BaseModel):
     the study's batch size."""
     finetune_gpus: Count | None = None
     """The GPUs for one finetuning run. Null takes the study's number."""
-    time_limit: Annotated[str, BeforeValidator(lambda value: f"{_minutes(value)}m")] = "240m"
+    time_limit: Annotated[str, BeforeValidator(lambda value: f"{_parse_minutes(value)}m")] = "240m"
     """The time limit of every job, written as `90m`, `4h`, `2d` or `04:00:00`. A longer run
     continues in the next job."""
     warning_seconds: Count = 300
@@ -86,7 +88,7 @@ class Site(BaseModel):
     max_jobs: Count | None = None
     """The most jobs of this results folder in the queue at once, counting the two of `maskmill
     submit`. Null means no limit."""
-    exclude: Annotated[Nodes | None, BeforeValidator(_joined)] = None
+    exclude: Annotated[Nodes | None, BeforeValidator(_join_nodes)] = None
     """Nodes that no job may use, as a list or in the form `gpu[01-04]`."""
     poll_seconds: Count = 30
     """How often the workflow asks Slurm about its jobs."""
@@ -116,9 +118,13 @@ class Site(BaseModel):
 
     @property
     def minutes(self) -> int:
-        return _minutes(self.time_limit)
+        """The time limit of a job, in minutes."""
+        return _parse_minutes(self.time_limit)
 
     @property
     def warning(self) -> int:
-        """Slurm may warn up to a minute early, so a short limit gets a short warning."""
+        """How many seconds before its time limit a job is told to save and stop.
+
+        This is at most a quarter of the limit, since Slurm may send the signal a minute early.
+        """
         return min(self.warning_seconds, 15 * self.minutes)

@@ -1,4 +1,4 @@
-"""Counting a study's runs without expanding it, so that a slip in a sweep is refused at once."""
+"""Counting a study's runs without expanding it, so that an oversized sweep is refused at once."""
 
 import math
 
@@ -9,9 +9,12 @@ from maskmill.study.schema import GridFilter, Study
 
 
 def size_problems(study: Study) -> Problems:
+    """Check the size of the sweep, and the number of scored runs, against the limits."""
     grid = study.grid
     sweep = math.prod(map(len, grid.sweep.values())) if grid.sweep else 0
-    arms = len(grid.strategies) + sweep * sum(not split_arm(n)[1] for n in grid.strategies)
+    # The sweep applies to the arms that have no variant.
+    plain_arms = [name for name in grid.strategies if not split_arm(name)[1]]
+    arms = len(grid.strategies) + sweep * len(plain_arms)
 
     def count(cells: GridFilter) -> int:
         axes = (
@@ -24,8 +27,11 @@ def size_problems(study: Study) -> Problems:
 
     runs = sum(map(count, (GridFilter(), *grid.include))) * (1 + len(study.pretrain.snapshots))
     if sweep > limits.SWEEP:
-        told = f"its {sweep:,} combinations make {runs:,} runs, and the limit is {limits.SWEEP:,}"
-        yield ("grid", "sweep"), f"{told} combinations. Sweep fewer keys or values at a time."
+        message = (
+            f"its {sweep:,} combinations make {runs:,} runs, and the limit is {limits.SWEEP:,} "
+            "combinations. Sweep fewer keys or values at a time."
+        )
+        yield ("grid", "sweep"), message
     elif runs > limits.SCORED_RUNS:
-        told = f"it makes {runs:,} scored runs, and the limit is {limits.SCORED_RUNS:,}."
-        yield ("grid",), f"{told} Split it into several studies, which share their runs."
+        message = f"it makes {runs:,} scored runs, and the limit is {limits.SCORED_RUNS:,}."
+        yield ("grid",), f"{message} Split it into several studies, which share their runs."

@@ -13,29 +13,42 @@ from maskmill.study.problems import Place, Problems
 from maskmill.study.schema import Grid, Study
 
 _SHIPPED: dict[str, Any] = {"no_image": {"pretrain": {"mlm_image": False}}}
+# The sections of a study that a variant may change.
 SECTIONS = (
-    *("datasets", "text", "images", "family", "model", "vilem", "editor"),
-    *("pmi", "pretrain", "tasks"),
+    "datasets",
+    "text",
+    "images",
+    "family",
+    "model",
+    "vilem",
+    "editor",
+    "pmi",
+    "pretrain",
+    "tasks",
 )
 
 
 @dataclass(frozen=True)
 class Variant:
+    """An entry of `variants`, or one combination of the sweep's values."""
+
     name: str
-    changes: list[dict[str, Any]]  # laid over the study in turn, as an extending file is
+    changes: list[dict[str, Any]]  # merged into the study in turn, as a file that extends it is
 
     def place(self, within: Place) -> Place:
-        """Where the study file says what is at that place of the varied study."""
+        """Map a place in the varied study to the place in the study file that sets it."""
         if is_swept(self.name):
             return "grid", "sweep", ".".join(map(str, within))
         return within if self.name in _SHIPPED else ("variants", self.name, *within)
 
 
 def is_swept(variant: str) -> bool:
+    """Return whether a variant comes from the sweep, whose variants are named key=value."""
     return "=" in variant
 
 
 def _nested(key: str, value: Any) -> Any:
+    """Turn the dotted key a.b and a value into {"a": {"b": value}}."""
     # An objective's name may have dots of its own, as in pretrain.objectives.lib.losses:Mine.
     for step in reversed(key.split(".", 2 if key.startswith("pretrain.objectives.") else -1)):
         value = {step: value}
@@ -43,13 +56,20 @@ def _nested(key: str, value: Any) -> Any:
 
 
 def _swept(grid: Grid) -> Iterator[Variant]:
-    for values in itertools.product(*grid.sweep.values()) if grid.sweep else ():
-        chosen = list(zip(grid.sweep, values, strict=True))
-        parts = (f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in chosen)
-        yield Variant("+".join(parts), [_nested(*each) for each in chosen])
+    """Yield a variant for each combination of the sweep's values."""
+    if not grid.sweep:
+        return
+    for values in itertools.product(*grid.sweep.values()):
+        parts = []
+        changes = []
+        for key, value in zip(grid.sweep, values, strict=True):
+            parts.append(f"{key}={value if isinstance(value, str) else json.dumps(value)}")
+            changes.append(_nested(key, value))
+        yield Variant("+".join(parts), changes)
 
 
 def variant_problems(study: Study) -> Problems:
+    """Check the names of the variants, and which sections they and the sweep change."""
     sections: list[tuple[Place, str]] = [
         (("variants", n, key), key) for n, change in study.variants.items() for key in change
     ]
@@ -64,18 +84,20 @@ def variant_problems(study: Study) -> Problems:
             yield ("grid", "sweep", key), "a sweep takes single values. Put these in `variants`."
     known = [*_SHIPPED, *study.variants]
     for place, name in listed_strategies(study):
-        if (variant := split_arm(name)[1]) and variant not in known:
+        _, variant = split_arm(name)
+        if variant and variant not in known:
             yield place, f"{variant!r} is not in `variants`. {suggest(variant, known)}"
 
 
 def variants_of(study: Study) -> list[Variant]:
-    """Those that its grid uses."""
+    """Return the variants that the grid uses, those of its sweep included."""
     used = dict.fromkeys(split_arm(name)[1] for name in study.grid.names)
     changes = _SHIPPED | study.variants
     return [*(Variant(name, [changes[name]]) for name in used if name), *_swept(study.grid)]
 
 
 def with_sweep(grid: Grid) -> Grid:
+    """Return the grid with an arm added for each plain arm and each combination of the sweep."""
     plain = [name for name in grid.strategies if not split_arm(name)[1]]
     swept = dict.fromkeys(f"{name}+{variant.name}" for name in plain for variant in _swept(grid))
     return grid.model_copy(update={"strategies": (*grid.strategies, *swept)})

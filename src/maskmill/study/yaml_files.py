@@ -14,19 +14,25 @@ from maskmill.parsing import too_deep
 
 
 def _check_size(text: str, path: Path) -> None:
-    """Aliases let a few lines stand for a billion values, or for a value that holds itself."""
-    anchored: dict[str, tuple[int, int]] = {}  # its number of values, and its depth
+    """Refuse YAML that is too large or too deep once its aliases are expanded.
+
+    Aliases let a few lines stand for a billion values, or for a value that holds itself.
+    """
+    anchored: dict[str, tuple[int, int]] = {}  # by anchor: its number of values, and its depth
     opened: list[tuple[str, int]] = []  # each open collection's anchor, and the count before it
-    deepest, count = [0], 0
+    deepest = [0]  # for the document and each open collection: the depth of its deepest child
+    count = 0
     for event in YAML(typ="safe", pure=True).parse(text):
-        where, depth = f"{path}, line {event.start_mark.line + 1}", 0
+        where = f"{path}, line {event.start_mark.line + 1}"
+        depth = 0
         if isinstance(event, events.CollectionStartEvent):
             opened.append((event.anchor, count))
             deepest.append(0)
             count += 1
         elif isinstance(event, events.CollectionEndEvent):
-            (anchor, before), depth = opened.pop(), deepest.pop() + 1
-            anchored[anchor] = count - before, depth
+            anchor, count_before = opened.pop()
+            depth = deepest.pop() + 1
+            anchored[anchor] = count - count_before, depth
         elif isinstance(event, events.AliasEvent):
             if any(event.anchor == anchor for anchor, _ in opened):
                 raise InputError(f"{where}: *{event.anchor} is inside its own value. Write it out.")
@@ -48,7 +54,8 @@ def read_yaml(path: Path) -> tuple[Any, Any]:
     """Return the file's values, and the same with their line numbers."""
     # No encoding takes over four bytes for a character.
     is_huge = path.is_file() and path.stat().st_size > 4 * limits.YAML_CHARACTERS
-    if is_huge or len(text := read_text(path)) > limits.YAML_CHARACTERS:
+    text = "" if is_huge else read_text(path)
+    if is_huge or len(text) > limits.YAML_CHARACTERS:
         raise InputError(
             f"{path}: over the limit of {limits.YAML_CHARACTERS:,} characters for a YAML file. "
             "Check that it is the right one."

@@ -16,9 +16,9 @@ from maskmill.files import write_json
 from maskmill.masking import Draws
 from maskmill.masking.editing import Editing, replace_words, select_words
 from maskmill.masking.strategies import check_rate
+from maskmill.planning.cache_recipes import EditsRecipe
 from maskmill.planning.caches import building
 from maskmill.planning.paths import Paths
-from maskmill.planning.recipes import EditsRecipe
 from maskmill.planning.specs import read_spec
 from maskmill.runs.launch import own_gpus
 from maskmill.settings import ComputeSettings, TextSettings

@@ -6,9 +6,9 @@ import torch
 
 from maskmill.data.images.backbone import write_features
 from maskmill.data.store.reading import FEATURES_FILE, Store
+from maskmill.planning.cache_recipes import CachedImages
 from maskmill.planning.caches import building
 from maskmill.planning.paths import Paths
-from maskmill.planning.recipes import CachedImages
 from maskmill.planning.specs import read_spec
 
 

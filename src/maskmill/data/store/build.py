@@ -23,11 +23,11 @@ from maskmill.data.store.reading import REJECTED_FILE, STORE_FILE, part_path
 from maskmill.data.text.tags import load_tagger
 from maskmill.errors import InputError, collected_warnings
 from maskmill.files import locked, read_json, remove_partials, write_json
+from maskmill.planning.cache_recipes import StoreRecipe
 from maskmill.planning.caches import building, is_built
 from maskmill.planning.datasets import SOURCE_PATHS_FILE, file_sizes, measure, reading_of
 from maskmill.planning.paths import Paths
 from maskmill.planning.progress import PROGRESS_FILE, Reporter
-from maskmill.planning.recipes import StoreRecipe
 from maskmill.planning.specs import SPEC_FILE, read_spec
 
 _INDEX_FILE = "index.sqlite"

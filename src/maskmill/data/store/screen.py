@@ -6,9 +6,10 @@ from maskmill.data.store.leaks import SCREEN_FILE, HeldOut, count_seen, screen
 from maskmill.data.store.reading import Store
 from maskmill.errors import InputError
 from maskmill.files import write_json
+from maskmill.planning.cache_recipes import AuditRecipe, ScreenRecipe, StoreRecipe
 from maskmill.planning.caches import building
 from maskmill.planning.paths import Paths
-from maskmill.planning.recipes import AuditRecipe, Recipe, ScreenRecipe, StoreRecipe
+from maskmill.planning.recipe_base import Recipe
 from maskmill.planning.specs import read_spec
 
 

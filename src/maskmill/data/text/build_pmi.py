@@ -17,9 +17,9 @@ from maskmill.errors import InputError, warn
 from maskmill.masking.grouping import Grouper, grouped_words
 from maskmill.masking.pmi import LENGTHS, PmiTable, build_table
 from maskmill.masking.words import END, Words
+from maskmill.planning.cache_recipes import PmiRecipe
 from maskmill.planning.caches import building
 from maskmill.planning.paths import Paths
-from maskmill.planning.recipes import PmiRecipe
 from maskmill.planning.specs import read_spec
 from maskmill.settings import PmiSettings, plain
 

@@ -13,6 +13,7 @@ from maskmill.models.vilem.cost import Flops, parameters
 from maskmill.models.vilem.family import BASELINE, EDITING_OPTIONS, MORE_DATA_SUFFIX, VILEM
 from maskmill.models.vilem.settings import ImageEncoderSettings, VilemSettings
 from maskmill.objectives.registry import in_order
+from maskmill.planning.cache_recipes import CachedImages, EditsRecipe, Encoder, StoreRecipe
 from maskmill.planning.cost import CLIP_FRAMES, Cost, Work, seconds_to_load
 from maskmill.planning.hardware import SCORING_ALONE, HardwareRequest
 from maskmill.planning.planner import (
@@ -24,17 +25,8 @@ from maskmill.planning.planner import (
     request_of,
     scoring_only,
 )
-from maskmill.planning.recipes import (
-    CachedImages,
-    EditsRecipe,
-    Encoder,
-    Feeding,
-    FinetuneRecipe,
-    Imported,
-    Pretraining,
-    StoreRecipe,
-    network_files,
-)
+from maskmill.planning.recipe_base import network_files
+from maskmill.planning.recipes import Feeding, FinetuneRecipe, Imported, Pretraining
 from maskmill.plugins import resolve
 from maskmill.settings import DualTraining, ImageSettings, opt_in
 from maskmill.study.arms import is_matched, strategy_of

@@ -1,0 +1,206 @@
+"""The recipes of what is built in the cache: stores, features, edits, PMI tables and screens."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+from numpy.typing import NDArray
+from PIL import Image
+
+from maskmill.data.edits.cache import EDITS_FILE
+from maskmill.data.fetch import hub
+from maskmill.data.sources import SOURCES
+from maskmill.data.sources.base import Source
+from maskmill.data.store.leaks import SCREEN_FILE, screened_path
+from maskmill.data.store.reading import FEATURES_FILE, STORE_FILE, part_path, rows_path, rows_size
+from maskmill.data.text.pmi_files import TABLE_FILE, groups_path
+from maskmill.data.text.tokenizer import TOKENIZER_FILE
+from maskmill.files import read_json
+from maskmill.planning.recipe_base import Recipe, network_files
+from maskmill.plugins import Code, resolve
+from maskmill.settings import (
+    BackboneSettings,
+    DatasetSettings,
+    PmiSettings,
+    TextSettings,
+    opt_in,
+)
+
+Encoder = Callable[[Sequence[Image.Image]], NDArray]
+
+
+@dataclass(frozen=True)
+class StoreRecipe(Recipe):
+    """A store: a data set's tokenized texts and its images, prepared for training."""
+
+    cache_folder = "stores"
+    marker = STORE_FILE
+
+    dataset: DatasetSettings
+    text: TextSettings
+    content: str | None = opt_in(None)  # a digest of the user's own table
+    recipe_version: int = 1
+    reader: Code | None = opt_in(None)
+
+    @property
+    def label(self) -> str:
+        return self.dataset.source
+
+    @property
+    def source(self) -> Source:
+        return SOURCES[self.dataset.source]
+
+    @property
+    def tagged(self) -> bool:
+        """Whether the store has part-of-speech tags."""
+        return self.source.kind == "captions"
+
+    def model_files(self) -> list[str]:
+        name = self.text.tokenizer
+        return [] if name == "scenes" else [f"{name}/{TOKENIZER_FILE}"]
+
+    def files(self, folder: Path) -> dict[Path, int | None]:
+        facts = read_json(folder / STORE_FILE, "store")
+        layout = facts["layout"]
+        parts = []
+        for kind in ("texts", "images"):
+            count = math.ceil(layout[kind] / layout[f"{kind}_per_part"])
+            parts += [part_path(folder, kind, number) for number in range(count)]
+        return dict.fromkeys([*parts, folder / TOKENIZER_FILE]) | {
+            rows_path(folder, split): rows_size(count, layout["pictures"])
+            for split, count in facts["texts"].items()
+        }
+
+
+class CachedImages(Recipe):
+    """A frozen network's outputs for every image of a store."""
+
+    cache_folder = "features"
+    marker = FEATURES_FILE
+    store: StoreRecipe
+
+    def parts(self) -> list[Recipe]:
+        return [self.store]
+
+    def encoder(self, models: Path) -> Encoder:
+        """Load the network from the folder `models`. Only the building job calls this."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class FeaturesRecipe(CachedImages):
+    """A frozen backbone's feature grids, which stand in for image patches."""
+
+    store: StoreRecipe
+    backbone: BackboneSettings
+    recipe_version: int = 1
+
+    @property
+    def label(self) -> str:
+        return self.store.label
+
+    def model_files(self) -> list[str]:
+        return network_files(self.backbone.name)
+
+    def encoder(self, models: Path) -> Encoder:
+        load = cast(
+            Callable[..., Encoder], resolve("maskmill.data.images.backbone:backbone_encoder")
+        )
+        return load(self.backbone, models)
+
+
+@dataclass(frozen=True)
+class EditsRecipe(Recipe):
+    """The replacement words that the language model `editor` proposes for a store's captions.
+
+    A fix that changes these candidates must raise the pretraining recipes' versions too.
+    """
+
+    cache_folder = "edits"
+    marker = EDITS_FILE
+
+    store: StoreRecipe
+    editor: str
+    recipe_version: int = 1
+
+    @property
+    def label(self) -> str:
+        return self.store.label
+
+    def parts(self) -> list[Recipe]:
+        return [self.store]
+
+    def model_files(self) -> list[str]:
+        return [*network_files(self.editor), f"{self.editor}/{hub.VOCABULARY_FILE}"]
+
+    def files(self, folder: Path) -> dict[Path, int | None]:
+        parts = range(read_json(folder / EDITS_FILE, "edits")["parts"])
+        return {part_path(folder, what, n): None for what in ("words", "starts") for n in parts}
+
+
+@dataclass(frozen=True)
+class PmiRecipe(Recipe):
+    """The table of n-grams that PMI masking treats as units, and where they occur in `stores`."""
+
+    cache_folder = "pmi"
+    marker = TABLE_FILE
+
+    stores: tuple[StoreRecipe, ...]
+    settings: PmiSettings
+    recipe_version: int = 1
+
+    @property
+    def label(self) -> str:
+        return self.settings.score
+
+    def parts(self) -> list[Recipe]:
+        return [*self.stores]
+
+    def files(self, folder: Path) -> dict[Path, int | None]:
+        return {groups_path(folder, store.name): None for store in self.stores}
+
+
+@dataclass(frozen=True)
+class ScreenRecipe(Recipe):
+    """The leak screen: the training examples of `stores` that show no evaluation image.
+
+    The evaluation images are those of `stores` and of `held_out`.
+    """
+
+    cache_folder = "screens"
+    marker = SCREEN_FILE
+
+    stores: tuple[StoreRecipe, ...]
+    held_out: tuple[StoreRecipe, ...]
+    recipe_version: int = 1
+
+    @property
+    def label(self) -> str:
+        return "screen"
+
+    def parts(self) -> list[Recipe]:
+        return [*self.stores, *self.held_out]
+
+    def files(self, folder: Path) -> dict[Path, int | None]:
+        stores = read_json(folder / SCREEN_FILE, "screen")["stores"]
+        return {screened_path(folder, n): rows_size(s["texts"], 1) for n, s in stores.items()}
+
+
+@dataclass(frozen=True)
+class AuditRecipe(Recipe):
+    """The check that a screen also removed the evaluation images of a data set added later."""
+
+    cache_folder = "screens"
+    marker = SCREEN_FILE
+
+    screen: ScreenRecipe
+    store: StoreRecipe
+
+    @property
+    def label(self) -> str:
+        return f"audit-{self.store.label}"
+
+    def parts(self) -> list[Recipe]:
+        return [self.screen, *self.screen.stores, self.store]
