@@ -1,4 +1,4 @@
-"""Arms from config alone."""
+"""Arms that need no code: variants, sweeps and the built-in ablations."""
 
 import numpy as np
 import pandas as pd
@@ -44,16 +44,21 @@ def losses(batches, change=lambda patches: patches):
 
 
 def test_no_mlm_drops_its_pass_and_leaves_matching_as_it_is(batches):
-    (usual, both), (without, one) = losses(batches(0.3)), losses(batches(0.0))
-    assert (len(both.inputs.pairs.starts), len(one.inputs.pairs.starts)) == (80, 40)
+    usual, usual_batch = losses(batches(0.3))
+    without, no_mlm_batch = losses(batches(0.0))
+    assert len(usual_batch.inputs.pairs.starts) == 80
+    assert len(no_mlm_batch.inputs.pairs.starts) == 40
     assert without["mlm"] == 0
     torch.testing.assert_close(without["loss"], usual["loss"] - usual["mlm"])
 
 
 def test_mlm_without_the_image_cannot_see_it_and_matching_still_does(batches):
-    blind, usual = batches(0.3, mlm_image=False), losses(batches(0.3))[0]
-    seen, negative = losses(blind)[0], losses(blind, lambda patches: 255 - patches)[0]
-    assert seen["mlm"] == negative["mlm"] != usual["mlm"]
+    blind = batches(0.3, mlm_image=False)
+    usual = losses(batches(0.3))[0]
+    seen = losses(blind)[0]
+    negative = losses(blind, lambda patches: 255 - patches)[0]
+    assert seen["mlm"] == negative["mlm"]
+    assert seen["mlm"] != usual["mlm"]
     assert seen["itm"] != negative["itm"]
     torch.testing.assert_close(seen["itm"], usual["itm"])
 
@@ -61,7 +66,8 @@ def test_mlm_without_the_image_cannot_see_it_and_matching_still_does(batches):
 def test_a_schedule_moves_the_rate_from_the_grid_s_to_the_final_one(batches):
     counts = [batches(1.0, final_rate=0.0).step(n, [slice(40)])[1] for n in range(5)]
     rates = [count["selected"] / count["maskable"] for count in counts]
-    assert (rates[0], rates[-1]) == (1, 0)
+    assert rates[0] == 1
+    assert rates[-1] == 0
     assert rates == pytest.approx([1, 0.75, 0.5, 0.25, 0], abs=0.06)
 
 
@@ -101,7 +107,7 @@ def test_a_sweep_of_finetuning_pretrains_once(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "told"),
+    ("text", "expected"),
     [
         ("grid: {strategies: [pmi+noimage]}", r"grid.strategies\[0\].*Did you mean 'no_image'"),
         ("grid: {sweep: {pretrain.lrr: [1]}}", r"grid.sweep.pretrain.lrr: .*Did you mean 'lr'"),
@@ -115,13 +121,13 @@ def test_a_sweep_of_finetuning_pretrains_once(tmp_path):
         ),
     ],
 )
-def test_faults_are_refused_with_their_place(tmp_path, text, told):
-    with pytest.raises(InputError, match=f"study.yaml, line 2: .*{told}"):
+def test_faults_are_refused_with_their_place(tmp_path, text, expected):
+    with pytest.raises(InputError, match=f"study.yaml, line 2: .*{expected}"):
         plan_of(tmp_path, text)
 
 
 @pytest.mark.parametrize(("kept", "verdict"), [(0.5, "supported"), (1.5, "contradicted")])
-def test_m18_is_judged_on_the_arm_without_images_and_no_other_claim_minds_it(kept, verdict):
+def test_m18_is_judged_on_the_arm_without_images_which_changes_no_other_claim(kept, verdict):
     scores = planted.grid(planted.story)
     blind = planted.grid(lambda *cell: kept * planted.story(*cell), seed=1)
     blind = blind.query("strategy == 'uniform'").assign(strategy="uniform+no_image")
@@ -129,13 +135,15 @@ def test_m18_is_judged_on_the_arm_without_images_and_no_other_claim_minds_it(kep
     more = pd.concat([scores, blind, none], ignore_index=True)
     before, after = (analysis.judge_claims(rows) for rows in (scores, more))
     pd.testing.assert_frame_equal(before[:17], after[:17])
-    assert (before["verdict"][17], after["verdict"][17]) == ("not testable", verdict)
+    assert before["verdict"][17] == "not testable"
+    assert after["verdict"][17] == verdict
     pd.testing.assert_frame_equal(*map(analysis.competitiveness, (scores, more)))
 
 
 def test_neighbours_as_wrong_images_need_no_other_image(batches):
     drawn = batches(0.3, neighbour_negatives=True).draw(0)
-    true, shown = drawn.images, matching_view(drawn, "first").images
+    true = drawn.images
+    shown = matching_view(drawn, "first").images
     beside = true[np.arange(40) ^ 1]
     assert ((true == shown) == drawn.matches).all()
     assert (shown == beside)[~drawn.matches & (true != beside)].all()

@@ -6,7 +6,7 @@ from runs import plan_of, scores_of, trained
 
 
 @pytest.mark.parametrize(
-    ("change", "told"),
+    ("change", "expected"),
     [
         ("{vilem: {queue: 3}}", "vilem.queue has no effect on it"),
         ("{pmi: {min_count: 5}, editor: a/b}", "editor and pmi.min_count have no effect on it"),
@@ -14,11 +14,11 @@ from runs import plan_of, scores_of, trained
         ("{model: {layers: 2}}", "setting model.layers has no effect, as the study has that value"),
     ],
 )
-def test_a_variant_that_changes_nothing_is_merged_and_its_setting_named(tmp_path, change, told):
+def test_a_variant_that_changes_nothing_is_merged_and_its_setting_named(tmp_path, change, expected):
     plan = plan_of(tmp_path, f"variants: {{x: {change}}}\ngrid: {{strategies: [span+x, span]}}")
     assert {cell.strategy for cell in plan.cells} == {"span"}
     (note,) = plan.notes
-    assert note.startswith(f"span+x is the same run as span: {told}")
+    assert note.startswith(f"span+x is the same run as span: {expected}")
     assert plan.slices["configs/span+x-0.15"] == plan.slices["configs/span-0.15"]
 
 
@@ -28,7 +28,8 @@ def test_two_variants_and_two_strategies_can_be_one_run(tmp_path):
         tmp_path, variants + "grid: {strategies: [span+a, span+b, no_mlm, no_mlm+no_image]}"
     )
     assert {cell.strategy for cell in plan.cells} == {"span+a", "no_mlm"}
-    assert ["vilem.queue" in plan.notes[0], "pretrain.mlm_image" in plan.notes[1]] == [True, True]
+    assert "vilem.queue" in plan.notes[0]
+    assert "pretrain.mlm_image" in plan.notes[1]
     plan = plan_of(tmp_path, RETRIEVAL_ONLY + "family: vilem\ngrid: {strategies: [vilem, uniform]}")
     assert "uniform is the same run as vilem: the choice of strategy has no" in plan.notes[0]
 
@@ -39,7 +40,7 @@ def test_a_variant_of_one_task_is_reported_on_that_task_alone(tmp_path):
     assert plan.notes[0].startswith("On retrieval, retrieval_zero_shot, questions, pmi+tasks")
 
 
-def test_the_terminal_and_the_report_say_so(tmp_path):
+def test_the_terminal_and_the_report_explain_a_merge(tmp_path):
     text = "variants: {x: {vilem: {queue: 3}}}\n"
     text += "grid: {strategies: [span, span+x], finetune_seeds: [0]}"
     plan, _ = trained(tmp_path, RETRIEVAL_ONLY + text)

@@ -37,12 +37,13 @@ def plan_with(folder, module, study=STUDY):
 
 def captions(count):
     tokens = ["[CLS]", "a", "turq", "##uo", "##ise", "ring", "red", "[SEP]", "[PAD]"]
-    words, classes = [-1, 0, 1, 1, 1, 2, 3, -1, -1], [-1, 5, 3, 3, 3, 0, 3, -1, -1]
+    words = [-1, 0, 1, 1, 1, 2, 3, -1, -1]
+    classes = [-1, 5, 3, 3, 3, 0, 3, -1, -1]
     arrays = (np.tile(row, (count, 1)) for row in (words, classes, words, tokens))
     return Captions(*arrays), Draws.keyed(0, 0, np.arange(count))
 
 
-def test_it_is_given_whole_words_and_tags():
+def test_a_strategy_is_given_whole_words_and_tags():
     given = captions(2)[0]
     assert given.words[1].tolist() == ["", "a", *3 * ["turquoise"], "ring", "red", "", ""]
     assert given.tags[1].tolist() == ["", "OTHER", *3 * ["ADJ"], "NOUN", "ADJ", "", ""]
@@ -51,19 +52,21 @@ def test_it_is_given_whole_words_and_tags():
 
 
 @pytest.mark.parametrize("rate", [0.15, 0.5, 0.9])
-def test_its_matched_form_has_the_rate_and_takes_its_tokens_first(tmp_path, rate):
+def test_the_matched_form_has_the_rate_and_takes_the_strategy_s_tokens_first(tmp_path, rate):
     (tmp_path / "mine.py").write_text(MODULE)
-    own = pickle.loads(
-        pickle.dumps(find_own_strategy("mine:colours", [tmp_path]))
-    )  # as a worker gets it
+    # A data loader's worker gets the strategy by pickle.
+    own = pickle.loads(pickle.dumps(find_own_strategy("mine:colours", [tmp_path])))
     given, draws = captions(4000)
     literal, matched = (select(given, own, rate, draws, form) for form in (False, True))
     assert np.flatnonzero(literal[0]).tolist() == [2, 3, 4, 6]
     assert matched.sum() / given.maskable.sum() == pytest.approx(rate, abs=0.01)
-    assert not (matched & ~literal if rate < 0.6 else literal & ~matched).any()
+    if rate < 0.6:  # The strategy itself selects 4 of the 6 tokens.
+        assert not (matched & ~literal).any()
+    else:
+        assert not (literal & ~matched).any()
 
 
-def test_its_code_names_its_runs_and_its_comments_do_not(tmp_path):
+def test_editing_code_renames_the_runs_and_editing_comments_does_not(tmp_path):
     def names(module):
         return [run.name for run in plan_with(tmp_path, module).runs]
 
@@ -77,7 +80,7 @@ def test_its_code_names_its_runs_and_its_comments_do_not(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("body", "told"),
+    ("body", "expected"),
     [
         ("return captions.maskable[0]", r"bool of shape \(10,\).*shape \(24, 10\)"),
         ("return captions.maskable * rate", "float64"),
@@ -86,13 +89,13 @@ def test_its_code_names_its_runs_and_its_comments_do_not(tmp_path):
         ("return captions.wrods", r"line 2: mine:colours raised AttributeError.*wrods"),
     ],
 )
-def test_a_faulty_one_is_refused_in_preflight(tmp_path, body, told):
+def test_a_faulty_strategy_is_refused_in_preflight(tmp_path, body, expected):
     plan = plan_with(tmp_path, f"def colours(captions, rate, draws):\n    {body}\n")
-    with pytest.raises(InputError, match=rf"mine\.py.*{told}"):
+    with pytest.raises(InputError, match=rf"mine\.py.*{expected}"):
         preflight(plan, set(), [])
 
 
-def test_a_wrong_name_or_syntax_is_told_with_its_place(tmp_path):
+def test_a_wrong_name_or_syntax_is_reported_with_its_place(tmp_path):
     with pytest.raises(InputError, match=r"does not define colour\. Did you mean 'colours'"):
         preflight(plan_with(tmp_path, MODULE, "grid: {strategies: [mine:colour]}"), set(), [])
     with pytest.raises(InputError, match=r"line 2: grid.strategies\[0\].*no mien\.py"):
@@ -101,7 +104,7 @@ def test_a_wrong_name_or_syntax_is_told_with_its_place(tmp_path):
         plan_with(tmp_path, "x = 1\ndef colours(:\n")
 
 
-def test_one_that_draws_its_own_numbers_gets_a_warning(tmp_path, capsys):
+def test_a_strategy_that_draws_its_own_numbers_gets_a_warning(tmp_path, capsys):
     chance = "np.random.random(c.maskable.shape)"
     module = f"import numpy as np\ncolours = lambda c, r, d: c.maskable & ({chance} < 0.5)"
     preflight(plan_with(tmp_path, module), set(), [])
@@ -119,7 +122,7 @@ def test_a_run_trains_with_the_code_that_named_it(tmp_path):
     assert hidden["NOUN"]["selected"] == hidden["NOUN"]["all"]
 
 
-def test_it_shows_in_the_playground_and_in_the_mask_command(tmp_path, monkeypatch):
+def test_a_strategy_shows_in_the_playground_and_in_the_mask_command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(MODULE)
     results, _ = prepare(tmp_path, STUDY)
@@ -130,6 +133,6 @@ def test_it_shows_in_the_playground_and_in_the_mask_command(tmp_path, monkeypatc
     assert found.json["captions"][0]["selected"] == [False, True, False]
 
 
-def test_a_module_that_cannot_be_imported_is_told_when_the_study_is_read(tmp_path, capsys):
+def test_a_module_that_cannot_be_imported_is_reported_when_the_study_is_read(tmp_path, capsys):
     plan_with(tmp_path, "import helpr\n" + MODULE)
     assert "No module named 'helpr'" in capsys.readouterr().err

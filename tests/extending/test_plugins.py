@@ -29,7 +29,7 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_it_finds_the_user_s_modules_at_any_depth_and_no_library(folder):
+def test_the_loader_finds_the_user_s_modules_at_any_depth_and_no_library(folder):
     helpers = find_plugin("mine:pick", [folder]).helpers
     assert list(helpers) == ["late.py", "lib/__init__.py", "lib/deep.py", "lib/deeper.py"]
 
@@ -57,7 +57,8 @@ def test_each_version_runs_its_own_helpers_in_one_process_even_once_the_files_ar
     (folder / "lib/deeper.py").write_text("VALUE = 5")
     second = find_plugin("lib.deep:value", [folder])
     (folder / "lib/deeper.py").unlink()
-    assert (first.load()(), second.load()()) == (5, 2)
+    assert first.load()() == 5
+    assert second.load()() == 2
     assert "lib" not in sys.modules
 
 

@@ -1,4 +1,4 @@
-"""Finished runs that outlast their weights."""
+"""Records: finished runs that are committed without their weights."""
 
 import json
 import shutil
@@ -20,14 +20,8 @@ def recorded(tmp_path_factory):
     space = Workspace(tmp_path_factory.mktemp("first"))
     study = write_study(space.folder, STUDY)
     space.snakemake(SCORES, study=study)
-    assert (
-        len(
-            maskmill("record", study, "--results", space.folder / "results", "--json").json[
-                "recorded"
-            ]
-        )
-        == 4
-    )
+    outcome = maskmill("record", study, "--results", space.folder / "results", "--json")
+    assert len(outcome.json["recorded"]) == 4
     return space.folder
 
 
@@ -45,51 +39,63 @@ def test_another_machine_gets_the_same_results_without_training(recorded, tmp_pa
     for name in (SCORES, "results/study/facts.json"):
         assert (tmp_path / name).read_text() == (recorded / name).read_text()
     here, there = (load_outcomes(folder / "results/study") for folder in (tmp_path, recorded))
-    assert len(here) and here.equals(there)
+    assert len(here)
+    assert here.equals(there)
 
 
 @pytest.mark.parametrize(
     ("text", "left"),
     [("grid: {rates: [0.15, 0.6]}", {"pmi-0.6"}), ("grid: {finetune_seeds: [0, 2]}", {"pmi-0.15"})],
 )
-def test_what_it_lacks_is_trained_with_the_weights_that_that_needs(recorded, tmp_path, text, left):
+def test_a_run_that_the_record_lacks_is_trained_together_with_its_pretraining(
+    recorded, tmp_path, text, left
+):
     study = clone(recorded, tmp_path, text)
     plan = Plan.from_config({"study": study, "results": tmp_path}, STUDIES)
     to_do = [run.label for run in plan.runs if not plan.done(run)]
-    assert ({label.partition("-p0")[0] for label in to_do}, len(to_do)) == (left, 4)
+    assert {label.partition("-p0")[0] for label in to_do} == left
+    assert len(to_do) == 4
 
 
 def test_a_part_of_a_grid_is_not_mixed_with_runs_on_other_files(tmp_path):
-    (study := tmp_path / "mine.yaml").write_text("extends: flickr8k\nrecord: kept")
+    study = tmp_path / "mine.yaml"
+    study.write_text("extends: flickr8k\nrecord: kept")
     config = {"study": study, "results": tmp_path, "data": tmp_path}
-    (text := tmp_path / "Flickr8k_text.zip").write_bytes(b"12345")
+    text = tmp_path / "Flickr8k_text.zip"
+    text.write_bytes(b"12345")
     plan = Plan.from_config(config, STUDIES)
     (data,) = plan.data.sets.values()
     role = next(role for role, path in data.paths.items() if path == text)
     inputs = {"parent_sha256": "a", "data": {data.store.name: {"files": {role: [text.name, 5]}}}}
     result = {"format": "maskmill.result", "version": 1, "weights_sha256": "a", "inputs": inputs}
     for run in plan.runs[:3]:
-        (folder := tmp_path / "kept/runs" / run.name).mkdir(parents=True)
+        folder = tmp_path / "kept/runs" / run.name
+        folder.mkdir(parents=True)
         (folder / "result.json").write_text(json.dumps(result))
     assert len(Plan.from_config(config, STUDIES).record.names) == 3
     text.write_bytes(b"123456")
     (tmp_path / "kept/note.txt").write_text("About runs that are not taken.")
     record = Plan.from_config(config, STUDIES).record
-    assert (record.names, record.clash, record.note()) == (set(), text, "")
+    assert record.names == set()
+    assert record.clash == text
+    assert record.note() == ""
     record.stand_alone()
-    assert (len(record.names), record.note()) == (3, "About runs that are not taken.")
+    assert len(record.names) == 3
+    assert record.note() == "About runs that are not taken."
 
 
 def test_a_part_of_the_shipped_record_is_reported_on_without_its_data(tmp_path, monkeypatch):
     monkeypatch.setattr(analyse, "_run_all", lambda notebooks, out: out / "report.html")
-    (study := tmp_path / "more.yaml").write_text("extends: flickr8k-grid\ngrid: {rates: [0.6, 1]}")
+    study = tmp_path / "more.yaml"
+    study.write_text("extends: flickr8k-grid\ngrid: {rates: [0.6, 1]}")
     assert maskmill("partial", study, "--results", tmp_path, "--data", tmp_path).code == 0
     scores = load_scores(tmp_path / "more/partial/scores.csv")
     assert set(scores["rate"]) == {0, 0.3, 0.45, 0.6, 0.75}
 
 
 def test_the_shipped_scores_and_verdicts_follow_from_the_shipped_runs(tmp_path):
-    shipped, built = ROOT / "results/reference/flickr8k", tmp_path / "results/flickr8k-grid"
+    shipped = ROOT / "results/reference/flickr8k"
+    built = tmp_path / "results/flickr8k-grid"
     study = ROOT / "config/studies/flickr8k-grid.yaml"
     tables = ("tables/claims.md", "tables/findings.md")
     jobs = Workspace(tmp_path).jobs(*(f"results/flickr8k-grid/{t}" for t in tables), study=study)

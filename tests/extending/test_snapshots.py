@@ -21,7 +21,8 @@ def test_snapshots_are_kept_and_scored_as_tasks_of_their_own(tmp_path):
     }
     assert set(headline(scores)["task"]) == {"retrieval"}
     for name, rows in scores.groupby("pretrain_run"):
-        run, by_task = plan.paths.runs / name, rows.groupby("task")
+        run = plan.paths.runs / name
+        by_task = rows.groupby("task")
         assert result(run)["snapshots"]["4"] == result(run)["weights_sha256"]
         assert len({*result(run)["snapshots"].values()}) == 3
         values = by_task["value"].agg(list)
@@ -30,12 +31,14 @@ def test_snapshots_are_kept_and_scored_as_tasks_of_their_own(tmp_path):
             load_file(plan.paths.runs / by_task["run"].first()[task] / "weights.safetensors")
             for task in ("retrieval_step1", "retrieval")
         )
-        image, text = noise_image(32, 32), "a red ring"
+        image = noise_image(32, 32)
+        text = "a red ring"
         first, last, final = (
             package.load(run / file).score(image, text).item()
             for file in ("weights-step1.safetensors", "weights-step4.safetensors", "")
         )
-        assert first != last == final
+        assert first != last
+        assert last == final
         assert any(not early[key].equal(late[key]) for key in late)
 
 

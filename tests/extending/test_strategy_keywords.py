@@ -23,12 +23,17 @@ first.needs_pmi = False
 
 def seeing(captions, rate, draws, images=None, model=None, corpus=None, **options):
     assert len(images) == len(captions.tokens) == len(model.texts.ids) <= 32
-    assert images[0].shape == (2, 2, 768) and not model.module.training and corpus.captions == 200
-    assert (model.texts.ids.numpy() == captions.token_ids).all() and options == {"count": 2}
+    assert images[0].shape == (2, 2, 768)
+    assert not model.module.training
+    assert corpus.captions == 200
+    assert (model.texts.ids.numpy() == captions.token_ids).all()
+    assert options == {"count": 2}
     is_bright = np.array([image.sum() % 2 for image in images], bool)
     return captions.maskable & is_bright[:, None] & (model.attention() > 0.03)
 """
-ONE = "tasks: {pairs: null, questions: null, retrieval: {finetune: false, zero_shot: false}}\n"
+ZERO_SHOT_ONLY = (
+    "tasks: {pairs: null, questions: null, retrieval: {finetune: false, zero_shot: false}}\n"
+)
 
 
 @pytest.fixture
@@ -37,9 +42,9 @@ def folder(tmp_path):
     return copy_examples(tmp_path)
 
 
-def test_it_gets_the_step_and_its_options(folder):
+def test_a_strategy_gets_the_step_and_its_options(folder):
     text = "pretrain: {strategy_options: {count: 3}}\ngrid: {strategies: [mine:later, mine:first]}"
-    _, (later, _, first, _) = trained(folder, ONE + text)
+    _, (later, _, first, _) = trained(folder, ZERO_SHOT_ONLY + text)
     assert column(later, "realised_rate") == [0, 0, 1, 1]
     classes = result(first)["training"]["word_classes"].values()
     assert sum(counts["selected"] for counts in classes) == 3 * 4 * 8
@@ -48,10 +53,13 @@ def test_it_gets_the_step_and_its_options(folder):
 def test_only_a_strategy_that_says_so_goes_without_a_table_and_only_its_options_rename_it(folder):
     def runs(options):
         text = f"pretrain: {{strategy_options: {options}}}\n"
-        plan = plan_of(folder, ONE + text + "grid: {strategies: [mine:later, mine:first, span]}")
+        plan = plan_of(
+            folder, ZERO_SHOT_ONLY + text + "grid: {strategies: [mine:later, mine:first, span]}"
+        )
         return plan.runs[::2]
 
-    before, after = runs("{count: 1}"), runs("{count: 2}")
+    before = runs("{count: 1}")
+    after = runs("{count: 2}")
     assert [bool(run.pmi) for run in before] == [True, False, False]
     assert [a.name == b.name for a, b in zip(before, after, strict=True)] == [True, False, True]
 
@@ -59,8 +67,8 @@ def test_only_a_strategy_that_says_so_goes_without_a_table_and_only_its_options_
 def test_images_and_the_model_are_never_none_and_micro_batches_change_nothing(folder):
     text = "pretrain: {batch_size: 40, strategy_options: {count: 2}}\n"
     text += "grid: {strategies: [mine:seeing]}"
-    plan = build(plan_of(folder, ONE + text))
-    preflight(plan, set(), [])  # Its trial would have had to give it None.
+    plan = build(plan_of(folder, ZERO_SHOT_ONLY + text))
+    preflight(plan, set(), [])  # This must skip the strategy, as it has no images or model to give.
     run = plan.paths.folder(plan.runs[0])
     train(run)
     whole = column(run, "realised_rate")
@@ -73,15 +81,15 @@ def test_images_and_the_model_are_never_none_and_micro_batches_change_nothing(fo
 
 
 @pytest.mark.parametrize(
-    ("options", "told"),
+    ("options", "expected"),
     [
         ("{}", "mine:first needs `count`"),
         ("{count: 1, cuont: 1}", "cuont: no strategy takes this. Did you mean 'count'"),
         ("{count: 1, step: 1}", "maskmill supplies this"),
     ],
 )
-def test_wrong_options_are_refused(folder, options, told):
-    with pytest.raises(InputError, match=told):
+def test_wrong_options_are_refused(folder, options, expected):
+    with pytest.raises(InputError, match=expected):
         plan_of(
             folder, f"pretrain: {{strategy_options: {options}}}\ngrid: {{strategies: [mine:first]}}"
         )
@@ -92,10 +100,12 @@ def test_corpus_counts_are_those_of_a_counter():
     words = np.where(np.arange(5) < 1 + np.arange(30)[:, None] % 5, 0, -1)
     counts = CorpusCounts.of([(ids[:7], words[:7]), (ids[7:], words[7:])], 7)
     rows = [row[inside >= 0].tolist() for row, inside in zip(ids, words, strict=True)]
-    tokens, captions = Counter(sum(rows, [])), Counter(t for row in rows for t in set(row))  # noqa: RUF017
+    tokens = Counter(token for row in rows for token in row)
+    captions = Counter(token for row in rows for token in set(row))
     assert counts.token_counts.tolist() == [tokens[n] for n in range(7)]
     assert counts.caption_counts.tolist() == [captions[n] for n in range(7)]
-    assert (counts.tokens, counts.captions) == (90, 30)
+    assert counts.tokens == 90
+    assert counts.captions == 30
 
 
 def test_the_example_masks_rare_words_more_and_one_that_needs_a_model_is_not_previewed(

@@ -30,12 +30,12 @@ from maskmill.runs.scores import enter_score, gather
 from maskmill.study.notebooks import SHIPPED
 
 RATES = ([0.15], [0.6], [0.15, 0.6])
-WITHOUT_OURS = dict.fromkeys(SHIPPED)
+NO_SHIPPED_NOTEBOOKS = dict.fromkeys(SHIPPED)
 
 
 def plan_in(folder, rates, names):
     (folder / "tiny.yaml").write_text(TINY_STUDY)
-    listed = WITHOUT_OURS | {name: {"path": f"{name}.ipynb"} for name in names}
+    listed = NO_SHIPPED_NOTEBOOKS | {name: {"path": f"{name}.ipynb"} for name in names}
     grid = f"grid: {{strategies: [uniform], rates: {rates}, finetune_seeds: [0]}}"
     text = f"extends: tiny\n{RETRIEVAL_ONLY}{grid}\nnotebooks: {json.dumps(listed)}"
     (folder / "study.yaml").write_text(text)
@@ -45,9 +45,14 @@ def plan_in(folder, rates, names):
 
 
 def execute(source, written, cwd, extra_arguments, **_):
-    """The notebook's one cell names a figure, which is drawn from the scores and a helper."""
-    figure, helper = nbformat.read(source, 4).cells[0].source, cwd.parents[2] / "helper.py"
-    (path := cwd.parent / "figures" / figure).parent.mkdir(exist_ok=True)
+    """Stand in for papermill: write the figure that the notebook's one cell names.
+
+    Its content depends on the scores, a helper module and the package's code.
+    """
+    figure = nbformat.read(source, 4).cells[0].source
+    helper = cwd.parents[2] / "helper.py"
+    path = cwd.parent / "figures" / figure
+    path.parent.mkdir(exist_ok=True)
     drawn = (cwd.parent / "scores.csv").read_text() + helper.read_text() + codebase.package_digest()
     path.write_text(drawn)
     shutil.copyfile(source, written)
@@ -63,11 +68,14 @@ def write_report(out, executed):
 
 
 def make(plan, slice_only=False):
-    found, wanted = outdated(plan, Path()), plan.notebooks(Path())
+    """Stand in for Snakemake: remake the outdated outputs, or only the tables of the tasks."""
+    found = outdated(plan, Path())
+    wanted = plan.notebooks(Path())
     starting.remove_outdated(plan, found)
     starting.write_manifests(plan)
-    for each in (each for each in manifests(plan) if each.table in found.outputs):
-        if each.table.parent.name == ("tasks" if slice_only else plan.name):
+    table_folder = "tasks" if slice_only else plan.name
+    for each in manifests(plan):
+        if each.table in found.outputs and each.table.parent.name == table_folder:
             gather(each.path, plan.paths.runs, each.table, not slice_only, None)
     executed = [plan.out / f"notebooks/{notebook.name}.ipynb" for notebook in wanted]
     for notebook, path in zip(wanted, executed, strict=True):
@@ -77,7 +85,7 @@ def make(plan, slice_only=False):
         write_report(plan.out, executed)
 
 
-def shown(out):
+def visible_files(out):
     return {p.relative_to(out): p.read_bytes() for p in out.rglob("[!.]*") if p.is_file()}
 
 
@@ -90,7 +98,10 @@ class History(RuleBasedStateMachine):
             self.folder / "results/runs",
             ignore=shutil.ignore_patterns("*.safetensors", "tensorboard"),
         )
-        self.rates, self.names, self.code, self.plans = RATES[0], ("a", "b"), "first", {}
+        self.rates = RATES[0]
+        self.names = ("a", "b")
+        self.code = "first"
+        self.plans = {}
         self.out = self.folder / "results/study"
         for name in self.names:
             self.edit_notebook(name, "one")
@@ -98,25 +109,26 @@ class History(RuleBasedStateMachine):
         self.rerun(slice_only=False)
         self.back_up()
 
-    def put(self, path, text):
+    def write_with_old_date(self, path, text):
         """Every edit looks like a file that was restored with its old date."""
         path.write_text(text)
         os.utime(path, (0, 0))
 
     @rule(rates=st.sampled_from(RATES), names=st.sampled_from([("a",), ("b", "a"), ("a", "b")]))
     def edit_study(self, rates, names):
-        self.rates, self.names = rates, names
+        self.rates = rates
+        self.names = names
 
     @rule(name=st.sampled_from("ab"), figure=st.sampled_from(["one", "two"]))
     def edit_notebook(self, name, figure):
         cell = nbformat.v4.new_code_cell(f"{name}-{figure}.png", id="x")
-        self.put(
+        self.write_with_old_date(
             self.folder / f"{name}.ipynb", nbformat.writes(nbformat.v4.new_notebook(cells=[cell]))
         )
 
     @rule(text=st.sampled_from("12"))
     def edit_helper(self, text):
-        self.put(self.folder / "helper.py", text)
+        self.write_with_old_date(self.folder / "helper.py", text)
 
     @rule(code=st.sampled_from(["first", "second"]))
     def edit_package(self, code):
@@ -135,7 +147,10 @@ class History(RuleBasedStateMachine):
             path for path in self.out.rglob("*") if path.is_file() and "seal" not in path.name
         ):
             path = files[which % len(files)]
-            path.unlink() if delete else os.truncate(path, path.stat().st_size // 2)
+            if delete:
+                path.unlink()
+            else:
+                os.truncate(path, path.stat().st_size // 2)
 
     @rule()
     def back_up(self):
@@ -144,14 +159,14 @@ class History(RuleBasedStateMachine):
 
     @rule(which=st.integers(0, 60) | st.none())
     def restore(self, which):
-        """All of the backup, or one file of it."""
+        """Restore all of the backup, or one file of it."""
         backup = self.folder / "backup"
         if which is None:
             shutil.rmtree(self.out)
             shutil.copytree(backup, self.out)
         elif files := sorted(
             name
-            for name in shown(backup)
+            for name in visible_files(backup)
             if name.parts[0] != "figures" or (self.out / name).exists()
         ):
             name = files[which % len(files)]
@@ -160,21 +175,23 @@ class History(RuleBasedStateMachine):
 
     @rule(slice_only=st.booleans())
     def rerun(self, slice_only):
-        if (key := (str(self.rates), self.names)) not in self.plans:
+        key = (str(self.rates), self.names)
+        if key not in self.plans:
             self.plans[key] = plan_in(self.folder, self.rates, self.names)
         plan = self.plans[key]
         with patch.object(codebase, "package_digest", lambda: self.code):
             make(plan, slice_only)
-            left = shown(self.out)
+            left = visible_files(self.out)
             assert outdated(plan, Path()).files == set()
             kept = self.out.rename(self.folder / "kept")
             make(plan)
             make(plan, slice_only=True)
-        first = shown(self.out)
+        first = visible_files(self.out)
         shutil.rmtree(self.out)
         kept.rename(self.out)
         assert left.items() <= first.items()
-        assert {name.parts[0] for name in first.keys() - left.keys()} <= {"tasks"} or slice_only
+        if not slice_only:
+            assert {name.parts[0] for name in first.keys() - left.keys()} <= {"tasks"}
 
     def teardown(self):
         self.rerun(slice_only=False)

@@ -22,7 +22,8 @@ pytestmark = pytest.mark.usefixtures("bert", "spacy_model")
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, bert, spacy_model):
-    plan = build(own_plan(folder := write_own(tmp_path_factory.mktemp("own"))))
+    folder = write_own(tmp_path_factory.mktemp("own"))
+    plan = build(own_plan(folder))
     repair(plan)
     train(*map(plan.paths.folder, plan.runs))
     return folder
@@ -34,9 +35,18 @@ def folder(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "copy", copy_function=shutil.copyfile)
 
 
-def told(folder, **options):
-    found = check_sources(own_plan(folder), **options)
-    return "\n".join(found.problems), "\n".join(found.warnings)
+def problems_in(folder):
+    return "\n".join(check_sources(own_plan(folder)).problems)
+
+
+def warnings_in(folder):
+    return "\n".join(check_sources(own_plan(folder)).warnings)
+
+
+def assert_no_change_is_found(folder):
+    found = check_sources(own_plan(folder))
+    assert found.problems == []
+    assert found.warnings == []
 
 
 def forget_ledgers(folder):
@@ -54,26 +64,27 @@ AFTER = {
 @pytest.mark.parametrize("after", AFTER.values(), ids=AFTER)
 def test_any_one_image_is_noticed_though_it_keeps_its_size_and_date(folder, after):
     after(folder)
-    assert told(folder) == ("", "")
+    assert_no_change_is_found(folder)
     check_sources(own_plan(folder)).keep()
     for number in (1, 13, 27):
-        before = (path := folder / f"photos/{number:03}.bmp").stat()
+        path = folder / f"photos/{number:03}.bmp"
+        before = path.stat()
         paint(folder, number, seed=1)
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-        assert told(folder)[0].startswith(f"{path} has changed since the data set mine")
-        assert "`revision: 2`" in told(folder)[0]
+        assert problems_in(folder).startswith(f"{path} has changed since the data set mine")
+        assert "`revision: 2`" in problems_in(folder)
         paint(folder, number)
-        assert told(folder) == ("", "")
+        assert_no_change_is_found(folder)
 
 
 def test_a_missing_image_does_not_hide_changed_ones(folder):
     for number in range(COUNT):
         paint(folder, number, seed=1)
     (folder / "photos/000.bmp").unlink()
-    assert "001.bmp and 28 more have changed, and" in told(folder)[0]
-    assert "000.bmp is missing" in told(folder)[0]
+    assert "001.bmp and 28 more have changed, and" in problems_in(folder)
+    assert "000.bmp is missing" in problems_in(folder)
     declare(folder, "revision: 2")
-    assert told(folder) == ("", "")
+    assert_no_change_is_found(folder)
 
 
 def test_unchanged_files_are_not_read_once_their_dates_are_kept(folder):
@@ -81,20 +92,24 @@ def test_unchanged_files_are_not_read_once_their_dates_are_kept(folder):
         check_sources(own_plan(folder)).keep()
         assert hashing.call_count == COUNT
         paint(folder, 99)  # The table does not name it.
-        assert (told(folder), hashing.call_count) == (("", ""), COUNT)
+        assert_no_change_is_found(folder)
+        assert hashing.call_count == COUNT
 
 
-def test_past_its_budget_the_quick_check_says_so_and_the_full_one_sees(folder, monkeypatch):
+def test_past_its_budget_the_quick_check_warns_and_the_full_one_finds_the_change(
+    folder, monkeypatch
+):
     monkeypatch.setattr(sources, "QUICK_BYTES", 0)
     verify = ("data", "verify", folder / "own.yaml", "--results", folder / "results")
     paint(folder, 5, seed=1)
-    assert told(folder)[1].startswith("30 files of the data set mine have new dates")
+    assert warnings_in(folder).startswith("30 files of the data set mine have new dates")
     assert "005.bmp has changed" in maskmill(*verify).err
     paint(folder, 5)
-    assert (maskmill(*verify).code, told(folder)) == (0, ("", ""))
+    assert maskmill(*verify).code == 0
+    assert_no_change_is_found(folder)
 
 
-def test_data_that_is_gone_is_told_and_a_mistyped_path_is_refused(folder):
+def test_data_that_is_gone_gets_a_warning_and_a_mistyped_path_is_refused(folder):
     repair(own_plan(folder))
     for keys, wrong in (({"path": "claened/captions.csv"}, "path"), ({"images": "v2"}, "images")):
         declare(folder, **keys)
@@ -103,22 +118,23 @@ def test_data_that_is_gone_is_told_and_a_mistyped_path_is_refused(folder):
     declare(folder)
     shutil.rmtree(folder / "photos")
     (folder / "captions.csv").unlink()
-    problems, warnings = told(folder)
-    assert (problems, "gone, so the results are of the data set mine as" in warnings) == ("", True)
+    assert problems_in(folder) == ""
+    assert "gone, so the results are of the data set mine as" in warnings_in(folder)
     assert own_plan(folder).to_do() == []
 
 
-def test_runs_restored_beside_a_store_of_other_images(folder):
+def test_runs_restored_beside_a_store_of_other_images_are_noticed(folder):
     shutil.rmtree(folder / "results/cache")
     paint(folder, 3, seed=1)
     build(own_plan(folder))
-    assert "003.bmp has changed" in told(folder)[0]
+    assert "003.bmp has changed" in problems_in(folder)
     forget_ledgers(folder)
-    assert "do not all hold the same data" in told(folder)[0]
+    assert "do not all hold the same data" in problems_in(folder)
 
 
 def prepare(folder):
-    write_specs(plan := own_plan(folder))
+    plan = own_plan(folder)
+    write_specs(plan)
     store = plan.paths.folder(plan.data.stores["mine"])
     return store, maskmill("store", store)
 
@@ -133,12 +149,14 @@ def test_every_record_is_used_or_listed_and_restored_images_are_noticed(tmp_path
     facts = json.loads((store / "store.json").read_text())
     listed = map(json.loads, (store / "rejected.jsonl").read_text().splitlines())
     lines = sorted(int(each["place"].rpartition("line ")[2]) for each in listed)
-    assert (facts["records"], sum(facts["texts"].values()), lines) == (33, 28, [2, 3, 32, 33, 34])
-    assert told(tmp_path) == ("", "")
+    assert facts["records"] == 33
+    assert sum(facts["texts"].values()) == 28
+    assert lines == [2, 3, 32, 33, 34]
+    assert_no_change_is_found(tmp_path)
     paint(tmp_path, 0).rename(tmp_path / "photos/000.BMP")
-    assert "000.BMP has appeared" in told(tmp_path)[0]
+    assert "000.BMP has appeared" in problems_in(tmp_path)
     paint(tmp_path, 1)
-    assert "001.bmp has changed" in told(tmp_path)[0]
+    assert "001.bmp has changed" in problems_in(tmp_path)
 
 
 def test_too_many_rejects_stop_the_study_until_they_are_mended_or_allowed(tmp_path):
@@ -147,7 +165,8 @@ def test_too_many_rejects_stop_the_study_until_they_are_mended_or_allowed(tmp_pa
         (tmp_path / f"photos/{number:03}.bmp").unlink()
     store, outcome = prepare(tmp_path)
     assert "7 of its 30 records are rejected (7 texts of missing" in outcome.err
-    assert (outcome.code, (store / "store.json").exists()) == (2, False)
+    assert outcome.code == 2
+    assert not (store / "store.json").exists()
     declare(tmp_path, "max_rejected: 0.3")
     assert prepare(tmp_path)[1].code == 0
     declare(tmp_path)
@@ -160,22 +179,30 @@ def test_text_that_is_mostly_unknown_stops_the_study(tmp_path):
     assert "100% of the tokens are [UNK]" in prepare(tmp_path)[1].err
     tokenizer = ("--tokenizer", "google-bert/bert-base-uncased")
     checked = maskmill("data", "check", tmp_path / "captions.csv", *tokenizer, "--json")
-    assert (checked.json["unknown_share"], "text.tokenizer" in checked.err) == (1, True)
+    assert checked.json["unknown_share"] == 1
+    assert "text.tokenizer" in checked.err
     assert "[UNK]" in maskmill("mask", tmp_path / "captions.csv").err
 
 
 @pytest.mark.parametrize("while_it_runs", [False, True])
 def test_a_table_edited_after_planning_is_not_stored_under_its_old_name(tmp_path, while_it_runs):
     table = write_own(tmp_path) / "captions.csv"
-    original, inspect = table.read_text(), parts.inspect
-    write_specs(plan := own_plan(tmp_path))
+    original = table.read_text()
+    inspect = parts.inspect
+    plan = own_plan(tmp_path)
+    write_specs(plan)
     store = plan.paths.folder(plan.data.stores["mine"])
 
-    def edit(*arguments):
+    def edit():
         table.write_text(original.replace("dog", "cat"))
-        return inspect(*arguments) if arguments else None
 
-    with patch.object(parts, "inspect", edit if while_it_runs else edit() or inspect):
+    def edit_and_inspect(*arguments):
+        edit()
+        return inspect(*arguments)
+
+    if not while_it_runs:
+        edit()
+    with patch.object(parts, "inspect", edit_and_inspect if while_it_runs else inspect):
         assert "has changed since the workflow started" in maskmill("store", store).err
     table.write_text(original)
     assert maskmill("store", store).code == 0
@@ -187,9 +214,10 @@ def test_a_folder_s_image_that_keeps_its_size_is_noticed(tmp_path):
     for image in (tmp_path / "photos").glob("*.bmp"):
         image.with_suffix(".txt").write_text("a dog")
     declare(tmp_path, path="photos", images="null")
-    assert (prepare(tmp_path)[1].code, told(tmp_path)) == (0, ("", ""))
+    assert prepare(tmp_path)[1].code == 0
+    assert_no_change_is_found(tmp_path)
     paint(tmp_path, 4, seed=1)
-    assert "004.bmp has changed" in told(tmp_path)[0]
+    assert "004.bmp has changed" in problems_in(tmp_path)
 
 
 def test_a_reader_s_code_and_every_file_in_its_folder_name_the_store(tmp_path):

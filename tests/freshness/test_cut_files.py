@@ -1,4 +1,4 @@
-"""A cut cache is built again, a cut result is refused, and runs of other code are told apart."""
+"""A truncated cache is rebuilt, a truncated result is refused, and mixed code is flagged."""
 
 import json
 import shutil
@@ -20,7 +20,8 @@ STUDY = RETRIEVAL_ONLY + "grid: {finetune_seeds: [0]}"
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    plan, _ = trained(folder := tmp_path_factory.mktemp("finished"), STUDY)
+    folder = tmp_path_factory.mktemp("finished")
+    plan, _ = trained(folder, STUDY)
     scores_of(plan)
     return folder
 
@@ -31,12 +32,13 @@ def plan(finished, tmp_path):
 
 
 def cut(path, size=None):
+    """Truncate a file to `size` bytes, or to half, and return what it held before."""
     content = path.read_bytes()
     path.write_bytes(content[: len(content) // 2 if size is None else size])
     return content
 
 
-def gathering(plan):
+def gather_scores(plan):
     return maskmill(
         "scores", plan.out / "study.json", plan.paths.runs, plan.table(), "--whole-study"
     )
@@ -56,7 +58,8 @@ CACHE_FILES = [
 @pytest.mark.parametrize("pattern", CACHE_FILES)
 def test_a_cut_file_of_the_cache_is_built_again_as_it_was(plan, pattern):
     assert stale_markers(plan) == set()
-    whole = cut(path := next(plan.paths.cache.glob(pattern)))
+    path = next(plan.paths.cache.glob(pattern))
+    whole = cut(path)
     plan = plan_of(plan.paths.results.parent, STUDY)
     assert any(path.is_relative_to(marker.parent) for marker in stale_markers(plan))
     repair(plan)
@@ -66,58 +69,64 @@ def test_a_cut_file_of_the_cache_is_built_again_as_it_was(plan, pattern):
 
 @pytest.mark.parametrize("pattern", ["screens/*/rows-*", "screens/*/screen.json"])
 def test_a_cut_screen_is_built_again_as_it_was(tmp_path, pattern):
-    build(plan := own_plan(write_own(tmp_path)))
-    whole = cut(path := next(plan.paths.cache.glob(pattern)))
-    repair(plan := own_plan(tmp_path))
+    plan = own_plan(write_own(tmp_path))
+    build(plan)
+    path = next(plan.paths.cache.glob(pattern))
+    whole = cut(path)
+    plan = own_plan(tmp_path)
+    repair(plan)
     build(plan)
     assert path.read_bytes() == whole
 
 
 def test_a_job_does_not_score_part_of_a_split(plan):
-    (run := scored_run(plan)).joinpath("result.json").unlink()
+    run = scored_run(plan)
+    (run / "result.json").unlink()
     cut(next(plan.paths.cache.glob("stores/scenes-*/rows-test.i32")), 16)
     outcome = maskmill("train", run)
-    assert (outcome.code, "rows-test.i32: it should hold 60 examples" in outcome.err) == (2, True)
+    assert outcome.code == 2
+    assert "rows-test.i32: it should hold 60 examples" in outcome.err
 
 
 @pytest.mark.parametrize(
     ("name", "fix"), [("result.json", "redo"), ("outcomes-test.parquet", "rescore")]
 )
 def test_a_cut_result_is_refused_with_its_fix(plan, name, fix):
-    cut(path := scored_run(plan) / name)
-    assert (str(path) in gathering(plan).err, f"maskmill {fix}" in gathering(plan).err) == (
-        True,
-        True,
-    )
+    path = scored_run(plan) / name
+    cut(path)
+    message = gather_scores(plan).err
+    assert str(path) in message
+    assert f"maskmill {fix}" in message
 
 
 def test_outcomes_that_are_lost_are_not_taken_for_those_of_an_older_run(plan):
     (scored_run(plan) / "outcomes-test.parquet").unlink()
-    assert "it is missing. Restore it, or run `maskmill rescore" in gathering(plan).err
+    assert "it is missing. Restore it, or run `maskmill rescore" in gather_scores(plan).err
 
 
-def test_a_cut_table_is_refused_and_an_edited_one_is_told(plan, capsys):
+def test_a_cut_table_is_refused_and_an_edited_one_gets_a_warning(plan, capsys):
     whole = cut(plan.table(), plan.table().read_bytes().index(b"image_r5,") + 10)
     with pytest.raises(InputError, match=r"scores\.csv: it is cut off\. Run the study"):
         load_scores(plan.table())
     plan.table().write_bytes(b"".join(whole.splitlines(keepends=True)[:3]))
-    assert (
-        len(load_scores(plan.table())),
-        "not as the workflow wrote it" in capsys.readouterr().err,
-    ) == (2, True)
+    assert len(load_scores(plan.table())) == 2
+    assert "not as the workflow wrote it" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("lost", [3, 30, 10**6])
 def test_cut_curves_block_no_score_and_a_resumed_run_drops_the_half_line(plan, lost):
-    before, path = plan.table().read_text(), plan.paths.folder(plan.runs[0]) / "curves.csv"
+    before = plan.table().read_text()
+    path = plan.paths.folder(plan.runs[0]) / "curves.csv"
     whole = cut(path, -lost).decode()
-    assert (gathering(plan).code, plan.table().read_text()) == (0, before)
+    assert gather_scores(plan).code == 0
+    assert plan.table().read_text() == before
     CurveFile(path, start=4)
     assert path.read_text().splitlines() == whole.splitlines()[: 4 if lost < 100 else 0]
 
 
 def test_a_run_records_its_code_and_a_table_of_several_versions_is_flagged(plan, monkeypatch):
-    made = result(run := scored_run(plan))["provenance"]
+    run = scored_run(plan)
+    made = result(run)["provenance"]
     assert made["code"]["digest"] == codebase.training_digest()
     assert (made["code"]["commit"], made["code"]["dirty"]) == codebase.commit()
     assert {"maskmill", "torch", "transformers"} <= made["packages"].keys()
@@ -133,7 +142,8 @@ def test_a_run_records_its_code_and_a_table_of_several_versions_is_flagged(plan,
 
 
 def test_another_version_of_torch_is_other_code(plan):
-    content = result(run := scored_run(plan))
+    run = scored_run(plan)
+    content = result(run)
     content["provenance"]["packages"]["torch"] = "1.0"
     (run / "result.json").write_text(json.dumps(content))
     scores_of(plan)
@@ -147,5 +157,7 @@ def test_the_digests_follow_the_package_s_files(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("x")
         seen.append((codebase.training_digest.__wrapped__(), codebase.package_digest.__wrapped__()))
-    assert [len(set(digests)) for digests in zip(*seen, strict=True)] == [1, 2]
+    training_digests, package_digests = zip(*seen, strict=True)
+    assert len(set(training_digests)) == 1  # Only loop.py counts.
+    assert len(set(package_digests)) == 2  # report.css counts too, and the .pyc does not.
     assert codebase.commit.__wrapped__() == (None, None)

@@ -27,7 +27,10 @@ def unpack(name, folder):
 
 
 def as_released(name):
-    """Only a strategy that imports a helper module has a new name: the helper is part of it."""
+    """Return the name that the first release gave this run.
+
+    It differs only for a strategy that imports a helper module, which is now part of the hash.
+    """
     if name in NUMBERS or not name.startswith("mine."):
         return name
     (found,) = (old for old in NUMBERS if old[:-10] == name[:-10])
@@ -54,7 +57,8 @@ def trained(tmp_path_factory, tiny_bert):
 
 @pytest.mark.parametrize("name", NUMBERS)
 def test_every_family_and_task_gives_its_losses_learning_rates_and_scores(trained, name):
-    folder, expected = trained[1][name], NUMBERS[name]
+    folder = trained[1][name]
+    expected = NUMBERS[name]
     for column, values in expected.get("curves", {}).items():
         found = [float(row[column]) for row in curves(folder)]
         assert found == pytest.approx(values, rel=1e-3, abs=1e-5), column
@@ -62,13 +66,17 @@ def test_every_family_and_task_gives_its_losses_learning_rates_and_scores(traine
     if scores:  # It has more metrics now.
         known = {(row["split"], row["metric"]) for row in expected["scores"]}
         scores = [row for row in scores if (row["split"], row["metric"]) in known]
-    assert scores == (expected["scores"] and [pytest.approx(row) for row in expected["scores"]])
+    if expected["scores"] is None:  # A pretraining run has no scores.
+        assert scores is None
+    else:
+        assert scores == [pytest.approx(row) for row in expected["scores"]]
 
 
 @pytest.mark.parametrize("name", HALF_DONE)
 def test_a_half_done_checkpoint_resumes_to_the_same_weights(trained, tmp_path, name):
     results = shutil.copytree(trained[0], tmp_path / "results")
-    stored, run = unpack("checkpoints.tar.gz", tmp_path / "stored"), results / "runs" / name
+    stored = unpack("checkpoints.tar.gz", tmp_path / "stored")
+    run = results / "runs" / name
     for parent in HALF_DONE:  # A checkpoint knows the checksum of its parent's weights.
         for file in ("weights.safetensors", "result.json"):
             shutil.copy(stored / parent / file, results / "runs" / parent)

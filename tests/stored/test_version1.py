@@ -45,9 +45,10 @@ def test_every_format_has_a_file_here():
     assert {kind for kind in FORMATS if f"maskmill.{kind}".encode() not in content} == typed
 
 
-def test_its_runs_are_found_and_give_their_scores(plan, tmp_path):
+def test_stored_runs_are_found_and_give_their_scores(plan, tmp_path):
     assert plan.to_do() == []
-    gathered = maskmill("scores", HERE / "study.json", plan.paths.runs, out := tmp_path / "new.csv")
+    out = tmp_path / "new.csv"
+    gathered = maskmill("scores", HERE / "study.json", plan.paths.runs, out)
     assert gathered.code == 0
     stored = load_scores(HERE / "scores.csv")
     assert load_scores(out)[stored.columns].equals(stored)
@@ -58,7 +59,7 @@ def test_its_runs_are_found_and_give_their_scores(plan, tmp_path):
     ("run", "score"),
     [("pmi-0.15-p0-e39b71edcd", 0.0153985), ("vilem-0.15-p0-f531219f10", -0.791799)],
 )
-def test_its_weights_score_as_they_did(run, score):
+def test_stored_weights_score_as_they_did(run, score):
     found = package.load(HERE / "runs" / run).score(noise_image(8, 8), "a red ring")
     assert found.item() == pytest.approx(score, abs=1e-5)
 
@@ -69,12 +70,13 @@ def test_a_user_s_family_opens_from_its_stored_code():
     assert found.item() == pytest.approx(-0.0008623, abs=1e-5)
 
 
-def test_its_checkpoint_store_groups_and_embeddings_carry_a_run_to_its_end(plan):
+def test_a_run_finishes_from_a_stored_checkpoint_store_groups_and_embeddings(plan):
     first, last = (plan.paths.folder(run) for run in (plan.runs[0], plan.runs[-1]))
     for run in (first, last):
         for name in ("result.json", WEIGHTS_FILE):
             (run / name).unlink()
-    (scratch := plan.paths.scratch(first, create=True)).mkdir(parents=True)
+    scratch = plan.paths.scratch(first, create=True)
+    scratch.mkdir(parents=True)
     shutil.copy(HERE / "resume.safetensors", scratch)
     train(first, last)
     assert "training from step 3 of 4" in (first / "log.txt").read_text()
@@ -90,8 +92,9 @@ def test_a_run_from_before_outcomes_is_rescored_to_the_stored_ones(plan):
     assert scores_of(stored) == scores_of(made)
 
 
-def test_its_ledger_and_its_seal_still_tell_a_changed_file(tmp_path):
-    folder, found = shutil.copytree(HERE / "watched", tmp_path / "watched"), Differences()
+def test_a_stored_ledger_and_seal_still_detect_a_changed_file(tmp_path):
+    folder = shutil.copytree(HERE / "watched", tmp_path / "watched")
+    found = Differences()
     ledger = Ledger.read(folder / "sources.arrow")
     ledger.compare({"table": folder / "scores.csv"}, found, budget=1e6, hash_all=True)
     assert found == Differences(redated=1)
@@ -103,13 +106,15 @@ def test_its_ledger_and_its_seal_still_tell_a_changed_file(tmp_path):
         check_sealed(folder / "scores.csv")
 
 
-def test_its_other_files_open():
+def test_the_other_stored_files_open():
     store, pmi, edits = (
         next((HERE / "cache" / kind).iterdir()) for kind in ("stores", "pmi", "edits")
     )
-    store, images = Store(store), ImageSettings(backbone=BackboneSettings("any"))
+    store = Store(store)
+    images = ImageSettings(backbone=BackboneSettings("any"))
     corpus = Corpus(store, ["train"], images, features=HERE, screen=HERE)
-    assert (len(corpus), corpus.images(np.array([0]))[0].tolist()) == (20, [[[32] * 3] * 2] * 2)
+    assert len(corpus) == 20
+    assert corpus.images(np.array([0]))[0].tolist() == [[[32] * 3] * 2] * 2
     assert "there is" in read_table(pmi / "table.arrow").spell(2)
     edited = Edits(edits, store).edit(corpus.rows, Editing(1.0), Draws.keyed(0, 0, corpus.rows))
     assert (edited.changed == (edited.token_ids != store.token_ids[corpus.rows])).all()
@@ -119,7 +124,7 @@ def test_its_other_files_open():
     assert load_site(HERE / "site.yaml").gpus_per_node == 4
 
 
-def test_what_a_cluster_s_logs_keep(tmp_path):
+def test_stored_cluster_logs_open(tmp_path):
     logs = shutil.copytree(HERE / "logs", tmp_path / "logs")
     files = AttemptFiles(tmp_path)
     files.write("receipt", Attempts(0))

@@ -25,19 +25,21 @@ def test_runs_of_the_first_release_stop_the_study_until_the_user_chooses(tmp_pat
             (tmp_path / f"my-{name}.yaml").write_text(f"extends: {name}\npretrain: {{lr: 0.5}}")
         old, new = (tmp_path / f"my-{name}.yaml" for name in ("paper-v1", "paper"))
     else:
-        old, new = f"{study}-v1", study
+        old = f"{study}-v1"
+        new = study
 
     def problems(study, **more):
         plan = plan_of(study, tmp_path, **more)
         return list(superseded(plan, set(map(plan.paths.receipt, plan.runs))))
 
-    write_specs(earlier := plan_of(old, tmp_path))
+    earlier = plan_of(old, tmp_path)
+    write_specs(earlier)
     assert problems(new) == []
     begun = [run for run in earlier.runs if earlier.task_of(run) == "pretraining"]
     for run in begun:
         earlier.paths.scratch(earlier.paths.folder(run), create=True)
-    (told,) = problems(new)
-    assert told.startswith(f"{len(begun)} pretraining run(s)")
+    (message,) = problems(new)
+    assert message.startswith(f"{len(begun)} pretraining run(s)")
     assert problems(old) == problems(new, retrain="true") == []
     today = plan_of(new, tmp_path)
     today.paths.scratch(today.paths.folder(today.runs[0]), create=True)
@@ -58,15 +60,19 @@ def test_paper_reads_pmi_literally_and_offers_the_other_reading(tmp_path):
 
 def test_vilem_paper_reads_the_odd_blocks_and_769_000_phrases(tmp_path):
     run = plan_of("vilem-paper", tmp_path).runs[0]
-    assert (run.model.depths, run.model.raw_states) == ((1, 3, 5, 7, 9, 11), True)
+    assert run.model.depths == (1, 3, 5, 7, 9, 11)
+    assert run.model.raw_states
     assert run.stores[0].dataset.largest_regions == 769_000
 
 
 def test_raw_states_are_the_blocks_own_outputs_and_reach_the_text_unmapped():
-    image, text = ImageEncoderSettings(None, 8, 4, 2, size=32), EncoderSettings(None, 8, 4, 2)
+    image = ImageEncoderSettings(None, 8, 4, 2, size=32)
+    text = EncoderSettings(None, 8, 4, 2)
     settings = VilemSettings(image, text, fusion_blocks="first", raw_states=True)
     model = DualEncoder(Blueprint(settings, TextSettings(), 9, edits=True)).initialise(0).eval()
-    outputs, entering, vit = [], [], model.image_encoder.vit
+    outputs = []
+    entering = []
+    vit = model.image_encoder.vit
     for block in vit.blocks:
         block.register_forward_hook(lambda _, __, output: outputs.append(output))
     states = model.encode_images(torch.randint(255, (2, 32, 32, 3), dtype=torch.uint8))
@@ -76,13 +82,15 @@ def test_raw_states_are_the_blocks_own_outputs_and_reach_the_text_unmapped():
 
     attention = model.bert.encoder.layer[0].attention
     attention.register_forward_pre_hook(lambda _, given: entering.append(given[0]))
-    ids, present = torch.tensor([[1, 2], [3, 4]]), torch.ones(2, 2, dtype=torch.bool)
+    ids = torch.tensor([[1, 2], [3, 4]])
+    present = torch.ones(2, 2, dtype=torch.bool)
     model.fuse_text(ids, present, states, local=False)
     torch.testing.assert_close(entering[0], model.bert.embeddings(ids) + last)
 
 
 def test_visual_genome_keeps_the_longer_phrases_of_the_largest_regions(tmp_path):
-    stand_ins.paper(data := tmp_path / "data")
+    data = tmp_path / "data"
+    stand_ins.paper(data)
     sides = {1: 100, 2: 10, 3: 10}  # Image 3 is one of COCO's val images.
     images = [
         {"image_id": n, "coco_id": n if n == 3 else None, "width": s, "height": s}

@@ -28,6 +28,7 @@ SWEEP = ", ".join(
 )
 BOMB = "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9 if n else 'x'}]\n" for n in range(12))
 CHAIN = "".join(f"a{n}: &a{n} [{f'*a{n - 1}' if n else 'x'}]\n" for n in range(200))
+# By file name: its content, and words that the error must have.
 PAST_A_LIMIT = {
     "600.jsonl": (nested(600), "nested too deeply"),
     "2000.json": (f"[{nested(2000)}]", "nested too deeply"),
@@ -49,34 +50,37 @@ PAST_A_LIMIT = {
 }
 
 
-def command(folder, name):
-    content, is_study = PAST_A_LIMIT[name][0], name.endswith(".yaml")
-    (folder / name).write_text("extends: demo\n" * is_study + content + "\n")
-    return (
-        ["plan", folder / name, "--results", folder]
-        if is_study
-        else ["data", "check", folder / name]
-    )
+def command_for(folder, name):
+    """Write the oversized file `name`, and return the maskmill command that reads it."""
+    content, _ = PAST_A_LIMIT[name]
+    path = folder / name
+    if name.endswith(".yaml"):
+        path.write_text(f"extends: demo\n{content}\n")
+        return ["plan", path, "--results", folder]
+    path.write_text(f"{content}\n")
+    return ["data", "check", path]
 
 
 @pytest.mark.parametrize("name", PAST_A_LIMIT)
-def test_it_is_refused_in_one_line_that_names_the_file(tmp_path, name):
-    outcome = maskmill(*command(tmp_path, name))
-    assert (outcome.code, outcome.err.count("\n")) == (2, 1), outcome.err[:500]
+def test_input_past_a_limit_is_refused_in_one_line_that_names_the_file(tmp_path, name):
+    outcome = maskmill(*command_for(tmp_path, name))
+    assert outcome.code == 2, outcome.err[:500]
+    assert outcome.err.count("\n") == 1, outcome.err[:500]
     assert name in outcome.err
     assert PAST_A_LIMIT[name][1] in outcome.err
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["100000.json", "bomb.yaml", "sweep.yaml"])
-def test_it_is_refused_within_four_gigabytes(tmp_path, name):
+def test_input_past_a_limit_is_refused_within_four_gigabytes(tmp_path, name):
     done = subprocess.run(
-        [sys.executable, "-m", "maskmill", *command(tmp_path, name)],
+        [sys.executable, "-m", "maskmill", *command_for(tmp_path, name)],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30)),
         capture_output=True,
         text=True,
     )
-    assert (done.returncode, PAST_A_LIMIT[name][1] in done.stderr) == (2, True), done.stderr
+    assert done.returncode == 2, done.stderr
+    assert PAST_A_LIMIT[name][1] in done.stderr, done.stderr
 
 
 def depth_of(value):
@@ -97,14 +101,15 @@ AWKWARD = st.text('[]{}"\\a', max_size=6)
 
 @given(trees(AWKWARD, AWKWARD), st.integers(1, 7))
 def test_the_guard_counts_brackets_outside_strings_however_the_text_is_cut(value, size):
-    def guard(around):
-        text, guard = ("[" * around + json.dumps(value) + "]" * around).encode(), NestingGuard("x")
+    def check_inside(brackets):
+        text = ("[" * brackets + json.dumps(value) + "]" * brackets).encode()
+        guard = NestingGuard("x")
         for start in range(0, len(text), size):
             guard.check(text[start : start + size])
 
-    guard(limits.NESTING - depth_of(value))
+    check_inside(limits.NESTING - depth_of(value))
     with pytest.raises(InputError):
-        guard(limits.NESTING - depth_of(value) + 1)
+        check_inside(limits.NESTING - depth_of(value) + 1)
 
 
 LEAVES = st.sampled_from(
@@ -121,7 +126,8 @@ DATA_KEYS += (
 @settings(max_examples=150)
 @given(trees(LEAVES, st.sampled_from(DATA_KEYS.split())))
 def test_no_json_gives_a_traceback(tmp_path_factory, value):
-    (path := tmp_path_factory.getbasetemp() / "any.json").write_text(json.dumps(value))
+    path = tmp_path_factory.getbasetemp() / "any.json"
+    path.write_text(json.dumps(value))
     assert maskmill("data", "check", path).code in (0, 2)
 
 
@@ -145,9 +151,8 @@ def test_no_yaml_gives_a_traceback(tmp_path_factory, place, value):
 
     for key in reversed(place.split(".")):
         value = {key: value}
-    (path := tmp_path_factory.getbasetemp() / "any.yaml").write_text(
-        yaml.dump({"extends": "demo"} | value)
-    )
+    path = tmp_path_factory.getbasetemp() / "any.yaml"
+    path.write_text(yaml.dump({"extends": "demo"} | value))
     assert maskmill("status", path, "--results", path.parent / "none").code in (0, 2)
 
 

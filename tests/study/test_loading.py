@@ -10,7 +10,7 @@ def load(tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    ("text", "place", "told"),
+    ("text", "place", "expected"),
     [
         ("gird: {}", "line 2: gird", "Did you mean 'grid'?"),
         ("pretrain:\n  batchsize: 8", "line 3: pretrain.batchsize", "Did you mean 'batch_size'?"),
@@ -48,12 +48,12 @@ def load(tmp_path, text):
         ("grid:\n\trates: [0.1]", "line 3", "Indent with spaces"),
     ],
 )
-def test_an_error_names_the_file_the_place_and_the_fix(tmp_path, text, place, told):
+def test_an_error_names_the_file_the_place_and_the_fix(tmp_path, text, place, expected):
     with pytest.raises(InputError) as caught:
         load(tmp_path, text)
     (message,) = (line for line in str(caught.value).splitlines() if place in line)
     assert message.startswith(str(tmp_path / "study.yaml"))
-    assert told in message
+    assert expected in message
 
 
 def test_an_inherited_fault_is_reported_in_the_file_that_has_it(tmp_path):
@@ -72,9 +72,11 @@ def test_extends_merges_mappings_replaces_lists_and_drops_nulls(tmp_path):
     study = load(
         tmp_path, "grid: {rates: [0.3]}\ntasks: {pairs: null}\npretrain: {lr: 1e-5, epochs: 2}"
     )
-    assert (study.grid.rates, study.grid.strategies) == ((0.3,), ("pmi",))
+    assert study.grid.rates == (0.3,)
+    assert study.grid.strategies == ("pmi",)
     assert list(study.tasks) == ["retrieval", "questions"]
-    assert (study.pretrain.lr, study.pretrain.total_steps(20)) == (1e-5, 5)
+    assert study.pretrain.lr == 1e-5
+    assert study.pretrain.total_steps(20) == 5
 
 
 def test_a_loop_of_extends_is_refused_but_a_copy_may_extend_its_namesake(tmp_path):

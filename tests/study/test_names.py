@@ -20,7 +20,7 @@ def plan_of(tmp_path, text):
 
 
 def renamed(tmp_path, text):
-    """The labels of the runs that `text` gives new names."""
+    """Return the labels of the runs that `text` gives new names."""
     before = {run.name for run in plan_of(tmp_path, "").runs}
     return {run.label for run in plan_of(tmp_path, text).runs if run.name not in before}
 
@@ -64,7 +64,7 @@ def test_a_narrow_change_renames_only_what_it_reaches(tmp_path):
 
 
 def test_released_names_do_not_change():
-    """If this fails, users' finished runs would be trained again. See recipes.py."""
+    """If this fails, users' finished runs would be trained again. See recipe_base.py."""
     found = {
         study: [run.name for run in Plan.from_config({"study": study}, STUDIES).runs[:2]]
         for study in ("demo", "flickr8k", "paper-v1")
@@ -78,7 +78,8 @@ def test_released_names_do_not_change():
 
 def test_the_paper_study_has_the_paper_s_grid_and_tables():
     plan = Plan.from_config({"study": "paper"}, STUDIES)
-    study, finetuned = plan.study, Counter(c.task for c in plan.cells if c.recipe.seed is not None)
+    study = plan.study
+    finetuned = Counter(c.task for c in plan.cells if c.recipe.seed is not None)
     assert sum(isinstance(run, PretrainRecipe) for run in plan.runs) == 25
     assert finetuned == dict.fromkeys(["vqa", "nlvr2", "flickr30k", "coco"], 75)
     batches = {name: (task.micro_batch, task.batch_size) for name, task in study.tasks.items()}
@@ -88,10 +89,11 @@ def test_the_paper_study_has_the_paper_s_grid_and_tables():
         "flickr30k": (8, 1024),
         "coco": (8, 1024),
     }
-    assert all(
-        task.augment and task.total_steps(task.batch_size) == 10 for task in study.tasks.values()
-    )
-    assert (study.pretrain.batch_size, study.pretrain.warmup * study.pretrain.steps) == (4096, 2500)
+    for task in study.tasks.values():
+        assert task.augment
+        assert task.total_steps(task.batch_size) == 10  # An epoch of one batch takes one step.
+    assert study.pretrain.batch_size == 4096
+    assert study.pretrain.warmup * study.pretrain.steps == 2500
 
 
 def test_pretraining_seeds_and_matched_forms_are_axes(tmp_path):
@@ -105,7 +107,8 @@ def test_pretraining_seeds_and_matched_forms_are_axes(tmp_path):
 
 def test_a_spec_reads_back_as_its_recipe_and_an_edited_one_is_refused(tmp_path):
     for recipe in plan_of(tmp_path, "").runs:
-        write_spec(folder := tmp_path / recipe.name, recipe)
+        folder = tmp_path / recipe.name
+        write_spec(folder, recipe)
         assert read_spec(folder, PretrainRecipe, FinetuneRecipe) == recipe
     spec = json.loads((folder / "spec.json").read_text())
     spec["recipe"]["seed"] = 99
