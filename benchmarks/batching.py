@@ -1,4 +1,4 @@
-"""ViLT's batches and losses without a study, for benchmarks and tests. It needs no pydantic."""
+"""ViLT's batches and losses for benchmarks and tests, built without a study or pydantic."""
 
 from collections.abc import Sequence
 
@@ -19,14 +19,18 @@ from maskmill.training.learner import Learner
 
 def _objectives(alignment_weight: float, mlm_image: bool = True) -> dict[str, nn.Module]:
     objectives: dict[str, nn.Module] = {"mlm": MaskedTokens(mlm_image), "itm": Matching()}
-    return objectives | {"alignment": Alignment()} if alignment_weight else objectives
+    if alignment_weight:
+        objectives["alignment"] = Alignment()
+    return objectives
 
 
 def pretraining_batches(
     corpora: Sequence[Corpus], strategy: str, rate: float, settings: PretrainSettings
 ) -> Batches:
+    """Return the batch builder of a pretraining run with seed 0."""
+    masking = Masking(strategy, rate, final_rate=settings.final_rate)
     options = BatchOptions(
-        Corruption(Masking(strategy, rate, final_rate=settings.final_rate), settings.corruption),
+        Corruption(masking, settings.corruption),
         max_patches=settings.max_patches,
         neighbour_negatives=settings.neighbour_negatives,
     )
@@ -35,6 +39,7 @@ def pretraining_batches(
 
 
 def pretraining_learner(model: Model, alignment_weight: float = 0.1) -> Learner:
+    """Return a learner with ViLT's losses: MLM, image-text matching and word-patch alignment."""
     objectives = _objectives(alignment_weight)
     weights = {name: alignment_weight if name == "alignment" else 1.0 for name in objectives}
     return Learner(model, objectives, weights)
@@ -47,6 +52,7 @@ def pretraining_losses(
 
 
 def ranking_batches(corpus: Corpus, settings: FinetuneSettings) -> Batches:
+    """Return the batch builder of a retrieval finetuning run with seed 0."""
     objectives = {"task": Ranking(settings.negatives)}
     return Batches([corpus], objectives, settings, 0, BatchOptions(augment=settings.augment))
 

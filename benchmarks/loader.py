@@ -1,4 +1,4 @@
-"""What one loader worker does in the paper's pretraining, as one of 32 ranks.
+"""Build the batches that one of 32 ranks loads in the paper's pretraining, so it can be timed.
 
 python -m benchmarks.loader STORE SCREEN PMI STEPS
 """

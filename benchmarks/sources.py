@@ -1,4 +1,4 @@
-"""How fast the quick check of source files is, against `find` listing the same sizes and dates.
+"""Time the quick check of source files against `find`, which lists the same sizes and dates.
 
 python -m benchmarks.sources FOLDER --images 1000000    the files stay in FOLDER for the next run
 """
@@ -14,11 +14,11 @@ from pathlib import Path
 from maskmill.data.store.ledger import LEDGER_FILE, Differences, Ledger, list_whole
 
 _FILES_PER_FOLDER = 10_000
-_TURNS = 5
+_REPEATS = 5
 
 
 def make_files(folder: Path, count: int) -> None:
-    """The files are empty, since the quick check does not open an unchanged file."""
+    """Create `count` files. They are empty, since the quick check opens no unchanged file."""
     for number in range(count):
         subfolder = folder / f"{number // _FILES_PER_FOLDER:05d}"
         if number % _FILES_PER_FOLDER == 0:
@@ -34,31 +34,34 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--images", type=int, default=1_000_000)
-    given = parser.parse_args()
-    folder = given.folder.absolute() / f"images-{given.images}"
-    images, ledger = folder / "images", folder / LEDGER_FILE
+    parser.add_argument("folder", type=Path, help="where the files are kept")
+    parser.add_argument("--images", type=int, default=1_000_000, help="the number of files")
+    args = parser.parse_args()
+    folder = args.folder.absolute() / f"images-{args.images}"
+    images = folder / "images"
+    ledger = folder / LEDGER_FILE
     if not ledger.exists():
-        make_files(images, given.images)
+        make_files(images, args.images)
         rows = [("images", batch) for batch in list_whole(images, hashed=False)]
         Ledger("", {"images": images.name}, rows).write(ledger)
 
     def check() -> None:
-        found = Differences()
-        Ledger.read(ledger).compare({"images": images}, found, budget=0, hash_all=False)
-        if found != Differences():
+        differences = Differences()
+        Ledger.read(ledger).compare({"images": images}, differences, budget=0, hash_all=False)
+        if differences != Differences():
             sys.exit(f"The files in {images} have changed. Remove {folder} and run this again.")
 
     def find() -> None:
         command = ["find", images, "-type", "f", "-printf", "%s %T@ %C@\n"]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
-    turns = [(seconds_of(check), seconds_of(find)) for _ in range(_TURNS)]
-    ours, peer = (statistics.median(seconds) for seconds in zip(*turns, strict=True))
-    for name, seconds in (("quick check", ours), ("find", peer)):
-        print(f"{name:<12}{given.images / seconds * 60 / 1e6:6.1f} million files a minute")
-    print(f"ratio       {peer / ours:6.2f}")
+    # The two alternate, so that a change in the machine's load affects both alike.
+    timings = [(seconds_of(check), seconds_of(find)) for _ in range(_REPEATS)]
+    check_seconds = statistics.median(seconds for seconds, _ in timings)
+    find_seconds = statistics.median(seconds for _, seconds in timings)
+    for name, seconds in (("quick check", check_seconds), ("find", find_seconds)):
+        print(f"{name:<12}{args.images / seconds * 60 / 1e6:6.1f} million files a minute")
+    print(f"ratio       {find_seconds / check_seconds:6.2f}")
 
 
 if __name__ == "__main__":

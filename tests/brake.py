@@ -8,12 +8,16 @@ from pytorch_lightning.loggers.logger import DummyLogger
 
 
 class Brake(DummyLogger):
+    """While `path` exists, sleeps at each logged step and writes "PID STEP" to PATH.at."""
+
     def __init__(self, path):
         super().__init__()
         self._path = Path(path)
 
     def log_metrics(self, metrics, step):
         if self._path.exists():
-            self._path.with_suffix(".new").write_text(f"{os.getpid()} {step}")
-            self._path.with_suffix(".new").replace(self._path.with_suffix(".at"))
+            # Renaming keeps a test from reading a half-written file.
+            temporary = self._path.with_suffix(".new")
+            temporary.write_text(f"{os.getpid()} {step}")
+            temporary.replace(self._path.with_suffix(".at"))
             time.sleep(0.5)

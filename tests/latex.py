@@ -7,10 +7,12 @@ import pytest
 
 
 def compiles(folder):
-    """Each table says what its ± is, and pdfLaTeX takes them all."""
+    """Assert that each table with a ± explains it, and that pdfLaTeX compiles all the tables."""
     for table in folder.glob("*.tex"):
         head, _, body = table.read_text().partition(r"\begin{tabular}")
-        assert r"\pm" not in body or (r"\pm" in head and "standard error" in head), table.name
+        if r"\pm" in body:
+            assert r"\pm" in head, table.name
+            assert "standard error" in head, table.name
     if not shutil.which("pdflatex"):
         pytest.skip("pdflatex is not installed, so the LaTeX tables are not compiled")
     tables = "".join(f"\\input{{{p.name}}}\\clearpage\n" for p in folder.glob("*.tex"))

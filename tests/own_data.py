@@ -1,4 +1,4 @@
-"""A study of seconds on a user's table and images."""
+"""A study that runs in seconds on a user's own table of captions and folder of images."""
 
 import json
 
@@ -22,22 +22,26 @@ COUNT = 30
 
 
 def paint(folder, number, seed=0):
-    """Every image has the same size in bytes."""
+    """Write one noise image and return its path. All have the same size in bytes."""
     (folder / "photos").mkdir(exist_ok=True)
     content = encoded(noise_image(8, 8, 1000 * seed + number), "BMP")
-    (path := folder / f"photos/{number:03}.bmp").write_bytes(content)
+    path = folder / f"photos/{number:03}.bmp"
+    path.write_bytes(content)
     return path
 
 
 def declare(folder, keys="", path="captions.csv", images="photos"):
+    """Write the study own.yaml. `keys` is YAML text with further keys for its data set."""
     dataset = f"datasets:\n  mine: {{path: {path}, images: {images}, {keys}}}\n"
     (folder / "own.yaml").write_text(dataset + STUDY)
 
 
 def write_own(folder, text="a dog number {}"):
+    """Write the images, their table and the study. The last six images are the test split."""
     rows = ["image,caption,split"]
     for n in range(COUNT):
-        rows.append(f"{paint(folder, n).name},{text.format(n)},{'test' if n >= 24 else 'train'}")
+        split = "test" if n >= 24 else "train"
+        rows.append(f"{paint(folder, n).name},{text.format(n)},{split}")
     (folder / "captions.csv").write_text("\n".join(rows) + "\n")
     declare(folder)
     return folder

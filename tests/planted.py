@@ -14,20 +14,26 @@ COLUMNS = ["strategy", "rate", "pretrain_seed", "finetune_seed", "task", "metric
 
 
 def grid(truth, seed=0, sd=0.03, pretraining=(1, 0), measures=MEASURES, rates=RATES, finetunes=3):
-    """truth(strategy, rate, task, metric) plus noise. pretraining: (seeds, their deviation)."""
-    random, rows = np.random.default_rng(seed), []
-    for cell in itertools.product(STRATEGIES, rates, range(pretraining[0]), measures):
-        strategy, rate, first, measure = cell
-        mean = 50 + truth(strategy, rate, *measure) + random.normal(0, pretraining[1])
-        values = random.normal(mean, sd, finetunes)
-        rows += [(strategy, rate, first, n, *measure, value) for n, value in enumerate(values)]
+    """Return a table of scores that are 50 + truth(strategy, rate, task, metric) + noise.
+
+    sd: the standard deviation between the finetuning seeds, of which there are `finetunes`.
+    pretraining: the number of pretraining seeds, and the standard deviation between them.
+    """
+    pretrain_seeds, pretrain_sd = pretraining
+    random = np.random.default_rng(seed)
+    rows = []
+    for cell in itertools.product(STRATEGIES, rates, range(pretrain_seeds), measures):
+        strategy, rate, pretrain_seed, measure = cell
+        mean = 50 + truth(strategy, rate, *measure) + random.normal(0, pretrain_sd)
+        for finetune_seed, value in enumerate(random.normal(mean, sd, finetunes)):
+            rows.append((strategy, rate, pretrain_seed, finetune_seed, *measure, value))
     return pd.DataFrame(rows, columns=COLUMNS).assign(split="test")
 
 
 def gain(strategy, task, metric):
     """Uniform gains 2 more than the rest on VQA and text retrieval, and 0.2 more elsewhere."""
     lead = 2 if task == "vqa" or metric.startswith("text") else 0.2
-    return 3 + lead * (strategy == "uniform")
+    return 3 + lead if strategy == "uniform" else 3
 
 
 def story(strategy, rate, task, metric):

@@ -14,7 +14,7 @@ CAPTIONS = ("A dog runs on the grass .", "Two children ride a surfboard .", "A m
 
 
 def photographs(real=True):
-    """JPEG files of mixed shapes: real ones where the tests have them, else noise."""
+    """Yield JPEG files of mixed shapes without end: real photographs, if any, and then noise."""
     shapes = itertools.cycle([(160, 120), (100, 150), (128, 128)])
     path = SHARED / "flickr8k/Flickr8k_Dataset.zip"
     if real and path.exists():
@@ -26,6 +26,7 @@ def photographs(real=True):
 
 
 def write_zip(path, members):
+    """Write a zip from a dict of names to contents. All but bytes and text is written as JSON."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(path, "w") as archive:
         for name, content in members.items():
@@ -44,12 +45,12 @@ def write_tar(path, members):
 
 
 def flickr8k(folder, **changed):
-    """`changed` replaces or adds members of the photos' zip. None removes one."""
+    """Write Flickr8k's two zips with 8 photos. `changed` replaces, adds or (None) removes some."""
     splits = {"train": range(4), "dev": range(4, 6), "test": range(6, 8)}
     lines = [f"{n}.jpg#{k}\t{text}" for n in range(8) for k, text in enumerate(CAPTIONS)]
-    text = {
-        f"Flickr_8k.{s}Images.txt": "".join(f"{n}.jpg\n" for n in ns) for s, ns in splits.items()
-    }
+    text = {}
+    for split, numbers in splits.items():
+        text[f"Flickr_8k.{split}Images.txt"] = "".join(f"{n}.jpg\n" for n in numbers)
     text["Flickr8k.token.txt"] = "\n".join([*lines, "9.jpg.1#0\tIt has no photo ."])
     write_zip(folder / "Flickr8k_text.zip", text)
     photos = dict(zip(map(str, range(8)), photographs(real=False), strict=False)) | changed
@@ -62,17 +63,15 @@ def flickr8k(folder, **changed):
 
 
 def _karpathy(names, splits):
-    return {
-        "images": [
-            {
-                "filename": name,
-                "split": split,
-                "sentences": [{"raw": CAPTIONS[n % 3], "sentid": n}],
-            }
-            | ({"cocoid": n, "filepath": name.split("_")[1]} if "COCO" in name else {})
-            for n, (name, split) in enumerate(zip(names, splits, strict=True))
-        ]
-    }
+    """Return the content of a file of Karpathy's splits, with one caption per image."""
+    images = []
+    for n, (name, split) in enumerate(zip(names, splits, strict=True)):
+        sentences = [{"raw": CAPTIONS[n % 3], "sentid": n}]
+        image = {"filename": name, "split": split, "sentences": sentences}
+        if "COCO" in name:
+            image |= {"cocoid": n, "filepath": name.split("_")[1]}
+        images.append(image)
+    return {"images": images}
 
 
 def _coco_and_vqa(data, photos):
@@ -83,14 +82,14 @@ def _coco_and_vqa(data, photos):
         write_zip(data / f"coco/{folder}.zip", {f"{folder}/{file}": next(photos) for file in files})
         names += files
         part = folder[:-4].title()
-        asked = [{"question_id": 10 + n, "image_id": n, "question": "What is it?"} for n in ids]
+        questions = [{"question_id": 10 + n, "image_id": n, "question": "What is it?"} for n in ids]
         name = f"v2_OpenEnded_mscoco_{folder}_questions.json"
-        write_zip(data / f"vqa2/v2_Questions_{part}_mscoco.zip", {name: {"questions": asked}})
-        crowd = [{"answer": answer} for answer in ["dog"] * 5 + ["hat"] * 5]
-        given = [
+        write_zip(data / f"vqa2/v2_Questions_{part}_mscoco.zip", {name: {"questions": questions}})
+        answers = [{"answer": answer} for answer in ["dog"] * 5 + ["hat"] * 5]
+        annotations = [
             {
                 "question_id": 10 + n,
-                "answers": crowd,
+                "answers": answers,
                 "multiple_choice_answer": ("dog", "hat")[n % 2],
             }
             for n in ids
@@ -98,7 +97,8 @@ def _coco_and_vqa(data, photos):
         if part != "Test":
             name = f"v2_mscoco_{folder}_annotations.json"
             write_zip(
-                data / f"vqa2/v2_Annotations_{part}_mscoco.zip", {name: {"annotations": given}}
+                data / f"vqa2/v2_Annotations_{part}_mscoco.zip",
+                {name: {"annotations": annotations}},
             )
     splits = ["train", "train", "restval", "val", "test", "test"]
     flickr = _karpathy([f"{n}.jpg" for n in range(4)], ["train", "val", "test", "test"])
@@ -108,24 +108,25 @@ def _coco_and_vqa(data, photos):
 
 def _visual_genome(data, photos):
     """Image 2 is a COCO training image, 3 one of its val images and 4 one of its test images."""
-    folder, coco_ids = data / "visual_genome", {1: None, 2: 0, 3: 3, 4: 4}
+    folder = data / "visual_genome"
+    coco_ids = {1: None, 2: 0, 3: 3, 4: 4}
     write_zip(folder / "images.zip", {f"VG_100K/{n}.jpg": next(photos) for n in (1, 3)})
     write_zip(folder / "images2.zip", {f"VG_100K_2/{n}.jpg": next(photos) for n in (2, 4)})
     images = [{"image_id": n, "coco_id": coco_id} for n, coco_id in coco_ids.items()]
     write_zip(folder / "image_data.json.zip", {"image_data.json": images})
     phrases = ("a dog", "a dog ", "")
-    regions = [
-        {
-            "regions": [
-                {"region_id": 10 * n + k, "image_id": n, "phrase": p} for k, p in enumerate(phrases)
-            ]
-        }
-        for n in coco_ids
-    ]
+    regions = []
+    for n in coco_ids:
+        of_image = [
+            {"region_id": 10 * n + k, "image_id": n, "phrase": phrase}
+            for k, phrase in enumerate(phrases)
+        ]
+        regions.append({"regions": of_image})
     write_zip(folder / "region_descriptions.json.zip", {"region_descriptions.json": regions})
 
 
 def paper(data):
+    """Write every data set of the masking paper to the folder `data`."""
     photos = photographs()
     _coco_and_vqa(data, photos)
     _visual_genome(data, photos)
@@ -146,11 +147,15 @@ def paper(data):
 
 
 def winoground(data):
-    photos, captions = photographs(real=False), ("a mug in some grass", "some grass in a mug")
+    photos = photographs(real=False)
     cases = [
-        {"id": n}
-        | {f"caption_{k}": captions[k] for k in (0, 1)}
-        | {f"image_{k}": f"ex_{n}_img_{k}" for k in (0, 1)}
+        {
+            "id": n,
+            "caption_0": "a mug in some grass",
+            "caption_1": "some grass in a mug",
+            "image_0": f"ex_{n}_img_0",
+            "image_1": f"ex_{n}_img_1",
+        }
         for n in (0, 1)
     ]
     names = [f"images/ex_{n}_img_{k}.png" for n in (0, 1) for k in (0, 1)]
@@ -159,7 +164,7 @@ def winoground(data):
 
 
 def clip():
-    """Eight frames, each 30 levels brighter than the last."""
+    """Return an MP4 of eight grey frames, each 30 levels brighter than the last."""
     content = io.BytesIO()
     with av.open(content, "w", format="mp4") as container:
         stream = container.add_stream("mpeg4", rate=4, width=32, height=32)
@@ -171,10 +176,10 @@ def clip():
 
 
 def msrvtt(data):
-    """video1 is broken, and video2 is the test split."""
+    """Write MSR-VTT with three videos. video1 is broken, and video2 is the test split."""
     videos = {f"MSRVTT/videos/all/video{n}.mp4": b"cut" if n == 1 else clip() for n in range(3)}
     write_zip(data / "msrvtt/MSRVTT.zip", videos)
     sentences = [{"video_id": f"video{n}", "sen_id": n, "caption": "a clip"} for n in range(3)]
-    tested = 'key,vid_key,video_id,sentence\nret0,msr2,video2,"a clip, brightening"\n'
-    members = {"MSRVTT_data.json": {"sentences": sentences}, "MSRVTT_JSFUSION_test.csv": tested}
+    test_split = 'key,vid_key,video_id,sentence\nret0,msr2,video2,"a clip, brightening"\n'
+    members = {"MSRVTT_data.json": {"sentences": sentences}, "MSRVTT_JSFUSION_test.csv": test_split}
     write_zip(data / "msrvtt/msrvtt_data.zip", {f"msrvtt_data/{n}": m for n, m in members.items()})

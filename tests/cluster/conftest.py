@@ -39,12 +39,15 @@ compute:
 
 
 class Cluster(Workspace):
+    """A workspace whose commands run inside the test cluster."""
+
     def __init__(self, folder, state):
         super().__init__(folder)
         # The script enters the cluster's mounts but not its working folder, so we go there again.
-        self._prefix, self.started = [SCRIPT, "exec", state, "env", f"--chdir={folder}"], []
+        self._prefix = [SCRIPT, "exec", state, "env", f"--chdir={folder}"]
+        self.started = []
         tests = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
-        self.without_pretence = os.environ | {"PYTHONPATH": tests}
+        self.env_without_fake_gpus = os.environ | {"PYTHONPATH": tests}
         self.env = os.environ | {"PYTHONPATH": f"{SCRIPT.with_name('pretended_gpus')}:{tests}"}
         self.site()
 
@@ -56,55 +59,75 @@ class Cluster(Workspace):
         write_study(self.folder, text + more)
 
     def start(self, *command):
-        """In the cluster. What it prints goes to the file that is its `log`."""
+        """Start a command in the cluster. Its output goes to the file at the process's `.log`."""
         log = self.folder / f"printed-{len(self.started)}.txt"
         with log.open("w") as file:
             options = {"cwd": self.folder, "env": self.env, "stdout": file, "stderr": file}
-            self.started.append(subprocess.Popen([*self._prefix, *map(str, command)], **options))
-        self.started[-1].log = log
-        return self.started[-1]
+            process = subprocess.Popen([*self._prefix, *map(str, command)], **options)
+        process.log = log
+        self.started.append(process)
+        return process
 
     def run(self, *command, code=0):
+        """Run a command in the cluster, assert its exit code, and return its output."""
         process = self.start(*command)
         assert process.wait(timeout=900) == code, process.log.read_text()
         return process.log.read_text()
 
-    def on_slurm(self, *config):
-        profile = ("--profile", "slurm", "--config", "study=study.yaml", *config)
+    def on_slurm(self, *config, targets=()):
+        """Return the command that runs the study on Slurm, with further --config values."""
+        profile = (*targets, "--profile", "slurm", "--config", "study=study.yaml", *config)
         return (sys.executable, "-m", "snakemake", *profile)
 
     def maskmill(self, *arguments, **options):
         return self.run(sys.executable, "-m", "maskmill", *arguments, **options)
 
     def pretraining(self):
+        """Return what `maskmill status` says about the first pretraining run."""
         return json.loads(self.maskmill("status", "study.yaml", "--json"))["runs"][0]
 
     def jobs_seen(self, fields="%k"):
+        """Return a line of squeue for each job so far, oldest first. %k is its comment."""
         listed = self.run("squeue", "--states=all", "--noheader", "--sort=i", f"--format={fields}")
         return listed.splitlines()
 
     def until(self, condition, seconds=300):
+        """Wait until `condition()` is true, and return its value."""
         end = time.monotonic() + seconds
         while not (found := condition()):
             assert time.monotonic() < end, "\n".join(p.log.read_text() for p in self.started[:3])
             time.sleep(0.5)
         return found
 
-    def training(self, after=(0, 0)):
-        """(process, step), once a process other than that of `after` has trained for a while."""
+    def wait_for_training(self, after=(0, 0)):
+        """Wait until a new process has trained for 12 steps, and return its (pid, step).
 
-        def leader():
+        after: an earlier result of this method, whose process does not count as new.
+        """
+        old_pid = after[0]
+
+        def position():
             path = self.folder / "brake.at"
-            return tuple(map(int, path.read_text().split())) if path.exists() else (after[0], 0)
+            return tuple(map(int, path.read_text().split())) if path.exists() else (old_pid, 0)
 
-        first = self.until(lambda: (now := leader())[0] != after[0] and now)
-        return self.until(lambda: (now := leader())[1] >= first[1] + 12 and now)
+        def position_of_new_process():
+            pid, step = position()
+            return (pid, step) if pid != old_pid else None
+
+        _, first_step = self.until(position_of_new_process)
+
+        def position_after_12_steps():
+            pid, step = position()
+            return (pid, step) if step >= first_step + 12 else None
+
+        return self.until(position_after_12_steps)
 
     def preempt(self):
+        """Run an urgent job that needs both nodes, which pre-empts what runs on them."""
         self.run("srun", "--partition=urgent", "--nodes=2", "--gres=gpu:2", "true")
 
     def outcome(self, results="results"):
-        """The scores, and the checksums of all weights."""
+        """Return the text of scores.csv, and the checksums of all weights."""
         runs = sorted((self.folder / results).glob("runs/*/result.json"))
         weights = [json.loads(path.read_text()).get("weights_sha256") for path in runs]
         assert (self.folder / results / "study/report.html").exists()
@@ -116,7 +139,7 @@ class Cluster(Workspace):
 
 @pytest.fixture
 def cluster(tmp_path, request):
-    """A test may give the script's settings as the fixture's parameter."""
+    """Start a cluster. The fixture's parameter may give settings for local-slurm.sh."""
     settings = {"GPUS": "2"} | getattr(request, "param", {})
     if "ACCOUNTING" in settings and not shutil.which("slurmdbd", path="/usr/sbin"):
         pytest.skip("limits need slurmdbd and mariadb-server")

@@ -18,15 +18,17 @@ def pretraining_hours(tmp_path, site):
 
 def test_the_plan_prices_the_slower_of_loader_and_gpu(tmp_path):
     samples = 25 * 25_000 * 4096
-    starved = samples * 1.5 / (7 * 150) / 3600
-    assert pretraining_hours(tmp_path, "cpus_per_gpu: 8") == pytest.approx(starved)
-    assert pretraining_hours(tmp_path, "cpus_per_gpu: 2") == pytest.approx(7 * starved)
+    loader_bound_hours = samples * 1.5 / (7 * 150) / 3600
+    assert pretraining_hours(tmp_path, "cpus_per_gpu: 8") == pytest.approx(loader_bound_hours)
+    assert pretraining_hours(tmp_path, "cpus_per_gpu: 2") == pytest.approx(7 * loader_bound_hours)
 
 
 def test_a_plan_above_its_budget_is_printed_and_refused(tmp_path):
-    (study := tmp_path / "mine.yaml").write_text("extends: paper\nbudget: {gpu_hours: 100}")
+    study = tmp_path / "mine.yaml"
+    study.write_text("extends: paper\nbudget: {gpu_hours: 100}")
     outcome = maskmill("plan", study, "--results", tmp_path)
-    assert (outcome.code, "pretraining" in outcome.out) == (2, True)
+    assert outcome.code == 2
+    assert "pretraining" in outcome.out
     assert "budget.gpu_hours is 100, but 0 GPU-hours are spent and about" in outcome.err
     study.write_text("extends: paper\nbudget: {gpu_hours: 100000}")
     assert maskmill("plan", study, "--results", tmp_path).code == 0
@@ -35,19 +37,23 @@ def test_a_plan_above_its_budget_is_printed_and_refused(tmp_path):
 def test_spending_adds_up_over_attempts_and_stops_a_job_and_its_successors(tmp_path, monkeypatch):
     text = RETRIEVAL_ONLY + "pretrain: {steps: 150}\nbudget: {gpu_hours: %g}"
     plan = build(plan_of(tmp_path, text % 1))
-    run, flag = plan.paths.folder(plan.runs[0]), f"--budget={plan.budget_file}"
+    run = plan.paths.folder(plan.runs[0])
+    flag = f"--budget={plan.budget_file}"
     assert flag in plan.compute_flags(run / "receipt")
     budget.publish(plan)
     (run / "device-seconds.json").write_text(json.dumps({"first": 1800, "second": 1799.95}))
     monkeypatch.setattr(progress, "_TICK_SECONDS", 0.05)
 
-    for told in ("stopped at step", "not started"):
+    for message in ("stopped at step", "not started"):
         outcome = maskmill("train", run, flag, "--accelerator=cpu")
-        assert (outcome.code, told in outcome.err) == (75, True), outcome.err
+        assert outcome.code == 75, outcome.err
+        assert message in outcome.err, outcome.err
         assert "budget.gpu_hours is 1. Raise that" in outcome.err
     status = maskmill("status", tmp_path / "study.yaml", "--results", plan.paths.results)
     assert "The budget is 1, so 0 are left." in status.out
-    (policy := SubmissionPolicy(plan)).register(output := str(run / "receipt"))
+    policy = SubmissionPolicy(plan)
+    output = str(run / "receipt")
+    policy.register(output)
     assert "Raise that" in policy.reason_to_give_up(output, {}, [])
 
     budget.publish(plan_of(tmp_path, text % 2))
@@ -57,10 +63,12 @@ def test_spending_adds_up_over_attempts_and_stops_a_job_and_its_successors(tmp_p
 
 @pytest.mark.slow
 def test_the_workflow_refuses_a_study_above_its_budget_and_still_reports_a_finished_one(tmp_path):
-    workspace, text = Workspace(tmp_path), RETRIEVAL_ONLY + "budget: {gpu_hours: %.12f}"
+    workspace = Workspace(tmp_path)
+    text = RETRIEVAL_ONLY + "budget: {gpu_hours: %.12f}"
     write_study(tmp_path, text % 1e-12)
     done = workspace.snakemake(study="study.yaml", check=False)
-    assert (done.returncode, "more are needed" in done.stdout) == (2, True), done.stdout
+    assert done.returncode == 2, done.stdout
+    assert "more are needed" in done.stdout, done.stdout
     assert not list(tmp_path.glob("results/runs/*"))
     write_study(tmp_path, text % 1)
     workspace.snakemake(study="study.yaml")

@@ -16,21 +16,23 @@ pytestmark = pytest.mark.slow
 def test_a_run_outlasts_every_fault(cluster):
     cluster.study(steps=499, devices=2)  # Under 500, every step reaches the brake.
     cluster.site(limit="3m")
-    small, logs = cluster.folder / "scratch/runs", cluster.folder / "results/logs/train"
-    small.mkdir(parents=True)
-    cluster.run("mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", small)
+    small_disk = cluster.folder / "scratch/runs"
+    logs = cluster.folder / "results/logs/train"
+    small_disk.mkdir(parents=True)
+    cluster.run("mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", small_disk)
     cluster.run(*cluster.on_slurm("results=calm"))
     (cluster.folder / "brake").touch()
 
     def job():
         return cluster.pretraining()["slurm_job"]
 
-    def steps():
+    def start_steps():
         return [int(step) for step in re.findall(r"training from step (\d+)", cluster.run_log())]
 
     # Snakemake dies, and the same command adopts the job.
     running = cluster.start(*cluster.on_slurm())
-    at, first_job = cluster.training(), job()
+    position = cluster.wait_for_training()
+    first_job = job()
     running.kill()
     running.wait()
     running = cluster.start(*cluster.on_slurm())
@@ -43,47 +45,48 @@ def test_a_run_outlasts_every_fault(cluster):
     assert "already runs" in cluster.maskmill("submit", "--config", "study=study.yaml", code=2)
 
     # The time limit: the job is warned, saves, and loses no step.
-    at = cluster.training(at)
-    assert re.findall(r"stopped at step (\d+)", cluster.run_log()) == [str(steps()[1])]
+    position = cluster.wait_for_training(position)
+    assert re.findall(r"stopped at step (\d+)", cluster.run_log()) == [str(start_steps()[1])]
 
     for mode in ("REQUEUE", "CANCEL"):
         cluster.run("scontrol", "update", "PartitionName=main", f"PreemptMode={mode}")
         cluster.preempt()
-        at = cluster.training(at)
+        position = cluster.wait_for_training(position)
 
-    os.kill(at[0], signal.SIGKILL)
-    at = cluster.training(at)
+    os.kill(position[0], signal.SIGKILL)
+    position = cluster.wait_for_training(position)
 
     # A full disk, and then scancel, so that not even the last save succeeds.
     def disk_is_full():
-        cluster.run("sh", "-c", 'head -c 4M /dev/zero >> "$0"; true', small / "filler")
+        cluster.run("sh", "-c", 'head -c 4M /dev/zero >> "$0"; true', small_disk / "filler")
         return any("No space left" in log.read_text() for log in logs.iterdir())
 
     cluster.until(disk_is_full, seconds=60)
     cluster.run("scancel", job())
-    cluster.run("rm", small / "filler")
-    at = cluster.training(at)
+    cluster.run("rm", small_disk / "filler")
+    position = cluster.wait_for_training(position)
 
     # A checkpoint cut in half.
     cluster.run("scontrol", "update", "PartitionName=main", "State=DOWN")
-    cluster.run("scancel", cancelled := job())
+    cancelled = job()
+    cluster.run("scancel", cancelled)
     cluster.until(lambda: f"{cancelled} CANCELLED" in cluster.jobs_seen("%i %T"))
-    cluster.run("sh", "-c", 'truncate --size=9000 "$0"/*/resume.safetensors', small)
+    cluster.run("sh", "-c", 'truncate --size=9000 "$0"/*/resume.safetensors', small_disk)
     cluster.run("scontrol", "update", "PartitionName=main", "State=UP")
-    cluster.training(at)
+    cluster.wait_for_training(position)
     assert any("is damaged" in p.read_text() for p in logs.iterdir())
 
     (cluster.folder / "brake").unlink()
     cluster.until(lambda: not cluster.run("squeue", "--noheader"), seconds=900)
     assert cluster.outcome() == cluster.outcome("calm")
-    assert len(steps()) >= 7
-    assert steps() == sorted(set(steps()))
+    assert len(start_steps()) >= 7
+    assert start_steps() == sorted(set(start_steps()))
     drivers = [job for job in cluster.jobs_seen("%j %T") if "-driver-" in job]
     assert drivers[0].endswith("TIMEOUT")
     assert [job.split()[1] for job in drivers[-2:]] == ["COMPLETED", "CANCELLED"]
 
     # Scratch is purged.
-    cluster.run("umount", small)
+    cluster.run("umount", small_disk)
     shutil.rmtree(cluster.folder / "scratch")
     assert "Nothing to be done" in cluster.run(*cluster.on_slurm())
 
@@ -97,33 +100,32 @@ def test_three_configs_outlast_a_limit_of_one_job_a_hang_and_a_dead_node(cluster
     (cluster.folder / "brake").touch()
     running = cluster.start(*cluster.on_slurm())
 
-    os.kill((at := cluster.training())[0], signal.SIGSTOP)
-    at = cluster.training(at)
+    position = cluster.wait_for_training()
+    os.kill(position[0], signal.SIGSTOP)
+    position = cluster.wait_for_training(position)
     (nodes,) = cluster.run("squeue", "--noheader", "--format=%N").split()
     node = cluster.run("scontrol", "show", "hostnames", nodes).split()[0]
     cluster.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
     with suppress(ProcessLookupError):
-        os.kill(at[0], signal.SIGKILL)
+        os.kill(position[0], signal.SIGKILL)
     (cluster.folder / "brake").unlink()
 
     assert running.wait(timeout=1500) == 0, running.log.read_text()
-    told = running.log.read_text()
-    assert "AssocMaxSubmitJobLimit" in told
-    assert "you may have 1 job(s) at once" in told
+    output = running.log.read_text()
+    assert "AssocMaxSubmitJobLimit" in output
+    assert "you may have 1 job(s) at once" in output
     assert sorted(set(cluster.jobs_seen("%T"))) == ["COMPLETED", "FAILED", "NODE_FAIL"]
     cluster.snakemake(study="study.yaml", results="calm", env=cluster.env)
     assert cluster.outcome() == cluster.outcome("calm")
     assert len(set(cluster.outcome()[1]) - {None}) == 6
 
 
-def test_a_job_without_progress_is_left_and_the_others_finish(cluster):
+def test_a_job_without_progress_is_given_up_and_the_others_finish(cluster):
     cluster.study(steps=5, devices=1, rates=(0.15, 0.6))
     cluster.site(more="max_jobs: 1")
-    cluster.run(
-        *cluster.on_slurm()[:3], "results/study/configs/span-0.6.csv", *cluster.on_slurm()[3:]
-    )
+    cluster.run(*cluster.on_slurm(targets=["results/study/configs/span-0.6.csv"]))
     (spec,) = cluster.folder.glob("results/runs/span-0.15-p0-??????????/spec.json")
-    (spec.parent / "curves.csv").mkdir()
+    (spec.parent / "curves.csv").mkdir()  # Every attempt at this run fails to write the file.
     (cluster.folder / "broken-node1").touch()  # Slurm tries it first, and takes it for healthy.
     cluster.study(steps=5, devices=1, rates=(0.15, 0.6, 0.75))
     assert "no progress in 3 attempts" in cluster.run(*cluster.on_slurm(), code=1)
@@ -133,7 +135,7 @@ def test_a_job_without_progress_is_left_and_the_others_finish(cluster):
     assert moved == [["FAILED", "node1"], ["COMPLETED", "node2"]]
     assert sum(job.startswith("doctor") for job in jobs) == 1
     assert (cluster.folder / "results/study/configs/span-0.75.csv").exists()
-    cluster.run(*cluster.on_slurm()[:3], "partial", *cluster.on_slurm()[3:])
+    cluster.run(*cluster.on_slurm(targets=["partial"]))
     assert (
         "2 of 6 scored runs" in (cluster.folder / "results/study/partial/report.html").read_text()
     )
@@ -143,7 +145,7 @@ def test_cancel_ends_the_driver_and_its_jobs(cluster):
     cluster.study(steps=499, devices=1)
     (cluster.folder / "brake").touch()
     cluster.run(sys.executable, "-m", "maskmill", "submit", "--config", "study=study.yaml")
-    cluster.training()
+    cluster.wait_for_training()
     assert "Cancelled 3 job(s)" in cluster.maskmill("cancel", "study.yaml")
     cluster.until(lambda: not cluster.run("squeue", "--noheader"))
     assert cluster.pretraining()["state"] == "stopped"
@@ -156,7 +158,9 @@ def test_vilem_on_two_nodes_gives_the_scores_that_it_gives_without_slurm(cluster
     assert "not fetched yet" in cluster.run(*cluster.on_slurm(), code=2)
     cluster.snakemake("fetch", study="study.yaml")
     cluster.run(*cluster.on_slurm())
-    asked = [re.sub(r"_wildcards\S+|gres[:/]", "", job) for job in cluster.jobs_seen("%k %b %D")]
-    assert asked[2:4] == ["rule_edits gpu:1 1", "rule_pretrain gpu:1 2"]
+    requested = [
+        re.sub(r"_wildcards\S+|gres[:/]", "", job) for job in cluster.jobs_seen("%k %b %D")
+    ]
+    assert requested[2:4] == ["rule_edits gpu:1 1", "rule_pretrain gpu:1 2"]
     cluster.snakemake(study="study.yaml", results="local")
     assert cluster.outcome() == cluster.outcome("local")

@@ -22,18 +22,24 @@ LIMIT = "sbatch: error: QOSMaxSubmitJobPerUserLimit"
 
 @pytest.fixture
 def answers(monkeypatch):
-    """By words of a command: what it prints, or (its error,). Others print nothing."""
+    """Mock Slurm's commands. Return a dict in which a test sets their answers.
+
+    A key lists words that must all occur in the command. A value is the command's output, a tuple
+    with its error message, or a function that returns either. Other commands print nothing.
+    """
     known = {}
 
+    def find_answer(command_line):
+        for key, answer in known.items():
+            if all(word in command_line for word in key.split()):
+                return answer() if callable(answer) else answer
+        return ""
+
     def run_command(*command):
-        answer = next(
-            (a for key, a in known.items() if all(w in " ".join(command) for w in key.split())), ""
-        )
-        answer = answer() if callable(answer) else answer
-        failed = isinstance(answer, tuple)
-        return subprocess.CompletedProcess(
-            command, int(failed), *(("", *answer) if failed else (answer, ""))
-        )
+        answer = find_answer(" ".join(command))
+        if isinstance(answer, tuple):
+            return subprocess.CompletedProcess(command, 1, "", answer[0])
+        return subprocess.CompletedProcess(command, 0, answer, "")
 
     monkeypatch.setattr(slurm, "run_command", run_command)
     return known
@@ -46,7 +52,9 @@ def plan_of(tmp_path, site="attempts: 3", study="paper"):
 
 
 def first_job(plan):
-    policy, output = SubmissionPolicy(plan), str(plan.paths.receipt(plan.runs[0]))
+    """Return a new policy, and the output of the first job, which is registered with it."""
+    policy = SubmissionPolicy(plan)
+    output = str(plan.paths.receipt(plan.runs[0]))
     policy.register(output)
     return policy, output
 
@@ -54,7 +62,8 @@ def first_job(plan):
 def test_attempts_are_counted_across_drivers_and_afresh_for_a_typed_command(
     tmp_path, answers, monkeypatch
 ):
-    plan, reasons = plan_of(tmp_path), []
+    plan = plan_of(tmp_path)
+    reasons = []
     monkeypatch.setenv(SUCCESSOR_VARIABLE, "1")
     for job in "1234":  # Each driver ends before its job does.
         policy, output = first_job(plan)
@@ -104,7 +113,8 @@ def test_the_plugin_takes_every_gpu_type(gpu_type):
         __getattr__ = dict.get
 
     request = training_request(Site(gpu_type=gpu_type), ComputeSettings(devices=4))
-    validate_slurm_extra(job := SimpleNamespace(resources=Resources(request)))
+    job = SimpleNamespace(resources=Resources(request))
+    validate_slurm_extra(job)
     assert f"{gpu_type}:4" in set_gres_string(job) + request["slurm_extra"]
     assert asks_for_gpus(request)
 
@@ -159,14 +169,17 @@ def test_limits_come_from_the_qos_the_account_and_the_partition(answers):
 
 
 def test_a_driver_whose_successor_is_refused_runs_and_asks_again(answers, monkeypatch, tmp_path):
-    replies, cancelled = iter([(LIMIT,), "9\n"]), tmp_path / "cancelled"
+    replies = iter([(LIMIT,), "9\n"])
+    cancelled = tmp_path / "cancelled"
     answers |= {"sbatch": lambda: next(replies), "scancel 9": lambda: cancelled.touch() or ""}
     monkeypatch.setattr("os.environ", {"SLURM_JOB_ID": "8"})
     monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setattr(driver, "_RETRY_SECONDS", 0.05)
-    sleeper, start = [sys.executable, "-c", "import time; time.sleep(0.5)"], subprocess.Popen
+    sleeper = [sys.executable, "-c", "import time; time.sleep(0.5)"]
+    start = subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda _: start(sleeper))
-    assert (driver.drive([], 1, []), cancelled.exists()) == (0, True)
+    assert driver.drive([], 1, []) == 0
+    assert cancelled.exists()
 
 
 def test_the_doctor_names_a_time_limit_and_a_job_that_slurm_refuses(answers, monkeypatch, tmp_path):
@@ -174,13 +187,17 @@ def test_the_doctor_names_a_time_limit_and_a_job_that_slurm_refuses(answers, mon
     answers |= {"sinfo %l": "gpu* 1:00:00\n", "sbatch": ("sbatch: error: Invalid account",)}
     outcome = maskmill("doctor", "demo", "--results", tmp_path, "--json")
     failed = [f["detail"] for f in json.loads(outcome.out)["findings"] if f["status"] == "failed"]
-    assert (outcome.code, len(failed)) == (1, 2)
-    assert ("Invalid account" in failed[0], "may take 60 minutes" in failed[1]) == (True, True)
+    assert outcome.code == 1
+    assert len(failed) == 2
+    assert "Invalid account" in failed[0]
+    assert "may take 60 minutes" in failed[1]
 
 
 @pytest.mark.slow
 def test_the_doctor_checks_a_machine_without_slurm(tmp_path):
     found = maskmill("doctor", "demo", "--here", "--results", tmp_path, "--json").json
     assert {(each["check"], each["status"]) for each in found["findings"]} >= {
-        *(("all-reduce", "ok"), ("file locks", "ok"), ("disk", "ok"))
+        ("all-reduce", "ok"),
+        ("file locks", "ok"),
+        ("disk", "ok"),
     }

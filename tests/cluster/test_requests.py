@@ -22,22 +22,27 @@ def plan_of(tmp_path, study="paper", site="partition: gpu", slurm=True):
 
 
 def first_jobs(plan):
+    """Return the receipts of the first pretraining run and of its first finetuning run."""
     return [plan.paths.receipt(run) for run in plan.runs[:2]]
 
 
 def test_the_paper_pretrains_on_four_nodes_of_eight_and_finetunes_on_one(tmp_path):
     plan = plan_of(tmp_path, site="account: 1234\ngpu_type: a100\ntime_limit: 1-00:00:00")
-    asked = [sbatch_options(training_request(plan.site, plan.compute(j))) for j in first_jobs(plan)]
+    options = [
+        sbatch_options(training_request(plan.site, plan.compute(j))) for j in first_jobs(plan)
+    ]
     common = {"--account=1234", "--gres=gpu:a100:8", "--ntasks-per-node=8", "--time=1440"}
-    assert common | {"--nodes=4", "--ntasks=32", "--signal=USR1@300"} <= set(asked[0])
-    assert common | {"--nodes=1", "--ntasks=8"} <= set(asked[1])
+    assert common | {"--nodes=4", "--ntasks=32", "--signal=USR1@300"} <= set(options[0])
+    assert common | {"--nodes=1", "--ntasks=8"} <= set(options[1])
 
 
 def test_the_site_changes_the_layout_and_no_name(tmp_path):
-    usual, other = plan_of(tmp_path), plan_of(tmp_path, site="gpus_per_node: 4\npretrain_gpus: 8")
+    usual = plan_of(tmp_path)
+    other = plan_of(tmp_path, site="gpus_per_node: 4\npretrain_gpus: 8")
     assert [run.name for run in usual.runs] == [run.name for run in other.runs]
     compute = other.compute(first_jobs(other)[0])
-    assert (compute.devices, compute.nodes) == (8, 2)
+    assert compute.devices == 8
+    assert compute.nodes == 2
 
 
 @pytest.mark.parametrize(
@@ -63,7 +68,8 @@ def test_jobs_on_one_machine_get_gpus_of_their_own_and_wait_for_them(tmp_path, m
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7,9")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    jobs, claimed = [], []
+    jobs = []
+    claimed = []
     try:
         for number in range(3):
             jobs.append(subprocess.Popen([sys.executable, "-c", CLAIM], **pipes))
@@ -75,11 +81,12 @@ def test_jobs_on_one_machine_get_gpus_of_their_own_and_wait_for_them(tmp_path, m
             job.kill()
             job.communicate()
     assert claimed[:2] == [{"4", "5"}, {"6", "7"}]
-    assert (len(claimed[2]), claimed[2] <= {"4", "5", "9"}) == (2, True)
+    assert len(claimed[2]) == 2
+    assert claimed[2] <= {"4", "5", "9"}
 
 
 @pytest.mark.parametrize(
-    ("text", "told"),
+    ("text", "message"),
     [
         ("partiton: gpu", "line 1: partiton: unknown key. Did you mean 'partition'?"),
         ("time_limit: 4:00", "not a clear duration"),
@@ -90,8 +97,8 @@ def test_jobs_on_one_machine_get_gpus_of_their_own_and_wait_for_them(tmp_path, m
         ("version: 2", "site files up to version 1"),
     ],
 )
-def test_a_faulty_site_file(tmp_path, text, told):
-    with pytest.raises(InputError, match=told.replace("?", r"\?")):
+def test_a_faulty_site_file(tmp_path, text, message):
+    with pytest.raises(InputError, match=message.replace("?", r"\?")):
         plan_of(tmp_path, site=text)
 
 
@@ -100,7 +107,7 @@ def test_the_shipped_site_file_has_the_defaults():
     assert site == type(site)()
 
 
-def test_progress_buys_attempts_and_preemption_costs_little():
+def test_progress_resets_the_count_and_ten_preemptions_count_as_one_attempt():
     attempts = Attempts(mark=0)
     assert all(attempts.count_failure(step, "TIMEOUT", 3) for step in range(1, 100))
     assert all(attempts.count_failure(99, "PREEMPTED", 3) for _ in range(10))
@@ -111,21 +118,23 @@ def test_whole_comparisons_come_first(tmp_path):
     plan = plan_of(tmp_path)
     order = sorted(plan.runs, key=lambda run: plan.queue_position(plan.paths.receipt(run)))
     rates = [getattr(run, "parent", run).rate for run in order]
-    assert (set(rates[:150]), set(rates[150:225]), set(rates[-75:])) == ({0.15, 0.6}, {0.3}, {0.75})
+    assert set(rates[:150]) == {0.15, 0.6}
+    assert set(rates[150:225]) == {0.3}
+    assert set(rates[-75:]) == {0.75}
     assert all(isinstance(run, PretrainRecipe) for run in order[:10])
 
 
 def test_paper_lite_is_a_part_of_paper_for_about_1500_hours(tmp_path):
     lite, whole = ({run.name for run in plan_of(tmp_path, s).runs} for s in ("paper-lite", "paper"))
     assert lite < whole
-    assert maskmill("plan", STUDIES / "paper-lite.yaml", "--json").json[
-        "gpu_hours"
-    ] == pytest.approx(1500, rel=0.1)
+    estimate = maskmill("plan", STUDIES / "paper-lite.yaml", "--json").json
+    assert estimate["gpu_hours"] == pytest.approx(1500, rel=0.1)
 
 
 def test_the_plan_s_arithmetic(tmp_path):
     found = maskmill("plan", STUDIES / "paper.yaml", "--results", tmp_path, "--json").json
-    assert (found["pretrain_runs"], found["finetune_runs"]) == (25, 300)
+    assert found["pretrain_runs"] == 25
+    assert found["finetune_runs"] == 300
     eflop = {row["stage"]: row["eflop"] for row in found["stages"]}
     # By hand: 12 x (24 n d^2 + 4 n^2 d) a sequence, three times over for training.
     forward = 12 * (24 * 208 * 768**2 + 4 * 208**2 * 768) / 1e18

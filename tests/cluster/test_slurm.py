@@ -19,8 +19,10 @@ def test_one_process_gives_the_same_scores_with_and_without_slurm(cluster):
     for name in ("study.yaml", "slurm/site.yaml"):
         (cluster.folder / f"{name}.away").rename(cluster.folder / name)
 
-    asked = [re.sub(r"_wildcards\S+|gres[:/]", "", job) for job in cluster.jobs_seen("%k %b %D")]
-    assert asked == [
+    requested = [
+        re.sub(r"_wildcards\S+|gres[:/]", "", job) for job in cluster.jobs_seen("%k %b %D")
+    ]
+    assert requested == [
         "rule_store N/A 1",
         "doctor gpu:1 1",
         "rule_pretrain gpu:1 1",
@@ -38,17 +40,21 @@ def test_two_nodes_go_on_after_a_preemption_to_the_weights_of_an_unbroken_run(cl
     profile.write_text(profile.read_text().replace("maskmill", "slurm"))
     (cluster.folder / "brake").touch()
     running = cluster.start(*cluster.on_slurm())
-    cluster.training()
-    shown = cluster.pretraining()
-    assert (shown["state"], shown["total"], bool(shown["slurm_job"])) == ("training", 200, True)
+    cluster.wait_for_training()
+    status = cluster.pretraining()
+    assert status["state"] == "training"
+    assert status["total"] == 200
+    assert status["slurm_job"]
     assert "another Snakemake is running" in cluster.run(*cluster.on_slurm(), code=2)
     cluster.preempt()
     (cluster.folder / "brake").unlink()
     assert running.wait(timeout=900) == 0, running.log.read_text()
 
     assert cluster.jobs_seen("%T %D")[2] == "PREEMPTED 2"
-    first, again = map(int, re.findall(r"training from step (\d+)", cluster.run_log()))
-    assert (first, again > 5, "of 2 node(s)" in cluster.run_log()) == (0, True, True)
+    first_start, second_start = map(int, re.findall(r"training from step (\d+)", cluster.run_log()))
+    assert first_start == 0
+    assert second_start > 5
+    assert "of 2 node(s)" in cluster.run_log()
     cluster.snakemake(study="study.yaml", results="local", env=cluster.env)
     assert cluster.outcome() == cluster.outcome("local")
     assert json.loads(cluster.maskmill("status", "study.yaml", "--json"))["device_hours"] > 0
@@ -59,12 +65,13 @@ def test_the_preflight_names_everything_at_once_and_queues_nothing(cluster):
     site.write_text("partition: mian\ngpus_per_node: 2\npretrain_gpus: 3\ncache: small")
     (cluster.folder / "small").mkdir()
     cluster.run("mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", "small")
-    told = cluster.run(*cluster.on_slurm()[:5], code=2)
+    # Without --config, the profile runs the study `paper`.
+    output = cluster.run(*cluster.on_slurm()[:5], code=2)
     for part in (
         *("The study paper cannot start", "data/nlvr2/train_img.zip", "model.safetensors"),
         *("Did you mean 'main'?", "Set pretrain_gpus in the site file to 2 or 4", "small: about"),
     ):
-        assert part in told
+        assert part in output
     cluster.study(steps=10, devices=1)
     site.write_text("gpu_type: h100")
     assert "Slurm would refuse the training jobs" in cluster.run(*cluster.on_slurm(), code=2)
@@ -73,16 +80,17 @@ def test_the_preflight_names_everything_at_once_and_queues_nothing(cluster):
 
 def test_a_site_whose_gpus_do_not_work_fails_its_check_and_gets_no_gpu_job(cluster):
     cluster.study(steps=10, devices=2)
-    cluster.env, pretending = cluster.without_pretence, cluster.env
-    told = cluster.run(*cluster.on_slurm(), code=1)
-    assert re.search(r"failed +driver .*no NVIDIA driver", told), told
-    assert "no GPU job is submitted" in told
+    env_with_fake_gpus = cluster.env
+    cluster.env = cluster.env_without_fake_gpus
+    output = cluster.run(*cluster.on_slurm(), code=1)
+    assert re.search(r"failed +driver .*no NVIDIA driver", output), output
+    assert "no GPU job is submitted" in output
     assert [job.partition("_wildcards")[0] for job in cluster.jobs_seen()] == [
         "rule_store",
         "doctor",
     ]
 
-    cluster.env = pretending
+    cluster.env = env_with_fake_gpus
     cluster.run("scontrol", "update", "PartitionName=main", "MaxTime=40")
     found = json.loads(cluster.maskmill("doctor", "study.yaml", "--json").splitlines()[-1])
     details = {each["check"]: each for each in found["findings"]}

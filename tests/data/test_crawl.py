@@ -1,3 +1,5 @@
+"""Crawling a list of URLs with img2dataset, from a loopback server."""
+
 import json
 from pathlib import Path
 
@@ -19,25 +21,28 @@ def test_a_list_becomes_shards_and_poor_ones_are_tried_again(
     photos = [encoded(noise_image(800, 500, n), "JPEG") for n in range(6)]
     server.files |= {"/0": photos[0], "/1": b"<html>", "/2": photos[2], "/3": photos[3]}
     server.faults |= {"/0": ["redirect"], "/2": [429]}
-    (secret := tmp_path / "secret.jpg").write_bytes(photos[5])
+    secret = tmp_path / "secret.jpg"
+    secret.write_bytes(photos[5])
     rows = [f'"caption {n}\t{server.url}/{n}' for n in range(6)] + [f"local\t{secret.as_uri()}"]
     (tmp_path / "list.tsv").write_text("\n".join(rows))
     work = crawl.Crawl(tmp_path / "cc3m/cc3m-shards")
     work.split_list(tmp_path / "list.tsv")
 
     with pytest.raises(InputError, match=r"3 of the 7 listed images are here \(42.9%\)") as error:
-        work.close(img2dataset, 0.5, threads=8)
-    assert ("2 x HTTP Error 404" in str(error.value), work.shards.exists()) == (True, False)
+        work.finish(img2dataset, 0.5, threads=8)
+    assert "2 x HTTP Error 404" in str(error.value)
+    assert not work.shards.exists()
     assert "tried again in 0.25 s, with 4 thread(s)" in capsys.readouterr().out
-    asked = [path for path, _ in server.requests]
-    assert [asked.count(path) for path in ("/1", "/2", "/4")] == [1, 2, 1]
+    requested = [path for path, _ in server.requests]
+    assert [requested.count(path) for path in ("/1", "/2", "/4")] == [1, 2, 1]
 
     server.files["/4"] = photos[4]
     server.requests.clear()
-    work.gather(1, 1, img2dataset, 0.5, lambda *_: None)
-    facts = work.close(img2dataset, 0.5)
+    work.fetch_shards(1, 1, img2dataset, 0.5, lambda *_: None)
+    facts = work.finish(img2dataset, 0.5)
     assert {path for path, _ in server.requests} == {"/3", "/4", "/5"}
-    assert (facts["images"], sum(facts["dead"].values())) == (4, 2)
+    assert facts["images"] == 4
+    assert sum(facts["dead"].values()) == 2
     assert len(json.loads(Path(work.shards, "crawl.json").read_text())["shards"]) == 2
 
     store = build_store(tmp_path / "store", "cc3m", tmp_path)
@@ -51,7 +56,8 @@ def test_a_crawl_far_under_its_floor_stops_after_one_shard_with_the_reasons(
     monkeypatch.setattr(crawl, "ROWS_PER_SHARD", 2)
     server.faults |= {f"/{n}": [403] for n in range(6)}
     (tmp_path / "list.tsv").write_text("".join(f"a cat\t{server.url}/{n}\n" for n in range(6)))
-    (work := crawl.Crawl(tmp_path / "sbu/sbu-shards")).split_list(tmp_path / "list.tsv")
+    work = crawl.Crawl(tmp_path / "sbu/sbu-shards")
+    work.split_list(tmp_path / "list.tsv")
     with pytest.raises(InputError, match=r"(?s)only 0 of its first 2 links.*2 x HTTP Error 403"):
-        work.gather(1, 1, img2dataset, 0.5, lambda *_: None)
+        work.fetch_shards(1, 1, img2dataset, 0.5, lambda *_: None)
     assert len(server.requests) == 2

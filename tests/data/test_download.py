@@ -1,3 +1,5 @@
+"""Downloading one file from a loopback server that misbehaves, and choosing its mirror."""
+
 import hashlib
 import io
 import json
@@ -37,30 +39,35 @@ def pauses():
 
 @pytest.fixture
 def get(server, tmp_path):
+    """Return a function that serves a file with the given faults, and downloads it."""
+
     def fetch(*faults, name="a.zip", content=ZIP, checksum=None, fragment=""):
-        server.files[f"/{name}"], server.faults[f"/{name}"] = content, list(faults)
-        place = tmp_path / "new [folder]" / name
+        server.files[f"/{name}"] = content
+        server.faults[f"/{name}"] = list(faults)
+        target = tmp_path / "new [folder]" / name
         download(
-            Located(name, File((name,), None, checksum), place, f"{server.url}/{name}{fragment}")
+            Located(name, File((name,), None, checksum), target, f"{server.url}/{name}{fragment}")
         )
-        return place
+        return target
 
     return fetch
 
 
 def starts(server):
+    """Return the byte at which each request so far asked to start."""
     return [start for _, start in server.requests]
 
 
 @pytest.mark.parametrize("checksum", [None, PUBLISHED])
 def test_a_download_outlasts_drops_redirects_and_refusals(get, server, pauses, checksum):
-    place = get("drop", 429, "redirect", "drop", 503, checksum=checksum)
-    assert place.read_bytes() == ZIP
-    half, more = len(ZIP) // 2, len(ZIP) // 2 + (len(ZIP) - len(ZIP) // 2) // 2
-    assert starts(server) == [0, half, half, half, more, more]
+    target = get("drop", 429, "redirect", "drop", 503, checksum=checksum)
+    assert target.read_bytes() == ZIP
+    half = len(ZIP) // 2
+    three_quarters = half + (len(ZIP) - half) // 2
+    assert starts(server) == [0, half, half, half, three_quarters, three_quarters]
     assert pauses.call_args_list[1].args == (1,)
-    assert sorted(path.name for path in place.parent.iterdir()) == ["a.zip", "a.zip.fetched.json"]
-    record = json.loads(place.with_name("a.zip.fetched.json").read_text())
+    assert sorted(path.name for path in target.parent.iterdir()) == ["a.zip", "a.zip.fetched.json"]
+    record = json.loads(target.with_name("a.zip.fetched.json").read_text())
     assert f"sha256:{record['sha256']}" == PUBLISHED
 
 
@@ -90,7 +97,7 @@ def test_two_versions_of_a_file_are_never_joined(get):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "fault", "told"),
+    ("name", "content", "fault", "message"),
     [
         ("a.zip", ZIP, "page", "a web page"),
         ("a.tsv", b"", "page", "a web page"),
@@ -103,8 +110,8 @@ def test_two_versions_of_a_file_are_never_joined(get):
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )
-def test_what_is_not_the_whole_file_is_never_kept(get, tmp_path, name, content, fault, told):
-    with pytest.raises(InputError, match=told):
+def test_what_is_not_the_whole_file_is_never_kept(get, tmp_path, name, content, fault, message):
+    with pytest.raises(InputError, match=message):
         get(fault, name=name, content=content)
     assert not list(tmp_path.rglob(name))
 
@@ -117,13 +124,14 @@ def test_another_checksum_is_refused_until_the_user_accepts_it(get, server, tmp_
     assert starts(server) == [0, len(ZIP)]
 
 
-def test_a_record_tells_a_changed_or_cut_copy(get):
-    place = get()
-    assert verify(place) is None
-    place.write_bytes(zipped(1))
-    assert ("has changed" in verify(place), verify(place, quick=True)) == (True, None)
-    place.write_bytes(ZIP[:10])
-    assert "it has 10 bytes" in verify(place, quick=True)
+def test_a_record_detects_a_changed_or_cut_copy(get):
+    target = get()
+    assert verify(target) is None
+    target.write_bytes(zipped(1))
+    assert "has changed" in verify(target)
+    assert verify(target, quick=True) is None
+    target.write_bytes(ZIP[:10])
+    assert "it has 10 bytes" in verify(target, quick=True)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +155,8 @@ def test_the_most_specific_mirror_wins(tmp_path, monkeypatch, mirrors, path, url
     (tmp_path / "lab/val2014/a.jpg").touch()
     file = SOURCES["vqa2"].files["val images"]
     found = locate(type(tmp_path)("data"), "vqa2", file, check_mirrors(mirrors))
-    assert (str(found.path), found.url) == (path or "data/coco/val2014.zip", url)
+    assert str(found.path) == path or "data/coco/val2014.zip"
+    assert found.url == url
 
 
 def test_a_misspelt_mirror_is_refused():

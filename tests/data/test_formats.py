@@ -1,4 +1,4 @@
-"""Own data, in every format and as people save it, through `maskmill data check`."""
+"""`maskmill data check` reads a user's data in every format, and as people really save it."""
 
 import gzip
 import io
@@ -39,20 +39,25 @@ def folder(tmp_path):
 
 
 def check(folder, name, content, *options):
+    """Write `content` to the file `name`, unless it is None, and check that file."""
     if content is not None:
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     return maskmill("data", "check", folder / name, "--json", *options)
 
 
 def assert_clean(outcome, format_):
+    """Assert that exactly ROWS and their images were read, in the format `format_`."""
     found = outcome.json
     assert [example["text"] for example in found["examples"]] == [text for _, text in ROWS]
-    counts = [found[key] for key in ("format", "images", "texts", "rejected", "first_text")]
-    assert counts == [format_, 2, 4, 0, ROWS[0][1]]
+    assert found["format"] == format_
+    assert found["images"] == 2
+    assert found["texts"] == 4
+    assert found["rejected"] == 0
+    assert found["first_text"] == ROWS[0][1]
     assert found["images_read"]
 
 
-SAVED = {
+CSV_VARIANTS = {
     "clean": CLEAN,
     "bom": CLEAN.encode("utf-8-sig"),
     "crlf": CLEAN.replace("\n", "\r\n"),
@@ -77,13 +82,14 @@ SAVED = {
 }
 
 
-@pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
+@pytest.mark.parametrize("content", CSV_VARIANTS.values(), ids=CSV_VARIANTS)
 def test_a_csv_as_people_save_it(folder, content):
     assert_clean(check(folder, "a.csv", content, "--images", folder / "photos"), "csv")
 
 
 def parquet(records):
-    pq.write_table(pa.Table.from_pylist(records), content := io.BytesIO(), row_group_size=1)
+    content = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(records), content, row_group_size=1)
     return content.getvalue()
 
 
@@ -132,7 +138,9 @@ def test_formats_that_hold_their_images(folder):
     for n, (name, text) in enumerate(ROWS):
         write_tar(folder / f"shards/{n}.tar", {"0.jpg": PHOTOS[name], "0.txt": text.encode()})
     found = check(folder, "shards", None).json
-    assert (found["format"], found["images"], found["first_text"]) == ("webdataset", 4, ROWS[0][1])
+    assert found["format"] == "webdataset"
+    assert found["images"] == 4
+    assert found["first_text"] == ROWS[0][1]
 
 
 def test_a_table_and_its_images_in_one_zip(folder):
@@ -146,16 +154,19 @@ def test_a_quote_in_an_unquoted_tsv_swallows_nothing(folder):
 
 
 def test_questions_statements_and_named_columns(folder):
-    asked = check(folder, "q.csv", "img,question,answer\na.jpg,How many?,007").json
-    assert (asked["source"], asked["examples"][0]["answer"]) == ("questions", "007")
-    judged = check(folder, "s.csv", "image_0,image_1,sentence,label\na.jpg,b.jpg,Two.,TRUE").json
-    assert judged["examples"] == [{"images": ["a.jpg", "b.jpg"], "text": "Two.", "label": True}]
+    questions = check(folder, "q.csv", "img,question,answer\na.jpg,How many?,007").json
+    assert questions["source"] == "questions"
+    assert questions["examples"][0]["answer"] == "007"
+    statements = check(
+        folder, "s.csv", "image_0,image_1,sentence,label\na.jpg,b.jpg,Two.,TRUE"
+    ).json
+    assert statements["examples"] == [{"images": ["a.jpg", "b.jpg"], "text": "Two.", "label": True}]
     named = ("--column", "image=foto", "--column", "text=Bild text")
     assert check(folder, "n.csv", "foto;Bild Text\na.jpg;Hund", *named).json["first_text"] == "Hund"
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "told"),
+    ("name", "content", "message"),
     [
         ("a.csv", "image,caption_en,caption_de\na.jpg,x,y", "--column text=NAME"),
         ("a.csv", "image,text,description\na.jpg,x,y", "may be in 'text' or in 'description'"),
@@ -180,19 +191,22 @@ def test_questions_statements_and_named_columns(folder):
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
-def test_an_ambiguous_or_damaged_file_is_refused_with_its_cause(folder, name, content, told):
+def test_an_ambiguous_or_damaged_file_is_refused_with_its_cause(folder, name, content, message):
     outcome = check(folder, name, content)
-    assert (outcome.code, told in outcome.err, name in outcome.err) == (2, True, True), outcome.err
+    assert outcome.code == 2, outcome.err
+    assert message in outcome.err, outcome.err
+    assert name in outcome.err, outcome.err
 
 
 def test_rejects_are_counted_and_placed_and_a_broken_test_image_is_an_error(folder):
     (folder / "photos/cut.jpg").write_bytes(PHOTOS["007.jpg"][:200])
     rows = f"007.jpg,\n007.jpg,{'x' * 10_001}\n8,lost\ncut.jpg,cut\nA note\n"
     found = check(folder, "a.csv", CLEAN + rows, "--images", folder / "photos").json
-    assert (found["texts"], found["rejected"]) == (4, 5)
-    told = "\n".join(f"{r['place']}: {r['reason']}" for r in found["rejects"])
+    assert found["texts"] == 4
+    assert found["rejected"] == 5
+    message = "\n".join(f"{r['place']}: {r['reason']}" for r in found["rejects"])
     for part in ("line 6: empty", "line 7: texts over", "8: it is not in", "cut.jpg: it does not"):
-        assert part in told
+        assert part in message
     table = "image,caption,split\ncut.jpg,x,test"
     assert check(folder, "a.csv", table, "--images", folder / "photos").code == 2
 
@@ -222,7 +236,8 @@ def test_no_member_lands_on_disk_and_no_link_is_followed(folder):
     )
     with tarfile.open(folder / "in/a.tar", "a") as archive:
         link = tarfile.TarInfo("l.jpg")
-        link.type, link.linkname = tarfile.SYMTYPE, str(folder / "photos/007.jpg")
+        link.type = tarfile.SYMTYPE
+        link.linkname = str(folder / "photos/007.jpg")
         archive.addfile(link)
     before = set(folder.rglob("*"))
     assert check(folder, "in/a.tar", None).json["texts"] == 1
@@ -254,4 +269,5 @@ def test_real_excerpts(real_data, path, counts):
 
 def test_a_real_excerpt_whose_captions_are_all_of_unlisted_images(real_data):
     outcome = maskmill("data", "check", real_data / "formats/coco/captions_train2014.json")
-    assert (outcome.code, "100 texts of unlisted images" in outcome.out) == (2, True)
+    assert outcome.code == 2
+    assert "100 texts of unlisted images" in outcome.out

@@ -16,6 +16,7 @@ STUDY = "extends: paper\ndatasets: {cc3m: {min_coverage: 0}}"
 
 
 def publish(server, folder, commit, name="pixparse/cc3m-wds"):
+    """Serve three shards as revision `commit` of a Hugging Face data set, its newest one."""
     siblings = [{"rfilename": "_info.json", "size": 2}]
     for n, file in enumerate(("train-0000", "train-0001", "validation-0000")):
         members = {
@@ -55,7 +56,8 @@ def cc3m(tmp_path, mirrors=None):
 def test_a_fetch_goes_on_at_the_revision_that_it_began_with(hub, tmp_path):
     publish(hub, tmp_path, FIRST)
     _, data = cc3m(tmp_path)
-    assert (data.downloads(), data.crawl_receipts()) == ([], [])
+    assert data.downloads() == []
+    assert data.crawl_receipts() == []
     second = f"/datasets/pixparse/cc3m-wds/resolve/{FIRST}/cc3m-train-0001.tar"
     whole = hub.files[second]
 
@@ -74,11 +76,11 @@ def test_a_fetch_goes_on_at_the_revision_that_it_began_with(hub, tmp_path):
     assert fetch().code == 0
     assert [path for path, _ in hub.requests] == [second]
     facts = json.loads((data.paths["shards"] / "crawl.json").read_text())
-    assert (facts["revision"], facts["images"], facts["listed"]) == (FIRST, 2, 3_318_333)
-    assert column(build_store(tmp_path / "s", "cc3m", tmp_path / "data"), "text", "train") == [
-        "a 0",
-        "a 1",
-    ]
+    assert facts["revision"] == FIRST
+    assert facts["images"] == 2
+    assert facts["listed"] == 3_318_333
+    store = build_store(tmp_path / "s", "cc3m", tmp_path / "data")
+    assert column(store, "text", "train") == ["a 0", "a 1"]
 
     plan, _ = cc3m(tmp_path, {"cc3m/cc3m-shards": f"hf://datasets/pixparse/cc3m-wds@{LATER}"})
     with pytest.raises(InputError, match="holds other shards"):
@@ -97,7 +99,8 @@ def test_a_fetch_goes_on_at_the_revision_that_it_began_with(hub, tmp_path):
 )
 def test_a_user_who_names_a_copy_gets_it_and_one_who_names_the_list_crawls(tmp_path, mirrors, copy):
     _, data = cc3m(tmp_path, mirrors)
-    assert (data.copy, len(data.crawl_receipts())) == (copy, 0 if copy else 16)
+    assert data.copy == copy
+    assert len(data.crawl_receipts()) == (0 if copy else 16)
 
 
 @pytest.mark.parametrize(
@@ -110,21 +113,23 @@ def test_a_place_that_cannot_be_fetched_from_is_refused(tmp_path, mirrors):
 
 def test_a_source_s_folder_is_used_or_refused(tmp_path):
     lab = tmp_path / "lab"
-    for told in ("which is not a folder", "which holds none of cc3m-shards, GCC-training.tsv"):
+    for message in ("which is not a folder", "which holds none of cc3m-shards, GCC-training.tsv"):
         plan, data = cc3m(tmp_path, {"cc3m": str(lab)})
-        with pytest.raises(InputError, match=told):
+        with pytest.raises(InputError, match=message):
             preflight(plan, set(data.to_fetch()), [])
         lab.mkdir(exist_ok=True)
     write_tar(lab / "00000.tar", {"0.txt": b"a cat"})
     _, data = cc3m(tmp_path, {"cc3m": str(lab)})
-    assert (data.paths["shards"], data.to_fetch()) == (lab, [])
+    assert data.paths["shards"] == lab
+    assert data.to_fetch() == []
 
 
 @pytest.mark.slow
 def test_the_workflow_fetches_and_verifies_a_copy(server, tmp_path):
     publish(server, tmp_path, FIRST)
     (tmp_path / "mine.yaml").write_text(STUDY)
-    space, env = Workspace(tmp_path), {"HF_ENDPOINT": server.url}
+    space = Workspace(tmp_path)
+    env = {"HF_ENDPOINT": server.url}
     assert space.jobs("data/cc3m/cc3m-shards/crawl.json", study="mine.yaml", env=env) == ["shards"]
-    told = space.snakemake("verify", study="mine.yaml", check=False).stdout
-    assert f"2 of 3,318,333 listed images (0.0%), from pixparse/cc3m-wds@{FIRST}" in told
+    message = space.snakemake("verify", study="mine.yaml", check=False).stdout
+    assert f"2 of 3,318,333 listed images (0.0%), from pixparse/cc3m-wds@{FIRST}" in message

@@ -1,3 +1,5 @@
+"""Decoding, resizing and augmenting images."""
+
 import io
 import struct
 
@@ -11,6 +13,8 @@ from maskmill.data.images.augment import OPERATIONS, rand_augment
 from maskmill.data.images.decoding import Unreadable, decode, resized_shape, to_rgb
 from maskmill.data.images.patches import to_patches
 from maskmill.settings import ImageSettings
+
+ORIENTATION_TAG = 274  # in EXIF
 
 
 @pytest.mark.parametrize(
@@ -57,7 +61,8 @@ def test_patches_hold_the_pixels_of_transformers_processor(size):
 )
 def test_other_modes_become_rgb(mode, value, kind, colour):
     image = decode(encoded(Image.new(mode, (8, 8), value), kind))
-    assert (image.mode, image.getpixel((0, 0))) == ("RGB", pytest.approx(colour, abs=1))
+    assert image.mode == "RGB"
+    assert image.getpixel((0, 0)) == pytest.approx(colour, abs=1)
 
 
 def test_a_palette_s_colours_and_its_transparent_entry():
@@ -67,17 +72,20 @@ def test_a_palette_s_colours_and_its_transparent_entry():
 
 
 def test_exif_turns_a_photo_upright():
-    image, exif = Image.new("L", (32, 16)), Image.Exif()
+    image = Image.new("L", (32, 16))
+    exif = Image.Exif()
     image.paste(255, (0, 0, 16, 16))
-    exif[274] = 6  # The stored left edge is the top.
+    exif[ORIENTATION_TAG] = 6  # The stored left edge is the top.
     upright = decode(encoded(image, "JPEG", exif=exif))
-    assert (upright.size, upright.getpixel((8, 4))) == ((16, 32), (255, 255, 255))
+    assert upright.size == (16, 32)
+    assert upright.getpixel((8, 4)) == (255, 255, 255)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP"])
 def test_each_orientation_is_turned_as_pillow_turns_it(orientation, kind):
-    (exif := Image.Exif())[274] = orientation
+    exif = Image.Exif()
+    exif[ORIENTATION_TAG] = orientation
     content = encoded(noise_image(4, 3), kind, exif=exif, lossless=True)
     expected = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
     assert np.array_equal(decode(content), expected)
@@ -89,17 +97,16 @@ def test_each_orientation_is_turned_as_pillow_turns_it(orientation, kind):
 )
 def test_another_tag_of_the_wrong_type_does_not_stop_the_turn(tag, kind, value):
     odd = struct.pack("<HHI", tag, kind, 3 if kind == 2 else 1) + value
-    turn = struct.pack("<HHII", 274, 3, 1, 6)
+    turn = struct.pack("<HHII", ORIENTATION_TAG, 3, 1, 6)
     exif = b"Exif\0\0II*\0\x08\0\0\0\2\0" + odd + turn + bytes(4)
     assert decode(encoded(noise_image(32, 16), "JPEG", exif=exif)).size == (16, 32)
 
 
 def test_large_metadata_is_no_fault():
-    (notes := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", "x" * 10**7, zip=True)
-    assert decode(encoded(noise_image(4, 3), pnginfo=notes, icc_profile=bytes(10**7))).size == (
-        4,
-        3,
-    )
+    notes = PngImagePlugin.PngInfo()
+    notes.add_itxt("XML:com.adobe.xmp", "x" * 10**7, zip=True)
+    content = encoded(noise_image(4, 3), pnginfo=notes, icc_profile=bytes(10**7))
+    assert decode(content).size == (4, 3)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +130,8 @@ def test_too_long_a_side_is_refused_from_the_header_alone():
 @pytest.mark.parametrize("size", [(1, 1), (5000, 1), (1, 5000)])
 def test_a_very_thin_image_keeps_a_row_of_patches(size):
     patches = to_patches(decode(encoded(Image.new("RGB", size, "white"))), ImageSettings())
-    assert (patches.size > 0, patches.min()) == (True, 255)
+    assert patches.size > 0
+    assert patches.min() == 255
 
 
 @pytest.mark.parametrize("side", [10_001, 60_000])
@@ -133,6 +141,7 @@ def test_too_many_pixels_are_refused_from_the_header_alone(side):
 
 
 def ramp(operation):
+    """Return the value to which an operation maps each grey level from 0 to 255."""
     image = Image.fromarray(np.arange(256, dtype=np.uint8)[None]).convert("RGB")
     return np.asarray(OPERATIONS[operation](image, 1))[0, :, 0].astype(int)
 
@@ -163,6 +172,7 @@ def test_randaugment_s_geometry(operation, moved):
 
 
 def test_randaugment_draws_twice_with_replacement_and_a_coin_each():
-    image, which = Image.new("RGB", (100, 10), "white"), 12.5 / 14
+    image = Image.new("RGB", (100, 10), "white")
+    which = 12.5 / 14  # This draw selects translate_x, the 13th of the 14 operations.
     assert rand_augment(image, np.array([which, 0.1, which, 0.1])).getbbox() == (0, 0, 40, 10)
     assert rand_augment(image, np.array([which, 0.1, which, 0.9])).getbbox() == (30, 0, 100, 10)

@@ -23,11 +23,13 @@ SIZES = {"vqa2": {"holdout": 1}}
 
 @pytest.fixture(scope="module")
 def official(tmp_path_factory):
-    stand_ins.paper(data := tmp_path_factory.mktemp("official"))
+    data = tmp_path_factory.mktemp("official")
+    stand_ins.paper(data)
     return data
 
 
 def members(path):
+    """Return the content of each file in a zip, by its name without folders."""
     with zipfile.ZipFile(path) as archive:
         return {name.rpartition("/")[2]: archive.read(name) for name in archive.namelist()}
 
@@ -110,17 +112,15 @@ def flickr_parquet(official, lab):
 
 
 def nlvr2_parquet(official, lab):
-    for split, theirs in (("train", "train"), ("dev", "validation"), ("test1", "test")):
+    for split, hub_split in (("train", "train"), ("dev", "validation"), ("test1", "test")):
         files = members(official / f"nlvr2/{split}_img.zip")
-        rows = [
-            {"identifier": f"{split}-7-{pair}-0"}
-            | {
-                f"image{n}": {"bytes": files[f"{split}-7-{pair}-img{n}.png"], "path": None}
-                for n in (0, 1)
-            }
-            for pair in (0, 1)
-        ]
-        parquet(lab / f"data/{theirs}-00000-of-00001.parquet", rows)
+        rows = []
+        for pair in (0, 1):
+            row = {"identifier": f"{split}-7-{pair}-0"}
+            for n in (0, 1):
+                row[f"image{n}"] = {"bytes": files[f"{split}-7-{pair}-img{n}.png"], "path": None}
+            rows.append(row)
+        parquet(lab / f"data/{hub_split}-00000-of-00001.parquet", rows)
 
 
 def vilt_nlvr2(official, lab):
@@ -132,7 +132,7 @@ def vilt_nlvr2(official, lab):
 
 
 @pytest.mark.parametrize(
-    ("source", "make", "found"),
+    ("source", "make", "files_in_lab"),
     [
         *(("coco", make, 2) for make in (lavis_coco, coco_2017, coco_parquet)),
         *(("coco", vilt_coco, 3), ("vqa2", coco_2017, 2)),
@@ -141,16 +141,18 @@ def vilt_nlvr2(official, lab):
         *(("nlvr2", nlvr2_parquet, 3), ("nlvr2", vilt_nlvr2, 6)),
     ],
 )
-def test_a_lab_s_copy_gives_the_official_store(official, tmp_path, source, make, found):
-    make(official, lab := tmp_path / "lab")
+def test_a_lab_s_copy_gives_the_official_store(official, tmp_path, source, make, files_in_lab):
+    lab = tmp_path / "lab"
+    make(official, lab)
     mirrors = {"coco" if source == "vqa2" else source: str(lab)}
     located = {
-        r: locate(official, source, f, mirrors).path for r, f in SOURCES[source].files.items()
+        role: locate(official, source, file, mirrors).path
+        for role, file in SOURCES[source].files.items()
     }
-    assert sum(path.is_relative_to(lab) for path in located.values()) == found
-    ours = build_store(tmp_path / "ours", source, paths=located, sizes=SIZES.get(source))
-    theirs = build_store(tmp_path / "theirs", source, official, SIZES.get(source))
-    assert ours.facts["fingerprint"] == theirs.facts["fingerprint"]
+    assert sum(path.is_relative_to(lab) for path in located.values()) == files_in_lab
+    from_lab = build_store(tmp_path / "ours", source, paths=located, sizes=SIZES.get(source))
+    from_official = build_store(tmp_path / "theirs", source, official, SIZES.get(source))
+    assert from_lab.facts["fingerprint"] == from_official.facts["fingerprint"]
 
 
 def test_val2017_alone_is_not_taken_for_val2014(tmp_path):
@@ -210,7 +212,8 @@ def test_a_folder_of_lists_leaves_out_the_validation_set(tmp_path):
     for name in ("train", "validation"):
         rows = [{"image_url": f"http://a.example/{name}.jpg", "caption": "a cat"}]
         parquet(tmp_path / f"lists/{name}-00000-of-00001.parquet", rows)
-    (crawl := Crawl(tmp_path / "cc3m-shards")).split_list(tmp_path / "lists")
+    crawl = Crawl(tmp_path / "cc3m-shards")
+    crawl.split_list(tmp_path / "lists")
     assert crawl.listing["listed"] == 1
 
 

@@ -1,4 +1,4 @@
-"""Layouts that public data sets have, each read rightly or refused with the key that settles it."""
+"""Public data sets' layouts are read correctly, or refused with the setting that fixes it."""
 
 import io
 import json
@@ -23,9 +23,12 @@ def write(folder, files):
 
 
 def shard(*members):
-    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w") as tar:
+    """Return a tar file with these (name, content) members, in this order."""
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w") as tar:
         for name, data in members:
-            data, info = data.encode() if isinstance(data, str) else data, tarfile.TarInfo(name)
+            data = data.encode() if isinstance(data, str) else data
+            info = tarfile.TarInfo(name)
             info.size = len(data)
             tar.addfile(info, io.BytesIO(data))
     return content.getvalue()
@@ -36,16 +39,20 @@ def check(path, *options):
 
 
 def pairs(found):
+    """Return each example's (image, text), after asserting that no record went uncounted."""
     assert found["records"] == found["texts"] + found["rejected"]
     return [(*example["images"], example["text"]) for example in found["examples"]]
 
 
 def lines(form, keys=range(3)):
+    """Return one line for each of TEXTS, by filling its key and its text into `form`."""
     return "".join(form.format(key, text) + "\n" for key, text in zip(keys, TEXTS, strict=True))
 
 
-def turns(text, who="from", says="value", names=("human", "gpt")):
-    return [{who: names[0], says: "<image>\nSay what this shows."}, {who: names[1], says: text}]
+def turns(text, role_key="from", text_key="value", roles=("human", "gpt")):
+    """Return a conversation in which `text` is the answer."""
+    question = {role_key: roles[0], text_key: "<image>\nSay what this shows."}
+    return [question, {role_key: roles[1], text_key: text}]
 
 
 RECORDS = [{"filename": name, "caption": text} for name, text in zip(NAMES, TEXTS, strict=True)]
@@ -90,7 +97,8 @@ FILES = {f"{name}.json": json.dumps(content, indent=1) for name, content in TABL
 def test_a_table_gives_each_image_its_caption(tmp_path, name):
     write(tmp_path, {name: FILES[name], **dict(zip(NAMES, PHOTOS, strict=False))})
     found = check(tmp_path / name, "--images", tmp_path).json
-    assert (pairs(found), found["rejected"]) == (list(zip(NAMES, TEXTS, strict=True)), 0)
+    assert pairs(found) == list(zip(NAMES, TEXTS, strict=True))
+    assert found["rejected"] == 0
 
 
 @pytest.mark.parametrize("form", ["{:012d}.jpg", "COCO_val2014_{:012d}.jpg", "val/{:05d}.JPG"])
@@ -158,7 +166,8 @@ def test_an_image_folder_keeps_its_splits_and_each_split_its_images(tmp_path, su
         options = {"orient": "records", "lines": True} if suffix == "jsonl" else {"index": False}
         getattr(frame, f"to_{suffix.removesuffix('l')}")(path, **options)
     found = check(tmp_path).json
-    assert (found["images"], found["splits"]) == (6, {"train": 3, "dev": 3})
+    assert found["images"] == 6
+    assert found["splits"] == {"train": 3, "dev": 3}
     assert pairs(found)[3] == (f"{top}validation/0.jpg", f"{TEXTS[0]}, validation")
 
 
@@ -214,13 +223,15 @@ def test_repeated_names_are_further_samples_with_their_own_images(tmp_path):
     write(tmp_path, {"0.tar": shard(*first, *second, ("1.jpg", PHOTOS[4]), ("1.txt", "e"))})
     found = check(tmp_path).json
     assert sorted(text for _, text in pairs(found)) == ["b", "d", "e"]
-    assert (found["images"], sorted(found["reasons"].values())) == (3, [1, 1])
+    assert found["images"] == 3
+    assert sorted(found["reasons"].values()) == [1, 1]
 
 
 def test_unknown_or_rival_suffixes_are_refused_and_the_columns_settle_them(tmp_path):
     write(tmp_path, {"0.tar": shard(("0.pix", PHOTOS[0]), ("0.desc", "a"))})
-    told = check(tmp_path).err
-    assert all(part in told for part in ("1 .pix", "1 .desc", "columns", "datasets.NAME.reader"))
+    message = check(tmp_path).err
+    for part in ("1 .pix", "1 .desc", "columns", "datasets.NAME.reader"):
+        assert part in message
     assert check(tmp_path, "--column", "image=pix", "--column", "text=.desc").json["texts"] == 1
     write(
         tmp_path, {"0.tar": shard(("0.jpg", PHOTOS[0]), ("0.de.txt", "Hund"), ("0.en.txt", "dog"))}
@@ -229,12 +240,14 @@ def test_unknown_or_rival_suffixes_are_refused_and_the_columns_settle_them(tmp_p
     assert check(tmp_path, "--column", "text=en.txt").json["first_text"] == "dog"
 
 
-def test_several_lines_in_a_shard_s_caption_are_told_and_the_format_settles_them(tmp_path):
+def test_several_lines_in_a_shard_s_caption_get_a_warning_and_the_format_settles_them(tmp_path):
     write(tmp_path, {"0.tar": shard(("0.jpg", PHOTOS[0]), ("0.txt", "\n".join(TEXTS)))})
     found = check(tmp_path).json
-    assert (found["texts"], "format: webdataset_lines" in found["warnings"][0]) == (1, True)
+    assert found["texts"] == 1
+    assert "format: webdataset_lines" in found["warnings"][0]
     found = check(tmp_path, "--format", "webdataset_lines").json
-    assert ([text for _, text in pairs(found)], found["warnings"]) == (TEXTS, [])
+    assert [text for _, text in pairs(found)] == TEXTS
+    assert found["warnings"] == []
 
 
 def test_a_folder_s_caption_without_an_image_is_rejected_with_its_place(tmp_path):
@@ -246,50 +259,53 @@ def test_a_folder_s_caption_without_an_image_is_rejected_with_its_place(tmp_path
 def test_an_unknown_layout_names_its_suffixes_and_the_reader(tmp_path):
     write(tmp_path, {"0.npy": "", "1.npy": "", "0.xml": ""})
     outcome = check(tmp_path)
-    assert (outcome.code, "2 .npy, 1 .xml" in outcome.err, "NAME.reader" in outcome.err) == (
-        2,
-        True,
-        True,
-    )
+    assert outcome.code == 2
+    assert "2 .npy, 1 .xml" in outcome.err
+    assert "NAME.reader" in outcome.err
 
 
 def test_a_table_with_no_usable_record_is_an_error(tmp_path):
     write(tmp_path, {"a.csv": "image,caption\nnone.jpg,x"})
     outcome = check(tmp_path / "a.csv", "--images", tmp_path)
-    assert (outcome.code, "none of its 1 records" in outcome.err) == (2, True)
+    assert outcome.code == 2
+    assert "none of its 1 records" in outcome.err
 
 
-RUSSIAN, JAPANESE = "собака бежит по траве", "棚の上の緑のやかん"
+RUSSIAN = "собака бежит по траве"
+JAPANESE = "棚の上の緑のやかん"
 
 
 @pytest.mark.parametrize(("text", "encoding"), [(RUSSIAN, "cp1251"), (JAPANESE, "shift_jis")])
 def test_another_encoding_is_refused_with_the_key_that_reads_it(tmp_path, text, encoding):
     write(tmp_path, {"a.csv": f"image,caption\n0.jpg,{text}\n".encode(encoding)})
     outcome = check(tmp_path / "a.csv")
-    assert (outcome.code, "`encoding`" in outcome.err) == (2, True)
+    assert outcome.code == 2
+    assert "`encoding`" in outcome.err
     assert check(tmp_path / "a.csv", "--encoding", encoding).json["first_text"] == text
     write(tmp_path, {"set/0.jpg": PHOTOS[0], "set/0.txt": text.encode(encoding)})
     assert check(tmp_path / "set", "--encoding", encoding).json["first_text"] == text
     assert "not an encoding" in check(tmp_path / "a.csv", "--encoding", "rot13").err
 
 
-def test_text_that_is_not_unicode_is_told_once(tmp_path):
+def test_text_that_is_not_unicode_gets_one_warning(tmp_path):
     write(tmp_path, {"a.csv": "image,caption\n0.jpg,São João, ação\n".encode("cp1252")})
     outcome = check(tmp_path / "a.csv")
-    assert (outcome.json["first_text"], outcome.err.count("Windows-1252")) == ("São João, ação", 1)
+    assert outcome.json["first_text"] == "São João, ação"
+    assert outcome.err.count("Windows-1252") == 1
 
 
 @pytest.mark.parametrize("text", ["×", " ™ ©", "5°C ×2 µm", "±±±§§§¶¶", "🐕🐕 ♥ ½", JAPANESE])  # noqa: RUF001
-@pytest.mark.parametrize("piece", [20, 21, 22, 23, 1000])
-def test_utf8_is_never_taken_for_anything_else(tmp_path, monkeypatch, text, piece):
-    monkeypatch.setattr(documents, "_PIECE", piece)
+@pytest.mark.parametrize("sample_bytes", [20, 21, 22, 23, 1000])
+def test_utf8_is_never_taken_for_anything_else(tmp_path, monkeypatch, text, sample_bytes):
+    monkeypatch.setattr(documents, "_SAMPLE_BYTES", sample_bytes)
     write(tmp_path, {"a.csv": f"image,caption\n0.jpg,{text}\n"})
     outcome = check(tmp_path / "a.csv")
-    assert (outcome.json["first_text"], outcome.err) == (text.strip(), "")
+    assert outcome.json["first_text"] == text.strip()
+    assert outcome.err == ""
 
 
 def test_a_late_byte_decides_the_encoding_and_a_later_damaged_one_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "_PIECE", 100)
+    monkeypatch.setattr(documents, "_SAMPLE_BYTES", 100)
     start = "image,caption\n0.jpg,{}\n" + "1.jpg,a dog runs\n" * 20
     write(tmp_path, {"a.csv": (start.format("x") + "2.jpg,a naïve café\n").encode("cp1252")})
     assert check(tmp_path / "a.csv").json["texts"] == 22
@@ -313,7 +329,7 @@ def tuples(path):
 def faulty(path):
     yield {"image": "0.jpg", "text": {}["lost"]}
 
-def deaf():
+def no_arguments():
     pass
 """
 
@@ -325,7 +341,8 @@ def test_a_reader_of_one_s_own(tmp_path):
         return check(tmp_path / "set", "--reader", f"mine:{function}", "--images", tmp_path / "set")
 
     assert pairs(read("names").json) == [("0.jpg", "one"), ("0.jpg", "two")]
-    assert (read("pictures").json["images"], read("pictures").json["rejected"]) == (3, 0)
+    assert read("pictures").json["images"] == 3
+    assert read("pictures").json["rejected"] == 0
     assert "record 1 of mine:tuples: it is ('0.jpg', 'a'). Yield a dict" in read("tuples").err
     assert "mine.py, line 15: mine:faulty raised KeyError" in read("faulty").err
-    assert "must be a function of one argument" in read("deaf").err
+    assert "must be a function of one argument" in read("no_arguments").err

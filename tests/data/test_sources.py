@@ -1,3 +1,5 @@
+"""The generated scenes, and the readers of the published data sets."""
+
 import shutil
 
 import numpy as np
@@ -43,18 +45,21 @@ def test_a_statement_s_text_alone_says_nothing_of_its_label():
 def test_statements_are_labelled_by_what_their_pictures_hold():
     from maskmill.data.sources.scenes import scenes_of
 
-    held = {
-        s.picture: {f"a {t.colour} {t.shape}." for t in s.things} for s in scenes_of("test", 50)
-    }
-    for example in (e for e in generated("scene_pairs") if e.split == "test"):
-        having = [any(map(example.text.endswith, held[p])) for p in example.pictures]
-        assert example.label == (all if example.text.startswith("Both") else any)(having)
+    phrases = {}
+    for scene in scenes_of("test", 50):
+        phrases[scene.picture] = tuple(f"a {thing.colour} {thing.shape}." for thing in scene.things)
+    for example in generated("scene_pairs"):
+        if example.split == "test":
+            is_shown = [example.text.endswith(phrases[picture]) for picture in example.pictures]
+            expected = all(is_shown) if example.text.startswith("Both") else any(is_shown)
+            assert example.label == expected
 
 
 def test_flickr8k_is_read_from_its_zips(tmp_path):
     stand_ins.flickr8k(tmp_path)
     store = build_store(tmp_path / "store", "flickr8k", tmp_path)
-    assert (store.facts["texts"], store.image_count) == ({"train": 12, "dev": 6, "test": 6}, 8)
+    assert store.facts["texts"] == {"train": 12, "dev": 6, "test": 6}
+    assert store.image_count == 8
     assert store.facts["skipped"] == {"captions of photos in no split": 1}
     assert column(store, "text", "test") == list(stand_ins.CAPTIONS) * 2
 
@@ -63,7 +68,8 @@ def test_flickr8k_is_read_from_its_zips(tmp_path):
 def test_a_bad_image_is_counted_in_training_and_refused_in_evaluation(tmp_path, fault):
     stand_ins.flickr8k(tmp_path, **{"0": fault})
     facts = build_store(tmp_path / "a", "flickr8k", tmp_path).facts
-    assert (facts["texts"]["train"], facts["broken_images"]) == (9, 1)
+    assert facts["texts"]["train"] == 9
+    assert facts["broken_images"] == 1
     assert '"name": "0.jpg"' in (tmp_path / "a/rejected.jsonl").read_text()
     stand_ins.flickr8k(tmp_path, **{"7": fault})
     with pytest.raises(InputError, match=r"line 22: 7\.jpg is an evaluation image"):
@@ -80,7 +86,8 @@ def test_an_error_page_is_not_taken_for_a_zip(tmp_path):
 
 @pytest.fixture(scope="module")
 def paper_data(tmp_path_factory):
-    stand_ins.paper(data := tmp_path_factory.mktemp("data"))
+    data = tmp_path_factory.mktemp("data")
+    stand_ins.paper(data)
     return data
 
 
@@ -140,7 +147,8 @@ def test_msrvtt_keeps_its_test_clips_out_of_training_and_they_decode(tmp_path):
     stand_ins.msrvtt(tmp_path)
     store = build_store(tmp_path / "store", "msrvtt", tmp_path)
     assert column(store, "text", "test") == ["a clip, brightening"]
-    assert (column(store, "id", "train"), store.facts["broken_images"]) == (["0"], 1)
+    assert column(store, "id", "train") == ["0"]
+    assert store.facts["broken_images"] == 1
     greys = [frame.getpixel((0, 0))[0] for frame in frames(store.image(0), 2)]
     assert greys == pytest.approx([2 * 30, 6 * 30], abs=6)
 

@@ -1,4 +1,4 @@
-"""Every published source, from a loopback server to its store; and a study on own data."""
+"""Fetching and preparing every published source from a loopback server, and a user's own data."""
 
 import gzip
 import json
@@ -63,7 +63,8 @@ def publish(server, folder):
 def test_every_source_is_fetched_copied_verified_and_prepared_offline(
     tmp_path, server, img2dataset
 ):
-    space, lab = Workspace(tmp_path), tmp_path / "lab"
+    space = Workspace(tmp_path)
+    lab = tmp_path / "lab"
     publish(server, lab)
     (tmp_path / "cut.yaml").write_text(ALL_DATA)
     mirrors = server.mirrors | {"cc12m/cc12m-shards": "lab/cc12m-wds"}
@@ -74,12 +75,12 @@ def test_every_source_is_fetched_copied_verified_and_prepared_offline(
         f"{coco}val2014.zip": ["page"],
     }
 
-    told = space.snakemake("fetch", check=False, **config).stdout
-    assert "val2014.zip: what the server sent is not the file: it is a web page" in told
+    output = space.snakemake("fetch", check=False, **config).stdout
+    assert "val2014.zip: what the server sent is not the file: it is a web page" in output
     assert (tmp_path / "data/coco/train2014.zip").exists()
-    told = space.snakemake("fetch", check=False, **config).stdout
+    output = space.snakemake("fetch", check=False, **config).stdout
     for part in ("2 of 4 listed images", "Accept the terms at", "data/nlvr2/dev_img.zip"):
-        assert part in told
+        assert part in output
 
     mirrors |= {name: f"lab/{name}" for name in ("flickr30k", "nlvr2", "winoground")}
     before = {path: path.stat().st_mtime_ns for path in lab.rglob("*")}
@@ -87,18 +88,22 @@ def test_every_source_is_fetched_copied_verified_and_prepared_offline(
     shutil.copytree(tmp_path / "data", tmp_path / "copy")
     config["data"] = "copy"
     space.snakemake("verify", **config)
-    (shard := tmp_path / "copy/sbu/sbu-shards/00000.tar").write_bytes(shard.read_bytes()[::-1])
-    told = space.snakemake("verify", check=False, **config).stdout
-    assert "damaged   copy/sbu/sbu-shards/00000.tar: its content has changed" in told
+    shard = tmp_path / "copy/sbu/sbu-shards/00000.tar"
+    shard.write_bytes(shard.read_bytes()[::-1])
+    output = space.snakemake("verify", check=False, **config).stdout
+    assert "damaged   copy/sbu/sbu-shards/00000.tar: its content has changed" in output
     shutil.copy(tmp_path / "data/sbu/sbu-shards/00000.tar", shard)
 
     jobs = space.jobs("prepare", env={"HF_HUB_OFFLINE": "1"}, **config)
-    assert (jobs.count("store"), jobs.count("store_parts"), server.requests) == (11, 2, [])
+    assert jobs.count("store") == 11
+    assert jobs.count("store_parts") == 2
+    assert server.requests == []
     assert {path: path.stat().st_mtime_ns for path in lab.rglob("*")} == before
     data = StudyData(tmp_path / "results/cut/data.json")
     assert set(data.prepared) == {n for n, s in SOURCES.items() if s.files} - {"daquar", "nlvr"}
     leaks = data.leaks().set_index(["found in", "held out by"])
-    assert (leaks.loc["coco", "vqa2"].tolist(), leaks.to_numpy().sum()) == ([1, 0], 1)
+    assert leaks.loc["coco", "vqa2"].tolist() == [1, 0]
+    assert leaks.to_numpy().sum() == 1
     table = pd.read_csv(tmp_path / "results/cut/tables/corpora.csv").set_index("data set")
     assert table.loc["coco"].tolist() == ["113K", 2, "567K", 2]
     assert (tmp_path / "results/cut/notebooks/data.ipynb").read_text().count("image/png") == 11
@@ -150,33 +155,37 @@ compute: {group_finetunes: true}
 
 
 def test_a_study_on_own_data_keeps_its_tasks_images_out_and_follows_its_tables(tmp_path):
-    space, own = Workspace(tmp_path), tmp_path / "my study"
+    space = Workspace(tmp_path)
+    own = tmp_path / "my study"
     (own / "photos").mkdir(parents=True)
     for n in range(30):
         (own / f"photos/{n:03d}.png").write_bytes(encoded(noise_image(40, 30, n)))
     rows = [f"{n:03d};A dog, no. {n};{'train' if n < 16 else 'test'}" for n in range(20)]
     (own / "captions.csv").write_text("\r\n".join(["Id;Caption;Split", *rows]), "utf-16")
-    asked = [
+    questions = [
         {"id": f"{n:02d}", "image": f"{n:03d}.png", "q": "What?", "answer": "dog"}
         | {"split": "test" if n < 3 else "train"}
         for n in range(9)
     ]
-    (own / "asked.jsonl").write_text("\n".join(map(json.dumps, asked)))
+    (own / "asked.jsonl").write_text("\n".join(map(json.dumps, questions)))
     rows = [f"{n:03d}.png\t{n + 1:03d}.png\tTwo dogs.\t{n % 4 == 0}" for n in range(20, 30, 2)]
     (own / "pairs.tsv").write_text("\n".join(["left\tright\tsentence\tlabel", *rows]))
     (own / "own.yaml").write_text(OWN)
-    config, out = {"study": "my study/own.yaml"}, tmp_path / "results/own"
+    config = {"study": "my study/own.yaml"}
+    out = tmp_path / "results/own"
 
     space.snakemake(**config)
     scores = load_scores(out / "scores.csv")
     assert set(scores["task"]) == {"retrieval", "asked", "pairs"}
     (leaks,) = json.loads((out / "facts.json").read_text())["leaks"].values()
-    assert (leaks["images_removed"], leaks["texts"]) == (3, 13)
+    assert leaks["images_removed"] == 3
+    assert leaks["texts"] == 13
     assert "kept out of pretraining" in (out / "report.html").read_text()
     run = tmp_path / "results/runs" / scores[scores["task"] == "asked"]["run"].iloc[0]
     assert json.loads((run / "predictions-test.json").read_text())[0]["question_id"] == "00"
 
-    config["study"] = f"{own.rename(own := tmp_path / 'moved')}/own.yaml"
+    own = own.rename(tmp_path / "moved")
+    config["study"] = f"{own}/own.yaml"
     (own / "captions.csv").touch()
     assert space.jobs(**config) == []
 
@@ -186,7 +195,7 @@ def test_a_study_on_own_data_keeps_its_tasks_images_out_and_follows_its_tables(t
     assert "rule pretrain:" not in done.stdout
 
     (own / "own.yaml").write_text(OWN)
-    (own / "asked.jsonl").write_text("\n".join(map(json.dumps, asked[1:])))
+    (own / "asked.jsonl").write_text("\n".join(map(json.dumps, questions[1:])))
     assert "pretrain" in space.jobs("--dry-run", **config)
     result = tmp_path / "results/runs" / scores["pretrain_run"][0] / "result.json"
     facts = json.loads(result.read_text())

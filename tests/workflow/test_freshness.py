@@ -1,4 +1,4 @@
-"""Restores, edits and a second Snakemake, through the real DAG."""
+"""The real workflow redoes what is stale after a restore or an edit, and locks out a second run."""
 
 import os
 import shutil
@@ -30,12 +30,13 @@ def set_up(folder):
     (folder / "helper.py").write_text("NAME = 'one.txt'")
     cell = nbformat.v4.new_code_cell("import sys\nsys.path.append('../../..')\n" + CELL)
     nbformat.write(nbformat.v4.new_notebook(cells=[cell]), folder / "mine.ipynb")
-    space.results, space.out = folder / "results", folder / "results/scenes"
+    space.results = folder / "results"
+    space.out = folder / "results/scenes"
     return space
 
 
 def edit(path, old, new):
-    """It keeps its date, so Snakemake alone would not notice."""
+    """Replace text in a file but keep its date, so that Snakemake alone would not notice."""
     before = path.stat()
     path.write_text(path.read_text().replace(old, new))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -54,7 +55,7 @@ def finished(tmp_path_factory):
 
 @pytest.fixture
 def space(finished, tmp_path):
-    """The same results, used from another checkout."""
+    """Return a new workspace with a copy of the finished study's results."""
     space = set_up(tmp_path)
     for name in ("mine.ipynb", "results"):
         copy(finished.folder / name, tmp_path)
@@ -111,7 +112,8 @@ def test_edited_code_remakes_the_report_and_is_flagged_in_it(space):
     edit(package / "analysis/report/page.py", "By chance or majority", "CHANGED")
     assert jobs(space, env=env) == ["notebook_mine", "report", "scores", "slice_scores"]
     report = (space.out / "report.html").read_text()
-    assert ("CHANGED" in report, "different code" in report) == (True, False)
+    assert "CHANGED" in report
+    assert "different code" not in report
     edit(package / "training/loop.py", '["peak_lr"] * factor', '["peak_lr"] * 0')
     edit(space.folder / "scenes.yaml", "rates: [0.15]", "rates: [0.15], pretrain_seeds: [0, 1]")
     assert "different code" in space.snakemake(study="scenes.yaml", env=env).stdout
@@ -135,7 +137,8 @@ def test_a_refused_second_command_leaves_the_first_to_finish(space):
             second = space.snakemake(study="scenes.yaml", check=False)
         finally:
             (space.folder / "go").touch()
-    assert (second.returncode, "another Snakemake is running" in second.stdout) == (2, True)
+    assert second.returncode == 2
+    assert "another Snakemake is running" in second.stdout
     assert (space.out / "study.json").read_text() == manifest
     assert not list(space.results.glob("runs/uniform-0.75*"))
     assert "was edited while it ran" in first.result().stdout
@@ -162,7 +165,7 @@ def test_a_results_folder_that_looks_like_a_number(tmp_path, folder):
 
 
 @pytest.mark.usefixtures("bert", "spacy_model")
-def test_a_thin_image_is_shown_rejects_are_told_and_their_return_stops_the_study(tmp_path):
+def test_a_thin_image_is_shown_rejects_are_reported_and_their_return_stops_the_study(tmp_path):
     space = Workspace(write_own(tmp_path))
     Image.new("1", (200_000, 1)).save(tmp_path / "photos/000.bmp")
     (tmp_path / "photos/005.bmp").unlink()
@@ -173,4 +176,5 @@ def test_a_thin_image_is_shown_rejects_are_told_and_their_return_stops_the_study
     assert "1 of its 30 records are left out: 1 texts of missing" in done.stderr
     paint(tmp_path, 5)
     refused = space.snakemake(study="own.yaml", check=False)
-    assert (refused.returncode, "005.bmp has appeared" in refused.stdout) == (2, True)
+    assert refused.returncode == 2
+    assert "005.bmp has appeared" in refused.stdout

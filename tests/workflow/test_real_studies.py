@@ -1,4 +1,4 @@
-"""The shipped studies for real data, with their counts cut, on stand-in files."""
+"""The shipped studies for real data run on stand-in files, with fewer steps and smaller grids."""
 
 import json
 import shutil
@@ -107,7 +107,8 @@ def test_flickr8k_runs_on_a_user_s_own_zips_and_says_what_it_did(tmp_path, hub_f
 
     stand_ins.flickr8k(tmp_path / "mine", **{"0": None})
     done = space.snakemake(study="cut.yaml", data="mine", check=False)
-    assert (done.returncode, "`revision: 2`" in done.stdout) == (2, True)
+    assert done.returncode == 2
+    assert "`revision: 2`" in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -121,7 +122,8 @@ def test_flickr8k_runs_on_a_user_s_own_zips_and_says_what_it_did(tmp_path, hub_f
 def test_the_paper_s_study_takes_steps_in_pretraining_and_all_four_tasks(
     tmp_path, model, parameters
 ):
-    space, runs = Workspace(tmp_path), tmp_path / "results/runs"
+    space = Workspace(tmp_path)
+    runs = tmp_path / "results/runs"
     stand_ins.paper(tmp_path / "data")
     (tmp_path / "cut.yaml").write_text(f"{PAPER}model: {model}")
     space.snakemake("results/cut/scores.csv", study="cut.yaml")
@@ -130,7 +132,11 @@ def test_the_paper_s_study_takes_steps_in_pretraining_and_all_four_tasks(
     assert set(zip(scores["task"], scores["split"], strict=True)) == {
         ("vqa", "holdout"),
         ("nlvr2", "test1"),
-        *((task + how, "test") for task in ("flickr30k", "coco") for how in ("", "_zero_shot")),
+        *(
+            (task + suffix, "test")
+            for task in ("flickr30k", "coco")
+            for suffix in ("", "_zero_shot")
+        ),
     }
     finetuned = scores.dropna(subset="finetune_seed").groupby("task")["run"].first()
     with safe_open(runs / scores["pretrain_run"][0] / "weights.safetensors", "pt") as file:
@@ -149,10 +155,8 @@ def test_the_paper_s_study_takes_steps_in_pretraining_and_all_four_tasks(
     assert maskmill("enter", vqa, "--split", "test-dev", "--value", 61.5).code == 0
     assert space.jobs("results/cut/scores.csv", study="cut.yaml") == ["scores"]
     scores = load_scores(tmp_path / "results/cut/scores.csv")
-    assert scores[scores["split"] == "test-dev"][["task", "value"]].to_numpy().tolist() == [
-        ["vqa", 61.5]
-    ]
-    for weights in runs.glob(
-        "*/weights.safetensors"
-    ):  # pytest keeps its folders, and these are large.
+    entered = scores[scores["split"] == "test-dev"]
+    assert entered[["task", "value"]].to_numpy().tolist() == [["vqa", 61.5]]
+    # pytest keeps its folders, and these files are large.
+    for weights in runs.glob("*/weights.safetensors"):
         weights.unlink()

@@ -13,6 +13,7 @@ def space(tmp_path):
 
 
 def refusal(space, *arguments, **options):
+    """Assert that Snakemake refuses cleanly before any run exists, and return its output."""
     done = space.snakemake(*arguments, check=False, **options)
     assert done.returncode == 2, done.stdout
     assert "Traceback" not in done.stdout
@@ -22,11 +23,12 @@ def refusal(space, *arguments, **options):
 
 def test_a_faulty_study(space):
     write_study(space.folder, "grid: {rates: [60], strategies: [unifrom]}")
-    told = refusal(space, study="study.yaml")
+    output = refusal(space, study="study.yaml")
     assert (
-        "study.yaml, line 2: grid.rates[0]: 60 is not a rate from 0 to 1. Did you mean 0.6?" in told
+        "study.yaml, line 2: grid.rates[0]: 60 is not a rate from 0 to 1. Did you mean 0.6?"
+        in output
     )
-    assert "Did you mean 'uniform'?" in told
+    assert "Did you mean 'uniform'?" in output
 
 
 def test_a_misspelt_study_key_or_config(space):
@@ -42,17 +44,18 @@ def test_a_missing_tagger(space):
         "import sys\nsys.modules['en_core_web_sm'] = None\n"
     )
     stand_ins.flickr8k(space.folder / "data")
-    told = refusal(space, study="flickr8k", env={"PYTHONPATH": str(space.folder)})
-    assert "python -m spacy download en_core_web_sm" in told
+    output = refusal(space, study="flickr8k", env={"PYTHONPATH": str(space.folder)})
+    assert "python -m spacy download en_core_web_sm" in output
 
 
 def test_the_paper_study_plans_without_its_data_and_names_every_missing_file(space, server):
     jobs = space.jobs("--dry-run", study="paper")
-    assert (jobs.count("pretrain"), jobs.count("finetune")) == (25, 300 + 50)
-    told = refusal(space, study="paper", mirrors=server.mirrors)
+    assert jobs.count("pretrain") == 25
+    assert jobs.count("finetune") == 300 + 50
+    output = refusal(space, study="paper", mirrors=server.mirrors)
     for path in ("flickr30k/flickr30k-images.zip", "nlvr2/test1_img.zip"):
-        assert f"data/{path}" in told
-    assert "Ask for the images with the form at https://" in told
+        assert f"data/{path}" in output
+    assert "Ask for the images with the form at https://" in output
     assert server.requests == []
 
 

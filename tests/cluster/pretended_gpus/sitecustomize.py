@@ -1,4 +1,4 @@
-"""The test cluster's GPUs are pretended, so its jobs are sent to the CPU as they start."""
+"""The test cluster's GPUs are fake, so its jobs are sent to the CPU as they start."""
 
 import sys
 
