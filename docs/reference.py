@@ -1,7 +1,7 @@
 """Generate the manual's reference pages from the code.
 
-Run `python docs/reference.py` to rewrite the committed pages. MkDocs also loads this file as a hook,
-so the built site always shows the current code.
+Run `python docs/reference.py` to rewrite the committed pages. MkDocs also loads this file as a
+hook, so the built site always shows the current code.
 """
 
 import ast
@@ -12,6 +12,7 @@ import re
 import textwrap
 from collections.abc import Iterator
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
@@ -77,10 +78,19 @@ def _yaml(value: object) -> str:
     return str(value) or '""'
 
 
+def _choices(hint: Any) -> str:
+    """Return a sentence that lists the values of a Literal type, or "" for any other type."""
+    if get_origin(hint) is not Literal or len(get_args(hint)) < 2:
+        return ""
+    return f" Values: {', '.join(f'`{value}`' for value in get_args(hint))}."
+
+
 @cache
 def _definition(thing: Any) -> Any:
-    """Return the syntax tree of a class or function. Unlike `inspect.signature`, it prints the
-    same on every Python version."""
+    """Return the syntax tree of a class or function.
+
+    Types in it print the same on every Python version, unlike those of `inspect.signature`.
+    """
     return ast.parse(textwrap.dedent(inspect.getsource(thing))).body[0]
 
 
@@ -113,7 +123,7 @@ def _meanings(section: type) -> dict[str, str]:
         if not base.__module__.startswith("maskmill"):
             continue
         body = _definition(base).body
-        for field, following in zip(body, body[1:], strict=False):
+        for field, following in pairwise(body):
             text = getattr(following, "value", None) if isinstance(following, ast.Expr) else None
             if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Constant):
                 meanings[ast.unparse(field.target)] = str(text.value)
@@ -171,10 +181,7 @@ def _key_row(path: str, key: Key) -> tuple[str, ...]:
         default = "required"
     else:
         default = "" if _is_section(type(key.default)) else f"`{_yaml(key.default)}`"
-    meaning = _one_line(key.meaning)
-    if get_origin(key.hint) is Literal and len(get_args(key.hint)) > 1:
-        meaning += f" Values: {', '.join(f'`{value}`' for value in get_args(key.hint))}."
-    return name, default, meaning
+    return name, default, _one_line(key.meaning) + _choices(key.hint)
 
 
 def _key_table(path: str, section: type) -> str:
@@ -230,11 +237,8 @@ def _usage(parameter: Any) -> str:
     return flags if parameter.is_flag else f"{flags} VALUE"
 
 
-def _parameter_row(parameter: Any) -> tuple[str, ...]:
-    meaning = _one_line(getattr(parameter, "help", None) or "")
-    choices = getattr(parameter.type, "choices", ())
-    if choices:
-        meaning += f" Values: {', '.join(f'`{choice}`' for choice in choices)}."
+def _parameter_row(parameter: Any, hint: Any) -> tuple[str, ...]:
+    meaning = _one_line(parameter.help or "") + _choices(hint)
     if parameter.multiple:
         meaning += " It can be repeated."
     if parameter.required:
@@ -254,7 +258,7 @@ def commands() -> Iterator[str]:
         "are run with `snakemake` or `./run`: see [Running a study](workflow.md)."
     )
     for name, command in _commands(typer.main.get_command(app), "maskmill"):
-        shown = [parameter for parameter in command.params if not getattr(parameter, "hidden", 0)]
+        shown = [parameter for parameter in command.params if not parameter.hidden]
         needed = [p for p in shown if p.required or p.param_type_name == "argument"]
         usage = [name, *map(_usage, needed)]
         if len(needed) < len(shown):
@@ -263,7 +267,9 @@ def commands() -> Iterator[str]:
         yield _one_line(command.help or "")
         yield f"```text\n{' '.join(usage)}\n```"
         if shown:
-            yield _table(("Argument", "Default", "Meaning"), list(map(_parameter_row, shown)))
+            hints = get_type_hints(inspect.unwrap(command.callback))
+            rows = [_parameter_row(parameter, hints[parameter.name]) for parameter in shown]
+            yield _table(("Argument", "Default", "Meaning"), rows)
 
 
 # Python API

@@ -1,18 +1,19 @@
+import ast
 import re
-from dataclasses import fields
 
 import nbformat
 import pytest
 from helpers import ROOT, STUDIES
 from runs import copy_examples
 
-from maskmill import settings
+from docs import reference
+from maskmill import files
 from maskmill.data.readers.detection import FORMATS
 from maskmill.data.sources import SOURCES
-from maskmill.models.vilem.settings import VilemSection, VilemTaskSection
-from maskmill.study import schema
+from maskmill.objectives.registry import OBJECTIVES
 from maskmill.study.loading import load_study
 from maskmill.study.notebooks import SHIPPED
+from maskmill.study.schema import Study
 from maskmill.study.site import Site
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,41 +32,29 @@ def test_every_study_in_the_docs_is_valid(tmp_path, text):
     assert load_study(tmp_path / "mine.yaml", STUDIES).tasks
 
 
-def keys_in_tables(page):
-    """The keys that start a table's row, each under the section that its row or table names."""
-    found, heading = set(), ""
-    for line in page.read_text().splitlines():
-        first = re.findall(r"`([\w.]+)`", line.split("|")[1]) if line.startswith("|") else []
-        if line.endswith("| Meaning |"):
-            heading = f"{first[0]}." if first else "training." if "shared" in line else ""
-            continue
-        section = heading
-        for key in first:  # In "`model.width`, `layers`", the second is the model's too.
-            section = heading + key.rpartition(".")[0] + "." if "." in key else section
-            found.add(section + key.rpartition(".")[2])
-    return found
-
-
-def test_every_key_has_a_row_under_its_own_section():
-    documented = keys_in_tables(ROOT / "docs/studies.md")
-    sections = {
-        "datasets.NAME": schema.DatasetSection,
-        "text": settings.TextSettings,
-        "images": settings.ImageSettings,
-        "images.backbone": settings.BackboneSettings,
-        "model": schema.ModelSection,
-        "pmi": settings.PmiSettings,
-        "pretrain": schema.PretrainSection,
-        "tasks.NAME": schema.TaskSection,
-        "compute": schema.ComputeSection,
+@pytest.mark.parametrize("top", [Study, Site])
+def test_every_key_has_a_docstring_under_its_field(top):
+    meanings = {
+        f"{section.__name__}.{key.name}": key.meaning
+        for _, section, _ in reference.sections(top)
+        for key in reference.keys_of(section)
     }
-    keys = {f"{name}.{field.name}" for name, kind in sections.items() for field in fields(kind)}
-    keys |= {f"grid.{key}" for key in schema.Grid.model_fields}
-    keys |= {f"analysis.{key}" for key in schema.Analysis.model_fields}
-    keys |= set(schema.Study.model_fields) - {key.partition(".")[0] for key in keys}
-    shared = {key.removeprefix("training.") for key in documented if key.startswith("training.")}
-    documented |= {f"{section}.{key}" for section in ("pretrain", "tasks.NAME") for key in shared}
-    assert keys - documented == set()
+    assert len(meanings) > 20
+    assert [key for key, meaning in meanings.items() if not meaning] == []
+
+
+def test_the_reference_shows_an_inherited_key_with_its_own_section_s_default():
+    page = reference.render("study-keys.md")
+    for path, default in (("pretrain", 4096), ("tasks.NAME", 256), ("vilem.pretrain", 2048)):
+        section = page.partition(f"# {path}\n")[2].partition("\n#")[0]
+        assert f"| `batch_size` | `{default}` | The number of examples" in section
+
+
+@pytest.mark.parametrize("name", reference.GENERATED)
+def test_the_committed_reference_is_what_the_generator_writes(name):
+    committed = (ROOT / "docs" / name).read_text(encoding="utf-8")
+    if committed != reference.render(name):
+        pytest.fail(f"docs/{name} differs from the code. Run `{reference.COMMAND}`, and commit it.")
 
 
 def test_the_manual_quotes_the_examples_as_they_are():
@@ -78,17 +67,32 @@ def test_the_manual_quotes_the_examples_as_they_are():
         assert code in (ROOT / name).read_text()
 
 
-def test_every_source_and_other_name_is_documented():
-    of_vilem = (VilemSection, VilemTaskSection, schema.RerankSection)
-    for names, pages in (
-        ([f.name for section in of_vilem for f in fields(section)], ("vilem", "studies")),
-        (SOURCES, ("data", "own-data")),
-        (FORMATS, ("own-data",)),
-        (Site.model_fields, ("cluster",)),
-        (SHIPPED, ("analysis",)),
-    ):
-        text = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
-        assert set(names) <= set(re.findall(r"`(\w+)`", text))
+@pytest.mark.parametrize(
+    ("names", "pages"),
+    [
+        (SOURCES, ["data", "own-data"]),
+        (FORMATS, ["own-data"]),
+        (SHIPPED, ["analysis"]),
+        (OBJECTIVES, ["extending"]),
+        (files.FORMATS, ["development"]),
+        ([path.stem for path in STUDIES.glob("*.yaml")], ["studies"]),
+    ],
+    ids=["sources", "data formats", "notebooks", "losses", "stored formats", "studies"],
+)
+def test_every_shipped_name_is_documented(names, pages):
+    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
+    assert set(names) - set(re.findall(r"`([\w-]+)`", text)) == set()
+
+
+def test_the_development_page_names_code_that_exists():
+    text = (ROOT / "docs/development.md").read_text()
+    named = re.findall(r"`([\w.]+)` \(`([\w/]+\.py)`\)", text)
+    assert len(named) > 10
+    for name, file in named:
+        tree = ast.parse((ROOT / "src/maskmill" / file).read_text())
+        # Classes and functions have a `name`, and variables have an `id`.
+        defined = {getattr(node, "name", getattr(node, "id", None)) for node in ast.walk(tree)}
+        assert set(name.split(".")) <= defined, f"{file} has no {name}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -96,11 +100,22 @@ def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
         assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [
-                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
-            ]
+        assert not anchor or anchor in reference.headings(target)
+
+
+def test_pointers_from_the_code_into_the_manual_lead_somewhere():
+    for folder in ("src", "workflow", "config", "slurm", "notebooks", "examples", "benchmarks"):
+        for path in (ROOT / folder).rglob("*"):
+            if path.suffix not in (".py", ".smk", ".yaml", ".ipynb"):
+                continue
+            for page, anchor in reference.POINTER.findall(path.read_text()):
+                assert (ROOT / "docs" / page).exists(), path
+                assert not anchor or anchor in reference.headings(ROOT / "docs" / page), path
+
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text()))
+    assert {page.name for page in PAGES} - linked == {"README.md", "index.md"}
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.name)

@@ -13,10 +13,23 @@ from helpers import ROOT, STUDIES, TINY_STUDY, Workspace, noise_image
 from maskmill.study.notebooks import SHIPPED
 
 pytestmark = pytest.mark.slow
-PAGES = [ROOT / "README.md", ROOT / "docs/workflow.md", *sorted((ROOT / "docs").glob("*.md"))]
-# These install, never end, run the tests themselves, or need a file that only its authors have.
+# The order of mkdocs.yml. `data` comes late, because the score that it enters outdates the report.
+ORDER = [
+    *("index", "quickstart", "concepts", "workflow", "notebooks"),
+    *("own-data", "studies", "extending"),
+    *("analysis", "statistics", "outcomes", "models", "sharing", "freshness"),
+    *("cluster", "papers", "fetching", "masking", "vilt", "vilem", "results", "performance"),
+    *("data", "development"),
+]
+REFERENCE = ["study-keys", "site-keys", "commands", "python-api"]  # These show no commands to run.
+PAGES = [ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in ORDER)]
 NOT_RUN = re.compile(
-    r"git |cd |source |conda |pip |\./run (test|lab|bench|setup)|python -m benchmarks|.* vilt_200k"
+    # These install, never end, or are run by CI or by other tests.
+    r"git |cd |source |conda |pip |\./run (test|lab|bench|setup|docs)|python (-m benchmarks|docs/)"
+    # These need a Slurm, which tests/cluster starts for them.
+    r"|maskmill (doctor|submit)"
+    # This needs a file that only its authors have.
+    r"|.* vilt_200k"
 )
 # These need a cluster, a download or minutes.
 DRY_RUN = re.compile(r"(snakemake|\./run).*(--profile|study=(?!mine|demo\b(?!-)))")
@@ -61,6 +74,7 @@ def folder(tmp_path_factory):
 
 def test_the_manual_s_commands_are_found():
     assert len(CHOSEN) > 25
+    assert {*ORDER, *REFERENCE} == {page.stem for page in (ROOT / "docs").glob("*.md")}
 
 
 @pytest.mark.parametrize("command", CHOSEN)
