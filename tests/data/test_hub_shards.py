@@ -67,7 +67,7 @@ def test_a_fetch_goes_on_at_the_revision_that_it_began_with(hub, tmp_path):
     hub.faults[second] = [403]
     assert "cannot get pixparse/cc3m-wds from Hugging Face" in fetch().err
     hub.files[second] = whole[::-1]
-    assert "it came damaged" in fetch().err
+    assert "the shard arrived damaged" in fetch().err
     assert not data.paths["shards"].exists()
 
     hub.files[second] = whole

@@ -47,7 +47,9 @@ def test_statements_are_labelled_by_what_their_pictures_hold():
 
     phrases = {}
     for scene in scenes_of("test", 50):
-        phrases[scene.picture] = tuple(f"a {thing.colour} {thing.shape}." for thing in scene.things)
+        phrases[scene.picture] = tuple(
+            f"a {thing.colour} {thing.shape}." for thing in scene.objects
+        )
     for example in generated("scene_pairs"):
         if example.split == "test":
             is_shown = [example.text.endswith(phrases[picture]) for picture in example.pictures]
