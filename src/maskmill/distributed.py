@@ -53,7 +53,7 @@ def all_gather_objects(value: T) -> list[T]:
     return values
 
 
-def add_up(values: Tensor) -> Tensor:
+def all_reduce_sum(values: Tensor) -> Tensor:
     """Sum `values` across ranks, in place. On a GPU, the host does not wait for the result."""
     if world_size() > 1:
         torch.distributed.all_reduce(values)

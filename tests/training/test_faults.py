@@ -218,11 +218,13 @@ def test_a_step_has_no_barrier_and_its_backward_pass_no_autocast(runs):
 
     with (
         patch.object(torch.Tensor, "backward", backward),
-        patch.object(distributed, "add_up", wraps=distributed.add_up) as add_up,
+        patch.object(
+            distributed, "all_reduce_sum", wraps=distributed.all_reduce_sum
+        ) as all_reduce_sum,
     ):
         train(runs[0], "--precision=bf16-mixed")
     assert autocast_in_backward == [False] * 5
-    assert add_up.call_count == 5
+    assert all_reduce_sum.call_count == 5
 
 
 def test_the_compile_trial_builds_the_graphs_that_training_uses():

@@ -76,10 +76,10 @@ def _check_all_reduce(compute: ComputeSettings) -> Finding:
     values = torch.full(
         (_ALL_REDUCE_SIZE,), distributed.rank() + 1.0, device=hardware.device(compute)
     )
-    distributed.add_up(values.clone()).sum().item()  # The first one opens the connections.
+    distributed.all_reduce_sum(values.clone()).sum().item()  # The first one opens the connections.
     started = time.monotonic()
     expected = world_size * (world_size + 1) / 2
-    is_right = bool((distributed.add_up(values) == expected).all())
+    is_right = bool((distributed.all_reduce_sum(values) == expected).all())
     rate = distributed.from_leader(values.nbytes / (time.monotonic() - started) / 1e9)
     if not is_right:
         return Finding("all-reduce", "failed", "its sums are wrong. Tell the cluster's staff.")

@@ -35,5 +35,5 @@ def predict_classes(
     if world_size > 1:
         # The barrier has a long timeout. The sum alone could time out on the slowest rank.
         distributed.barrier()
-        distributed.add_up(predictions)
+        distributed.all_reduce_sum(predictions)
     return predictions.cpu().numpy()

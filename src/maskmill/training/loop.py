@@ -103,7 +103,7 @@ class _Module(pl.LightningModule):
             shares.append(torch.stack([value.detach().float() for value in losses.values()]))
         sums = torch.stack(shares).sum(dim=0)
         stop_flag = sums.new_full((1,), stopping.requested.is_set())
-        totals = distributed.add_up(torch.cat([sums, stop_flag]))
+        totals = distributed.all_reduce_sum(torch.cat([sums, stop_flag]))
         gradients = [p.grad for p in self.learner.parameters() if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
         return speed.DeviceValues(
