@@ -37,7 +37,7 @@ def barrier() -> None:
         torch.distributed.barrier(_patient)
 
 
-def from_leader(value: T) -> T:
+def broadcast_from_rank0(value: T) -> T:
     """Return rank 0's `value` on every rank."""
     values = [value]
     if world_size() > 1:

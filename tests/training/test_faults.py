@@ -160,7 +160,7 @@ def test_ranks_that_read_different_checkpoints_stop_and_delete_nothing(runs):
     checkpoint.write_bytes(checkpoint.read_bytes()[:-9])  # as the second rank alone sees it
     with (
         patch.object(distributed, "rank", lambda: 1),
-        patch.object(distributed, "from_leader", lambda _: checkpoint.name),
+        patch.object(distributed, "broadcast_from_rank0", lambda _: checkpoint.name),
         patch.object(distributed, "all_gather_objects", lambda step: [4, step]),
         pytest.raises(MaskmillError, match=r"their steps: \[4, None\]"),
     ):

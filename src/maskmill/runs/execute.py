@@ -126,11 +126,11 @@ def _execute_run(
         scratch = None
         if is_leader and not (folder / RESULT_FILE).exists():
             scratch = paths.scratch(folder, create=True)
-        scratch = distributed.from_leader(scratch)
+        scratch = distributed.broadcast_from_rank0(scratch)
         if not scratch:
             return
         watch = budget.Watch(budget_file, paths.runs, compute.devices, is_leader)
-        budget_message = distributed.from_leader(watch.used_up() if is_leader else None)
+        budget_message = distributed.broadcast_from_rank0(watch.used_up() if is_leader else None)
         if budget_message:
             raise Stopped(f"{folder}: not started. {budget_message}")
 

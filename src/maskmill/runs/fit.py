@@ -57,7 +57,7 @@ def fit(job: Job, folder: Path) -> RunResult:
     those of the last step: no checkpoint is ever picked by a score.
     """
     is_trained = (folder / TRAINED_FILE).exists() and (folder / WEIGHTS_FILE).exists()
-    if distributed.from_leader(is_trained):
+    if distributed.broadcast_from_rank0(is_trained):
         return read_result(folder, TRAINED_FILE)
     trained = RunResult()
     progress, tuning = train(job)
@@ -79,4 +79,4 @@ def fit(job: Job, folder: Path) -> RunResult:
         write_result(folder, trained, TRAINED_FILE)
         for name in (RESUME_FILE, PREVIOUS_FILE):
             (job.scratch / name).unlink(missing_ok=True)
-    return distributed.from_leader(trained)
+    return distributed.broadcast_from_rank0(trained)

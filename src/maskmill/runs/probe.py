@@ -80,7 +80,7 @@ def _check_all_reduce(compute: ComputeSettings) -> Finding:
     started = time.monotonic()
     expected = world_size * (world_size + 1) / 2
     is_right = bool((distributed.all_reduce_sum(values) == expected).all())
-    rate = distributed.from_leader(values.nbytes / (time.monotonic() - started) / 1e9)
+    rate = distributed.broadcast_from_rank0(values.nbytes / (time.monotonic() - started) / 1e9)
     if not is_right:
         return Finding("all-reduce", "failed", "its sums are wrong. Tell the cluster's staff.")
     layout = f"{world_size} ranks on {compute.nodes} node(s)"
@@ -90,7 +90,7 @@ def _check_all_reduce(compute: ComputeSettings) -> Finding:
 def _check_locks(path: Path) -> Finding:
     """Check that a lock which rank 0 holds is refused to every rank."""
     with ExitStack() as held:
-        has_locks = distributed.from_leader(
+        has_locks = distributed.broadcast_from_rank0(
             distributed.rank() == 0 and held.enter_context(locked(path))
         )
         try:

@@ -110,7 +110,7 @@ def score_in_half(
 def _next_pairs_to_recheck(recheck: Recheck | None, shape: tuple[int, int]) -> Mask | None:
     """Return, on every process, the pairs that process 0's `recheck` needs next, or None."""
     pairs = recheck.next_pairs() if recheck else None
-    packed = distributed.from_leader(None if pairs is None else np.packbits(pairs))
+    packed = distributed.broadcast_from_rank0(None if pairs is None else np.packbits(pairs))
     if packed is None:
         return None
     return np.unpackbits(packed, count=shape[0] * shape[1]).view(bool).reshape(shape)

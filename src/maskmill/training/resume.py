@@ -117,7 +117,7 @@ def load_resume(
     had another step or optimiser state.
     """
     name, checkpoint = _newest_intact(folder) if distributed.rank() == 0 else (None, None)
-    name = distributed.from_leader(name)
+    name = distributed.broadcast_from_rank0(name)
     if not name:
         return Progress(), {}
     path = folder / name
