@@ -11,14 +11,14 @@ T = TypeVar("T")
 # One rank may wait hours for another's share of the scoring. Such waits use a separate process
 # group with a long timeout, so that the collectives of training can give up after minutes.
 _LONG_TIMEOUT = timedelta(days=1)
-_patient: Any = None  # the process group with the long timeout
+_long_timeout_group: Any = None  # the process group with the long timeout
 
 
 def join(backend: str, timeout: timedelta | None) -> None:
     """Set up the process groups. `timeout` bounds that, and each collective of a training step."""
-    global _patient
+    global _long_timeout_group
     torch.distributed.init_process_group(backend, timeout=timeout or _LONG_TIMEOUT)
-    _patient = torch.distributed.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
+    _long_timeout_group = torch.distributed.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
 
 
 def world_size() -> int:
@@ -34,14 +34,14 @@ def rank() -> int:
 def barrier() -> None:
     """Wait until every rank has got here, for up to a day."""
     if world_size() > 1:
-        torch.distributed.barrier(_patient)
+        torch.distributed.barrier(_long_timeout_group)
 
 
 def broadcast_from_rank0(value: T) -> T:
     """Return rank 0's `value` on every rank."""
     values = [value]
     if world_size() > 1:
-        torch.distributed.broadcast_object_list(values, group=_patient)
+        torch.distributed.broadcast_object_list(values, group=_long_timeout_group)
     return values[0]
 
 
@@ -49,7 +49,7 @@ def all_gather_objects(value: T) -> list[T]:
     """Return every rank's `value`, in the order of the ranks."""
     values = [value] * world_size()
     if len(values) > 1:
-        torch.distributed.all_gather_object(values, value, _patient)
+        torch.distributed.all_gather_object(values, value, _long_timeout_group)
     return values
 
 

@@ -92,7 +92,7 @@ def test_the_wheel_is_checked_against_the_architecture(gpu):
 
 def test_nccl_gives_up_after_ten_minutes_and_only_gloo_waits_for_scoring(gpu, monkeypatch):
     gpu()
-    monkeypatch.setattr(distributed, "_patient", None)
+    monkeypatch.setattr(distributed, "_long_timeout_group", None)
     with (
         patch("torch.distributed.init_process_group") as joined,
         patch("torch.distributed.new_group") as second,
