@@ -142,7 +142,7 @@ def read_json(path: Path, kind: str, fix: str = "restore it or get it again") ->
     return check_stamp(parse_json(text, str(path), fix), kind, path)
 
 
-def is_cut_json(path: Path) -> bool:
+def is_invalid_json(path: Path) -> bool:
     """Return whether the file is not valid JSON, as happens when it is cut off."""
     try:
         json.loads(path.read_bytes())

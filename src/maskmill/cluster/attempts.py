@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from maskmill.cluster import slurm
-from maskmill.files import is_cut_json, read_json, write_json
+from maskmill.files import is_invalid_json, read_json, write_json
 
 # This variable is set for a Snakemake that took over from an earlier driver. It continues that
 # driver's counts, whereas a command that the user typed starts them again from zero.
@@ -70,7 +70,7 @@ class AttemptFiles:
     def read(self, output: str) -> Attempts | None:
         """Return the job's stored count, or None if its file is missing or damaged."""
         path = self._path(output)
-        if not path.exists() or is_cut_json(path):
+        if not path.exists() or is_invalid_json(path):
             return None
         return Attempts(**read_json(path, "attempts")["attempts"])
 

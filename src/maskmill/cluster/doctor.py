@@ -19,7 +19,7 @@ from maskmill.cluster import slurm
 from maskmill.cluster.findings import Finding, Verdict
 from maskmill.cluster.limits import queue_limits
 from maskmill.cluster.requests import sbatch_options, setup_lines, srun, training_request
-from maskmill.files import is_cut_json, nearest_existing, read_json, write_json
+from maskmill.files import is_invalid_json, nearest_existing, read_json, write_json
 from maskmill.planning.hardware import visible_gpus
 from maskmill.planning.plan import Plan
 from maskmill.settings import ComputeSettings
@@ -139,7 +139,7 @@ class SiteCheck:
 
     def has_passed(self) -> bool:
         """Return whether the site has already passed a check at least as large as this one."""
-        if not self._verdict_file.exists() or is_cut_json(self._verdict_file):
+        if not self._verdict_file.exists() or is_invalid_json(self._verdict_file):
             return False
         saved = read_json(self._verdict_file, "doctor")
         return saved["passed"] and saved["layout"] >= [self._compute.nodes, self._compute.devices]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from maskmill.files import is_cut_json, lease
+from maskmill.files import is_invalid_json, lease
 from maskmill.planning.recipe_base import Recipe
 
 _ARROW_END = b"ARROW1"
@@ -21,7 +21,7 @@ def _is_complete(path: Path, size: int | None = None) -> bool:
         if size is not None:
             return path.stat().st_size == size
         if path.suffix == ".json":
-            return not is_cut_json(path)
+            return not is_invalid_json(path)
         with path.open("rb") as file:
             file.seek(-len(_ARROW_END), os.SEEK_END)
             return file.read() == _ARROW_END

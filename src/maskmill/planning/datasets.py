@@ -13,7 +13,7 @@ from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import Reading
 from maskmill.data.store.accounts import Tolerance
 from maskmill.errors import InputError
-from maskmill.files import checksum, is_cut_json, read_json, write_json
+from maskmill.files import checksum, is_invalid_json, read_json, write_json
 from maskmill.planning.cache_recipes import StoreRecipe
 from maskmill.plugins import Plugin
 from maskmill.settings import DatasetSettings, TextSettings
@@ -169,7 +169,7 @@ class DataSets:
         self._mirrors = check_mirrors(mirrors)
         self._digests_file = memory
         self._frozen = frozen is not None
-        has_digests = memory.exists() and not is_cut_json(memory)
+        has_digests = memory.exists() and not is_invalid_json(memory)
         self.tables = frozen or (read_json(memory, "manifest")["tables"] if has_digests else {})
         self._plugins = study.plugins
         self.sets: dict[str, DataSet] = {}

@@ -10,7 +10,7 @@ from typing import TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from maskmill.errors import InputError
-from maskmill.files import is_cut_json, read_json, write_json
+from maskmill.files import is_invalid_json, read_json, write_json
 from maskmill.models.families import shipped_families
 from maskmill.planning.recipe_base import Recipe
 from maskmill.planning.recipes import Parent
@@ -57,7 +57,7 @@ def parse_parent(content: object) -> Parent:
 
 def write_spec(folder: Path, recipe: Recipe) -> None:
     """Write the folder's spec, unless it has a complete one. A spec never changes."""
-    if not (folder / SPEC_FILE).exists() or is_cut_json(folder / SPEC_FILE):
+    if not (folder / SPEC_FILE).exists() or is_invalid_json(folder / SPEC_FILE):
         write_json(folder / SPEC_FILE, "spec", {"recipe": plain(recipe)})
 
 

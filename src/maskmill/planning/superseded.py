@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from maskmill.files import is_cut_json, read_json
+from maskmill.files import is_invalid_json, read_json
 from maskmill.planning.plan import Plan
 from maskmill.planning.recipes import Pretraining
 from maskmill.planning.specs import SPEC_FILE
@@ -36,7 +36,7 @@ def _earlier_versions(plan: Plan, run: Pretraining) -> Iterator[Path]:
     for spec in plan.paths.runs.glob(f"{run.label}-{'?' * 10}/{SPEC_FILE}"):
         if (
             spec.parent in plan.recipes
-            or is_cut_json(spec)
+            or is_invalid_json(spec)
             or not plan.paths.has_begun(spec.parent)
         ):
             continue

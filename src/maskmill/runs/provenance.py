@@ -12,7 +12,7 @@ from pathlib import Path
 
 from maskmill import codebase
 from maskmill.data.store.ledger import LEDGER_FILE
-from maskmill.files import atomic, is_cut_json, write_text
+from maskmill.files import atomic, is_invalid_json, write_text
 from maskmill.planning.paths import Paths
 from maskmill.planning.progress import Meter
 from maskmill.runs.result import CodeVersion, DataFacts, Provenance
@@ -44,7 +44,7 @@ def note_attempt(scratch: Path) -> list[CodeVersion]:
     """Record this attempt's code, and return the other versions that earlier attempts ran."""
     path = scratch / _ATTEMPTS_FILE
     current = code_version()
-    recorded = json.loads(path.read_bytes()) if path.exists() and not is_cut_json(path) else []
+    recorded = json.loads(path.read_bytes()) if path.exists() and not is_invalid_json(path) else []
     earlier = [code for code in recorded if code["digest"] != current["digest"]]
     write_text(path, json.dumps([*earlier, current]))
     return earlier

@@ -6,7 +6,7 @@ from maskmill.data.readers.archives import Archive, is_archive
 from maskmill.data.readers.documents import ARCHIVE_ERRORS, Document, is_web_page
 from maskmill.data.sources.base import File
 from maskmill.errors import InputError
-from maskmill.files import checksum, is_cut_json, read_json, write_json
+from maskmill.files import checksum, is_invalid_json, read_json, write_json
 
 
 def record_path(path: Path) -> Path:
@@ -83,4 +83,4 @@ def verify(path: Path, quick: bool = False) -> str | None:
 def is_cut(path: Path) -> bool:
     """Return whether `path` has a readable record, and another size than that record says."""
     has_record = path.is_file() and record_path(path).exists()
-    return has_record and not is_cut_json(record_path(path)) and bool(verify(path, quick=True))
+    return has_record and not is_invalid_json(record_path(path)) and bool(verify(path, quick=True))
