@@ -12,7 +12,7 @@ from typing import Any
 from maskmill import limits
 from maskmill.errors import InputError, warn
 
-SAY_ENCODING = (
+ENCODING_ADVICE = (
     "Save it as UTF-8. For a data set you can instead give its `encoding` in the study, or "
     "--encoding to `maskmill data check`, such as cp1251 or shift_jis."
 )
@@ -30,10 +30,10 @@ def encoding_of(content: bytes, where: str) -> str:
     matches = from_bytes(content, threshold=0.5, cp_isolation=codecs, preemptive_behaviour=False)
     fitting = [codec for match in matches for codec in match.could_be_from_charset]
     if not fitting:
-        raise InputError(f"{where}: not text in UTF-8, UTF-16 or Windows-1252. {SAY_ENCODING}")
+        raise InputError(f"{where}: not text in UTF-8, UTF-16 or Windows-1252. {ENCODING_ADVICE}")
     codec = min(fitting, key=codecs.index)
     if codec == "cp1252":
-        warn(f"{where}: not UTF-8, so it is read as Windows-1252. Is that wrong? {SAY_ENCODING}")
+        warn(f"{where}: not UTF-8, so it is read as Windows-1252. Is that wrong? {ENCODING_ADVICE}")
     return "utf-8-sig" if codec == "utf_8" else codec
 
 
@@ -52,7 +52,7 @@ def undecodable(error: UnicodeDecodeError, where: str) -> InputError:
     """Return the error for undecodable bytes. It quotes the text just before them."""
     before = error.object[: error.start][-40:].decode(error.encoding, "ignore")
     return InputError(
-        f"{where}: the bytes after {before!r} are not {error.encoding}. {SAY_ENCODING}"
+        f"{where}: the bytes after {before!r} are not {error.encoding}. {ENCODING_ADVICE}"
     )
 
 

@@ -19,7 +19,7 @@ from maskmill import limits
 from maskmill.errors import InputError
 from maskmill.files import read_text
 from maskmill.parsing import (
-    SAY_ENCODING,
+    ENCODING_ADVICE,
     NestingGuard,
     check_line,
     decode,
@@ -121,7 +121,7 @@ class Document:
         except UnicodeDecodeError as error:
             raise undecodable(error, self.name) from None
         except UnicodeError as error:
-            raise InputError(f"{self.name}: not {encoding} ({error}). {SAY_ENCODING}") from None
+            raise InputError(f"{self.name}: not {encoding} ({error}). {ENCODING_ADVICE}") from None
 
     def raw_lines(self) -> Iterator[str]:
         """Yield every line unstripped, with \\n for whatever line end the file has."""
@@ -131,7 +131,7 @@ class Document:
                 check_line(line, self.name, number)
                 if "\0" in line:
                     raise InputError(
-                        f"{self.name}, line {number}: not text (it holds NUL bytes). {SAY_ENCODING}"
+                        f"{self.name}, line {number}: not text (it holds NUL bytes). {ENCODING_ADVICE}"
                     )
                 yield line
 
