@@ -87,7 +87,7 @@ def lines(text: str) -> Iterator[tuple[int, str]]:
             yield number, line.strip()
 
 
-def too_deep(where: str) -> InputError:
+def nesting_error(where: str) -> InputError:
     """Return the error for JSON or YAML that is nested beyond the limit."""
     return InputError(
         f"{where}: nested too deeply. The limit is {limits.NESTING} levels, so flatten it."
@@ -118,7 +118,7 @@ class NestingGuard:
         changes = map(_DEPTH_CHANGE.__getitem__, brackets)
         depths = list(itertools.accumulate(changes, initial=self._depth))
         if max(depths) > limits.NESTING:
-            raise too_deep(self._where)
+            raise nesting_error(self._where)
         self._depth = depths[-1]
 
 

@@ -10,7 +10,7 @@ from ruamel.yaml.error import MarkedYAMLError
 from maskmill import limits
 from maskmill.errors import InputError
 from maskmill.files import read_text
-from maskmill.parsing import too_deep
+from maskmill.parsing import nesting_error
 
 
 def _check_size(text: str, path: Path) -> None:
@@ -42,7 +42,7 @@ def _check_size(text: str, path: Path) -> None:
             count += 1
         deepest[-1] = max(deepest[-1], depth)
         if len(opened) + depth > limits.NESTING:
-            raise too_deep(where)
+            raise nesting_error(where)
         if count > limits.YAML_VALUES:
             raise InputError(
                 f"{where}: over the limit of {limits.YAML_VALUES:,} values, with each alias "
