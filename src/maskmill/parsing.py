@@ -48,7 +48,7 @@ def check_encoding(name: str) -> str:
     return name
 
 
-def undecodable(error: UnicodeDecodeError, where: str) -> InputError:
+def decoding_error(error: UnicodeDecodeError, where: str) -> InputError:
     """Return the error for undecodable bytes. It quotes the text just before them."""
     before = error.object[: error.start][-40:].decode(error.encoding, "ignore")
     return InputError(
@@ -64,7 +64,7 @@ def decode(content: bytes, where: str, encoding: str | None = None) -> str:
     try:
         text = content.decode(encoding or encoding_of(content, where))
     except UnicodeDecodeError as error:
-        raise undecodable(error, where) from None
+        raise decoding_error(error, where) from None
     return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
 
 

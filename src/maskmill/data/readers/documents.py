@@ -23,10 +23,10 @@ from maskmill.parsing import (
     NestingGuard,
     check_line,
     decode,
+    decoding_error,
     encoding_of,
     lines,
     parse_json,
-    undecodable,
 )
 
 # A damaged or encrypted archive raises one of these, when it is opened or while it is read.
@@ -119,7 +119,7 @@ class Document:
             with self._open_bytes() as file:
                 yield io.TextIOWrapper(file, encoding)
         except UnicodeDecodeError as error:
-            raise undecodable(error, self.name) from None
+            raise decoding_error(error, self.name) from None
         except UnicodeError as error:
             raise InputError(f"{self.name}: not {encoding} ({error}). {ENCODING_ADVICE}") from None
 
