@@ -23,7 +23,7 @@ from maskmill.data.sources.base import Reading
 from maskmill.data.store.accounts import Tolerance
 from maskmill.data.store.finishing import finish
 from maskmill.data.store.index import Index, write_index
-from maskmill.data.store.parts import PartWriter, Preparing
+from maskmill.data.store.parts import PartWriter, PrepareJob
 from maskmill.data.store.reading import Store
 from maskmill.data.text.tags import load_tagger
 from maskmill.files import write_json
@@ -77,7 +77,7 @@ def build_store(folder, name, data=None, sizes=None, paths=None, **options):
     source = SOURCES[name]
     paths = paths or {role: locate(data, name, f, {}).path for role, f in source.files.items()}
     reading = Reading(paths, source.sizes | (sizes or {}), **options)
-    job = Preparing(
+    job = PrepareJob(
         folder, source, reading, load_tokenizer("scenes"), lambda: load_tagger("scenes"), 32
     )
     write_index(folder / "index.sqlite", source, reading)

@@ -15,7 +15,7 @@ from maskmill.data.sources.base import Example, Reading, Source
 from maskmill.data.store.accounts import Tolerance
 from maskmill.data.store.finishing import finish
 from maskmill.data.store.index import Index, write_index
-from maskmill.data.store.parts import PartWriter, Preparing
+from maskmill.data.store.parts import PartWriter, PrepareJob
 from maskmill.data.store.reading import STORE_FILE, Store
 from maskmill.data.text.tokenizer import SPECIAL_TOKENS, TextTokenizer
 from maskmill.errors import InputError
@@ -85,7 +85,7 @@ def _store(
         Example(name, "train", text, (name,)) for name, text in zip(files, captions, strict=True)
     ]
     source = Source("captions", lambda _: iter(examples), lambda _: files.__getitem__, ("train",))
-    job = Preparing(folder, source, Reading({}, {}), tokenizer, None, TextSettings.max_tokens)
+    job = PrepareJob(folder, source, Reading({}, {}), tokenizer, None, TextSettings.max_tokens)
     folder.mkdir()
     write_index(folder / "index.sqlite", source, job.reading)
     writer = PartWriter(job, index := Index(folder / "index.sqlite"))

@@ -18,7 +18,7 @@ from maskmill.data.store.finishing import finish
 from maskmill.data.store.index import Index, write_index
 from maskmill.data.store.ledger import LEDGER_FILE
 from maskmill.data.store.listing import list_sources
-from maskmill.data.store.parts import PartWriter, Preparing
+from maskmill.data.store.parts import PartWriter, PrepareJob
 from maskmill.data.store.reading import REJECTED_FILE, STORE_FILE, part_path
 from maskmill.data.text.tags import load_tagger
 from maskmill.errors import InputError, collected_warnings
@@ -58,7 +58,7 @@ def _require_unchanged_table(recipe: StoreRecipe, reading: Reading) -> None:
             )
 
 
-def _open_index(job: Preparing, recipe: StoreRecipe) -> Index:
+def _open_index(job: PrepareJob, recipe: StoreRecipe) -> Index:
     """Return the store's index. If it is missing or out of date, write it first, under a lock."""
     path = job.folder / "jobs" / _INDEX_FILE
     signature = _signature(job.reading.paths)
@@ -74,7 +74,7 @@ def _open_index(job: Preparing, recipe: StoreRecipe) -> Index:
         return Index(path)
 
 
-def _check_coverage(job: Preparing, index: Index, min_coverage: float) -> dict[str, Any] | None:
+def _check_coverage(job: PrepareJob, index: Index, min_coverage: float) -> dict[str, Any] | None:
     """Refuse a crawl that got less than `min_coverage` of the images on its list of URLs.
 
     Return the counts of gathered and listed images, or None if the source is not such a list.
@@ -115,7 +115,7 @@ def _build(
         raise InputError(
             f"{', '.join(absent)}: no such file or folder. Run the workflow, which says what to do."
         )
-    job = Preparing(
+    job = PrepareJob(
         folder,
         recipe.source,
         reading_of(recipe, files, reader_file=manifest.get("reader")),
@@ -137,7 +137,7 @@ def _build(
         _finish(job, index, recipe, coverage, Tolerance(**manifest.get("tolerance", {})))
 
 
-def _write_ledger(job: Preparing, recipe: StoreRecipe, index: Index, fingerprint: str) -> None:
+def _write_ledger(job: PrepareJob, recipe: StoreRecipe, index: Index, fingerprint: str) -> None:
     """Record the files that the store was built from, so that later changes are noticed."""
     image_part_count = sum(what == "images" for what, _ in PartWriter(job, index).parts)
     paths = [part_path(job.folder, "images", number) for number in range(image_part_count)]
@@ -152,7 +152,7 @@ def _write_ledger(job: Preparing, recipe: StoreRecipe, index: Index, fingerprint
 
 
 def _finish(
-    job: Preparing, index: Index, recipe: StoreRecipe, coverage: Any, tolerance: Tolerance
+    job: PrepareJob, index: Index, recipe: StoreRecipe, coverage: Any, tolerance: Tolerance
 ) -> None:
     """Write the splits, the ledger and `store.json`, then delete the working files."""
     paths = job.reading.paths

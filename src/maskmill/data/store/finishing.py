@@ -16,7 +16,7 @@ from maskmill.data.store import parts
 from maskmill.data.store.accounts import BROKEN, SHARED, Tolerance
 from maskmill.data.store.arrow import MappedTable, Matrix
 from maskmill.data.store.index import UNSPLIT, Index
-from maskmill.data.store.parts import Preparing
+from maskmill.data.store.parts import PrepareJob
 from maskmill.data.store.reading import (
     REJECTED_FILE,
     ROW_TYPE,
@@ -32,7 +32,7 @@ from maskmill.files import atomic, write_text
 class _Finisher:
     """Reads a store's parts, decides which examples each split keeps, and counts the rest."""
 
-    def __init__(self, job: Preparing, index: Index) -> None:
+    def __init__(self, job: PrepareJob, index: Index) -> None:
         self.job = job
         self.index = index
         self.source = job.source
@@ -212,7 +212,7 @@ def _write_reject(rejects: IO[str], reason: str, place: str, **more: str) -> Non
     print(json.dumps({"reason": reason, "place": place} | more, ensure_ascii=False), file=rejects)
 
 
-def _without_folders(text: str, job: Preparing) -> str:
+def _without_folders(text: str, job: PrepareJob) -> str:
     """Remove the source's folders from a message.
 
     A store's facts go into reports and records, which must name none of the user's folders.
@@ -223,7 +223,7 @@ def _without_folders(text: str, job: Preparing) -> str:
     return text
 
 
-def finish(job: Preparing, index: Index, tolerance: Tolerance) -> dict[str, Any]:
+def finish(job: PrepareJob, index: Index, tolerance: Tolerance) -> dict[str, Any]:
     """Write the store's splits, rejects and tokenizer. Return the facts for `store.json`."""
     finisher = _Finisher(job, index)
     with atomic(job.folder / REJECTED_FILE) as partial, partial.open("w", encoding="utf-8") as file:

@@ -42,7 +42,7 @@ _IMAGES = pa.schema(
 
 
 @dataclass(frozen=True)
-class Preparing:
+class PrepareJob:
     """Everything that a job needs to prepare one data set as a store."""
 
     folder: Path  # the store's folder
@@ -110,7 +110,7 @@ def _is_written(path: Path, made_from: str) -> bool:
 class PartWriter:
     """Writes a store's parts. `parts` lists them all, as ("images" or "texts", number)."""
 
-    def __init__(self, job: Preparing, index: Index) -> None:
+    def __init__(self, job: PrepareJob, index: Index) -> None:
         self._job = job
         self._index = index
         # The images and the tagger are opened only if a part turns out to need them.
