@@ -19,7 +19,7 @@ from maskmill.data.readers.rows import USE_A_READER
 from maskmill.data.readers.tabular import Wanted
 from maskmill.data.sources import SOURCES, own
 from maskmill.data.sources.base import Reading, Source
-from maskmill.data.store.accounts import BROKEN, Tolerance, remarks
+from maskmill.data.store.accounts import BROKEN, Tolerance, store_warnings
 from maskmill.data.store.index import UNSPLIT, Index, write_index
 from maskmill.data.store.parts import TEXTS_PER_PART, inspect
 from maskmill.errors import InputError, collected_warnings, suggest, warn
@@ -213,7 +213,7 @@ def _count_records(source: Source, reading: Reading, tokenizer: str | None) -> d
         if lost[split]
     ]
     used = sum(survey["splits"].values())
-    warnings = remarks({"unknown_share": unknown})
+    warnings = store_warnings({"unknown_share": unknown})
     if not used:
         problems.append(f"none of its {reasons.total():,} records can be used. {USE_A_READER}")
     else:

@@ -6,7 +6,7 @@ import statistics
 from pathlib import Path
 from typing import Any, cast
 
-from maskmill.data.store.accounts import remarks
+from maskmill.data.store.accounts import store_warnings
 from maskmill.errors import warn
 from maskmill.files import CURVES_FILE
 from maskmill.runs.code_versions import code_versions, mixed_code
@@ -168,6 +168,6 @@ def study_facts(
         caveats.append(code_caveat)
     for inputs in all_inputs:
         for store, data in inputs["data"].items():
-            caveats += [f"In {store}: {remark}" for remark in remarks(data)]
+            caveats += [f"In {store}: {remark}" for remark in store_warnings(data)]
     facts["caveats"] = list(dict.fromkeys(caveats))
     return facts

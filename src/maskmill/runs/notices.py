@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from maskmill.data.store.accounts import remarks
+from maskmill.data.store.accounts import store_warnings
 from maskmill.data.store.reading import REJECTED_FILE, STORE_FILE
 from maskmill.errors import InputError, warn
 from maskmill.files import read_json
@@ -28,7 +28,7 @@ def _data_warnings(plan: Plan, data: DataSet) -> Iterator[str]:
             f"{rejected:,} of its {records:,} records are left out: {listed}. "
             f"{folder / REJECTED_FILE} has each one's place."
         )
-    yield from remarks(facts)
+    yield from store_warnings(facts)
 
 
 class Notices:

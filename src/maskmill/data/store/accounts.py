@@ -57,7 +57,7 @@ class Tolerance:
         return f"{unknown_tokens(share)} The limit is {self.max_unknown:.0%}, in `max_unknown`."
 
 
-def remarks(facts: Mapping[str, Any]) -> list[str]:
+def store_warnings(facts: Mapping[str, Any]) -> list[str]:
     """Return the warnings in a store's `facts`, and one more if many of its tokens are [UNK].
 
     An older store recorded neither its warnings nor its share of [UNK].

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from maskmill.data.fetch.hub import load_tokenizer
 from maskmill.data.readers.documents import read_captions
-from maskmill.data.store.accounts import remarks
+from maskmill.data.store.accounts import store_warnings
 from maskmill.data.text.pmi_files import read_table, token_groups
 from maskmill.data.text.tags import load_tagger, token_classes
 from maskmill.data.text.tokenizer import Encoded, TextTokenizer
@@ -74,7 +74,7 @@ def mask_file(
     text_tokenizer = load_tokenizer(tokenizer)
     encoded = text_tokenizer.encode(texts, TextSettings.max_tokens)
     unknown, tokens = text_tokenizer.count_unknown(encoded.token_ids, encoded.word_ids)
-    for remark in remarks({"unknown_share": unknown / max(1, tokens)}):
+    for remark in store_warnings({"unknown_share": unknown / max(1, tokens)}):
         warn(f"{path}: {remark}")
     classes = None
     groups = encoded.word_ids  # Without a table, each word is a group.
