@@ -12,7 +12,7 @@ from PIL import Image
 from maskmill.analysis import paper
 from maskmill.data.images.decoding import decode
 from maskmill.data.store.leaks import SCREEN_FILE
-from maskmill.data.store.reading import STORE_FILE, Store, spaced
+from maskmill.data.store.reading import STORE_FILE, Store, evenly_spaced
 from maskmill.files import read_json
 
 _SIDE, _ASPECT = 1024, 4  # of the box that a sample is fitted into
@@ -71,7 +71,7 @@ class StudyData:
         store = self._stores[name]
         split = next(split for split, texts in store.facts["texts"].items() if texts)
         chosen = store.select([split]).matrix
-        return _samples(store, chosen[spaced(len(chosen), count)])
+        return _samples(store, chosen[evenly_spaced(len(chosen), count)])
 
     def examples(self, store_name: str, fingerprint: str, rows: list[int]) -> list[Sample]:
         """Return these rows of a store's texts, if it is here and is the data that a run saw."""

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from maskmill.data.images.decoding import decode, resized_shape
-from maskmill.data.store.reading import Store, spaced
+from maskmill.data.store.reading import Store, evenly_spaced
 from maskmill.planning.datasets import DataSet, missing_files, reading_of
 from maskmill.settings import ImageSettings
 
@@ -79,7 +79,7 @@ def _measure_store(store: Store, images: ImageSettings) -> Size:
     }
     largest = max(splits, key=lambda split: splits[split][1])
     examples = store.select([largest]).matrix  # Each row is a text's number, then its images'.
-    sample = examples[spaced(len(examples), _SAMPLED_EXAMPLES)]
+    sample = examples[evenly_spaced(len(examples), _SAMPLED_EXAMPLES)]
     tokens = float((store.word_ids[sample[:, 0]] >= 0).sum(axis=1).mean() + 2)  # [CLS] and [SEP]
     shapes = [(4, 3)]
     if facts["kind"] != "clips":

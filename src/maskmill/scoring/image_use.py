@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from maskmill.data.store.corpus import Corpus
-from maskmill.data.store.reading import spaced
+from maskmill.data.store.reading import evenly_spaced
 from maskmill.data.stream import other_examples
 from maskmill.masking import Draws
 from maskmill.models.base import Model
@@ -28,7 +28,7 @@ def masked_accuracy(
     Every selected token becomes [MASK]. The captions, masks and wrong images do not depend on the
     run's seed. A strategy that changes with the step is called as at the last of `steps`.
     """
-    examples = spaced(len(corpus), _CAPTIONS)
+    examples = evenly_spaced(len(corpus), _CAPTIONS)
     store = corpus.store
     image_of = corpus.image_rows[:, 0]
     draws = Draws.keyed(0, 0, examples)

@@ -42,7 +42,7 @@ def rows_size(count: int, pictures: int) -> int:
     return count * (1 + pictures) * ROW_TYPE.itemsize
 
 
-def spaced(total: int, count: int) -> NDArray[np.int64]:
+def evenly_spaced(total: int, count: int) -> NDArray[np.int64]:
     """Return at most `count` indices, spread evenly from 0 to `total` - 1."""
     return np.unique(np.linspace(0, total - 1, count).astype(np.int64))
 

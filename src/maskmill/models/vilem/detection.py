@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 
 from maskmill.data.store.corpus import Corpus
-from maskmill.data.store.reading import spaced
+from maskmill.data.store.reading import evenly_spaced
 from maskmill.data.stream import other_examples
 from maskmill.masking import Draws
 from maskmill.masking.editing import Editing
@@ -40,7 +40,7 @@ def detection_scores(model: DualEncoder, corpus: Corpus) -> list[Score]:
     edits = corpus.edits
     image_of = corpus.image_rows[:, 0]
     assert edits is not None
-    examples = spaced(len(corpus), _CAPTIONS)
+    examples = evenly_spaced(len(corpus), _CAPTIONS)
     draws = Draws.keyed(0, 0, examples)
     lengths = corpus.texts(examples)[1]
     edited = edits.edit(corpus.rows[examples], _COMMON_EDITING, draws)
