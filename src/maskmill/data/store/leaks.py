@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from maskmill.data.store.reading import Selection, Store
+from maskmill.data.store.reading import ExampleSelection, Store
 from maskmill.errors import InputError
 from maskmill.files import atomic, read_json
 
@@ -123,11 +123,11 @@ def screen(
     }
 
 
-def screened(folder: Path, store: Store) -> Selection:
+def screened(folder: Path, store: Store) -> ExampleSelection:
     """Return the examples of `store` that the leak filter in `folder` let through."""
     facts = read_json(folder / SCREEN_FILE, "screen")["stores"][store.folder.name]
     store.check_origin(folder, facts["fingerprint"])
-    return Selection({screened_path(folder, store.folder.name): facts["texts"]}, pictures=1)
+    return ExampleSelection({screened_path(folder, store.folder.name): facts["texts"]}, pictures=1)
 
 
 def count_seen(folder: Path, store: Store, held: HeldOut) -> int:

@@ -47,7 +47,7 @@ def evenly_spaced(total: int, count: int) -> NDArray[np.int64]:
     return np.unique(np.linspace(0, total - 1, count).astype(np.int64))
 
 
-class Selection:
+class ExampleSelection:
     """Some examples of a store, mapped from the files that list them.
 
     rows: (examples,), each example's text row in the store.
@@ -119,7 +119,7 @@ class Store:
         """The number of images, including the broken ones."""
         return self.layout["images"]
 
-    def select(self, splits: Sequence[str]) -> Selection:
+    def select(self, splits: Sequence[str]) -> ExampleSelection:
         """Return the examples of `splits`. Refuse a split that is empty.
 
         The splits come in the store's order, and each one's examples in that of the source's files.
@@ -132,7 +132,7 @@ class Store:
                 f"Use splits that have data: {', '.join(s for s in counts if counts[s])}."
             )
         files = {rows_path(self.folder, s): count for s, count in counts.items() if s in splits}
-        return Selection(files, self.layout["pictures"])
+        return ExampleSelection(files, self.layout["pictures"])
 
     def rows(self, splits: Sequence[str]) -> NDArray[np.int32]:
         """Return the text rows of the examples of `splits`."""
