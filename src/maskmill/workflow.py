@@ -61,7 +61,7 @@ _held = ExitStack()  # The study's lease, until this process ends.
 
 
 @dataclass
-class _Findings:
+class _ParseState:
     """What the main process learnt as it read the Snakefile, to act on under the lease."""
 
     sources: SourceCheck
@@ -72,7 +72,7 @@ class _Findings:
     config: Mapping[str, Any]
 
 
-_found: dict[Plan, _Findings] = {}
+_found: dict[Plan, _ParseState] = {}
 
 RULES = str(template() / "workflow/rules/study.smk")
 
@@ -104,7 +104,7 @@ def read_plan(
             plan.check_targets(sys.argv[1:])
             sources = check_sources(plan).require()
             found = outdated(plan, _notebooks_dir(shipped_dir))
-            _found[plan] = _Findings(
+            _found[plan] = _ParseState(
                 sources, found, Notices(plan), Narrator(plan), shipped_dir, config
             )
             for note in (*plan.notes, *sources.warnings):
@@ -265,7 +265,7 @@ def fail(plan: Plan) -> None:
         print(f"Error: {told}", file=sys.stderr)
 
 
-def _is_overtaken(plan: Plan, found: _Findings, report: Path) -> bool:
+def _is_overtaken(plan: Plan, found: _ParseState, report: Path) -> bool:
     codebase.package_digest.cache_clear()
     try:
         with collected_warnings() as told:
