@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 step = partial(app.command, rich_help_panel="Workflow steps")
 Folder = Annotated[Path, Argument(help="A folder with a spec.json that says what to build.")]
-Job = Annotated[
+JobShare = Annotated[
     str | None, Option(help="Do only this share of the work, such as 2-of-8. Default: all of it.")
 ]
 Shards = Annotated[Path, Argument(help="The source's folder of shards, such as cc3m/cc3m-shards.")]
@@ -78,7 +78,7 @@ def link_list(
 def crawl(
     shards: Shards,
     img2dataset: Annotated[str, Argument(help="The img2dataset executable.")],
-    job: Job = None,
+    job: JobShare = None,
     min_coverage: Annotated[
         float, Option(help="Fail if less than this share of the listed images can be fetched.")
     ] = 0.0,
@@ -111,7 +111,7 @@ def download_model(
 def store(
     folder: Folder,
     cache: Cache = None,
-    job: Job = None,
+    job: JobShare = None,
     index_only: Annotated[
         bool,
         Option("--index-only", help="Only number the examples, for the jobs that share the rest."),
