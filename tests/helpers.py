@@ -95,10 +95,10 @@ def column(store, name, *splits):
 
 
 def tiny_model(heads, settings=TINY, images=SCENE_IMAGES, seed=0):
-    from maskmill.models.vilt.model import Blueprint, Vilt
+    from maskmill.models.vilt.model import Vilt, ViltBlueprint
 
     text, size = TextSettings("scenes", "scenes", 32), load_tokenizer("scenes").size
-    return Vilt(Blueprint(settings, images, text, size, 3 * images.patch**2, heads)).initialise(
+    return Vilt(ViltBlueprint(settings, images, text, size, 3 * images.patch**2, heads)).initialise(
         seed
     )
 

@@ -20,7 +20,7 @@ from maskmill.data.store.reading import Store
 from maskmill.data.stream import other_examples
 from maskmill.models.api import Heads
 from maskmill.models.packing import patch_counts
-from maskmill.models.vilt.model import Blueprint, Vilt
+from maskmill.models.vilt.model import Vilt, ViltBlueprint
 from maskmill.planning.flops import block_flops
 from maskmill.scoring import half
 from maskmill.scoring.joint import PairScorer
@@ -64,7 +64,7 @@ def base(setup: Setup) -> Size:
 
 def new_model(store: Store, size: Size, heads: Heads) -> Vilt:
     shape = store.tokenizer.size, 3 * size.images.patch**2
-    return Vilt(Blueprint(size.model, size.images, TextSettings(), *shape, heads)).initialise(0)
+    return Vilt(ViltBlueprint(size.model, size.images, TextSettings(), *shape, heads)).initialise(0)
 
 
 def _stepper(model: Any, loss: Callable[[], Any], setup: Setup) -> Work:

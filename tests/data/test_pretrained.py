@@ -25,7 +25,7 @@ from maskmill.errors import InputError
 from maskmill.masking import Captions
 from maskmill.models.api import Heads
 from maskmill.models.packing import pack_pairs, pack_texts
-from maskmill.models.vilt.model import Blueprint, Vilt
+from maskmill.models.vilt.model import Vilt, ViltBlueprint
 from maskmill.models.vilt.text_init import load_text_model
 from maskmill.settings import BackboneSettings, ModelSettings, TextSettings
 
@@ -107,7 +107,7 @@ def text_model(kind, folder, vocabulary=50, **more):
 def vilt(settings=SETTINGS, vocabulary=50):
     heads = Heads(mlm=True, mlm_tokens=(7, 9, 30))
     return Vilt(
-        Blueprint(settings, SCENE_IMAGES, TextSettings(), vocabulary, 768, heads)
+        ViltBlueprint(settings, SCENE_IMAGES, TextSettings(), vocabulary, 768, heads)
     ).initialise(0)
 
 

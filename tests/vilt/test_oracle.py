@@ -20,7 +20,7 @@ from maskmill.models.packing import (
     pack_pairs,
     pad_packed,
 )
-from maskmill.models.vilt.model import Blueprint, Vilt
+from maskmill.models.vilt.model import Vilt, ViltBlueprint
 from maskmill.models.vilt.names import to_transformers
 from maskmill.models.vilt.vit import load_vit
 from maskmill.settings import ImageSettings, ModelSettings, TextSettings
@@ -36,7 +36,7 @@ ANSWERS = tuple(map(str, range(3129)))
 
 
 def build(heads, model=BASE, images=PIXELS):
-    return Vilt(Blueprint(model, images, TextSettings(), 30522, 3 * images.patch**2, heads))
+    return Vilt(ViltBlueprint(model, images, TextSettings(), 30522, 3 * images.patch**2, heads))
 
 
 def perturbed(model):

@@ -1,7 +1,7 @@
 """Build a ViLT: a new one for a run, or an empty one to load a weights file into."""
 
 from maskmill.models.api import Setup
-from maskmill.models.vilt.model import Blueprint, Vilt
+from maskmill.models.vilt.model import Vilt, ViltBlueprint
 from maskmill.models.vilt.text_init import load_text_model
 from maskmill.models.vilt.vit import load_vit
 from maskmill.settings import ModelSettings, from_plain
@@ -10,7 +10,7 @@ from maskmill.settings import ModelSettings, from_plain
 def build(setup: Setup[ModelSettings]) -> Vilt:
     """Build a new model, and load the pretrained ViT or text model that its settings name."""
     settings = setup.settings
-    blueprint = Blueprint(
+    blueprint = ViltBlueprint(
         settings, setup.images, setup.text, setup.vocabulary, setup.patch_width, setup.heads
     )
     model = Vilt(blueprint).initialise(setup.seed)
@@ -23,4 +23,4 @@ def build(setup: Setup[ModelSettings]) -> Vilt:
 
 def restore(blueprint: dict[str, object], _family: object) -> Vilt:
     """Rebuild a model from the blueprint in a weights file. The caller loads the weights."""
-    return Vilt(from_plain(Blueprint, blueprint))
+    return Vilt(from_plain(ViltBlueprint, blueprint))

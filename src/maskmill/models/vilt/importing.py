@@ -13,7 +13,7 @@ import torch
 from maskmill.data.fetch.hub import read_config
 from maskmill.errors import InputError
 from maskmill.models.api import Heads
-from maskmill.models.vilt.model import Blueprint, Vilt
+from maskmill.models.vilt.model import Vilt, ViltBlueprint
 from maskmill.models.vilt.names import from_transformers
 from maskmill.settings import ImageSettings, ModelSettings, TextSettings
 from maskmill.tensors import State, load_strictly, read_safetensors
@@ -78,7 +78,7 @@ def _read_folder(folder: Path) -> tuple[State, dict[str, Any]]:
 
 def _blueprint(
     state: State, heads: int | None, answers: tuple[str, ...], text: TextSettings
-) -> Blueprint:
+) -> ViltBlueprint:
     """Infer the model's shape and output heads from its tensors. `heads` counts attention heads."""
     vocabulary, width = state["text_embeddings.word_embeddings.weight"].shape
     patch = state["transformer.patch_embed.proj.weight"].shape[-1]
@@ -88,7 +88,7 @@ def _blueprint(
     mlp_ratio = len(state["transformer.blocks.0.mlp.fc1.weight"]) // width
     max_tokens = len(state["text_embeddings.position_embeddings.weight"])
     statement_weight = state.get("nlvr2_classifier.0.weight")
-    return Blueprint(
+    return ViltBlueprint(
         ModelSettings(width, layers, heads or max(1, width // 64), mlp_ratio),
         ImageSettings(grid * patch, patch),
         TextSettings(text.tokenizer, max_tokens=max_tokens),

@@ -21,7 +21,7 @@ _PROJECTIONS = ("text_projection", "image_projection")
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ViltBlueprint:
     """Everything needed to build a `Vilt` and to prepare its inputs. A weights file stores it."""
 
     model: ModelSettings
@@ -35,7 +35,7 @@ class Blueprint:
 class Vilt(Model):
     """One transformer over a text's tokens and an image's patches, with the blueprint's heads."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: ViltBlueprint) -> None:
         settings = blueprint.model
         heads = blueprint.heads
         width = settings.width
