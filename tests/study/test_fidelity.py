@@ -6,7 +6,7 @@ import torch
 from helpers import STUDIES, build_store, column
 
 from maskmill.errors import InputError
-from maskmill.models.vilem.model import Blueprint, DualEncoder
+from maskmill.models.vilem.model import DualEncoder, VilemBlueprint
 from maskmill.models.vilem.settings import EncoderSettings, ImageEncoderSettings, VilemSettings
 from maskmill.planning.plan import Plan
 from maskmill.planning.superseded import superseded
@@ -69,7 +69,9 @@ def test_raw_states_are_the_blocks_own_outputs_and_reach_the_text_unmapped():
     image = ImageEncoderSettings(None, 8, 4, 2, size=32)
     text = EncoderSettings(None, 8, 4, 2)
     settings = VilemSettings(image, text, fusion_blocks="first", raw_states=True)
-    model = DualEncoder(Blueprint(settings, TextSettings(), 9, edits=True)).initialise(0).eval()
+    model = (
+        DualEncoder(VilemBlueprint(settings, TextSettings(), 9, edits=True)).initialise(0).eval()
+    )
     outputs = []
     entering = []
     vit = model.image_encoder.vit

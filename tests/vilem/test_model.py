@@ -17,7 +17,7 @@ from maskmill.models.measuring import count_flops
 from maskmill.models.packing import Batch
 from maskmill.models.vilem.build import new_model
 from maskmill.models.vilem.cost import Flops, parameters
-from maskmill.models.vilem.model import Blueprint, DualEncoder
+from maskmill.models.vilem.model import DualEncoder, VilemBlueprint
 from maskmill.models.vilem.momentum import WithMomentum
 from maskmill.models.vilem.objectives import MomentumContrastive, TwoPathEditDetection
 from maskmill.models.vilem.settings import EncoderSettings, ImageEncoderSettings, VilemSettings
@@ -38,7 +38,7 @@ SMALL = VilemSettings(
 
 def small(edits=True, seed=0, **changed):
     """Return a tiny model with a vocabulary of 30, and with these settings changed."""
-    blueprint = Blueprint(replace(SMALL, **changed), TextSettings(), 30, edits)
+    blueprint = VilemBlueprint(replace(SMALL, **changed), TextSettings(), 30, edits)
     return DualEncoder(blueprint).initialise(seed)
 
 
@@ -207,7 +207,7 @@ def test_pretrained_encoders_give_their_source_models_states(tmp_path, hub_file,
         (tmp_path / name).symlink_to(hub.network_folder(name))
     image = ImageEncoderSettings(dino, 384, 12, 6, size=518, patch=14)
     settings = VilemSettings(image, EncoderSettings(tiny_bert, 128, 2, 2), fusion_layers=2)
-    blueprint = Blueprint(settings, TextSettings(), bert.size, edits=True)
+    blueprint = VilemBlueprint(settings, TextSettings(), bert.size, edits=True)
     model = new_model(blueprint, 0, tmp_path).eval().requires_grad_(False)
 
     squares = torch.from_numpy(to_squares([noise_image(20, 30)], 518))

@@ -12,7 +12,7 @@ from maskmill.data.images.video import frames
 from maskmill.data.store.corpus import Corpus
 from maskmill.models.api import Heads
 from maskmill.models.vilem.detection import average_precision
-from maskmill.models.vilem.model import Blueprint, DualEncoder
+from maskmill.models.vilem.model import DualEncoder, VilemBlueprint
 from maskmill.models.vilem.settings import EncoderSettings, ImageEncoderSettings, VilemSettings
 from maskmill.scoring.contrasts import joint_contrasts
 from maskmill.scoring.dual import embed_clips, embed_images
@@ -125,7 +125,7 @@ def test_a_clip_is_a_video_file_and_one_frame_equals_image_retrieval(tmp_path):
     settings = VilemSettings(
         ImageEncoderSettings(None, 8, 1, 1, size=32), EncoderSettings(None, 8, 1, 1)
     )
-    model = DualEncoder(Blueprint(settings, TextSettings(), 9, False)).initialise(0)
+    model = DualEncoder(VilemBlueprint(settings, TextSettings(), 9, False)).initialise(0)
     by_frame = embed_images(model, [pixels])
     np.testing.assert_allclose(embed_clips(model, pixels[:, None]), by_frame, atol=1e-6)
     np.testing.assert_allclose(

@@ -15,7 +15,7 @@ from maskmill.data.images.squares import to_squares
 from maskmill.data.text.bert import load_bert
 from maskmill.errors import InputError
 from maskmill.models.api import Setup
-from maskmill.models.vilem.model import Blueprint, DualEncoder, ImageEncoder, resized_positions
+from maskmill.models.vilem.model import DualEncoder, ImageEncoder, VilemBlueprint, resized_positions
 from maskmill.models.vilem.settings import ImageEncoderSettings, VilemSettings
 from maskmill.models.vilt.vit import read_vit
 from maskmill.settings import from_plain
@@ -77,7 +77,7 @@ def _load_text(model: DualEncoder, folder: Path) -> None:
         model.errors.correction_bias.data.copy_(head.bias)
 
 
-def new_model(blueprint: Blueprint, seed: int, models: Path | None) -> DualEncoder:
+def new_model(blueprint: VilemBlueprint, seed: int, models: Path | None) -> DualEncoder:
     """Build a model from `seed`, and load its pretrained parts from the folder `models`, if any."""
     settings = blueprint.model
     encoder = None
@@ -96,13 +96,13 @@ def new_model(blueprint: Blueprint, seed: int, models: Path | None) -> DualEncod
 def build(setup: Setup[VilemSettings]) -> DualEncoder:
     """Build a new model for a run. Only a run that detects edits gets the layers for that."""
     edits = "edit_detection" in setup.objectives
-    blueprint = Blueprint(setup.settings, setup.text, setup.vocabulary, edits)
+    blueprint = VilemBlueprint(setup.settings, setup.text, setup.vocabulary, edits)
     return new_model(blueprint, setup.seed, setup.models)
 
 
 def restore(blueprint: dict[str, object], _family: object) -> DualEncoder:
     """Rebuild a model from the blueprint in a weights file. The caller loads the weights."""
-    return DualEncoder(from_plain(Blueprint, blueprint))
+    return DualEncoder(from_plain(VilemBlueprint, blueprint))
 
 
 def frozen_encoder(

@@ -20,7 +20,7 @@ from maskmill.tensors import initialise
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class VilemBlueprint:
     """Everything that is needed to build a `DualEncoder`. A weights file stores it."""
 
     model: VilemSettings
@@ -137,7 +137,7 @@ class ErrorModelling(nn.Module):
 class DualEncoder(Model):
     """ViLEM: a ViT and a BERT, whose [CLS] states are projected into one embedding space."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: VilemBlueprint) -> None:
         settings = blueprint.model
         text = settings.text
         images = ImageSettings(settings.image.size, settings.image.patch)
