@@ -33,7 +33,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class FamilyBlueprint:
     """The parts of a `Setup` that a weights file stores, so that a user's model can be rebuilt."""
 
     family: str  # as `module:name`
@@ -53,7 +53,7 @@ class Adapter(Model):
     the shapes that the module returns.
     """
 
-    def __init__(self, module: nn.Module, family: Family, blueprint: Blueprint) -> None:
+    def __init__(self, module: nn.Module, family: Family, blueprint: FamilyBlueprint) -> None:
         fuses = "fuse" in family.abilities
         width = getattr(module, "width", None) if fuses else 0
         if not isinstance(width, int):
@@ -194,7 +194,7 @@ def build_model(source: str | Plugin, setup: Setup) -> Model:
         raise InputError(
             f"{source}: `build` returned a {type(built).__name__}. Return an nn.Module."
         )
-    blueprint = Blueprint(
+    blueprint = FamilyBlueprint(
         str(source),
         plain(setup.settings),
         setup.vocabulary,
@@ -209,7 +209,7 @@ def build_model(source: str | Plugin, setup: Setup) -> Model:
 
 def restore(stored: dict[str, Any], plugin: Plugin) -> Model:
     """Rebuild a user's model from the blueprint in a weights file. The caller loads the weights."""
-    blueprint = from_plain(Blueprint, stored)
+    blueprint = from_plain(FamilyBlueprint, stored)
     settings: object = from_plain(load_family(plugin).settings, blueprint.settings)
     setup = Setup(
         settings,
