@@ -263,6 +263,8 @@ def commands() -> Iterator[str]:
         usage = [name, *map(_usage, needed)]
         if len(needed) < len(shown):
             usage.append("[OPTIONS]")
+        if command.context_settings.get("allow_extra_args"):
+            usage.append("[ARGUMENTS]...")
         yield f"## {name}"
         yield _one_line(command.help or "")
         yield f"```text\n{' '.join(usage)}\n```"
@@ -282,7 +284,7 @@ def _signature(node: ast.FunctionDef, name: str) -> str:
     )
     if any(ast.unparse(each).endswith("property") for each in node.decorator_list):
         return name + result.replace(" ->", ":")
-    arguments = re.sub(r"^(self|cls)(, |$)", "", ast.unparse(node.args))
+    arguments = re.sub(r"^(self|cls)(, |$)", "", ast.unparse(node.args)).replace("=", " = ")
     if len(name + arguments + result) <= 90:
         return f"{name}({arguments}){result}"
     lines = re.sub(r", (?=\*|\w+: )", ",\n    ", arguments)
@@ -310,7 +312,7 @@ def _class(kind: type) -> Iterator[str]:
     declared = [_signature(each, node.name) for each in methods if each.name == "__init__"]
     for each in node.body:
         if isinstance(each, ast.AnnAssign) and not ast.unparse(each.target).startswith("_"):
-            declared.append(f"{ast.unparse(each.target)}: {ast.unparse(each.annotation)}")
+            declared.append(ast.unparse(each))
     if declared:
         yield "\n".join(["```python", *declared, "```"])
     yield from _paragraphs(ast.get_docstring(node))
