@@ -105,8 +105,8 @@ def _check_locks(path: Path) -> Finding:
     return Finding(
         "file locks",
         "warning",
-        f"{problem}. Slurm still keeps two jobs out of one run. Start one Snakemake per study, and do "
-        "not prepare one data set from two studies at once.",
+        f"{problem}. Slurm still keeps two jobs out of one run. Start one Snakemake per study, and "
+        "do not prepare one data set from two studies at once.",
     )
 
 

@@ -210,7 +210,7 @@ class _Module(pl.LightningModule):
 
 
 def masking_shares(counts: dict[str, int], captions: int) -> dict[str, float]:
-    """Return the share of maskable tokens that were selected, and of captions with none selected."""
+    """Return the share of maskable tokens that were selected, and of captions with none."""
     return {
         "realised_rate": counts["selected"] / max(1, counts["maskable"]),
         "empty_share": counts["unmasked_captions"] / captions,

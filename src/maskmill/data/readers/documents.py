@@ -131,7 +131,8 @@ class Document:
                 check_line(line, self.name, number)
                 if "\0" in line:
                     raise InputError(
-                        f"{self.name}, line {number}: not text (it holds NUL bytes). {ENCODING_ADVICE}"
+                        f"{self.name}, line {number}: not text (it holds NUL bytes). "
+                        f"{ENCODING_ADVICE}"
                     )
                 yield line
 
