@@ -1,4 +1,4 @@
-"""All that a study's runs answer: the user's own questions first, and then the paper's."""
+"""The answers that a study's runs give: to the user's own questions, and then to the paper's."""
 
 from html import escape
 from pathlib import Path
@@ -8,24 +8,27 @@ import pandas as pd
 
 from maskmill.analysis import paper
 from maskmill.analysis.arms import masking_strategies
-from maskmill.analysis.breakdown import breakdown, where
+from maskmill.analysis.breakdown import breakdown, describe_breakdown
 from maskmill.analysis.claims.findings import paper_findings
 from maskmill.analysis.claims.own import arm_contrasts, judge_arms, judge_own
 from maskmill.analysis.claims.verdicts import CONTRADICTED, NOT_TESTABLE, SUPPORTED
 from maskmill.analysis.measurements import Measurements
 from maskmill.analysis.plots.style import strategy_label, task_label
 
-_BROKEN_DOWN = 3  # Only so many arms fit on the first screen.
+_MAX_BREAKDOWNS = 3  # No more arms fit on the report's first screen.
+_NUMBERS = ("estimate", "low", "high")
 Row = dict[str, Any]
 
 
 class Answers:
-    """Each list has a dict for each question, with its `id`, `verdict`, `estimate`, `low`, `high`,
-    corrected `p`, `sentence` and `notes`.
+    """The verdicts on all of a study's questions.
+
+    Each list has one dict per question, with the keys `id`, `verdict`, `estimate`, `low`, `high`,
+    `p` (corrected), `sentence` and `notes`.
 
     claims, contrasts: those in the study's `analysis`.
     arms: each of the user's arms against its reference, on each task.
-    findings: the masking paper's F1 to F3, with each task's own figure under `tasks`.
+    findings: the masking paper's F1 to F3, with each task's own estimate under `tasks`.
     breakdowns: by the id of the first few `arms`, the same difference in groups of queries.
     """
 
@@ -45,55 +48,67 @@ class Answers:
         self.arms = judge_arms(measured, contrasts)
         self.findings = paper_findings(measured, low, high, focus, margin)
         self._has_masking = bool(masking_strategies(measured.runs["strategy"]))
-        tested = [(row, c) for row, c in zip(self.arms, contrasts, strict=True) if _is_tested(row)]
-        self.breakdowns = {c.id: breakdown(measured, c) for _, c in tested[:_BROKEN_DOWN]}
-        for row, _ in tested[:_BROKEN_DOWN]:
-            row["where"] = where(self.breakdowns[row["id"]])
+        self.breakdowns: dict[str, pd.DataFrame] = {}
+        for row, contrast in zip(self.arms, contrasts, strict=True):
+            if _is_tested(row) and len(self.breakdowns) < _MAX_BREAKDOWNS:
+                self.breakdowns[contrast.id] = breakdown(measured, contrast)
+                row["where"] = describe_breakdown(self.breakdowns[contrast.id])
 
     @property
     def rows(self) -> list[Row]:
-        return [*self.claims, *self.contrasts, *self.arms, *self.findings * self._has_masking]
+        """All the answers. The paper's findings are left out if there is no masking strategy."""
+        findings = self.findings if self._has_masking else []
+        return [*self.claims, *self.contrasts, *self.arms, *findings]
 
     @property
     def leading(self) -> list[Row]:
-        """What the first screen has: the user's own questions, or else the paper's findings."""
-        own = [*self.claims, *self.contrasts, *(r for r in self.arms if r["id"] in self.breakdowns)]
+        """The answers on the report's first screen: the user's own, or else the paper's."""
+        arms = [row for row in self.arms if row["id"] in self.breakdowns]
+        own = [*self.claims, *self.contrasts, *arms]
         return own or [row for row in self.rows if _is_tested(row)]
 
     @property
     def others(self) -> list[Row]:
+        """The answers that are not `leading`."""
         return [row for row in self.rows if row not in self.leading]
 
     def notes(self, rows: list[Row] | None = None) -> list[str]:
-        """Return what the intervals cover and leave out. A note of only some rows names them."""
+        """Return notes on what the intervals cover and leave out.
+
+        A note that applies to only some of the rows starts with their names.
+        """
         tested = [row for row in (self.rows if rows is None else rows) if _is_tested(row)]
-        owners: dict[str, list[str]] = {}
+        names_by_note: dict[str, list[str]] = {}
         for row in tested:
             for note in row["notes"]:
-                owners.setdefault(note, []).append(self.name(row))
+                names_by_note.setdefault(note, []).append(self.name(row))
         return [
             note if len(names) == len(tested) else f"{', '.join(names)}: {note}"
-            for note, names in owners.items()
+            for note, names in names_by_note.items()
         ]
 
     @staticmethod
     def name(row: Row) -> str:
+        """Return the name under which a question is shown."""
         if "arm" not in row:
             return row["id"]
         return f"{strategy_label(row['arm'])} on {task_label(row['task'])}"
 
     def html(self, rows: list[Row]) -> str:
-        """Return a list with one sentence for each row."""
+        """Return an HTML list with one item for each row."""
         items = []
         for row in rows:
             verdict = row["verdict"]
             if "arm" in row or row in self.contrasts:  # Nothing was claimed, so nothing is refuted.
-                signs = ("better", "worse") if "arm" in row else ("higher", "lower")
-                verdict = {SUPPORTED: signs[0], CONTRADICTED: signs[1]}.get(verdict, verdict)
+                if verdict == SUPPORTED:
+                    verdict = "better" if "arm" in row else "higher"
+                elif verdict == CONTRADICTED:
+                    verdict = "worse" if "arm" in row else "lower"
             head = verdict.capitalize() if "arm" in row else f"{row['id']}, {verdict}"
-            head += " after the fact" if row["exploratory"] and verdict == SUPPORTED else ""
-            said = " ".join(filter(None, (row["sentence"], row.get("where"))))
-            items.append(f"<li><b>{escape(head)}.</b> {escape(said)}</li>")
+            if row["exploratory"] and verdict == SUPPORTED:
+                head += " after the fact"
+            text = " ".join(filter(None, (row["sentence"], row.get("where"))))
+            items.append(f"<li><b>{escape(head)}.</b> {escape(text)}</li>")
         return f'<ul class="answers">{"".join(items)}</ul>'
 
     def points(self) -> pd.DataFrame:
@@ -111,25 +126,33 @@ class Answers:
                 continue
             name = ": ".join(filter(None, (row["id"], row.get("title"))))
             points.append(row | {"name": name, "series": "", "main": True})
-            for each in row["tasks"] if len(row["tasks"]) > 1 else ():
-                name = f"{row['id']} on {task_label(each['task'])} ({each['split']})"
-                points.append(each | {"name": name, "series": "", "main": False})
+            for name, of_task in _task_estimates(row):
+                points.append(of_task | {"name": name, "series": "", "main": False})
         table = pd.DataFrame(points, columns=["name", "series", "main", "estimate", "low", "high"])
-        return table.astype(dict.fromkeys(("estimate", "low", "high"), float))
+        return table.astype(dict.fromkeys(_NUMBERS, float))
 
     def table(self) -> pd.DataFrame:
         """Return a row for each question, and beneath a finding one for each of its tasks."""
-        lines, figures = [], ("estimate", "low", "high")
+        lines = []
         for row in self.rows:
             limits = [row["scope"], "chosen after the fact" if row["exploratory"] else ""]
-            own = {"question": self.name(row), "verdict": row["verdict"], "p": row["p"]}
-            own["limits"] = "; ".join(filter(None, limits))
-            lines.append(own | {key: row[key] for key in figures})
-            for each in row["tasks"] if len(row["tasks"]) > 1 else ():
-                name = f"{row['id']} on {task_label(each['task'])} ({each['split']})"
-                lines.append({"question": name} | {key: each[key] for key in figures})
-        table = pd.DataFrame(lines, columns=["question", *figures, "p", "verdict", "limits"])
-        return table.astype(dict.fromkeys([*figures, "p"], float))
+            line = {"question": self.name(row), "verdict": row["verdict"], "p": row["p"]}
+            line["limits"] = "; ".join(filter(None, limits))
+            lines.append(line | {key: row[key] for key in _NUMBERS})
+            for name, of_task in _task_estimates(row):
+                lines.append({"question": name} | {key: of_task[key] for key in _NUMBERS})
+        table = pd.DataFrame(lines, columns=["question", *_NUMBERS, "p", "verdict", "limits"])
+        return table.astype(dict.fromkeys([*_NUMBERS, "p"], float))
+
+
+def _task_estimates(row: Row) -> list[tuple[str, Row]]:
+    """Return a finding's estimate on each task, with its name. One task alone gives none."""
+    if len(row["tasks"]) < 2:
+        return []
+    return [
+        (f"{row['id']} on {task_label(of_task['task'])} ({of_task['split']})", of_task)
+        for of_task in row["tasks"]
+    ]
 
 
 def _is_tested(row: Row) -> bool:

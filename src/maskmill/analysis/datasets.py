@@ -1,4 +1,4 @@
-"""What a study's prepared data sets hold."""
+"""Counts and examples from a study's prepared data sets."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +15,14 @@ from maskmill.data.store.leaks import SCREEN_FILE
 from maskmill.data.store.reading import STORE_FILE, Store, evenly_spaced
 from maskmill.files import read_json
 
-_SIDE, _ASPECT = 1024, 4  # of the box that a sample is fitted into
+_MAX_SIDE = 1024  # of a sample's image, in pixels
+_MAX_ASPECT_RATIO = 4
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One example to show. Its answer or label, if it has one, follows the text in brackets."""
+
     images: list[Image.Image]  # a video gives three frames
     text: str
 
@@ -31,8 +34,14 @@ class StudyData:
         path = Path(path)
         manifest = read_json(path, "manifest") if path.exists() else {"datasets": {}}
         self._sources = {name: entry["source"] for name, entry in manifest["datasets"].items()}
-        folders = {name: path.parent / e["store"] for name, e in manifest["datasets"].items()}
-        self._stores = {n: Store(f) for n, f in folders.items() if (f / STORE_FILE).exists()}
+        folders = {
+            name: path.parent / entry["store"] for name, entry in manifest["datasets"].items()
+        }
+        self._stores = {
+            name: Store(folder)
+            for name, folder in folders.items()
+            if (folder / STORE_FILE).exists()
+        }
         self.prepared = list(self._stores)
         self.unprepared = [name for name in folders if name not in self._stores]
         screen = path.parent / (manifest.get("screen") or "") / SCREEN_FILE
@@ -40,6 +49,7 @@ class StudyData:
         self._name_of = {folder.name: name for name, folder in folders.items()}
 
     def counts(self) -> pd.DataFrame:
+        """Return the numbers of images and texts in each split of each prepared data set."""
         rows = [
             (name, split, store.facts["images_by_split"][split], texts)
             for name, store in self._stores.items()
@@ -49,6 +59,7 @@ class StudyData:
         return pd.DataFrame(rows, columns=["data set", "split", "images", "texts"])
 
     def left_out(self) -> pd.DataFrame:
+        """Return how many examples were left out of each data set, by reason."""
         rows = []
         for name, store in self._stores.items():
             if coverage := store.facts["coverage"]:
@@ -58,7 +69,7 @@ class StudyData:
         return pd.DataFrame(rows, columns=["data set", "count", "what"])
 
     def leaks(self) -> pd.DataFrame:
-        """The evaluation images that were found in the pretraining data, and kept out."""
+        """Count the evaluation images that were found in the pretraining data and kept out."""
         rows = [
             (self._name_of[store], self._name_of[other], found["by_id"], found["by_content"])
             for store, facts in self._screened.items()
@@ -67,14 +78,14 @@ class StudyData:
         return pd.DataFrame(rows, columns=["found in", "held out by", "by id", "by content"])
 
     def samples(self, name: str, count: int) -> list[Sample]:
-        """Evenly spaced through the first split that has any."""
+        """Return `count` examples, evenly spaced through the first split that is not empty."""
         store = self._stores[name]
         split = next(split for split, texts in store.facts["texts"].items() if texts)
         chosen = store.select([split]).matrix
         return _samples(store, chosen[evenly_spaced(len(chosen), count)])
 
     def examples(self, store_name: str, fingerprint: str, rows: list[int]) -> list[Sample]:
-        """Return these rows of a store's texts, if it is here and is the data that a run saw."""
+        """Return these rows of a store, or none if it is absent or has another fingerprint."""
         store = self._stores.get(self._name_of.get(store_name, ""))
         if not store or store.facts["fingerprint"] != fingerprint:
             return []
@@ -82,50 +93,58 @@ class StudyData:
         return _samples(store, np.column_stack([rows, images]))
 
     def vilem_table1(self) -> pd.DataFrame:
-        """The pretraining corpora as published, beside what this study would pretrain on."""
+        """Return the published sizes of the pretraining corpora, beside this study's."""
+        store_of_source: dict[object, Store] = {}
+        for name, store in self._stores.items():
+            store_of_source.setdefault(self._sources[name], store)
         rows = []
         for row in pd.read_csv(paper.FOLDER / "vilem_table1_pretrain_data.csv").itertuples():
-            source = {"vg": "visual_genome"}.get(str(row.dataset), row.dataset)
-            stores = (s for name, s in self._stores.items() if self._sources[name] == source)
-            ours = self._training(store) if (store := next(stores, None)) else (None, None)
-            rows.append((source, row.images_printed, ours[0], row.texts_printed, ours[1]))
-        names = [
-            f"{what} ({whose})" for what in ("images", "texts") for whose in ("published", "ours")
-        ]
-        table = pd.DataFrame(rows, columns=["data set", *names])
-        return table.astype(dict.fromkeys(names[1::2], "Int64"))
+            source = "visual_genome" if row.dataset == "vg" else row.dataset
+            images = texts = None
+            if source in store_of_source:
+                images, texts = self._training_counts(store_of_source[source])
+            rows.append((source, row.images_printed, images, row.texts_printed, texts))
+        counts = ["images (published)", "images (ours)", "texts (published)", "texts (ours)"]
+        table = pd.DataFrame(rows, columns=["data set", *counts])
+        return table.astype({"images (ours)": "Int64", "texts (ours)": "Int64"})
 
-    def _training(self, store: Store) -> tuple[Any, Any]:
+    def _training_counts(self, store: Store) -> tuple[Any, Any]:
+        """Return the numbers of training images and texts, after the leak filter if it was run."""
         if screened := self._screened.get(store.folder.name):
             return screened["images"], screened["texts"]
         return store.facts["training_images"], store.facts["training_texts"]
 
 
 def _samples(store: Store, chosen: NDArray[np.integer]) -> list[Sample]:
-    """Each row of `chosen` is a text's row, and then its images' numbers."""
-    columns = (store.values(column, chosen[:, 0]) for column in ("text", "consensus", "label"))
-    return [
-        Sample(
-            [image for number in numbers for image in _pictures(store, number)],
-            text + (f" [{answer}]" if answer else f" [{bool(label)}]" * (label >= 0)),
-        )
-        for numbers, text, answer, label in zip(chosen[:, 1:].tolist(), *columns, strict=True)
-    ]
+    """Load examples. Each row of `chosen` has a text's row number, then its images' numbers."""
+    columns = [store.values(column, chosen[:, 0]) for column in ("text", "consensus", "label")]
+    samples = []
+    for image_numbers, text, answer, label in zip(chosen[:, 1:].tolist(), *columns, strict=True):
+        images = []
+        for number in image_numbers:
+            images += _load_images(store, number)
+        suffix = ""
+        if answer:
+            suffix = f" [{answer}]"
+        elif label >= 0:
+            suffix = f" [{bool(label)}]"
+        samples.append(Sample(images, text + suffix))
+    return samples
 
 
-def _fitted(image: Image.Image) -> Image.Image:
-    """A notebook scales a sample to one height, which would make a thin one huge."""
-    image.thumbnail((_SIDE, _SIDE))
-    least = max(image.size) // _ASPECT
-    box = (max(image.width, least), max(image.height, least))
-    fitted = Image.new("RGB", box, "white")
-    fitted.paste(image)
-    return fitted
+def _shrink_and_pad(image: Image.Image) -> Image.Image:
+    """Limit an image's size and aspect ratio, since a notebook scales samples to one height."""
+    image.thumbnail((_MAX_SIDE, _MAX_SIDE))
+    min_side = max(image.size) // _MAX_ASPECT_RATIO
+    padded = Image.new("RGB", (max(image.width, min_side), max(image.height, min_side)), "white")
+    padded.paste(image)
+    return padded
 
 
-def _pictures(store: Store, number: int) -> list[Image.Image]:
+def _load_images(store: Store, number: int) -> list[Image.Image]:
+    """Return one image, or three frames of a video."""
     if store.facts["kind"] != "clips":
-        return [_fitted(decode(store.image(number)))]
+        return [_shrink_and_pad(decode(store.image(number)))]
     from maskmill.data.images.video import frames
 
     return frames(store.image(number), 3)

@@ -1,4 +1,4 @@
-"""Where a study's models err: their scores in groups of queries, and the queries that they miss."""
+"""Error analysis: each arm's scores in groups of queries, and the queries that it gets wrong."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ _COLUMNS += ["score", "low", "high", "noise"]
 
 
 class Errors:
-    """Of each arm at `rate`, or else at its nearest one, on the queries that are texts."""
+    """The outcomes of each arm on the text queries, at `rate` or at the arm's nearest rate."""
 
     def __init__(self, scores_path: str | Path, rate: float = 0.6) -> None:
         measured = Measurements.read(scores_path)
@@ -25,10 +25,13 @@ class Errors:
         self.lacking = self._outcomes.lacking  # the runs that have no outcomes
         self._by_task: dict[str, pd.DataFrame] = {}
         for task, split in measured.tasks(set(measured.runs["strategy"])).items():
-            metrics = {n for n in measured.of_task(task, split)["metric"] if "text_r" not in n}
-            if (table := self._outcomes.table([task], metrics)).empty:
+            # The queries of a text recall are images, which have no words to group by.
+            names = measured.of_task(task, split)["metric"]
+            table = self._outcomes.table([task], {name for name in names if "text_r" not in name})
+            if table.empty:
                 continue
             table = with_all_columns(table[table["split"] == split])
+            # Of two rates that are equally near, the higher one is taken.
             distance = (table["rate"] - rate).abs() - 1e-9 * table["rate"]
             nearest = distance.groupby(table["strategy"], observed=True).transform("min")
             self._by_task[task] = table[distance == nearest]
@@ -38,33 +41,35 @@ class Errors:
         rows = []
         for task, table in self._by_task.items():
             for group in query_groups(table):
-                inside = table[group.has(table)]
+                inside = table[group.contains(table)]
                 queries = inside["query"].nunique()
-                for config, runs in by_run(inside).groupby(
-                    ["split", "strategy", "rate"], sort=False
-                ):
-                    found = pool(weighted(runs, 1, "arm"), paired=True)
-                    described = (group.by, group.name, group.detail, queries)
-                    rows.append(
-                        (task, *config, *described, found.value, *found.interval(), found.noise)
-                    )
+                group_values = (group.by, group.name, group.detail, queries)
+                by_config = by_run(inside).groupby(["split", "strategy", "rate"], sort=False)
+                for config, runs in by_config:
+                    score = pool(weighted(runs, 1, "arm"), paired=True)
+                    score_values = (score.value, *score.interval(), score.noise)
+                    rows.append((task, *config, *group_values, *score_values))
         return pd.DataFrame(rows, columns=_COLUMNS)
 
     def examples(
         self, data_path: str | Path, strategy: str, count: int = 4
     ) -> dict[str, list[Sample]]:
-        """Return by task the texts on which `strategy` does worst over its runs, with their images.
+        """Return, by task, the texts on which `strategy` does worst, with their images.
 
-        There are none without the data, and none for a study with a record, which is committed.
+        The result is empty without the prepared data. It is also empty for a study with a record,
+        whose results are committed and must not include the data set's images.
         """
-        data, found = StudyData(data_path), {}
-        for task, table in () if self._has_record else self._by_task.items():
-            if (own := table[table["strategy"] == strategy]).empty:
+        if self._has_record:
+            return {}
+        data = StudyData(data_path)
+        examples = {}
+        for task, table in self._by_task.items():
+            rows = table[table["strategy"] == strategy]
+            if rows.empty:
                 continue
-            badness = own["rank"] if "rank" in own else -own["value"]
-            worst = badness.groupby(own["row"]).mean().nlargest(count).index
-            facts = self._outcomes.parts[own["run"].iloc[0], task, own["split"].iloc[0]].facts
-            origin = str(facts["store"]), str(facts["fingerprint"])
-            if samples := data.examples(*origin, [int(row) for row in worst]):
-                found[task] = samples
-        return found
+            error = rows["rank"] if "rank" in rows else -rows["value"]
+            worst = [int(row) for row in error.groupby(rows["row"]).mean().nlargest(count).index]
+            facts = self._outcomes.parts[rows["run"].iloc[0], task, rows["split"].iloc[0]].facts
+            if samples := data.examples(str(facts["store"]), str(facts["fingerprint"]), worst):
+                examples[task] = samples
+        return examples

@@ -12,24 +12,31 @@ _CONFIG = ["strategy", "rate", "pretrain_seed", "run"]
 _NOT_RUN = "not in this study"
 
 
+def _config_values(entry: dict[str, Any], run: str) -> tuple[Any, ...]:
+    """Return the values of the columns in _CONFIG."""
+    return entry["strategy"], entry["rate"], entry["pretrain_seed"], run
+
+
 class RunFacts:
-    """From the facts.json beside a scores.csv. Without one, every table is empty."""
+    """Tables from the facts.json beside a scores.csv. Without that file, every table is empty."""
 
     def __init__(self, scores_path: str | Path) -> None:
         self._facts = facts_of(scores_path)
-        self._entries = [r for r in study_of(scores_path).get("runs", ()) if not r["control"]]
-        known = self._facts.get("pretraining", {})
-        self._parents: dict[str, Any] = {}
-        for entry in self._entries:  # A variant may share the plain arm's, which comes first.
-            self._parents.setdefault(entry["pretrain_run"], entry)
+        runs = study_of(scores_path).get("runs", ())
+        self._entries = [entry for entry in runs if not entry["control"]]
+        # A variant may share the plain arm's pretraining run. The plain arm is listed first.
+        self._entry_of_pretraining: dict[str, Any] = {}
+        for entry in self._entries:
+            self._entry_of_pretraining.setdefault(entry["pretrain_run"], entry)
+        facts_by_run = self._facts.get("pretraining", {})
         self._pretraining = [
-            ((e["strategy"], e["rate"], e["pretrain_seed"], name), known[name])
-            for name, e in self._parents.items()
-            if name in known
+            (_config_values(entry, run), facts_by_run[run])
+            for run, entry in self._entry_of_pretraining.items()
+            if run in facts_by_run
         ]
 
     def word_classes(self) -> pd.DataFrame:
-        """Per pretraining run and word class, the `tokens` that it saw and those `selected`."""
+        """Count the `tokens` of each word class that each run saw, and those it `selected`."""
         rows = [
             (*config, name, counts["all"], counts["selected"])
             for config, facts in self._pretraining
@@ -38,7 +45,7 @@ class RunFacts:
         return pd.DataFrame(rows, columns=[*_CONFIG, "word_class", "tokens", "selected"])
 
     def image_use(self) -> pd.DataFrame:
-        """Per pretraining run and kind of `masks`: MLM accuracy with the true and another image."""
+        """Return MLM accuracy with the true image and another, by run and kind of `masks`."""
         keys = ["masks", "split", "tokens", "true_image", "other_image"]
         rows = [
             (*config, *(probe[key] for key in keys))
@@ -48,8 +55,10 @@ class RunFacts:
         return pd.DataFrame(rows, columns=[*_CONFIG, *keys])
 
     def curves(self) -> pd.DataFrame:
-        """Per pretraining run: a column for all that its objectives logged. Each value is a mean
-        over a stretch of steps that ends at `step`."""
+        """Return each pretraining run's curves, with a column for each logged quantity.
+
+        Each value is the mean over a window of steps that ends at `step`.
+        """
         logged = (key for _, facts in self._pretraining for key in facts["curves"])
         keys = list(dict.fromkeys(["step", "mlm", "itm", "itm_accuracy", *logged]))
         rows = [
@@ -60,24 +69,26 @@ class RunFacts:
         return pd.DataFrame(rows, columns=[*_CONFIG, *keys])
 
     def costs(self) -> pd.DataFrame:
-        """Per run: its `stage`, its `device_hours` over all attempts, and its last `device`."""
-        stages = {name: (e, "pretraining") for name, e in self._parents.items()}
-        stages |= {e["run"]: (e, e["task"]) for e in self._entries}
-        known = self._facts.get("costs", {})
+        """Return each run's `stage`, its `device_hours` over all attempts, and last `device`."""
+        stages = {run: (entry, "pretraining") for run, entry in self._entry_of_pretraining.items()}
+        stages |= {entry["run"]: (entry, entry["task"]) for entry in self._entries}
+        costs = self._facts.get("costs", {})
         rows = [
-            (e["strategy"], e["rate"], e["pretrain_seed"], name, stage, *known[name].values())
-            for name, (e, stage) in stages.items()
-            if name in known
+            (*_config_values(entry, run), stage, *costs[run].values())
+            for run, (entry, stage) in stages.items()
+            if run in costs
         ]
         return pd.DataFrame(rows, columns=[*_CONFIG, "stage", "device_hours", "devices", "device"])
 
 
-def _shown(value: Any) -> str:
-    return _NOT_RUN if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+def _format_setting(value: Any) -> str:
+    if value is None:
+        return _NOT_RUN
+    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def batch_sizes(study: dict[str, Any]) -> pd.DataFrame:
-    """The paper's Table 1 beside a study's finetuning settings."""
+    """Return the paper's Table 1 beside a study's finetuning settings."""
     published = paper.published_settings(1).set_index("task")
     ours = study.get("settings", {}).get("tasks", {})
     rows = []
@@ -88,13 +99,13 @@ def batch_sizes(study: dict[str, Any]) -> pd.DataFrame:
             ("effective", "effective_batch_size"),
         ):
             row[f"{label} (published)"] = published[key].get(task, "not published")
-            row[f"{label} (ours)"] = _shown(ours.get(task, {}).get(key))
+            row[f"{label} (ours)"] = _format_setting(ours.get(task, {}).get(key))
         rows.append(row)
     return pd.DataFrame(rows)
 
 
 def pretraining_settings(study: dict[str, Any]) -> pd.DataFrame:
-    """The paper's Table 3 beside a study's."""
+    """Return the paper's Table 3 beside a study's pretraining settings."""
     table = paper.published_settings(3).rename(columns={"value": "published"})
     ours = study.get("settings", {}).get("pretraining", {})
-    return table.assign(ours=[_shown(ours.get(name)) for name in table["parameter"]])
+    return table.assign(ours=[_format_setting(ours.get(name)) for name in table["parameter"]])

@@ -6,57 +6,70 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-_CLASSES = ("nouns", "verbs", "adjectives", "adverbs")
-_SMALLEST_SHARE = 0.05
+_WORD_CLASSES = ("nouns", "verbs", "adjectives", "adverbs")
+_MIN_SHARE = 0.05  # of the queries, on each side of a split by word class
 
 
 @dataclass(frozen=True)
 class Group:
-    """The queries whose `column` is from `least` to `most`."""
+    """The queries whose value in `column` is from `minimum` to `maximum`, inclusive."""
 
-    by: str
+    by: str  # what the queries are grouped by, such as "length"
     name: str
     detail: str
     column: str
-    least: float
-    most: float
+    minimum: float
+    maximum: float
 
-    def has(self, outcomes: pd.DataFrame) -> pd.Series:
-        return outcomes[self.column].between(self.least, self.most)
+    def contains(self, outcomes: pd.DataFrame) -> pd.Series:
+        """Return a boolean mask of the rows that are in this group."""
+        return outcomes[self.column].between(self.minimum, self.maximum)
 
 
-def _thirds(values: pd.Series, by: str, names: tuple[str, ...], detail: str) -> Iterator[Group]:
-    """Equal values stay together, so the parts are only about equal, and may be two."""
+def _terciles(values: pd.Series, by: str, names: tuple[str, ...], detail: str) -> Iterator[Group]:
+    """Split the queries into thirds, with the three `names` from low to high.
+
+    Equal values stay together, so the groups are only about equal, and there may be two or none.
+    """
     cuts = {int(values.quantile(share, interpolation="lower")) for share in (1 / 3, 2 / 3)}
     ends = sorted(cuts | {int(values.max())})
+    if len(ends) == 1:
+        return
+    if len(ends) == 2:
+        names = (names[0], names[-1])
     starts = [int(values.min()), *(end + 1 for end in ends[:-1])]
-    shown = {1: (), 2: names[::2], 3: names}[len(ends)]
-    for name, least, most in zip(shown, starts, ends, strict=False):
-        span = str(least) if least == most else f"{least:,} to {most:,}"
-        yield Group(by, name, detail.format(span), str(values.name), least, most)
+    for name, start, end in zip(names, starts, ends, strict=True):
+        span = str(start) if start == end else f"{start:,} to {end:,}"
+        yield Group(by, name, detail.format(span), str(values.name), start, end)
 
 
-def _many(values: pd.Series) -> Iterator[Group]:
-    """Split at the count that comes nearest to halving the queries."""
-    shares = {least: (values >= least).mean() for least in range(1, int(values.max()) + 1)}
-    least = min(shares, key=lambda count: abs(shares[count] - 0.5), default=0)
-    if least and _SMALLEST_SHARE <= shares[least] <= 1 - _SMALLEST_SHARE:
-        name, detail = f"{least}+ {values.name}", f"{shares[least]:.0%} of the texts"
-        yield Group("word class", name, detail, str(values.name), least, np.inf)
+def _word_class_group(counts: pd.Series) -> Group | None:
+    """Return the queries with at least k words of a class, for the k that best halves them."""
+    shares = {k: (counts >= k).mean() for k in range(1, int(counts.max()) + 1)}
+    if not shares:
+        return None
+    k = min(shares, key=lambda count: abs(shares[count] - 0.5))
+    if not _MIN_SHARE <= shares[k] <= 1 - _MIN_SHARE:
+        return None
+    detail = f"{shares[k]:.0%} of the texts"
+    return Group("word class", f"{k}+ {counts.name}", detail, str(counts.name), k, np.inf)
 
 
 def query_groups(outcomes: pd.DataFrame) -> list[Group]:
-    """`outcomes` is of one task. Its texts alone decide the groups, and no model's results do."""
-    texts = (
-        outcomes.dropna(subset="words").drop_duplicates("query") if "words" in outcomes else None
-    )
-    if texts is None or texts.empty:
+    """Return the groups of one task's text queries. They depend on the texts, not on any result."""
+    if "words" not in outcomes:
         return []
-    has = [name for name in texts if texts[name].notna().all()]
+    texts = outcomes.dropna(subset="words").drop_duplicates("query")
+    if texts.empty:
+        return []
+    complete_columns = [name for name in texts if texts[name].notna().all()]
     lengths = ("short texts", "medium texts", "long texts")
-    groups = list(_thirds(texts["words"], "length", lengths, "{} words"))
-    groups += [group for name in _CLASSES if name in has for group in _many(texts[name])]
-    if "rarest" in has:
-        names = ("rare words", "less rare words", "common words")
-        groups += _thirds(texts["rarest"], "rarity", names, "rarest word seen {} times in training")
+    groups = list(_terciles(texts["words"], "length", lengths, "{} words"))
+    for word_class in _WORD_CLASSES:
+        if word_class in complete_columns and (group := _word_class_group(texts[word_class])):
+            groups.append(group)
+    if "rarest" in complete_columns:
+        rarities = ("rare words", "less rare words", "common words")
+        detail = "rarest word seen {} times in training"
+        groups += _terciles(texts["rarest"], "rarity", rarities, detail)
     return groups

@@ -1,4 +1,4 @@
-"""A study's scores, with what its outcomes say of the test images wherever a run has them."""
+"""A study's scores, joined with the per-image deviations of the runs that have outcomes."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -21,15 +21,16 @@ from maskmill.errors import InputError
 
 
 def _with_images(runs: pd.DataFrame, outcomes: StudyOutcomes, metrics: set[str]) -> pd.DataFrame:
+    """Add the columns `images` and `deviation` (see `by_run`). Runs without outcomes get NaN."""
     table = outcomes.table(metrics=metrics, features=False)
     if table.empty:
         return runs.assign(images=np.nan, deviation=None)
-    known = by_run(with_all_columns(table))[[*RUN, "images", "deviation"]]
-    return runs.merge(known, on=RUN, how="left")
+    deviations = by_run(with_all_columns(table))[[*RUN, "images", "deviation"]]
+    return runs.merge(deviations, on=RUN, how="left")
 
 
 class Measurements:
-    """`runs` has a row for each run and metric, as `match` takes it."""
+    """The scores from which contrasts are computed. `runs` has a row for each run and metric."""
 
     def __init__(
         self,
@@ -40,39 +41,45 @@ class Measurements:
         metrics: Collection[str] = (),
     ) -> None:
         self.paired = "pretrain_run" in table if paired is None else paired
-        self.study, self.outcomes = study or {}, outcomes
+        self.study = study or {}
+        self.outcomes = outcomes
         self.runs = by_run(with_all_columns(table))
         if outcomes:
-            by_task = self.runs.groupby("task")["metric"]
-            main = {name for _, names in by_task for name in main_metrics(names)}
-            self.runs = _with_images(self.runs, outcomes, main | {*metrics})
+            wanted = set(metrics)
+            for _, names in self.runs.groupby("task")["metric"]:
+                wanted.update(main_metrics(names))
+            self.runs = _with_images(self.runs, outcomes, wanted)
 
     @classmethod
     def read(
         cls, path: str | Path, paired: bool | None = None, metrics: Collection[str] = ()
     ) -> "Measurements":
-        """`path` is a study's folder, or a CSV of scores or outcomes.
+        """Read a study's folder, or a CSV of scores or outcomes.
 
         Outcomes are read for the main metrics, those of the study's contrasts, and `metrics`.
         """
         path = Path(path).expanduser()
-        path = path.with_name("scores.csv") if path.suffix == ".parquet" else path
-        path = path / "scores.csv" if path.is_dir() else path
+        if path.suffix == ".parquet":
+            path = path.with_name("scores.csv")
+        elif path.is_dir():
+            path = path / "scores.csv"
         table = read_measurements(path, keys=("image", "query"))
         if table.empty:
             raise InputError(f"{path}: there is no row under the header. Add the scores.")
-        if not (study := study_of(path)) or "run" not in table or "image" in table:
+        study = study_of(path)
+        if not study or "run" not in table or "image" in table:
             return cls(table, paired)
-        asked = study.get("analysis", {})
-        contrasts = (
-            each for key in ("contrasts", "claims") for each in asked.get(key, {}).values()
-        )
-        named = [name for each in contrasts if each for name in each.get("metric", ())]
-        return cls(table, paired, study, StudyOutcomes(path), [*metrics, *named])
+        wanted = list(metrics)
+        for kind in ("contrasts", "claims"):
+            for contrast in study.get("analysis", {}).get(kind, {}).values():
+                if contrast:
+                    wanted += contrast.get("metric", ())
+        return cls(table, paired, study, StudyOutcomes(path), wanted)
 
     def compare(self, a: Choice, b: Choice, shared: Choice | None = None) -> Comparison:
-        """`shared` holds for both sides."""
-        return comparison_of(match(self.runs, *on_both_sides(a, b, shared or {})), self.paired)
+        """Return a minus b. The choices in `shared` apply to both sides."""
+        a, b = on_both_sides(a, b, shared or {})
+        return comparison_of(match(self.runs, a, b), self.paired)
 
     def tasks(self, strategies: Collection[str]) -> dict[str, str]:
         """Return the main tasks on which these strategies were scored, each with its main split."""

@@ -1,4 +1,4 @@
-"""Which tasks and metrics are the main ones."""
+"""Decide which tasks, splits and metrics are the main ones."""
 
 import re
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ import pandas as pd
 
 from maskmill.scoring.metrics import FAIR_SUFFIX, FOLD_SUFFIX
 
-# What is measured. Splits are never pooled, so the split is part of it.
+# The columns that define a measure. Splits are not pooled, so the split is one of them.
 MEASURE = ["task", "split", "metric"]
 
 
@@ -16,22 +16,25 @@ def is_recall(metric: str) -> bool:
 
 
 def is_rank(metric: str) -> bool:
-    """A median rank is not in percent, and a lower one is better."""
+    """Return True for a median rank, which is not in percent and is better if lower."""
     return metric.endswith("_medr")
 
 
 def is_extra(metric: str) -> bool:
-    """The papers have no such metric, so their figures and claims leave it out."""
+    """Return True for a metric that the papers lack, which their figures and claims leave out."""
     return metric.endswith((FAIR_SUFFIX, FOLD_SUFFIX)) or is_rank(metric) or ":" in metric
 
 
 def is_snapshot(task: str) -> bool:
+    """Return True for a task that scores an intermediate checkpoint, such as vqa_step500."""
     return bool(re.search(r"_step\d+$", task))
 
 
 def is_headline(task: str, metric: str) -> bool:
-    """The paper's main figures have accuracy and R@1 of finetuned final models. A metric that
-    we do not know is taken to be a main one."""
+    """Return whether a score belongs in the paper's main figures.
+
+    Those show the accuracy and R@1 of final, finetuned models. An unknown metric counts as main.
+    """
     minor = re.fullmatch(r"(image|text)_r(5|10)|consistency|r_sum|detection_ap.*", metric)
     return not (minor or is_extra(metric) or is_snapshot(task) or task.endswith("_zero_shot"))
 
@@ -42,14 +45,17 @@ def papers_metrics(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def headline(rows: pd.DataFrame, main: bool = True) -> pd.DataFrame:
-    """The rows of the paper's main figures, or with `main` false those of its other figures."""
+    """Return the rows of the paper's main figures, or with `main=False` of its other figures."""
     rows = papers_metrics(rows)
-    cells = zip(rows["task"], rows["metric"], strict=True)
-    return rows.loc[[is_headline(t, m) == main and not is_snapshot(t) for t, m in cells]]
+    keep = [
+        is_headline(task, metric) == main and not is_snapshot(task)
+        for task, metric in zip(rows["task"], rows["metric"], strict=True)
+    ]
+    return rows.loc[keep]
 
 
 def main_metrics(metrics: Iterable[str]) -> list[str]:
-    """Return those whose mean stands for a task: its recalls, or else its main metrics."""
+    """Return the metrics whose mean stands for a task: its recalls, or else its headline ones."""
     names = list(dict.fromkeys(metrics))
     recalls = [name for name in names if is_recall(name)]
     return recalls or [name for name in names if is_headline("", name)] or names
@@ -64,7 +70,7 @@ def main_tasks(tasks: Iterable[str]) -> list[str]:
 def main_split(splits: Iterable[str]) -> str:
     """Given the split of each of a task's rows, return the one that most runs were scored on.
 
-    Of several, that is the one whose name starts with "test".
+    In a tie, a split whose name starts with "test" is preferred.
     """
     counts = pd.Series(list(splits)).value_counts(sort=False)
     return str(max(counts.index, key=lambda name: (counts[name], name.startswith("test"))))

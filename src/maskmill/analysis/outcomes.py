@@ -15,14 +15,14 @@ from maskmill.runs.outcomes import OUTCOMES_FILE, read_study_outcomes
 from maskmill.scoring.metrics import per_query
 from maskmill.scoring.outcomes import Outcomes
 
-_OF_THE_RUN = ("strategy", "rate", "pretrain_seed", "finetune_seed", "task")
-_NAMES = ("family", "run", "pretrain_run")
-_FIRST = (*_OF_THE_RUN, "split", "metric", "image", "query", "value")
+_RUN_COLUMNS = ("strategy", "rate", "pretrain_seed", "finetune_seed", "task")
+_NAME_COLUMNS = ("family", "run", "pretrain_run")
+_LEADING_COLUMNS = (*_RUN_COLUMNS, "split", "metric", "image", "query", "value")
 FEATURES = ("words", "rarest", "nouns", "verbs", "adjectives", "adverbs")
 
 
 def study_folder(path: str | Path) -> Path:
-    """Accept the folder, or any file in it."""
+    """Return a study's folder, given that folder or any file in it."""
     path = Path(path).expanduser()
     folder = path.parent if path.is_file() else path
     if not (folder / "study.json").exists():
@@ -30,16 +30,21 @@ def study_folder(path: str | Path) -> Path:
     return folder
 
 
-def _values(outcomes: Outcomes, own: Collection[str]) -> Iterator[tuple[str, NDArray, NDArray]]:
-    """Yield each metric's name, its queries' rows, and their values."""
+def _metric_values(
+    outcomes: Outcomes, own_metrics: Collection[str]
+) -> Iterator[tuple[str, NDArray, NDArray]]:
+    """Yield each metric's name, the row numbers of its queries, and their values."""
     for metric in per_query(outcomes):
         yield metric.name, metric.rows, 100.0 * metric.values
-    for name in (name for name in own if name in outcomes.table.column_names):
-        rows = np.flatnonzero(np.isfinite(values := outcomes.column(name)))
-        yield name, rows, values[rows]
+    for name in own_metrics:
+        if name in outcomes.table.column_names:
+            values = outcomes.column(name)
+            rows = np.flatnonzero(np.isfinite(values))
+            yield name, rows, values[rows]
 
 
-def _of_queries(outcomes: Outcomes, features: bool) -> pa.Table:
+def _query_columns(outcomes: Outcomes, features: bool) -> pa.Table:
+    """Return the columns that identify each query, and with `features` its rank and FEATURES."""
     table = outcomes.table
     columns = {"image": table["image"].dictionary_encode(), "query": table["query"]}
     if features:
@@ -55,14 +60,18 @@ class StudyOutcomes:
 
     def __init__(self, scores_path: str | Path) -> None:
         entries = study_of(scores_path).get("runs", ())
-        self._entries = {(e["run"], e["task"]): e for e in entries if not e["control"]}
+        self._entries = {
+            (entry["run"], entry["task"]): entry for entry in entries if not entry["control"]
+        }
         stored = read_study_outcomes(Path(scores_path).with_name(OUTCOMES_FILE))
-        self.parts = {key: each for key, each in stored.items() if key[:2] in self._entries}
+        # The keys are (run, task, split).
+        self.parts = {key: part for key, part in stored.items() if key[:2] in self._entries}
 
     @property
     def lacking(self) -> list[str]:
-        having = {run for run, _, _ in self.parts}
-        return list(dict.fromkeys(run for run, _ in self._entries if run not in having))
+        """The names of the runs that have no outcomes."""
+        with_outcomes = {run for run, _, _ in self.parts}
+        return list(dict.fromkeys(run for run, _ in self._entries if run not in with_outcomes))
 
     def table(
         self,
@@ -70,27 +79,30 @@ class StudyOutcomes:
         metrics: Collection[str] | None = None,
         features: bool = True,
     ) -> pd.DataFrame:
-        blocks, keys = list[pa.Table](), list[dict[str, Any]]()
+        """Return a row for each run, metric and query. None takes all tasks, or all metrics."""
+        blocks: list[pa.Table] = []  # one for each run, split and metric
+        keys: list[dict[str, Any]] = []  # the values that all rows of a block share
         for (run, task, split), outcomes in self.parts.items():
             if tasks is not None and task not in tasks:
                 continue
-            entry, queries = self._entries[run, task], _of_queries(outcomes, features)
-            for metric, rows, values in _values(outcomes, entry.get("metrics", ())):
+            entry = self._entries[run, task]
+            queries = _query_columns(outcomes, features)
+            for metric, rows, values in _metric_values(outcomes, entry.get("metrics", ())):
                 if metrics is None or metric in metrics:
                     blocks.append(queries.take(rows).append_column("value", pa.array(values)))
                     keys.append(entry | {"split": split, "metric": metric})
         if not blocks:
-            return pd.DataFrame(columns=[*_FIRST, *_NAMES])
+            return pd.DataFrame(columns=[*_LEADING_COLUMNS, *_NAME_COLUMNS])
         table = pa.concat_tables(blocks, promote_options="default").to_pandas()
         block_of = np.repeat(np.arange(len(blocks)), [len(block) for block in blocks])
-        for name in (*_OF_THE_RUN, "split", "metric", *_NAMES):
+        for name in (*_RUN_COLUMNS, "split", "metric", *_NAME_COLUMNS):
             given = [key.get(name) for key in keys]
             if name in ("rate", "pretrain_seed", "finetune_seed"):
                 table[name] = np.array(given, float)[block_of]
             else:  # Categories take a byte or two for each row, where text would take tens.
                 codes, categories = pd.factorize(pd.Series(given))
                 table[name] = pd.Categorical.from_codes(codes[block_of], categories)
-        return table[[*_FIRST, *(name for name in table if name not in _FIRST)]]
+        return table[[*_LEADING_COLUMNS, *(name for name in table if name not in _LEADING_COLUMNS)]]
 
 
 def load_outcomes(
@@ -102,16 +114,20 @@ def load_outcomes(
 
     A score is the mean of its rows' `value`, in percent. `task` and `metric` load only those.
     """
-    found = StudyOutcomes(study_folder(folder) / "scores.csv")
-    tasks, metrics = ([each] if isinstance(each, str) else each for each in (task, metric))
-    known = list(dict.fromkeys(task for _, task, _ in found.parts))
-    for name in (name for name in tasks or () if known and name not in known):
-        raise InputError(f"{folder}: has no outcomes of the task {name}. {suggest(name, known)}")
-    table = found.table(tasks, metrics)
-    for name in (name for name in metrics or () if known and name not in table["metric"].unique()):
-        hint = suggest(name, found.table(tasks, features=False)["metric"].unique())
-        raise InputError(f"{folder}: no query has a value for the metric {name}. {hint}")
-    if lacking := found.lacking:
+    outcomes = StudyOutcomes(study_folder(folder) / "scores.csv")
+    tasks = [task] if isinstance(task, str) else task
+    metrics = [metric] if isinstance(metric, str) else metric
+    known_tasks = list(dict.fromkeys(name for _, name, _ in outcomes.parts))
+    for name in tasks or ():
+        if known_tasks and name not in known_tasks:
+            hint = suggest(name, known_tasks)
+            raise InputError(f"{folder}: has no outcomes of the task {name}. {hint}")
+    table = outcomes.table(tasks, metrics)
+    for name in metrics or ():
+        if known_tasks and name not in table["metric"].unique():
+            hint = suggest(name, outcomes.table(tasks, features=False)["metric"].unique())
+            raise InputError(f"{folder}: no query has a value for the metric {name}. {hint}")
+    if lacking := outcomes.lacking:
         warn(
             f"{len(lacking)} run(s) have no outcomes and are left out, such as {lacking[0]}. "
             "`maskmill rescore` adds them to a run that has its weights."

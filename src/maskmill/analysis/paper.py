@@ -10,7 +10,10 @@ from maskmill.analysis.statistics.estimates import FINETUNING_NOISE
 from maskmill.errors import InputError
 
 FOLDER = Path(__file__).with_name("published")
-LOW, HIGH, SEEDS, RIVAL_RUNS = 0.15, 0.6, 3, 12
+LOW = 0.15
+HIGH = 0.6
+SEEDS = 3
+RIVAL_RUNS = 12  # the runs of the four other strategies, in Table 2
 SPLIT = "published"  # The paper's splits are not all stated, and are never pooled with ours.
 TASKS = ("vqa", "nlvr2", "flickr30k", "coco")
 STRATEGIES = ("uniform", "whole_word", "noun_verb", "span", "pmi")
@@ -18,6 +21,7 @@ CREDIT = "Published by Verma et al. (2022); not measured by maskmill."
 
 
 def _ordered(rows: pd.DataFrame) -> pd.DataFrame:
+    """Sort tasks and strategies as the paper does, and recalls as R@1, R@5, R@10."""
     order = {name: place for names in (TASKS, STRATEGIES) for place, name in enumerate(names)}
 
     def key(column: pd.Series) -> pd.Series:
@@ -28,10 +32,10 @@ def _ordered(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def published_gains(plus_minus: str = "se") -> pd.DataFrame:
-    """Table 4, in the columns of `rate_gain`.
+    """Return the paper's Table 4, in the columns of `rate_gain`.
 
-    plus_minus: "se" takes its ± as captioned. "sd" takes it for the standard deviation of three
-    differences, which the values suggest.
+    plus_minus: "se" reads the table's ± as a standard error, as its caption says. "sd" reads it
+        as the standard deviation of three differences, which the values suggest.
     """
     if plus_minus not in ("se", "sd"):
         raise InputError(f"plus_minus is {plus_minus!r}. Use 'se', as captioned, or 'sd'.")
@@ -42,7 +46,10 @@ def published_gains(plus_minus: str = "se") -> pd.DataFrame:
 
 
 def published_competitiveness() -> pd.DataFrame:
-    """Table 2, in the columns of `competitiveness`. The `p` is ours, for 3 runs against 12."""
+    """Return the paper's Table 2, in the columns of `competitiveness`.
+
+    The paper prints no `p`, so it is computed here, for 3 runs against 12.
+    """
     rows = _ordered(pd.read_csv(FOLDER / "masking_table2_competitiveness.csv"))
     shares = rows["p_uniform_better"]
     p = [min(1, 2 * min(chance_tails(SEEDS, RIVAL_RUNS, share))) for share in shares]
@@ -52,6 +59,6 @@ def published_competitiveness() -> pd.DataFrame:
 
 
 def published_settings(table: int) -> pd.DataFrame:
-    """Table 1 or 3, as printed."""
+    """Return the paper's Table 1 or Table 3, as printed."""
     (path,) = FOLDER.glob(f"masking_table{table}_*.csv")
     return pd.read_csv(path, dtype=str)

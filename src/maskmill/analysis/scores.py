@@ -1,4 +1,4 @@
-"""Reading scores.csv."""
+"""Read a scores.csv, and the study.json and facts.json beside it."""
 
 import math
 import re
@@ -20,16 +20,17 @@ from maskmill.planning.seals import check_sealed
 
 _SEEDS = ["pretrain_seed", "finetune_seed"]
 _REQUIRED = ("strategy", "rate", *_SEEDS, "task", "metric", "value")
-_FRACTIONS = ("rate", "value", "baseline", "realised_rate")
-_NUMBERS = (*_FRACTIONS, *_SEEDS, "queries")
-_KNOWN = re.compile(
+_DECIMALS = ("rate", "value", "baseline", "realised_rate")
+_NUMBERS = (*_DECIMALS, *_SEEDS, "queries")
+# The built-in names, which are recognised in other spellings too.
+_BUILT_IN_NAME = re.compile(
     "(uniform|whole_word|noun_verb|span|pmi)(_matched)?|vqa|nlvr2|flickr30k|coco|accuracy"
     r"|(image|text)_r\d+(_fair|_1k)?"
 )
 
 
-def _number(text: str, column: str, where: str) -> float:
-    """An empty cell is NaN."""
+def _parse_number(text: str, column: str, where: str) -> float:
+    """Parse one cell. An empty cell gives NaN."""
     try:
         number = float(text) if text else math.nan
     except ValueError:
@@ -41,47 +42,62 @@ def _number(text: str, column: str, where: str) -> float:
     return number
 
 
-def _row(header: list[str], cells: list[str], where: str, decimal_comma: bool) -> dict[str, Any]:
+def _parse_row(
+    header: list[str], cells: list[str], where: str, decimal_comma: bool
+) -> dict[str, Any]:
+    """Check one line's cells, and return its values by column. `where` names the file and line."""
     typed = {name: cell for name, cell in zip_longest(header, cells, fillvalue="") if name}
-    if decimal_comma:  # A score is under 1,000, so a comma in one is no thousands mark.
-        typed |= {n: typed[n].replace(",", ".") for n in _FRACTIONS if n in typed}
+    if decimal_comma:  # A score is under 1,000, so a comma in one never separates thousands.
+        typed |= {name: typed[name].replace(",", ".") for name in _DECIMALS if name in typed}
+    required = ["strategy", "task", "metric", "value"]
     # Only an imported model has no rate, and it has no pretraining seed either.
-    for name in ("strategy", "task", "metric", "value", *["rate"] * bool(typed["pretrain_seed"])):
+    if typed["pretrain_seed"]:
+        required.append("rate")
+    for name in required:
         if not typed[name]:
             raise InputError(f"{where}: {name} is empty. Fill it in, or remove the row.")
-    for name in ("strategy", "task", "metric"):  # `Whole Word` and `Image R@1` are ours.
-        if _KNOWN.fullmatch(plain := re.sub(r"[ -]+", "_", typed[name].lower()).replace("@", "")):
+    for name in ("strategy", "task", "metric"):  # `Image R@1` becomes image_r1.
+        plain = re.sub(r"[ -]+", "_", typed[name].lower()).replace("@", "")
+        if _BUILT_IN_NAME.fullmatch(plain):
             typed[name] = plain
-    numbers = {name: _number(cell, name, where) for name, cell in typed.items() if name in _NUMBERS}
+    numbers = {
+        name: _parse_number(cell, name, where) for name, cell in typed.items() if name in _NUMBERS
+    }
     return typed | numbers | {"split": typed.get("split") or "unstated"}
 
 
 def load_scores(path: str | Path) -> pd.DataFrame:
-    """One row per measurement. A zero-shot row has no finetune_seed, an imported model no rate."""
+    """Read a scores.csv, which has one row for each run and metric.
+
+    A zero-shot row has no finetune_seed, and an imported model has no rate.
+    """
     return read_measurements(Path(path))
 
 
 def read_measurements(path: Path, keys: Sequence[str] = ()) -> pd.DataFrame:
-    """`keys`: more columns that tell rows apart, if the file has them."""
+    """Read and check a CSV of scores or outcomes. `keys` are further columns that identify a row."""
     if not path.exists():
         raise InputError(f"{path}: no such file. Run the study first: `./run` makes the demo's.")
     check_sealed(path)
     document = Document.at(path)
-    found = find_header(document, lambda names: len({*map(plain_name, names)} & {*_REQUIRED}))
-    header = [plain_name(name) for name in found.names] if found else []
-    if (lacking := [column for column in _REQUIRED if column not in header]) or not found:
+    header_row = find_header(document, lambda names: len({*map(plain_name, names)} & {*_REQUIRED}))
+    header = [plain_name(name) for name in header_row.names] if header_row else []
+    lacking = [column for column in _REQUIRED if column not in header]
+    if lacking or not header_row:
         raise InputError(
-            f"{path}, line {found.line if found else 1}: the header lacks {', '.join(lacking)}. "
+            f"{path}, line {header_row.line if header_row else 1}: the header lacks {', '.join(lacking)}. "
             "Add or rename those columns."
         )
     if twice := [name for name in header if name and header.count(name) > 1]:
-        raise InputError(f"{path}, line {found.line}: two columns are {twice[0]}. Remove one.")
+        raise InputError(f"{path}, line {header_row.line}: two columns are {twice[0]}. Remove one.")
     rows = []
-    place_of: dict[tuple[str, ...], str] = {}
-    for where, cells in read_rows(document, found):
-        rows.append(row := _row(header, cells, where, decimal_comma=found.delimiter != ","))
+    first_line_of: dict[tuple[str, ...], str] = {}
+    for where, cells in read_rows(document, header_row):
+        row = _parse_row(header, cells, where, decimal_comma=header_row.delimiter != ",")
+        rows.append(row)
         key = tuple(str(row.get(name)) for name in ("strategy", "rate", *_SEEDS, *MEASURE, *keys))
-        if (first := place_of.setdefault(key, where)) != where:
+        first = first_line_of.setdefault(key, where)
+        if first != where:
             line = first.rpartition(", ")[2]
             raise InputError(f"{where}: repeats {line}'s measurement. Remove one.")
     return pd.DataFrame(rows, columns=list(dict.fromkeys([*filter(None, header), "split"])))
@@ -93,51 +109,60 @@ def _beside(scores_path: str | Path, name: str) -> dict[str, Any]:
 
 
 def study_of(scores_path: str | Path) -> dict[str, Any]:
-    """The study.json beside these scores, if there is one."""
+    """Return the study.json beside these scores, or an empty dict."""
     return _beside(scores_path, "study.json")
 
 
 def facts_of(scores_path: str | Path) -> dict[str, Any]:
-    """The facts.json beside them, if there is one."""
+    """Return the facts.json beside these scores, or an empty dict."""
     return _beside(scores_path, "facts.json")
 
 
 def caveats(scores_path: str | Path) -> list[str]:
-    """What a reader of these scores must be told."""
+    """Return the warnings that must accompany any figure or table of these scores."""
     return [*facts_of(scores_path).get("caveats", []), *study_of(scores_path).get("caveats", [])]
 
 
-def _holes(scores: pd.DataFrame) -> list[str]:
-    """The grid's missing cells. Strategies that lack the same ones are named together."""
-    tasks, rates = scores["task"].unique().tolist(), sorted(scores["rate"].unique())
-    there = set(zip(scores["strategy"], scores["rate"], scores["task"], strict=True))
-    lacking: dict[str, list[str]] = {}
+def _missing_cells(scores: pd.DataFrame) -> list[str]:
+    """Describe the grid's missing cells, in phrases such as "span, pmi at 0.3, 0.45 (vqa)".
+
+    Strategies that lack the same cells are named together.
+    """
+    tasks = scores["task"].unique().tolist()
+    rates = sorted(scores["rate"].unique())
+    present = set(zip(scores["strategy"], scores["rate"], scores["task"], strict=True))
+    strategies_by_gap: dict[str, list[str]] = {}
     for strategy in scores["strategy"].unique():
-        by_tasks: dict[str, list[str]] = {}
+        rates_by_tasks: dict[str, list[str]] = {}
         for rate in rates:
-            if absent := [task for task in tasks if (strategy, rate, task) not in there]:
-                which = f" ({', '.join(absent)})" * (absent != tasks)
-                by_tasks.setdefault(which, []).append(f"{rate:g}")
-        for which, at in by_tasks.items():
-            lacking.setdefault(f"at {', '.join(at)}{which}", []).append(strategy)
-    return [f"{', '.join(strategies)} {where}" for where, strategies in lacking.items()]
+            if absent := [task for task in tasks if (strategy, rate, task) not in present]:
+                task_names = "" if absent == tasks else f" ({', '.join(absent)})"
+                rates_by_tasks.setdefault(task_names, []).append(f"{rate:g}")
+        for task_names, absent_rates in rates_by_tasks.items():
+            gap = f"at {', '.join(absent_rates)}{task_names}"
+            strategies_by_gap.setdefault(gap, []).append(strategy)
+    return [f"{', '.join(strategies)} {gap}" for gap, strategies in strategies_by_gap.items()]
 
 
 def describe(scores_path: str | Path) -> str:
-    """The study's title, its numbers of seeds, the holes in its grid, and its caveats."""
-    scores, study = load_scores(scores_path), study_of(scores_path)
-    pretraining, finetuning = (scores[seed].nunique() for seed in _SEEDS)
-    told = [study.get("title", Path(scores_path).name)]
-    told.append(f"Seeds: n = {pretraining} for pretraining, n = {finetuning} for finetuning.")
-    # ViLEM's arms and tasks form no grid, so nothing counts as a hole beside them.
-    of_vilem = is_vilem(scores).any()
-    graded = (
-        scores.iloc[:0] if of_vilem else scores[scores["strategy"] != NO_MLM].dropna(subset="rate")
-    )
-    rivals = masking_strategies(graded["strategy"])
-    if aside := [name for name in graded["strategy"].unique() if name not in rivals]:
-        told.append(f"Variants, which count as no strategy's rivals: {', '.join(aside)}.")
-    if absent := study.get("missing") if of_vilem else None:
-        told.append(f"Not run: {'; '.join(dict.fromkeys(run['pretrain_run'] for run in absent))}.")
-    told += [f"Not run: {'; '.join(holes)}."] if (holes := _holes(graded)) else []
-    return "\n".join([*told, *caveats(scores_path)])
+    """Return lines with the study's title, its numbers of seeds, missing runs and caveats."""
+    scores = load_scores(scores_path)
+    study = study_of(scores_path)
+    pretraining = scores["pretrain_seed"].nunique()
+    finetuning = scores["finetune_seed"].nunique()
+    lines = [
+        study.get("title", Path(scores_path).name),
+        f"Seeds: n = {pretraining} for pretraining, n = {finetuning} for finetuning.",
+    ]
+    if is_vilem(scores).any():
+        # ViLEM's arms and tasks form no grid, so only the manifest knows which runs are missing.
+        missing = list(dict.fromkeys(run["pretrain_run"] for run in study.get("missing") or ()))
+    else:
+        grid = scores[scores["strategy"] != NO_MLM].dropna(subset="rate")
+        compared = masking_strategies(grid["strategy"])
+        if variants := [name for name in grid["strategy"].unique() if name not in compared]:
+            lines.append(f"Variants, which count as no strategy's rivals: {', '.join(variants)}.")
+        missing = _missing_cells(grid)
+    if missing:
+        lines.append(f"Not run: {'; '.join(missing)}.")
+    return "\n".join([*lines, *caveats(scores_path)])

@@ -1,4 +1,4 @@
-"""A ViLEM study's results, laid out as the supplement's tables are, and beside them."""
+"""A ViLEM study's results in the layout of the supplement's tables, beside the published rows."""
 
 import base64
 import io
@@ -19,13 +19,13 @@ CREDIT = "Published in the ViLEM supplement (Chen et al., 2023); not measured by
 RECALLS = [f"{side}_r{k}" for side in ("text", "image") for k in (1, 5, 10)]
 USUAL_RATE = 0.15
 BASELINE = "vilem_baseline"
-# Our arms, and the rows of the supplement's Table 4.
+# Maps each of our arms to its row in the supplement's Table 4.
 SELECTIONS = {
     "vilem_no_function_words": "no_prepositions_articles",
     "vilem_no_synonyms": "no_synonyms",
     "vilem": "vilem",
 }
-# Our ways of scoring, and the rows of its Table 2 that they stand for.
+# Maps each of our scoring methods to the row of Table 2 that it stands in for.
 METHODS = {"all_pairs": "vinvl_base", "rerank": "albef", "dual": "vilem"}
 _METHOD_LABELS = {
     "vinvl_base": "VinVL-base",
@@ -38,14 +38,16 @@ _METHOD_LABELS = {
 
 
 def published(table: int) -> pd.DataFrame:
+    """Return one of the supplement's Tables 1 to 4."""
     (path,) = paper.FOLDER.glob(f"vilem_table{table}_*.csv")
     return pd.read_csv(path)
 
 
 def published_scores() -> pd.DataFrame:
-    """Tables 3 and 4 in the columns of scores.csv. Each value is of one run."""
+    """Return Tables 3 and 4 in the columns of scores.csv. Each value counts as one run."""
     arms = {row: arm for arm, row in SELECTIONS.items() if arm != "vilem"}
-    others = published(4).assign(strategy=lambda t: t["variant"].map(arms), rate=USUAL_RATE)
+    table4 = published(4)
+    others = table4.assign(strategy=table4["variant"].map(arms), rate=USUAL_RATE)
     rates = published(3).rename(columns={"edit_probability": "rate"}).assign(strategy="vilem")
     wide = pd.concat([rates, others.dropna(subset="strategy")])
     rows = wide.melt(["strategy", "rate"], [*RECALLS, "r_sum"], "metric", "value")
@@ -53,137 +55,165 @@ def published_scores() -> pd.DataFrame:
 
 
 def picture(encoded: str) -> Image.Image:
+    """Decode an image that facts.json holds as base64."""
     return Image.open(io.BytesIO(base64.b64decode(encoded)))
 
 
-def _cell(mean: float, se: float) -> str:
-    return f"{mean:.1f}" + f" ± {se:.1f}" * bool(se >= 0)
+def _format_mean(mean: float, se: float) -> str:
+    return f"{mean:.1f}" if pd.isna(se) else f"{mean:.1f} ± {se:.1f}"
 
 
 def recall_table(scores: pd.DataFrame, labels: Mapping[tuple[str, float], str]) -> pd.DataFrame:
-    """A row per task, split and labelled (strategy, rate) that was run. Each says its source."""
+    """Return a row of recalls for each task, split and arm that was run, with its source.
+
+    labels: maps each (strategy, rate) that is to be shown to the name of its row.
+    """
+    metrics = [*RECALLS, "r_sum"]
     rows = []
     for (task, split), means in cell_means(scores).groupby(["task", "split"], sort=False):
         source = "published" if split == paper.SPLIT else f"ours: {task} ({split})"
         for (strategy, rate), label in labels.items():
-            own = means[(means["strategy"] == strategy) & (means["rate"] == rate)]
+            of_arm = means[(means["strategy"] == strategy) & (means["rate"] == rate)]
             cells = {
-                metric_label(metric): _cell(mean, se)
-                for metric, mean, se in own[["metric", "mean", "se"]].to_numpy()
-                if metric in (*RECALLS, "r_sum")
+                metric_label(metric): _format_mean(mean, se)
+                for metric, mean, se in of_arm[["metric", "mean", "se"]].to_numpy()
+                if metric in metrics
             }
-            rows += [{"source": source, "arm": label, **cells, "n": own["n"].min()}] * bool(cells)
-    return pd.DataFrame(
-        rows, columns=["source", "arm", *map(metric_label, [*RECALLS, "r_sum"]), "n"]
-    )
+            if cells:
+                rows.append({"source": source, "arm": label, **cells, "n": of_arm["n"].min()})
+    return pd.DataFrame(rows, columns=["source", "arm", *map(metric_label, metrics), "n"])
 
 
 class VilemResults:
-    """A scores.csv with the study.json and facts.json beside it. What is absent is empty."""
+    """A ViLEM study's scores.csv, with the study.json and facts.json beside it.
+
+    If one of those two files is absent, the tables that need it are empty.
+
+    dual: the scores of ViLEM's arms, which are dual encoders.
+    retrieval: the rows of `dual` on image retrieval tasks.
+    rates: the editing probabilities that were run. `rate` is the one at which arms are compared.
+    """
 
     def __init__(self, scores_path: str | Path) -> None:
-        self.scores, self.study = load_scores(scores_path), study_of(scores_path)
+        scores = load_scores(scores_path)
+        self.scores = scores
+        self.study = study_of(scores_path)
         self._facts = facts_of(scores_path)
-        self._entries = [r for r in self.study.get("runs", ()) if not r["control"]]
-        scores = self.scores
+        self._entries = [entry for entry in self.study.get("runs", ()) if not entry["control"]]
         self.dual = scores[is_vilem(scores)]
-        self.retrieval = self.dual[
-            self.dual["task"].isin(scores.query("metric == 'image_r1'")["task"])
-        ]
+        retrieval_tasks = scores.query("metric == 'image_r1'")["task"]
+        self.retrieval = self.dual[self.dual["task"].isin(retrieval_tasks)]
         self.rates: list[float] = sorted(set(scores.query("strategy == 'vilem'")["rate"]))
         self.rate = USUAL_RATE if USUAL_RATE in self.rates else min(self.rates, default=USUAL_RATE)
 
     def corpora(self) -> pd.DataFrame:
-        """Table 1: what was pretrained on, beside the published corpora."""
-        names = self.study.get("sources", {})
-        ours = [(names.get(store, store), n) for store, n in self._facts.get("corpora", {}).items()]
-        theirs = published(1).replace({"vg": "visual_genome"})
-        rows = [
-            *(("ours", name, f"{n['images']:,}", f"{n['texts']:,}") for name, n in ours),
-            *(
-                ("published", *row)
-                for row in theirs[["dataset", "images_printed", "texts_printed"]].to_numpy()
-            ),
-        ]
+        """Return Table 1: the sizes of our pretraining corpora, and the published ones."""
+        sources = self.study.get("sources", {})
+        rows = []
+        for store, counts in self._facts.get("corpora", {}).items():
+            name = sources.get(store, store)
+            rows.append(("ours", name, f"{counts['images']:,}", f"{counts['texts']:,}"))
+        for row in published(1).replace({"vg": "visual_genome"}).to_dict("records"):
+            rows.append(("published", row["dataset"], row["images_printed"], row["texts_printed"]))
         return pd.DataFrame(rows, columns=["source", "data set", "images", "texts"])
 
     def methods(self) -> pd.DataFrame:
-        """Per run with `rerank.compare` and way of scoring: recalls, seconds and joint passes."""
-        known = self._facts.get("methods", {})
-        rows = [entry | row for entry in self._entries for row in known.get(entry["run"], ())]
+        """Return the recalls, seconds and joint passes of each run's scoring methods.
+
+        Only the runs with `rerank.compare` have rows.
+        """
+        facts_by_run = self._facts.get("methods", {})
+        rows = [
+            entry | row for entry in self._entries for row in facts_by_run.get(entry["run"], ())
+        ]
         keys = ["run", "strategy", "rate", "task", "split", "method", "k", "shortlister", "device"]
         keys += ["images", "captions", "seconds", "extrapolated", "joint_passes", *RECALLS]
         table = pd.DataFrame(rows, columns=keys)
         return table.assign(r_sum=table[RECALLS].sum(axis=1))
 
     def trained(self) -> pd.DataFrame:
-        """Per ViLEM pretraining run: its `edits`, how many were `synonyms`, and its `curves`."""
-        known = self._facts.get("dual", {})
-        entries = {e["pretrain_run"]: e for e in self._entries if e["pretrain_run"] in known}
-        rows = [entry | known[name] | {"run": name} for name, entry in entries.items()]
+        """Return each ViLEM pretraining run's counts of `edits` and `synonyms`, and `curves`."""
+        facts_by_run = self._facts.get("dual", {})
+        entries = {
+            entry["pretrain_run"]: entry
+            for entry in self._entries
+            if entry["pretrain_run"] in facts_by_run
+        }
+        rows = [entry | facts_by_run[name] | {"run": name} for name, entry in entries.items()]
         keys = ["strategy", "rate", "pretrain_seed", "run", "realised_rate", "edits", "synonyms"]
         return pd.DataFrame(rows, columns=[*keys, "curves"])
 
     def editor(self) -> dict[str, Any]:
-        """The frozen BERT's `name`, its `seconds`, and their `share` of its time and that of the
-        training that used its candidates. Empty if no run did."""
+        """Return the frozen BERT's `name` and `seconds`, or an empty dict if no run used it.
+
+        `share` is BERT's part of the total time of BERT and the training that used its candidates.
+        """
         editing = self._facts.get("editing", {})
-        if not (caches := list(editing.get("caches", {}).values())):
+        caches = list(editing.get("caches", {}).values())
+        if not caches:
             return {}
         seconds = sum(cache["seconds"] for cache in caches)
         share = seconds / (seconds + editing["training_seconds"])
         return {"name": caches[0]["editor"], "seconds": seconds, "share": share}
 
     def examples(self, kind: str) -> dict[str, dict[str, Any]]:
-        """By task and strategy, its run's `run`, `rate` and examples (`shown`): of "edits",
-        "contrasts" or "retrieval". The run is that strategy's first at its lowest rate."""
-        known, found = self._facts.get("examples", {}), dict[str, dict[str, Any]]()
+        """Return the recorded examples of one `kind`: "edits", "contrasts" or "retrieval".
+
+        The result maps task and strategy to a dict of `run`, `rate` and the examples (`shown`).
+        The run is the strategy's first at its lowest rate.
+        """
+        facts_by_run = self._facts.get("examples", {})
+        examples: dict[str, dict[str, Any]] = {}
         for entry in self._entries:
             run = entry["pretrain_run" if kind == "edits" else "run"]
-            if shown := known.get(run, {}).get(kind):
-                given = {"run": run, "rate": entry["rate"], "shown": shown}
-                found.setdefault(entry["task"], {}).setdefault(entry["strategy"], given)
-        return found
+            if shown := facts_by_run.get(run, {}).get(kind):
+                example = {"run": run, "rate": entry["rate"], "shown": shown}
+                examples.setdefault(entry["task"], {}).setdefault(entry["strategy"], example)
+        return examples
 
     def bridge(self) -> pd.DataFrame:
-        """The R@1 rows of the tasks on which both models were run, or else of ViLEM's."""
-        scores = self.scores[self.scores["metric"].isin(["image_r1", "text_r1"])].dropna(
-            subset="rate"
-        )
+        """Return the R@1 rows on which ViLT and ViLEM are compared across rates.
+
+        They are of ViLEM's retrieval tasks on which ViLT was run at several rates. If there is no
+        such task, they are of all of ViLEM's retrieval tasks.
+        """
+        scores = self.scores.dropna(subset="rate")
+        scores = scores[scores["metric"].isin(["image_r1", "text_r1"])]
         scores = scores[scores["task"].isin(self.retrieval["task"])]
-        joint = scores[~is_vilem(scores)]
-        swept = joint.groupby("task")["rate"].nunique().loc[lambda counts: counts > 1].index
-        scores = scores[scores["task"].isin(swept)] if len(swept) else scores
+        vilt_rate_counts = scores[~is_vilem(scores)].groupby("task")["rate"].nunique()
+        swept_tasks = vilt_rate_counts[vilt_rate_counts > 1].index
+        if len(swept_tasks):
+            scores = scores[scores["task"].isin(swept_tasks)]
         return scores[~is_vilem(scores) | scores["strategy"].isin(["vilem", BASELINE])]
 
 
+def _method_rows(source: str, methods: list[str], runs: pd.DataFrame) -> list[dict[str, Any]]:
+    """Return a row of Table 2 for each of the `methods`. The last one is the dual encoder."""
+    dual_seconds = runs[runs["method"] == methods[-1]]["seconds"].median()
+    rows = []
+    for method in methods:
+        of_method = runs[runs["method"] == method]
+        label = _METHOD_LABELS[method].format(k=of_method.iloc[0].get("k"))
+        row: dict[str, Any] = {"source": source, "method": label}
+        for metric in (*RECALLS, "r_sum"):
+            row[metric_label(metric)] = f"{of_method[metric].mean():.1f}"
+        seconds = of_method["seconds"].median()
+        row["seconds"] = f"{seconds:,.2f}" if seconds < 100 else f"{seconds:,.0f}"
+        if "extrapolated" in of_method and of_method["extrapolated"].any():
+            row["seconds"] += " (scaled up)"
+        row["times the dual"] = f"{seconds / dual_seconds:,.1f}"
+        row["n"] = len(of_method)
+        rows.append(row)
+    return rows
+
+
 def method_table(methods: pd.DataFrame) -> pd.DataFrame:
-    """Table 2: our `methods`, averaged over runs, and then the published rows."""
-
-    def row(source: str, method: str, runs: pd.DataFrame, dual_seconds: float) -> dict[str, Any]:
-        seconds, scaled = (
-            runs["seconds"].median(),
-            "extrapolated" in runs and runs["extrapolated"].any(),
-        )
-        shown = {"source": source, "method": _METHOD_LABELS[method].format(k=runs.iloc[0].get("k"))}
-        shown |= {metric_label(m): f"{runs[m].mean():.1f}" for m in (*RECALLS, "r_sum")}
-        shown["seconds"] = f"{seconds:,.{2 * (seconds < 100)}f}" + " (scaled up)" * bool(scaled)
-        return shown | {"times the dual": f"{seconds / dual_seconds:,.1f}", "n": len(runs)}
-
-    theirs = published(2).rename(columns={"time_s": "seconds"})
-    blocks = [
-        (f"ours: {task} ({split}), {strategy_label(str(strategy))} {rate:g}", list(METHODS), runs)
-        for (task, split, strategy, rate), runs in methods.groupby(
-            ["task", "split", "strategy", "rate"], dropna=False
-        )
-    ]
-    return pd.DataFrame(
-        row(
-            source,
-            name,
-            runs[runs["method"] == name],
-            runs[runs["method"] == names[-1]]["seconds"].median(),
-        )
-        for source, names, runs in (*blocks, ("published: COCO 5K", list(METHODS.values()), theirs))
-        for name in names
-    )
+    """Return Table 2: the rows of `VilemResults.methods` averaged over runs, then the published."""
+    rows = []
+    by_config = methods.groupby(["task", "split", "strategy", "rate"], dropna=False)
+    for (task, split, strategy, rate), runs in by_config:
+        source = f"ours: {task} ({split}), {strategy_label(str(strategy))} {rate:g}"
+        rows += _method_rows(source, list(METHODS), runs)
+    published_runs = published(2).rename(columns={"time_s": "seconds"})
+    rows += _method_rows("published: COCO 5K", list(METHODS.values()), published_runs)
+    return pd.DataFrame(rows)
