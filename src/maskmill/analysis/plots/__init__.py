@@ -1,1 +1,1 @@
-"""What the notebooks' figures share."""
+"""Styles and layouts that the notebooks' figures share, and the masking playground."""

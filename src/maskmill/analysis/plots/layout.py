@@ -1,5 +1,6 @@
-"""The scaffolding that the notebooks' figures share. What is drawn stays in the notebooks."""
+"""Panels, legends and axes for the notebooks' figures. The notebooks do the drawing."""
 
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-COLUMN, PAGE = 3.4, 7.0  # inches, in a paper with two columns
+# Widths in inches, for a paper with two columns.
+COLUMN = 3.4
+PAGE = 7.0
+_WIDTH_BY_PANELS_PER_ROW = {1: COLUMN, 2: 5.4, 3: PAGE}
 
 
 def panels(
@@ -17,15 +21,14 @@ def panels(
     empty: str = "Nothing was run for this figure.",
     size: tuple[float, float] | None = None,
 ) -> tuple[Figure, list[Axes]]:
-    """Return a figure and its `count` panels: three a row at a page's width, or one at a column's.
+    """Return a figure and its `count` panels, with up to three in a row.
 
     With no panels, the figure shows the sentence `empty`. `size` is (width, height) in inches.
     """
     columns = 2 if count == 4 else max(1, min(3, count))
-    lines = max(1, -(-count // columns))
-    width = COLUMN if columns == 1 else PAGE if columns == 3 else 5.4
-    size = size or (width, 1.9 * lines + 0.5)
-    figure, grid = plt.subplots(lines, columns, figsize=size, squeeze=False)
+    rows = max(1, math.ceil(count / columns))
+    size = size or (_WIDTH_BY_PANELS_PER_ROW[columns], 1.9 * rows + 0.5)
+    figure, grid = plt.subplots(rows, columns, figsize=size, squeeze=False)
     for axes in grid.flat[count:]:
         axes.set_axis_off()
     if not count:
@@ -36,41 +39,47 @@ def panels(
 
 
 def legend(figure: Figure) -> None:
-    """One legend above all panels, with each label once."""
+    """Add one legend above all panels, with each label once."""
     entries: dict[str, Any] = {}
     for axes in figure.axes:
-        entries |= {
-            label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
-        }
-    if entries:
-        fitting = max(1, int(figure.get_figwidth() / (0.45 + 0.05 * max(map(len, entries)))))
-        columns = -(-len(entries) // -(-len(entries) // fitting))
-        figure.legend(entries.values(), entries, loc="outside upper center", ncols=columns)
+        handles, labels = axes.get_legend_handles_labels()
+        entries.update(zip(labels, handles, strict=True))
+    if not entries:
+        return
+    entry_width = 0.45 + 0.05 * max(len(label) for label in entries)  # inches
+    max_columns = max(1, int(figure.get_figwidth() / entry_width))
+    rows = math.ceil(len(entries) / max_columns)
+    columns = math.ceil(len(entries) / rows)
+    figure.legend(entries.values(), entries, loc="outside upper center", ncols=columns)
 
 
 def rate_axis(
     axes: Axes, rates: Sequence[float] | None, label: str = "Nominal masking rate"
 ) -> None:
-    if rates is not None and len(ticks := sorted(set(rates))):
+    """Format the x axis in percent, with ticks at `rates`, or at round numbers if that is None."""
+    ticks = [] if rates is None else sorted(set(rates))
+    if ticks:
         axes.set_xticks(ticks[:: 1 + len(ticks) // 7])
         axes.set_xlim(ticks[0] - 0.07, ticks[-1] + 0.07)
-    else:  # Labels have no decimals, so a tick at 2.5% would be misnamed.
+    else:  # Labels have no decimals, so a tick at 2.5% would show a wrong number.
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.set_xlabel(label)
 
 
 def nudge(name: str, names: Sequence[str]) -> float:
-    """A small sideways shift, so that one line's error bars do not hide another's."""
+    """Return a small shift along x, so that one line's error bars do not hide another's."""
     return 0.006 * (list(names).index(name) - (len(names) - 1) / 2)
 
 
 def interval_axes(names: Sequence[str], label: str, lines: int = 1) -> tuple[Figure, Axes]:
-    """A figure with one named row for each estimate, from the top down, and a line at 0.
+    """Return a figure with one named row for each estimate, from the top down, and a line at 0.
 
     `lines` is how many estimates share a row.
     """
-    height = 0.75 + len(names) * (0.12 + 0.045 * lines) + 0.14 * (lines > 1) * lines
+    height = 0.75 + len(names) * (0.12 + 0.045 * lines)
+    if lines > 1:
+        height += 0.14 * lines  # for the legend
     figure, axes = plt.subplots(figsize=(COLUMN, height))
     axes.axvline(0, color="black", linewidth=0.7)
     axes.set_yticks(range(len(names)), [textwrap.fill(name, 28) for name in names])

@@ -1,4 +1,4 @@
-"""Every strategy on one typed caption. It needs no trained model."""
+"""Show what every strategy masks in one caption. No trained model is needed."""
 
 import html
 from collections.abc import Sequence
@@ -23,11 +23,11 @@ from maskmill.plugins import read_plugin
 from maskmill.settings import PmiSettings, TextSettings
 
 _DRAWS = 500
-_HIDDEN = "background:#222;color:#fff;border-radius:3px;padding:1px 3px"
+_SELECTED_CSS = "background:#222;color:#fff;border-radius:3px;padding:1px 3px"
 
 
-def _of_studies(results: Path) -> dict[str, PluginStrategy]:
-    """The user's own strategies in the studies that have been started there, as they are now."""
+def _strategies_of_studies(results: Path) -> dict[str, PluginStrategy]:
+    """Load the current code of the user's strategies, for all studies under `results`."""
     return {
         name: as_strategy(read_plugin(name, Path(file)))
         for path in sorted(results.glob("*/.strategies.json"))
@@ -37,9 +37,10 @@ def _of_studies(results: Path) -> dict[str, PluginStrategy]:
 
 
 class Playground:
-    """`notes` says where its tokenizer, tags and PMI table come from.
+    """Masks a caption with each built-in strategy, and with the user's own.
 
-    It also shows `strategies`, each `module:function`, and those of the studies in `results`.
+    The user's own are `strategies`, each written as `module:function`, and those of the studies in
+    `results`. `notes` says where the tokenizer, the tags and the PMI table come from.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class Playground:
         strategies: str | Sequence[str] | None = (),
         results: str | Path | None = None,
     ) -> None:
-        own = _of_studies(Path(results)) if results else {}
+        own = _strategies_of_studies(Path(results)) if results else {}
         for name in parse_names(strategies):
             if ":" in name:
                 own[name] = find_own_strategy(name, [Path(), Path("..")])
@@ -56,17 +57,18 @@ class Playground:
                 parse_choice(name, [*STRATEGIES, "module:function"], "strategies")
         try:
             self._tagger = load_tagger(TextSettings.tagger)
-            self._pieces = load_tokenizer(TextSettings.tokenizer)
+            self._tokenizer = load_tokenizer(TextSettings.tokenizer)
             self.notes = [
                 f"Tokens are {TextSettings.tokenizer}'s, and tags {TextSettings.tagger}'s."
             ]
         except InputError as error:
-            self._tagger, self._pieces = load_tagger("scenes"), load_tokenizer("scenes")
+            self._tagger = load_tagger("scenes")
+            self._tokenizer = load_tokenizer("scenes")
             self.notes = [
                 f"Only the words of the generated scenes are known here, because: {error}"
             ]
-        bound = {name: bind(each, {"step": 0, "steps": 1}) for name, each in own.items()}
-        self._own = {name: each for name, each in bound.items() if each}
+        bound = {name: bind(strategy, {"step": 0, "steps": 1}) for name, strategy in own.items()}
+        self._own = {name: strategy for name, strategy in bound.items() if strategy}
         if left_out := [name for name in bound if name not in self._own]:
             self.notes.append(
                 f"Not shown, as they need more than a caption: {', '.join(left_out)}."
@@ -76,7 +78,7 @@ class Playground:
             self.notes.append(f"The PMI table is {pmi_path}.")
             return
         scenes = SOURCES["scenes"].read(Reading({}, {"train": 500, "dev": 0, "test": 0}))
-        words = Words.of(self._pieces.words(example.text) for example in scenes)
+        words = Words.of(self._tokenizer.words(example.text) for example in scenes)
         self._table = build_table(words, PmiSettings(keep_fraction=0.25))
         self.notes.append(
             "The PMI table is of generated scenes, so it knows little beyond `navy blue`. For your "
@@ -86,33 +88,37 @@ class Playground:
     def masks(
         self, caption: str, rate: float, matched: bool = False, seed: int = 0
     ) -> dict[str, tuple[list[tuple[str, bool]], float]]:
-        """By strategy: each token with whether it is selected, and the mean realised rate."""
-        encoded = self._pieces.encode([caption], TextSettings.max_tokens)
-        words, real = Words.of([self._pieces.words(caption)]), encoded.word_ids[0] >= 0
+        """Return, by strategy, one draw as (token, is selected) pairs, and the mean rate."""
+        encoded = self._tokenizer.encode([caption], TextSettings.max_tokens)
+        words = Words.of([self._tokenizer.words(caption)])
+        is_word = encoded.word_ids[0] >= 0  # False at [CLS], [SEP] and padding
         groups = token_groups(
             Grouper(self._table, words.vocabulary), words.stream, encoded.word_ids
         )
-        known = (encoded.word_ids, token_classes([caption], encoded.offsets, self._tagger), groups)
-        spelled = self._pieces.spelling[encoded.token_ids]
-        numbers, classes, groups = (np.repeat(matrix, _DRAWS, axis=0) for matrix in known)
-        texts = np.repeat(spelled, _DRAWS, axis=0)
-        ids = np.repeat(encoded.token_ids, _DRAWS, axis=0)
-        captions = Captions(numbers, classes, groups, texts, ids)
-        tokens, found = self._pieces.pieces(encoded.token_ids[0, real]), {}
+        classes = token_classes([caption], encoded.offsets, self._tagger)
+        spelled = self._tokenizer.spelling[encoded.token_ids]
+        # The batch repeats the caption, so that each row is another draw.
+        fields = (encoded.word_ids, classes, groups, spelled, encoded.token_ids)
+        captions = Captions(*(np.repeat(matrix, _DRAWS, axis=0) for matrix in fields))
+        tokens = self._tokenizer.pieces(encoded.token_ids[0, is_word])
+        masks = {}
         for name in (*STRATEGIES, *self._own):
             draws = Draws.keyed(seed, 0, np.arange(_DRAWS))
-            selected = select(captions, self._own.get(name, name), rate, draws, matched)[:, real]
+            strategy = self._own.get(name, name)
+            selected = select(captions, strategy, rate, draws, matched)[:, is_word]
             shown = list(zip(tokens, selected[0].tolist(), strict=True))
-            found[name] = shown, float(selected.sum() / max(1, selected.size))
-        return found
+            masks[name] = shown, float(selected.sum() / max(1, selected.size))
+        return masks
 
     def html(self, caption: str, rate: float, matched: bool = False, seed: int = 0) -> str:
+        """Return the result of `masks` as an HTML table."""
         rows = ["<tr><th>strategy</th><th>one draw</th><th>realised rate</th></tr>"]
         for name, (tokens, realised) in self.masks(caption, rate, matched, seed).items():
-            text = " ".join(
-                f'<span style="{_HIDDEN * hidden}">{html.escape(token)}</span>'
-                for token, hidden in tokens
-            )
+            spans = []
+            for token, is_selected in tokens:
+                css = _SELECTED_CSS if is_selected else ""
+                spans.append(f'<span style="{css}">{html.escape(token)}</span>')
+            text = " ".join(spans)
             rows.append(
                 f"<tr><td>{html.escape(name)}</td><td>{text}</td><td>{realised:.0%}</td></tr>"
             )

@@ -1,4 +1,4 @@
-"""One look for every figure: a fixed colour and marker per strategy, legible without colour."""
+"""Labels and styles. Each strategy has one colour and marker, so figures read in grey too."""
 
 import re
 import zlib
@@ -10,8 +10,9 @@ import matplotlib as mpl
 from maskmill.analysis.scores import study_of
 from maskmill.masking.strategies import MATCHED_SUFFIX
 
-# Okabe and Ito's colours, for colour-blind readers. Uniform is red, as in the paper.
-_LOOKS = {
+# Each built-in arm's (label, colour, marker). The colours suit colour-blind readers, and those of
+# the five strategies are Okabe and Ito's. Uniform is red, as in the paper.
+_STYLES = {
     "uniform": ("Uniform", "#D55E00", "o"),
     "whole_word": ("Whole word", "#0072B2", "s"),
     "noun_verb": ("Noun-verb", "#009E73", "^"),
@@ -26,8 +27,8 @@ _LOOKS = {
 }
 _SPARE_COLOURS = ("#E69F00", "#000000", "#888888", "#332288", "#999933", "#882255", "#44AA99")
 _SPARE_MARKERS = "PX*hp<>"
-_own: list[str] = []
-_labels: dict[str, str] = {}
+_own_strategies: list[str] = []  # set by use_style
+_labels: dict[str, str] = {}  # set by use_labels
 
 
 def use_labels(scores_path: str | Path) -> None:
@@ -37,8 +38,9 @@ def use_labels(scores_path: str | Path) -> None:
 
 
 def use_style(strategies: Iterable[str] = ()) -> None:
-    """Given a study's `strategies`, its own ones get colours that differ, in every figure alike."""
-    _own[:] = sorted({name.removesuffix(MATCHED_SUFFIX) for name in strategies} - _LOOKS.keys())
+    """Set matplotlib's defaults, and give the user's own `strategies` distinct, stable colours."""
+    base_names = {name.removesuffix(MATCHED_SUFFIX) for name in strategies}
+    _own_strategies[:] = sorted(base_names - _STYLES.keys())
     mpl.rcParams.update(
         {
             "figure.dpi": 130,
@@ -68,50 +70,70 @@ def use_style(strategies: Iterable[str] = ()) -> None:
 
 
 def strategy_label(strategy: str) -> str:
+    """Return the name to show for a strategy: the study's own label, or else the built-in one."""
     arm, _, variant = strategy.partition("+")
     base = arm.removesuffix(MATCHED_SUFFIX)
     if strategy in _labels:
         label = _labels[strategy]
         # Tables have a column for each label, so no two strategies may share one.
-        is_taken = any(label == ours[0] and name not in _labels for name, ours in _LOOKS.items())
-        label += f" ({strategy})" if is_taken else ""
+        if label in [style[0] for name, style in _STYLES.items() if name not in _labels]:
+            label += f" ({strategy})"
     elif variant and (arm in _labels or base in _labels or variant in _labels):
         label = f"{strategy_label(arm)} + {_labels.get(variant, variant)}"
     elif variant:
         label = strategy
     else:
-        label = _labels.get(base) or _LOOKS.get(base, (base,))[0]
-        label += ", matched" if base != arm else ""
+        built_in = _STYLES[base][0] if base in _STYLES else base
+        label = _labels.get(base) or built_in
+        if base != arm:
+            label += ", matched"
     # matplotlib leaves a label with a leading underscore out of the legend.
     return re.sub("^_", " _", label)
 
 
 def task_label(task: str) -> str:
+    """Return the name to show for a task. Its zero-shot and snapshot forms share its label."""
     if task in _labels:
         return _labels[task]
     base, zero_shot, step = re.findall(r"(?s)^(.*?)(_zero_shot)?(?:_step(\d+))?$", task)[0]
     if base not in _labels:
         return task
-    return ", ".join(
-        [_labels[base], *["zero-shot"] * bool(zero_shot), *[f"step {step}"] * bool(step)]
-    )
+    label = _labels[base]
+    if zero_shot:
+        label += ", zero-shot"
+    if step:
+        label += f", step {step}"
+    return label
+
+
+def _colour_and_marker(base: str) -> tuple[str, str]:
+    if base in _STYLES:
+        _, colour, marker = _STYLES[base]
+        return colour, marker
+    index = _own_strategies.index(base) if base in _own_strategies else zlib.crc32(base.encode())
+    # The markers shift by one each time that the colours run out, so that the pairs stay distinct.
+    cycle, colour_index = divmod(index, len(_SPARE_COLOURS))
+    return _SPARE_COLOURS[colour_index], _SPARE_MARKERS[(index + cycle) % len(_SPARE_MARKERS)]
 
 
 def strategy_style(strategy: str, bar: bool = False) -> dict[str, str]:
-    """Keyword arguments for a line, or a bar. A rate-matched form is dashed and hollow, or
-    hatched."""
+    """Return matplotlib's keyword arguments for a strategy's line, or with `bar` for its bar.
+
+    A rate-matched strategy gets a dashed line with hollow markers, or a hatched bar.
+    """
     base = strategy.removesuffix(MATCHED_SUFFIX)
-    place = _own.index(base) if base in _own else zlib.crc32(base.encode())
-    spare = _SPARE_COLOURS[place % 7], _SPARE_MARKERS[(place + place // 7) % 7]
-    colour, marker = _LOOKS[base][1:] if base in _LOOKS else spare
+    is_matched = base != strategy
+    colour, marker = _colour_and_marker(base)
     style = {"label": strategy_label(strategy), "color": colour}
     if bar:
-        return style | {"hatchcolor": "white", "hatch": "" if base == strategy else "////"}
-    form = {"linestyle": "-"} if base == strategy else {"linestyle": "--", "mfc": "white"}
-    return style | form | {"marker": marker}
+        return style | {"hatchcolor": "white", "hatch": "////" if is_matched else ""}
+    if is_matched:
+        return style | {"linestyle": "--", "mfc": "white", "marker": marker}
+    return style | {"linestyle": "-", "marker": marker}
 
 
 def metric_label(metric: str) -> str:
+    """Return the name to show for a metric, such as "image R@1" for image_r1."""
     label = re.sub(r"^(image|text|video)_r(\d+)(?=$|_fair$|_1k$)", r"\1 R@\2", metric)
     if label != metric:
         label = label.replace("_fair", ", fair").replace("_1k", ", 1K folds")
@@ -120,5 +142,6 @@ def metric_label(metric: str) -> str:
 
 
 def measure_label(task: str, split: str, metric: str, *, separator: str = "\n") -> str:
-    where = "" if split == "unstated" else f" ({split})"
-    return f"{task_label(task)}{where}{separator}{metric_label(metric)}"
+    """Return a label such as "coco (test)", then `separator`, then "image R@1"."""
+    split_label = "" if split == "unstated" else f" ({split})"
+    return f"{task_label(task)}{split_label}{separator}{metric_label(metric)}"

@@ -1,1 +1,1 @@
-"""Running the notebooks, and writing tables, figures and report.html."""
+"""Write a study's tables, figures and report.html."""

@@ -1,4 +1,4 @@
-"""The whole analysis outside the workflow: of any scores.csv, or of a study's finished runs."""
+"""Run the whole analysis outside the workflow: on any scores.csv, or on the finished runs."""
 
 import json
 import os
@@ -25,7 +25,8 @@ from maskmill.runs.scores import PARTIAL_FOLDER, gather
 from maskmill.study.notebooks import NEED_OUR_RUNS, Notebook, notebooks_of
 from maskmill.workspace import shipped
 
-_MADE_HERE = ".analyzed"
+# Marks a folder that `maskmill analyze` made, and may therefore overwrite.
+_MARKER_FILE = ".analyzed"
 
 
 def _notebooks_dir() -> Path:
@@ -33,6 +34,7 @@ def _notebooks_dir() -> Path:
 
 
 def _run_all(notebooks: Sequence[Notebook], out: Path) -> Path:
+    """Run the notebooks in parallel, write the report, and return its path."""
     with ProcessPoolExecutor(min(8, os.cpu_count() or 1), get_context("spawn")) as pool:
         list(pool.map(run_notebook, notebooks, [out] * len(notebooks)))
     write_report(out, [out / "notebooks" / f"{notebook.name}.ipynb" for notebook in notebooks])
@@ -40,10 +42,14 @@ def _run_all(notebooks: Sequence[Notebook], out: Path) -> Path:
 
 
 def analyse_finished(plan: Plan) -> Path:
-    """It has a folder of its own, so that it is never taken for the whole study's."""
+    """Analyse the runs that have finished so far, and return the report's path.
+
+    The result has a folder of its own, so that it is never mistaken for the whole study's.
+    """
     if not any(plan.done(cell.recipe) for cell in plan.cells):
         plan.record.stand_alone()
-    manifest, out = study_manifest(plan, finished_only=True), plan.out / PARTIAL_FOLDER
+    manifest = study_manifest(plan, finished_only=True)
+    out = plan.out / PARTIAL_FOLDER
     if all(run["control"] for run in manifest["runs"]):
         raise InputError(f"{plan.name}: no run has been scored yet. See `maskmill status`.")
     shutil.rmtree(out, ignore_errors=True)
@@ -52,15 +58,16 @@ def analyse_finished(plan: Plan) -> Path:
     return _run_all(plan.notebooks(_notebooks_dir()), out)
 
 
-def _bring(path: Path, out: Path) -> None:
-    """Make `out` complete in itself, without overwriting anyone's results."""
+def _copy_inputs(path: Path, out: Path) -> None:
+    """Copy the scores and the files beside them to `out`, unless it holds other results."""
     if (out / "scores.csv").exists() and (out / "scores.csv").samefile(path):
         return
-    if (out / "scores.csv").exists() and not (out / _MADE_HERE).exists():
+    if (out / "scores.csv").exists() and not (out / _MARKER_FILE).exists():
         raise InputError(f"--out {out}: it has another scores.csv. Name a new folder.")
-    write_text(out / _MADE_HERE, "")
+    write_text(out / _MARKER_FILE, "")
     shutil.copyfile(path, out / "scores.csv")
-    for file, written in sealed_files(out).items():  # of the scores that were here before
+    # Remove what was made from the previous scores, unless the user has edited it.
+    for file, written in sealed_files(out).items():
         if content_of(file) in written:
             file.unlink(missing_ok=True)
     for name in ("study.json", *COMPANIONS):
@@ -70,7 +77,10 @@ def _bring(path: Path, out: Path) -> None:
 
 
 def analyse_scores(path: Path, out: Path, given: dict[str, Any]) -> dict[str, Any]:
-    """`given`: low, high, focus, margin and paired. A focus of None is uniform, if it is there."""
+    """Write the figures, tables and report of a scores.csv to `out`. Return the results as JSON.
+
+    given: the settings low, high, focus, margin and paired. A focus of None means uniform.
+    """
     scores = analysis.load_scores(path)
     if scores.empty:
         raise InputError(f"{path}: there is no row under the header. Add the scores.")
@@ -78,22 +88,28 @@ def analyse_scores(path: Path, out: Path, given: dict[str, Any]) -> dict[str, An
         raise InputError(f"--margin {given['margin']:g}: give a number of points, such as 0.5.")
     if given["low"] >= given["high"]:
         raise InputError("--low must be under --high, as in --low 0.15 --high 0.6.")
-    if given["focus"] not in (None, *(names := list(scores["strategy"].unique()))):
+    names = list(scores["strategy"].unique())
+    if given["focus"] is not None and given["focus"] not in names:
         raise InputError(
             f"--focus {given['focus']}: not in {path}. {suggest(given['focus'], names)}"
         )
     given = given | {"focus": given["focus"] or "uniform"}
-    _bring(path, out)
+    _copy_inputs(path, out)
     left_out = () if (out / "facts.json").exists() else NEED_OUR_RUNS
-    of_vilem = is_vilem(scores)
-    sets = [name for name, rows in (("masking", ~of_vilem), ("vilem", of_vilem)) if rows.any()]
-    report = _run_all(notebooks_of(dict.fromkeys(left_out), given, _notebooks_dir(), sets), out)
+    sets = []
+    if not is_vilem(scores).all():
+        sets.append("masking")
+    if is_vilem(scores).any():
+        sets.append("vilem")
+    notebooks = notebooks_of(dict.fromkeys(left_out), given, _notebooks_dir(), sets)
+    report = _run_all(notebooks, out)
     low, high = analysis.compared_rates(scores, given["low"], given["high"])
-    brought, claims = out / "scores.csv", []
+    copied = out / "scores.csv"
+    claims = []
     if "masking" in sets:
-        claims.append(analysis.judge_claims(scores, **given, study=analysis.study_of(brought)))
+        claims.append(analysis.judge_claims(scores, **given, study=analysis.study_of(copied)))
     if "vilem" in sets:
-        results = analysis.vilem.VilemResults(brought)
+        results = analysis.vilem.VilemResults(copied)
         claims.append(analysis.judge_vilem_claims(results, given["margin"]))
     tables = {
         "gains": analysis.rate_gain(scores, low, high, given["paired"]),
@@ -101,8 +117,8 @@ def analyse_scores(path: Path, out: Path, given: dict[str, Any]) -> dict[str, An
         "claims": pd.concat(claims, ignore_index=True),
     }
     rows = {name: json.loads(table.to_json(orient="records")) for name, table in tables.items()}
-    analysis.use_labels(brought)
-    answers = analysis.Answers(brought, **given)
+    analysis.use_labels(copied)
+    answers = analysis.Answers(copied, **given)
     return rows | {
         "findings": answers.findings,
         "arms": answers.arms,

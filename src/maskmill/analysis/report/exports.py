@@ -1,4 +1,4 @@
-"""Writing tables and figures. Whatever a name or a caption holds, it stays text."""
+"""Write tables and figures. Names and captions are escaped, so that none is read as markup."""
 
 import csv
 import re
@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from maskmill.files import atomic, write_text
 
-_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+_LATEX_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -25,43 +25,56 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\n": " ",
 }
 _NOTES_LABEL = "notes"  # marks the text that `save_figure` puts under a figure
-_PROSE_FROM = 45  # A column with a cell this long wraps.
+_MAX_UNWRAPPED = 45  # A LaTeX column wraps if a cell has more characters than this.
 _NUMBER = r"[-+]?[\d.,]+(e[-+]?\d+)?( ± [\d.]+)?( \(.*\))?"
 
 
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would take it for a formula."""
-    risky = isinstance(cell, str) and cell[:1] in tuple("=+-@\t\r")
-    return f"'{cell}" if risky and not re.fullmatch(r"-[\d.]+( ± [\d.]+)?", cell) else cell
+def _escape_formula(cell: Any) -> Any:
+    """Put a quote before a text that a spreadsheet would run as a formula."""
+    if not isinstance(cell, str) or not cell.startswith(tuple("=+-@\t\r")):
+        return cell
+    is_negative_number = re.fullmatch(r"-[\d.]+( ± [\d.]+)?", cell)
+    return cell if is_negative_number else f"'{cell}"
 
 
 def write_csv(rows: pd.DataFrame, path: Path) -> None:
-    safe = rows.round(4).map(_inert).rename(columns=_inert)
+    """Write `rows` to four decimals, in a form that is safe to open in a spreadsheet."""
+    safe = rows.round(4).map(_escape_formula).rename(columns=_escape_formula)
     write_text(path, safe.to_csv(index=False, lineterminator="\n", quoting=csv.QUOTE_MINIMAL))
 
 
-def _latex_text(text: str) -> str:
-    """pdfLaTeX stops at most characters beyond Latin-1, so those are written as their code."""
-    escaped = (
-        _LATEX.get(c, c if c.isascii() or "À" <= c <= "ÿ" else f"U+{ord(c):04X}") for c in text
-    )
-    return re.sub(r"^-(?=\d)", "$-$", "".join(c for c in escaped if c.isprintable()))
+def _escape_latex(text: str) -> str:
+    pieces = []
+    for character in text:
+        if character in _LATEX_ESCAPES:
+            pieces.append(_LATEX_ESCAPES[character])
+        elif not (character.isascii() or "À" <= character <= "ÿ"):
+            # pdfLaTeX fails on most characters beyond Latin-1, so write the code point.
+            pieces.append(f"U+{ord(character):04X}")
+        elif character.isprintable():
+            pieces.append(character)
+    return re.sub(r"^-(?=\d)", "$-$", "".join(pieces))
+
+
+def _latex_column_format(cells: list[list[str]]) -> str:
+    """Wrap columns of long text, align columns of numbers right, and the others left."""
+    columns = list(zip(*cells, strict=True))
+    wrapping = [max(map(len, column)) > _MAX_UNWRAPPED for column in columns]
+    formats = []
+    for column, wraps in zip(columns, wrapping, strict=True):
+        if wraps:
+            formats.append(f"p{{{0.6 / sum(wrapping):.2f}\\linewidth}}")
+        elif any(re.fullmatch(_NUMBER, cell) for cell in column[1:]):
+            formats.append("r")
+        else:
+            formats.append("l")
+    return "".join(formats)
 
 
 def to_latex(cells: list[list[str]], caption: str) -> str:
-    """A table that needs no package."""
-    columns = list(zip(*cells, strict=True))
-    prose = [max(map(len, column)) > _PROSE_FROM for column in columns]
-    layout = "".join(
-        f"p{{{0.6 / sum(prose):.2f}\\linewidth}}"
-        if wraps
-        else "r"
-        if any(re.fullmatch(_NUMBER, cell) for cell in column[1:])
-        else "l"
-        for column, wraps in zip(columns, prose, strict=True)
-    )
-    header, *rows = ([_latex_text(cell) for cell in row] for row in cells)
-    # Numbered columns, since a Styler refuses two of one name.
+    """Return a LaTeX table that needs no package. The first row of `cells` is the header."""
+    header, *rows = ([_escape_latex(cell) for cell in row] for row in cells)
+    # The columns are numbered, because a Styler refuses two columns with the same name.
     table = pd.DataFrame(rows, columns=range(len(header))).style.hide(axis="index")
     table = table.format_index(lambda number: header[int(str(number))], axis="columns")
     commands: Any = [
@@ -69,22 +82,26 @@ def to_latex(cells: list[list[str]], caption: str) -> str:
         *({"selector": f"{at}rule", "props": ":hline"} for at in ("top", "mid", "bottom")),
     ]
     return table.set_table_styles(commands).to_latex(
-        column_format=layout, environment="table*", caption=_latex_text(caption)
+        column_format=_latex_column_format(cells),
+        environment="table*",
+        caption=_escape_latex(caption),
     )
 
 
-def _markdown_text(text: str) -> str:
+def _escape_markdown(text: str) -> str:
     entities = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "\n": " "}
-    return "".join(entities.get(c, f"\\{c}" if c in "\\`*_[]|$~#" else c) for c in text)
+    with_backslash = {character: f"\\{character}" for character in "\\`*_[]|$~#"}
+    return text.translate(str.maketrans(entities | with_backslash))
 
 
 def to_markdown(cells: list[list[str]], caption: str) -> str:
-    header, *rows = ([_markdown_text(cell) for cell in row] for row in cells)
+    """Return a Markdown table under its caption. The first row of `cells` is the header."""
+    header, *rows = ([_escape_markdown(cell) for cell in row] for row in cells)
     # With no alignment the cells are not padded, so a changed number is a one-line diff.
     table = pd.DataFrame(rows, columns=header).to_markdown(
         index=False, tablefmt="github", stralign=None, disable_numparse=True
     )
-    return f"{_markdown_text(caption)}\n\n{table}\n"
+    return f"{_escape_markdown(caption)}\n\n{table}\n"
 
 
 def save_table(
@@ -94,12 +111,17 @@ def save_table(
     notes: Sequence[str] = (),
     rows: pd.DataFrame | None = None,
 ) -> pd.DataFrame:
-    """Write tables/`name` as Markdown, LaTeX and CSV, and return `table`. The `notes` are its
-    caption. The CSV has `rows`, the same numbers in tidy form, if they are given."""
+    """Write tables/`name` as Markdown, LaTeX and CSV, and return `table`.
+
+    The `notes` are its caption. If `rows` is given, the CSV holds that instead of `table`: the same
+    numbers in tidy form.
+    """
     flat = table if isinstance(table.index, pd.RangeIndex) else table.rename_axis("").reset_index()
-    flat = flat if len(flat.columns) else pd.DataFrame(columns=["nothing was run"])
+    if flat.columns.empty:
+        flat = pd.DataFrame(columns=["nothing was run"])
     cells = [list(map(str, flat.columns)), *flat.astype("string").fillna("").to_numpy().tolist()]
-    caption, path = " ".join(filter(None, notes)), Path(out_dir) / "tables" / name
+    caption = " ".join(filter(None, notes))
+    path = Path(out_dir) / "tables" / name
     write_text(path.with_name(f"{name}.md"), to_markdown(cells, caption))
     write_text(path.with_name(f"{name}.tex"), to_latex(cells, caption))
     write_csv(flat if rows is None else rows, path.with_name(f"{name}.csv"))
@@ -135,14 +157,14 @@ def save_figure(
     notes: Sequence[str] = (),
     runs: pd.DataFrame | None = None,
 ) -> None:
-    """Write figures/`name` as PNG and PDF. The `notes` go on the figure, so they travel with it.
+    """Write figures/`name` as PNG and PDF. The `notes` are printed under the figure.
 
-    `runs`, the rows that it was drawn from, go beside it as `name`.csv, and into the report.
+    runs: the rows from which it was drawn. They are saved as `name`.csv, and listed in the report.
     """
     for earlier in list(figure.texts):  # The same figure may be saved again after an edit.
         if earlier.get_label() == _NOTES_LABEL:
             earlier.remove()
-    width = int(figure.get_figwidth() * 21)
+    width = int(figure.get_figwidth() * 21)  # characters per line
     unbroken = (note.replace(" = ", "\N{NBSP}=\N{NBSP}") for note in notes if note)
     if text := "\n".join(textwrap.fill(note, width) for note in unbroken):
         figure.text(

@@ -1,4 +1,4 @@
-"""report.html: a study's executed notebooks and its facts, in one file that opens offline."""
+"""Write report.html: a study's executed notebooks and facts, in one file that opens offline."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,9 +17,9 @@ from maskmill.analysis.plots.style import (
     task_label,
     use_labels,
 )
-from maskmill.analysis.report.markup import first_heading, fitted
+from maskmill.analysis.report.markup import adapt_html, first_heading
 from maskmill.analysis.report.summary import what_was_run, why_recalls_differ
-from maskmill.analysis.report.tables import spread_table
+from maskmill.analysis.report.tables import mean_and_error_table
 from maskmill.analysis.scores import caveats, describe, facts_of, load_scores, study_of
 from maskmill.analysis.statistics.summaries import cell_means, error_note
 from maskmill.files import write_text
@@ -31,28 +31,31 @@ _NO_FACTS: dict[str, Any] = {"data": {}, "pretraining": {}, "leaks": {}}
 
 
 def _blocks(path: Path) -> list[dict[str, Any]]:
-    """A notebook's prose and outputs, without its code or the cells tagged `not-in-report`."""
+    """Return a notebook's prose and outputs, without code or the cells tagged `not-in-report`."""
     blocks = []
     for cell in nbformat.read(path, as_version=4).cells:
-        tags, found = cell.metadata.get("tags", ()), list[dict[str, Any]]()
+        tags = cell.metadata.get("tags", ())
+        if "not-in-report" in tags:
+            continue
+        cell_blocks: list[dict[str, Any]] = []
         if cell.cell_type == "markdown":
-            found.append({"html": fitted(markdown2html(cell.source))})
+            cell_blocks.append({"html": adapt_html(markdown2html(cell.source))})
         for output in cell.get("outputs", ()):
             data = output.get("data", {})
             if "image/png" in data:
-                found.append({"png": data["image/png"]})
+                cell_blocks.append({"png": data["image/png"]})
             elif "text/html" in data:
-                found.append({"html": fitted(data["text/html"])})
+                cell_blocks.append({"html": adapt_html(data["text/html"])})
             elif output.get("name") != "stderr":
-                found.append({"text": output.get("text") or data.get("text/plain", "")})
-        if "not-in-report" not in tags:
-            blocks += [block | {"first": "first-screen" in tags} for block in found]
+                cell_blocks.append({"text": output.get("text") or data.get("text/plain", "")})
+        blocks += [block | {"first": "first-screen" in tags} for block in cell_blocks]
     return blocks
 
 
 def _section(path: Path, study_dir: Path) -> dict[str, Any]:
-    """With the runs that its figure was drawn from, if it has saved those."""
-    drawn_from, runs = study_dir / "figures" / f"{path.stem}.csv", []
+    """Return a notebook's section of the report, with the runs behind its figure, if saved."""
+    drawn_from = study_dir / "figures" / f"{path.stem}.csv"
+    runs = []
     if drawn_from.exists():
         rows = pd.read_csv(drawn_from, dtype=str, keep_default_na=False)
         keys = ["strategy", "rate", "pretrain_seed", "finetune_seed", "task"]
@@ -64,33 +67,36 @@ def _section(path: Path, study_dir: Path) -> dict[str, Any]:
 
 
 def _score_table(scores: pd.DataFrame) -> str:
-    """One task's scores: a row per config under the baseline, and a column per measure."""
+    """Return one task's scores as HTML: a row for the baseline and each config, by metric."""
     means = cell_means(scores)
     labels = [
         strategy_label(strategy) + (f" {rate:g}" if rate >= 0 else "")
         for strategy, rate in zip(means["strategy"], means["rate"], strict=True)
     ]
-    table = spread_table(means, "mean", labels)
+    table = mean_and_error_table(means, "mean", labels)
     measures = scores.drop_duplicates(MEASURE).to_dict("records")
-    by_label = {measure_label(*(m[key] for key in MEASURE), separator=" "): m for m in measures}
+    by_label = {
+        measure_label(row["task"], row["split"], row["metric"], separator=" "): row
+        for row in measures
+    }
     shown = [by_label[label] for label in table.index]
     if "baseline" in scores:
-        baselines = ["" if pd.isna(m["baseline"]) else f"{m['baseline']:.2f}" for m in shown]
+        baselines = ["" if pd.isna(row["baseline"]) else f"{row['baseline']:.2f}" for row in shown]
         table.insert(0, "By chance or majority", baselines)
-    return table.T.set_axis([metric_label(m["metric"]) for m in shown], axis=1).to_html()
+    return table.T.set_axis([metric_label(row["metric"]) for row in shown], axis=1).to_html()
 
 
 def _score_tables(path: Path) -> dict[str, Any]:
+    """Return the tables of each task and split in a CSV of scores, and a note on their errors."""
     if not path.exists():
         return {"tables": []}
     scores = load_scores(path).fillna({"rate": -1})  # An imported model has no rate.
-    differences, tables = why_recalls_differ(scores, path), []
+    differences = why_recalls_differ(scores, path)
+    tables = []
     for (task, split), rows in scores.groupby(["task", "split"], sort=False):
         is_main = ~rows["metric"].map(is_extra).astype(bool)
-        main, extra = (
-            fitted(_score_table(part)) if len(part) else ""
-            for part in (rows[is_main], rows[~is_main])
-        )
+        main = adapt_html(_score_table(rows[is_main])) if is_main.any() else ""
+        extra = adapt_html(_score_table(rows[~is_main])) if not is_main.all() else ""
         title = task_label(str(task)) + ("" if split == "unstated" else f" ({split})")
         why = differences.get((str(task), str(split)))
         tables.append({"title": title, "main": main, "extra": extra, "why": why})
@@ -98,12 +104,13 @@ def _score_tables(path: Path) -> dict[str, Any]:
 
 
 def write_report(study_dir: Path, notebooks: Sequence[Path]) -> None:
+    """Write `study_dir`/report.html from the executed `notebooks`, in their order."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("maskmill.analysis.report", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.filters["fitted"] = fitted
+    environment.filters["adapt_html"] = adapt_html
     scores_path = study_dir / "scores.csv"
     use_labels(scores_path)
     study = _NO_STUDY | study_of(scores_path) | {"caveats": caveats(scores_path)}
@@ -119,5 +126,6 @@ def write_report(study_dir: Path, notebooks: Sequence[Path]) -> None:
         scores=_score_tables(scores_path),
         controls=_score_tables(study_dir / "controls.csv"),
     )
-    write_text(report := study_dir / "report.html", page)
+    report = study_dir / "report.html"
+    write_text(report, page)
     write_seal(report, inputs, [report])

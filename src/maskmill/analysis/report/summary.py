@@ -1,4 +1,4 @@
-"""What the report says in words: what was run, and why two kinds of recall differ."""
+"""The report's sentences on what was run, and why two kinds of recall differ."""
 
 from pathlib import Path
 from typing import Any
@@ -12,61 +12,85 @@ from maskmill.analysis.plots.style import strategy_label, task_label
 from maskmill.scoring.metrics import FAIR_SUFFIX
 
 _FAMILIES = {"vilt": "ViLT", "vilem": "ViLEM"}
-_NAMED = 3
+_MAX_NAMED_ARMS = 3
 
 
 def _listed(names: list[str]) -> str:
-    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1]))) if names else ""
+    """Join names as "a, b and c"."""
+    if len(names) < 2:
+        return "".join(names)
+    return f"{', '.join(names[:-1])} and {names[-1]}"
 
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}" + ("" if number == 1 else "s")
 
 
-def what_was_run(scores: pd.DataFrame, study: dict[str, Any]) -> str:
-    data, arms = study.get("data", {}), list(scores["strategy"].unique())
+def _describe_pretraining(scores: pd.DataFrame, corpora: list[str]) -> str:
     pretrained = scores.dropna(subset="rate")
     runs = len(pretrained.drop_duplicates(["strategy", "rate", "pretrain_seed"]))
-    told = _count(runs, "pretraining run") if runs else "Imported models"
-    families = [
-        _FAMILIES.get(name, name) for name in dict.fromkeys(scores.get("family", ())) if name
-    ]
-    told += f" of {_listed(families)}" if families else ""
-    told += f" on {_listed(data['pretraining'])}" if data.get("pretraining") else ""
-    named = _listed([strategy_label(arm) for arm in arms])
-    told += f": {named if len(arms) <= _NAMED else _count(len(arms), 'arm')}"
-    if rates := [f"{100 * rate:g}%" for rate in sorted(set(pretrained["rate"])) if rate]:
-        told += f", masking {_listed(rates) if len(rates) <= 2 else f'{rates[0]} to {rates[-1]}'}"
-    told += f", {_count(pretrained['pretrain_seed'].nunique(), 'seed')}." if runs else "."
+    sentence = _count(runs, "pretraining run") if runs else "Imported models"
+    if families := [name for name in dict.fromkeys(scores.get("family", ())) if name]:
+        sentence += f" of {_listed([_FAMILIES.get(name, name) for name in families])}"
+    if corpora:
+        sentence += f" on {_listed(corpora)}"
+
+    arms = [strategy_label(arm) for arm in scores["strategy"].unique()]
+    if len(arms) <= _MAX_NAMED_ARMS:
+        sentence += f": {_listed(arms)}"
+    else:
+        sentence += f": {_count(len(arms), 'arm')}"
+
+    rates = [f"{100 * rate:g}%" for rate in sorted(set(pretrained["rate"])) if rate]
+    if len(rates) > 2:
+        sentence += f", masking {rates[0]} to {rates[-1]}"
+    elif rates:
+        sentence += f", masking {_listed(rates)}"
+    if runs:
+        sentence += f", {_count(pretrained['pretrain_seed'].nunique(), 'seed')}"
+    return f"{sentence}."
+
+
+def what_was_run(scores: pd.DataFrame, study: dict[str, Any]) -> str:
+    """Return the report's two opening sentences: what was pretrained, and what it was scored on."""
+    data = study.get("data", {})
     tasks = []
     for task in main_tasks(scores["task"]):
+        dataset = data.get("tasks", {}).get(task)
         splits = scores["split"][scores["task"] == task].unique()
-        where = [data.get("tasks", {}).get(task), *(s for s in splits if s != "unstated")]
-        shown = " ".join(name for name in where if name and name != task)
-        tasks.append(task_label(task) + (f" ({shown})" if shown else ""))
-    return f"{told} Scored on {_listed(tasks)}."
+        details = [dataset, *(split for split in splits if split != "unstated")]
+        detail = " ".join(name for name in details if name and name != task)
+        tasks.append(f"{task_label(task)} ({detail})" if detail else task_label(task))
+    pretraining = _describe_pretraining(scores, data.get("pretraining", []))
+    return f"{pretraining} Scored on {_listed(tasks)}."
 
 
 def why_recalls_differ(scores: pd.DataFrame, scores_path: Path) -> dict[tuple[str, str], str]:
-    """Return a sentence for each task and split on which a fair recall is not the plain one."""
-    parts, told = StudyOutcomes(scores_path).parts, {}
+    """Return an explanation for each task and split on which the fair and plain recalls differ."""
+    parts = StudyOutcomes(scores_path).parts
     fair = scores[scores["metric"].str.endswith(FAIR_SUFFIX)]
+    fair = fair.assign(metric=fair["metric"].str.removesuffix(FAIR_SUFFIX))
     keys = ["strategy", "rate", "pretrain_seed", "finetune_seed", "task", "split", "metric"]
-    both = fair.assign(metric=fair["metric"].str.removesuffix(FAIR_SUFFIX)).merge(scores, on=keys)
+    both = fair.merge(scores, on=keys, suffixes=("_fair", "_plain"))
+    explanations = {}
     for (task, split), rows in both.groupby(["task", "split"], sort=False):
-        outcomes = [each for key, each in parts.items() if key[1:] == (task, split)]
-        if (gap := (rows["value_x"] - rows["value_y"]).abs().max()) < 0.005 or not outcomes:
+        outcomes = [part for key, part in parts.items() if key[1:] == (task, split)]
+        gap = (rows["value_fair"] - rows["value_plain"]).abs().max()
+        if gap < 0.005 or not outcomes:
             continue
-        shared = np.concatenate([o.column("fair_right") > o.column("right") for o in outcomes])
-        tied = np.concatenate([each.column("fair_tied") > 0 for each in outcomes])
-        causes = {
-            "have a caption that another image has too": shared.mean(),
-            "have their right item tied with a wrong one": tied.mean(),
+        shared = [part.column("fair_right") > part.column("right") for part in outcomes]
+        tied = [part.column("fair_tied") > 0 for part in outcomes]
+        shares = {
+            "have a caption that another image has too": np.concatenate(shared).mean(),
+            "have their right item tied with a wrong one": np.concatenate(tied).mean(),
         }
-        found = [f"{100 * share:.2g}% of the queries {c}" for c, share in causes.items() if share]
-        told[str(task), str(split)] = (
+        causes = [
+            f"{100 * share:.2g}% of the queries {cause}" for cause, share in shares.items() if share
+        ]
+        explanations[str(task), str(split)] = (
             f"The fair recalls differ from the plain ones by up to {gap:.2f} points, because "
-            f"{_listed(found)}. A plain recall counts a tie, or another image's identical caption, "
-            "as a miss. A fair one gives a tie its expected credit, and that caption a hit."
+            f"{_listed(causes)}. A plain recall counts a tie, or another image's identical "
+            "caption, as a miss. A fair one gives a tie its expected credit, and that caption a "
+            "hit."
         )
-    return told
+    return explanations
