@@ -1,3 +1,5 @@
+"""Reading scores.csv, and the tables of means and gains."""
+
 import subprocess
 import sys
 
@@ -22,14 +24,19 @@ def scores_of(tmp_path):
 
 
 def cell(rate, values, strategy="uniform", seed=0, split="test"):
-    return [f"{strategy},{rate},{seed},{n},vqa,{split},accuracy,{v}" for n, v in enumerate(values)]
+    """Return a CSV line for each value, as the finetuning seeds of one pretraining run."""
+    return [
+        f"{strategy},{rate},{seed},{finetune_seed},vqa,{split},accuracy,{value}"
+        for finetune_seed, value in enumerate(values)
+    ]
 
 
-def test_a_gain_and_its_error_are_welch_s(scores_of):
-    (gain,) = analysis.rate_gain(
-        scores_of(*cell(0.15, [1, 2, 3]), *cell(0.6, [2, 4, 6])), 0.15, 0.6
-    ).itertuples()
-    assert (gain.gain, gain.se, gain.n) == pytest.approx((2, 1.291, 3), abs=1e-3)
+def test_a_gain_and_its_error_match_the_welch_test(scores_of):
+    scores = scores_of(*cell(0.15, [1, 2, 3]), *cell(0.6, [2, 4, 6]))
+    (gain,) = analysis.rate_gain(scores, 0.15, 0.6).itertuples()
+    assert gain.gain == pytest.approx(2, abs=1e-3)
+    assert gain.se == pytest.approx(1.291, abs=1e-3)
+    assert gain.n == 3
     assert gain.gain / gain.se == pytest.approx(
         stats.ttest_ind([2, 4, 6], [1, 2, 3], equal_var=False)[0]
     )
@@ -38,9 +45,11 @@ def test_a_gain_and_its_error_are_welch_s(scores_of):
 
 def test_pretraining_seeds_are_the_replicates_where_there_are_several(scores_of):
     means = analysis.cell_means(scores_of(*cell(0.6, [0, 1, 2]), *cell(0.6, [5], seed=1)))
-    assert means[["mean", "se", "n", "noise"]].to_numpy().tolist() == [
-        [3, 2, 2, "pretraining seeds"]
-    ]
+    (row,) = means.to_dict("records")
+    assert row["mean"] == 3
+    assert row["se"] == 2
+    assert row["n"] == 2
+    assert row["noise"] == "pretraining seeds"
 
 
 def test_splits_are_not_pooled_one_run_has_no_error_and_no_cell_is_invented(scores_of):
@@ -63,14 +72,14 @@ def test_splits_are_not_pooled_one_run_has_no_error_and_no_cell_is_invented(scor
     )
 
 
-def test_a_study_without_the_paper_s_rates_is_compared_at_its_extremes(scores_of):
+def test_a_study_without_the_published_rates_is_compared_at_its_extremes(scores_of):
     scores = scores_of(*cell(0.1, [1]), *cell(0.6, [1]), *cell(0.9, [1]))
     assert analysis.compared_rates(scores, 0.15, 0.6) == (0.1, 0.9)
     assert analysis.compared_rates(scores, 0.1, 0.6) == (0.1, 0.6)
 
 
 @pytest.mark.parametrize("delimiter", [",", ";", "\t"])
-def test_a_spreadsheet_s_copy_reads_like_the_original(scores_of, delimiter):
+def test_a_copy_from_a_spreadsheet_reads_like_the_original(scores_of, delimiter):
     rows = cell(0.6, [1.5, 2])
     header, *saved = ((row + ",").replace(",", delimiter) for row in (HEADER.upper(), *rows))
     assert scores_of(*saved, "", header=header).equals(scores_of(*rows))
@@ -83,7 +92,7 @@ def test_names_stay_text(scores_of):
 
 
 @pytest.mark.parametrize(
-    ("rows", "told"),
+    ("rows", "message"),
     [
         (cell(60, [1]), "line 2: rate is 60"),
         (cell(0.6, [1, "n/a"]), "line 3: value is 'n/a'"),
@@ -94,8 +103,8 @@ def test_names_stay_text(scores_of):
         (cell(0.6, [1]) + cell("0.60", [2]), "line 3: repeats line 2's measurement"),
     ],
 )
-def test_a_faulty_row_is_named(scores_of, rows, told):
-    with pytest.raises(InputError, match=told):
+def test_a_faulty_row_is_named(scores_of, rows, message):
+    with pytest.raises(InputError, match=message):
         scores_of(*rows)
 
 
@@ -105,9 +114,9 @@ def test_planning_and_analysis_load_no_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_strategies_with_the_same_holes_are_named_together(tmp_path):
+def test_strategies_with_the_same_missing_cells_are_named_together(tmp_path):
     scores = planted.grid(planted.story, measures=planted.MEASURES[:2], finetunes=1)
     scores = scores.query("strategy in ('uniform', 'noun_verb', 'pmi') or rate in (0.15, 0.6)")
     scores.query("strategy != 'pmi' or rate != 0.3 or task != 'vqa'").to_csv(tmp_path / "a.csv")
-    told = analysis.describe(tmp_path / "a.csv")
-    assert "Not run: whole_word, span at 0.3, 0.45, 0.75; pmi at 0.3 (vqa)." in told
+    summary = analysis.describe(tmp_path / "a.csv")
+    assert "Not run: whole_word, span at 0.3, 0.45, 0.75; pmi at 0.3 (vqa)." in summary

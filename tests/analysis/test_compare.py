@@ -14,7 +14,8 @@ from maskmill.analysis.statistics.matching import with_all_columns
 from maskmill.analysis.statistics.pooling import by_run, pool
 from maskmill.errors import InputError
 
-HIGH, LOW = {"rate": 0.6}, {"rate": 0.15}
+HIGH = {"rate": 0.6}
+LOW = {"rate": 0.15}
 TWO_CELLS = {("uniform", 0.6): 52, ("uniform", 0.15): 50}
 RECORD = ROOT / "results/reference/flickr8k"
 
@@ -42,7 +43,7 @@ def test_paired_scores_give_the_paired_t_test():
     ("paired", "kept"),
     [(None, "rate == 0.6 or pretrain_seed < 3"), (True, "(rate == 0.6) == (pretrain_seed < 3)")],
 )
-def test_unequal_seeds_that_pair_with_none_give_welch_s_test(paired, kept):
+def test_unequal_seeds_that_pair_with_none_give_the_welch_test(paired, kept):
     table = scores(8).query(f"strategy == 'span' and ({kept})")
     expected = stats.ttest_ind(seed_means(table, 0.6), seed_means(table, 0.15), equal_var=False)
     found = analysis.compare(table, HIGH, LOW, paired=paired)
@@ -54,7 +55,8 @@ def test_unequal_seeds_that_pair_with_none_give_welch_s_test(paired, kept):
 def test_the_error_over_images_is_the_cluster_robust_one():
     table = simulated(np.random.default_rng(0), TWO_CELLS, seeds=1, queries=3)
     table = table[table["query"] % 7 != 0]  # Images have unequal numbers of queries.
-    high, low = (table[table["rate"] == rate].set_index("query") for rate in (0.6, 0.15))
+    high = table[table["rate"] == 0.6].set_index("query")
+    low = table[table["rate"] == 0.15].set_index("query")
     differences = (high["value"] - low["value"]).to_numpy()
     model = sm.OLS(differences, np.ones(len(differences)))
     expected = model.fit(cov_type="cluster", cov_kwds={"groups": high["image"]}, use_t=True)
@@ -66,16 +68,19 @@ def test_the_error_over_images_is_the_cluster_robust_one():
 def test_the_variance_is_that_of_a_two_way_layout():
     table = simulated(np.random.default_rng(0), TWO_CELLS, seeds=4, images=30)
     cells = table.pivot_table("value", ["rate", "pretrain_seed"], "image")
-    d = (cells.loc[0.6] - cells.loc[0.15]).to_numpy()
-    residuals = d - d.mean(0) - d.mean(1, keepdims=True) + d.mean()
-    squares = 30 * d.mean(1).var(ddof=1) + 4 * d.mean(0).var(ddof=1) - (residuals**2).sum() / 87
+    differences = (cells.loc[0.6] - cells.loc[0.15]).to_numpy()  # (4 seeds, 30 images)
+    by_seed = differences.mean(axis=1)
+    by_image = differences.mean(axis=0)
+    residuals = differences - by_image - by_seed[:, None] + differences.mean()
+    interaction = (residuals**2).sum() / (3 * 29)
+    mean_squares = 30 * by_seed.var(ddof=1) + 4 * by_image.var(ddof=1) - interaction
     found = analysis.compare(table, HIGH, LOW)
-    assert found.difference == pytest.approx(d.mean())
-    assert found.estimate.se**2 == pytest.approx(squares / 120)
+    assert found.difference == pytest.approx(differences.mean())
+    assert found.estimate.se**2 == pytest.approx(mean_squares / (4 * 30))
 
 
 def estimates(studies, **options):
-    """As `compare` gives them once it has matched the cells. Each study is a task of one table."""
+    """Return an estimate for each simulated study. For speed, they are tasks of one table."""
     random = np.random.default_rng(1)
     tables = [simulated(random, TWO_CELLS, task=f"{n}", **options) for n in range(studies)]
     runs = by_run(with_all_columns(pd.concat(tables, ignore_index=True)))
@@ -96,7 +101,9 @@ def test_the_interval_covers_the_truth(seeds, seed_sd, image_sd):
 def test_without_the_images_the_interval_would_not_cover_it():
     found = estimates(120, seeds=6, seed_sd=0, image_sd=20)
     covered = [abs(each.value - 2) < each.interval()[1] - each.value for each in found]
-    by_seeds = [abs(e.value - 2) < stats.t.ppf(0.975, 5) * e.seed_variance**0.5 for e in found]
+    by_seeds = [
+        abs(each.value - 2) < stats.t.ppf(0.975, 5) * each.seed_variance**0.5 for each in found
+    ]
     assert np.mean(covered) > 0.9
     assert np.mean(by_seeds) < 0.6
 
@@ -104,8 +111,8 @@ def test_without_the_images_the_interval_would_not_cover_it():
 def test_open_strategies_and_recalls_are_pooled_in_the_cells_that_both_sides_have():
     table = scores(measures=planted.MEASURES[2:8], sd=0)
     extras = table.assign(metric=table["metric"] + "_fair", value=0.0)
-    holed = pd.concat([table, extras]).query("strategy != 'uniform' or rate != 0.15")
-    found = analysis.compare(holed, HIGH, LOW)
+    incomplete = pd.concat([table, extras]).query("strategy != 'uniform' or rate != 0.15")
+    found = analysis.compare(incomplete, HIGH, LOW)
     others = table[table["strategy"] != "uniform"]
     assert found.difference == pytest.approx(
         (seed_means(others, 0.6) - seed_means(others, 0.15)).mean()
@@ -137,11 +144,13 @@ def test_a_cell_with_one_seed_is_left_out_or_refused():
 def test_one_run_a_side_has_a_difference_and_no_interval():
     found = analysis.compare(scores(1, finetunes=1), HIGH, LOW).as_dict()
     assert found["difference"] == pytest.approx(3.4, abs=0.6)
-    assert (found["low"], found["high"], found["p"]) == (None, None, None)
+    assert found["low"] is None
+    assert found["high"] is None
+    assert found["p"] is None
 
 
 @pytest.mark.parametrize(
-    ("change", "told"),
+    ("change", "message"),
     [
         ({"task": "other"}, "several tasks: vqa, other"),
         ({"split": "dev"}, "several splits: test, dev"),
@@ -149,10 +158,10 @@ def test_one_run_a_side_has_a_difference_and_no_interval():
         ({}, "same measurement twice: strategy uniform, rate 0.6"),
     ],
 )
-def test_what_is_never_pooled_unasked_is_refused(change, told):
+def test_tasks_splits_and_families_are_pooled_only_if_listed(change, message):
     table = scores().query("strategy == 'uniform'")
     both = pd.concat([table, table.assign(**change, value=table["value"] * 3)])
-    with pytest.raises(InputError, match=told):
+    with pytest.raises(InputError, match=message):
         analysis.compare(both, HIGH, LOW)
     for column, other in change.items():
         named = {column: [table[column].iloc[0], other]}
@@ -173,7 +182,7 @@ def test_variants_and_snapshots_are_left_out_and_named(change):
     assert found.notes[0].endswith(f": {next(iter(change.values()))}.")
 
 
-def test_one_model_s_two_tasks_are_paired_without_being_told():
+def test_two_tasks_of_one_model_are_paired_by_default():
     table = scores(finetunes=1).query("strategy == 'uniform' and rate == 0.6")
     early = table.assign(task="vqa_step5", value=table["value"] - [1, 1.1, 1.2])
     found = analysis.compare(pd.concat([table, early]), {"task": "vqa"}, {"task": "vqa_step5"})
@@ -181,7 +190,7 @@ def test_one_model_s_two_tasks_are_paired_without_being_told():
 
 
 @pytest.mark.parametrize(
-    ("a", "b", "told"),
+    ("a", "b", "message"),
     [
         ({"rate": 60}, LOW, "No run has the rate 60.* Valid: 0.15, 0.3"),
         ({"stratgy": "span"}, LOW, "no column 'stratgy'. Did you mean 'strategy'"),
@@ -192,8 +201,8 @@ def test_one_model_s_two_tasks_are_paired_without_being_told():
         ({"rate": []}, LOW, "empty"),
     ],
 )
-def test_a_faulty_side_is_named(a, b, told):
-    with pytest.raises(InputError, match=told):
+def test_a_faulty_side_is_named(a, b, message):
+    with pytest.raises(InputError, match=message):
         analysis.compare(scores(), a, b)
 
 
@@ -207,7 +216,7 @@ def test_an_arm_without_a_rate_meets_the_rate_that_is_named():
     assert found.difference == pytest.approx(17.1 - 6.7, abs=0.1)
 
 
-def test_the_command_gives_the_record_s_pooled_gain():
+def test_the_command_gives_the_pooled_gain_of_the_reference_study():
     five = f"strategy={','.join(planted.STRATEGIES)}"
     found = maskmill(
         "compare", RECORD, "--a", "rate=60%", "--a", five, "--b=rate=.15", "--json"
@@ -215,7 +224,8 @@ def test_the_command_gives_the_record_s_pooled_gain():
     assert list(found["by_seed"].values()) == pytest.approx([1.83, 2.13, 1.99], abs=0.005)
     assert "leaves out the choice of test images" in found["notes"][0]
     refused = maskmill("compare", RECORD, "--a", "0.6", "--b", "rate=0.15")
-    assert (refused.code, "COLUMN=VALUE" in refused.err) == (2, True)
+    assert refused.code == 2
+    assert "COLUMN=VALUE" in refused.err
 
 
 def test_the_command_reads_outcomes_as_a_spreadsheet_saves_them(tmp_path):
@@ -234,8 +244,10 @@ def test_seeds_needed_is_statsmodels_sample_size():
 
 def test_seeds_needed_says_when_the_test_set_is_the_limit():
     pilot = analysis.compare(simulated(np.random.default_rng(0), TWO_CELLS, seeds=6), HIGH, LOW)
-    small, large = (analysis.seeds_needed(effect, pilot) for effect in (2, 6))
-    assert (small.seeds, small.test_set_is_the_limit) == (None, True)
+    small = analysis.seeds_needed(2, pilot)
+    large = analysis.seeds_needed(6, pilot)
+    assert small.seeds is None
+    assert small.test_set_is_the_limit
     assert str(small).startswith("The test set is the limit")
     assert small.smallest_effect == pytest.approx(2.8 * 10 * 2**0.5 / 10, rel=0.25)
     assert 2 <= large.seeds <= 6
@@ -246,7 +258,7 @@ def test_seeds_needed_says_when_the_test_set_is_the_limit():
 @pytest.mark.slow
 def test_that_many_seeds_show_the_effect_four_times_in_five():
     noise = {"seed_sd": 1, "image_sd": 3, "images": 100}
-    of_a_seed = (2 * (1 + (8**2 + 5**2 / 2) / 100)) ** 0.5
-    seeds = analysis.seeds_needed(2, seed_sd=of_a_seed, image_se=3 * 2**0.5 / 10).seeds
-    shown = [each.p < 0.05 for each in estimates(400, seeds=seeds, **noise)]
-    assert 0.76 < np.mean(shown) < 0.9
+    sd_of_one_seed = (2 * (1 + (8**2 + 5**2 / 2) / 100)) ** 0.5
+    seeds = analysis.seeds_needed(2, seed_sd=sd_of_one_seed, image_se=3 * 2**0.5 / 10).seeds
+    significant = [each.p < 0.05 for each in estimates(400, seeds=seeds, **noise)]
+    assert 0.76 < np.mean(significant) < 0.9

@@ -20,7 +20,7 @@ FIVE = planted.STRATEGIES
 
 
 def drawing_together(strategy, rate, task="", metric=""):
-    """They gain 3 on average. Their means have a spread of 1.58 at 0.15, and are level at 0.6."""
+    """Return true scores that gain 3 on average, and whose spread falls from 1.58 to 0."""
     return 3 if rate == 0.6 else FIVE.index(strategy) - 2
 
 
@@ -37,7 +37,7 @@ def verdicts(found):
     return [row["verdict"] for row in found.values()]
 
 
-def test_planted_findings_are_supported_with_each_task_s_figure_beneath():
+def test_planted_findings_are_supported_with_an_estimate_for_each_task():
     def truth(strategy, rate, task, metric):
         return drawing_together(strategy, rate) * (2 if task == "vqa" else 1)
 
@@ -52,17 +52,21 @@ def test_planted_findings_are_supported_with_each_task_s_figure_beneath():
         assert found[name]["estimate"] == pytest.approx(np.mean(list(by_task.values())))
 
 
-def test_their_opposites_are_contradicted():
-    found = findings(grid(lambda s, rate, *_: (FIVE.index(s) - 5) * (rate == 0.6)))
+def test_the_opposites_of_the_findings_are_contradicted():
+    def truth(strategy, rate, *_):
+        return FIVE.index(strategy) - 5 if rate == 0.6 else 0
+
+    found = findings(grid(truth))
     assert verdicts(found) == ["contradicted"] * 3
     assert found["F1"]["sentence"].startswith("Masking 60% is worse than masking 15%: ")
 
 
-def test_the_three_are_corrected_as_one_family():
+def test_the_three_findings_are_corrected_as_one_family():
     table = grid(lambda *_: 0, noise=0.3, measures=planted.MEASURES[:1])
     null = analysis.compare(table, {"rate": 0.6}, {"rate": 0.15})
     table.loc[table["rate"] == 0.6, "value"] -= null.low - 0.01  # just significant, alone
-    alone, found = analysis.compare(table, {"rate": 0.6}, {"rate": 0.15}), findings(table)
+    alone = analysis.compare(table, {"rate": 0.6}, {"rate": 0.15})
+    found = findings(table)
     assert 0.05 / 2 < alone.p < 0.05
     assert found["F1"]["p"] > 0.05
     assert found["F1"]["verdict"] == "inconclusive"
@@ -79,11 +83,10 @@ def test_seed_noise_is_taken_out_of_the_spread():
     assert found["verdict"] == "inconclusive"
 
 
+STEADY_SPREAD = dict(zip(FIVE, (-0.5, -2, -1, 1, 2), strict=True))
 NULLS = {
-    "all level": lambda s, rate: 0,
-    "a steady spread, and uniform at the margin": lambda s, rate: (-0.5, -2, -1, 1, 2)[
-        FIVE.index(s)
-    ],
+    "all level": lambda strategy, rate: 0,
+    "a steady spread, and uniform at the margin": lambda strategy, rate: STEADY_SPREAD[strategy],
 }
 
 
@@ -91,14 +94,18 @@ NULLS = {
 @pytest.mark.parametrize("seeds", [3, 6])
 @pytest.mark.parametrize("name", NULLS)
 def test_a_null_effect_is_seldom_supported(name, seeds):
-    random, means = np.random.default_rng(0), grid_of(NULLS[name], FIVE)
+    random = np.random.default_rng(0)
+    means = grid_of(NULLS[name], FIVE)
     studies = [findings(simulated(random, means, seeds, 40, 0.7, 3, queries=1)) for _ in range(100)]
     null = ("F1", "F3") if name == "all level" else ("F1", "F2", "F3")
-    assert np.mean([any(s[f]["verdict"] == "supported" for f in null) for s in studies]) <= 0.05
-    assert np.mean([s["F3"]["low"] <= 0 <= s["F3"]["high"] for s in studies]) >= 0.92
+    false_positives = []
+    for study in studies:
+        false_positives.append(any(study[key]["verdict"] == "supported" for key in null))
+    assert np.mean(false_positives) <= 0.05
+    assert np.mean([study["F3"]["low"] <= 0 <= study["F3"]["high"] for study in studies]) >= 0.92
 
 
-def test_with_one_pretraining_seed_every_verdict_says_whose_it_is():
+def test_with_one_pretraining_seed_every_verdict_is_limited_to_these_models():
     table = grid(drawing_together, seeds=1, noise=0, sd=0.05, finetunes=3)
     for row in findings(table).values():
         assert row["verdict"] == "supported"
@@ -116,13 +123,13 @@ def test_a_finding_that_lacks_runs_is_not_testable():
         "supported",
         "not testable",
     ]
-    holed = findings(table.query("strategy != 'pmi' or rate != 0.15 or task != 'vqa'"))
-    assert "Left out, as a side lacks runs: strategy pmi." in holed["F1"]["notes"]
+    incomplete = findings(table.query("strategy != 'pmi' or rate != 0.15 or task != 'vqa'"))
+    assert "Left out, as a side lacks runs: strategy pmi." in incomplete["F1"]["notes"]
 
 
 def test_splits_variants_and_vilem_stay_out_of_the_findings():
     table = grid(drawing_together, measures=planted.MEASURES[:1])
-    uniform = table.query("strategy == 'uniform'").assign(value=lambda t: 90 * t["rate"])
+    uniform = table.query("strategy == 'uniform'").assign(value=lambda rows: 90 * rows["rate"])
     others = [uniform.assign(strategy=name) for name in ("uniform+deep", "vilem", "span_matched")]
     mixed = findings(
         pd.concat([table.assign(split="dev", value=table["value"] * 2), table, *others])
@@ -152,8 +159,10 @@ def answers_of(folder, table, **study):
     return analysis.Answers(folder / "scores.csv")
 
 
-def test_each_new_arm_is_held_against_its_reference(tmp_path):
-    table = grid(lambda s, rate, *_: FIVE.index(s) * rate, measures=planted.MEASURES[:1])
+def test_each_new_arm_is_compared_with_its_reference(tmp_path):
+    table = grid(
+        lambda strategy, rate, *_: FIVE.index(strategy) * rate, measures=planted.MEASURES[:1]
+    )
     table = table.replace({"whole_word": "mine:a", "noun_verb": "mine:a+deep", "span": "no_mlm"})
     table = table.query("strategy != 'no_mlm' or rate == 0.6")
     table.loc[table["strategy"] == "no_mlm", "rate"] = 0
@@ -182,7 +191,7 @@ def test_each_new_arm_is_held_against_its_reference(tmp_path):
         ({"split": ["dev"]}, "not testable"),
     ],
 )
-def test_a_study_s_own_claim_and_contrast(tmp_path, asked, verdict):
+def test_the_claims_and_contrasts_of_a_study_are_judged(tmp_path, asked, verdict):
     sides = {"a": {"rate": [0.6]}, "b": {"rate": [0.15]}, "task": ["coco"]}
     own = {
         "claims": {"more": sides | {"text": "More helps."} | asked},
@@ -201,7 +210,7 @@ def test_a_study_s_own_claim_and_contrast(tmp_path, asked, verdict):
 
 
 @pytest.mark.parametrize(
-    ("text", "told"),
+    ("text", "message"),
     [
         (
             "analysis: {contrasts: {x: {a: {strategy: pim}, b: {rate: 0.15}}}}",
@@ -220,8 +229,8 @@ def test_a_study_s_own_claim_and_contrast(tmp_path, asked, verdict):
         ("tasks: {pairs: {metrics: [mrr]}}", "Name one as module:function"),
     ],
 )
-def test_a_faulty_question_is_refused_before_anything_is_trained(tmp_path, text, told):
-    with pytest.raises(InputError, match=f"line 2: .*{told}"):
+def test_a_faulty_question_is_refused_before_anything_is_trained(tmp_path, text, message):
+    with pytest.raises(InputError, match=f"line 2: .*{message}"):
         load_study(write_study(tmp_path, text), STUDIES)
 
 
@@ -230,7 +239,8 @@ def test_plan_warns_of_one_pretraining_seed_and_prices_three(tmp_path):
         return maskmill("plan", write_study(tmp_path, text), "--results", tmp_path, *flags)
 
     control = "grid: {shuffled_control: true, pretrain_seeds: [%s]}"
-    one, three = (plan(control % seeds, "--json").json for seeds in ("4", "4, 5, 6"))
+    one = plan(control % "4", "--json").json
+    three = plan(control % "4, 5, 6", "--json").json
     assert one["with_three_seeds"]["runs"] == three["runs"]
     assert one["with_three_seeds"]["gpu_hours"] == pytest.approx(three["gpu_hours"])
     assert three["with_three_seeds"] is None

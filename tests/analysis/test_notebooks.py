@@ -1,3 +1,5 @@
+"""The shipped notebooks, run from top to bottom."""
+
 import re
 import shutil
 import subprocess
@@ -16,7 +18,7 @@ from maskmill import analysis
 from maskmill.study.notebooks import SHIPPED
 
 pytestmark = pytest.mark.slow
-NASTY = "=<b>_a&b%$x$|\\"
+AWKWARD_NAME = "=<b>_a&b%$x$|\\"
 NO_TORCH = "import sys\nassert 'torch' not in sys.modules"
 
 
@@ -28,18 +30,16 @@ def test_analyze_recovers_effects_planted_in_the_whole_grid(tmp_path):
     planted.grid(planted.story, sd=0.01).drop(columns="split").to_csv(
         tmp_path / "a.csv", index=False
     )
-    found = maskmill("analyze", tmp_path / "a.csv", "--out", out := tmp_path / "out", "--json").json
+    out = tmp_path / "out"
+    found = maskmill("analyze", tmp_path / "a.csv", "--out", out, "--json").json
     table = pd.read_csv(out / "tables/table4.csv")
     for rows in (pd.DataFrame(found["gains"]), table[table["source"] == "ours"]):
-        expected = [planted.gain(r.strategy, r.task, r.metric) for r in rows.itertuples()]
-        starts = rows["strategy"].map(lambda s: planted.story(s, 0.15, "vqa", "accuracy"))
-        assert (len(rows), (rows["gain"] + starts - expected).abs().max() < 0.04) == (70, True)
-    assert (
-        table.query("source == 'published' and task == 'vqa' and strategy == 'uniform'")[
-            "gain"
-        ].item()
-        == 1.64
-    )
+        expected = [planted.gain(row.strategy, row.task, row.metric) for row in rows.itertuples()]
+        starts = rows["strategy"].map(lambda name: planted.story(name, 0.15, "vqa", "accuracy"))
+        assert len(rows) == 70
+        assert (rows["gain"] + starts - expected).abs().max() < 0.04
+    published = table.query("source == 'published' and task == 'vqa' and strategy == 'uniform'")
+    assert published["gain"].item() == 1.64
     shares = pd.read_csv(out / "tables/table2.csv").query("source == 'ours'").groupby("rate")
     assert shares["competitiveness"].mean().tolist() == pytest.approx([0.5, 1], abs=0.02)
     verdicts = pd.read_csv(out / "tables/claims.csv")["verdict"].tolist()
@@ -52,34 +52,36 @@ def test_analyze_recovers_effects_planted_in_the_whole_grid(tmp_path):
     assert not re.search(r'(src|href)="http', report)
 
 
-def test_one_seed_a_hole_and_awkward_names(tmp_path):
+def test_analyze_copes_with_one_seed_a_missing_cell_and_awkward_names(tmp_path):
     scores = planted.grid(
         planted.story, finetunes=1, measures=planted.MEASURES[:1], rates=(0.3, 0.75)
     )
     scores = scores.query("strategy != 'pmi' or rate == 0.3").replace(
-        {"uniform": NASTY, "vqa": "_é中"}
+        {"uniform": AWKWARD_NAME, "vqa": "_é中"}
     )
     scores.to_csv(tmp_path / "a.csv", index=False, sep=";", decimal=",")
-    outcome = maskmill(
-        "analyze", tmp_path / "a.csv", "--out", out := tmp_path / "out", "--focus", NASTY
-    )
+    out = tmp_path / "out"
+    outcome = maskmill("analyze", tmp_path / "a.csv", "--out", out, "--focus", AWKWARD_NAME)
     assert outcome.code == 0, outcome.err
     table = pd.read_csv(out / "tables/table4.csv")
-    assert table["strategy"].tolist() == [f"'{NASTY}", "whole_word", "noun_verb", "span"]
+    assert table["strategy"].tolist() == [f"'{AWKWARD_NAME}", "whole_word", "noun_verb", "span"]
     assert table["se"].isna().all()
-    assert (86, 180, 233) in colours(out / "figures/figure2.png") - colours(
-        out / "figures/figure1.png"
-    )
+    pmi_colour = (86, 180, 233)  # PMI has one rate, so it has a score but no gain.
+    assert pmi_colour in colours(out / "figures/figure2.png")
+    assert pmi_colour not in colours(out / "figures/figure1.png")
     report = (out / "report.html").read_text()
-    assert ("<b>_a" in report, "Not run: pmi at 0.75" in report) == (False, True)
+    assert "<b>_a" not in report
+    assert "Not run: pmi at 0.75" in report
     assert "=&lt;b&gt;\\_a&amp;b%\\$x\\$\\|\\\\" in (out / "tables/table4.md").read_text()
     compiles(out / "tables")
 
 
 def execute(path, parameters=""):
-    """In a Python of its own, with its code cells as one script. Return what it printed."""
+    """Run a notebook's code cells as one script in a new process, and return what it printed."""
     cells = [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
-    script = "\n".join([cells[0], parameters, *cells[1:], NO_TORCH * (path.stem in SHIPPED)])
+    if path.stem in SHIPPED:
+        cells.append(NO_TORCH)
+    script = "\n".join([cells[0], parameters, *cells[1:]])
     command = [sys.executable, "-c", f"import matplotlib; matplotlib.use('agg')\n{script}"]
     done = subprocess.run(command, cwd=path.parent, capture_output=True, text=True)
     assert done.returncode == 0, f"{path.name}\n{done.stderr}"
@@ -93,7 +95,8 @@ def test_every_notebook_runs_in_a_fresh_clone_and_the_analysis_without_torch(tmp
     with ThreadPoolExecutor(2) as pool:
         printed = dict(zip((path.stem for path in paths), pool.map(execute, paths), strict=True))
     assert "Masking strategies on Flickr8k\nSeeds: n = 3 for pretraining" in printed["figure1"]
-    assert ("./run prepare" in printed["data"], "`./run`" in printed["use_a_model"]) == (True, True)
+    assert "./run prepare" in printed["data"]
+    assert "`./run`" in printed["use_a_model"]
     out = tmp_path / "results/by-hand"
     assert all((out / product).exists() for products in SHIPPED.values() for product in products)
     hidden = pd.read_csv(out / "figures/word_classes.csv").query("rate == 0.15")
@@ -103,7 +106,8 @@ def test_every_notebook_runs_in_a_fresh_clone_and_the_analysis_without_torch(tmp
         .mean()
     )
     assert shares["uniform"].tolist() == pytest.approx([0.15] * len(shares["uniform"]), abs=0.01)
-    assert (shares["noun_verb", "NOUN"] > 0.4, shares["noun_verb", "OTHER"]) == (True, 0)
+    assert shares["noun_verb", "NOUN"] > 0.4
+    assert shares["noun_verb", "OTHER"] == 0
     probed = pd.read_csv(out / "figures/image_use.csv")
     assert (probed["true_image"] > probed["other_image"]).all()
     assert (208, 0, 0) in colours(out / "figures/vilem_figure4.png")  # the true image's frame
@@ -119,10 +123,13 @@ def test_the_published_numbers_need_no_scores(tmp_path):
     assert "| 0.33 (36 pairs" in (tables / "table2.md").read_text()
 
 
-def test_the_playground_shows_five_strategies_and_keeps_a_caption_text():
+def test_the_playground_shows_five_strategies_and_escapes_the_caption():
     playground = analysis.Playground()
     masks = playground.masks("a navy blue square and a red ring", 0.15)
     assert list(masks) == list(planted.STRATEGIES)
-    assert masks["span"][1] > 0.25 > playground.masks("a navy blue square", 0.15, True)["span"][1]
+    _, span_rate = masks["span"]
+    _, matched_span_rate = playground.masks("a navy blue square", 0.15, matched=True)["span"]
+    assert span_rate > 0.25
+    assert matched_span_rate < 0.25
     assert "<script" not in playground.html("<script>", 1)
     assert playground.html("", 0.5).count("<tr>") == 6

@@ -106,7 +106,7 @@ def test_an_ambiguous_rate_is_refused(typed):
 
 
 @pytest.mark.parametrize("typed", [-1, 101, "0,6", "", "high", "nan", True, None, [0.15, 0.6]])
-def test_what_is_no_rate_is_refused(typed):
+def test_a_value_that_is_not_a_rate_is_refused(typed):
     assert refusal(analysis.parse_rate, typed, "low").startswith("low: ")
 
 
@@ -144,7 +144,7 @@ def test_a_study_is_found_by_name_folder_or_file(
     assert analysis.find_scores(typed).samefile(workspace / "results/reference/flickr8k/scores.csv")
 
 
-def test_the_user_s_own_results_come_before_the_reference(workspace, lone_arm):
+def test_own_results_come_before_the_reference(workspace, lone_arm):
     own = lone_arm.rename(workspace / "results/flickr8k")
     assert analysis.find_scores("flickr8k").samefile(own / "scores.csv")
 

@@ -40,20 +40,23 @@ PROBE = """
     scrolling: [...page.querySelectorAll('body *')].filter(scrolls).length,
     first: [...page.querySelectorAll('header p, header li')].filter(seen).map(e => e.innerText),
     figure: seen(page.querySelector('header img')),
-    dead: links.filter(a => !page.getElementById(a.hash.slice(1))).length,
+    dead_links: links.filter(a => !page.getElementById(a.hash.slice(1))).length,
     contents: links.map(a => a.innerText),
   })"></iframe>
 """
 
 
-def shown(report, width, height):
-    if not (browser := shutil.which("chromium")):
+def measure_in_browser(report, width, height):
+    """Open the report on a screen of this size, and return what PROBE measures."""
+    browser = shutil.which("chromium")
+    if not browser:
         pytest.skip("Chromium is not installed")
     probe = report.with_name("probe.html")
     probe.write_text(PROBE % (html.escape(report.read_text()), width, height))
     flags = ["--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking"]
     flags += ["--disable-component-update", f"--user-data-dir={report.with_name('browser')}"]
-    flags += ["--no-sandbox"] if os.geteuid() == 0 else []
+    if os.geteuid() == 0:
+        flags.append("--no-sandbox")
     command = [browser, *flags, "--dump-dom", probe.as_uri()]
     page = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     return json.loads(html.unescape(re.search("<body>(.*)</body>", page, re.DOTALL)[1]))
@@ -72,7 +75,7 @@ def out(tmp_path_factory):
 
 @pytest.mark.parametrize(("width", "height"), [(390, 844), (1440, 900)])
 def test_the_first_screen_answers_and_nothing_scrolls_sideways(out, width, height):
-    page = shown(out / "report.html", width, height)
+    page = measure_in_browser(out / "report.html", width, height)
     assert page["width"] <= width
     assert page["scrolling"] == 0
     what, caveat, answer, *_ = page["first"]
@@ -82,7 +85,7 @@ def test_the_first_screen_answers_and_nothing_scrolls_sideways(out, width, heigh
     assert re.search("95% interval .* It does best on .* and worst on", answer)
     assert page["figure"]
     assert page["contents"][:2] == ["Findings", "The masking paper's claims"]
-    assert page["dead"] == 0
+    assert page["dead_links"] == 0
 
 
 def test_a_claim_that_cannot_be_tested_takes_one_line(out):
