@@ -75,7 +75,7 @@ def load_scores(path: str | Path) -> pd.DataFrame:
 
 
 def read_measurements(path: Path, keys: Sequence[str] = ()) -> pd.DataFrame:
-    """Read and check a CSV of scores or outcomes. `keys` are further columns that identify a row."""
+    """Read and check a CSV of scores or outcomes. `keys` are more columns that identify a row."""
     if not path.exists():
         raise InputError(f"{path}: no such file. Run the study first: `./run` makes the demo's.")
     check_sealed(path)
@@ -84,8 +84,9 @@ def read_measurements(path: Path, keys: Sequence[str] = ()) -> pd.DataFrame:
     header = [plain_name(name) for name in header_row.names] if header_row else []
     lacking = [column for column in _REQUIRED if column not in header]
     if lacking or not header_row:
+        line_number = header_row.line if header_row else 1
         raise InputError(
-            f"{path}, line {header_row.line if header_row else 1}: the header lacks {', '.join(lacking)}. "
+            f"{path}, line {line_number}: the header lacks {', '.join(lacking)}. "
             "Add or rename those columns."
         )
     if twice := [name for name in header if name and header.count(name) > 1]:
