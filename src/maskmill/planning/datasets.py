@@ -267,7 +267,7 @@ class DataSets:
     def remember(self) -> None:
         """Save the digests of the user's tables."""
         if self.tables:
-            write_json(self._memory, "manifest", {"tables": self.tables})
+            write_json(self._digests_file, "manifest", {"tables": self.tables})
 
     def of(self, store: StoreRecipe) -> DataSet:
         """Return the data set from which `store` is built."""
