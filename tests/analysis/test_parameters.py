@@ -106,7 +106,7 @@ def test_an_ambiguous_rate_is_refused(typed):
 
 
 @pytest.mark.parametrize("typed", [-1, 101, "0,6", "", "high", "nan", True, None, [0.15, 0.6]])
-def test_what_is_no_rate_is_refused(typed):
+def test_a_value_that_is_not_a_rate_is_refused(typed):
     assert refusal(analysis.parse_rate, typed, "low").startswith("low: ")
 
 
@@ -144,7 +144,7 @@ def test_a_study_is_found_by_name_folder_or_file(
     assert analysis.find_scores(typed).samefile(workspace / "results/reference/flickr8k/scores.csv")
 
 
-def test_the_user_s_own_results_come_before_the_reference(workspace, lone_arm):
+def test_own_results_come_before_the_reference(workspace, lone_arm):
     own = lone_arm.rename(workspace / "results/flickr8k")
     assert analysis.find_scores("flickr8k").samefile(own / "scores.csv")
 
@@ -162,6 +162,21 @@ def test_data_may_be_unprepared_but_its_study_must_be_known(workspace):
     data.parent.mkdir()
     data.touch()
     assert analysis.find_data("flickr8k").samefile(data)
+
+
+def test_a_folder_without_data_is_known_from_any_working_directory(lone_arm, monkeypatch):
+    (lone_arm / "scores.csv").rename(lone_arm / "mine.csv")
+    assert analysis.find_data("results/lone").resolve() == lone_arm / "data.json"
+    monkeypatch.chdir(lone_arm)
+    assert analysis.find_data("data.json").resolve() == lone_arm / "data.json"
+
+
+def test_two_equal_rates_are_refused(workspace, run):
+    assert refusal(run, "table4", low=60).startswith("low and high are both 60%")
+
+
+def test_a_case_that_was_not_recorded_is_refused(workspace, run):
+    assert refusal(run, "vilem_figure1", case=3).endswith("Valid: 0, 1, 2.")
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def test_the_wheel_is_checked_against_the_architecture(gpu):
 
 def test_nccl_gives_up_after_ten_minutes_and_only_gloo_waits_for_scoring(gpu, monkeypatch):
     gpu()
-    monkeypatch.setattr(distributed, "_patient", None)
+    monkeypatch.setattr(distributed, "_long_timeout_group", None)
     with (
         patch("torch.distributed.init_process_group") as joined,
         patch("torch.distributed.new_group") as second,
@@ -160,7 +160,7 @@ def test_ranks_that_read_different_checkpoints_stop_and_delete_nothing(runs):
     checkpoint.write_bytes(checkpoint.read_bytes()[:-9])  # as the second rank alone sees it
     with (
         patch.object(distributed, "rank", lambda: 1),
-        patch.object(distributed, "from_leader", lambda _: checkpoint.name),
+        patch.object(distributed, "broadcast_from_rank0", lambda _: checkpoint.name),
         patch.object(distributed, "all_gather_objects", lambda step: [4, step]),
         pytest.raises(MaskmillError, match=r"their steps: \[4, None\]"),
     ):
@@ -218,11 +218,13 @@ def test_a_step_has_no_barrier_and_its_backward_pass_no_autocast(runs):
 
     with (
         patch.object(torch.Tensor, "backward", backward),
-        patch.object(distributed, "add_up", wraps=distributed.add_up) as add_up,
+        patch.object(
+            distributed, "all_reduce_sum", wraps=distributed.all_reduce_sum
+        ) as all_reduce_sum,
     ):
         train(runs[0], "--precision=bf16-mixed")
     assert autocast_in_backward == [False] * 5
-    assert add_up.call_count == 5
+    assert all_reduce_sum.call_count == 5
 
 
 def test_the_compile_trial_builds_the_graphs_that_training_uses():

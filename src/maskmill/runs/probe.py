@@ -76,11 +76,11 @@ def _check_all_reduce(compute: ComputeSettings) -> Finding:
     values = torch.full(
         (_ALL_REDUCE_SIZE,), distributed.rank() + 1.0, device=hardware.device(compute)
     )
-    distributed.add_up(values.clone()).sum().item()  # The first one opens the connections.
+    distributed.all_reduce_sum(values.clone()).sum().item()  # The first one opens the connections.
     started = time.monotonic()
     expected = world_size * (world_size + 1) / 2
-    is_right = bool((distributed.add_up(values) == expected).all())
-    rate = distributed.from_leader(values.nbytes / (time.monotonic() - started) / 1e9)
+    is_right = bool((distributed.all_reduce_sum(values) == expected).all())
+    rate = distributed.broadcast_from_rank0(values.nbytes / (time.monotonic() - started) / 1e9)
     if not is_right:
         return Finding("all-reduce", "failed", "its sums are wrong. Tell the cluster's staff.")
     layout = f"{world_size} ranks on {compute.nodes} node(s)"
@@ -90,7 +90,7 @@ def _check_all_reduce(compute: ComputeSettings) -> Finding:
 def _check_locks(path: Path) -> Finding:
     """Check that a lock which rank 0 holds is refused to every rank."""
     with ExitStack() as held:
-        has_locks = distributed.from_leader(
+        has_locks = distributed.broadcast_from_rank0(
             distributed.rank() == 0 and held.enter_context(locked(path))
         )
         try:
@@ -105,8 +105,8 @@ def _check_locks(path: Path) -> Finding:
     return Finding(
         "file locks",
         "warning",
-        f"{problem}. Slurm still keeps two jobs out of one run. Start one Snakemake per study, "
-        "and do not prepare one data set from two studies at once.",
+        f"{problem}. Slurm still keeps two jobs out of one run. Start one Snakemake per study, and "
+        "do not prepare one data set from two studies at once.",
     )
 
 

@@ -10,8 +10,8 @@ from helpers import STUDIES, maskmill, write_study
 from maskmill.cluster import driver, slurm
 from maskmill.cluster.attempts import SUCCESSOR_VARIABLE
 from maskmill.cluster.limits import Limits, queue_limits
+from maskmill.cluster.policy import SubmissionPolicy
 from maskmill.cluster.requests import Requests, asks_for_gpus, training_request
-from maskmill.cluster.steward import Steward
 from maskmill.planning.plan import Plan
 from maskmill.runs.launch import own_gpus
 from maskmill.settings import ComputeSettings
@@ -22,20 +22,26 @@ LIMIT = "sbatch: error: QOSMaxSubmitJobPerUserLimit"
 
 @pytest.fixture
 def answers(monkeypatch):
-    """By words of a command: what it prints, or (its error,). Others print nothing."""
+    """Mock Slurm's commands. Return a dict in which a test sets their answers.
+
+    A key lists words that must all occur in the command. A value is the command's output, a tuple
+    with its error message, or a function that returns either. Other commands print nothing.
+    """
     known = {}
 
-    def ask(*command):
-        answer = next(
-            (a for key, a in known.items() if all(w in " ".join(command) for w in key.split())), ""
-        )
-        answer = answer() if callable(answer) else answer
-        failed = isinstance(answer, tuple)
-        return subprocess.CompletedProcess(
-            command, int(failed), *(("", *answer) if failed else (answer, ""))
-        )
+    def find_answer(command_line):
+        for key, answer in known.items():
+            if all(word in command_line for word in key.split()):
+                return answer() if callable(answer) else answer
+        return ""
 
-    monkeypatch.setattr(slurm, "ask", ask)
+    def run_command(*command):
+        answer = find_answer(" ".join(command))
+        if isinstance(answer, tuple):
+            return subprocess.CompletedProcess(command, 1, "", answer[0])
+        return subprocess.CompletedProcess(command, 0, answer, "")
+
+    monkeypatch.setattr(slurm, "run_command", run_command)
     return known
 
 
@@ -46,41 +52,49 @@ def plan_of(tmp_path, site="attempts: 3", study="paper"):
 
 
 def first_job(plan):
-    steward, output = Steward(plan), str(plan.paths.receipt(plan.runs[0]))
-    steward.meet(output)
-    return steward, output
+    """Return a new policy, and the output of the first job, which is registered with it."""
+    policy = SubmissionPolicy(plan)
+    output = str(plan.paths.receipt(plan.runs[0]))
+    policy.register(output)
+    return policy, output
 
 
 def test_attempts_are_counted_across_drivers_and_afresh_for_a_typed_command(
     tmp_path, answers, monkeypatch
 ):
-    plan, reasons = plan_of(tmp_path), []
+    plan = plan_of(tmp_path)
+    reasons = []
     monkeypatch.setenv(SUCCESSOR_VARIABLE, "1")
     for job in "1234":  # Each driver ends before its job does.
-        steward, output = first_job(plan)
-        reasons.append(steward.reason_to_leave(output, {}, []))
+        policy, output = first_job(plan)
+        reasons.append(policy.reason_to_give_up(output, {}, []))
         if not reasons[-1]:
-            steward.submitted(output, job)
-    assert reasons == [None, None, None, "It has made no progress in 3 attempts, and is left."]
+            policy.record_submission(output, job)
+    assert reasons == [
+        None,
+        None,
+        None,
+        "It has made no progress in 3 attempts, and is not retried.",
+    ]
     monkeypatch.delenv(SUCCESSOR_VARIABLE)
-    assert first_job(plan)[0].reason_to_leave(output, {}, []) is None
+    assert first_job(plan)[0].reason_to_give_up(output, {}, []) is None
 
 
 def test_a_failure_brings_a_pause_and_other_nodes_if_there_are_enough(tmp_path, answers):
     answers |= {"squeue %N": "n[1-2]", "hostnames n[1-2]": "n1\nn2\n", "hostnames n9": "n9\n"}
     answers["sinfo"] = "n1 idle a*\nn2 idle a*\nn3 alloc a*\nn4 drain a*\nn5 idle b\nn9 idle a*\n"
-    steward, output = first_job(plan_of(tmp_path, "exclude: [n9]"))
-    assert steward.may_submit(output, {}, [])
-    assert steward.failed(output, "7", "FAILED")[0]
-    assert not steward.may_submit(output, {}, [])
-    assert steward.to_exclude(output, {"nodes": 1}) == {"n1", "n2", "n9"}
-    assert steward.to_exclude(output, {"nodes": 2}) == {"n9"}
+    policy, output = first_job(plan_of(tmp_path, "exclude: [n9]"))
+    assert policy.may_submit(output, {}, [])
+    assert policy.record_failure(output, "7", "FAILED")[0]
+    assert not policy.may_submit(output, {}, [])
+    assert policy.nodes_to_exclude(output, {"nodes": 1}) == {"n1", "n2", "n9"}
+    assert policy.nodes_to_exclude(output, {"nodes": 2}) == {"n9"}
 
 
 def test_max_jobs_counts_only_what_is_alive(tmp_path, answers):
-    steward, output = first_job(plan_of(tmp_path, "max_jobs: 2"))
-    jobs = [slurm.Job("1", state, "", "") for state in ("COMPLETED", "RUNNING", "PENDING")]
-    assert [steward.may_submit(output, {}, jobs[:n]) for n in (2, 3)] == [True, False]
+    policy, output = first_job(plan_of(tmp_path, "max_jobs: 2"))
+    jobs = [slurm.SlurmJob("1", state, "", "") for state in ("COMPLETED", "RUNNING", "PENDING")]
+    assert [policy.may_submit(output, {}, jobs[:n]) for n in (2, 3)] == [True, False]
 
 
 @pytest.mark.parametrize("typed", ["a1,b[2-3]", "a1, b[2-3]", "a1 b[2-3]", ["a1", "b[2-3]"]])
@@ -99,7 +113,8 @@ def test_the_plugin_takes_every_gpu_type(gpu_type):
         __getattr__ = dict.get
 
     request = training_request(Site(gpu_type=gpu_type), ComputeSettings(devices=4))
-    validate_slurm_extra(job := SimpleNamespace(resources=Resources(request)))
+    job = SimpleNamespace(resources=Resources(request))
+    validate_slurm_extra(job)
     assert f"{gpu_type}:4" in set_gres_string(job) + request["slurm_extra"]
     assert asks_for_gpus(request)
 
@@ -154,14 +169,17 @@ def test_limits_come_from_the_qos_the_account_and_the_partition(answers):
 
 
 def test_a_driver_whose_successor_is_refused_runs_and_asks_again(answers, monkeypatch, tmp_path):
-    replies, cancelled = iter([(LIMIT,), "9\n"]), tmp_path / "cancelled"
+    replies = iter([(LIMIT,), "9\n"])
+    cancelled = tmp_path / "cancelled"
     answers |= {"sbatch": lambda: next(replies), "scancel 9": lambda: cancelled.touch() or ""}
     monkeypatch.setattr("os.environ", {"SLURM_JOB_ID": "8"})
     monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setattr(driver, "_RETRY_SECONDS", 0.05)
-    sleeper, start = [sys.executable, "-c", "import time; time.sleep(0.5)"], subprocess.Popen
+    sleeper = [sys.executable, "-c", "import time; time.sleep(0.5)"]
+    start = subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda _: start(sleeper))
-    assert (driver.drive([], 1, []), cancelled.exists()) == (0, True)
+    assert driver.drive([], 1, []) == 0
+    assert cancelled.exists()
 
 
 def test_the_doctor_names_a_time_limit_and_a_job_that_slurm_refuses(answers, monkeypatch, tmp_path):
@@ -169,13 +187,17 @@ def test_the_doctor_names_a_time_limit_and_a_job_that_slurm_refuses(answers, mon
     answers |= {"sinfo %l": "gpu* 1:00:00\n", "sbatch": ("sbatch: error: Invalid account",)}
     outcome = maskmill("doctor", "demo", "--results", tmp_path, "--json")
     failed = [f["detail"] for f in json.loads(outcome.out)["findings"] if f["status"] == "failed"]
-    assert (outcome.code, len(failed)) == (1, 2)
-    assert ("Invalid account" in failed[0], "may take 60 minutes" in failed[1]) == (True, True)
+    assert outcome.code == 1
+    assert len(failed) == 2
+    assert "Invalid account" in failed[0]
+    assert "may take 60 minutes" in failed[1]
 
 
 @pytest.mark.slow
 def test_the_doctor_checks_a_machine_without_slurm(tmp_path):
     found = maskmill("doctor", "demo", "--here", "--results", tmp_path, "--json").json
     assert {(each["check"], each["status"]) for each in found["findings"]} >= {
-        *(("all-reduce", "ok"), ("file locks", "ok"), ("disk", "ok"))
+        ("all-reduce", "ok"),
+        ("file locks", "ok"),
+        ("disk", "ok"),
     }
