@@ -23,7 +23,9 @@ from maskmill.errors import InputError, Interrupted, MaskmillError
 _POLL_SECONDS = 0.25
 _SAVING_SECONDS = 120  # for the jobs to save their checkpoints
 _QUOTED_LINES = 20
-_UNSHOWN = re.compile(r"Using (workflow specific )?profile|Will exit after|Terminating processes")
+_UNSHOWN = re.compile(
+    r"Using (workflow specific )?profile|Config file |Will exit after|Terminating processes"
+)
 
 
 def _progress_view(stack: ExitStack) -> Callable[[str], None]:

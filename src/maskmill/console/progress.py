@@ -61,7 +61,8 @@ class ProgressDisplay:
         self._state_file = os.environ.get(STATE_VARIABLE)
         self._live: Live | None = None
         console = Console(stderr=True)
-        if may_redraw and console.is_terminal and not console.is_dumb_terminal:
+        is_terminal = console.is_terminal and not console.is_dumb_terminal
+        if may_redraw and is_terminal and not self._state_file:
             self._live = Live(console=console, auto_refresh=False, redirect_stdout=os.isatty(1))
         self._printed_share = -1  # in tenths of the study's runs
         self._stopping = threading.Event()

@@ -25,7 +25,9 @@ def scored_tasks(study: LoadedStudy) -> dict[str, str]:
     derived: dict[str, str] = {}
     for each in studies:
         for name, task in each.tasks.items():
-            stems = [name, name + ZERO_SHOT_SUFFIX] if task.zero_shot else [name]
+            # ViLEM is scored zero-shot on a task that has no settings for finetuning it.
+            has_zero_shot = task.zero_shot or (each.vilem and not task.vilem)
+            stems = [name, name + ZERO_SHOT_SUFFIX] if has_zero_shot else [name]
             derived |= {stem + suffix: name for stem in stems for suffix in step_suffixes}
     return derived | {name: name for name in study.tasks}
 

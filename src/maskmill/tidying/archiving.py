@@ -146,7 +146,7 @@ def write_archive(folder: Path, plan: Plan | None, out: Path, weights: bool = Fa
 
 def rebuild_report(root: Path) -> Path:
     """Run the notebooks of the unpacked archive in `root` again. Return the report's path."""
-    from maskmill.analysis.report.analyse import _run_all
+    from maskmill.analysis.report.analyse import build_report
 
     if not (root / ARCHIVE_FILE).is_file():
         raise InputError(
@@ -162,4 +162,4 @@ def rebuild_report(root: Path) -> Path:
     # A notebook may import a module that lay beside it, by a path that was the author's.
     search_path = [str(root / "notebooks"), os.environ.get("PYTHONPATH", "")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
-    return _run_all(notebooks, folder)
+    return build_report(notebooks, folder)

@@ -10,9 +10,11 @@ from filelock import Timeout
 from maskmill.cluster import slurm
 from maskmill.errors import MaskmillError, silenced_warnings
 from maskmill.files import locked, read_json
+from maskmill.planning.cache_recipes import StoreRecipe
 from maskmill.planning.paths import OWNER_FILE, Paths
 from maskmill.planning.plan import Plan
-from maskmill.planning.recipes import FinetuneRecipe, Pretraining, Recipe, StoreRecipe
+from maskmill.planning.recipe_base import Recipe
+from maskmill.planning.recipes import FinetuneRecipe, Pretraining
 from maskmill.planning.specs import SPEC_FILE, read_spec
 from maskmill.runs.origins import cache_users, read_origin
 from maskmill.workspace import shipped

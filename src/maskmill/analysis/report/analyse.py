@@ -33,7 +33,7 @@ def _notebooks_dir() -> Path:
     return shipped("notebooks/claims.ipynb").parent.absolute()
 
 
-def _run_all(notebooks: Sequence[Notebook], out: Path) -> Path:
+def build_report(notebooks: Sequence[Notebook], out: Path) -> Path:
     """Run the notebooks in parallel, write the report, and return its path."""
     with ProcessPoolExecutor(min(8, os.cpu_count() or 1), get_context("spawn")) as pool:
         list(pool.map(run_notebook, notebooks, [out] * len(notebooks)))
@@ -55,7 +55,7 @@ def analyse_finished(plan: Plan) -> Path:
     shutil.rmtree(out, ignore_errors=True)
     write_json(out / "study.json", "manifest", manifest)
     gather(out / "study.json", plan.paths.runs, out / "scores.csv", True, plan.record.runs)
-    return _run_all(plan.notebooks(_notebooks_dir()), out)
+    return build_report(plan.notebooks(_notebooks_dir()), out)
 
 
 def _copy_inputs(path: Path, out: Path) -> None:
@@ -102,7 +102,7 @@ def analyse_scores(path: Path, out: Path, given: dict[str, Any]) -> dict[str, An
     if is_vilem(scores).any():
         sets.append("vilem")
     notebooks = notebooks_of(dict.fromkeys(left_out), given, _notebooks_dir(), sets)
-    report = _run_all(notebooks, out)
+    report = build_report(notebooks, out)
     low, high = analysis.compared_rates(scores, given["low"], given["high"])
     copied = out / "scores.csv"
     claims = []
