@@ -1,14 +1,16 @@
 """The wheel, a workspace made from it, and the tutorial and the examples in that workspace."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
 import venv
 
+import nbformat
 import pandas as pd
 import pytest
-from helpers import ROOT, maskmill
+from helpers import ROOT, maskmill, noise_image
 
 pytestmark = pytest.mark.slow
 
@@ -48,17 +50,32 @@ def test_both_profiles_find_their_study_in_a_new_workspace(installed):
 def test_init_overwrites_nothing(tmp_path):
     (tmp_path / "notebooks").mkdir()
     refused = maskmill("init", tmp_path)
-    assert (refused.code, "notebooks" in refused.err, len([*tmp_path.iterdir()])) == (2, True, 1)
+    assert refused.code == 2
+    assert "notebooks" in refused.err
+    assert list(tmp_path.iterdir()) == [tmp_path / "notebooks"]
 
 
-def test_the_tutorial_ends_in_a_figure_with_error_bars(installed, spacy_model, bert, hub_file):
-    hub_file("timm/resnet18.a1_in1k", "model.safetensors")
-    few = ["--parameters_yaml", "{rates: [0.15], steps: 6}", "--cwd", "notebooks"]
-    installed("-m", "papermill", "notebooks/tutorial.ipynb", "executed.ipynb", *few)
+def test_the_tutorial_ends_in_a_contrast_with_its_interval(
+    installed, spacy_model, bert, tiny_bert, hub_file
+):
+    hub_file("facebook/dinov2-small", "model.safetensors")
+    rows = ["Image;Caption"]  # as a spreadsheet saves it in much of Europe
+    for number in range(120):
+        noise_image(32, 32, number).save(installed.space / f"notebooks/{number}.png")
+        rows.append(f"{number}.png;A red dog runs on {number} green hills by the sea.")
+    (installed.space / "notebooks/mine.csv").write_text("\n".join(rows))
+    typed = "{table: mine.csv, rates: 30%, seeds: [0, 1], steps: 6}"
+    options = ["--parameters_yaml", typed, "--cwd", "notebooks"]
+    installed("-m", "papermill", "notebooks/tutorial.ipynb", "executed.ipynb", *options)
+
     drawn = pd.read_csv(installed.space / "results/tutorial/figures/mine.csv")
-    assert drawn["strategy"].tolist() == ["uniform", "mine:colours_matched"]
-    assert (drawn["n"].tolist(), drawn["se"].notna().all()) == ([2, 2], True)
-    assert drawn["realised_rate"].tolist() == pytest.approx([0.15, 0.15], abs=0.02)
+    assert drawn["strategy"].tolist() == ["uniform", "cell_my_strategy:my_strategy_matched"] * 2
+    assert drawn["realised_rate"].tolist() == pytest.approx([0.3] * 4, abs=0.03)
+    cells = nbformat.read(installed.space / "executed.ipynb", 4).cells
+    outputs = [output for cell in cells for output in cell.get("outputs", ())]
+    shown = [output.data["text/plain"] for output in outputs if "data" in output]
+    assert any("8/8 runs done" in text for text in shown)
+    assert re.match(r"a - b = [+-][\d.]+, 95% interval [+-]", shown[-1])
 
 
 TINY = """

@@ -6,6 +6,7 @@ from helpers import STUDIES, write_study
 
 from maskmill.errors import InputError
 from maskmill.files import read_json
+from maskmill.planning.manifests import study_manifest
 from maskmill.planning.plan import Plan
 from maskmill.planning.recipes import FinetuneRecipe, PretrainRecipe
 from maskmill.planning.specs import read_spec, write_spec
@@ -118,3 +119,9 @@ def test_a_spec_reads_back_as_its_recipe_and_an_edited_one_is_refused(tmp_path):
     (folder / "spec.json").write_text(json.dumps(spec | {"version": 99}))
     with pytest.raises(InputError, match="Upgrade"):
         read_json(folder / "spec.json", "spec")
+
+
+@pytest.mark.parametrize("path", sorted(STUDIES.glob("*.yaml")), ids=lambda path: path.stem)
+def test_every_shipped_study_can_list_its_runs_for_the_analysis(tmp_path, path):
+    plan = Plan.from_config({"study": path, "results": tmp_path}, STUDIES)
+    assert len(study_manifest(plan)["runs"]) == len(plan.cells)

@@ -4,6 +4,8 @@ import json
 import re
 import shutil
 import subprocess
+import zipfile
+from pathlib import Path
 
 import nbformat
 import papermill
@@ -53,6 +55,51 @@ def test_one_command_ends_in_the_report(space):
     assert "are no evidence about the papers" in report
     assert report.count('src="data:image/png') == 2
     assert not re.search(r'(src|href)="http', report)
+
+
+def test_a_piped_run_prints_a_few_lines_and_ends_with_the_report_s_path(space):
+    lines = space.first.splitlines()
+    assert len(lines) < 20
+    assert lines[-1] == "The report is results/study/report.html"
+
+
+def test_snakemake_s_own_report_holds_the_figures_and_tables(space):
+    space.snakemake("--report", "all.zip", study="study.yaml")
+    names = {Path(name).name for name in zipfile.ZipFile(space.folder / "all.zip").namelist()}
+    assert {"figure1.png", "figure2.png", "table4.csv", "scores.csv"} <= names
+
+
+def archive(space, out, *options):
+    results = space.folder / "results"
+    return maskmill("archive", "study", "--results", results, "--out", out, *options)
+
+
+def test_an_archive_rebuilds_the_report_elsewhere(space, tmp_path):
+    assert archive(space, tmp_path / "a.zip").code == 0
+    shutil.unpack_archive(tmp_path / "a.zip", tmp_path)
+    assert list(tmp_path.rglob("*.safetensors")) == []
+    rebuilt = tmp_path / "study/results/study"
+    for folder in ("figures", "tables"):
+        shutil.rmtree(rebuilt / folder)
+    (rebuilt / "report.html").unlink()
+    assert maskmill("rebuild", tmp_path / "study").code == 0
+    for name in ("tables/table4.csv", "figures/figure2.png"):
+        assert (rebuilt / name).read_bytes() == (space.out / name).read_bytes()
+    assert (rebuilt / "report.html").read_text().count('src="data:image/png') == 2
+
+
+def test_an_archive_with_weights_has_every_run_s(space, tmp_path):
+    assert archive(space, tmp_path / "a.zip", "--weights").code == 0
+    names = zipfile.ZipFile(tmp_path / "a.zip").namelist()
+    assert sum(name.endswith("/weights.safetensors") for name in names) == len(trained(space))
+
+
+def test_an_outdated_study_is_not_archived(space, tmp_path):
+    edit_grid(space, "rates: [0.3]")
+    refused = archive(space, tmp_path / "a.zip")
+    edit_grid(space, "rates: [0.15]")
+    assert "Run the study again" in refused.err
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_second_run_does_nothing(space):

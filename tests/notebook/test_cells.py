@@ -1,0 +1,113 @@
+"""Plug-ins that are defined in a notebook's cells."""
+
+import sys
+
+import numpy as np
+import pytest
+from helpers import write_study
+from IPython.core.interactiveshell import InteractiveShell
+
+from maskmill import InputError, Study
+from maskmill.api.cells import module_code
+
+
+@pytest.fixture
+def cell(tmp_path, monkeypatch):
+    """Return a function that runs a cell in IPython, and returns the notebook's variables."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # IPython replaces it.
+    shell = InteractiveShell()
+
+    def run(code):
+        shell.run_cell(code).raise_error()
+        return shell.user_ns
+
+    yield run
+    shell.cleanup()
+
+
+def reloaded(definition):
+    """Return the definition as a job would get it: from its module's code alone."""
+    module = {}
+    exec(module_code(definition), module)
+    return module[definition.__name__]
+
+
+def run_names(tmp_path, strategy):
+    study = Study({"extends": write_study(tmp_path), "grid": {"strategies": [strategy]}})
+    return {run["name"] for run in study.status()["runs"]}
+
+
+def test_a_function_takes_along_what_it_uses_from_other_cells(cell):
+    cell("import numpy as np\nfrom math import sqrt\nWEIGHTS = {'a': np.array([1.0, 4.0])}")
+    cell("unrelated = open\ndef scaled(x):\n    return sqrt(x) * WEIGHTS['a']")
+    mine = cell("def mine(x):\n    return np.sum(scaled(x))\nmine.needs_pmi = False")["mine"]
+    assert reloaded(mine)(9) == 15
+    assert reloaded(mine).needs_pmi is False
+    assert "unrelated" not in module_code(mine)
+
+
+def test_a_class_and_a_closure_are_saved(cell):
+    cell("class Base:\n    factor = 3")
+    names = cell(
+        "class Loss(Base):\n    def loss(self, x):\n        return self.factor * x\n"
+        "def make(power):\n    def raised(x):\n        return x**power\n    return raised\n"
+        "cubed = make(3)"
+    )
+    assert reloaded(names["Loss"])().loss(2) == 6
+    assert reloaded(names["cubed"])(2) == 8
+
+
+STRATEGY = """
+def mine(captions, rate, draws):  # {comment}
+    return np.isin(captions.words, WORDS)
+"""
+
+
+def test_runs_are_renamed_by_what_the_strategy_uses_and_by_nothing_else(cell, tmp_path):
+    cell("import numpy as np\nWORDS = {'red', 'blue'}")
+    first = run_names(tmp_path, cell(STRATEGY.format(comment="one"))["mine"])
+    assert run_names(tmp_path, cell(STRATEGY.format(comment="two"))["mine"]) == first
+    assert not run_names(tmp_path, cell("WORDS = {'red'}")["mine"]) & first
+
+
+@pytest.mark.parametrize(
+    ("code", "told"),
+    [
+        ("mine = lambda captions, rate, draws: 1", "Define it with `def` or `class`"),
+        ("def mine():\n    return missing", "mine uses missing, which is not defined"),
+        ("items = iter([])\ndef mine():\n    return items", "uses items, of type list_iterator"),
+        ("big = list(range(10**6))\ndef mine():\n    return big", "over 1,000,000 characters"),
+    ],
+)
+def test_what_cannot_be_saved_is_refused_with_the_fix(cell, code, told):
+    with pytest.raises(InputError, match=told):
+        module_code(cell(code)["mine"])
+
+
+def test_numpy_values_and_dotted_keys_give_the_same_runs_as_plain_ones(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    study = Study(write_study(tmp_path))
+    plain = study.copy(grid={"rates": [0.25, 0.5]})
+    other = study.copy({"grid.rates": np.array([0.25, 0.5])})
+    assert plain.status() == other.status()
+    assert plain.plan()["pretrain_runs"] == 2
+    assert study.plan()["pretrain_runs"] == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "told"),
+    [
+        ({"grid": {"rate": [0.5]}}, r"^grid\.rate: .*Did you mean 'rates'"),
+        ({"grid": {"strategies": ["unifrom"]}}, "Did you mean 'uniform'"),
+        ({"title": object()}, "title: a study cannot hold"),
+    ],
+)
+def test_a_wrong_key_is_refused_at_once_and_nothing_is_written(
+    tmp_path, monkeypatch, changes, told
+):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=told):
+        Study("demo").copy(changes)
+    assert list(tmp_path.iterdir()) == []

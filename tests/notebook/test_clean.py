@@ -1,0 +1,118 @@
+"""`maskmill clean`, on studies that were trained in this process."""
+
+import shutil
+
+import pytest
+from helpers import RETRIEVAL_ONLY, STUDIES, maskmill, write_study
+from runs import build, plan_of, trained
+
+from maskmill.cluster import slurm
+from maskmill.files import lease
+from maskmill.planning.plan import Plan
+from maskmill.runs.origins import register_cache_user, write_origin
+
+BOTH = RETRIEVAL_ONLY + "grid: {strategies: [uniform, pmi], finetune_seeds: [0]}"
+UNIFORM = BOTH.replace(", pmi", "")
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    trained(folder, BOTH)
+    return folder
+
+
+@pytest.fixture
+def results(finished, tmp_path, monkeypatch):
+    """The results of a study of uniform and PMI masking that has since dropped PMI."""
+    monkeypatch.chdir(shutil.copytree(finished, tmp_path / "space"))
+    return build(plan_of(tmp_path / "space", UNIFORM)).paths.results
+
+
+def unused(results, *options):
+    listed = maskmill("clean", "--results", results, "--json", *options).json["unused"]
+    return sorted(f"{each['kind']} {each['path'].rpartition('/')[2][:-11]}" for each in listed)
+
+
+def files_in(folder):
+    return {path: path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+
+
+OF_PMI = [
+    "PMI table pmi",
+    "run pmi-0.15-p0",
+    "run pmi-0.15-p0-scenes-f0",
+    "run pmi-0.15-p0-scenes-zero_shot",
+]
+
+
+def test_unused_runs_and_caches_are_listed_with_their_sizes_and_kept(results):
+    before = files_in(results)
+    assert unused(results) == OF_PMI
+    of_pmi = [size for path, size in before.items() if "/pmi-" in str(path.parent)]
+    assert maskmill("clean", "--json").json["bytes"] == sum(of_pmi)
+    assert "--yes deletes them" in maskmill("clean").out
+    assert files_in(results) == before
+
+
+def test_yes_deletes_them_and_leaves_the_study_finished(results):
+    before = files_in(results)
+    assert unused(results, "--yes") == OF_PMI
+    kept = {path: size for path, size in before.items() if "/pmi-" not in str(path.parent)}
+    assert files_in(results) == kept
+    assert plan_of(results.parent, UNIFORM).to_do() == []
+
+
+def test_deleting_a_study_s_folder_releases_all_but_what_a_person_put_there(results):
+    (results / "runs/imported").mkdir()
+    (results / "runs/imported/weights.safetensors").write_text("no spec, so not ours to remake")
+    shutil.rmtree(results / "study")
+    maskmill("clean", "--yes")
+    assert [path.name for path in results.glob("runs/*")] == ["imported"]
+    assert list(results.glob("cache/*/*/spec.json")) == []
+
+
+def other_study(results, **config):
+    path = write_study(results.parent, BOTH, "other")
+    return build(Plan.from_config({"study": path, "results": results} | config, STUDIES))
+
+
+def test_what_another_study_shares_is_kept(results):
+    other_study(results)
+    assert unused(results) == []
+
+
+def test_a_cache_that_another_results_folder_uses_is_kept(results):
+    elsewhere = results.with_name("elsewhere")
+    other_study(elsewhere, cache=results / "cache")
+    register_cache_user(results / "cache", elsewhere)
+    assert unused(results) == OF_PMI[1:]
+
+
+def test_what_the_study_s_file_asks_for_today_is_kept(results):
+    path = write_study(results.parent, BOTH)
+    origin = {"study": str(path), "shipped": str(STUDIES), "folder": ".", "config": {}}
+    write_origin(results, "study", origin)
+    assert unused(results) == []
+
+
+def test_a_running_finetune_is_kept_with_all_that_it_reads(results):
+    with lease(next(results.glob("runs/pmi-*-f0-*"))):
+        assert unused(results, "--yes") == ["run pmi-0.15-p0-scenes-zero_shot"]
+
+
+def test_the_runs_of_a_queued_job_are_kept(results, monkeypatch):
+    parent = next(results.glob("runs/pmi-0.15-p0-??????????")).name
+    job = slurm.SlurmJob("7", "PENDING", "maskmill", f"rule_finetune_group_wildcards_{parent}_ab")
+    monkeypatch.setattr(slurm, "jobs_for", lambda _: [job])
+    assert unused(results) == []
+
+
+def test_nothing_is_deleted_if_a_study_s_list_of_runs_is_cut_off(results):
+    manifest = results / "study/study.json"
+    manifest.write_text(manifest.read_text()[:200])
+    before = files_in(results)
+    refused = maskmill("clean", "--yes")
+    assert refused.code == 2
+    assert "study/study.json" in refused.err
+    assert files_in(results) == before
