@@ -201,6 +201,7 @@ def score(store: Store, size: Size, images: int, captions: int, batch: int, setu
     # All blocks but the last, which does next to nothing when only [CLS] is read.
     model, tokens = size.model, 1 + lengths + patch_counts(patches)[:, None]
     flops = (model.layers - 1) * float(block_flops(model, tokens).sum())
+    flops -= 6 * model.width**2 * float(tokens.sum())  # Pairs share the first block's projections.
     row = _model_race(mine, other, setup, images * captions, flops)
     gap = require_agreement(
         "a score", found["ours"], found["peer"], _TOLERANCE * (10 if setup.on_gpu else 1)

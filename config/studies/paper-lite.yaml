@@ -1,4 +1,4 @@
-# A part of paper, for about 1,500 A100-hours by `maskmill plan paper-lite`. Its runs are paper's
+# A part of paper, for about 1,100 A100-hours by `maskmill plan paper-lite`. Its runs are paper's
 # own, so paper later trains only the rest.
 extends: paper
 title: A part of the paper's grid

@@ -120,4 +120,4 @@ compute: # changes no run's name
   devices: 8 # section 3.3, for finetuning. With fewer GPUs, accumulation makes up the batch.
   micro_batch: 64 # Table 3
   threads: 96 # section 3.2
-  workers: 10 # [ours] per device
+  workers: 23 # [ours] per device

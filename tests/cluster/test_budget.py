@@ -1,13 +1,15 @@
 """`budget.gpu_hours`, and the price of loading."""
 
 import json
+import re
 
 import pytest
-from helpers import RETRIEVAL_ONLY, Workspace, maskmill, write_study
+from helpers import RETRIEVAL_ONLY, ROOT, Workspace, maskmill, write_study
 from runs import build, plan_of, result, train
 
 from maskmill.cluster.policy import SubmissionPolicy
 from maskmill.planning import budget, progress
+from maskmill.study.loading import load_site
 
 
 def pretraining_hours(tmp_path, site):
@@ -18,9 +20,18 @@ def pretraining_hours(tmp_path, site):
 
 def test_the_plan_prices_the_slower_of_loader_and_gpu(tmp_path):
     samples = 25 * 25_000 * 4096
-    loader_bound_hours = samples * 1.5 / (7 * 150) / 3600
+    loader_bound_hours = samples * 1.5 * 3.3e-3 / 7 / 3600  # 1.5 images a sample, and 7 workers
     assert pretraining_hours(tmp_path, "cpus_per_gpu: 8") == pytest.approx(loader_bound_hours)
     assert pretraining_hours(tmp_path, "cpus_per_gpu: 2") == pytest.approx(7 * loader_bound_hours)
+
+
+def test_the_paper_s_grid_takes_under_1500_h100_hours_with_the_shipped_site_file(tmp_path):
+    options = ("--site", ROOT / "slurm/site.yaml", "--gpu=h100", "--results", tmp_path)
+    found = maskmill("plan", "paper", *options, "--json").json
+    assert found["gpu_hours"] < 1500
+    (needs,) = re.findall(r"to stay busy: (.*?)\. ", " ".join(found["assumptions"]))
+    most_cpus = max(map(int, re.findall(r"(\d+) for", needs)))
+    assert load_site(ROOT / "slurm/site.yaml").cpus_per_gpu >= most_cpus
 
 
 def test_a_plan_above_its_budget_is_printed_and_refused(tmp_path):

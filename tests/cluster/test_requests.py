@@ -124,11 +124,11 @@ def test_whole_comparisons_come_first(tmp_path):
     assert all(isinstance(run, PretrainRecipe) for run in order[:10])
 
 
-def test_paper_lite_is_a_part_of_paper_for_about_1500_hours(tmp_path):
+def test_paper_lite_is_a_part_of_paper_for_about_1100_hours(tmp_path):
     lite, whole = ({run.name for run in plan_of(tmp_path, s).runs} for s in ("paper-lite", "paper"))
     assert lite < whole
     estimate = maskmill("plan", STUDIES / "paper-lite.yaml", "--json").json
-    assert estimate["gpu_hours"] == pytest.approx(1500, rel=0.1)
+    assert estimate["gpu_hours"] == pytest.approx(1100, rel=0.1)
 
 
 def test_the_plan_s_arithmetic(tmp_path):
@@ -139,7 +139,9 @@ def test_the_plan_s_arithmetic(tmp_path):
     # By hand: 12 x (24 n d^2 + 4 n^2 d) a sequence, three times over for training.
     forward = 12 * (24 * 208 * 768**2 + 4 * 208**2 * 768) / 1e18
     assert eflop["pretraining"] == pytest.approx(25 * 25_000 * 4096 * 2 * 3 * forward, rel=0.04)
-    assert eflop["coco"] == pytest.approx(75 * (5.67e6 * 16 * 3 + 125e6) * forward, rel=0.02)
+    # Scoring reads only [CLS], so the last of the 12 blocks does next to nothing.
+    passes = 5.67e6 * 16 * 3 + 125e6 * 11 / 12
+    assert eflop["coco"] == pytest.approx(75 * passes * forward, rel=0.02)
     assert "Did you mean 'h100'" in maskmill("plan", STUDIES / "paper.yaml", "--gpu", "h10").err
 
 

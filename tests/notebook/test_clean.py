@@ -38,8 +38,12 @@ def files_in(folder):
     return {path: path.stat().st_size for path in folder.rglob("*") if path.is_file()}
 
 
+def is_of_pmi(path):
+    return "/runs/pmi-" in str(path) or "/cache/pmi/" in str(path)
+
+
 OF_PMI = [
-    "PMI table pmi",
+    "PMI table paper",
     "run pmi-0.15-p0",
     "run pmi-0.15-p0-scenes-f0",
     "run pmi-0.15-p0-scenes-zero_shot",
@@ -49,7 +53,7 @@ OF_PMI = [
 def test_unused_runs_and_caches_are_listed_with_their_sizes_and_kept(results):
     before = files_in(results)
     assert unused(results) == OF_PMI
-    of_pmi = [size for path, size in before.items() if "/pmi-" in str(path.parent)]
+    of_pmi = [size for path, size in before.items() if is_of_pmi(path)]
     assert maskmill("clean", "--json").json["bytes"] == sum(of_pmi)
     assert "--yes deletes them" in maskmill("clean").out
     assert files_in(results) == before
@@ -58,7 +62,7 @@ def test_unused_runs_and_caches_are_listed_with_their_sizes_and_kept(results):
 def test_yes_deletes_them_and_leaves_the_study_finished(results):
     before = files_in(results)
     assert unused(results, "--yes") == OF_PMI
-    kept = {path: size for path, size in before.items() if "/pmi-" not in str(path.parent)}
+    kept = {path: size for path, size in before.items() if not is_of_pmi(path)}
     assert files_in(results) == kept
     assert plan_of(results.parent, UNIFORM).to_do() == []
 

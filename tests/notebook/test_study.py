@@ -60,7 +60,7 @@ class Kernel:
 @pytest.fixture(scope="module")
 def kernel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("k")
-    grid = "grid: {strategies: [uniform], finetune_seeds: [0]}\npretrain: {steps: 4}\n"
+    grid = "grid: {strategies: [uniform], finetune_seeds: [0]}\npretrain: {steps: 30}\n"
     write_study(folder, RETRIEVAL_ONLY + grid)
     kernel = Kernel(folder)
     assert kernel.run(DEFINITIONS) == ([], None)

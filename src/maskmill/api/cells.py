@@ -59,7 +59,7 @@ def _class_source(definition: type) -> str:
             for node in ast.walk(ast.parse("".join(lines))):
                 if not isinstance(node, ast.ClassDef) or node.name != definition.__name__:
                     continue
-                first = min(each.lineno for each in (node, *node.decorator_list))
+                first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
                 last = node.end_lineno or first
                 if not methods or first <= methods[0].__code__.co_firstlineno <= last:
                     return "".join(lines[first - 1 : last])

@@ -144,7 +144,9 @@ def cancel(
 
 @app.command(rich_help_panel="Workflow steps")
 def drive(
-    arguments: list[str], generation: int = 1, sbatch: Annotated[list[str] | None, Option()] = None
+    arguments: Annotated[list[str], Argument(help="Snakemake's arguments.")],
+    generation: Annotated[int, Option(help="This job's number in the chain of jobs.")] = 1,
+    sbatch: Annotated[list[str] | None, Option(help="An option for the successor.")] = None,
 ) -> None:
     """Queue a successor, and run Snakemake. This is the job that `submit` makes."""
     from maskmill.cluster import driver

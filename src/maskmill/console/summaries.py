@@ -34,7 +34,8 @@ def _cost_table(cost: dict[str, Any]) -> str:
     for name in _COLUMNS.values():
         headers += [name, "left"]
     rows = []
-    for stage in (*cost["stages"], cost | {"stage": "all"}):
+    stages: list[dict[str, Any]] = [*cost["stages"], cost | {"stage": "all"}]
+    for stage in stages:
         amounts = [stage[key + suffix] for key in _COLUMNS for suffix in ("", "_left")]
         rows.append([stage["stage"], *map(_amount, amounts)])
     alignment = ["left", *["right"] * (len(headers) - 1)]

@@ -137,6 +137,19 @@ class Model(nn.Module):
         """
         raise NotImplementedError
 
+    def before_pairing(self, tokens: Tensor, is_image: bool) -> tuple[Tensor, ...]:
+        """For scoring: do the part of `fuse` that depends on only a text or only an image.
+
+        `tokens` is the result of `text_tokens` or `image_tokens`. Each result has a row per token.
+        """
+        return (tokens,)
+
+    def first_states(
+        self, text: tuple[Tensor, ...], image: tuple[Tensor, ...], pairs: Pairs
+    ) -> Tensor:
+        """Return (pairs, width): each pair's final [CLS] state, from `before_pairing`'s results."""
+        return self.fuse(text[0], image[0], pairs, pairs.starts)
+
     def forward(self, inputs: Inputs, read: Tensor | None = None) -> Tensor:
         """Run all three stages, and return the states that `fuse` gives."""
         text = self.text_tokens(inputs.texts)

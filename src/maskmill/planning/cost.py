@@ -20,13 +20,18 @@ from maskmill.study.experiments import Experiment
 if TYPE_CHECKING:
     from maskmill.planning.plan import Plan
 
-TRAINING_SHARE, SCORING_SHARE = 0.4, 0.7  # of the peak; assumed
+TRAINING_SHARE = 0.4  # of the half-precision peak; assumed
+SCORING_SHARE = 0.7  # of the fp32 peak; assumed
 CLIP_FRAMES = 8
 RECHECKED_SHARE = 0.002  # of the pairs that are scored in half precision; assumed
 # The milliseconds that one core takes for an image of 384 pixels, and more for RandAugment.
 # docs/performance.md has their method.
-_LOADING_MS, _FAST_LOADING_MS, _AUGMENTING_MS, _MEASURED_SIDE = 6.3, 2.9, 3.0, 384
-_BERT_VOCABULARY, _SCENE_VOCABULARY = 30_522, 100
+_LOADING_MS = 7.7
+_FAST_LOADING_MS = 3.3
+_AUGMENTING_MS = 3.0
+_MEASURED_SIDE = 384
+_BERT_VOCABULARY = 30_522
+_SCENE_VOCABULARY = 100
 _BACKBONE_WIDTH = 768  # assumed: planning does not load the backbone
 _BYTES_PER_EDITABLE_WORD = 132
 _MEASURE = "maskmill.models.measuring:measure_pass_costs"
@@ -34,8 +39,11 @@ _MEASURE = "maskmill.models.measuring:measure_pass_costs"
 
 @dataclass(frozen=True)
 class Work:
-    """One run's. An item is a training example. A pass is one text with one image, scored, or for
-    the dual scorer one image, embedded with its texts."""
+    """The work of one run.
+
+    An item is a training example. A pass scores one text with one image or, for the dual scorer,
+    embeds one image and its texts.
+    """
 
     items: float
     training_flop: float
@@ -51,9 +59,12 @@ Timer = Callable[[Recipe, Work], float]  # (recipe, its work) -> device-seconds
 
 
 def by_data_sheet(gpu: str, half_scoring: bool = True) -> Timer:
+    """Return a timer that prices a run's FLOPs at an assumed share of this GPU's peak."""
     if gpu not in GPUS:
         raise InputError(f"--gpu {gpu}: not known. {suggest(gpu, GPUS)} Or use --calibrate.")
-    half, full = 1e12 * GPUS[gpu][0] * TRAINING_SHARE, 1e12 * GPUS[gpu][1] * SCORING_SHARE
+    half_tflops, full_tflops = GPUS[gpu][:2]
+    half = 1e12 * half_tflops * TRAINING_SHARE  # FLOP/s
+    full = 1e12 * full_tflops * SCORING_SHARE
 
     def seconds(_: Recipe, work: Work) -> float:
         scoring = work.scoring_flop / full
@@ -65,7 +76,7 @@ def by_data_sheet(gpu: str, half_scoring: bool = True) -> Timer:
 
 
 def seconds_to_load(images: ImageSettings, augment: bool) -> float:
-    """Of one image, on one core. Other sizes than the measured one are scaled by their pixels."""
+    """Return the seconds that one core takes to load an image. They scale with its pixels."""
     if images.backbone:  # Stored features need no decoding.
         return 0.0
     usual = _FAST_LOADING_MS if images.fast_resize else _LOADING_MS
@@ -73,7 +84,7 @@ def seconds_to_load(images: ImageSettings, augment: bool) -> float:
 
 
 def gpu_of(plan: "Plan") -> str:
-    """The site's GPU, if its name has a known one in it."""
+    """Return the known GPU that the site's `gpu_type` names, or else a100."""
     named = re.sub(r"[^a-z0-9]", "", (plan.site.gpu_type or "").lower())
     return max((gpu for gpu in GPUS if gpu in named), key=len, default="a100")
 
@@ -93,7 +104,7 @@ def cpus_needed(timer: Timer, run: Recipe, work: Work) -> int:
 
 
 def data_sheet_timer(plan: "Plan", gpu: str | None = None) -> Timer:
-    """With no time for loading."""
+    """Return the study's timer for a GPU that never waits for its loader."""
     compute = plan.study.compute
     is_auto = compute.half_scoring == "auto" and compute.precision != "32-true"
     return by_data_sheet(gpu or gpu_of(plan), is_auto or compute.half_scoring == "on")
@@ -104,7 +115,8 @@ def with_loading(plan: "Plan", timer: Timer) -> Timer:
 
     def seconds(run: Recipe, work: Work) -> float:
         waiting = work.loading_seconds
-        if workers := loader_workers(plan):
+        workers = loader_workers(plan)
+        if workers:
             waiting = max(0, waiting / workers - _training_seconds(timer, run, work))
         return timer(run, work) + waiting
 
@@ -112,10 +124,14 @@ def with_loading(plan: "Plan", timer: Timer) -> Timer:
 
 
 class Cost:
-    """counting: read a user's unprepared table to count it."""
+    """Estimates the work and disk space of a plan's runs.
+
+    With `counting`, a user's table that is not prepared yet is read to count its rows.
+    """
 
     def __init__(self, plan: "Plan", counting: bool = True) -> None:
-        self.plan, self._counting = plan, counting
+        self.plan = plan
+        self._counting = counting
         self._sizes: dict[tuple[str, ImageSettings], Size] = {}
         self._passes: dict[tuple[str, str, Shape], PassCosts] = {}
         self.measured: set[str] = set()  # the families whose passes were measured
@@ -130,7 +146,8 @@ class Cost:
     def size(self, run: Recipe | None, store: StoreRecipe) -> Size:
         """Return the store's size, with its images cut as `run` cuts them."""
         images = (self.experiment(run).study if run else self.plan.study).images
-        if (key := (store.name, images)) not in self._sizes:
+        key = (store.name, images)
+        if key not in self._sizes:
             folder = self.plan.paths.folder(store) if self.plan.done(store) else None
             self._sizes[key] = size_of(self.plan.data.of(store), folder, images, self._counting)
         return self._sizes[key]
@@ -141,7 +158,8 @@ class Cost:
         """Return the texts in these splits, and the mean tokens and patches of one."""
         sizes = [self.size(run, store) for store, _ in data]
         counts = [size.texts(splits) for size, (_, splits) in zip(sizes, data, strict=True)]
-        if not (texts := sum(counts)):
+        texts = sum(counts)
+        if not texts:
             return 0, sizes[0].tokens, sizes[0].patches
         shares = [(size, count / texts) for size, count in zip(sizes, counts, strict=True)]
         tokens = sum(size.tokens * share for size, share in shares)
@@ -150,10 +168,12 @@ class Cost:
     def passes(self, run: Recipe, tokens: float, patches: float) -> PassCosts:
         """Return the family's own figures, or measure them on its model if it has none."""
         experiment = self.experiment(run)
-        study, settings = experiment.study, experiment.model_settings
+        study = experiment.study
+        settings = experiment.model_settings
         width = _BACKBONE_WIDTH if study.images.backbone else 3 * study.images.patch**2
         shape = Shape(tokens, patches, width, self.vocabulary(run), study.text, study.images)
-        if (key := (experiment.family_name, repr(settings), shape)) not in self._passes:
+        key = (experiment.family_name, repr(settings), shape)
+        if key not in self._passes:
             if experiment.family.cost:
                 count = cast(Callable[..., PassCosts], resolve(experiment.family.cost))
                 self._passes[key] = count(settings, shape)
@@ -177,7 +197,7 @@ class Cost:
 
     @property
     def checkpoint_bytes(self) -> float:
-        """Of the largest run."""
+        """The disk space that the largest run's checkpoints take."""
         return max(self.work(run).checkpoint_bytes for run in self.plan.runs)
 
     def stages(self, timer: Timer) -> dict[str, dict[str, float]]:
@@ -194,7 +214,6 @@ class Cost:
             row = rows.setdefault(self.plan.task_of(run), {})
             for key, value in costs.items():
                 row[key] = row.get(key, 0) + value
-                row[f"{key}_left"] = row.get(f"{key}_left", 0) + (
-                    0 if self.plan.done(run) else value
-                )
+                left = 0 if self.plan.done(run) else value
+                row[f"{key}_left"] = row.get(f"{key}_left", 0) + left
         return rows

@@ -64,13 +64,16 @@ class PairScorer:
     def scores(self, images: Sequence[PatchGrid]) -> NDArray[np.float32]:
         """Return the (images, captions) scores. Each image is embedded once."""
         model = self._model
+        autocast = torch.autocast(self._device.type, torch.float16, enabled=self._half)
         embedded = [
             model.image_tokens(to_device(pack_images([image]), self._device)) for image in images
         ]
+        with autocast:
+            prepared = [model.before_pairing(tokens, is_image=True) for tokens in embedded]
         counts = patch_counts(images)
         blocks = []
         for texts, lengths in self._chunks:
-            text = model.text_tokens(texts)
+            text_tokens = model.text_tokens(texts)
             text_of = np.arange(len(lengths))
             image_of = np.zeros_like(text_of)
             # The layout of the pairs depends only on an image's number of patches.
@@ -78,10 +81,11 @@ class PairScorer:
                 n: to_device(pack_pairs(lengths, np.array([n]), text_of, image_of), self._device)
                 for n in set(counts.tolist())
             }
-            with torch.autocast(self._device.type, torch.float16, enabled=self._half):
+            with autocast:
+                text = model.before_pairing(text_tokens, is_image=False)
                 cls_states = [
-                    model.fuse(text, image, layouts[n], layouts[n].starts)
-                    for image, n in zip(embedded, counts.tolist(), strict=True)
+                    model.first_states(text, image, layouts[n])
+                    for image, n in zip(prepared, counts.tolist(), strict=True)
                 ]
             rows = [model.match_scores(model.pool(states.float())) for states in cls_states]
             blocks.append(torch.stack(rows))
@@ -99,9 +103,8 @@ def sparse_scores(
     scores = np.full(wanted.shape, np.nan, np.float32)
     for row, image, columns in zip(scores, images, wanted, strict=True):
         if columns.any():
-            row[columns] = PairScorer(model, token_ids[columns], lengths[columns]).scores([image])[
-                0
-            ]
+            scorer = PairScorer(model, token_ids[columns], lengths[columns])
+            row[columns] = scorer.scores([image])[0]
     return scores
 
 

@@ -88,14 +88,21 @@ class Block(nn.Module):
         x = self.drop(self.drop.between(hidden, self.mlp["fc2"]), onto=x)
         return self.norm2(x) if self.post_norm else x
 
-    def forward(self, x: Tensor, pairs: Pairs, read: Tensor | None = None) -> Tensor:
-        """Map packed (tokens, width) to the same shape, or to only the tokens in `read`."""
+    def forward(
+        self, x: Tensor, pairs: Pairs, read: Tensor | None = None, qkv: Tensor | None = None
+    ) -> Tensor:
+        """Map packed (tokens, width) to the same shape, or to only the tokens in `read`.
+
+        qkv: the result of `project(x)`, if the caller has it already.
+        """
         project, finish = self.stages
         if read is pairs.starts and not torch.is_grad_enabled():
             attention_input = self.attention_input(x)
             attended = first_token_attention(attention_input, self.attn["qkv"], self.heads, pairs)
         else:
-            attended = self.attend(project(self, x), self.heads, pairs, read)
+            attended = self.attend(
+                project(self, x) if qkv is None else qkv, self.heads, pairs, read
+            )
         x = x if read is None else x.index_select(0, read)
         if not x.is_cpu or len(x) <= self._rows_at_once:
             return finish(self, x, attended)
@@ -192,10 +199,17 @@ class Transformer(nn.Module):
         scores = (q[:, :, :1] @ k.transpose(2, 3))[:, :, 0] / math.sqrt(q.shape[3])
         return scores.masked_fill(~mask[:, None], -math.inf).softmax(dim=2).mean(dim=1)
 
-    def forward(self, x: Tensor, pairs: Pairs, read: Tensor | None = None) -> Tensor:
-        """Map packed (tokens, width) to their final states, or to those of the tokens in `read`."""
+    def forward(
+        self, x: Tensor, pairs: Pairs, read: Tensor | None = None, first_qkv: Tensor | None = None
+    ) -> Tensor:
+        """Map packed (tokens, width) to their final states, or to those of the tokens in `read`.
+
+        first_qkv: the first block's queries, keys and values, if the caller has them already.
+        """
         *blocks, last = self.blocks
+        qkv = first_qkv
         for block in blocks:
-            x = block(x, pairs)
-        x = last(x, pairs, read)
+            x = block(x, pairs, qkv=qkv)
+            qkv = None
+        x = last(x, pairs, read, qkv)
         return x if self._post_norm else self.norm(x)

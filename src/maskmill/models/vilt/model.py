@@ -72,6 +72,19 @@ class Vilt(Model):
         x = self.drop(torch.cat([text, image]).index_select(0, pairs.sources))
         return self.transformer(x + self.token_type_embeddings(pairs.modality), pairs, read)
 
+    def before_pairing(self, tokens: Tensor, is_image: bool) -> tuple[Tensor, ...]:
+        """Return the first block's input, and its queries, keys and values."""
+        x = tokens + self.token_type_embeddings.weight[int(is_image)]
+        return x, self.transformer.blocks[0].project(x)
+
+    def first_states(
+        self, text: tuple[Tensor, ...], image: tuple[Tensor, ...], pairs: Pairs
+    ) -> Tensor:
+        x, qkv = (
+            torch.cat(both).index_select(0, pairs.sources) for both in zip(text, image, strict=True)
+        )
+        return self.transformer(x, pairs, pairs.starts, first_qkv=qkv)
+
     def _padded_text(self, texts: Texts) -> Tensor:
         """Return (texts, tokens, width): the transformer's input for padded texts."""
         positions = torch.arange(texts.ids.shape[1], device=texts.ids.device)
