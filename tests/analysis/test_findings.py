@@ -140,7 +140,7 @@ def test_splits_variants_and_vilem_stay_out_of_the_findings():
 
 
 def test_the_record_states_its_pooled_gain_as_chosen_after_the_fact(tmp_path, monkeypatch):
-    monkeypatch.setattr(analyse, "_run_all", lambda notebooks, out: out / "report.html")
+    monkeypatch.setattr(analyse, "build_report", lambda notebooks, out: out / "report.html")
     scores = ROOT / "results/reference/flickr8k/scores.csv"
     first, *others = maskmill("analyze", scores, "--out", tmp_path, "--json").json["findings"]
     assert [row["id"] for row in (first, *others)] == ["F1", "F2", "F3"]

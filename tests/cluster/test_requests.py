@@ -102,9 +102,9 @@ def test_a_faulty_site_file(tmp_path, text, message):
         plan_of(tmp_path, site=text)
 
 
-def test_the_shipped_site_file_has_the_defaults():
+def test_the_shipped_site_file_has_the_defaults_and_the_cpus_that_paper_needs():
     site = load_site(ROOT / "slurm/site.yaml")
-    assert site == type(site)()
+    assert site == type(site)(cpus_per_gpu=24)
 
 
 def test_progress_resets_the_count_and_ten_preemptions_count_as_one_attempt():

@@ -53,7 +53,7 @@ def test_the_published_tables_give_their_own_numbers():
 
 
 def test_analyze_prints_the_verdicts(tmp_path, monkeypatch):
-    monkeypatch.setattr(analyse, "_run_all", lambda notebooks, out: out / "report.html")
+    monkeypatch.setattr(analyse, "build_report", lambda notebooks, out: out / "report.html")
     outcome = maskmill("analyze", ROOT / "results/reference/vilem/scores.csv", "--out", tmp_path)
     lines = {line.split()[0]: line for line in outcome.out.splitlines()}
     assert all(lines[f"V{n}"].endswith("(analogue)") for n in range(1, 8))

@@ -3,6 +3,7 @@
 import html
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -98,7 +99,7 @@ class Playground:
         classes = token_classes([caption], encoded.offsets, self._tagger)
         spelled = self._tokenizer.spelling[encoded.token_ids]
         # The batch repeats the caption, so that each row is another draw.
-        fields = (encoded.word_ids, classes, groups, spelled, encoded.token_ids)
+        fields: tuple[Any, ...] = (encoded.word_ids, classes, groups, spelled, encoded.token_ids)
         captions = Captions(*(np.repeat(matrix, _DRAWS, axis=0) for matrix in fields))
         tokens = self._tokenizer.pieces(encoded.token_ids[0, is_word])
         masks = {}
