@@ -245,7 +245,10 @@ class PretrainSettings(TrainSettings):
     max_patches: int = count(200)
     """The largest number of patches kept of an image in one forward pass."""
     alignment_weight: float = number(0.1, ge=0)
-    """The weight of the word-patch alignment loss. `objectives.alignment` overrides it."""
+    """The weight of the word-patch alignment loss. `objectives.alignment` overrides it.
+
+    At 0.1, a model family of your own keeps its own default. Set `objectives.alignment` there.
+    """
     mlm_vocabulary: Literal["full", "corpus"] = "full"
     """With `corpus`, MLM predicts only the tokens that the captions use, which makes a small model
     much faster."""

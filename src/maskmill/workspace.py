@@ -17,7 +17,7 @@ PARTS = (
     "results/reference",
     "Snakefile",
 )
-_IGNORED = "/.snakemake/\n/.venv*/\n/data/\n/results/*\n!/results/reference/\n.ipynb_checkpoints/\n"
+_IGNORED = ".snakemake/\n/.venv*/\n/data/\n/results/*\n!/results/reference/\n.ipynb_checkpoints/\n"
 
 
 def template() -> Path:

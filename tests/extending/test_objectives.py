@@ -269,3 +269,10 @@ def test_a_fault_that_the_class_shows_is_reported_before_any_job(tmp_path, old, 
     module.write_text(module.read_text().replace(old, new))
     with pytest.raises(InputError, match=message):
         plan_of(tmp_path, "pretrain: {objectives: {word_order:WordOrder: 1}}")
+
+
+def test_an_objective_with_both_kinds_of_loss_is_refused(tmp_path):
+    code = (copy_examples(tmp_path) / "word_order.py").read_text()
+    (tmp_path / "word_order.py").write_text(code + "\n    def step_loss(self, *_):\n        pass\n")
+    with pytest.raises(InputError, match="has both `loss` and `step_loss`"):
+        plan_of(tmp_path, "pretrain: {objectives: {'word_order:WordOrder': 1}}")

@@ -30,13 +30,18 @@ def is_snapshot(task: str) -> bool:
     return bool(re.search(r"_step\d+$", task))
 
 
+def is_final_finetuned(task: str) -> bool:
+    """Return whether `task` scores finetuned models, and not zero-shot ones or snapshots."""
+    return not (is_snapshot(task) or task.endswith("_zero_shot"))
+
+
 def is_headline(task: str, metric: str) -> bool:
     """Return whether a score belongs in the paper's main figures.
 
     Those show the accuracy and R@1 of final, finetuned models. An unknown metric counts as main.
     """
     minor = re.fullmatch(r"(image|text)_r(5|10)|consistency|r_sum|detection_ap.*", metric)
-    return not (minor or is_extra(metric) or is_snapshot(task) or task.endswith("_zero_shot"))
+    return is_final_finetuned(task) and not (minor or is_extra(metric))
 
 
 def papers_metrics(rows: pd.DataFrame) -> pd.DataFrame:

@@ -132,7 +132,7 @@ class Family:
     weights_format: str = "family_weights"  # the name of its weights file's format
     restore: str = "maskmill.models.adapter:restore"  # builds the model of a weights file
     # Classes that replace built-in objectives for this family, by the objective's name.
-    own_objectives: Mapping[str, str] = field(default_factory=dict)
+    objective_overrides: Mapping[str, str] = field(default_factory=dict)
     arms: tuple[str, ...] = ()  # names in `grid.strategies` that stand for this family
     notebooks: str = "masking"  # the set of notebooks for a study that has any of those arms
 

@@ -151,7 +151,10 @@ class Outputs:
 
 @runtime_checkable
 class PerExample(Protocol):
-    """An objective whose loss is a sum over examples. It may also have `views` and `arrays`."""
+    """An objective whose loss is a sum over examples.
+
+    A user's objective must also have `views` (see `HasViews`). `arrays` is optional.
+    """
 
     def count(self, step: StepData) -> int:
         """Return the number that the whole step's summed loss is divided by."""

@@ -27,7 +27,7 @@ def build_objective(
     if name in plugins:
         loaded = plugins[name].load()
     else:
-        loaded = resolve(family.own_objectives.get(name) or OBJECTIVES[name].target)
+        loaded = resolve(family.objective_overrides.get(name) or OBJECTIVES[name].target)
     constructor = cast(Callable[..., nn.Module], loaded)
     parameters = inspect.signature(constructor).parameters
     with seeded(seed):

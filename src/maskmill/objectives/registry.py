@@ -59,7 +59,7 @@ def check_objective_name(name: str) -> str:
     return name
 
 
-def in_order(weights: Mapping[str, float]) -> dict[str, float]:
+def nonzero_in_order(weights: Mapping[str, float]) -> dict[str, float]:
     """Return the nonzero weights: built-in objectives in their fixed order, then others by name."""
     names = [*OBJECTIVES, *sorted(set(weights) - set(OBJECTIVES))]
     return {name: float(weights[name]) for name in names if weights.get(name)}
@@ -93,6 +93,11 @@ def plugin_needs(plugin: Plugin) -> Needs:
         if is_module:
             message += f" It has no `{'` and no `'.join(missing)}`."
         raise InputError(message)
+    if hasattr(objective_class, "loss") and hasattr(objective_class, "step_loss"):
+        raise InputError(
+            f"{plugin.file}: {plugin.name} has both `loss` and `step_loss`. Split it into two "
+            "classes, and give each a weight in pretrain.objectives."
+        )
     _check_constructor(plugin, cast(type, objective_class))
     declared: Iterable[str] = getattr(objective_class, "needs", ())
     abilities = {declared} if isinstance(declared, str) else set(declared)

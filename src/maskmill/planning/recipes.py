@@ -11,7 +11,7 @@ from maskmill.masking.editing import Editing
 from maskmill.masking.strategies import MATCHED_SUFFIX, NO_MLM
 from maskmill.models.api import Family
 from maskmill.models.families import DEFAULT_FAMILY, load_family
-from maskmill.objectives.registry import in_order
+from maskmill.objectives.registry import nonzero_in_order
 from maskmill.planning.cache_recipes import (
     AuditRecipe,
     CachedImages,
@@ -50,13 +50,19 @@ class Feeding:
 
     strategy: str | None = None  # None: no token is selected, or `editing` picks words itself
     final_rate: float | None = None
-    shares: CorruptionSettings | None = None  # None: the run only edits
+    # How often a selected token is masked, replaced or kept. None: the run only edits.
+    corruption: CorruptionSettings | None = None
     editing: Editing | None = None
     augment: bool = False
     max_patches: int | None = None
     neighbour_negatives: bool = False
     mlm_image: bool = True
     corpus_vocabulary: bool = False
+
+    @property
+    def only_edits(self) -> bool:
+        """Whether the run replaces words with the editor's, and never writes [MASK]."""
+        return self.corruption is None
 
 
 class Parent:
@@ -180,9 +186,9 @@ class PretrainRecipe(Pretraining):
     @property
     def weights(self) -> dict[str, float]:
         if self.objectives:
-            return in_order(self.objectives)
+            return nonzero_in_order(self.objectives)
         defaults = load_family(self.family).objectives
-        return in_order({**defaults, "alignment": self.settings.alignment_weight})
+        return nonzero_in_order({**defaults, "alignment": self.settings.alignment_weight})
 
     @property
     def image_settings(self) -> ImageSettings:

@@ -5,7 +5,7 @@ from typing import cast
 
 from maskmill.errors import InputError
 from maskmill.masking.strategies import NO_MLM
-from maskmill.objectives.registry import in_order
+from maskmill.objectives.registry import nonzero_in_order
 from maskmill.planning.cache_recipes import FeaturesRecipe
 from maskmill.planning.cost import Cost, Work
 from maskmill.planning.hardware import SCORING_ALONE, HardwareRequest
@@ -51,9 +51,9 @@ def _weights_without_masks(experiment: Experiment) -> dict[str, float]:
     All such runs share one recipe. MLM keeps its head, and its loss is 0.
     """
     weights = experiment.objectives | {"edit_detection": 0.0, "mlm": 0.0}
-    if not in_order(weights):
+    if not nonzero_in_order(weights):
         raise InputError(f"grid: {NO_MLM} leaves {experiment.family_name} no objective. Remove it.")
-    return in_order(weights | {"mlm": experiment.family.objectives.get("mlm", 0.0)})
+    return nonzero_in_order(weights | {"mlm": experiment.family.objectives.get("mlm", 0.0)})
 
 
 def _zero_shot_scorer(experiment: Experiment, name: str, parent: Pretraining | Imported) -> Scorer:

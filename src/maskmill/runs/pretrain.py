@@ -143,7 +143,7 @@ class Pretrainer:
             for name in weights
         }
         options = BatchOptions(
-            Corruption(self._masking(), feeding.shares, feeding.editing),
+            Corruption(self._masking(), feeding.corruption, feeding.editing),
             heads.embed,
             feeding.augment,
             feeding.max_patches,
@@ -237,7 +237,7 @@ class Pretrainer:
         if recipe.pmi:
             facts = MappedTable(self._paths.folder(recipe.pmi) / TABLE_FILE, "pmi").facts
             result["pmi"] = {"coverage": facts["coverage"], "caveat": facts["caveat"]}
-        if recipe.feeding.shares is None:
+        if recipe.feeding.only_edits:  # That is ViLEM's dual encoder.
             result["dual"] = True
             result["examples"] = {}
             if corpus.edits:

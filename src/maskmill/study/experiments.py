@@ -12,7 +12,7 @@ from maskmill.errors import suggest
 from maskmill.masking.plugin import PluginStrategy
 from maskmill.models.api import ABILITIES, Family
 from maskmill.models.families import DEFAULT_FAMILY, family_of_arm, load_family
-from maskmill.objectives.registry import Needs, in_order, needs_of
+from maskmill.objectives.registry import Needs, needs_of, nonzero_in_order
 from maskmill.plugins import Plugin, resolve, user_errors
 from maskmill.settings import ModelSettings, PretrainSettings
 from maskmill.study.arms import split_arm, strategy_of
@@ -61,17 +61,18 @@ class Experiment:
         """Each objective's weight: the family's default, unless the study sets another."""
         weights = dict(self.family.objectives)
         if self.is_helper:
-            return in_order(weights)
+            return nonzero_in_order(weights)
         pretrain = self.study.pretrain
+        # The class attribute is the key's default, so only another value counts as a choice.
         sets_alignment = pretrain.alignment_weight != PretrainSettings.alignment_weight
         if sets_alignment and "alignment" in weights:
             weights["alignment"] = pretrain.alignment_weight
-        return in_order(weights | pretrain.objectives)
+        return nonzero_in_order(weights | pretrain.objectives)
 
     def needs(self, objective: str) -> Needs:
         """Return what an objective needs from the model and from the batch."""
         needs = needs_of(objective, self.loaded.plugins)
-        if objective in self.family.own_objectives:
+        if objective in self.family.objective_overrides:
             return replace(needs, abilities=self.family.abilities)
         return needs
 

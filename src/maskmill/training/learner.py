@@ -127,7 +127,8 @@ class Learner(nn.Module):
         """Return this micro-batch's share of each loss over embeddings, and a surrogate term.
 
         The surrogate's value is 0, and its gradient with respect to this micro-batch's embeddings
-        is the cached one. It is None if nothing is cached, because the step is one micro-batch.
+        is the one that `begin_step` cached for the whole step. It is None if the step has only
+        one micro-batch, for which nothing is cached.
         """
         local = self._embed(batch)
         if self._cached is None:

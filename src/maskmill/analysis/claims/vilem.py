@@ -10,7 +10,7 @@ import pandas as pd
 from maskmill.analysis import vilem
 from maskmill.analysis.claims.judging import OURS, PUBLISHED, Claim, judge
 from maskmill.analysis.claims.verdicts import Part, Parts, Test, at_most, near, positive
-from maskmill.analysis.measures import is_headline
+from maskmill.analysis.measures import is_final_finetuned
 from maskmill.analysis.statistics.estimates import ONE_RUN, Estimate, combine, mean_of
 from maskmill.analysis.statistics.replicates import Config, Measure, SeedScores
 
@@ -40,7 +40,7 @@ class _Evidence:
             for task, split, name in runs
             if name == metric and (task, split, "video_r1") not in runs
         ]
-        return [measure for measure in measures if is_headline(measure[0], "")] or measures
+        return [measure for measure in measures if is_final_finetuned(measure[0])] or measures
 
     def difference(self, measure: Measure, one: Config, other: Config) -> Estimate | None:
         return self.cells.contrast(measure, {one: 1, other: -1})

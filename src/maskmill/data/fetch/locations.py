@@ -158,14 +158,15 @@ def locate(data: Path, source: str, file: File, mirrors: Mapping[str, str]) -> L
 def _candidate_paths(folder: Path, file: File) -> Iterator[Path]:
     """Yield where the file may be in a folder of its source."""
     yield from (folder / name for name in file.names)
-    for layout in file.layouts:
-        if "*" in layout or "[" in layout:
-            first_match = next(folder.glob(layout), None)
+    for other in file.other_paths:
+        is_glob = "*" in other or "[" in other
+        if is_glob:  # A glob stands for the folder that holds its matches.
+            first_match = next(folder.glob(other), None)
             if first_match:
                 yield first_match.parent
         # COCO's val2017 can stand in for val2014 only together with train2017.
-        elif "val2017" not in layout or train2017_beside(folder / layout):
-            yield folder / layout
+        elif "val2017" not in other or train2017_beside(folder / other):
+            yield folder / other
 
 
 def unused_folder(source: str, mirrors: Mapping[str, str]) -> str | None:

@@ -14,7 +14,7 @@ from maskmill.plugins import Plugin
 Kind = Literal["captions", "questions", "statements", "contrasts", "clips"]
 # Returns an image's encoded bytes, given its name. Raises FileNotFoundError if it is not there.
 ReadImage = Callable[[str], bytes]
-PARQUET_COPY = ("*.parquet", "data/*.parquet")  # the `File.layouts` of a copy saved as Parquet
+PARQUET_COPY = ("*.parquet", "data/*.parquet")  # the `File.other_paths` of a copy saved as Parquet
 _LABELS = {"true": 1, "1": 1, "yes": 1, "false": 0, "0": 0, "no": 0}
 
 
@@ -49,7 +49,7 @@ class File:
     home: str | None = None  # If several sources read the file, the one in whose folder it belongs.
     # The paths at which other tools keep the file, below a folder that holds only this source.
     # A glob pattern stands for the folder of the files that it matches.
-    layouts: tuple[str, ...] = ()
+    other_paths: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

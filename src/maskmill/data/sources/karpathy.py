@@ -36,7 +36,7 @@ def splits_file(dataset: str) -> File:
         "sha256:4cfd70132527b80933105e5829dc9034eaab9573482e2e680abbab6130244817",
         size=36745453,
         home="coco",
-        layouts=(f"karpathy/dataset_{dataset}.json", f"annotations/dataset_{dataset}.json"),
+        other_paths=(f"karpathy/dataset_{dataset}.json", f"annotations/dataset_{dataset}.json"),
     )
 
 
@@ -44,12 +44,12 @@ def coco_images(folder: str) -> File:
     """Describe one of COCO's zips of images: train2014, val2014 or test2015."""
     size, digest = _COCO_ZIPS[folder]
     url = f"http://images.cocodataset.org/zips/{folder}.zip"
-    other_layouts = [f"images/{folder}"]
+    other_paths = [f"images/{folder}"]
     if folder != "test2015":
         folder_2017 = folder.replace("2014", "2017")
-        other_layouts += [f"{folder_2017}.zip", folder_2017, f"images/{folder_2017}", *PARQUET_COPY]
+        other_paths += [f"{folder_2017}.zip", folder_2017, f"images/{folder_2017}", *PARQUET_COPY]
     names = (f"{folder}.zip", folder)
-    return File(names, url, f"sha256:{digest}", size, home="coco", layouts=tuple(other_layouts))
+    return File(names, url, f"sha256:{digest}", size, home="coco", other_paths=tuple(other_paths))
 
 
 def train2017_beside(path: Path) -> Path | None:
@@ -120,7 +120,7 @@ FLICKR30K = Source(
         "splits": splits_file("flickr30k"),
         "photos": File(
             ("flickr30k-images.zip", "flickr30k-images", "flickr30k_images", *_FLICKR_TARS),
-            layouts=("images/flickr30k-images", "images/*.jpg", *PARQUET_COPY),
+            other_paths=("images/flickr30k-images", "images/*.jpg", *PARQUET_COPY),
         ),
     },
     obtain="Ask for the photographs with the form at https://forms.illinois.edu/sec/229675, which "

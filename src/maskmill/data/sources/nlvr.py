@@ -52,13 +52,15 @@ NLVR2 = Source(
     _NLVR2_SPLITS,
     files={
         split: File(
-            (f"{split}.json",), f"{_TEXTS_URL}/{split}.json", layouts=(f"nlvr2/data/{split}.json",)
+            (f"{split}.json",),
+            f"{_TEXTS_URL}/{split}.json",
+            other_paths=(f"nlvr2/data/{split}.json",),
         )
         for split in _NLVR2_SPLITS
     }
     | {
         f"{split} images": File(
-            (f"{split}_img.zip", f"{split}_img", f"images/{split}", split), layouts=PARQUET_COPY
+            (f"{split}_img.zip", f"{split}_img", f"images/{split}", split), other_paths=PARQUET_COPY
         )
         for split in _NLVR2_SPLITS
     },

@@ -92,12 +92,14 @@ def _largest_regions(
 
 
 def _text_file(name: str) -> File:
-    return File((f"{name}.zip", name), f"{_TEXTS_URL}/{name}.zip", layouts=(f"annotations/{name}",))
+    return File(
+        (f"{name}.zip", name), f"{_TEXTS_URL}/{name}.zip", other_paths=(f"annotations/{name}",)
+    )
 
 
 def _images_file(archive: str, folder: str) -> File:
-    other_layouts = (f"images/{folder}", "images/*.jpg")
-    return File((archive, folder), f"{_IMAGES_URL}/{archive}", layouts=other_layouts)
+    other_paths = (f"images/{folder}", "images/*.jpg")
+    return File((archive, folder), f"{_IMAGES_URL}/{archive}", other_paths=other_paths)
 
 
 VISUAL_GENOME = Source(

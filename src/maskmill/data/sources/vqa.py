@@ -52,7 +52,7 @@ def _zip_file(content: str, split: str, member_template: str) -> File:
     name = f"v2_{content}_{split.title()}_mscoco.zip"
     url = f"https://s3.amazonaws.com/cvmlp/vqa/mscoco/vqa/{name}"
     member = member_template.format(_FOLDERS[split])
-    return File((name, member), url, layouts=(f"annotations/{member}",))
+    return File((name, member), url, other_paths=(f"annotations/{member}",))
 
 
 VQA2 = Source(

@@ -90,8 +90,8 @@ def _images(reading: Reading) -> ReadImage:
 
 
 def _source(name: str, jobs: int, links: Links) -> Source:
-    other_layouts = ("*.tar", f"{_UNPACKED}_stats.json", "*annot.json", *PARQUET_COPY)
-    files = {"shards": File((f"{name}-shards", f"{name}-wds"), layouts=other_layouts)}
+    other_paths = ("*.tar", f"{_UNPACKED}_stats.json", "*annot.json", *PARQUET_COPY)
+    files = {"shards": File((f"{name}-shards", f"{name}-wds"), other_paths=other_paths)}
     return Source("captions", _read, _images, ("train",), files=files, links=links, jobs=jobs)
 
 

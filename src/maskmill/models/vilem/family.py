@@ -23,7 +23,7 @@ VILEM = Family(
     check="maskmill.models.vilem.checks:problems",
     weights_format="dual_weights",
     restore="maskmill.models.vilem.build:restore",
-    own_objectives={
+    objective_overrides={
         "contrastive": "maskmill.models.vilem.objectives:MomentumContrastive",
         "edit_detection": "maskmill.models.vilem.objectives:TwoPathEditDetection",
     },

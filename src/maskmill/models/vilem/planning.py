@@ -12,7 +12,7 @@ from maskmill.models.api import Family
 from maskmill.models.vilem.cost import Flops, parameters
 from maskmill.models.vilem.family import BASELINE, EDITING_OPTIONS, MORE_DATA_SUFFIX, VILEM
 from maskmill.models.vilem.settings import ImageEncoderSettings, VilemSettings
-from maskmill.objectives.registry import in_order
+from maskmill.objectives.registry import nonzero_in_order
 from maskmill.planning.cache_recipes import CachedImages, EditsRecipe, Encoder, StoreRecipe
 from maskmill.planning.cost import CLIP_FRAMES, Cost, Work, seconds_to_load
 from maskmill.planning.hardware import SCORING_ALONE, HardwareRequest
@@ -97,7 +97,7 @@ class VilemRecipe(Pretraining):
 
     @property
     def weights(self) -> dict[str, float]:
-        return in_order(self.objectives or self.dual_finetuning()[0])
+        return nonzero_in_order(self.objectives or self.dual_finetuning()[0])
 
     @property
     def image_settings(self) -> ImageSettings:
@@ -147,7 +147,7 @@ class VilemPlanner:
         if arm == NO_MLM or variant == BASELINE or not experiment.uses_masks:
             variant = BASELINE
             rate = 0.0
-            weights = in_order(weights | {"edit_detection": 0.0})
+            weights = nonzero_in_order(weights | {"edit_detection": 0.0})
             if not weights:
                 raise InputError(f"grid: {arm} is left with no objective. Remove this arm.")
         elif not is_own_arm and (strategy_of(arm) != "uniform" or is_matched(arm)):
