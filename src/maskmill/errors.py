@@ -57,7 +57,7 @@ def warn(message: str) -> None:
 
 @contextmanager
 def collected_warnings() -> Iterator[list[str]]:
-    """Gather the first few distinct warnings, and print them at the end."""
+    """Hold back warnings and print them at the end. `warn` keeps the first few distinct ones."""
     messages: list[str] = []
     _collectors.append(messages)
     try:

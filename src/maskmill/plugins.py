@@ -170,6 +170,19 @@ def _helpers(module: str, file: Path) -> dict[str, str]:
     return {path.relative_to(root).as_posix(): code_by_path[path] for path in sorted(code_by_path)}
 
 
+def user_modules(code: str) -> dict[str, str]:
+    """Return the user's modules on `sys.path` that `code` imports, as `_helpers` gives them."""
+    roots = [Path(folder).absolute() for folder in sys.path]
+    modules = {}
+    for name in _imported_names(code, ""):
+        root = next((root for root in roots if _file_of(name, root)), None)
+        file = _file_of(name, root) if root else None
+        if root and file and _is_user_module(name.partition(".")[0], "", root):
+            modules[file.relative_to(root).as_posix()] = bare_code(file)
+            modules |= _helpers(name, file)
+    return modules
+
+
 def read_plugin(name: str, file: Path) -> Plugin:
     """Read the plug-in `name` from `file`, with the user's modules that it imports."""
     file = file.absolute()

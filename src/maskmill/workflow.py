@@ -105,7 +105,12 @@ def read_plan(
             sources = check_sources(plan).require()
             found = outdated(plan, _notebooks_dir(shipped_dir))
             _found[plan] = _ParseState(
-                sources, found, Notices(plan), Narrator(plan), shipped_dir, config
+                sources,
+                found,
+                Notices(plan),
+                Narrator(plan, plan.out / "report.html" in found.outputs),
+                shipped_dir,
+                config,
             )
             for note in (*plan.notes, *sources.warnings):
                 warn(note)

@@ -72,6 +72,22 @@ def test_runs_are_renamed_by_what_the_strategy_uses_and_by_nothing_else(cell, tm
     assert not run_names(tmp_path, cell("WORDS = {'red'}")["mine"]) & first
 
 
+def test_an_attribute_that_a_later_line_gives_a_class_is_saved(cell):
+    cell("class Loss:\n    weight = 1.0\n    def loss(self):\n        return self.weight")
+    assert reloaded(cell("Loss.weight = 0.2")["Loss"])().loss() == 0.2
+
+
+def test_editing_a_module_that_a_cell_imports_renames_the_runs(cell, tmp_path, monkeypatch):
+    (tmp_path / "lib").mkdir()
+    monkeypatch.syspath_prepend(tmp_path / "lib")
+    (tmp_path / "lib/my_words.py").write_text("WORDS = ['red']")
+    code = STRATEGY.format(comment="").replace("WORDS", "my_words.WORDS")
+    mine = cell("import numpy as np\nimport my_words" + code)["mine"]
+    first = run_names(tmp_path, mine)
+    (tmp_path / "lib/my_words.py").write_text("WORDS = ['blue']")
+    assert not run_names(tmp_path, mine) & first
+
+
 @pytest.mark.parametrize(
     ("code", "told"),
     [

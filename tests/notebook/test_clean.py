@@ -6,8 +6,8 @@ import pytest
 from helpers import RETRIEVAL_ONLY, STUDIES, maskmill, write_study
 from runs import build, plan_of, trained
 
-from maskmill.cluster import slurm
-from maskmill.files import lease
+from maskmill.cluster import driver, slurm
+from maskmill.files import lease, write_text
 from maskmill.planning.plan import Plan
 from maskmill.runs.origins import register_cache_user, write_origin
 
@@ -110,6 +110,37 @@ def test_the_runs_of_a_queued_job_are_kept(results, monkeypatch):
     job = slurm.SlurmJob("7", "PENDING", "maskmill", f"rule_finetune_group_wildcards_{parent}_ab")
     monkeypatch.setattr(slurm, "jobs_for", lambda _: [job])
     assert unused(results) == []
+
+
+def test_nothing_is_deleted_while_a_submitted_study_waits_in_the_queue(results, monkeypatch):
+    job = slurm.SlurmJob("7", "PENDING", driver._driver_name(plan_of(results.parent, UNIFORM)), "")
+    (results / "logs/study").mkdir(parents=True, exist_ok=True)
+    (results / "logs/study/snakemake.log").touch()
+    monkeypatch.setattr(slurm, "jobs", lambda _: [job])
+    assert "job 7 is queued to run a study" in maskmill("clean", "--yes").err
+    assert len(list(results.glob("runs/pmi-*"))) == 3
+
+
+def test_a_results_folder_that_shares_the_cache_and_cannot_be_seen_stops_it(results):
+    register_cache_user(results / "cache", results.with_name("unmounted"))
+    assert "unmounted uses the cache" in maskmill("clean", "--yes").err
+    assert len(list(results.glob("cache/pmi/*"))) == 1
+
+
+def test_a_study_file_with_a_typo_stops_it(results):
+    path = write_study(results.parent, BOTH + "\ngird: {}")
+    origin = {"study": str(path), "shipped": str(STUDIES), "folder": ".", "config": {}}
+    write_origin(results, "study", origin)
+    assert "Did you mean 'grid'" in maskmill("clean", "--yes").err
+    assert len(list(results.glob("runs/pmi-*"))) == 3
+
+
+def test_a_downloaded_model_is_deleted_and_one_that_a_person_put_there_is_not(results):
+    for name in ("org/fetched", "mine"):
+        write_text(results / f"cache/models/{name}/config.json", "{}")
+    write_text(results / "logs/download/org/fetched/config.json.log", "")
+    maskmill("clean", "--yes")
+    assert [path.parent.name for path in results.glob("cache/models/**/*.json")] == ["mine"]
 
 
 def test_nothing_is_deleted_if_a_study_s_list_of_runs_is_cut_off(results):

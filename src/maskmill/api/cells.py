@@ -12,7 +12,7 @@ import re
 import symtable
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -151,10 +151,27 @@ class _ModuleWriter:
                 )
         self._import_submodules(source, visible)
         self._statements.append(source)
-        if inspect.isfunction(definition):  # It may have been given `needs_pmi = False`.
-            for key, value in vars(definition).items():
-                if not key.startswith("_"):
-                    self._statements.append(f"{name}.{key} = {self._assignable(key, value)}")
+        self._set_attributes(definition, source)
+
+    def _set_attributes(self, definition: Any, source: str) -> None:
+        """A later line may have set an attribute, as `mine.needs_pmi = False` does."""
+        name = definition.__name__
+        in_body: Container[str] = ()
+        if inspect.isclass(definition):
+            (body,) = (
+                table
+                for table in symtable.symtable(source, name, "exec").get_children()
+                if isinstance(table, symtable.Class)
+            )
+            in_body = body.get_identifiers()
+        for key, value in vars(definition).items():
+            if key.startswith("_"):
+                continue
+            try:
+                self._statements.append(f"{name}.{key} = {self._assignable(key, value)}")
+            except InputError:
+                if key not in in_body:  # The class's own code makes its methods and the like.
+                    raise
 
     def _import_submodules(self, source: str, visible: dict[str, Any]) -> None:
         """`import PIL.Image` binds only the name PIL, so `import PIL` would not be enough."""

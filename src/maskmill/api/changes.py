@@ -15,6 +15,7 @@ from ruamel.yaml import YAML
 from maskmill import limits
 from maskmill.api.cells import MODULE_PREFIX, is_importable, module_code
 from maskmill.errors import InputError
+from maskmill.plugins import user_modules
 
 _named: dict[str, Any] = {}  # what `plugin_name` was last given, by the name of its module
 _CELL_MODULE = re.compile(rf"({MODULE_PREFIX}\w+):")
@@ -38,7 +39,7 @@ class Changes:
     """Study keys with plain values, and the code of the functions and classes among them."""
 
     values: dict[str, Any] = field(default_factory=dict)
-    modules: dict[str, str] = field(default_factory=dict)  # code, by the module's name
+    modules: dict[str, str] = field(default_factory=dict)  # code, by its path without .py
     folders: list[str] = field(default_factory=list)  # where modules of the user's were imported
 
     @classmethod
@@ -78,7 +79,11 @@ class Changes:
         if isinstance(value, str):
             for module in _CELL_MODULE.findall(value):
                 if module in _named:
-                    self._keep(module, module_code(_named[module]))
+                    code = module_code(_named[module])
+                    self._keep(module, code)
+                    # Saved beside it, the user's modules that it imports are hashed with it.
+                    for path, helper in user_modules(code).items():
+                        self._keep(path.removesuffix(".py"), helper)
             return str(value)
         if value is None or isinstance(value, bool | int | float):
             return value

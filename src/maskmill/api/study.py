@@ -202,7 +202,9 @@ class Study:
             raise InputError(f"name={name!r}: use letters, digits, '_', '-' and '.'.")
         stem = self._base.stem if self._base else "study"
         if name is None and self._changes:
-            content = repr([(changes.values, changes.modules) for changes in self._changes])
+            is_shipped = self._base and self._base.parent == self._root / "config/studies"
+            keys = [(changes.values, changes.modules) for changes in self._changes]
+            content = repr(keys if is_shipped else (str(self._base), keys))
             name = f"{stem}-{hashlib.sha256(content.encode()).hexdigest()[:6]}"
         self.name = str(name or stem)
         if self.name != stem and not self._changes:
@@ -254,7 +256,8 @@ class Study:
     def _gathered(self) -> Iterator[Path]:
         """Yield a folder with the scores of today's study, whatever its own folder holds."""
         with self._planned() as plan, tempfile.TemporaryDirectory() as scratch:
-            check_sources(plan).require()
+            for note in (*plan.notes, *check_sources(plan).require().warnings):
+                warn(note)
             if plan.table() not in outdated(plan, self._root / "notebooks").outputs:
                 yield plan.out
                 return

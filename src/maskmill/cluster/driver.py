@@ -30,6 +30,10 @@ def _driver_name(plan: Plan) -> str:
     return f"{slurm.job_name_prefix(plan.paths.results)}-driver-{plan.name}"
 
 
+def is_driver(job: slurm.SlurmJob) -> bool:
+    return "-driver-" in job.name
+
+
 def _queue_driver(
     options: Sequence[str], generation: int, arguments: Sequence[str], *own_options: str
 ) -> str:
@@ -65,6 +69,7 @@ def submit(plan: Plan, arguments: Sequence[str]) -> str:
         )
     log = plan.paths.results / "logs" / plan.name / "snakemake.log"
     log.parent.mkdir(parents=True, exist_ok=True)
+    log.touch()  # It tells `maskmill clean` to look in the queue.
     request = cpu_request(plan.site, 4) | {"tasks": 1, "cpus_per_task": 2}
     options = [
         *sbatch_options(request, plan.site.exclude),

@@ -87,9 +87,14 @@ def jobs(prefix: str = "maskmill-") -> list[SlurmJob] | None:
     return [SlurmJob(*row) for row in rows if len(row) == 4 and row[2].startswith(prefix)]
 
 
+def has_been_used(results: Path) -> bool:
+    """Return whether a study in this folder of results was ever launched or submitted on Slurm."""
+    return any(results.glob("logs/*/launch-*.json")) or any(results.glob("logs/*/snakemake.log"))
+
+
 def jobs_for(results: Path) -> list[SlurmJob] | None:
     """Return the jobs for this results folder, or None if it has never used Slurm."""
-    has_used_slurm = any(results.glob("logs/*/launch-*.json"))
+    has_used_slurm = has_been_used(results)
     return jobs(job_name_prefix(results)) if has_used_slurm else None
 
 

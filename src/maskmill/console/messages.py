@@ -33,10 +33,10 @@ def cause_in(logs: Sequence[Path]) -> str:
     return "It left no message. The system may have killed it, for example for lack of memory."
 
 
-def findings(plan: Plan) -> list[str]:
+def findings(plan: Plan, is_report_outdated: bool = False) -> list[str]:
     """Return the sentences on the first screen of the study's report, and the report's path."""
     report = plan.out / "report.html"
-    if not report.exists():
+    if is_report_outdated or not report.exists():
         return [f"The results are in {plan.out}"]
     answers = re.search(r'(?s)<ul class="answers">(.*?)</ul>', report.read_text("utf-8"))
     items = re.findall(r"(?s)<li>(.*?)</li>", answers[1]) if answers else []

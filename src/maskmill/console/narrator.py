@@ -54,8 +54,9 @@ def _say(text: str) -> None:
 class Narrator:
     """Making one attaches it to the handler that prints Snakemake's log."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, is_report_outdated: bool) -> None:
         self._plan = plan
+        self._is_report_outdated = is_report_outdated  # before any job has run
         self._running: dict[int, str] = {}  # each job's rule, by its id
         self._steps = ""
         self._failed: set[int] = set()
@@ -108,7 +109,7 @@ class Narrator:
 
         if message.startswith("Nothing to be done") and not self._is_dry_run:
             _say(message)
-            self.succeed()
+            print("\n".join(findings(self._plan, self._is_report_outdated)), flush=True)
             return False
         if not self._is_brief:
             return True

@@ -4,8 +4,9 @@ A loss is an nn.Module with the methods `views`, `count` and `loss`, or else wit
 api.py describes them. Its constructor may take `width` and `vocabulary`. Its optional attribute
 `needs` lists abilities of the model (`models.api.ABILITIES`), or "edits".
 
-A study names a user's loss as `module:Class`. A built-in one has a file here and an entry in
-`registry.OBJECTIVES`. If it reads masks, see also `_weights_without_masks` in planning/standard.py.
+A user's loss goes in a module beside the study's file, which gives it a weight with
+`pretrain.objectives: {"module:Class": 1}`. A built-in loss has a file here and an entry in
+`registry.OBJECTIVES`. If it reads masks, each family's planner must drop it from the arm `no_mlm`.
 """
 
 from maskmill.objectives.api import Output, Outputs, StepData, View

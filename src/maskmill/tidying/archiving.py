@@ -85,7 +85,7 @@ def _require_finished(folder: Path, plan: Plan | None, notebooks_dir: Path) -> N
     if not report.is_file() or not (folder / ".report.json").is_file():
         raise InputError(f"{report}: there is no such report. Run the study to its end first.")
     if plan is None:
-        warn(f"{folder}: its study file is gone or invalid, so it is archived as it last ran.")
+        warn(f"{folder}: its study file is gone, so it is archived as it last ran.")
     elif plan.out / report.name in outdated(plan, notebooks_dir).outputs:
         raise InputError(
             f"{report}: the study, a notebook or maskmill has changed since this was written. "

@@ -44,9 +44,12 @@ def _candidates(paths: Paths) -> Iterator[tuple[str, Path]]:
     for name, kind in _CACHE_KINDS.items():
         for spec in sorted((paths.cache / name).glob(f"*/{SPEC_FILE}")):
             yield kind, spec.parent
-    for root, subfolders, files in sorted(os.walk(paths.models)):
-        if files and not subfolders:
-            yield "model", Path(root)
+    # The log of its download shows that the workflow put a model there.
+    logs = paths.results / "logs/download"
+    for name in sorted({log.parent.relative_to(logs) for log in logs.rglob("*/*.log")}):
+        model = paths.models / name
+        if model.is_dir() and not any(path.is_dir() for path in model.iterdir()):
+            yield "model", model
 
 
 def _unused_folders(paths: Paths) -> Iterator[tuple[str, Path]]:

@@ -1,14 +1,15 @@
 """Which runs and caches are in use: by a study, or by a job that is running or queued."""
 
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import chdir, suppress
 from pathlib import Path
 
 from filelock import Timeout
 
-from maskmill.cluster import slurm
-from maskmill.errors import MaskmillError, silenced_warnings
+from maskmill.cluster import driver, slurm
+from maskmill.errors import InputError, MaskmillError, silenced_warnings
 from maskmill.files import locked, read_json
 from maskmill.planning.cache_recipes import StoreRecipe
 from maskmill.planning.paths import OWNER_FILE, Paths
@@ -17,8 +18,11 @@ from maskmill.planning.recipe_base import Recipe
 from maskmill.planning.recipes import FinetuneRecipe, Pretraining
 from maskmill.planning.specs import SPEC_FILE, read_spec
 from maskmill.runs.origins import cache_users, read_origin
+from maskmill.study.loading import find_study
 from maskmill.workspace import shipped
 
+# On a file system without locks, a folder is taken to be idle after this long without a write.
+_QUIET_SECONDS = 3600
 _FIX = "run that study again, or delete its folder"
 
 
@@ -31,7 +35,7 @@ def study_folders(results: Path) -> list[Path]:
 def todays_plan(folder: Path, cache: Path | None = None) -> Plan | None:
     """Plan the study whose results are in `folder`, from its file as it is today.
 
-    Return None if that file is gone or invalid.
+    Return None if that file is gone.
     """
     results = folder.absolute().parent
     origin = read_origin(results, folder.name) or {
@@ -44,9 +48,19 @@ def todays_plan(folder: Path, cache: Path | None = None) -> Plan | None:
     if cache:
         config["cache"] = cache.absolute()
     # The config's other paths start from the folder in which Snakemake was run.
-    with suppress(MaskmillError, OSError), silenced_warnings(), chdir(origin["folder"]):
-        return Plan.from_config(config, Path(origin["shipped"]))
-    return None
+    workspace = origin["folder"] if Path(origin["folder"]).is_dir() else "."
+    with silenced_warnings(), chdir(workspace):
+        try:
+            find_study(origin["study"], Path(origin["shipped"]))
+        except InputError:
+            return None
+        try:
+            return Plan.from_config(config, Path(origin["shipped"]))
+        except InputError as error:
+            raise InputError(
+                f"{folder}: what this study uses is unknown, because it cannot be planned. Fix "
+                f"that, or delete its study file. {error}"
+            ) from None
 
 
 def is_being_written(folder: Path) -> bool:
@@ -56,17 +70,25 @@ def is_being_written(folder: Path) -> bool:
         return True
     if not (folder / ".lease").exists():
         return False
-    with suppress(Timeout), locked(folder / ".lease", 0):
-        return False
+    with suppress(Timeout), locked(folder / ".lease", 0) as has_locks:
+        if has_locks:
+            return False
+        changed = [path.stat().st_mtime for path in folder.glob("[!.]*")]
+        return time.time() - max(changed, default=0) < _QUIET_SECONDS
     return True
 
 
 def _busy_runs(paths: Paths) -> Iterator[Path]:
     """Yield the runs that a job is writing, or for which a Slurm job waits in the queue."""
     jobs = slurm.jobs_for(paths.results)
-    has_used_slurm = any(paths.results.glob("logs/*/launch-*.json"))
-    if jobs is None and has_used_slurm and shutil.which("squeue"):
+    if jobs is None and slurm.has_been_used(paths.results) and shutil.which("squeue"):
         raise MaskmillError("squeue does not answer, so queued runs are unknown. Try again later.")
+    waiting = [job.id for job in jobs or () if job.state == "PENDING" and driver.is_driver(job)]
+    if waiting:
+        raise MaskmillError(
+            f"Slurm job {waiting[0]} is queued to run a study in {paths.results}, and may need any "
+            "run there. Try again when that study has ended."
+        )
     comments = " ".join(job.comment for job in jobs or () if job.alive)
     for spec in paths.runs.glob(f"*/{SPEC_FILE}"):
         run = spec.parent
@@ -111,8 +133,10 @@ class _Usage:
         for store in manifest.get("sources", ()):
             self.add_folder(self._paths.cache / "stores" / store, StoreRecipe)
         plan = todays_plan(folder, self._paths.cache)
-        for recipe in plan.recipes.values() if plan else ():
-            self.add_recipe(recipe)
+        if plan:
+            self.folders |= set(map(Path, plan.study.folders.values()))
+            for recipe in plan.recipes.values():
+                self.add_recipe(recipe)
 
 
 def used_folders(paths: Paths) -> set[Path]:

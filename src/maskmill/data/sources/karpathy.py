@@ -29,7 +29,10 @@ _FLICKR_TARS = ("flickr30k-images.tar", "flickr30k-images.tar.gz")
 
 
 def splits_file(dataset: str) -> File:
-    """Describe Karpathy's file of captions and splits for "coco" or "flickr30k"."""
+    """Describe Karpathy's file of captions and splits for "coco" or "flickr30k".
+
+    One zip holds both files, and it is kept in COCO's folder.
+    """
     return File(
         ("caption_datasets.zip", f"dataset_{dataset}.json"),
         "https://cs.stanford.edu/people/karpathy/deepimagesent/caption_datasets.zip",

@@ -40,6 +40,7 @@ def _read_nlvr(reading: Reading) -> Iterator[Example]:
                 "text": record["sentence"],
                 "label": record["label"],
                 "image": next(filter(files.find, names), names[0]),
+                # Examples with the same prefix have the same sentence. Consistency is over those.
                 "group": f"{split}-{identifier.split('-')[0]}",
             }
             yield example_of(place, row, split)

@@ -36,6 +36,7 @@ def pretrained_image_encoder(
 ) -> tuple[ImageEncoder, bool]:
     """Load the ViT that `image.init` names from the folder `models`.
 
+    The encoder also gives the states after each block in `depths`. `raw` skips their final norm.
     Return the encoder in evaluation mode, and whether its blocks have LayerScale, as DINOv2's do.
     """
     folder = models / str(image.init)
