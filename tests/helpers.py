@@ -97,7 +97,8 @@ def column(store, name, *splits):
 def tiny_model(heads, settings=TINY, images=SCENE_IMAGES, seed=0):
     from maskmill.models.vilt.model import Vilt, ViltBlueprint
 
-    text, size = TextSettings("scenes", "scenes", 32), load_tokenizer("scenes").size
+    text = TextSettings("scenes", "scenes", 32)
+    size = load_tokenizer("scenes").size
     return Vilt(ViltBlueprint(settings, images, text, size, 3 * images.patch**2, heads)).initialise(
         seed
     )
@@ -129,7 +130,8 @@ class Outcome:
 
 def maskmill(*arguments):
     """The command, run in this process."""
-    out, err = io.StringIO(), io.StringIO()
+    out = io.StringIO()
+    err = io.StringIO()
     with (
         patch("sys.argv", ["maskmill", *map(str, arguments)]),
         redirect_stdout(out),

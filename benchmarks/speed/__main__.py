@@ -24,7 +24,8 @@ _ROOT = Path(__file__).resolve().parents[2]
 
 
 def _rows(given: material.Material, setup: Setup) -> dict[str, Callable[[], dict[str, Any]]]:
-    store, gpu = given.mixed, setup.on_gpu
+    store = given.mixed
+    gpu = setup.on_gpu
     return {
         "pretrain_demo": partial(models.pretrain, store, models.DEMO, 32, setup),
         "pretrain_base": partial(
@@ -105,7 +106,8 @@ def main() -> None:
         print(f"{'row':<20} ratio target {'':<8}{'ours':>11}{'peer':>11}")
         if options.check:
             report["checks"] = checks.run(given.mixed)
-        rows, report["rows"] = _rows(given, setup), []
+        rows = _rows(given, setup)
+        report["rows"] = []
         targets = _GPU_TARGETS if setup.on_gpu else TARGETS
         for name in options.rows or targets:
             target = targets.get(name, TARGETS[name])

@@ -38,7 +38,9 @@ def _batches(store: Store) -> Batches:
 
 
 def steps_neither_recompile_nor_wait(store: Store, _folder: Path) -> None:
-    model, gpu, source = _model(store).cuda(), torch.device("cuda"), _batches(store)
+    model = _model(store).cuda()
+    gpu = torch.device("cuda")
+    source = _batches(store)
     assert (used := model.accelerate(True, True, "inductor")) == _KERNELS, used
     batches = [to_device(source.step(n, [slice(4 + n)])[0][0], gpu) for n in range(6)]
 
@@ -61,7 +63,8 @@ def steps_neither_recompile_nor_wait(store: Store, _folder: Path) -> None:
 def the_trainer_follows_the_cpu(store: Store, folder: Path) -> None:
     curves = []
     for compute in (ComputeSettings(accelerator="cpu"), ComputeSettings(compile="on", workers=2)):
-        home, learner = folder / compute.accelerator, pretraining_learner(_model(store))
+        home = folder / compute.accelerator
+        learner = pretraining_learner(_model(store))
         _, how = train(Job(home, home, learner, _batches(store), _SETTINGS, compute))
         rows = csv.DictReader((home / "curves.csv").read_text().splitlines())
         curves.append([float(row[key]) for row in rows for key in ("loss", "gradient_norm")])
@@ -70,7 +73,8 @@ def the_trainer_follows_the_cpu(store: Store, folder: Path) -> None:
 
 
 def half_scoring_gives_fp32_s_recalls(store: Store, folder: Path) -> None:
-    model, corpus = _model(store).cuda().eval(), Corpus(store, ["train"], _SIZE.images)
+    model = _model(store).cuda().eval()
+    corpus = Corpus(store, ["train"], _SIZE.images)
     assert half.accelerated(model, corpus, "inductor") is not model, "the kernels are left off"
     scoring = Scoring("train", corpus, "joint", folder, folder / "train")
     plain, fast = (score_split(model, replace(scoring, half=each)) for each in (False, True))

@@ -35,8 +35,10 @@ H100_SAMPLES_PER_SECOND = 1300  # the aim, not a measurement
 
 def masking(store: Store, setup: Setup) -> dict[str, Any]:
     """Both sides start from tokenized captions. Classes and groups are made up."""
-    rows, pieces = store.rows(["train"])[:256], store.tokenizer
-    tokenizer, texts = peer.tokenizer_of(store), store.values("text", rows)
+    rows = store.rows(["train"])[:256]
+    pieces = store.tokenizer
+    tokenizer = peer.tokenizer_of(store)
+    texts = store.values("text", rows)
     marks = {"return_offsets_mapping": True, "return_special_tokens_mask": True}
     # Its collator cannot pad offsets, so its captions are padded beforehand, outside the clock.
     encoded = tokenizer(texts, padding=True, truncation=True, max_length=40, **marks)
@@ -51,7 +53,8 @@ def masking(store: Store, setup: Setup) -> dict[str, Any]:
         corrupt(ids, selected, draws, pieces.mask_id, pieces.ordinary_ids)
         return selected
 
-    found, brief = [], replace(setup, seconds=setup.seconds / 20)
+    found = []
+    brief = replace(setup, seconds=setup.seconds / 20)
     for strategy, rate in itertools.product(STRATEGIES, (0.15, 0.6)):
         shares = {"mask_replace_prob": 1.0, "random_replace_prob": 0.0, "mlm_probability": rate}
         collator = transformers.DataCollatorForLanguageModeling(
@@ -67,15 +70,14 @@ def masking(store: Store, setup: Setup) -> dict[str, Any]:
 
 def loader(store: Store, neighbours: bool, fast_resize: bool, setup: Setup) -> dict[str, Any]:
     """The peer is not even asked to mask. As in ViLT's code, each sample has a wrong image."""
-    settings, size = ImageSettings(fast_resize=fast_resize), 8 if setup.small else 64
+    settings = ImageSettings(fast_resize=fast_resize)
+    size = 8 if setup.small else 64
     corpus = Corpus(store, ["train"], settings)
     training = PretrainSettings(size, neighbour_negatives=neighbours)
     batches = pretraining_batches([corpus], "uniform", 0.15, training)
     images = peer.image_processor(settings)
-    processor, steps = (
-        transformers.ViltProcessor(images, peer.tokenizer_of(store)),
-        itertools.count(),
-    )
+    processor = transformers.ViltProcessor(images, peer.tokenizer_of(store))
+    steps = itertools.count()
 
     def theirs() -> None:
         own = batches.stream.step(next(steps))[0]
@@ -115,7 +117,8 @@ def image_times(store: Store, setup: Setup) -> dict[str, float]:
     numbers = np.arange(min(store.image_count, 16 if setup.small else 140))
     draws = np.random.default_rng(0).random((len(numbers), DRAWS_PER_IMAGE))
     draws[:, 0] = draws[::-1, 2] = (numbers + 0.5) / len(numbers)  # each operation equally often
-    threads, seconds = torch.get_num_threads(), defaultdict[str, list[float]](list)
+    threads = torch.get_num_threads()
+    seconds = defaultdict[str, list[float]](list)
     torch.set_num_threads(1)
     for _ in range(5):
         for name, fast, augment in (
@@ -123,10 +126,8 @@ def image_times(store: Store, setup: Setup) -> dict[str, float]:
             ("fast", True, None),
             ("fast_augmented", True, draws),
         ):
-            corpus, started = (
-                Corpus(store, ["train"], ImageSettings(fast_resize=fast)),
-                perf_counter(),
-            )
+            corpus = Corpus(store, ["train"], ImageSettings(fast_resize=fast))
+            started = perf_counter()
             for n in numbers.tolist():
                 corpus.images(numbers[[n]], None if augment is None else augment[[n]])
             seconds[name].append((perf_counter() - started) / len(numbers))
@@ -136,12 +137,11 @@ def image_times(store: Store, setup: Setup) -> dict[str, float]:
 
 def whole_loop(store: Store, setup: Setup) -> dict[str, Any]:
     """The trainer itself, with all three losses, its loader and its own choice of micro-batch."""
-    size, examples, steps = (
-        models.base(setup),
-        256 if setup.on_gpu else 8,
-        60 if setup.on_gpu else 6,
-    )
-    settings, stamps = PretrainSettings(examples, steps), list[float]()
+    size = models.base(setup)
+    examples = 256 if setup.on_gpu else 8
+    steps = 60 if setup.on_gpu else 6
+    settings = PretrainSettings(examples, steps)
+    stamps = list[float]()
     batches = pretraining_batches(
         [Corpus(store, ["train"], replace(size.images, fast_resize=True))],
         "uniform",

@@ -108,7 +108,8 @@ class _Pretraining:
         self._most = most
         corpus = Corpus(store, ["train"], size.images)
         batches = pretraining_batches([corpus], "uniform", 0.15, settings)
-        self._drawn, self._setup = batches.draw(0), setup
+        self._drawn = batches.draw(0)
+        self._setup = setup
         self._inputs = partial(peer.inputs_of, store, size.images, device=setup.device)
         self.batch = move_data_to_device(batches.step(0, [slice(examples)])[0][0], setup.device)
 
@@ -146,8 +147,10 @@ def pretrain(store: Store, size: Size, examples: int, setup: Setup) -> Row:
 
 
 def finetune(store: Store, examples: int, setup: Setup) -> Row:
-    size, settings = base(setup), FinetuneSettings(examples)
-    corpus, ours = Corpus(store, ["train"], size.images), new_model(store, size, Heads(rank=True))
+    size = base(setup)
+    settings = FinetuneSettings(examples)
+    corpus = Corpus(store, ["train"], size.images)
+    ours = new_model(store, size, Heads(rank=True))
     theirs = peer.model_of(ours, "ViltForImageAndTextRetrieval").to(setup.device).eval()
     ours.to(setup.device).eval()
 
@@ -178,9 +181,11 @@ def finetune(store: Store, examples: int, setup: Setup) -> Row:
 def score(store: Store, size: Size, images: int, captions: int, batch: int, setup: Setup) -> Row:
     """In fp32 on a CPU and fp16 on a GPU, without our recheck. The peer takes the pairs image by
     image, so it pads no image."""
-    corpus, ours = Corpus(store, ["train"], size.images), new_model(store, size, Heads(rank=True))
+    corpus = Corpus(store, ["train"], size.images)
+    ours = new_model(store, size, Heads(rank=True))
     theirs = peer.model_of(ours, "ViltForImageAndTextRetrieval").to(setup.device).eval()
-    (ids, lengths), patches = corpus.texts(np.arange(captions)), corpus.images(np.arange(images))
+    (ids, lengths) = corpus.texts(np.arange(captions))
+    patches = corpus.images(np.arange(images))
     parts = [ids[start : start + batch] for start in range(0, captions, batch)]
     pairs = [
         peer.inputs_of(store, size.images, some, [n] * len(some), setup.device)
@@ -199,7 +204,8 @@ def score(store: Store, size: Size, images: int, captions: int, batch: int, setu
             found["peer"] = torch.cat([theirs(**inputs).logits[:, 0] for inputs in pairs]).cpu()
 
     # All blocks but the last, which does next to nothing when only [CLS] is read.
-    model, tokens = size.model, 1 + lengths + patch_counts(patches)[:, None]
+    model = size.model
+    tokens = 1 + lengths + patch_counts(patches)[:, None]
     flops = (model.layers - 1) * float(block_flops(model, tokens).sum())
     flops -= 6 * model.width**2 * float(tokens.sum())  # Pairs share the first block's projections.
     row = _model_race(mine, other, setup, images * captions, flops)

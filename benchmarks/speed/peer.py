@@ -21,7 +21,8 @@ Inputs = dict[str, Tensor]
 
 def model_of(ours: Vilt, kind: str) -> Any:
     config = transformers.ViltConfig(**transformers_config(ours))
-    model, state = getattr(transformers, kind)(config), transformers_state(ours)
+    model = getattr(transformers, kind)(config)
+    state = transformers_state(ours)
     # Assigning also unties the decoder from the embeddings, as in ViLT.
     model.load_state_dict({name: state[name] for name in model.state_dict()}, assign=True)
     return model

@@ -92,14 +92,15 @@ def _no_traceback() -> Iterator[None]:
 def read_plan(
     config: Mapping[str, Any], shipped_dir: Path, main_process: bool, kind: type[Plan] = Plan
 ) -> Plan:
-    """Called as the Snakefile is read. It writes nothing."""
+    """Return the study's plan. The Snakefile calls this as it is read, and it writes nothing."""
     # Jobs then find this environment's `maskmill`, whether or not it is activated.
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     spare_shared_outputs()
     with _no_traceback():
         if not main_process and _LAUNCH_VARIABLE in os.environ:
             return kind.thaw(Path(os.environ[_LAUNCH_VARIABLE]))
-        plan = kind.from_config(config := as_typed(config, sys.argv[1:]), shipped_dir)
+        config = as_typed(config, sys.argv[1:])
+        plan = kind.from_config(config, shipped_dir)
         if main_process:
             plan.check_targets(sys.argv[1:])
             sources = check_sources(plan).require()
@@ -151,12 +152,12 @@ def rerun_if_stale(plan: Plan, workflow: Any) -> Callable[[object], list[str]]:
 
 
 def existing(*paths: str | Path) -> list[str]:
-    """A manifest is written when the study starts, so it is an input only once it is there."""
+    """Return the paths that exist. A manifest is an input only once the study has written it."""
     return [str(path) for path in paths if Path(path).exists()]
 
 
 def find_img2dataset(config: Mapping[str, Any], root: Path) -> str:
-    """The one that the config names, or else our own, which a rule installs when it is needed."""
+    """Return the program that the config names, or else our own, which a rule installs."""
     named = config.get("img2dataset")
     program = shutil.which(os.path.expanduser(named)) if named else None  # noqa: PTH111
     with _no_traceback():
@@ -166,14 +167,15 @@ def find_img2dataset(config: Mapping[str, Any], root: Path) -> str:
 
 
 def study_flags(config: Mapping[str, Any], shipped_dir: Path) -> list[str]:
-    """The workflow's config, as the arguments of a command that takes a study."""
+    """Return the workflow's config as the arguments of a command that takes a study."""
     config = as_typed(config, sys.argv[1:])
     words = [str(find_study(str(config.get("study") or "demo"), shipped_dir))]
     words += [f"--{k}={config[k]}" for k in ("site", "data", "results", "cache") if config.get(k)]
     return words + [f"--mirror={key}={to}" for key, to in (config.get("mirrors") or {}).items()]
 
 
-def _hold(plan: Plan) -> None:
+def _lock_study(plan: Plan) -> None:
+    """Keep other Snakemake processes out of this study until this one ends."""
     try:
         _held.enter_context(lease(plan.out / ".workflow"))
     except Busy:
@@ -184,7 +186,7 @@ def _hold(plan: Plan) -> None:
 
 
 def start(plan: Plan, workflow: Any) -> None:
-    """Called when there are jobs to run, before the first one. A dry run never gets here."""
+    """Check the study and write its inputs, before its first job. A dry run never gets here."""
     jobs = list(workflow.dag.needrun_jobs())
     if {job.rule.name for job in jobs} <= _READING_RULES:
         return
@@ -202,7 +204,7 @@ def start(plan: Plan, workflow: Any) -> None:
         if driver.SUBMIT_VARIABLE in os.environ:
             print(driver.submit(plan, sys.argv[1:]))
             raise SystemExit(0)
-        _hold(plan)
+        _lock_study(plan)
         _found[plan].sources.keep()
         inputs = {Path(path) for job in jobs for path in job.input}
         starting.remove_outdated(plan, _found[plan].outdated, spared=inputs - outputs)
@@ -254,7 +256,8 @@ def finish(plan: Plan) -> None:
     found.narrator.stop()
     found.notices.of_data()
     found.notices.of_code()
-    if (report := plan.out / "report.html").exists() and _is_overtaken(plan, found, report):
+    report = plan.out / "report.html"
+    if report.exists() and _was_edited_meanwhile(plan, found, report):
         warn(
             "the study, its data or its code was edited while it ran, so the results are of the "
             "study as it began. Run the same command again."
@@ -270,7 +273,7 @@ def fail(plan: Plan) -> None:
         print(f"Error: {told}", file=sys.stderr)
 
 
-def _is_overtaken(plan: Plan, found: _ParseState, report: Path) -> bool:
+def _was_edited_meanwhile(plan: Plan, found: _ParseState, report: Path) -> bool:
     codebase.package_digest.cache_clear()
     try:
         with silenced_warnings():

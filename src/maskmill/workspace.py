@@ -21,13 +21,13 @@ _IGNORED = ".snakemake/\n/.venv*/\n/data/\n/results/*\n!/results/reference/\n.ip
 
 
 def template() -> Path:
-    """The wheel's copy of the workspace, or the checkout that this package is installed from."""
+    """Return the folder with the shipped studies and notebooks: in the wheel, or the checkout."""
     package = Path(__file__).parent
     return package / "template" if (package / "template").is_dir() else package.parents[1]
 
 
 def shipped(part: str) -> Path:
-    """This folder's own, which the user may have edited, or else the package's."""
+    """Return the current workspace's `part`, such as notebooks, or else the shipped one."""
     return Path(part) if Path("Snakefile").exists() and Path(part).exists() else template() / part
 
 
@@ -42,6 +42,7 @@ def nearest_workspace() -> Path | None:
 
 
 def create_workspace(folder: Path) -> None:
+    """Copy the shipped studies, notebooks and profiles to `folder`. Nothing is overwritten."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: this is a file. Name a folder.")
     if taken := [part for part in PARTS if (folder / part).exists()]:

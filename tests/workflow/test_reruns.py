@@ -121,7 +121,8 @@ def test_adding_a_rate_runs_that_config_and_the_analysis_and_it_can_be_asked_for
     assert jobs(space, "--dry-run") == sorted(2 * ONE_CONFIG + ANALYSIS)
     assert jobs(space, "results/study/configs/pmi-0.6.csv") == ONE_CONFIG
     one = load_scores(space.out / "configs/pmi-0.6.csv")
-    assert (set(one["rate"]), one["run"].nunique()) == ({0.6}, 7)
+    assert set(one["rate"]) == {0.6}
+    assert one["run"].nunique() == 7
     edit_grid(space, "rates: [0.15, 0.6]")
     assert jobs(space) == ANALYSIS
     assert set(load_scores(space.out / "scores.csv")["rate"]) == {0.15, 0.6}
@@ -130,7 +131,8 @@ def test_adding_a_rate_runs_that_config_and_the_analysis_and_it_can_be_asked_for
 
 
 def test_losing_the_cache_or_editing_a_rule_reruns_nothing(space):
-    cache, snakefile = space.folder / "results/cache", space.folder / "Snakefile"
+    cache = space.folder / "results/cache"
+    snakefile = space.folder / "Snakefile"
     rule = shutil.copytree(ROOT / "workflow/rules", space.folder / "rules") / "pretrain.smk"
     snakefile.write_text(
         snakefile.read_text().replace("include: RULES", 'include: "rules/study.smk"')
@@ -142,7 +144,8 @@ def test_losing_the_cache_or_editing_a_rule_reruns_nothing(space):
 
 
 def test_forcing_a_training_rule_trains_nothing_again(space):
-    before, target = trained(space), "results/study/configs/pmi-0.15.csv"
+    before = trained(space)
+    target = "results/study/configs/pmi-0.15.csv"
     assert jobs(space, target, "--forcerun", "finetune_group") == ONE_CONFIG
     assert trained(space) == before
     jobs(space)

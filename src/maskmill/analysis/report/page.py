@@ -46,8 +46,12 @@ def _blocks(path: Path) -> list[dict[str, Any]]:
                 cell_blocks.append({"png": data["image/png"]})
             elif "text/html" in data:
                 cell_blocks.append({"html": adapt_html(data["text/html"])})
+            elif output.get("name") == "stdout" and cell_blocks and cell_blocks[-1].get("printed"):
+                # A kernel sends printed text in pieces, which depend on its timing.
+                cell_blocks[-1]["text"] += output["text"]
             elif output.get("name") != "stderr":
-                cell_blocks.append({"text": output.get("text") or data.get("text/plain", "")})
+                text = output.get("text") or data.get("text/plain", "")
+                cell_blocks.append({"text": text, "printed": "text" in output})
         blocks += [block | {"first": "first-screen" in tags} for block in cell_blocks]
     return blocks
 
