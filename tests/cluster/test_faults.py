@@ -157,7 +157,8 @@ def test_vilem_on_two_nodes_gives_the_scores_that_it_gives_without_slurm(cluster
     write_study(cluster.folder, text)
     assert "not fetched yet" in cluster.run(*cluster.on_slurm(), code=2)
     cluster.snakemake("fetch", study="study.yaml")
-    cluster.run(*cluster.on_slurm())
+    from_python = "import maskmill; maskmill.Study('study.yaml').run(slurm=True)"
+    assert "The report is" in cluster.run(sys.executable, "-c", from_python)
     requested = [
         re.sub(r"_wildcards\S+|gres[:/]", "", job) for job in cluster.jobs_seen("%k %b %D")
     ]

@@ -85,7 +85,7 @@ def test_a_part_of_a_grid_is_not_mixed_with_runs_on_other_files(tmp_path):
 
 
 def test_a_part_of_the_shipped_record_is_reported_on_without_its_data(tmp_path, monkeypatch):
-    monkeypatch.setattr(analyse, "_run_all", lambda notebooks, out: out / "report.html")
+    monkeypatch.setattr(analyse, "build_report", lambda notebooks, out: out / "report.html")
     study = tmp_path / "more.yaml"
     study.write_text("extends: flickr8k-grid\ngrid: {rates: [0.6, 1]}")
     assert maskmill("partial", study, "--results", tmp_path, "--data", tmp_path).code == 0
