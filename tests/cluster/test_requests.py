@@ -184,4 +184,4 @@ def test_the_profile_keeps_the_paper_study_when_other_config_is_typed(tmp_path):
     jobs = re.split(r"(?m)^(?=(?:local)?rule )", done.stdout)
     assert {"gres=gpu:8" in job for job in jobs if "rule pretrain:" in job} == {True}
     assert {"gres=" in job for job in jobs if "rule store" in job or "rule pmi" in job} == {False}
-    assert {"cpus_per_task=8" in job for job in jobs if "rule finetune:" in job} == {True}
+    assert {"cpus_per_task=24" in job for job in jobs if "rule finetune:" in job} == {True}

@@ -100,7 +100,7 @@ def test_compiled_blocks_serve_every_shape_and_layer_with_two_graphs(batches):
     for step in range(1, 8):
         pretraining_losses(model, batch_of(batches[0], step, 1 + step))["loss"].backward()
     assert len(graphs) == compiled
-    assert compiled <= 4  # Two more may come from the trial.
+    assert compiled == 3  # The trial adds one, without dropout.
 
 
 def test_no_loss_asks_the_device_for_a_value(batches):

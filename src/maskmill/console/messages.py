@@ -11,12 +11,15 @@ from maskmill.planning.plan import Plan
 _CAUSE_LINES = 14
 _MOST_FINDINGS = 8
 _TAIL_BYTES = 1 << 16
+_SRUN_EPILOGUE = re.compile(r"srun: .*(Exited with exit code|Terminating StepId)")
 
 
 def _tail(log: Path) -> list[str]:
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
-        return file.read().decode(errors="replace").strip().splitlines()
+        lines = file.read().decode(errors="replace").strip().splitlines()
+    # Once a task has failed, srun adds only that it has.
+    return [line for line in lines if not _SRUN_EPILOGUE.match(line)]
 
 
 def cause_in(logs: Sequence[Path]) -> str:

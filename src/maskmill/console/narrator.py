@@ -132,7 +132,7 @@ class Narrator:
         self._causes[cause] += 1
         if self._causes[cause] > 1 or len(self._causes) > _CAUSES_SHOWN:
             return
-        remark = (facts["rule_msg"] or "").strip()
+        remark = (facts["rule_msg"] or "").partition("For further error details")[0].strip()
         if remark and not any(map(Path.is_file, logs)):  # Slurm never started the job.
             cause = ""
         opening = f"{FAILURE_PREFIX}a job of the rule {facts['rule_name']} failed."

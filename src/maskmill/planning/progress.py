@@ -140,12 +140,13 @@ def progress_mark(plan: Plan, output: Path) -> list[Any]:
     for run in plan.runs_of(output):
         folder = plan.paths.folder(run)
         marks += [plan.done(run), (folder / TRAINED_FILE).exists()]
-        if scratch := plan.paths.scratch(folder):
-            scored = 0
-            for shard in scratch.glob("scoring/*/*/*.npy"):
-                with suppress(FileNotFoundError):  # A partial shard is deleted when complete.
-                    scored += shard.stat().st_size
-            marks += [_read_or_empty(scratch, STEP_FILE), scored]
+        # An empty scratch folder, which an attempt makes as it starts, must count as none.
+        scratch = plan.paths.scratch(folder)
+        scored_bytes = 0
+        for shard in scratch.glob("scoring/*/*/*.npy") if scratch else ():
+            with suppress(FileNotFoundError):  # A partial shard is deleted when complete.
+                scored_bytes += shard.stat().st_size
+        marks += [_read_or_empty(scratch, STEP_FILE) if scratch else {}, scored_bytes]
     store = output.parent.parent if output.parent.name == "jobs" else output.parent
     return marks or [len(list(store.glob("parts/*.arrow")))]
 
