@@ -20,7 +20,12 @@ def test_a_run_outlasts_every_fault(cluster):
     logs = cluster.folder / "results/logs/train"
     small_disk.mkdir(parents=True)
     cluster.run("mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", small_disk)
+    # The undisturbed run has the profile of the first release.
+    profile = cluster.folder / "slurm/config.yaml"
+    todays_profile = profile.read_text()
+    profile.write_text(todays_profile.replace("maskmill", "slurm"))
     cluster.run(*cluster.on_slurm("results=calm"))
+    profile.write_text(todays_profile)
     (cluster.folder / "brake").touch()
 
     def job():
@@ -33,6 +38,11 @@ def test_a_run_outlasts_every_fault(cluster):
     running = cluster.start(*cluster.on_slurm())
     position = cluster.wait_for_training()
     first_job = job()
+    status = cluster.pretraining()
+    assert status["state"] == "training"
+    assert status["total"] == 499
+    assert status["slurm_job"]
+    assert "another Snakemake is running" in cluster.run(*cluster.on_slurm(), code=2)
     running.kill()
     running.wait()
     running = cluster.start(*cluster.on_slurm())
@@ -79,6 +89,8 @@ def test_a_run_outlasts_every_fault(cluster):
     (cluster.folder / "brake").unlink()
     cluster.until(lambda: not cluster.run("squeue", "--noheader"), seconds=900)
     assert cluster.outcome() == cluster.outcome("calm")
+    assert "of 2 node(s)" in cluster.run_log()
+    assert cluster.pretraining()["device_hours"] > 0
     assert len(start_steps()) >= 7
     assert start_steps() == sorted(set(start_steps()))
     drivers = [job for job in cluster.jobs_seen("%j %T") if "-driver-" in job]

@@ -33,33 +33,6 @@ def test_one_process_gives_the_same_scores_with_and_without_slurm(cluster):
     assert cluster.outcome() == cluster.outcome("local")
 
 
-def test_two_nodes_go_on_after_a_preemption_to_the_weights_of_an_unbroken_run(cluster):
-    cluster.study(steps=200, devices=2)
-    # The profile of the first release.
-    profile = cluster.folder / "slurm/config.yaml"
-    profile.write_text(profile.read_text().replace("maskmill", "slurm"))
-    (cluster.folder / "brake").touch()
-    running = cluster.start(*cluster.on_slurm())
-    cluster.wait_for_training()
-    status = cluster.pretraining()
-    assert status["state"] == "training"
-    assert status["total"] == 200
-    assert status["slurm_job"]
-    assert "another Snakemake is running" in cluster.run(*cluster.on_slurm(), code=2)
-    cluster.preempt()
-    (cluster.folder / "brake").unlink()
-    assert running.wait(timeout=900) == 0, running.log.read_text()
-
-    assert cluster.jobs_seen("%T %D")[2] == "PREEMPTED 2"
-    first_start, second_start = map(int, re.findall(r"training from step (\d+)", cluster.run_log()))
-    assert first_start == 0
-    assert second_start > 5
-    assert "of 2 node(s)" in cluster.run_log()
-    cluster.snakemake(study="study.yaml", results="local", env=cluster.env)
-    assert cluster.outcome() == cluster.outcome("local")
-    assert json.loads(cluster.maskmill("status", "study.yaml", "--json"))["device_hours"] > 0
-
-
 def test_the_preflight_names_everything_at_once_and_queues_nothing(cluster):
     site = cluster.folder / "slurm/site.yaml"
     site.write_text("partition: mian\ngpus_per_node: 2\npretrain_gpus: 3\ncache: small")
