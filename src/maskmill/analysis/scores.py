@@ -77,7 +77,10 @@ def load_scores(path: str | Path) -> pd.DataFrame:
 def read_measurements(path: Path, keys: Sequence[str] = ()) -> pd.DataFrame:
     """Read and check a CSV of scores or outcomes. `keys` are more columns that identify a row."""
     if not path.exists():
-        raise InputError(f"{path}: no such file. Run the study first: `./run` makes the demo's.")
+        raise InputError(
+            f"{path}: no such file. Run the study first, to its end or to this target: "
+            f"`snakemake {path} --cores all --config study=STUDY`."
+        )
     check_sealed(path)
     document = Document.at(path)
     header_row = find_header(document, lambda names: len({*map(plain_name, names)} & {*_REQUIRED}))

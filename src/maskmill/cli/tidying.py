@@ -50,7 +50,10 @@ def clean(
     else:
         print("Nothing is unused.")
     if studies:
-        print(f"In use: {', '.join(studies)}. To release a study's runs, delete its folder.")
+        print(
+            f"In use: {', '.join(studies)}. A changed study lets go of its old runs when you run "
+            "it again. To let go of all its runs, delete its folder."
+        )
 
 
 @app.command()

@@ -43,7 +43,8 @@ def state_table(states: Sequence[RunState], detailed: bool = False) -> str:
         progress = _bar(run.done, run.total) if run.total else ""
         if run.total and run.seconds_left is not None:
             progress += f" {timedelta(seconds=round(run.seconds_left))} left"
-        row = [run.name, run.state, progress]
+        name = f"{run.name} (+{run.variant})" if run.variant else run.name
+        row = [name, run.state, progress]
         if detailed:
             row.append(f"{run.device_hours:.2f} h" if run.device_hours else "")
             row.append(f"job {run.slurm_job}" if run.slurm_job else "")

@@ -26,6 +26,8 @@ class Summary(dict[str, Any]):
 
 
 def _amount(value: float) -> str:
+    if 0 < value < 0.001:
+        return "<0.001"
     return f"{value:,.0f}" if value >= 100 or not value else f"{value:.3g}"
 
 

@@ -163,6 +163,7 @@ class RunState:
     device_hours: float = 0.0
     log: str | None = None
     slurm_job: str | None = None
+    variant: str | None = None  # of the run's arm, which the run's name does not show
 
 
 def _unfinished_state(
@@ -216,6 +217,7 @@ def run_states(plan: Plan, alive: dict[str, tuple[str, str]] | None = None) -> l
             device_hours=hours_spent(folder),
             log=str(log) if log.exists() else None,
             slurm_job=job[0] if job else None,
+            variant=plan.experiment_of(run).variant or None,
         )
         states.append(state)
     return states

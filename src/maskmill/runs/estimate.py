@@ -96,7 +96,12 @@ def estimate(plan: Plan, gpu: str | None, calibrated: bool) -> dict[str, Any]:
         speed_assumption,
         "FLOPs count no padding, and training costs three forward passes.",
     ]
-    cpus = {} if calibrated else _cpus_by_stage(plan, cost, data_sheet_timer(plan, device))
+    is_for_cpu = plan.study.compute.accelerator == "cpu"
+    cpus = (
+        {}
+        if calibrated or is_for_cpu
+        else _cpus_by_stage(plan, cost, data_sheet_timer(plan, device))
+    )
     if cpus:
         needs = ", ".join(f"{count} for {stage}" for stage, count in cpus.items())
         assumptions.append(

@@ -65,7 +65,7 @@ class Site(BaseModel):
     gpus_per_node: Count = 8
     """The GPUs in one node. A job runs one process per GPU."""
     cpus_per_gpu: Count = 8
-    """The CPU cores to ask for with each GPU."""
+    """The CPU cores to ask for with each GPU. The shipped site file sets 24, for `paper`."""
     memory_gb_per_gpu: Count = 48
     """The host memory to ask for with each GPU, in GB."""
     pretrain_gpus: Count | None = None

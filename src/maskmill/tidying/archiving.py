@@ -149,9 +149,9 @@ def rebuild_report(root: Path) -> Path:
     from maskmill.analysis.report.analyse import build_report
 
     if not (root / ARCHIVE_FILE).is_file():
-        raise InputError(
-            f"{root}: there is no {ARCHIVE_FILE} here. Unzip the archive, and name its folder."
-        )
+        below = [path.parent for path in sorted(root.glob(f"*/{ARCHIVE_FILE}"))]
+        fix = f"Did you mean {below[0]}?" if below else "Unzip the archive, and name its folder."
+        raise InputError(f"{root}: there is no {ARCHIVE_FILE} here. {fix}")
     root = root.absolute()
     folder = root / "results" / read_json(root / ARCHIVE_FILE, "archive")["study"]
     notebooks = []
