@@ -136,6 +136,7 @@ def _defaults(section: type) -> dict[str, object]:
             name: REQUIRED if field.is_required() else field.get_default(call_default_factory=True)
             for name, field in section.model_fields.items()
         }
+    assert dataclasses.is_dataclass(section)
     defaults: dict[str, object] = {}
     for field in dataclasses.fields(section):
         if field.default_factory is not dataclasses.MISSING:

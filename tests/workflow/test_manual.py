@@ -26,6 +26,7 @@ PAGES = [ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in ORDER)]
 NOT_RUN = re.compile(
     # These install, never end, or are run by CI or by other tests.
     r"git |cd |source |conda |pip |\./run (test|lab|bench|setup|docs)|python (-m benchmarks|docs/)"
+    r"|PYTHONPATH=src python -m benchmarks"
     # These need a Slurm, which tests/cluster starts for them.
     r"|maskmill (doctor|submit)"
     # This needs a file that only its authors have.

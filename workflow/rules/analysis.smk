@@ -1,14 +1,6 @@
 RECORD_FLAGS = [f"--record={plan.record.runs}"] if plan.record.names else []
 
 
-def in_report(path):
-    """Mark a figure or a table for `snakemake --report`, which shows one format of each."""
-    if path.suffix in (".pdf", ".md", ".tex"):
-        return path
-    category = {".png": "Figures", ".csv": "Tables", ".html": "Report"}[path.suffix]
-    return report(path, category=category, labels={"name": path.stem})
-
-
 rule slice_scores:
     """Gather the scores of one config, one task or one seed."""
     input:

@@ -46,8 +46,8 @@ def _candidates(paths: Paths) -> Iterator[tuple[str, Path]]:
             yield kind, spec.parent
     # The log of its download shows that the workflow put a model there.
     logs = paths.results / "logs/download"
-    for name in sorted({log.parent.relative_to(logs) for log in logs.rglob("*/*.log")}):
-        model = paths.models / name
+    for relative in sorted({log.parent.relative_to(logs) for log in logs.rglob("*/*.log")}):
+        model = paths.models / relative
         if model.is_dir() and not any(path.is_dir() for path in model.iterdir()):
             yield "model", model
 
