@@ -52,6 +52,36 @@ def test_unequal_seeds_that_pair_with_none_give_the_welch_test(paired, kept):
     assert ("seeds differ" in str(found)) == bool(paired)
 
 
+def test_a_difference_of_two_gains_is_the_paired_t_test_of_the_gains(tmp_path):
+    table = scores(4).assign(pretrain_run="ours")
+    gains = [
+        seed_means(rows, 0.6) - seed_means(rows, 0.15)
+        for rows in (table[table["strategy"] == name] for name in ("uniform", "span"))
+    ]
+    expected = stats.ttest_rel(*gains)
+    uniform = {"strategy": "uniform"}
+    found = analysis.compare(table, HIGH | uniform, LOW | uniform, minus={"strategy": "span"})
+    assert (found.low, found.high) == pytest.approx(expected.confidence_interval())
+    table.to_csv(tmp_path / "a.csv", index=False)
+    sides = ["--a=rate=0.6,strategy=uniform", "--b=rate=0.15,strategy=uniform"]
+    printed = maskmill("compare", tmp_path / "a.csv", *sides, "--minus=strategy=span", "--json")
+    assert printed.json["p"] == pytest.approx(expected.pvalue)
+
+
+@pytest.mark.parametrize(
+    ("minus", "message"),
+    [
+        ({"strategy": "spam"}, "With `minus`.*Did you mean 'span'"),
+        ({"strategy": "span"}, "The two differences have runs in common"),
+        (LOW, "With `minus`.*a and b have runs in common"),
+        ("span", "Give `minus` as a dict"),
+    ],
+)
+def test_a_faulty_second_difference_is_named(minus, message):
+    with pytest.raises(InputError, match=message):
+        analysis.compare(scores(), HIGH, LOW, minus=minus)
+
+
 def test_the_error_over_images_is_the_cluster_robust_one():
     table = simulated(np.random.default_rng(0), TWO_CELLS, seeds=1, queries=3)
     table = table[table["query"] % 7 != 0]  # Images have unequal numbers of queries.

@@ -209,6 +209,17 @@ def test_the_claims_and_contrasts_of_a_study_are_judged(tmp_path, asked, verdict
     assert contrast["estimate"] == pytest.approx(3, abs=0.1)
 
 
+def test_a_study_chooses_its_headline_and_can_compare_two_gains(tmp_path):
+    high, low = ({"strategy": ["uniform"], "rate": [rate]} for rate in (0.6, 0.15))
+    contrast = {"a": high, "b": low, "minus": {"strategy": ["span"]}, "task": ["vqa"]}
+    own = {"contrasts": {"more": contrast}, "headline": ["F1", "more"]}
+    answers = answers_of(tmp_path, grid(planted.story), analysis=own)
+    assert [row["id"] for row in answers.leading] == ["F1", "more"]
+    assert [row["id"] for row in answers.others] == ["F2", "F3"]
+    assert answers.contrasts[0]["estimate"] == pytest.approx(2.05, abs=0.1)
+    assert "is larger than with Span" in answers.contrasts[0]["sentence"]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -217,6 +228,11 @@ def test_the_claims_and_contrasts_of_a_study_are_judged(tmp_path, asked, verdict
             "x.a.strategy: .*'pmi'",
         ),
         ("analysis: {contrasts: {x: {a: {rate: 0.15}, b: {rate: 0.15}}}}", "the same as `a`"),
+        (
+            "analysis: {contrasts: {x: {a: {rate: 0.15}, b: {rate: 0}, minus: {rate: 0}}}}",
+            "x.minus: this gives no second difference",
+        ),
+        ("analysis: {headline: [F4]}", "F4 is no finding, contrast or claim"),
         (
             "analysis: {claims: {x: {a: {rate: 0.15}, b: {rate: 0}}}}",
             "x.text: this key is required",

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,7 +20,11 @@ from maskmill.models.vilem.build import new_model
 from maskmill.models.vilem.cost import Flops, parameters
 from maskmill.models.vilem.model import DualEncoder, VilemBlueprint
 from maskmill.models.vilem.momentum import WithMomentum
-from maskmill.models.vilem.objectives import MomentumContrastive, TwoPathEditDetection
+from maskmill.models.vilem.objectives import (
+    MomentumContrastive,
+    TwoPathEditDetection,
+    TwoPathMaskedWords,
+)
 from maskmill.models.vilem.settings import EncoderSettings, ImageEncoderSettings, VilemSettings
 from maskmill.settings import DualTraining, TextSettings
 from maskmill.training.learner import Learner
@@ -137,6 +142,31 @@ def test_the_losses_and_their_gradients_are_those_written_out(finetuning):
     weights = list(online.parameters())
     gradients = [torch.autograd.grad(loss, weights) for loss in (actual, expected)]
     torch.testing.assert_close(*gradients, atol=2e-5, rtol=1e-3)
+
+
+def test_the_masked_words_are_the_edited_ones_and_their_loss_is_the_correction_loss():
+    batch = batch_of(0)
+    clean = batch.texts.ids.numpy()
+    edited = batch.arrays["edit_detection"]["ids"].numpy()
+    step = SimpleNamespace(
+        lengths=batch.texts.mask.sum(1).numpy(),
+        captions=SimpleNamespace(maskable=batch.texts.mask.numpy()),
+        edited=SimpleNamespace(token_ids=edited, changed=edited != clean),
+    )
+    masking = TwoPathMaskedWords(mask_id=4)
+    arrays = masking.arrays(step, slice(0, 4))
+    assert (arrays["ids"] == np.where(edited != clean, 4, clean)).all()
+    assert 4 not in edited  # Edit detection may read the same step.
+
+    arrays = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    objectives = {"mlm": masking, "edit_detection": TwoPathEditDetection()}
+    batch = batch._replace(
+        arrays=dict.fromkeys(objectives, arrays), counts=dict.fromkeys(objectives, 3)
+    )
+    learner = WithMomentum(small(), 20, 4)
+    learner.begin_step([batch])
+    losses = Learner(learner, objectives, dict.fromkeys(objectives, 1)).losses(batch)
+    torch.testing.assert_close(losses["mlm"], losses["correction"])
 
 
 def test_an_empty_queue_adds_no_negatives_and_no_edits_give_no_editing_loss():

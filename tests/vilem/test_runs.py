@@ -86,6 +86,29 @@ def test_a_stopped_run_ends_with_the_same_bits_queue_and_momentum_included(
     assert result(run)["weights_sha256"] == result(reference[0])["weights_sha256"]
 
 
+@pytest.mark.parametrize("arm", ["vilem", "span"])
+def test_masks_take_the_place_of_edits_in_pretraining_and_finetuning(tmp_path, arm):
+    text = ONE_ARM.replace("[vilem]", f"[{arm}]")
+    text += "family: vilem\npretrain: {objectives: {edit_detection: 0, mlm: 1}}"
+    results, names = prepare(tmp_path, text)
+    runs = [results / "runs" / name for name in names]
+    train(*runs)
+    for run in runs:
+        assert float(curves(run)[0]["mlm"]) > 0
+        assert "detection" not in curves(run)[0]
+    assert "detection_ap" not in str(result(runs[1])["scores"])
+    assert package.load(runs[1]).score([noise_image(40, 9, 0)], ["red"]).shape == (1, 1)
+
+
+def test_the_baseline_has_neither_masks_nor_edits(tmp_path):
+    text = ONE_ARM.replace("[vilem]", "[vilem_baseline]")
+    runs = []
+    for extra in ("", "pretrain: {objectives: {mlm: 1}}"):
+        study = write_study(tmp_path, text + extra)
+        runs.append(Plan.from_config({"study": study, "results": tmp_path}, STUDIES).runs)
+    assert runs[0] == runs[1]
+
+
 def test_mixed_precision_trains(prepared, reference, tmp_path):
     run = copy_of(prepared, tmp_path / "results")[0]
     train(run, "--precision=bf16-mixed")

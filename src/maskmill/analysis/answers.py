@@ -47,6 +47,7 @@ class Answers:
         self.contrasts = judge_own(measured, "contrasts", margin)
         self.arms = judge_arms(measured, contrasts)
         self.findings = paper_findings(measured, low, high, focus, margin)
+        self._headline = measured.study.get("analysis", {}).get("headline", [])
         self._has_masking = bool(masking_strategies(measured.runs["strategy"]))
         self.breakdowns: dict[str, pd.DataFrame] = {}
         for row, contrast in zip(self.arms, contrasts, strict=True):
@@ -62,7 +63,13 @@ class Answers:
 
     @property
     def leading(self) -> list[Row]:
-        """The answers on the report's first screen: the user's own, or else the paper's."""
+        """The answers on the report's first screen: the user's own, or else the paper's.
+
+        A study's `analysis.headline` overrides that choice.
+        """
+        by_id = {row["id"]: row for row in self.rows}
+        if chosen := [by_id[name] for name in self._headline if name in by_id]:
+            return chosen
         arms = [row for row in self.arms if row["id"] in self.breakdowns]
         own = [*self.claims, *self.contrasts, *arms]
         return own or [row for row in self.rows if _is_tested(row)]

@@ -15,7 +15,7 @@ from maskmill.analysis.statistics.comparison import (
     comparison_of,
     on_both_sides,
 )
-from maskmill.analysis.statistics.matching import Choice, match, with_all_columns
+from maskmill.analysis.statistics.matching import Choice, match_contrast, with_all_columns
 from maskmill.analysis.statistics.pooling import RUN, by_run
 from maskmill.errors import InputError
 
@@ -76,10 +76,12 @@ class Measurements:
                     wanted += contrast.get("metric", ())
         return cls(table, paired, study, StudyOutcomes(path), wanted)
 
-    def compare(self, a: Choice, b: Choice, shared: Choice | None = None) -> Comparison:
-        """Return a minus b. The choices in `shared` apply to both sides."""
+    def compare(
+        self, a: Choice, b: Choice, shared: Choice | None = None, minus: Choice | None = None
+    ) -> Comparison:
+        """Return a minus b, as `compare` does. The choices in `shared` apply to both sides."""
         a, b = on_both_sides(a, b, shared or {})
-        return comparison_of(match(self.runs, a, b), self.paired)
+        return comparison_of(match_contrast(self.runs, a, b, minus), self.paired)
 
     def tasks(self, strategies: Collection[str]) -> dict[str, str]:
         """Return the main tasks on which these strategies were scored, each with its main split."""

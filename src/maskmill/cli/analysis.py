@@ -95,6 +95,10 @@ def compare(
         Option("--a", help="The first set of runs, as COLUMN=VALUE[,VALUE], such as rate=0.6."),
     ],
     b: Annotated[list[str], Option("--b", help="The runs to subtract, written like --a.")],
+    minus: Annotated[
+        list[str] | None,
+        Option(help="Subtract the same difference in these other runs, written like --a."),
+    ] = None,
     metric: Annotated[
         list[str] | None, Option(help="The metric to compare. Several metrics are pooled.")
     ] = None,
@@ -118,10 +122,12 @@ def compare(
     sides = (_parse_selection("--a", a), _parse_selection("--b", b))
     options = {"metric": metric, "task": task, "split": split}
     shared = {column: _split_at_commas(texts) for column, texts in options.items() if texts}
-    metrics = [name for selection in (*sides, shared) for name in selection.get("metric", ())]
+    changes = _parse_selection("--minus", minus) if minus else None
+    selections = (*sides, shared, changes or {})
+    metrics = [name for selection in selections for name in selection.get("metric", ())]
     measurements = Measurements.read(source, paired, metrics)
     try:
-        comparison = measurements.compare(*sides, shared)
+        comparison = measurements.compare(*sides, shared, changes)
         needed = None if effect is None else seeds_needed(effect, comparison)
     except InputError as error:
         raise InputError(f"{source}: {error}") from None

@@ -110,7 +110,10 @@ class Finetuner:
         objective: nn.Module
         if recipe.used_scorer == "dual":
             weights, editing = recipe.parent.dual_finetuning()
-            objectives = {name: build_objective(name, self._family, {}, {}, 0) for name in weights}
+            arguments = {"mask_id": training.store.tokenizer.mask_id}
+            objectives = {
+                name: build_objective(name, self._family, {}, arguments, 0) for name in weights
+            }
             options = replace(options, corruption=Corruption(editing=editing), embeds=True)
             return Heads(embed=True), objectives, weights, options
         if source.kind == "captions":

@@ -135,6 +135,7 @@ class Pretrainer:
             "width": model.width,
             "vocabulary": setup.vocabulary,
             "mlm_image": feeding.mlm_image,
+            "mask_id": self._tokenizer.mask_id,
         }
         objectives = {
             name: build_objective(
@@ -182,6 +183,8 @@ class Pretrainer:
         recipe = self._recipe
         masking = self._masking()
         if masking is None or "mlm" not in recipe.weights or recipe.strategy == NO_MLM:
+            return []
+        if "fuse" not in self._family.abilities:
             return []
         for store, training in zip(recipe.stores, self._corpora, strict=True):
             for split in ("dev", "val"):

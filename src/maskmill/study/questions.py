@@ -50,6 +50,8 @@ def _contrast_problems(study: LoadedStudy, contrast: Contrast) -> Problems:
         ("a",): contrast.a.model_dump(exclude_none=True),
         ("b",): contrast.b.model_dump(exclude_none=True),
     }
+    if contrast.minus:
+        given_at["minus",] = contrast.minus.model_dump(exclude_none=True)
     for place, given in given_at.items():
         for key, values in given.items():
             for value in values:
@@ -59,6 +61,11 @@ def _contrast_problems(study: LoadedStudy, contrast: Contrast) -> Problems:
                 yield (*place, key), f"{value} is not in this study. {hint}"
     if contrast.a == contrast.b:
         yield ("b",), "this is the same as `a`. Name what differs, as in {rate: 0.15}."
+    elif contrast.minus:
+        a, b = (given_at[side,] | given_at["minus",] for side in ("a", "b"))
+        if a == b or a == given_at["a",] or b == given_at["b",]:
+            fix = "Name what `a` and `b` share, with another value, as in {strategy: span}."
+            yield ("minus",), f"this gives no second difference. {fix}"
     for metric in contrast.metric or ():
         if not _BUILTIN_METRIC.fullmatch(metric) and metric not in _own_metrics(study):
             fix = "Name one of ours, such as image_r1 or accuracy, or one in tasks.NAME.metrics."
@@ -89,8 +96,9 @@ def question_problems(study: LoadedStudy) -> Problems:
             names.append(name)
             if contrast:
                 yield from within(("analysis", key, name), _contrast_problems(study, contrast))
-    for n, name in enumerate(analysis.exploratory):
-        if name not in names:
-            hint = suggest(name, names)
-            yield ("analysis", "exploratory", n), f"{name} is no finding, contrast or claim. {hint}"
+    for key, listed in (("headline", analysis.headline), ("exploratory", analysis.exploratory)):
+        for n, name in enumerate(listed):
+            if name not in names:
+                hint = suggest(name, names)
+                yield ("analysis", key, n), f"{name} is no finding, contrast or claim. {hint}"
     yield from _label_problems(study)

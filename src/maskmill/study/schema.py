@@ -226,6 +226,9 @@ class Contrast(_Section):
     """The runs whose score comes first in the difference, a minus b."""
     b: Side
     """The runs whose score is subtracted."""
+    minus: Side | None = None
+    """Subtract the same difference, taken with these choices on both sides. See
+    docs/statistics.md#does-a-gain-depend-on-something-else."""
     task: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
     """One task, or a list to pool, for both sides."""
     split: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
@@ -257,6 +260,9 @@ class Analysis(_Section):
     docs/statistics.md#asking-your-own-questions."""
     claims: dict[Name, Claim | None] = Field(default_factory=dict)
     """Contrasts with an expected result, on which the report gives a verdict."""
+    headline: tuple[str, ...] = ()
+    """The findings, contrasts and claims on the report's first screen and in its main figure. If
+    empty, those are your own questions, or else the findings."""
     exploratory: tuple[str, ...] = ()
     """The findings, contrasts and claims that you chose after seeing the scores. The report marks
     them."""

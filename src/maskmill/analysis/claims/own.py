@@ -151,6 +151,10 @@ def _own_statement(
     if text := settings.get("text", "").strip().rstrip("."):
         holds = f"the claim “{text}” holds"
         fails = f"the claim “{text}” fails"
+    elif settings.get("minus"):
+        lead = f"the lead of {_side_name(settings['a'])} over {_side_name(settings['b'])}"
+        holds = f"{lead} is larger than with {_side_name(settings['minus'])}"
+        fails = f"{lead} is smaller than with {_side_name(settings['minus'])}"
     else:
         a = _side_name(settings["a"])
         b = _side_name(settings["b"])
@@ -158,7 +162,7 @@ def _own_statement(
         fails = f"{a} is below {b}"
     shared = {key: settings.get(key) for key in ("task", "split", "metric")}
     try:
-        comparison = measured.compare(settings["a"], settings["b"], shared)
+        comparison = measured.compare(settings["a"], settings["b"], shared, settings.get("minus"))
     except InputError as error:
         return Statement(name, holds, fails, None, str(error))
     expect = settings.get("expect", "higher")

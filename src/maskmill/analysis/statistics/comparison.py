@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from maskmill.analysis.measures import MEASURE
-from maskmill.analysis.statistics.matching import Choice, Matched, match, with_all_columns
+from maskmill.analysis.statistics.matching import Choice, Matched, match_contrast, with_all_columns
 from maskmill.analysis.statistics.pooling import CELL, Pooled, pool
 
 Names = str | Collection[str] | None
@@ -23,6 +23,7 @@ class Comparison:
     estimate: Pooled
     pooled: dict[str, list]  # the strategies, rates, tasks, splits and metrics that went in
     notes: tuple[str, ...] = ()
+    formula: str = "a - b"
 
     @property
     def difference(self) -> float:
@@ -58,7 +59,7 @@ class Comparison:
         }
 
     def __str__(self) -> str:
-        lines = [f"a - b = {self.difference:+.2f}"]
+        lines = [f"{self.formula} = {self.difference:+.2f}"]
         if not math.isnan(self.p):
             lines[0] += f", 95% interval {self.low:+.2f} to {self.high:+.2f}, p = {self.p:.2g}"
         if by_seed := self.estimate.by_seed:
@@ -89,7 +90,10 @@ def comparison_of(matched: Matched, paired: bool) -> Comparison:
     runs = matched.runs
     estimate = pool(runs, paired)
     pooled = {axis: runs[axis].unique().tolist() for axis in CELL}
-    return Comparison(estimate, pooled, (*matched.notes, *_remarks(runs, estimate, paired)))
+    notes = (*matched.notes, *_remarks(runs, estimate, paired))
+    if runs["term"].str.startswith("minus").any():
+        return Comparison(estimate, pooled, notes, "(a - b) - (a - b with `minus`)")
+    return Comparison(estimate, pooled, notes)
 
 
 def on_both_sides(a: Choice, b: Choice, shared: Choice) -> tuple[Choice, Choice]:
@@ -106,6 +110,7 @@ def compare(
     task: Names = None,
     split: Names = None,
     paired: bool | None = None,
+    minus: Choice | None = None,
 ) -> Comparison:
     """Return a minus b, from a table of scores or of outcomes.
 
@@ -113,6 +118,8 @@ def compare(
     metric, task, split: apply to both sides. The values in a list are pooled.
     paired: whether runs with equal seeds share their initial weights and data order. By default
         this is assumed if the table has the column `pretrain_run`, as maskmill's own tables do.
+    minus: subtract the same difference, taken with these choices on both sides. With the sides
+        of a gain and {"strategy": "span"}, the result is how far that gain exceeds span's.
 
     Strategies, rates and main metrics that are not named are pooled, in the cells that both sides
     have. With outcomes the interval covers seeds and test images, and with scores only seeds.
@@ -120,4 +127,4 @@ def compare(
     checked = with_all_columns(table)
     sides = on_both_sides(a, b, {"metric": metric, "task": task, "split": split})
     is_paired = "pretrain_run" in table if paired is None else paired
-    return comparison_of(match(checked, *sides), is_paired)
+    return comparison_of(match_contrast(checked, *sides, minus), is_paired)

@@ -15,7 +15,7 @@ import pandas as pd
 
 from maskmill.analysis.arms import is_vilem, variant_of
 from maskmill.analysis.measures import MEASURE, is_rank, main_metrics, main_tasks
-from maskmill.analysis.statistics.pooling import CELL, NO_NUMBER, by_run
+from maskmill.analysis.statistics.pooling import CELL, NO_NUMBER, RUN, by_run
 from maskmill.errors import InputError, suggest
 
 Choice = Mapping[str, object]  # maps a column to a value, or to a list of values
@@ -312,3 +312,26 @@ def match(table: pd.DataFrame, a: Choice, b: Choice) -> Matched:
     _keep_shared_cells(side_a, side_b, matched_axes, notes)
     runs = pd.concat([weighted(side_a.rows, 1, "a"), weighted(side_b.rows, -1, "b")])
     return Matched(runs, notes)
+
+
+def match_contrast(table: pd.DataFrame, a: Choice, b: Choice, minus: Choice | None) -> Matched:
+    """Return the runs of a minus b, less the same difference with the choices in `minus`."""
+    first = match(table, a, b)
+    if minus is None:
+        return first
+    if not isinstance(minus, Mapping):
+        raise InputError('Give `minus` as a dict of columns and values, such as {"rate": 0.6}.')
+    try:
+        second = match(table, {**a, **minus}, {**b, **minus})
+    except InputError as error:
+        raise InputError(f"With `minus` applied to both sides: {error}") from None
+    if not first.runs[RUN].merge(second.runs[RUN]).empty:
+        raise InputError(
+            "The two differences have runs in common. Name the same columns in `a` and `b` as in "
+            "`minus`, with other values."
+        )
+    subtracted = second.runs.assign(
+        weight=-second.runs["weight"], term="minus " + second.runs["term"]
+    )
+    notes = [*first.notes, *second.notes]
+    return Matched(pd.concat([first.runs, subtracted]), list(dict.fromkeys(notes)))

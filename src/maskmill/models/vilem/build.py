@@ -15,6 +15,7 @@ from maskmill.data.images.squares import to_squares
 from maskmill.data.text.bert import load_bert
 from maskmill.errors import InputError
 from maskmill.models.api import Setup
+from maskmill.models.vilem.family import TEXT_OBJECTIVES
 from maskmill.models.vilem.model import DualEncoder, ImageEncoder, VilemBlueprint, resized_positions
 from maskmill.models.vilem.settings import ImageEncoderSettings, VilemSettings
 from maskmill.models.vilt.vit import read_vit
@@ -95,9 +96,11 @@ def new_model(blueprint: VilemBlueprint, seed: int, models: Path | None) -> Dual
 
 
 def build(setup: Setup[VilemSettings]) -> DualEncoder:
-    """Build a new model for a run. Only a run that detects edits gets the layers for that."""
-    edits = "edit_detection" in setup.objectives
+    """Build a new model for a run, with only the layers that its objectives train."""
+    edits = any(name in setup.objectives for name in TEXT_OBJECTIVES)
     blueprint = VilemBlueprint(setup.settings, setup.text, setup.vocabulary, edits)
+    if edits and "edit_detection" not in setup.objectives:
+        blueprint = replace(blueprint, detects=False)
     return new_model(blueprint, setup.seed, setup.models)
 
 

@@ -11,6 +11,7 @@ EDITING_OPTIONS: dict[str, dict[str, bool]] = {
     "vilem_no_function_words": {"function_words": False},
     "vilem_no_synonyms": {"synonyms": False},
 }
+TEXT_OBJECTIVES = ("mlm", "edit_detection")  # the objectives that read a corrupted text
 
 VILEM = Family(
     build="maskmill.models.vilem.build:build",
@@ -26,6 +27,7 @@ VILEM = Family(
     objective_overrides={
         "contrastive": "maskmill.models.vilem.objectives:MomentumContrastive",
         "edit_detection": "maskmill.models.vilem.objectives:TwoPathEditDetection",
+        "mlm": "maskmill.models.vilem.objectives:TwoPathMaskedWords",
     },
     arms=tuple(
         name + suffix for suffix in ("", MORE_DATA_SUFFIX) for name in (*EDITING_OPTIONS, BASELINE)

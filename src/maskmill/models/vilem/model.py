@@ -28,6 +28,7 @@ class VilemBlueprint:
     vocabulary: int
     edits: bool  # whether the model has the layers for edited words, which the baseline lacks
     layer_scale: bool = False  # whether the ViT's blocks have LayerScale, as DINOv2's do
+    detects: bool = True  # whether the layers for edited words include the detection head
 
 
 def resized_positions(positions: Tensor, grid: int) -> Tensor:
@@ -123,13 +124,14 @@ class ErrorModelling(nn.Module):
     `DualEncoder.fuse_text`.
     """
 
-    def __init__(self, settings: VilemSettings, vocabulary: int) -> None:
+    def __init__(self, settings: VilemSettings, vocabulary: int, detects: bool) -> None:
         super().__init__()
         width = settings.text.width
         is_raw = settings.raw_states
         self.whole_image = nn.Identity() if is_raw else nn.Linear(settings.image.width, width)
         self.cross = nn.ModuleList(CrossAttention(settings) for _ in settings.depths)
-        self.detection = nn.Sequential(_transform(width), nn.Linear(width, 2))
+        if detects:
+            self.detection = nn.Sequential(_transform(width), nn.Linear(width, 2))
         self.correction = _transform(width)
         self.correction_bias = nn.Parameter(torch.zeros(vocabulary))
 
@@ -163,7 +165,7 @@ class DualEncoder(Model):
         self.text_projection = nn.Linear(text.width, settings.embedding)
         # These layers come last, so that with one seed the baseline starts from the same encoders.
         if blueprint.edits:
-            self.errors = ErrorModelling(settings, blueprint.vocabulary)
+            self.errors = ErrorModelling(settings, blueprint.vocabulary, blueprint.detects)
 
     def initialise(self, seed: int) -> "DualEncoder":
         """Draw the initial weights from `seed`, and return the model."""
@@ -184,7 +186,8 @@ class DualEncoder(Model):
     def extra_scores(self, corpus: Corpus) -> list[Score]:
         from maskmill.models.vilem.detection import detection_scores
 
-        return detection_scores(self, corpus) if corpus.edits and self.blueprint.edits else []
+        detects = self.blueprint.edits and self.blueprint.detects
+        return detection_scores(self, corpus) if corpus.edits and detects else []
 
     def at_size(self, size: int) -> "DualEncoder":
         """Return this model for images with a side of `size` pixels, as finetuning may ask for.

@@ -90,7 +90,7 @@ class WithMomentum(Model):
     def flops(self, batch: Batch) -> float:
         assert batch.texts is not None
         blueprint = self.online.blueprint
-        edited = batch.arrays.get("edit_detection")
+        edited = batch.arrays.get("edit_detection") or batch.arrays.get("mlm")
         tokens = float(batch.texts.ids.shape[1])
         rate = 0.0
         if edited:

@@ -1,5 +1,6 @@
-"""ViLEM's own forms of the contrastive and edit detection losses. Both use its momentum copy."""
+"""ViLEM's own forms of the contrastive, edit detection and MLM losses."""
 
+from collections.abc import Iterator
 from typing import cast
 
 import numpy as np
@@ -63,21 +64,27 @@ class MomentumContrastive(nn.Module):
         return -(torch.lerp(hard_targets, soft_targets, soft_share) * log_p).sum()
 
 
-def _editing_losses(model: DualEncoder, batch: Batch, states: Tensor, local: bool) -> Tensor:
-    """Return (2,): the summed losses of detection and of correction, on one path."""
-    assert batch.texts is not None
-    clean_ids, mask = batch.texts
-    arrays = batch.arrays["edit_detection"]
-    edited_ids = arrays["ids"]
-    words = arrays["words"]
-    edits = arrays["edits"]
-    tokens = model.fuse_text(edited_ids, mask, states, local).flatten(0, 1)
-    is_right = (edited_ids == clean_ids).flatten()[words].long()
-    detection = F.cross_entropy(model.detect(tokens[words]), is_right, reduction="sum")
-    correction = F.cross_entropy(
-        model.correct(tokens[edits]), clean_ids.flatten()[edits], reduction="sum"
-    )
-    return torch.stack([detection, correction])
+def _fused_tokens(
+    outputs: Outputs, batch: Batch, ids: Tensor
+) -> Iterator[tuple[float, DualEncoder, Tensor]]:
+    """Fuse the corrupted texts `ids` with their images, in each pass of each path.
+
+    Yield the pass's weight in the loss, the model that read the text, and (all tokens, width).
+    """
+    model = cast(WithMomentum, outputs.model)
+    assert batch.images is not None and batch.texts is not None
+    momentum_states = model.keys.states
+    if momentum_states is None:
+        momentum_states = model.momentum.encode_images(batch.images.values)
+    # A pass is the model that reads the text, and the image states that it reads.
+    passes = [(model.online, momentum_states)]
+    if not model.settings.image.frozen:
+        # This pass trains the image encoder, through the momentum copy's text weights.
+        passes.append((model.momentum, _online_states(outputs, batch)))
+    for path, weight in PATH_WEIGHTS.items():
+        for reader, states in passes:
+            tokens = reader.fuse_text(ids, batch.texts.mask, states, local=path == "local")
+            yield weight / len(passes), reader, tokens.flatten(0, 1)
 
 
 class TwoPathEditDetection(nn.Module):
@@ -98,22 +105,47 @@ class TwoPathEditDetection(nn.Module):
         return int(step.edited.changed.sum())
 
     def loss(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
-        model = cast(WithMomentum, outputs.model)
-        assert batch.images is not None
-        momentum_states = model.keys.states
-        if momentum_states is None:
-            momentum_states = model.momentum.encode_images(batch.images.values)
-        # A pass is the model that reads the text, and the image states that it reads.
-        passes = [(model.online, momentum_states)]
-        if not model.settings.image.frozen:
-            # This pass trains the image encoder, through the momentum copy's text weights.
-            passes.append((model.momentum, _online_states(outputs, batch)))
+        assert batch.texts is not None
+        arrays = batch.arrays["edit_detection"]
+        words = arrays["words"]
+        edits = arrays["edits"]
+        is_right = (arrays["ids"] == batch.texts.ids).flatten()[words].long()
+        originals = batch.texts.ids.flatten()[edits]
         parts = []
-        for path, weight in PATH_WEIGHTS.items():
-            for text_model, states in passes:
-                losses = _editing_losses(text_model, batch, states, local=path == "local")
-                parts.append(weight / len(passes) * losses)
+        for weight, reader, tokens in _fused_tokens(outputs, batch, arrays["ids"]):
+            detection = F.cross_entropy(reader.detect(tokens[words]), is_right, reduction="sum")
+            correction = F.cross_entropy(reader.correct(tokens[edits]), originals, reduction="sum")
+            parts.append(weight * torch.stack([detection, correction]))
         # A step without edits has a loss of 0. Multiplying keeps the layers in the graph for DDP.
         scale = 1.0 if batch.counts["edit_detection"] > 0 else 0.0
         detection, correction = scale * torch.stack(parts).sum(dim=0)
         return {"loss": detection + correction, "detection": detection, "correction": correction}
+
+
+class TwoPathMaskedWords(TwoPathEditDetection):
+    """Predict masked words on the same two paths.
+
+    The masked words are those that edit detection would have edited, so that the two objectives
+    can be compared on the same words.
+    """
+
+    def __init__(self, mask_id: int) -> None:
+        super().__init__()
+        self._mask_id = mask_id
+
+    def arrays(self, step: StepData, rows: slice) -> dict[str, NDArray]:
+        arrays = super().arrays(step, rows)
+        masked = arrays["ids"].copy()
+        masked.flat[arrays["edits"]] = self._mask_id
+        return arrays | {"ids": masked}
+
+    def loss(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        assert batch.texts is not None
+        arrays = batch.arrays["mlm"]
+        masked = arrays["edits"]
+        originals = batch.texts.ids.flatten()[masked]
+        parts = [
+            weight * F.cross_entropy(reader.correct(tokens[masked]), originals, reduction="sum")
+            for weight, reader, tokens in _fused_tokens(outputs, batch, arrays["ids"])
+        ]
+        return {"loss": torch.stack(parts).sum()}

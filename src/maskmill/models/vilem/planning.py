@@ -10,7 +10,13 @@ from maskmill.masking.editing import Editing
 from maskmill.masking.strategies import MATCHED_SUFFIX, NO_MLM
 from maskmill.models.api import Family
 from maskmill.models.vilem.cost import Flops, parameters
-from maskmill.models.vilem.family import BASELINE, EDITING_OPTIONS, MORE_DATA_SUFFIX, VILEM
+from maskmill.models.vilem.family import (
+    BASELINE,
+    EDITING_OPTIONS,
+    MORE_DATA_SUFFIX,
+    TEXT_OBJECTIVES,
+    VILEM,
+)
 from maskmill.models.vilem.settings import ImageEncoderSettings, VilemSettings
 from maskmill.objectives.registry import nonzero_in_order
 from maskmill.planning.cache_recipes import CachedImages, EditsRecipe, Encoder, StoreRecipe
@@ -124,8 +130,9 @@ class VilemRecipe(Pretraining):
         return EditsRecipe(store, self.editor) if self.editor and store.tagged else None
 
     def dual_finetuning(self) -> tuple[dict[str, float], Editing | None]:
-        weights = dict(VILEM.objectives) if self.editing else {"contrastive": 1.0}
-        return weights, self.editing or Editing(0)
+        pretrained_with = self.objectives or VILEM.objectives
+        on_text = [name for name in TEXT_OBJECTIVES if self.editing and name in pretrained_with]
+        return dict.fromkeys(["contrastive", *on_text], 1.0), self.editing or Editing(0)
 
 
 class VilemPlanner:
@@ -147,7 +154,7 @@ class VilemPlanner:
         if arm == NO_MLM or variant == BASELINE or not experiment.uses_masks:
             variant = BASELINE
             rate = 0.0
-            weights = nonzero_in_order(weights | {"edit_detection": 0.0})
+            weights = nonzero_in_order(weights | dict.fromkeys(TEXT_OBJECTIVES, 0.0))
             if not weights:
                 raise InputError(f"grid: {arm} is left with no objective. Remove this arm.")
         elif not is_own_arm and (strategy_of(arm) != "uniform" or is_matched(arm)):
