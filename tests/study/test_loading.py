@@ -79,6 +79,12 @@ def test_extends_merges_mappings_replaces_lists_and_drops_nulls(tmp_path):
     assert study.pretrain.total_steps(20) == 5
 
 
+def test_null_removes_an_inherited_variant(tmp_path):
+    path = tmp_path / "mine.yaml"
+    path.write_text("extends: flickr8k-small\nvariants: {contrastive: null}\ngrid: {include: []}")
+    assert load_study(path, STUDIES).variants == {}
+
+
 def test_a_loop_of_extends_is_refused_but_a_copy_may_extend_its_namesake(tmp_path):
     for name, parent in (("a", "b"), ("b", "a"), ("demo", "demo"), ("c", "flikr8k")):
         (tmp_path / f"{name}.yaml").write_text(f"extends: {parent}\n")

@@ -36,7 +36,7 @@ from maskmill.study.variants import Variant, variant_problems, variants_of, with
 from maskmill.study.yaml_files import read_yaml
 
 # In these sections, a null removes an inherited entry.
-_REMOVABLE_ENTRIES = ("datasets", "tasks")
+_REMOVABLE_ENTRIES = ("datasets", "tasks", "variants")
 M = typing.TypeVar("M", bound=BaseModel)
 
 
