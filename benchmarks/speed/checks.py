@@ -25,7 +25,7 @@ from ..batching import pretraining_batches, pretraining_learner, pretraining_los
 from . import models
 
 _SETTINGS = PretrainSettings(16, steps=8)
-_SIZE = models.Size(ModelSettings(256, 2, 4, dropout=0.0), ImageSettings())
+_SIZE = models.Size(ModelSettings(256, 3, 4, dropout=0.0), ImageSettings())
 _KERNELS = ["fused attention", "torch.compile"]
 
 

@@ -207,7 +207,9 @@ def score(store: Store, size: Size, images: int, captions: int, batch: int, setu
     model = size.model
     tokens = 1 + lengths + patch_counts(patches)[:, None]
     flops = (model.layers - 1) * float(block_flops(model, tokens).sum())
-    flops -= 6 * model.width**2 * float(tokens.sum())  # Pairs share the first block's projections.
+    # Pairs share the first block's projections, and its attention within a text or an image.
+    flops -= 6 * model.width**2 * float(tokens.sum())
+    flops -= 4 * model.width * float((lengths**2 + (tokens - lengths) ** 2).sum())
     row = _model_race(mine, other, setup, images * captions, flops)
     gap = require_agreement(
         "a score", found["ours"], found["peer"], _TOLERANCE * (10 if setup.on_gpu else 1)

@@ -1,11 +1,12 @@
 """The joint scorer: its scores, its batches and its shards."""
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
-from helpers import SCENE_IMAGES, noise_image, tiny_model
+from helpers import SCENE_IMAGES, TINY, noise_image, tiny_model
 
 from maskmill.data.images.patches import to_patches
 from maskmill.data.store import corpus as corpus_module
@@ -22,10 +23,14 @@ def corpus(scene_stores):
 
 @torch.no_grad()
 @pytest.mark.parametrize("batch", [1, 3, 100])
-def test_a_score_is_the_pair_s_own_whatever_its_batch(corpus, batch):
-    model = tiny_model(Heads(rank=True))
+@pytest.mark.parametrize(("layers", "text_init"), [(1, None), (2, None), (2, "bert"), (3, None)])
+def test_a_score_is_the_pair_s_own_whatever_its_batch(corpus, batch, layers, text_init):
+    model = tiny_model(Heads(rank=True), replace(TINY, layers=layers, text_init=text_init))
+    for parameter in model.parameters():  # so that no bias is 0
+        parameter += 0.1 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
     ids, lengths = corpus.texts(np.array([0, 1, 2, 3, 4, 5, 6, 0]))
     images = [to_patches(noise_image(*size), SCENE_IMAGES) for size in ((32, 32), (90, 50))]
+    images.append(images[0][:0, :0])  # no patches, as in a text-only task
     scores = PairScorer(model, ids, lengths, batch).scores(images)
     alone = [
         [

@@ -10,11 +10,13 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from helpers import TINY, tiny_model
 from hypothesis import given
 from hypothesis import strategies as st
 from runs import result, trained
 
 from maskmill.errors import Stopped
+from maskmill.models.api import Heads
 from maskmill.runs import finetune
 from maskmill.scoring import engine, half, joint
 from maskmill.scoring.recall import own_pairs, pairs_by_wording, within_folds
@@ -184,7 +186,9 @@ def test_a_resumed_scoring_never_mixes_precisions(scored, tmp_path, monkeypatch,
 
 
 def test_faster_kernels_that_fail_their_trial_are_left_off(scored, capsys):
-    model, scoring, _ = scored
+    _, scoring, _ = scored
+    # Scoring has attention of its own in the first block and the last.
+    model = tiny_model(Heads(rank=True), replace(TINY, layers=3))
     assert half.accelerated(model, scoring.corpus, None) is model  # A CPU has no FlashAttention.
     assert "failed their trial" in capsys.readouterr().err
 

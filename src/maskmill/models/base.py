@@ -4,7 +4,7 @@ The heads that sit on fused states are the same for every family, so they are he
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -137,18 +137,20 @@ class Model(nn.Module):
         """
         raise NotImplementedError
 
-    def before_pairing(self, tokens: Tensor, is_image: bool) -> tuple[Tensor, ...]:
-        """For scoring: do the part of `fuse` that depends on only a text or only an image.
+    def before_pairing(self, tokens: Tensor, mask: Tensor, is_image: bool) -> Any:
+        """For scoring: do the part of `fuse` that depends on only some texts or only an image.
 
-        `tokens` is the result of `text_tokens` or `image_tokens`. Each result has a row per token.
+        tokens: the result of `text_tokens`, or of `image_tokens` for one image.
+        mask: (texts or 1, longest), the places of `tokens` if they were padded.
         """
-        return (tokens,)
+        return tokens
 
-    def first_states(
-        self, text: tuple[Tensor, ...], image: tuple[Tensor, ...], pairs: Pairs
-    ) -> Tensor:
-        """Return (pairs, width): each pair's final [CLS] state, from `before_pairing`'s results."""
-        return self.fuse(text[0], image[0], pairs, pairs.starts)
+    def first_states(self, text: Any, image: Any, pairs: Pairs) -> Tensor:
+        """Return (texts, width): the final [CLS] state of each text, when paired with the image.
+
+        `text` and `image` are the results of `before_pairing`.
+        """
+        return self.fuse(text, image, pairs, pairs.starts)
 
     def forward(self, inputs: Inputs, read: Tensor | None = None) -> Tensor:
         """Run all three stages, and return the states that `fuse` gives."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from maskmill import distributed
 from maskmill.data.images.decoding import PatchGrid
@@ -60,6 +60,11 @@ class PairScorer:
             for chunk in np.split(distinct, range(size, len(distinct), size))
         ]
 
+    def _mask(self, lengths: ArrayLike) -> torch.Tensor:
+        """Return (sequences, longest), which is False past the end of each sequence."""
+        column = np.reshape(lengths, (-1, 1))
+        return torch.from_numpy(np.arange(column.max()) < column).to(self._device)
+
     @torch.inference_mode()
     def scores(self, images: Sequence[PatchGrid]) -> NDArray[np.float32]:
         """Return the (images, captions) scores. Each image is embedded once."""
@@ -69,7 +74,10 @@ class PairScorer:
             model.image_tokens(to_device(pack_images([image]), self._device)) for image in images
         ]
         with autocast:
-            prepared = [model.before_pairing(tokens, is_image=True) for tokens in embedded]
+            prepared = [
+                model.before_pairing(tokens, self._mask([len(tokens)]), is_image=True)
+                for tokens in embedded
+            ]
         counts = patch_counts(images)
         blocks = []
         for texts, lengths in self._chunks:
@@ -82,7 +90,7 @@ class PairScorer:
                 for n in set(counts.tolist())
             }
             with autocast:
-                text = model.before_pairing(text_tokens, is_image=False)
+                text = model.before_pairing(text_tokens, self._mask(lengths), is_image=False)
                 cls_states = [
                     model.first_states(text, image, layouts[n])
                     for image, n in zip(prepared, counts.tolist(), strict=True)

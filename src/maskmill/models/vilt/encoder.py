@@ -10,7 +10,14 @@ from torch.nn import functional as F
 from maskmill.models.api import Images
 from maskmill.models.base import BERT_EPS
 from maskmill.models.packing import PackedImages, Pairs
-from maskmill.models.vilt.kernels import Dropout, first_token_attention, padded_attention
+from maskmill.models.vilt.kernels import (
+    Dropout,
+    can_use_onednn,
+    first_token_attention,
+    linear_gelu,
+    linear_plus,
+    padded_attention,
+)
 from maskmill.settings import ImageSettings, ModelSettings
 
 VIT_EPS = 1e-6  # the epsilon of a ViT's LayerNorm
@@ -81,6 +88,8 @@ class Block(nn.Module):
 
         x, attended: (tokens, width), the block's input and attention's output.
         """
+        if not self.training and can_use_onednn(x):
+            return self._finish_with_onednn(x, attended)
         x = self.drop(self.attn["proj"](attended), onto=x)
         if self.post_norm:
             x = self.norm1(x)
@@ -88,21 +97,30 @@ class Block(nn.Module):
         x = self.drop(self.drop.between(hidden, self.mlp["fc2"]), onto=x)
         return self.norm2(x) if self.post_norm else x
 
+    def _finish_with_onednn(self, x: Tensor, attended: Tensor) -> Tensor:
+        """Compute `finish` without gradients or dropout, in fewer passes over the memory."""
+        x = linear_plus(attended, self.attn["proj"], x)
+        if self.post_norm:
+            x = self.norm1(x)
+        hidden = linear_gelu(x if self.post_norm else self.norm2(x), self.mlp["fc1"])
+        x = linear_plus(hidden, self.mlp["fc2"], x)
+        return self.norm2(x) if self.post_norm else x
+
     def forward(
-        self, x: Tensor, pairs: Pairs, read: Tensor | None = None, qkv: Tensor | None = None
+        self, x: Tensor, pairs: Pairs, read: Tensor | None = None, attended: Tensor | None = None
     ) -> Tensor:
         """Map packed (tokens, width) to the same shape, or to only the tokens in `read`.
 
-        qkv: the result of `project(x)`, if the caller has it already.
+        attended: attention's output at every token, if the caller has it already.
         """
         project, finish = self.stages
-        if read is pairs.starts and not torch.is_grad_enabled():
+        if attended is not None:
+            attended = attended if read is None else attended.index_select(0, read)
+        elif read is pairs.starts and not torch.is_grad_enabled():
             attention_input = self.attention_input(x)
             attended = first_token_attention(attention_input, self.attn["qkv"], self.heads, pairs)
         else:
-            attended = self.attend(
-                project(self, x) if qkv is None else qkv, self.heads, pairs, read
-            )
+            attended = self.attend(project(self, x), self.heads, pairs, read)
         x = x if read is None else x.index_select(0, read)
         if not x.is_cpu or len(x) <= self._rows_at_once:
             return finish(self, x, attended)
@@ -200,16 +218,20 @@ class Transformer(nn.Module):
         return scores.masked_fill(~mask[:, None], -math.inf).softmax(dim=2).mean(dim=1)
 
     def forward(
-        self, x: Tensor, pairs: Pairs, read: Tensor | None = None, first_qkv: Tensor | None = None
+        self,
+        x: Tensor,
+        pairs: Pairs,
+        read: Tensor | None = None,
+        first_attended: Tensor | None = None,
     ) -> Tensor:
         """Map packed (tokens, width) to their final states, or to those of the tokens in `read`.
 
-        first_qkv: the first block's queries, keys and values, if the caller has them already.
+        first_attended: the output of the first block's attention, if the caller has it already.
         """
         *blocks, last = self.blocks
-        qkv = first_qkv
+        attended = first_attended
         for block in blocks:
-            x = block(x, pairs, qkv=qkv)
-            qkv = None
-        x = last(x, pairs, read, qkv)
+            x = block(x, pairs, attended=attended)
+            attended = None
+        x = last(x, pairs, read, attended)
         return x if self._post_norm else self.norm(x)

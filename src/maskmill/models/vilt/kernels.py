@@ -1,4 +1,4 @@
-"""Attention over packed tokens, and dropout, each in the form that is fastest on its device."""
+"""Attention, linear layers and dropout, each in the form that is fastest on its device."""
 
 import math
 from typing import Any
@@ -14,6 +14,8 @@ from maskmill.models.packing import Pairs, pad_packed
 _GELU_OFF = -100.0
 # Above this many qkv values per sequence, a CPU is faster with one call per sequence than padded.
 _LONG = 1 << 17
+# torch.compile uses these oneDNN kernels on a CPU. Some builds of torch lack them.
+_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def _attention_per_sequence(qkv: Tensor, heads: int, pairs: Pairs) -> Tensor:
@@ -87,6 +89,26 @@ def varlen_attention(qkv: Tensor, heads: int, pairs: Pairs, read: Tensor | None)
     attended = varlen.varlen_attn(q, k, v, pairs.bounds, pairs.bounds, longest, longest)
     assert isinstance(attended, Tensor)
     return attended.flatten(1) if read is None else attended.flatten(1).index_select(0, read)
+
+
+def can_use_onednn(x: Tensor) -> bool:
+    """Return whether `linear_gelu` and `linear_plus` work on `x`, as in fp32 scoring on a CPU."""
+    if torch.compiler.is_compiling() or not x.is_cpu:
+        return False
+    is_fp32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return _HAS_ONEDNN and is_fp32 and torch.is_inference_mode_enabled() and len(x) > 0
+
+
+def linear_gelu(x: Tensor, linear: Any) -> Tensor:
+    """Return gelu(linear(x)). The product's kernel applies the GELU as it writes."""
+    onednn = torch.ops.mkldnn._linear_pointwise
+    return onednn(x, linear.weight, linear.bias, "gelu", [], "none")
+
+
+def linear_plus(x: Tensor, linear: Any, residual: Tensor) -> Tensor:
+    """Return linear(x) + residual. The product's kernel adds the residual as it writes."""
+    onednn = torch.ops.mkldnn._linear_pointwise
+    return onednn.binary(x, residual, linear.weight, linear.bias, "add")
 
 
 def _dropped_indices(x: Tensor, p: float) -> Tensor:

@@ -13,6 +13,7 @@ from maskmill.models.packing import Batch, PackedImages, PackedTexts, Pairs
 from maskmill.models.vilt.accelerating import accelerate, accelerate_untried
 from maskmill.models.vilt.encoder import TextEmbeddings, Transformer
 from maskmill.models.vilt.kernels import Dropout
+from maskmill.models.vilt.pairing import Alone, attend_alone, attend_together
 from maskmill.settings import ImageSettings, ModelSettings, TextSettings
 from maskmill.tensors import initialise, load_strictly
 
@@ -72,18 +73,15 @@ class Vilt(Model):
         x = self.drop(torch.cat([text, image]).index_select(0, pairs.sources))
         return self.transformer(x + self.token_type_embeddings(pairs.modality), pairs, read)
 
-    def before_pairing(self, tokens: Tensor, is_image: bool) -> tuple[Tensor, ...]:
-        """Return the first block's input, and its queries, keys and values."""
+    def before_pairing(self, tokens: Tensor, mask: Tensor, is_image: bool) -> Alone:
+        """Run the first block's attention within each text, or within the image."""
         x = tokens + self.token_type_embeddings.weight[int(is_image)]
-        return x, self.transformer.blocks[0].project(x)
+        first = self.transformer.blocks[0]
+        return attend_alone(x, first.project(x), first.heads, mask)
 
-    def first_states(
-        self, text: tuple[Tensor, ...], image: tuple[Tensor, ...], pairs: Pairs
-    ) -> Tensor:
-        x, qkv = (
-            torch.cat(both).index_select(0, pairs.sources) for both in zip(text, image, strict=True)
-        )
-        return self.transformer(x, pairs, pairs.starts, first_qkv=qkv)
+    def first_states(self, text: Alone, image: Alone, pairs: Pairs) -> Tensor:
+        x, attended = attend_together(text, image, pairs.sources)
+        return self.transformer(x, pairs, pairs.starts, first_attended=attended)
 
     def _padded_text(self, texts: Texts) -> Tensor:
         """Return (texts, tokens, width): the transformer's input for padded texts."""
