@@ -14,8 +14,9 @@ pretrain: {keep_out: []}
 
 tasks:
   retrieval: {splits: [test]}
-  # DAQUAR's training settings are chosen on its dev split, by the mean accuracy of the two tasks.
-  daquar: &daquar {data: daquar, epochs: 6, batch_size: 64, lr: 1.0e-3, min_answer_count: 3, head_lr_factor: 10}
+  # DAQUAR's training settings were chosen on its dev split, by the mean accuracy of the two tasks.
+  daquar: &daquar
+    {data: daquar, epochs: 24, batch_size: 64, lr: 1.0e-3, beta2: 0.9, min_answer_count: 3, head_lr_factor: 10}
   daquar_text_only: {<<: *daquar, text_only: true}
 
 variants:
@@ -36,7 +37,7 @@ grid:
     - {<<: *three_seeds, strategy: [span_matched, noun_verb_matched], rate: 0.15}
     - {<<: *three_seeds, strategy: [uniform+no_image, uniform+long, uniform+contrastive], rate: [0.15, 0.6]}
     - {<<: *three_seeds, strategy: [vilem_baseline, vilem+masks, vilem, vilem+light], rate: 0.15}
-    - {strategy: uniform, rate: 0.6, task: [daquar, daquar_text_only]}
+    - {<<: *three_seeds, rate: 0.6, task: [daquar, daquar_text_only]}
 
 analysis:
   margin: 1.5 # half of the gain on dev, rounded down
