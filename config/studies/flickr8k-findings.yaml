@@ -1,7 +1,7 @@
 # The masking paper's three findings, and seven questions that the papers left open, on Flickr8k's
 # test split. This file is the analysis plan: it was committed before any of its runs was scored on
 # a test split. Whatever was added later is listed in `analysis.exploratory`.
-# docs/findings.md explains the plan, and gives the results.
+# docs/results.md explains the plan, and gives the results.
 extends: flickr8k-small
 title: Masking rates and strategies on Flickr8k
 note: >-
