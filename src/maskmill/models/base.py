@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from maskmill.errors import InputError
 from maskmill.models.api import Heads, ImageForm, Images, Texts
-from maskmill.models.packing import Batch, Inputs, PackedImages, PackedTexts, Pairs
+from maskmill.models.packing import Batch, Inputs, Layout, PackedImages, PackedTexts, Pairs
 from maskmill.settings import FinetuneSettings, ImageSettings, TextSettings, TrainSettings
 from maskmill.tensors import State
 
@@ -137,11 +137,10 @@ class Model(nn.Module):
         """
         raise NotImplementedError
 
-    def before_pairing(self, tokens: Tensor, mask: Tensor, is_image: bool) -> Any:
+    def before_pairing(self, tokens: Tensor, layout: Layout, is_image: bool) -> Any:
         """For scoring: do the part of `fuse` that depends on only some texts or only an image.
 
-        tokens: the result of `text_tokens`, or of `image_tokens` for one image.
-        mask: (texts or 1, longest), the places of `tokens` if they were padded.
+        `tokens` is the result of `text_tokens`, or of `image_tokens` for one image.
         """
         return tokens
 

@@ -51,6 +51,13 @@ class Pairs(NamedTuple):
     text_width: int
 
 
+class Layout(NamedTuple):
+    """Where packed tokens go when their sequences are padded. `Pairs` describes both fields."""
+
+    slots: Tensor  # (tokens,)
+    occupied: Tensor  # (sequences, longest)
+
+
 class Inputs(NamedTuple):
     """Everything that a model needs to fuse a batch of pairs."""
 
@@ -97,6 +104,12 @@ def _packed_indices(lengths: Ints) -> Ints:
     columns = np.arange(lengths.max(initial=0))
     starts = lengths.cumsum() - lengths
     return np.where(columns < lengths[:, None], starts[:, None] + columns, -1)
+
+
+def layout_of(lengths: Ints) -> Layout:
+    """Return the layout of packed sequences of these lengths."""
+    occupied = _packed_indices(lengths) >= 0
+    return Layout(torch.from_numpy(np.flatnonzero(occupied)), torch.from_numpy(occupied))
 
 
 def pad_packed(tokens: Tensor, slots: Tensor, occupied: Tensor) -> Tensor:

@@ -16,7 +16,15 @@ from maskmill.data.store.corpus import Corpus
 from maskmill.errors import Stopped
 from maskmill.files import atomic
 from maskmill.models.base import Model
-from maskmill.models.packing import pack_images, pack_pairs, pack_texts, patch_counts, to_device
+from maskmill.models.packing import (
+    Layout,
+    layout_of,
+    pack_images,
+    pack_pairs,
+    pack_texts,
+    patch_counts,
+    to_device,
+)
 from maskmill.training import stopping, watchdog
 
 _PAIRS_PER_SHARD = 500_000
@@ -60,10 +68,8 @@ class PairScorer:
             for chunk in np.split(distinct, range(size, len(distinct), size))
         ]
 
-    def _mask(self, lengths: ArrayLike) -> torch.Tensor:
-        """Return (sequences, longest), which is False past the end of each sequence."""
-        column = np.reshape(lengths, (-1, 1))
-        return torch.from_numpy(np.arange(column.max()) < column).to(self._device)
+    def _layout(self, lengths: ArrayLike) -> Layout:
+        return to_device(layout_of(np.asarray(lengths)), self._device)
 
     @torch.inference_mode()
     def scores(self, images: Sequence[PatchGrid]) -> NDArray[np.float32]:
@@ -75,7 +81,7 @@ class PairScorer:
         ]
         with autocast:
             prepared = [
-                model.before_pairing(tokens, self._mask([len(tokens)]), is_image=True)
+                model.before_pairing(tokens, self._layout([len(tokens)]), is_image=True)
                 for tokens in embedded
             ]
         counts = patch_counts(images)
@@ -90,7 +96,7 @@ class PairScorer:
                 for n in set(counts.tolist())
             }
             with autocast:
-                text = model.before_pairing(text_tokens, self._mask(lengths), is_image=False)
+                text = model.before_pairing(text_tokens, self._layout(lengths), is_image=False)
                 cls_states = [
                     model.first_states(text, image, layouts[n])
                     for image, n in zip(prepared, counts.tolist(), strict=True)

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from maskmill.models.api import Heads, Images, Texts
 from maskmill.models.base import HEAD_MODULES, Model, Stored, TaskSetup, ranking_head
-from maskmill.models.packing import Batch, PackedImages, PackedTexts, Pairs
+from maskmill.models.packing import Batch, Layout, PackedImages, PackedTexts, Pairs
 from maskmill.models.vilt.accelerating import accelerate, accelerate_untried
 from maskmill.models.vilt.encoder import TextEmbeddings, Transformer
 from maskmill.models.vilt.kernels import Dropout
@@ -73,11 +73,11 @@ class Vilt(Model):
         x = self.drop(torch.cat([text, image]).index_select(0, pairs.sources))
         return self.transformer(x + self.token_type_embeddings(pairs.modality), pairs, read)
 
-    def before_pairing(self, tokens: Tensor, mask: Tensor, is_image: bool) -> Alone:
+    def before_pairing(self, tokens: Tensor, layout: Layout, is_image: bool) -> Alone:
         """Run the first block's attention within each text, or within the image."""
         x = tokens + self.token_type_embeddings.weight[int(is_image)]
         first = self.transformer.blocks[0]
-        return attend_alone(x, first.project(x), first.heads, mask)
+        return attend_alone(x, first.project(x), first.heads, layout)
 
     def first_states(self, text: Alone, image: Alone, pairs: Pairs) -> Tensor:
         x, attended = attend_together(text, image, pairs.sources)

@@ -13,6 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from maskmill.models.packing import Layout, pad_packed
+
 
 class Alone(NamedTuple):
     """Several texts, or one image, after attending only to themselves."""
@@ -26,15 +28,19 @@ class Alone(NamedTuple):
     padding: Tensor  # (sequences, longest): True past a sequence's end
 
 
-def attend_alone(x: Tensor, qkv: Tensor, heads: int, mask: Tensor) -> Alone:
-    """Attend within each packed sequence. `mask` is (sequences, longest), and False at padding."""
-    padded = qkv.new_zeros(*mask.shape, qkv.shape[1])
-    padded[mask] = qkv
+def attend_alone(x: Tensor, qkv: Tensor, heads: int, layout: Layout) -> Alone:
+    """Attend within each packed sequence. `qkv` is (tokens, 3 * width)."""
+    padded = pad_packed(qkv, *layout)
+    padding = ~layout.occupied
     q, k, v = padded.unflatten(2, (3, heads, -1)).permute(2, 3, 0, 1, 4).contiguous()
     q = q * q.shape[3] ** -0.5
-    scores = (q @ k.mT).float().masked_fill_(~mask[:, None], -math.inf)
+    scores = (q @ k.mT).float().masked_fill_(padding[:, None], -math.inf)
     attended = scores.softmax(dim=3).to(v.dtype) @ v
-    return Alone(x, q[:, mask], attended[:, mask], scores.logsumexp(dim=3)[:, mask], k, v, ~mask)
+    queries, attended, log_weight = (
+        each.flatten(1, 2).index_select(1, layout.slots)
+        for each in (q, attended, scores.logsumexp(dim=3))
+    )
+    return Alone(x, queries, attended, log_weight, k, v, padding)
 
 
 def _text_to_image(texts: Alone, image: Alone) -> Tensor:
@@ -65,6 +71,7 @@ def attend_together(texts: Alone, image: Alone, sources: Tensor) -> tuple[Tensor
     # A stable sort lists the texts' tokens in order, and then the image's, pair by pair.
     rows = (sources >= text_tokens).argsort(stable=True)
     attended = texts.attended.new_empty(len(sources), heads, head_width)
-    attended[rows[:text_tokens]] = _text_to_image(texts, image).transpose(0, 1)
-    attended[rows[text_tokens:]] = _image_to_texts(image, texts).flatten(1, 2).transpose(0, 1)
+    attended.index_copy_(0, rows[:text_tokens], _text_to_image(texts, image).transpose(0, 1))
+    of_image = _image_to_texts(image, texts).flatten(1, 2)
+    attended.index_copy_(0, rows[text_tokens:], of_image.transpose(0, 1))
     return x, attended.flatten(1)
