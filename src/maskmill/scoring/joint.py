@@ -15,6 +15,7 @@ from maskmill.data.images.decoding import PatchGrid
 from maskmill.data.store.corpus import Corpus
 from maskmill.errors import Stopped
 from maskmill.files import atomic
+from maskmill.models import onednn
 from maskmill.models.base import Model
 from maskmill.models.packing import (
     Layout,
@@ -95,7 +96,7 @@ class PairScorer:
                 n: to_device(pack_pairs(lengths, np.array([n]), text_of, image_of), self._device)
                 for n in set(counts.tolist())
             }
-            with autocast:
+            with autocast, onednn.linear_layers(self._device, model.width):
                 text = model.before_pairing(text_tokens, self._layout(lengths), is_image=False)
                 cls_states = [
                     model.first_states(text, image, layouts[n])

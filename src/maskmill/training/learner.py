@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from maskmill import distributed
 from maskmill.errors import InputError
+from maskmill.models import onednn
 from maskmill.models.base import Model
 from maskmill.models.packing import Batch, pad_packed
 from maskmill.objectives.api import Output, Outputs, OverEmbeddings, PerExample
@@ -80,7 +81,11 @@ class Learner(nn.Module):
         alone: do not wait for the other ranks, as in a trial pass.
         """
         self._seeds = {batch.first: seed for batch, seed in zip(batches, seeds, strict=True)}
-        self.model.begin_step(batches, alone)
+        with onednn.linear_layers(self.model.device, self.model.width):
+            self.model.begin_step(batches, alone)
+            self._cache_embeddings(batches, alone)
+
+    def _cache_embeddings(self, batches: list[Batch], alone: bool) -> None:
         self._cached = None
         global_size = len(batches[0].step_images)
         if self._embedding_objectives and batches[0].size < global_size:
@@ -165,6 +170,10 @@ class Learner(nn.Module):
         "loss" is the weighted total. Each objective's unweighted loss follows under its name, with
         any other values that the objective logs.
         """
+        with onednn.linear_layers(self.model.device, self.model.width):
+            return self._losses(batch)
+
+    def _losses(self, batch: Batch) -> dict[str, Tensor]:
         self._seed_dropout(batch, 0)
         outputs = self._outputs(batch)
         values: dict[str, Tensor] = {}

@@ -7,17 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from maskmill.models import onednn
 from maskmill.models.api import Images
 from maskmill.models.base import BERT_EPS
 from maskmill.models.packing import PackedImages, Pairs
-from maskmill.models.vilt.kernels import (
-    Dropout,
-    can_use_onednn,
-    first_token_attention,
-    linear_gelu,
-    linear_plus,
-    padded_attention,
-)
+from maskmill.models.vilt.kernels import Dropout, first_token_attention, padded_attention
 from maskmill.settings import ImageSettings, ModelSettings
 
 VIT_EPS = 1e-6  # the epsilon of a ViT's LayerNorm
@@ -88,7 +82,7 @@ class Block(nn.Module):
 
         x, attended: (tokens, width), the block's input and attention's output.
         """
-        if not self.training and can_use_onednn(x):
+        if not self.training and onednn.can_run(x) and torch.is_inference_mode_enabled():
             return self._finish_with_onednn(x, attended)
         x = self.drop(self.attn["proj"](attended), onto=x)
         if self.post_norm:
@@ -99,11 +93,11 @@ class Block(nn.Module):
 
     def _finish_with_onednn(self, x: Tensor, attended: Tensor) -> Tensor:
         """Compute `finish` without gradients or dropout, in fewer passes over the memory."""
-        x = linear_plus(attended, self.attn["proj"], x)
+        x = onednn.linear_plus(attended, self.attn["proj"], x)
         if self.post_norm:
             x = self.norm1(x)
-        hidden = linear_gelu(x if self.post_norm else self.norm2(x), self.mlp["fc1"])
-        x = linear_plus(hidden, self.mlp["fc2"], x)
+        hidden = onednn.linear_gelu(x if self.post_norm else self.norm2(x), self.mlp["fc1"])
+        x = onednn.linear_plus(hidden, self.mlp["fc2"], x)
         return self.norm2(x) if self.post_norm else x
 
     def forward(

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from maskmill.models import onednn
 from maskmill.models.packing import Pairs, pad_packed
 
 # GELU and its slope are both 0 at this input, so a unit that is set to it needs no dropout mask.
 _GELU_OFF = -100.0
 # Above this many qkv values per sequence, a CPU is faster with one call per sequence than padded.
 _LONG = 1 << 17
-# torch.compile uses these oneDNN kernels on a CPU. Some builds of torch lack them.
-_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def _attention_per_sequence(qkv: Tensor, heads: int, pairs: Pairs) -> Tensor:
@@ -91,26 +90,6 @@ def varlen_attention(qkv: Tensor, heads: int, pairs: Pairs, read: Tensor | None)
     return attended.flatten(1) if read is None else attended.flatten(1).index_select(0, read)
 
 
-def can_use_onednn(x: Tensor) -> bool:
-    """Return whether `linear_gelu` and `linear_plus` work on `x`, as in fp32 scoring on a CPU."""
-    if torch.compiler.is_compiling() or not x.is_cpu:
-        return False
-    is_fp32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return _HAS_ONEDNN and is_fp32 and torch.is_inference_mode_enabled() and len(x) > 0
-
-
-def linear_gelu(x: Tensor, linear: Any) -> Tensor:
-    """Return gelu(linear(x)). The product's kernel applies the GELU as it writes."""
-    onednn = torch.ops.mkldnn._linear_pointwise
-    return onednn(x, linear.weight, linear.bias, "gelu", [], "none")
-
-
-def linear_plus(x: Tensor, linear: Any, residual: Tensor) -> Tensor:
-    """Return linear(x) + residual. The product's kernel adds the residual as it writes."""
-    onednn = torch.ops.mkldnn._linear_pointwise
-    return onednn.binary(x, residual, linear.weight, linear.bias, "add")
-
-
 def _dropped_indices(x: Tensor, p: float) -> Tensor:
     """Return flat indices into `x`, which include each element with probability `p`.
 
@@ -147,6 +126,8 @@ class _GeluLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, scale: float) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.scale = scale
+        if onednn.is_faster(x, weight):
+            return onednn.product(F.gelu(x), weight, bias / scale).mul_(scale)
         return torch.addmm(bias, F.gelu(x), weight.T, alpha=scale)
 
     @staticmethod
@@ -154,9 +135,13 @@ class _GeluLinear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         scaled_grad = grads[0] * ctx.scale
         hidden = F.gelu(x)
-        grad_weight = scaled_grad.T @ hidden
-        # The next two gradients overwrite `hidden` in turn, so they must come after `grad_weight`.
-        grad_hidden = torch.mm(scaled_grad, weight, out=hidden)
+        if onednn.is_faster(x, weight):
+            grad_weight = onednn.weight_gradient(scaled_grad, hidden)
+            del hidden
+            grad_hidden = onednn.product(scaled_grad, weight.T)
+        else:
+            grad_weight = scaled_grad.T @ hidden
+            grad_hidden = torch.mm(scaled_grad, weight, out=hidden)  # `hidden` is now free.
         grad_x = torch.ops.aten.gelu_backward.grad_input(grad_hidden, x, grad_input=grad_hidden)
         return grad_x, grad_weight, grads[0].sum(dim=0), None
 
