@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import platform
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +11,8 @@ from typing import Any
 
 import torch
 import transformers
+
+from maskmill.training import hardware
 
 from . import checks, feeding, material, models
 from .timing import Setup
@@ -91,12 +92,12 @@ def main() -> None:
     if options.check and device.type != "cuda":
         parser.error("--check runs the GPU's tests, and there is no GPU.")
     setup = Setup(device, 0 if options.small else 8, options.small)
-    torch.set_flush_denormal(True)
+    hardware.tune_cpu()  # as a training job does; it applies to both sides
     with tempfile.TemporaryDirectory() as folder:
         count = 64 if options.small else material.EXAMPLES
         given = material.prepare(Path(folder), _flickr8k(parser, options.data), count)
         report: dict[str, Any] = {
-            "device": torch.cuda.get_device_name() if setup.on_gpu else platform.machine() + " CPU",
+            "device": torch.cuda.get_device_name() if setup.on_gpu else hardware.machine_name(),
             "threads": torch.get_num_threads(),
             "precision": "bf16, and fp16 for scoring" if setup.on_gpu else "fp32",
             "peer": f"transformers {transformers.__version__}",

@@ -31,6 +31,7 @@ from maskmill.settings import (
     PretrainSettings,
     TextSettings,
 )
+from maskmill.training import hardware
 from maskmill.training.optimiser import make_optimiser
 
 from ..batching import (
@@ -226,6 +227,7 @@ def _resident_peak() -> int:
 def _peak(side: str, store: Store, examples: int, setup: Setup, threads: int) -> float:
     """In a process of its own: the bytes that the model, its optimiser and two steps add."""
     torch.set_num_threads(threads)
+    hardware.tune_cpu()
     work = _Pretraining(store, base(setup), examples, PretrainSettings.max_patches, setup)
     peer.Pretrainer(new_model(store, DEMO, Heads(mlm=True, itm=True)))  # for its imports
     before = _resident_peak()

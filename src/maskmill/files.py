@@ -23,6 +23,8 @@ WEIGHTS_FILE = "weights.safetensors"
 CURVES_FILE = "curves.csv"
 TRAINED_FILE = "trained.json"
 STEP_FILE = "step"  # holds the step of the newest checkpoint
+LEASE_FILE = ".lease"  # locked by whoever writes in its folder
+WORKFLOW_FOLDER = ".workflow"  # in a study's results; the running workflow holds its lease
 # The version of each stored format that this release writes. It also reads all older versions.
 FORMATS = {
     "study": 1,
@@ -207,7 +209,7 @@ def lease(folder: Path, wait: bool = False, seconds: float = math.inf) -> Iterat
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
-            is_locked = stack.enter_context(locked(folder / ".lease", seconds if wait else 0))
+            is_locked = stack.enter_context(locked(folder / LEASE_FILE, seconds if wait else 0))
         except Timeout:
             raise Busy(
                 f"{folder}: another job is writing here. Wait for it to end, or stop it."

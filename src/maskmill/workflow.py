@@ -24,7 +24,7 @@ from maskmill.console.narrator import Narrator
 from maskmill.console.progress import STATE_VARIABLE
 from maskmill.data.fetch.locations import known_files
 from maskmill.errors import InputError, MaskmillError, silenced_warnings, warn
-from maskmill.files import Busy, lease
+from maskmill.files import WORKFLOW_FOLDER, Busy, lease
 from maskmill.planning import budget
 from maskmill.planning.config import as_typed
 from maskmill.planning.inventory import Outdated, outdated, stale_markers
@@ -34,7 +34,7 @@ from maskmill.planning.sources import SourceCheck, check_sources
 from maskmill.runs import origins, starting
 from maskmill.runs.notices import Notices
 from maskmill.study.loading import find_study
-from maskmill.workspace import template
+from maskmill.workspace import notebooks_beside, template
 
 __all__ = [
     "DOWNLOADABLE",
@@ -104,7 +104,7 @@ def read_plan(
         if main_process:
             plan.check_targets(sys.argv[1:])
             sources = check_sources(plan).require()
-            found = outdated(plan, _notebooks_dir(shipped_dir))
+            found = outdated(plan, notebooks_beside(shipped_dir))
             _found[plan] = _ParseState(
                 sources,
                 found,
@@ -118,15 +118,11 @@ def read_plan(
     return plan
 
 
-def _notebooks_dir(shipped_dir: Path) -> Path:
-    return shipped_dir.parents[1] / "notebooks"
-
-
 def open_plan(config: Mapping[str, Any], shipped_dir: Path, main_process: bool) -> Plan:
     """What the Snakefile of a workspace from the first release calls in place of `read_plan`."""
     plan = read_plan(config, shipped_dir, main_process, compat.FirstReleasePlan)
     if main_process:
-        with _no_traceback(), suppress(Busy), lease(plan.out / ".workflow"):
+        with _no_traceback(), suppress(Busy), lease(plan.out / WORKFLOW_FOLDER):
             compat.write_at_parse(plan, _found[plan].outdated)
     return plan
 
@@ -177,7 +173,7 @@ def study_flags(config: Mapping[str, Any], shipped_dir: Path) -> list[str]:
 def _lock_study(plan: Plan) -> None:
     """Keep other Snakemake processes out of this study until this one ends."""
     try:
-        _held.enter_context(lease(plan.out / ".workflow"))
+        _held.enter_context(lease(plan.out / WORKFLOW_FOLDER))
     except Busy:
         raise InputError(
             f"{plan.out}: another Snakemake is running this study. Wait for it, or stop it. "
@@ -279,7 +275,7 @@ def _was_edited_meanwhile(plan: Plan, found: _ParseState, report: Path) -> bool:
         with silenced_warnings():
             today = type(plan).from_config(found.config, found.shipped_dir)
         check_sources(today).require()
-        return report in outdated(today, _notebooks_dir(found.shipped_dir)).outputs
+        return report in outdated(today, notebooks_beside(found.shipped_dir)).outputs
     except MaskmillError:
         return True
 

@@ -31,6 +31,11 @@ def shipped(part: str) -> Path:
     return Path(part) if Path("Snakefile").exists() and Path(part).exists() else template() / part
 
 
+def notebooks_beside(studies_dir: Path) -> Path:
+    """Return the notebooks folder of the workspace whose config/studies is `studies_dir`."""
+    return studies_dir.parents[1] / "notebooks"
+
+
 def nearest_workspace() -> Path | None:
     """Return the current folder, or the nearest above it, that has maskmill's Snakefile."""
     for folder in (Path.cwd(), *Path.cwd().parents):

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import torch
 from helpers import RETRIEVAL_ONLY, maskmill
 from own_data import own_plan, write_own
 from runs import build, plan_of, result, scores_of, train, trained
@@ -130,6 +131,7 @@ def test_a_run_records_its_code_and_a_table_of_several_versions_is_flagged(plan,
     assert made["code"]["digest"] == codebase.training_digest()
     assert (made["code"]["commit"], made["code"]["dirty"]) == codebase.commit()
     assert {"maskmill", "torch", "transformers"} <= made["packages"].keys()
+    assert torch.cpu.get_capabilities()["cpu_name"] in made["machine"]
     assert not any("different code" in text for text in caveats(plan.table()))
     (run / "result.json").unlink()
     monkeypatch.setattr(codebase, "training_digest", lambda: "0123456789abcdef")

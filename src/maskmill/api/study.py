@@ -15,7 +15,7 @@ from maskmill.api.changes import Changes
 from maskmill.api.driving import run_snakemake
 from maskmill.console.summaries import Summary, plan_summary, status_summary
 from maskmill.errors import InputError, MaskmillError, warn
-from maskmill.files import Busy, lease, write_json, write_text
+from maskmill.files import WORKFLOW_FOLDER, Busy, lease, write_json, write_text
 from maskmill.planning.inventory import outdated
 from maskmill.planning.manifests import study_manifest
 from maskmill.planning.plan import Plan
@@ -231,7 +231,7 @@ class Study:
         if self._base and not self._changes:
             return self._base
         try:
-            with lease(self.folder / ".workflow"):
+            with lease(self.folder / WORKFLOW_FOLDER):
                 shutil.rmtree(self.folder / SOURCE_FOLDER, ignore_errors=True)
                 return self._write(self.folder / SOURCE_FOLDER)
         except Busy:

@@ -63,7 +63,7 @@ def provenance(compute: ComputeSettings, meter: Meter, earlier: list[CodeVersion
     settings["precision"] = hardware.precision(compute)
     return {
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-        "machine": f"{platform.system()} {platform.machine()}",
+        "machine": hardware.machine_name(),
         "code": code_version(),
         "earlier_code": earlier,
         "packages": packages,

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from maskmill.errors import InputError, warn
-from maskmill.files import atomic, json_text, read_json
+from maskmill.files import WORKFLOW_FOLDER, atomic, json_text, read_json
 from maskmill.planning import seals
 from maskmill.planning.inventory import outdated
 from maskmill.planning.plan import Plan
@@ -19,7 +19,7 @@ from maskmill.runs.result import RESULT_FILE
 from maskmill.runs.scores import PARTIAL_FOLDER
 from maskmill.study.notebooks import Notebook
 from maskmill.tidying.usage import is_being_written
-from maskmill.workspace import shipped
+from maskmill.workspace import notebooks_beside, shipped
 
 ARCHIVE_FILE = "archive.json"
 _README = """\
@@ -47,7 +47,7 @@ def _study_files(folder: Path) -> Iterator[Path]:
     for path in _files_in(folder):
         parts = path.relative_to(folder).parts
         is_scratch = {".ipynb_checkpoints", "__pycache__"} & set(parts)
-        if parts[0] not in (PARTIAL_FOLDER, ".workflow") and not is_scratch:
+        if parts[0] not in (PARTIAL_FOLDER, WORKFLOW_FOLDER) and not is_scratch:
             yield path
 
 
@@ -80,7 +80,7 @@ def _notebook_files(folder: Path, sources: dict[str, Path]) -> dict[str, Path]:
 
 def _require_finished(folder: Path, plan: Plan | None, notebooks_dir: Path) -> None:
     report = folder / "report.html"
-    if is_being_written(folder / ".workflow"):
+    if is_being_written(folder / WORKFLOW_FOLDER):
         raise InputError(f"{folder}: this study is running. Archive it when it has ended.")
     if not report.is_file() or not (folder / ".report.json").is_file():
         raise InputError(f"{report}: there is no such report. Run the study to its end first.")
@@ -106,7 +106,7 @@ def write_archive(folder: Path, plan: Plan | None, out: Path, weights: bool = Fa
     origin = read_origin(folder.parent, name) or {}
     notebooks_dir = shipped("notebooks").absolute()
     if Path(origin.get("shipped", "")).is_absolute():
-        notebooks_dir = Path(origin["shipped"]).parents[1] / "notebooks"
+        notebooks_dir = notebooks_beside(Path(origin["shipped"]))
     _require_finished(folder, plan, notebooks_dir)
 
     sources = {each.name: each.source for each in plan.notebooks(notebooks_dir)} if plan else {}

@@ -10,7 +10,7 @@ from filelock import Timeout
 
 from maskmill.cluster import driver, slurm
 from maskmill.errors import InputError, MaskmillError, silenced_warnings
-from maskmill.files import locked, read_json
+from maskmill.files import LEASE_FILE, locked, read_json
 from maskmill.planning.cache_recipes import StoreRecipe
 from maskmill.planning.paths import OWNER_FILE, Paths
 from maskmill.planning.plan import Plan
@@ -68,9 +68,9 @@ def is_being_written(folder: Path) -> bool:
     owner = folder / OWNER_FILE
     if owner.is_file() and slurm.may_be_running(owner.read_text()):
         return True
-    if not (folder / ".lease").exists():
+    if not (folder / LEASE_FILE).exists():
         return False
-    with suppress(Timeout), locked(folder / ".lease", 0) as has_locks:
+    with suppress(Timeout), locked(folder / LEASE_FILE, 0) as has_locks:
         if has_locks:
             return False
         changed = [path.stat().st_mtime for path in folder.glob("[!.]*")]

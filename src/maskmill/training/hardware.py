@@ -83,11 +83,18 @@ def device_name(compute: ComputeSettings) -> str:
     return f"CPU process of {max(1, compute.threads // compute.devices)} thread(s)"
 
 
-def _keep_freed_memory() -> None:
-    """Stop glibc from giving large freed blocks back to the system.
+def machine_name() -> str:
+    """Return the system and the processor. Different processors round differently."""
+    processor = getattr(torch.cpu, "get_capabilities", dict)()  # An older torch cannot tell.
+    return f"{platform.system()} {platform.machine()} {processor.get('cpu_name', '')}".strip()
 
-    Otherwise, training on a CPU would page-fault on an embedding's gradient again in every step.
-    """
+
+def tune_cpu() -> None:
+    """Remove two causes of slow steps on a CPU, for the rest of this process."""
+    # Saturated softmaxes give subnormal numbers, on which a CPU is many times slower.
+    torch.set_flush_denormal(True)
+    # glibc gives large freed blocks back to the system, so every step would page-fault on an
+    # embedding's gradient again.
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc allows
@@ -97,9 +104,7 @@ def _keep_freed_memory() -> None:
 def join_ranks(compute: ComputeSettings) -> None:
     """Set up this process's threads, kernels and watchdog, and connect to any other ranks."""
     torch.set_num_threads(max(1, compute.threads // compute.devices))
-    # Saturated softmaxes give subnormal numbers, on which a CPU is many times slower.
-    torch.set_flush_denormal(True)
-    _keep_freed_memory()
+    tune_cpu()
     # cuDNN's attention builds a graph for each new shape, and with a mask can give NaN gradients.
     torch.backends.cuda.enable_cudnn_sdp(False)
     on_gpu = accelerator(compute) == "cuda"
