@@ -119,6 +119,11 @@ analysis:
 labels:
   long: 4,500 steps
   light: a tenth of the weight
+  masks: masks for edits
+  no_image: no image
+  contrastive: contrastive
+  daquar: DAQUAR
+  daquar_text_only: DAQUAR, text only
 
 # Its finished runs, which are not trained again. Set this to null to train them yourself.
 record: ../../results/reference/flickr8k-findings

@@ -209,6 +209,24 @@ def test_the_claims_and_contrasts_of_a_study_are_judged(tmp_path, asked, verdict
     assert contrast["estimate"] == pytest.approx(3, abs=0.1)
 
 
+def test_a_claim_whose_runs_are_unfinished_counts_in_the_correction(tmp_path):
+    table = grid(drawing_together, measures=planted.MEASURES[-6:])
+    more = {"a": {"rate": [0.6]}, "b": {"rate": [0.15]}, "task": ["coco"]}
+    later = more | {"a": {"rate": [0.9]}}
+    own = {"claims": {"more": more, "later": later}, "contrasts": {"alone": more}}
+    claim, untested, alone = answers_of(tmp_path, table, analysis=own).leading
+    assert untested["verdict"] == "not testable"
+    assert claim["p"] / alone["p"] == pytest.approx(2)
+
+
+def test_a_contrast_is_tabled_as_higher_or_lower_since_it_claims_nothing(tmp_path):
+    up = {"a": {"rate": [0.6]}, "b": {"rate": [0.15]}, "task": ["coco"]}
+    own = {"contrasts": {"up": up, "down": up | {"a": up["b"], "b": up["a"]}}}
+    table = grid(drawing_together, measures=planted.MEASURES[-6:])
+    verdicts = answers_of(tmp_path, table, analysis=own).table()["verdict"]
+    assert verdicts[:3].tolist() == ["higher", "lower", "supported"]
+
+
 def test_a_study_chooses_its_headline_and_can_compare_two_gains(tmp_path):
     high, low = ({"strategy": ["uniform"], "rate": [rate]} for rate in (0.6, 0.15))
     contrast = {"a": high, "b": low, "minus": {"strategy": ["span"]}, "task": ["vqa"]}

@@ -1,5 +1,6 @@
 """What people type in a notebook's parameters cell, and what the notebooks do with it."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -260,3 +261,23 @@ def test_saving_a_figure_twice_leaves_one_note_on_it(tmp_path):
         analysis.save_figure(figure, tmp_path, "mine", [note])
     plt.close(figure)
     assert [text.get_text() for text in figure.texts] == ["Second."]
+
+
+@pytest.mark.parametrize("notebook", ["findings", "claims"])
+def test_a_notebook_judges_by_the_margin_that_its_study_planned(lone_arm, run, notebook):
+    assert run(notebook, scores_path="lone")["margin"] == 0.5
+    plan = {"format": "maskmill.manifest", "version": 1, "analysis": {"margin": 1.5}}
+    (lone_arm / "study.json").write_text(json.dumps(plan))
+    scores = pd.read_csv(lone_arm / "scores.csv")
+    scores.assign(run="any").to_csv(lone_arm / "scores.csv", index=False)
+    assert run(notebook, scores_path="lone")["margin"] == 1.5
+    assert run(notebook, scores_path="lone", margin=2)["margin"] == 2
+
+
+def test_no_own_strategy_is_drawn_like_a_built_in_arm():
+    own = [f"mine{number}" for number in range(14)]
+    built_in = ["no_mlm", "uniform_edited", "vilem", "vilem_baseline", "vilem_no_synonyms"]
+    arms = [*planted.STRATEGIES, *built_in, "vilem_no_function_words", *own]
+    analysis.use_style(arms)
+    styles = [analysis.strategy_style(arm) for arm in arms]
+    assert len({(style["color"], style["marker"]) for style in styles}) == len(arms)

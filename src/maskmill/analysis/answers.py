@@ -101,16 +101,20 @@ class Answers:
             return row["id"]
         return f"{strategy_label(row['arm'])} on {task_label(row['task'])}"
 
+    def _shown_verdict(self, row: Row) -> str:
+        """Return the verdict as it is shown. An arm or a contrast claims nothing to be refuted."""
+        words = {}
+        if "arm" in row:
+            words = {SUPPORTED: "better", CONTRADICTED: "worse"}
+        elif row in self.contrasts:
+            words = {SUPPORTED: "higher", CONTRADICTED: "lower"}
+        return words.get(row["verdict"], row["verdict"])
+
     def html(self, rows: list[Row]) -> str:
         """Return an HTML list with one item for each row."""
         items = []
         for row in rows:
-            verdict = row["verdict"]
-            if "arm" in row or row in self.contrasts:  # Nothing was claimed, so nothing is refuted.
-                if verdict == SUPPORTED:
-                    verdict = "better" if "arm" in row else "higher"
-                elif verdict == CONTRADICTED:
-                    verdict = "worse" if "arm" in row else "lower"
+            verdict = self._shown_verdict(row)
             head = verdict.capitalize() if "arm" in row else f"{row['id']}, {verdict}"
             if row["exploratory"] and verdict == SUPPORTED:
                 head += " after the fact"
@@ -143,7 +147,7 @@ class Answers:
         lines = []
         for row in self.rows:
             limits = [row["scope"], "chosen after the fact" if row["exploratory"] else ""]
-            line = {"question": self.name(row), "verdict": row["verdict"], "p": row["p"]}
+            line = {"question": self.name(row), "verdict": self._shown_verdict(row), "p": row["p"]}
             line["limits"] = "; ".join(filter(None, limits))
             lines.append(line | {key: row[key] for key in _NUMBERS})
             for name, of_task in _task_estimates(row):

@@ -173,7 +173,8 @@ def _own_statement(
 def judge_own(measured: Measurements, kind: str, margin: float = 0.5) -> list[dict[str, Any]]:
     """Judge a study's "contrasts" or its "claims".
 
-    The claims are one family of tests. A contrast stands alone, so its p is not corrected.
+    The claims are one family of tests, which includes those whose runs are unfinished. A contrast
+    stands alone, so its p is not corrected.
     """
     analysis = measured.study.get("analysis", {})
     statements = [
@@ -184,5 +185,5 @@ def judge_own(measured: Measurements, kind: str, margin: float = 0.5) -> list[di
     families = [statements] if kind == "claims" else [[statement] for statement in statements]
     rows = []
     for family in families:
-        rows += judge_statements(family, analysis.get("exploratory", []))
+        rows += judge_statements(family, analysis.get("exploratory", []), count_all=True)
     return rows

@@ -93,13 +93,15 @@ def _json_numbers(result: Result | None) -> dict[str, float | None]:
 
 
 def judge_statements(
-    statements: Sequence[Statement], exploratory: Collection[str]
+    statements: Sequence[Statement], exploratory: Collection[str], count_all: bool = False
 ) -> list[dict[str, Any]]:
     """Test the statements as one family, and return each as a dict of JSON values.
 
     exploratory: the ids of the statements that were chosen after the results were seen.
+    count_all: correct also for the statements that cannot be tested yet.
     """
-    verdicts = judge_together([each.result.test if each.result else None for each in statements])
+    tests = [each.result.test if each.result else None for each in statements]
+    verdicts = judge_together(tests, count_all)
     rows = []
     for statement, (verdict, p) in zip(statements, verdicts, strict=True):
         sample = statement.result.sample if statement.result else None

@@ -130,17 +130,19 @@ class Parts:
         return SUPPORTED if true >= len(self.parts) - self.may_fail else INCONCLUSIVE
 
 
-def judge_together(tests: Sequence[Test | None]) -> list[tuple[str, float]]:
+def judge_together(tests: Sequence[Test | None], count_all: bool) -> list[tuple[str, float]]:
     """Return each test's verdict and its p-value after Holm's correction.
 
-    The correction is over the tests that have a p-value. The others get NaN.
+    A test without a p-value gets NaN, and counts in the correction only with `count_all`.
     """
     p_by_index = {
         index: min(1.0, test.p_true, test.p_false)
         for index, test in enumerate(tests)
         if test and not math.isnan(test.p_true)
     }
-    corrected = dict(zip(p_by_index, holm(list(p_by_index.values())).tolist(), strict=True))
+    untested = [math.nan] * (len(tests) - len(p_by_index)) if count_all else []
+    adjusted = holm([*p_by_index.values(), *untested]).tolist()
+    corrected = dict(zip(p_by_index, adjusted, strict=False))
     verdicts = []
     for index, test in enumerate(tests):
         if test is None:

@@ -87,6 +87,10 @@ class NotebookStudy:
             raise InputError(f"low and high are both {100 * low_rate:g}%. Give two rates.")
         return low_rate, high_rate
 
+    def margin(self, value: float | None) -> float:
+        """Return `value`, or for None the study's own margin, which is 0.5 by default."""
+        return self.manifest.get("analysis", {}).get("margin", 0.5) if value is None else value
+
     def choose(
         self,
         strategies: object = None,

@@ -26,7 +26,7 @@ _STYLES = {
     "vilem_no_synonyms": ("ViLEM, no synonyms", "#882255", ">"),
 }
 _SPARE_COLOURS = ("#E69F00", "#000000", "#888888", "#332288", "#999933", "#882255", "#44AA99")
-_SPARE_MARKERS = "PX*hp<>"
+_SPARE_MARKERS = "*pP><Xh"  # in an order that repeats no built-in pair of colour and marker
 _own_strategies: list[str] = []  # set by use_style
 _labels: dict[str, str] = {}  # set by use_labels
 
