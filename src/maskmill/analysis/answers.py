@@ -108,7 +108,8 @@ class Answers:
             words = {SUPPORTED: "better", CONTRADICTED: "worse"}
         elif row in self.contrasts:
             words = {SUPPORTED: "higher", CONTRADICTED: "lower"}
-        return words.get(row["verdict"], row["verdict"])
+        verdict: str = row["verdict"]
+        return words.get(verdict, verdict)
 
     def html(self, rows: list[Row]) -> str:
         """Return an HTML list with one item for each row."""

@@ -5,7 +5,7 @@ oneDNN is about twice as fast. The choice depends on the processor and the shape
 timing, so a machine gives the same numbers every time.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -34,11 +34,15 @@ def can_run(x: Tensor) -> bool:
     return is_fp32 and not is_in_torch_dispatch_mode()
 
 
+def processor() -> Mapping[str, Any]:
+    """Return what torch knows of this processor, which for an older torch is nothing."""
+    return torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+
+
 @cache
 def beats_mkl() -> bool:
     """Return whether this is one of AMD's processors with AVX-512."""
-    processor = getattr(torch.cpu, "get_capabilities", dict)()  # An older torch cannot tell.
-    return "AMD" in processor.get("cpu_name", "") and bool(processor.get("avx512_f"))
+    return "AMD" in processor().get("cpu_name", "") and bool(processor().get("avx512_f"))
 
 
 def is_faster(x: Tensor, weight: Tensor) -> bool:

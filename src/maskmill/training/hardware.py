@@ -10,6 +10,7 @@ import torch
 
 from maskmill import distributed
 from maskmill.errors import InputError, warn
+from maskmill.models.onednn import processor
 from maskmill.settings import ComputeSettings
 from maskmill.training import gpus, watchdog
 
@@ -85,8 +86,8 @@ def device_name(compute: ComputeSettings) -> str:
 
 def machine_name() -> str:
     """Return the system and the processor. Different processors round differently."""
-    processor = getattr(torch.cpu, "get_capabilities", dict)()  # An older torch cannot tell.
-    return f"{platform.system()} {platform.machine()} {processor.get('cpu_name', '')}".strip()
+    name = processor().get("cpu_name", "")
+    return f"{platform.system()} {platform.machine()} {name}".strip()
 
 
 def tune_cpu() -> None:
