@@ -251,8 +251,7 @@ def test_one_cell_redraws_and_saves_an_edited_figure(workspace, run, notebook):
 
     width = Image.open(original).width
     exec(cell.replace("size = None", "size = (9, 5)"), variables)
-    if notebook != "errors":  # The reference has no outcomes, so this figure is only a sentence.
-        assert Image.open(original).width > width
+    assert Image.open(original).width > width
 
 
 def test_saving_a_figure_twice_leaves_one_note_on_it(tmp_path):

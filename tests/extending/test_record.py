@@ -3,10 +3,12 @@
 import json
 import shutil
 
+import pandas as pd
 import pytest
 from helpers import ROOT, STUDIES, Workspace, maskmill, write_study
+from pandas.testing import assert_frame_equal
 
-from maskmill.analysis import caveats, load_outcomes, load_scores
+from maskmill.analysis import Answers, caveats, load_outcomes, load_scores
 from maskmill.analysis.report import analyse
 from maskmill.planning.plan import Plan
 
@@ -105,3 +107,19 @@ def test_the_shipped_scores_and_verdicts_follow_from_the_shipped_runs(tmp_path):
     scores = load_scores(built / "scores.csv")
     kept = {run.name for run in (shipped / "runs").iterdir()}
     assert {*scores["run"], *scores["pretrain_run"]} == kept
+
+
+def test_the_shipped_findings_follow_from_their_runs_without_data(tmp_path, monkeypatch):
+    monkeypatch.setattr(analyse, "build_report", lambda notebooks, out: out / "report.html")
+    folders = ("--results", tmp_path, "--data", tmp_path)
+    assert maskmill("partial", "flickr8k-findings", *folders).code == 0
+    shipped = ROOT / "results/reference/flickr8k-findings"
+    built = tmp_path / "flickr8k-findings/partial"
+    for name in ("scores.csv", "study.json", "facts.json"):
+        assert (built / name).read_text() == (shipped / name).read_text(), name
+    assert_frame_equal(*(pd.read_parquet(each / "outcomes.parquet") for each in (built, shipped)))
+    columns = ["estimate", "low", "high", "p", "verdict"]
+    answers = Answers(built / "scores.csv", margin=1.5).table()
+    tabled = pd.read_csv(shipped / "tables/findings.csv")
+    assert_frame_equal(answers[columns], tabled[columns], atol=1e-4)
+    assert sum(path.stat().st_size for path in shipped.rglob("*")) < 15e6

@@ -1,0 +1,131 @@
+"""The shipped verdicts of `flickr8k-findings`, computed again without any of maskmill's code."""
+
+import json
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import ROOT
+from scipy import special, stats
+
+RECORD = ROOT / "results/reference/flickr8k-findings"
+DRAWS = 40_000
+FIVE = ["uniform", "whole_word", "noun_verb", "span", "pmi"]
+QUESTIONS = json.loads((RECORD / "study.json").read_text())["analysis"]
+QUESTIONS = QUESTIONS["claims"] | QUESTIONS["contrasts"]
+RUNS = pd.read_csv(RECORD / "scores.csv").drop_duplicates("run")
+SHIPPED = pd.read_csv(RECORD / "tables/findings.csv", index_col="question")
+
+
+def by_image(run):
+    """Return a value for each test image. Their mean is the score, and they are independent."""
+    queries = pd.read_parquet(RECORD / "runs" / run / "outcomes-test.parquet")
+    if "credit" in queries:
+        credit = 100 * queries["credit"]
+    else:
+        ahead = queries["higher"] + queries["tied"]
+        credit = 100 * sum(ahead < k for k in (1, 5, 10)) / 3
+    # Images differ in their numbers of questions, so the score is a ratio, which is linearised.
+    residuals = (credit - credit.mean()).groupby(queries["image"]).sum()
+    return credit.mean() + residuals * len(residuals) / len(credit)
+
+
+@cache
+def cell(strategy="uniform", rate=0.6, task="retrieval"):
+    """Return a table with a row for each seed and a column for each image."""
+    runs = RUNS.query("strategy == @strategy and rate == @rate and task == @task")
+    return pd.DataFrame({run.pretrain_seed: by_image(run.run) for run in runs.itertuples()}).T
+
+
+def variances(table):
+    """Return the variance of the mean that is due to seeds, and to images, by a two-way ANOVA."""
+    values = table.to_numpy()
+    seeds, images = values.shape
+    residuals = values - values.mean(0) - values.mean(1)[:, None] + values.mean()
+    interaction = np.square(residuals).sum() / (seeds - 1) / (images - 1)
+    of_images = (seeds * values.mean(0).var(ddof=1) - interaction) / values.size
+    return stats.sem(values.mean(1)) ** 2, max(0, of_images)
+
+
+def harmonic_df(of_seeds, seed_df, of_images, images):
+    return stats.hmean([seed_df, images - 1], weights=[of_seeds, of_images])
+
+
+def interval(a, b):
+    """Return the estimate of a - b, and the ends of its 95% interval."""
+    if len(a) == len(b):
+        of_seeds, of_images = variances(a - b)
+        seed_df = len(a) - 1
+    else:
+        of_seeds, of_images = variances_with_shared_seeds(a, b)
+        seed_df = stats.ttest_ind(a.mean(axis=1), b.mean(axis=1), equal_var=False).df
+    df = harmonic_df(of_seeds, seed_df, of_images, a.shape[1])
+    estimate = a.to_numpy().mean() - b.to_numpy().mean()
+    return estimate, *stats.t.interval(0.95, df, estimate, np.sqrt(of_seeds + of_images))
+
+
+def variances_with_shared_seeds(a, b):
+    """As `variances`, where one side has more seeds. Each seed is a cluster across both sides."""
+    of_a, of_b = ((side - side.mean()) / np.sqrt(len(side) * (len(side) - 1)) for side in (a, b))
+    effects = of_a.sub(of_b, fill_value=0)
+    interaction = np.square(effects.sem(axis=1)).sum()
+    of_images = (a.mean() - b.mean()).sem() ** 2 - interaction
+    return np.square(effects.mean(axis=1)).sum(), max(0, of_images)
+
+
+def mean_of(strategies, rate):
+    return sum(cell(strategy, rate) for strategy in strategies) / len(strategies)
+
+
+def shipped(question):
+    return SHIPPED.loc[question, ["estimate", "low", "high"]].tolist()
+
+
+def is_answered(question):
+    return SHIPPED.loc[question, "verdict"] != "not testable"
+
+
+def test_the_gain_and_the_lead_of_uniform():
+    gain = interval(mean_of(FIVE, 0.6), mean_of(FIVE, 0.15))
+    assert shipped("F1") == pytest.approx(gain, abs=1e-4)
+    assert shipped("F2") == pytest.approx(interval(cell(), mean_of(FIVE[1:], 0.6)), abs=1e-4)
+
+
+def spread(rate, rng):
+    """Return the strategies' spread without noise, and draws from its confidence distribution."""
+    distances = [cell(strategy, rate) - mean_of(FIVE, rate) for strategy in FIVE]
+    observed = sum(distance.to_numpy().mean() ** 2 for distance in distances) / 4
+    of_seeds, of_images = np.sum([variances(distance) for distance in distances], axis=0) / 4
+    seeds, images = distances[0].shape
+    df = harmonic_df(of_seeds, 4 * (seeds - 1), of_images, images)
+    noise = of_seeds + of_images
+    # Draw a true noise, and then the noncentrality at which the observation has a random rank.
+    true_noise = noise * df / rng.chisquare(df, DRAWS)
+    statistic = 4 * observed / true_noise
+    rank = rng.random(DRAWS)
+    is_zero = stats.chi2.cdf(statistic, 4) < rank
+    noncentrality = np.where(is_zero, 0, special.chndtrinc(statistic, 4, rank))
+    return np.sqrt(max(0, observed - noise)), np.sqrt(noncentrality * true_noise / 4)
+
+
+def test_the_fall_in_the_spread():
+    rng = np.random.default_rng(0)
+    (at_low, low_draws), (at_high, high_draws) = spread(0.15, rng), spread(0.6, rng)
+    ends = np.quantile(low_draws - high_draws, [0.025, 0.975])
+    assert shipped("F3")[0] == pytest.approx(at_low - at_high, abs=1e-4)
+    assert shipped("F3")[1:] == pytest.approx(ends, abs=0.03)  # Both sides use random draws.
+
+
+@pytest.mark.parametrize("name", [name for name in QUESTIONS if is_answered(name)])
+def test_each_planned_question(name):
+    question = QUESTIONS[name]
+
+    def side(choice, **changes):
+        chosen = {"task": question.get("task")} | choice | changes
+        return cell(**{key: np.ravel(value).item() for key, value in chosen.items() if value})
+
+    a, b = side(question["a"]), side(question["b"])
+    if minus := question.get("minus"):
+        a, b = a - b, side(question["a"], **minus) - side(question["b"], **minus)
+    assert shipped(name) == pytest.approx(interval(a, b), abs=1e-4)
