@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from maskmill.analysis.statistics.estimates import Estimate, holm
 
 ALPHA = 0.05
@@ -135,22 +137,19 @@ def judge_together(tests: Sequence[Test | None], count_all: bool) -> list[tuple[
 
     A test without a p-value gets NaN, and counts in the correction only with `count_all`.
     """
-    p_by_index = {
-        index: min(1.0, test.p_true, test.p_false)
-        for index, test in enumerate(tests)
-        if test and not math.isnan(test.p_true)
-    }
-    untested = [math.nan] * (len(tests) - len(p_by_index)) if count_all else []
-    adjusted = holm([*p_by_index.values(), *untested]).tolist()
-    corrected = dict(zip(p_by_index, adjusted, strict=False))
-    verdicts = []
+    p_values = np.full(len(tests), math.nan)
     for index, test in enumerate(tests):
+        if test and not math.isnan(test.p_true):
+            p_values[index] = min(1.0, test.p_true, test.p_false)
+    counted = count_all | ~np.isnan(p_values)
+    p_values[counted] = holm(p_values[counted])
+    verdicts = []
+    for test, p in zip(tests, p_values.tolist(), strict=True):
         if test is None:
             verdicts.append((NOT_TESTABLE, math.nan))
-        elif index not in corrected:
+        elif math.isnan(p):
             verdicts.append((INCONCLUSIVE, math.nan))
         else:
-            p = corrected[index]
             if test.p_true < test.p_false:
                 corrected_test = replace(test, p_true=p)
             else:
