@@ -94,7 +94,8 @@ def test_every_notebook_runs_in_a_fresh_clone_and_the_analysis_without_torch(tmp
     paths = [path for path in tmp_path.glob("notebooks/*.ipynb") if path.stem != "tutorial"]
     with ThreadPoolExecutor(2) as pool:
         printed = dict(zip((path.stem for path in paths), pool.map(execute, paths), strict=True))
-    assert printed["figure1"].startswith("Masking rates and strategies on Flickr8k\nSeeds: n = ")
+    heading = "Masking rates and strategies on Flickr8k\nSeeds: n = 5 for pretraining"
+    assert printed["figure1"].startswith(heading)
     assert "./run prepare" in printed["data"]
     assert "`./run`" in printed["use_a_model"]
     out = tmp_path / "results/by-hand"
