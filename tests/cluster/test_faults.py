@@ -95,7 +95,11 @@ def test_a_run_outlasts_every_fault(cluster):
     assert start_steps() == sorted(set(start_steps()))
     drivers = [job for job in cluster.jobs_seen("%j %T") if "-driver-" in job]
     assert drivers[0].endswith("TIMEOUT")
-    assert [job.split()[1] for job in drivers[-2:]] == ["COMPLETED", "CANCELLED"]
+    # The driver that finished the study cancelled its successor. Slurm lists that driver as
+    # TIMEOUT if its three minutes ran out while it was exiting.
+    finisher, successor = (job.split()[1] for job in drivers[-2:])
+    assert finisher in ("COMPLETED", "TIMEOUT")
+    assert successor == "CANCELLED"
 
     # Scratch is purged.
     cluster.run("umount", small_disk)

@@ -182,6 +182,31 @@ def test_a_driver_whose_successor_is_refused_runs_and_asks_again(answers, monkey
     assert cancelled.exists()
 
 
+@pytest.mark.parametrize(
+    ("code", "own_state", "cancels"),
+    [
+        (0, "RUNNING", True),
+        (0, "TIMEOUT", True),
+        (1, "RUNNING", True),
+        (1, "COMPLETING", False),
+        (-9, "RUNNING", False),
+    ],
+)
+def test_a_driver_cancels_its_successor_only_if_snakemake_ended_by_itself(
+    answers, monkeypatch, code, own_state, cancels
+):
+    cancelled = []
+    answers |= {"sbatch": "9\n", "squeue --jobs=8": own_state}
+    answers["scancel 9"] = lambda: cancelled.append(9) or ""
+    monkeypatch.setattr("os.environ", {"SLURM_JOB_ID": "8"})
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    script = f"exit {code}" if code >= 0 else f"kill {code} $$"
+    start = subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda _: start(["/bin/sh", "-c", script]))
+    assert driver.drive([], 1, []) == code
+    assert bool(cancelled) == cancels
+
+
 def test_the_doctor_names_a_time_limit_and_a_job_that_slurm_refuses(answers, monkeypatch, tmp_path):
     monkeypatch.setattr("shutil.which", lambda name: name)
     answers |= {"sinfo %l": "gpu* 1:00:00\n", "sbatch": ("sbatch: error: Invalid account",)}
