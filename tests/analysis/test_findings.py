@@ -151,6 +151,21 @@ def test_the_record_states_its_pooled_gain_as_chosen_after_the_fact(tmp_path, mo
     assert any("leaves out the choice of test images" in note for note in first["notes"])
 
 
+def test_the_command_judges_by_the_margin_that_the_study_planned(tmp_path, monkeypatch):
+    monkeypatch.setattr(analyse, "build_report", lambda notebooks, out: out / "report.html")
+    study = tmp_path / "study"
+    study.mkdir()
+    table = pd.read_csv(ROOT / "results/reference/flickr8k/scores.csv")
+    assert answers_of(study, table, analysis={"margin": 5}).findings[1]["verdict"] == "supported"
+
+    def verdict_on_f2(*options):
+        command = ("analyze", study / "scores.csv", "--out", tmp_path / "out", "--json")
+        return maskmill(*command, *options).json["findings"][1]["verdict"]
+
+    assert verdict_on_f2() == "supported"
+    assert verdict_on_f2("--margin", "0.5") == "inconclusive"
+
+
 def answers_of(folder, table, **study):
     table.assign(run="any").to_csv(folder / "scores.csv", index=False)
     stamp = {"format": "maskmill.manifest", "version": 1}

@@ -94,7 +94,7 @@ def test_every_notebook_runs_in_a_fresh_clone_and_the_analysis_without_torch(tmp
     paths = [path for path in tmp_path.glob("notebooks/*.ipynb") if path.stem != "tutorial"]
     with ThreadPoolExecutor(2) as pool:
         printed = dict(zip((path.stem for path in paths), pool.map(execute, paths), strict=True))
-    heading = "Masking rates and strategies on Flickr8k\nSeeds: n = 5 for pretraining"
+    heading = "Masking rates and strategies on Flickr8k\nSeeds: n = 3 to 5 for pretraining"
     assert printed["figure1"].startswith(heading)
     assert "./run prepare" in printed["data"]
     assert "`./run`" in printed["use_a_model"]

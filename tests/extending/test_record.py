@@ -119,7 +119,7 @@ def test_the_shipped_findings_follow_from_their_runs_without_data(tmp_path, monk
         assert (built / name).read_text() == (shipped / name).read_text(), name
     assert_frame_equal(*(pd.read_parquet(each / "outcomes.parquet") for each in (built, shipped)))
     columns = ["estimate", "low", "high", "p", "verdict"]
-    answers = Answers(built / "scores.csv", margin=1.5).table()
+    answers = Answers(built / "scores.csv").table()
     tabled = pd.read_csv(shipped / "tables/findings.csv")
     assert_frame_equal(answers[columns], tabled[columns], atol=1e-4)
     assert sum(path.stat().st_size for path in shipped.rglob("*")) < 15e6

@@ -14,6 +14,7 @@ from maskmill.analysis.claims.own import arm_contrasts, judge_arms, judge_own
 from maskmill.analysis.claims.verdicts import CONTRADICTED, NOT_TESTABLE, SUPPORTED
 from maskmill.analysis.measurements import Measurements
 from maskmill.analysis.plots.style import strategy_label, task_label
+from maskmill.analysis.scores import margin_of
 
 _MAX_BREAKDOWNS = 3  # No more arms fit on the report's first screen.
 _NUMBERS = ("estimate", "low", "high")
@@ -21,7 +22,7 @@ Row = dict[str, Any]
 
 
 class Answers:
-    """The verdicts on all of a study's questions.
+    """The verdicts on all of a study's questions. A `margin` of None is the study's own.
 
     Each list has one dict per question, with the keys `id`, `verdict`, `estimate`, `low`, `high`,
     `p` (corrected), `sentence` and `notes`.
@@ -38,9 +39,10 @@ class Answers:
         low: float = paper.LOW,
         high: float = paper.HIGH,
         focus: str = "uniform",
-        margin: float = 0.5,
+        margin: float | None = None,
         paired: bool | None = None,
     ) -> None:
+        margin = margin_of(scores_path, margin)
         measured = Measurements.read(scores_path, paired)
         contrasts = list(arm_contrasts(measured, focus))
         self.claims = judge_own(measured, "claims", margin)

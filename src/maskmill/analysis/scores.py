@@ -117,6 +117,13 @@ def study_of(scores_path: str | Path) -> dict[str, Any]:
     return _beside(scores_path, "study.json")
 
 
+def margin_of(scores_path: str | Path, given: float | None = None) -> float:
+    """Return `given`, or for None the margin of these scores' study, which is 0.5 by default."""
+    if given is not None:
+        return given
+    return float(study_of(scores_path).get("analysis", {}).get("margin", 0.5))
+
+
 def facts_of(scores_path: str | Path) -> dict[str, Any]:
     """Return the facts.json beside these scores, or an empty dict."""
     return _beside(scores_path, "facts.json")
@@ -152,7 +159,9 @@ def describe(scores_path: str | Path) -> str:
     """Return lines with the study's title, its numbers of seeds, missing runs and caveats."""
     scores = load_scores(scores_path)
     study = study_of(scores_path)
-    pretraining = scores["pretrain_seed"].nunique()
+    by_config = scores.groupby(["strategy", "rate"], dropna=False)["pretrain_seed"].nunique()
+    fewest, most = min(by_config, default=0), max(by_config, default=0)
+    pretraining = most if fewest == most else f"{fewest} to {most}"
     finetuning = scores["finetune_seed"].nunique()
     lines = [
         study.get("title", Path(scores_path).name),

@@ -36,8 +36,12 @@ def analyze(
         float, Option(min=0, max=1, help="The higher of the two masking rates to compare.")
     ] = 0.6,
     margin: Annotated[
-        float, Option(help="Scores that differ by fewer points than this count as equivalent.")
-    ] = 0.5,
+        float | None,
+        Option(
+            help="Scores that differ by fewer points than this count as equivalent. Default: the "
+            "margin of the study that made the scores, or else 0.5."
+        ),
+    ] = None,
     paired: Paired = None,
     as_json: Json = False,
 ) -> None:

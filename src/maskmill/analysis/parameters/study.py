@@ -14,7 +14,7 @@ from maskmill.analysis.parameters.values import (
     unknown_name_error,
 )
 from maskmill.analysis.plots.style import use_labels, use_style
-from maskmill.analysis.scores import caveats, describe, load_scores, study_of
+from maskmill.analysis.scores import caveats, describe, load_scores, margin_of, study_of
 from maskmill.errors import InputError
 
 # The notebooks' defaults. A study need not have runs with these values.
@@ -89,7 +89,7 @@ class NotebookStudy:
 
     def margin(self, value: float | None) -> float:
         """Return `value`, or for None the study's own margin, which is 0.5 by default."""
-        return self.manifest.get("analysis", {}).get("margin", 0.5) if value is None else value
+        return margin_of(self.scores_path, value)
 
     def choose(
         self,

@@ -14,6 +14,7 @@ import pandas as pd
 from maskmill import analysis
 from maskmill.analysis.arms import is_vilem
 from maskmill.analysis.report.page import write_report
+from maskmill.analysis.scores import margin_of
 from maskmill.errors import InputError, suggest
 from maskmill.files import write_json, write_text
 from maskmill.planning.inventory import sealed_files
@@ -79,12 +80,13 @@ def _copy_inputs(path: Path, out: Path) -> None:
 def analyse_scores(path: Path, out: Path, given: dict[str, Any]) -> dict[str, Any]:
     """Write the figures, tables and report of a scores.csv to `out`. Return the results as JSON.
 
-    given: the settings low, high, focus, margin and paired. A focus of None means uniform.
+    given: the settings low, high, focus, margin and paired. A focus of None means uniform, and a
+        margin of None is the study's own.
     """
     scores = analysis.load_scores(path)
     if scores.empty:
         raise InputError(f"{path}: there is no row under the header. Add the scores.")
-    if not 0 < given["margin"] < 100:
+    if given["margin"] is not None and not 0 < given["margin"] < 100:
         raise InputError(f"--margin {given['margin']:g}: give a number of points, such as 0.5.")
     if given["low"] >= given["high"]:
         raise InputError("--low must be under --high, as in --low 0.15 --high 0.6.")
@@ -93,8 +95,10 @@ def analyse_scores(path: Path, out: Path, given: dict[str, Any]) -> dict[str, An
         raise InputError(
             f"--focus {given['focus']}: not in {path}. {suggest(given['focus'], names)}"
         )
-    given = given | {"focus": given["focus"] or "uniform"}
     _copy_inputs(path, out)
+    copied = out / "scores.csv"
+    margin = margin_of(copied, given["margin"])
+    given = given | {"focus": given["focus"] or "uniform", "margin": margin}
     left_out = () if (out / "facts.json").exists() else NEED_OUR_RUNS
     sets = []
     if not is_vilem(scores).all():
@@ -104,7 +108,6 @@ def analyse_scores(path: Path, out: Path, given: dict[str, Any]) -> dict[str, An
     notebooks = notebooks_of(dict.fromkeys(left_out), given, _notebooks_dir(), sets)
     report = build_report(notebooks, out)
     low, high = analysis.compared_rates(scores, given["low"], given["high"])
-    copied = out / "scores.csv"
     claims = []
     if "masking" in sets:
         claims.append(analysis.judge_claims(scores, **given, study=analysis.study_of(copied)))
