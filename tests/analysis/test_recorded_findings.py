@@ -82,10 +82,6 @@ def shipped(question):
     return SHIPPED.loc[question, ["estimate", "low", "high"]].tolist()
 
 
-def is_answered(question):
-    return SHIPPED.loc[question, "verdict"] != "not testable"
-
-
 def test_the_gain_and_the_lead_of_uniform():
     gain = interval(mean_of(FIVE, 0.6), mean_of(FIVE, 0.15))
     assert shipped("F1") == pytest.approx(gain, abs=1e-4)
@@ -117,7 +113,7 @@ def test_the_fall_in_the_spread():
     assert shipped("F3")[1:] == pytest.approx(ends, abs=0.03)  # Both sides use random draws.
 
 
-@pytest.mark.parametrize("name", [name for name in QUESTIONS if is_answered(name)])
+@pytest.mark.parametrize("name", QUESTIONS)
 def test_each_planned_question(name):
     question = QUESTIONS[name]
 
