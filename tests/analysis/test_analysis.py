@@ -120,3 +120,11 @@ def test_strategies_with_the_same_missing_cells_are_named_together(tmp_path):
     scores.query("strategy != 'pmi' or rate != 0.3 or task != 'vqa'").to_csv(tmp_path / "a.csv")
     summary = analysis.describe(tmp_path / "a.csv")
     assert "Not run: whole_word, span at 0.3, 0.45, 0.75; pmi at 0.3 (vqa)." in summary
+
+
+@pytest.mark.parametrize("arms", [1, 5, 14, 60])
+def test_a_nudged_point_stays_near_its_rate_and_apart_from_the_others(arms):
+    names = [f"arm{number}" for number in range(arms)]
+    shifts = {analysis.nudge(name, names) for name in names}
+    assert len(shifts) == arms
+    assert max(map(abs, shifts)) <= 0.015

@@ -68,8 +68,12 @@ def rate_axis(
 
 
 def nudge(name: str, names: Sequence[str]) -> float:
-    """Return a small shift along x, so that one line's error bars do not hide another's."""
-    return 0.006 * (list(names).index(name) - (len(names) - 1) / 2)
+    """Return a small shift along x, so that one line's error bars do not hide another's.
+
+    The shift is at most 0.015, so that a point stays at its own rate among many lines.
+    """
+    step = min(0.006, 0.03 / len(names))
+    return step * (list(names).index(name) - (len(names) - 1) / 2)
 
 
 def interval_axes(names: Sequence[str], label: str, lines: int = 1) -> tuple[Figure, Axes]:
