@@ -257,6 +257,17 @@ def test_a_fault_in_a_user_s_objective_is_reported_without_a_traceback(tmp_path,
     assert "Traceback" not in outcome.err
 
 
+def test_a_logged_value_may_not_take_the_name_of_another_objective(tmp_path):
+    module = copy_examples(tmp_path) / "word_order.py"
+    code = module.read_text().replace("return F.cross_entropy", "loss = F.cross_entropy")
+    module.write_text(code + '        return {"loss": loss, "contrastive": loss}\n')
+    objectives = "pretrain: {objectives: {word_order:WordOrder: 1, contrastive: 1}}"
+    plan = build(plan_of(tmp_path, RETRIEVAL_ONLY + objectives + "\ngrid: {strategies: [span]}"))
+    outcome = maskmill("train", plan.paths.folder(plan.runs[0]), "--workers=1")
+    assert outcome.code == 2
+    assert "curves.csv has a column 'contrastive' already" in outcome.err
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

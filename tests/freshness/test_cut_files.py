@@ -13,6 +13,8 @@ from maskmill import codebase
 from maskmill.analysis import caveats, load_scores
 from maskmill.errors import InputError
 from maskmill.planning.inventory import stale_markers
+from maskmill.runs import provenance
+from maskmill.runs.code_versions import code_versions
 from maskmill.runs.starting import repair
 from maskmill.training.curves import CurveFile
 
@@ -150,6 +152,19 @@ def test_another_version_of_torch_is_other_code(plan):
     (run / "result.json").write_text(json.dumps(content))
     scores_of(plan)
     assert ", torch 1.0, such as" in caveats(plan.table())[0]
+
+
+def test_a_run_resumed_after_an_upgrade_is_listed_under_both_versions(plan, tmp_path, monkeypatch):
+    finished = result(scored_run(plan))
+    installed = finished["provenance"]["packages"]
+    for version in ("1.0", "1.0", installed["torch"]):
+        monkeypatch.setattr(
+            provenance, "_installed_packages", lambda v=version: installed | {"torch": v}
+        )
+        finished["provenance"]["earlier_code"] = provenance.note_attempt(tmp_path)
+    versions = code_versions({"run": finished})
+    assert [label.rpartition(" torch ")[2] for label in versions] == ["1.0", installed["torch"]]
+    assert list(versions.values()) == [["run"], ["run"]]
 
 
 def test_the_digests_follow_the_package_s_files(tmp_path, monkeypatch):

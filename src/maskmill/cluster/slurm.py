@@ -117,6 +117,7 @@ def may_be_running(job_id: str) -> bool:
     """Return whether a job may still be running. If Slurm does not answer, assume that it is."""
     squeue = _query_job(job_id, "%T")
     if squeue.returncode:
+        # The job is surely over if this machine has no Slurm, or if Slurm has forgotten the job.
         return bool(shutil.which("squeue")) and "Invalid job id" not in squeue.stderr
     return squeue.stdout.strip() in ("RUNNING", "COMPLETING", "SUSPENDED")
 

@@ -19,25 +19,29 @@ def code_versions(results: Mapping[str, RunResult]) -> dict[str, list[str]]:
     """Return the names of the runs that each version of the code worked on, by its description.
 
     A description also names the version of each library that differs between the runs. A run that
-    was resumed with other code is listed under every version that worked on it.
+    was resumed with other code or libraries is listed under every version that worked on it.
     """
-    provenances = {
-        name: result["provenance"] for name, result in results.items() if "provenance" in result
-    }
-    varying = []
-    for package in _COMPARED_PACKAGES:
-        versions = {provenance["packages"].get(package) for provenance in provenances.values()}
-        if len(versions) > 1:
-            varying.append(package)
+    attempts: list[tuple[str, CodeVersion | None, dict[str, str]]] = []  # run, code, libraries
+    for name, result in results.items():
+        if provenance := result.get("provenance"):
+            last_libraries = provenance["packages"]
+            for earlier in provenance.get("earlier_code", ()):
+                attempts.append((name, earlier, earlier.get("packages", last_libraries)))
+            attempts.append((name, provenance.get("code"), last_libraries))
+    varying = [
+        package
+        for package in _COMPARED_PACKAGES
+        if len({installed.get(package) for _, _, installed in attempts}) > 1
+    ]
     # Labels are keyed by digest, so a commit that changed only other files is the same code.
     labels: dict[str | None, str] = {}
     runs: dict[str, list[str]] = {}
-    for name, provenance in provenances.items():
-        installed = provenance["packages"]
+    for name, code, installed in attempts:
+        label = labels.setdefault(code["digest"] if code else None, _describe(code))
         libraries = "".join(f", {package} {installed.get(package)}" for package in varying)
-        for code in (*provenance.get("earlier_code", ()), provenance.get("code")):
-            label = labels.setdefault(code["digest"] if code else None, _describe(code))
-            runs.setdefault(label + libraries, []).append(name)
+        listed = runs.setdefault(label + libraries, [])
+        if name not in listed:
+            listed.append(name)
     return runs
 
 

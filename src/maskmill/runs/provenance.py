@@ -40,12 +40,25 @@ def code_version() -> CodeVersion:
     }
 
 
+def _installed_packages() -> dict[str, str]:
+    packages = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            packages[name] = importlib.metadata.version(name)
+    return packages
+
+
 def note_attempt(scratch: Path) -> list[CodeVersion]:
-    """Record this attempt's code, and return the other versions that earlier attempts ran."""
+    """Record this attempt's code and libraries, and return the earlier attempts that differ."""
     path = scratch / _ATTEMPTS_FILE
     current = code_version()
+    current["packages"] = packages = _installed_packages()
     recorded = json.loads(path.read_bytes()) if path.exists() and not is_invalid_json(path) else []
-    earlier = [code for code in recorded if code["digest"] != current["digest"]]
+    earlier = [
+        code
+        for code in recorded
+        if code["digest"] != current["digest"] or code.get("packages", packages) != packages
+    ]
     write_text(path, json.dumps([*earlier, current]))
     return earlier
 
@@ -54,10 +67,6 @@ def provenance(compute: ComputeSettings, meter: Meter, earlier: list[CodeVersion
     """Return the record of what finished a run. `earlier` is what `note_attempt` returned."""
     from maskmill.training import hardware
 
-    packages = {"python": platform.python_version()}
-    for name in _PACKAGES:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            packages[name] = importlib.metadata.version(name)
     settings = {key: value for key, value in plain(compute).items() if key != "loggers"}
     settings["accelerator"] = hardware.accelerator(compute)
     settings["precision"] = hardware.precision(compute)
@@ -66,7 +75,7 @@ def provenance(compute: ComputeSettings, meter: Meter, earlier: list[CodeVersion
         "machine": hardware.machine_name(),
         "code": code_version(),
         "earlier_code": earlier,
-        "packages": packages,
+        "packages": _installed_packages(),
         "compute": settings,
         "device": hardware.device_name(compute),
         "visible_gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),

@@ -97,6 +97,7 @@ class CodeVersion(TypedDict):
     commit: str | None  # None: it was not installed from a checkout
     dirty: bool | None  # the package had changes that were not committed
     digest: str  # of the code that prepares, trains and scores
+    packages: NotRequired[dict[str, str]]  # the libraries of an earlier attempt
 
 
 class Provenance(TypedDict):

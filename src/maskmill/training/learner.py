@@ -181,7 +181,7 @@ class Learner(nn.Module):
         for name, objective in self._by_name.items():
             if isinstance(objective, PerExample):
                 sums = objective.loss(Outputs(self.model, outputs.get(name, {}), shared), batch)
-                for column, value in _logged_columns(name, sums, values).items():
+                for column, value in _logged_columns(name, sums, {*values, *self._by_name}).items():
                     values[column] = value / max(1, batch.counts[name])
         terms = []
         if self._embedding_objectives:
@@ -204,16 +204,16 @@ def _checked_scalar(name: str, value: object) -> Tensor:
 
 
 def _logged_columns(
-    name: str, sums: Tensor | dict[str, Tensor], earlier: Mapping[str, Tensor]
+    name: str, sums: Tensor | dict[str, Tensor], taken: set[str]
 ) -> dict[str, Tensor]:
     """Check what the objective `name` returned, and key it by its columns in curves.csv.
 
-    `earlier` has the columns that other objectives have already filled.
+    `taken` has every objective's name, and the other columns that objectives have filled so far.
     """
     returned = dict(sums) if isinstance(sums, dict) else {"loss": sums}
     columns = {name: _checked_scalar(name, returned.pop("loss", None))}
     for key, value in returned.items():
-        if key in earlier or key in _RESERVED_COLUMNS:
+        if key in taken or key in _RESERVED_COLUMNS:
             raise InputError(f"{name}: curves.csv has a column {key!r} already. Use another key.")
         columns[key] = _checked_scalar(name, value)
     return columns
