@@ -25,6 +25,14 @@ def test_the_plan_prices_the_slower_of_loader_and_gpu(tmp_path):
     assert pretraining_hours(tmp_path, "cpus_per_gpu: 2") == pytest.approx(7 * loader_bound_hours)
 
 
+@pytest.mark.parametrize(("gpu_type", "warnings"), [("hopper", 1), ("nvidia_h100_80gb", 0)])
+def test_a_gpu_type_that_has_no_price_is_warned_of(tmp_path, gpu_type, warnings):
+    (tmp_path / "site.yaml").write_text(f"gpu_type: {gpu_type}")
+    outcome = maskmill("plan", "demo", "--site", tmp_path / "site.yaml", "--results", tmp_path)
+    assert outcome.code == 0
+    assert outcome.err.count("assume an A100") == warnings
+
+
 def test_the_paper_s_grid_takes_under_1500_h100_hours_with_the_shipped_site_file(tmp_path):
     options = ("--site", ROOT / "slurm/site.yaml", "--gpu=h100", "--results", tmp_path)
     found = maskmill("plan", "paper", *options, "--json").json

@@ -267,6 +267,13 @@ def test_real_excerpts(real_data, path, counts):
     assert "http" not in (found["first_text"] or "")
 
 
+def test_a_study_file_is_not_read_as_a_table(tmp_path):
+    (tmp_path / "mine.yaml").write_text("datasets: {mine: {path: captions.csv, images: photos}}")
+    outcome = maskmill("data", "check", tmp_path / "mine.yaml")
+    assert outcome.code == 2
+    assert "mine.yaml looks like a study" in outcome.err
+
+
 def test_a_real_excerpt_whose_captions_are_all_of_unlisted_images(real_data):
     outcome = maskmill("data", "check", real_data / "formats/coco/captions_train2014.json")
     assert outcome.code == 2

@@ -70,6 +70,8 @@ def folder(tmp_path_factory):
     (tmp_path / "captions.csv").write_text("image,caption\n0.png,a dog\n1.png,a cat\n2.png,a cow\n")
     (tmp_path / "captions.txt").write_text("a red dog runs\n" * 12)
     shutil.copy(ROOT / "results/reference/scores.csv", tmp_path)
+    record = "results/reference/flickr8k-findings"
+    shutil.copytree(ROOT / record, tmp_path / record)
     return tmp_path
 
 

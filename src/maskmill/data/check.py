@@ -156,6 +156,11 @@ def _check(path: Path, options: Options) -> dict[str, Any]:
             raise InputError(f"--column {role}: there is no such role. {suggest(role, ROLES)}")
     if images and not images.exists():
         raise InputError(f"--images {images}: no such folder or archive. Check the path.")
+    if path.suffix.lower() in (".yaml", ".yml") and not (reader or format_):
+        raise InputError(
+            f"{path} looks like a study, and this command reads data. Give it the table or folder "
+            "that the study names, or check the study with `maskmill plan`."
+        )
     is_own_data = name or columns or reader
     published = None if is_own_data else _find_published(path, format_)
     if published:

@@ -4,9 +4,10 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import TYPE_CHECKING, cast
 
-from maskmill.errors import InputError, suggest
+from maskmill.errors import InputError, suggest, warn
 from maskmill.planning.cache_recipes import StoreRecipe
 from maskmill.planning.flops import PassCosts, Shape
 from maskmill.planning.planner import planner_of
@@ -85,8 +86,19 @@ def seconds_to_load(images: ImageSettings, augment: bool) -> float:
 
 def gpu_of(plan: "Plan") -> str:
     """Return the known GPU that the site's `gpu_type` names, or else a100."""
-    named = re.sub(r"[^a-z0-9]", "", (plan.site.gpu_type or "").lower())
-    return max((gpu for gpu in GPUS if gpu in named), key=len, default="a100")
+    return _known_gpu(plan.site.gpu_type or "a100")
+
+
+@cache  # so that it warns once
+def _known_gpu(gpu_type: str) -> str:
+    named = re.sub(r"[^a-z0-9]", "", gpu_type.lower())
+    matches = [gpu for gpu in GPUS if gpu in named]
+    if not matches:
+        warn(
+            f"The site's gpu_type, {gpu_type}, is none of {', '.join(GPUS)}, so estimates and the "
+            "budget's check assume an A100. `maskmill plan --calibrate` times your own GPU."
+        )
+    return max(matches, key=len, default="a100")
 
 
 def loader_workers(plan: "Plan") -> int:
