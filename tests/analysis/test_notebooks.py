@@ -110,7 +110,10 @@ def test_every_notebook_runs_in_a_fresh_clone_and_the_analysis_without_torch(tmp
     assert shares["noun_verb", "NOUN"] > 0.4
     assert shares["noun_verb", "OTHER"] == 0
     probed = pd.read_csv(out / "figures/image_use.csv")
-    assert (probed["true_image"] > probed["other_image"]).all()
+    # The true image helps every model that learned to fill in masks while it saw the image.
+    with_image = probed.query("rate > 0 and strategy != 'uniform+no_image'")
+    assert (with_image["true_image"] > with_image["other_image"]).all()
+    assert probed.query("strategy == 'uniform+no_image'")["benefit"].mean() < 0.5
     assert (208, 0, 0) in colours(out / "figures/vilem_figure4.png")  # the true image's frame
     compiles(out / "tables")
 
