@@ -19,8 +19,10 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(config, items):
     if "long" not in config.option.markexpr:
         items[:] = [item for item in items if not item.get_closest_marker("long")]
-    # The Slurm tests take longest, so they start first.
-    items.sort(key=lambda item: "cluster" not in item.fixturenames)
+    # The Slurm tests and the manual's take longest, so they start first.
+    items.sort(
+        key=lambda item: ("cluster" not in item.fixturenames, item.path.stem != "test_manual")
+    )
 
 
 @pytest.fixture(scope="session")
