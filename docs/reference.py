@@ -240,7 +240,7 @@ def _usage(parameter: Any) -> str:
 
 def _parameter_row(parameter: Any, hint: Any) -> tuple[str, ...]:
     meaning = _one_line(parameter.help or "") + _choices(hint)
-    if parameter.multiple and "Repeatable" not in meaning:
+    if parameter.multiple:
         meaning += " It can be repeated."
     if parameter.required:
         default = "required"

@@ -70,7 +70,7 @@ def check(
     ] = None,
     column: Annotated[
         list[str] | None,
-        Option(help="The column that plays a role, as ROLE=NAME, such as text=alt. Repeatable."),
+        Option(help="The column that plays a role, as ROLE=NAME, such as text=alt."),
     ] = None,
     encoding: Annotated[
         str | None,
