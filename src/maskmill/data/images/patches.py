@@ -14,9 +14,9 @@ from maskmill.settings import ImageSettings
 
 
 def _planes(image: Image.Image) -> NDArray[np.uint8]:
-    """Return the pixels as (height, 3, width), in which each row's channels lie apart."""
+    """Return the pixels as (3, height, width)."""
     content = np.frombuffer(image.tobytes("raw", "RGB;L"), np.uint8)
-    return content.reshape(image.height, 3, image.width)
+    return content.reshape(image.height, 3, image.width).transpose(1, 0, 2)
 
 
 def _padded_pixels(image: Image.Image) -> NDArray[np.uint8]:
@@ -29,14 +29,16 @@ def _padded_pixels(image: Image.Image) -> NDArray[np.uint8]:
 
 
 def _resize_with_torch(image: Image.Image, width: int, height: int) -> NDArray[np.uint8]:
-    """Resize an image, and return its pixels as (height, 3, width) like `_planes`."""
+    """Resize an image, and return its pixels as `_planes` does."""
     with warnings.catch_warnings(action="ignore"):  # torch warns that the array is read-only.
         pixels = torch.from_numpy(_padded_pixels(image))[None].permute(0, 3, 1, 2)
     pixels = F.interpolate(pixels, (height, width), mode="bicubic", antialias=True)
-    resized = pixels[0].permute(1, 2, 0).contiguous().numpy()
-    shared = Image.frombuffer("RGBX", (width, height), resized, "raw", "RGBX", 0, 1)
-    planes = np.frombuffer(shared.tobytes("raw", "RGBX;L"), np.uint8)
-    return planes.reshape(height, 4, width)[:, :3]
+    # Shifting a pixel as one number is several times faster than copying every fourth byte.
+    words = pixels[0].permute(1, 2, 0).contiguous().numpy().view("<u4")[:, :, 0]
+    planes = np.empty((3, height, width), np.uint8)
+    for channel, plane in enumerate(planes):
+        np.right_shift(words, 8 * channel, out=plane, casting="unsafe")
+    return planes
 
 
 def to_patches(image: Image.Image, settings: ImageSettings) -> NDArray[np.uint8]:
@@ -53,6 +55,6 @@ def to_patches(image: Image.Image, settings: ImageSettings) -> NDArray[np.uint8]
     rows = height // patch
     columns = width // patch
     # Viewing a patch's line of pixels as one item makes the copy many times faster than by bytes.
-    lines = planes.view(f"V{patch}").reshape(rows, patch, 3, columns)
-    patches = lines.transpose(0, 3, 2, 1).copy()
+    lines = planes.view(f"V{patch}").reshape(3, rows, patch, columns)
+    patches = lines.transpose(1, 3, 0, 2).copy()
     return patches.view(np.uint8).reshape(rows, columns, -1)
