@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -59,9 +60,10 @@ def flash(q, k, v, bounds, same, longest, _):
 
 
 def test_fused_attention_gets_what_its_kernel_needs(batches):
-    for heads, source, loss in (
-        (BOTH, batches[0], pretraining_losses),
-        (Heads(rank=True), batches[1], ranking_losses),
+    # A CPU's last block needs no kernel if only [CLS] is read.
+    for heads, source, loss, blocks in (
+        (BOTH, batches[0], pretraining_losses, TINY.layers),
+        (Heads(rank=True), batches[1], ranking_losses, TINY.layers - 1),
     ):
         model = tiny_model(heads)
         batch = batch_of(source)
@@ -70,7 +72,7 @@ def test_fused_attention_gets_what_its_kernel_needs(batches):
             assert model.accelerate(False, True, None) == ["fused attention"]
             torch.testing.assert_close(loss(model, batch), expected)
         # The kernel's trial calls it twice: without dropout, and with it.
-        assert kernel.call_count == 2 + TINY.layers
+        assert kernel.call_count == 2 + blocks
 
 
 @pytest.mark.parametrize("fault", [RuntimeError("no kernel"), lambda q, *_: q])
@@ -178,14 +180,21 @@ def test_without_alignment_the_last_block_finishes_fewer_tokens_for_the_same_los
     )
 
 
-def test_scoring_s_last_block_gives_what_training_s_gives(batches):
+def test_reading_only_cls_gives_the_same_states_and_gradients(batches):
     model = tiny_model(Heads(rank=True))
     inputs = batch_of(batches[1]).inputs
     for parameter in model.parameters():  # Biases start at 0.
         parameter.data += 0.1 * torch.randn_like(parameter)
+
+    def with_gradients(states):
+        encoder = [*model.transformer.parameters()]
+        return [states, *torch.autograd.grad(states.sin().mean(), encoder)]
+
+    starts = inputs.pairs.starts
+    expected = with_gradients(model(inputs)[starts])
+    torch.testing.assert_close(with_gradients(model(inputs, starts)), expected)
     with torch.no_grad():
-        without_gradients = model.pooled(inputs)
-    torch.testing.assert_close(without_gradients, model.pooled(inputs))
+        torch.testing.assert_close(model(inputs, starts), expected[0])
 
 
 def test_the_micro_batch_is_the_largest_divisor_with_room_to_spare():
@@ -219,11 +228,15 @@ def test_the_micro_batch_s_trials_are_real_passes_that_leave_no_gradient(batches
 
 
 def test_the_flops_that_utilisation_counts_are_those_that_torch_counts(batches):
-    model = tiny_model(BOTH, replace(TINY, width=128, mlp_ratio=4))
-    batch = batch_of(batches[0])
-    with FlopCounterMode(display=False) as counter:
-        pretraining_losses(model, batch, 0)["loss"].backward()
-    assert model.flops(batch) == pytest.approx(counter.get_total_flops(), rel=0.04)
+    for heads, source, loss in (
+        (BOTH, batches[0], partial(pretraining_losses, alignment_weight=0)),
+        (Heads(rank=True), batches[1], ranking_losses),
+    ):
+        model = tiny_model(heads, replace(TINY, width=128, mlp_ratio=4))
+        batch = batch_of(source)
+        with FlopCounterMode(display=False) as counter:
+            loss(model, batch)["loss"].backward()
+        assert model.flops(batch) == pytest.approx(counter.get_total_flops(), rel=0.04)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Word-patch alignment: the cost of optimally transporting a caption's words to the patches."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -8,6 +10,22 @@ from maskmill.masking import Draws
 from maskmill.models.packing import Batch
 from maskmill.objectives.api import Outputs, StepData, View
 from maskmill.objectives.itm import matching_view
+
+
+def _proximal_rounds(kernel: Any, word_mass: Any, patch_mass: Any, tiny: float, rounds: int) -> Any:
+    """Return the plan (m, n, batch), from tensors or from NumPy arrays.
+
+    Padding has no mass, and `tiny` only keeps its 0 / 0 from becoming NaN.
+    """
+    # Each round is one Sinkhorn iteration, which scales the columns and then, by u, the rows.
+    plan = 1
+    u = word_mass
+    for _ in range(rounds):
+        plan = kernel * plan
+        plan *= patch_mass / ((plan * u).sum(axis=0, keepdims=True) + tiny)
+        u = word_mass / (plan.sum(axis=1, keepdims=True) + tiny)
+        plan *= u
+    return plan
 
 
 @torch.no_grad()
@@ -19,23 +37,20 @@ def transport_plan(cost: Tensor, words: Tensor, patches: Tensor, rounds: int = 5
     cost: (batch, m, n), for m words and n patches.
     words, patches: masks of shape (batch, m) and (batch, n), False at padding.
     """
-    word_counts = words.sum(dim=1, keepdim=True).clamp(min=1)
-    patch_counts = patches.sum(dim=1, keepdim=True).clamp(min=1)
-    plan = (words[:, :, None] & patches[:, None, :]).to(cost.dtype)
-    kernel = torch.exp(-cost / 0.5) * plan
-    # Padding has no mass. The floor only keeps its 0 / 0 from becoming NaN.
-    floor = torch.finfo(cost.dtype).tiny
-    word_mass = (words / word_counts)[:, :, None]
-    patch_mass = (patches / patch_counts)[:, None, :]
-    # Each round is one Sinkhorn iteration, in which u scales the rows of q and v its columns.
-    u = word_mass
-    for _ in range(rounds):
-        q = kernel * plan
-        v = patch_mass / (q * u).sum(dim=1, keepdim=True).clamp_(min=floor)
-        q *= v
-        u = word_mass / q.sum(dim=2, keepdim=True).clamp_(min=floor)
-        plan = q.mul_(u)
-    return plan
+    word_mass = words / words.sum(dim=1, keepdim=True).clamp(min=1)
+    patch_mass = patches / patches.sum(dim=1, keepdim=True).clamp(min=1)
+    kernel = torch.exp(-cost / 0.5) * (words[:, :, None] & patches[:, None, :])
+    # Sums over a few words or patches are much faster with the batch as the last dimension.
+    parts = [
+        part.to(cost.dtype).permute(1, 2, 0).contiguous()
+        for part in (kernel, word_mass[:, :, None], patch_mass[:, None, :])
+    ]
+    tiny = torch.finfo(cost.dtype).tiny
+    if cost.is_cpu:  # These operations are so small that NumPy's cheaper calls save time.
+        plan = torch.from_numpy(_proximal_rounds(*(part.numpy() for part in parts), tiny, rounds))
+    else:
+        plan = _proximal_rounds(*parts, tiny, rounds)
+    return plan.permute(2, 0, 1).contiguous()
 
 
 def alignment_distance(x: Tensor, y: Tensor, words: Tensor, patches: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from maskmill.models import onednn
 from maskmill.models.api import Images
 from maskmill.models.base import BERT_EPS
 from maskmill.models.packing import PackedImages, Pairs
-from maskmill.models.vilt.kernels import Dropout, first_token_attention, padded_attention
+from maskmill.models.vilt.kernels import Dropout, attention, first_token_attention
 from maskmill.settings import ImageSettings, ModelSettings
 
 VIT_EPS = 1e-6  # the epsilon of a ViT's LayerNorm
@@ -66,7 +66,7 @@ class Block(nn.Module):
         self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, hidden), "fc2": nn.Linear(hidden, width)})
         self.drop = Dropout(settings.dropout)
         # `accelerate` may replace these functions with faster ones.
-        self.attend: Any = padded_attention
+        self.attend: Any = attention
         self.stages: Any = Block.project, Block.finish
 
     def attention_input(self, x: Tensor) -> Tensor:
@@ -110,7 +110,7 @@ class Block(nn.Module):
         project, finish = self.stages
         if attended is not None:
             attended = attended if read is None else attended.index_select(0, read)
-        elif read is pairs.starts and not torch.is_grad_enabled():
+        elif read is pairs.starts and (x.is_cpu or not torch.is_grad_enabled()):
             attention_input = self.attention_input(x)
             attended = first_token_attention(attention_input, self.attn["qkv"], self.heads, pairs)
         else:

@@ -10,11 +10,14 @@ from torch.nn import functional as F
 
 from maskmill.models import onednn
 from maskmill.models.packing import Pairs, pad_packed
+from maskmill.models.vilt.grouped_attention import grouped_attention
 
 # GELU and its slope are both 0 at this input, so a unit that is set to it needs no dropout mask.
 _GELU_OFF = -100.0
 # Above this many qkv values per sequence, a CPU is faster with one call per sequence than padded.
 _LONG = 1 << 17
+# Below this many qkv values in all, grouping the sequences costs more than it saves.
+_LEAST_TO_GROUP = 1 << 16
 
 
 def _attention_per_sequence(qkv: Tensor, heads: int, pairs: Pairs) -> Tensor:
@@ -54,9 +57,6 @@ def padded_attention(qkv: Tensor, heads: int, pairs: Pairs, read: Tensor | None)
     qkv: (tokens, 3 * width), packed.
     Returns (tokens, width), or only the rows of the tokens in `read`.
     """
-    if qkv.is_cpu and read is not pairs.starts and qkv.numel() > _LONG * len(pairs.starts):
-        attended = _attention_per_sequence(qkv, heads, pairs)
-        return attended if read is None else attended.index_select(0, read)
     padded = pad_packed(qkv, pairs.slots, pairs.occupied)
     q, k, v = (part.transpose(1, 2) for part in padded.unflatten(2, (3, heads, -1)).unbind(2))
     mask = None if len(qkv) == pairs.occupied.numel() else pairs.occupied[:, None, None]
@@ -67,6 +67,21 @@ def padded_attention(qkv: Tensor, heads: int, pairs: Pairs, read: Tensor | None)
     )
     slots = pairs.slots if read is None else pairs.slots.index_select(0, read)
     return attended.index_select(0, slots)
+
+
+def attention(qkv: Tensor, heads: int, pairs: Pairs, read: Tensor | None) -> Tensor:
+    """Compute what `padded_attention` does. On a CPU, choose a form with less padding."""
+    if not qkv.is_cpu:
+        return padded_attention(qkv, heads, pairs, read)
+    # The grouped form keeps attention's weights, so they must not take more memory than qkv.
+    weights = heads * len(qkv if read is None else read) * pairs.occupied.shape[1]
+    is_full_precision = qkv.element_size() >= 4 and not torch.is_autocast_enabled("cpu")
+    if is_full_precision and qkv.numel() >= max(weights, _LEAST_TO_GROUP) and weights:
+        return grouped_attention(qkv, heads, pairs, read)
+    if read is not pairs.starts and qkv.numel() > _LONG * len(pairs.starts):
+        attended = _attention_per_sequence(qkv, heads, pairs)
+        return attended if read is None else attended.index_select(0, read)
+    return padded_attention(qkv, heads, pairs, read)
 
 
 def _never_use_cudnn(_device: int) -> bool:

@@ -159,6 +159,9 @@ class Vilt(Model):
             sequences = len(inputs.pairs.starts)
             read = sequences if batch.read is None else len(batch.read)
             forward += self._encoder_flops(len(inputs.pairs.slots), sequences, read)
+            if batch.read is None and self.device.type == "cpu":
+                # `first_token_attention` projects no token but each pair's first.
+                forward -= 6 * self.width**2 * (len(inputs.pairs.slots) - sequences)
             patch_values += inputs.images.patches.numel()
         if "mlm" in batch.reads:
             predicted = sum(len(reads.rows) for reads in batch.reads["mlm"].values())
