@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from helpers import RETRIEVAL_ONLY, maskmill
@@ -13,9 +14,11 @@ from maskmill import codebase
 from maskmill.analysis import caveats, load_scores
 from maskmill.errors import InputError
 from maskmill.planning.inventory import stale_markers
+from maskmill.planning.progress import Meter
 from maskmill.runs import provenance
 from maskmill.runs.code_versions import code_versions
 from maskmill.runs.starting import repair
+from maskmill.settings import ComputeSettings
 from maskmill.training.curves import CurveFile
 
 STUDY = RETRIEVAL_ONLY + "grid: {finetune_seeds: [0]}"
@@ -165,6 +168,13 @@ def test_a_run_resumed_after_an_upgrade_is_listed_under_both_versions(plan, tmp_
     versions = code_versions({"run": finished})
     assert [label.rpartition(" torch ")[2] for label in versions] == ["1.0", installed["torch"]]
     assert list(versions.values()) == [["run"], ["run"]]
+
+
+def test_an_upgrade_during_a_run_is_not_recorded_as_used(tmp_path, monkeypatch):
+    provenance.note_attempt(tmp_path)
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "999")
+    recorded = provenance.provenance(ComputeSettings(accelerator="cpu"), Meter(tmp_path, 1), [])
+    assert recorded["packages"]["numpy"] == np.__version__
 
 
 def test_the_digests_follow_the_package_s_files(tmp_path, monkeypatch):

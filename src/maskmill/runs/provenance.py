@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 
 from maskmill import codebase
@@ -40,7 +41,9 @@ def code_version() -> CodeVersion:
     }
 
 
+@cache
 def _installed_packages() -> dict[str, str]:
+    """Return the versions as of this process's first run. It never loads a later upgrade."""
     packages = {"python": platform.python_version()}
     for name in _PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):
