@@ -166,6 +166,25 @@ def test_the_command_judges_by_the_margin_that_the_study_planned(tmp_path, monke
     assert verdict_on_f2("--margin", "0.5") == "inconclusive"
 
 
+def test_the_command_compares_the_strategy_and_rates_that_the_study_chose(tmp_path, monkeypatch):
+    monkeypatch.setattr(analyse, "build_report", lambda notebooks, out: out / "report.html")
+    study = tmp_path / "study"
+    study.mkdir()
+    table = pd.read_csv(ROOT / "results/reference/flickr8k/scores.csv")
+    usual = answers_of(study, table).findings
+    chosen = {"focus": "span", "low": 0.3, "high": 0.75}
+    table["rate"] = table["rate"].replace({0.15: 0.3, 0.3: 0.2, 0.6: 0.75, 0.75: 0.9})
+    own = answers_of(study, table, analysis=chosen).findings
+    assert own[0]["estimate"] == pytest.approx(usual[0]["estimate"])
+    assert "span" in own[1]["sentence"].lower()
+
+    command = ("analyze", study / "scores.csv", "--out", tmp_path / "out", "--json")
+    summary = maskmill(*command).json
+    assert (summary["low"], summary["high"]) == (0.3, 0.75)
+    assert [row["sentence"] for row in summary["findings"]] == [row["sentence"] for row in own]
+    assert maskmill(*command, "--low", "0.45").json["low"] == 0.45
+
+
 def answers_of(folder, table, **study):
     table.assign(run="any").to_csv(folder / "scores.csv", index=False)
     stamp = {"format": "maskmill.manifest", "version": 1}

@@ -6,7 +6,6 @@ from typing import Any
 
 import pandas as pd
 
-from maskmill.analysis import paper
 from maskmill.analysis.arms import masking_strategies
 from maskmill.analysis.breakdown import breakdown, describe_breakdown
 from maskmill.analysis.claims.findings import paper_findings
@@ -14,7 +13,7 @@ from maskmill.analysis.claims.own import arm_contrasts, judge_arms, judge_own
 from maskmill.analysis.claims.verdicts import CONTRADICTED, NOT_TESTABLE, SUPPORTED
 from maskmill.analysis.measurements import Measurements
 from maskmill.analysis.plots.style import strategy_label, task_label
-from maskmill.analysis.scores import margin_of
+from maskmill.analysis.scores import settings_of
 
 _MAX_BREAKDOWNS = 3  # No more arms fit on the report's first screen.
 _NUMBERS = ("estimate", "low", "high")
@@ -22,7 +21,7 @@ Row = dict[str, Any]
 
 
 class Answers:
-    """The verdicts on all of a study's questions. A `margin` of None is the study's own.
+    """The verdicts on all of a study's questions. A setting of None is the study's own.
 
     Each list has one dict per question, with the keys `id`, `verdict`, `estimate`, `low`, `high`,
     `p` (corrected), `sentence` and `notes`.
@@ -36,19 +35,19 @@ class Answers:
     def __init__(
         self,
         scores_path: str | Path,
-        low: float = paper.LOW,
-        high: float = paper.HIGH,
-        focus: str = "uniform",
+        low: float | None = None,
+        high: float | None = None,
+        focus: str | None = None,
         margin: float | None = None,
         paired: bool | None = None,
     ) -> None:
-        margin = margin_of(scores_path, margin)
         measured = Measurements.read(scores_path, paired)
-        contrasts = list(arm_contrasts(measured, focus))
-        self.claims = judge_own(measured, "claims", margin)
-        self.contrasts = judge_own(measured, "contrasts", margin)
+        settings = settings_of(measured.study, low=low, high=high, focus=focus, margin=margin)
+        contrasts = list(arm_contrasts(measured, settings["focus"]))
+        self.claims = judge_own(measured, "claims", settings["margin"])
+        self.contrasts = judge_own(measured, "contrasts", settings["margin"])
         self.arms = judge_arms(measured, contrasts)
-        self.findings = paper_findings(measured, low, high, focus, margin)
+        self.findings = paper_findings(measured, **settings)
         self._headline = measured.study.get("analysis", {}).get("headline", [])
         self._has_masking = bool(masking_strategies(measured.runs["strategy"]))
         self.breakdowns: dict[str, pd.DataFrame] = {}

@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from maskmill.analysis import paper
 from maskmill.analysis.arms import is_vilem, masking_strategies
 from maskmill.analysis.measures import MEASURE
 from maskmill.data.readers.delimited import find_header, plain_name, read_rows
@@ -18,6 +19,7 @@ from maskmill.files import read_json
 from maskmill.masking.strategies import NO_MLM
 from maskmill.planning.seals import check_sealed
 
+DEFAULT_SETTINGS = {"focus": "uniform", "low": paper.LOW, "high": paper.HIGH, "margin": 0.5}
 _SEEDS = ["pretrain_seed", "finetune_seed"]
 _REQUIRED = ("strategy", "rate", *_SEEDS, "task", "metric", "value")
 _DECIMALS = ("rate", "value", "baseline", "realised_rate")
@@ -117,11 +119,16 @@ def study_of(scores_path: str | Path) -> dict[str, Any]:
     return _beside(scores_path, "study.json")
 
 
-def margin_of(scores_path: str | Path, given: float | None = None) -> float:
-    """Return `given`, or for None the margin of these scores' study, which is 0.5 by default."""
-    if given is not None:
-        return given
-    return float(study_of(scores_path).get("analysis", {}).get("margin", 0.5))
+def settings_of(study: dict[str, Any], **given: Any) -> dict[str, Any]:
+    """Return the analysis's focus, low, high and margin.
+
+    Each is as `given`, or for None as in `study` (from `study_of`), or else the default.
+    """
+    own = study.get("analysis", {})
+    return {
+        key: own.get(key, default) if given.get(key) is None else given[key]
+        for key, default in DEFAULT_SETTINGS.items()
+    }
 
 
 def facts_of(scores_path: str | Path) -> dict[str, Any]:

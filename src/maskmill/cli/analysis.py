@@ -27,14 +27,27 @@ def analyze(
     out: Annotated[Path, Option(help="The folder for the figures, tables and report.")],
     focus: Annotated[
         str | None,
-        Option(help="The strategy that is compared with all the others. Default: uniform."),
+        Option(
+            help="The strategy that is compared with all the others. Default: that of the study "
+            "that made the scores, or else uniform."
+        ),
     ] = None,
     low: Annotated[
-        float, Option(min=0, max=1, help="The lower of the two masking rates to compare.")
-    ] = 0.15,
+        float | None,
+        Option(
+            min=0,
+            max=1,
+            help="The lower masking rate to compare. Default: the study's, or else 0.15.",
+        ),
+    ] = None,
     high: Annotated[
-        float, Option(min=0, max=1, help="The higher of the two masking rates to compare.")
-    ] = 0.6,
+        float | None,
+        Option(
+            min=0,
+            max=1,
+            help="The higher masking rate to compare. Default: the study's, or else 0.6.",
+        ),
+    ] = None,
     margin: Annotated[
         float | None,
         Option(

@@ -4,7 +4,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-from maskmill.analysis import paper
 from maskmill.analysis.parameters.paths import find_scores
 from maskmill.analysis.parameters.selection import Selection, make_selection
 from maskmill.analysis.parameters.values import (
@@ -14,11 +13,15 @@ from maskmill.analysis.parameters.values import (
     unknown_name_error,
 )
 from maskmill.analysis.plots.style import use_labels, use_style
-from maskmill.analysis.scores import caveats, describe, load_scores, margin_of, study_of
+from maskmill.analysis.scores import (
+    DEFAULT_SETTINGS,
+    caveats,
+    describe,
+    load_scores,
+    settings_of,
+    study_of,
+)
 from maskmill.errors import InputError
-
-# The notebooks' defaults. A study need not have runs with these values.
-_DEFAULTS = {"focus": "uniform", "low": paper.LOW, "high": paper.HIGH}
 
 
 class NotebookStudy:
@@ -44,7 +47,7 @@ class NotebookStudy:
         if self._is_in_report:
             return True
         study_settings = self.manifest.get("analysis", {})
-        return any(value in (_DEFAULTS[key], study_settings.get(key)) for key in settings)
+        return any(value in (DEFAULT_SETTINGS[key], study_settings.get(key)) for key in settings)
 
     def _note_missing(self, column: str, value: str, valid: list[str]) -> None:
         note = f"No run has the {column} {value} (this study has {', '.join(valid) or 'none'})."
@@ -89,7 +92,7 @@ class NotebookStudy:
 
     def margin(self, value: float | None) -> float:
         """Return `value`, or for None the study's own margin, which is 0.5 by default."""
-        return margin_of(self.scores_path, value)
+        return settings_of(self.manifest, margin=value)["margin"]
 
     def choose(
         self,

@@ -14,7 +14,7 @@ import pandas as pd
 from maskmill import analysis
 from maskmill.analysis.arms import is_vilem
 from maskmill.analysis.report.page import write_report
-from maskmill.analysis.scores import margin_of
+from maskmill.analysis.scores import settings_of
 from maskmill.errors import InputError, suggest
 from maskmill.files import write_json, write_text
 from maskmill.planning.inventory import sealed_files
@@ -80,16 +80,20 @@ def _copy_inputs(path: Path, out: Path) -> None:
 def analyse_scores(path: Path, out: Path, given: dict[str, Any]) -> dict[str, Any]:
     """Write the figures, tables and report of a scores.csv to `out`. Return the results as JSON.
 
-    given: the settings low, high, focus, margin and paired. A focus of None means uniform, and a
-        margin of None is the study's own.
+    given: the settings low, high, focus, margin and paired. None means the study's own.
     """
     scores = analysis.load_scores(path)
     if scores.empty:
         raise InputError(f"{path}: there is no row under the header. Add the scores.")
     if given["margin"] is not None and not 0 < given["margin"] < 100:
         raise InputError(f"--margin {given['margin']:g}: give a number of points, such as 0.5.")
-    if given["low"] >= given["high"]:
-        raise InputError("--low must be under --high, as in --low 0.15 --high 0.6.")
+    # A study.json describes only the scores.csv beside it.
+    settings = settings_of(analysis.study_of(path) if path.name == "scores.csv" else {}, **given)
+    if settings["low"] >= settings["high"]:
+        raise InputError(
+            f"--low must be under --high, but they are {settings['low']:g} and "
+            f"{settings['high']:g}. Give both, as in --low 0.15 --high 0.6."
+        )
     names = list(scores["strategy"].unique())
     if given["focus"] is not None and given["focus"] not in names:
         raise InputError(
@@ -97,8 +101,7 @@ def analyse_scores(path: Path, out: Path, given: dict[str, Any]) -> dict[str, An
         )
     _copy_inputs(path, out)
     copied = out / "scores.csv"
-    margin = margin_of(copied, given["margin"])
-    given = given | {"focus": given["focus"] or "uniform", "margin": margin}
+    given = given | settings
     left_out = () if (out / "facts.json").exists() else NEED_OUR_RUNS
     sets = []
     if not is_vilem(scores).all():
