@@ -17,6 +17,7 @@ from maskmill.models.api import Heads
 from maskmill.models.base import TaskSetup
 from maskmill.models.packing import pack_examples
 from maskmill.objectives.alignment import alignment_distance, transport_plan
+from maskmill.objectives.cross_entropy import summed_cross_entropy
 from maskmill.objectives.tasks import Answering
 from maskmill.settings import FinetuneSettings, PretrainSettings
 from maskmill.training.batches import Batches, BatchOptions
@@ -156,3 +157,26 @@ def test_new_heads_start_from_the_parent_where_vilt_s_do():
         first.token_type_embeddings.weight, parent.token_type_embeddings.weight[[0, 1, 1]]
     )
     assert not torch.equal(first.nlvr2_classifier[0].weight, second.nlvr2_classifier[0].weight)
+
+
+@pytest.mark.parametrize("scale", [1, 1000])
+def test_the_cross_entropy_of_many_logits_has_torch_s_value_and_gradient(scale):
+    torch.manual_seed(0)
+    logits = (scale * torch.randn(30, 10_000)).requires_grad_()
+    targets = torch.cat([logits[:10].argmax(dim=1), torch.randint(10_000, (20,))])
+    found = summed_cross_entropy(logits, targets)
+    expected = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+    assert type(found.grad_fn) is not type(expected.grad_fn)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(x / 7, logits) for x in (found, expected)))
+
+
+def test_a_gpu_s_transport_plan_is_a_cpu_s(monkeypatch):
+    cost = 2 * torch.rand(3, 6, 5, generator=torch.Generator().manual_seed(0))
+    words = torch.arange(6) < torch.tensor([[6], [2], [0]])
+    patches = torch.arange(5) < torch.tensor([[3], [5], [5]])
+    with_numpy = transport_plan(cost, words, patches)
+    assert with_numpy.sum(dim=(1, 2)).tolist() == pytest.approx([1, 1, 0])
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.Tensor, "numpy", None)
+    torch.testing.assert_close(transport_plan(cost, words, patches), with_numpy)

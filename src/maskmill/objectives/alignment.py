@@ -12,11 +12,12 @@ from maskmill.objectives.api import Outputs, StepData, View
 from maskmill.objectives.itm import matching_view
 
 
-def _proximal_rounds(kernel: Any, word_mass: Any, patch_mass: Any, tiny: float, rounds: int) -> Any:
-    """Return the plan (m, n, batch), from tensors or from NumPy arrays.
+def _proximal_rounds(parts: list[Any], tiny: float, rounds: int) -> Any:
+    """Return the plan (m, n, batch). The `parts` are all tensors, or all NumPy arrays.
 
     Padding has no mass, and `tiny` only keeps its 0 / 0 from becoming NaN.
     """
+    kernel, word_mass, patch_mass = parts
     # Each round is one Sinkhorn iteration, which scales the columns and then, by u, the rows.
     plan = 1
     u = word_mass
@@ -47,9 +48,9 @@ def transport_plan(cost: Tensor, words: Tensor, patches: Tensor, rounds: int = 5
     ]
     tiny = torch.finfo(cost.dtype).tiny
     if cost.is_cpu:  # These operations are so small that NumPy's cheaper calls save time.
-        plan = torch.from_numpy(_proximal_rounds(*(part.numpy() for part in parts), tiny, rounds))
+        plan = torch.from_numpy(_proximal_rounds([part.numpy() for part in parts], tiny, rounds))
     else:
-        plan = _proximal_rounds(*parts, tiny, rounds)
+        plan = _proximal_rounds(parts, tiny, rounds)
     return plan.permute(2, 0, 1).contiguous()
 
 

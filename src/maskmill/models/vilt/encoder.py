@@ -73,8 +73,13 @@ class Block(nn.Module):
         """Return `x` as attention reads it, which in a pre-norm block is after the first norm."""
         return x if self.post_norm else self.norm1(x)
 
+    def _infers_with_onednn(self, x: Tensor) -> bool:
+        return onednn.can_run(x) and not self.training and torch.is_inference_mode_enabled()
+
     def project(self, x: Tensor) -> Tensor:
         """Run the stage before attention. Return (..., 3 * width): queries, keys and values."""
+        if self._infers_with_onednn(x):
+            return onednn.linear(self.attention_input(x), self.attn["qkv"])
         return self.attn["qkv"](self.attention_input(x))
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
@@ -82,7 +87,7 @@ class Block(nn.Module):
 
         x, attended: (tokens, width), the block's input and attention's output.
         """
-        if not self.training and onednn.can_run(x) and torch.is_inference_mode_enabled():
+        if self._infers_with_onednn(x):
             return self._finish_with_onednn(x, attended)
         x = self.drop(self.attn["proj"](attended), onto=x)
         if self.post_norm:

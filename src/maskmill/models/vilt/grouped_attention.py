@@ -41,7 +41,7 @@ def _cost(queries: Ints, keys: Ints, width: int) -> Ints:
 
 
 def _groups(members: Ints, queries: Ints, keys: Ints, width: int) -> list[Ints]:
-    """Cut the sorted sequences `members` in two, again and again, for as long as that pays."""
+    """Cut `members`, which lists sequences by cost, into groups while a cut saves time."""
 
     def padded_costs(order: Ints) -> Ints:
         """Return the cost of one group of the first sequence, of the first two, and so on."""
@@ -70,7 +70,11 @@ def _rows(tokens: Ints, per_token: int, offsets: Ints) -> Ints:
 
 
 def _plan(bounds: Ints, read: Ints, heads: int, width: int, dtype: torch.dtype) -> _Plan:
-    """bounds: where each sequence begins, then the number of tokens. read: the queries, sorted."""
+    """Group the sequences that have a query, and index their padded rows.
+
+    bounds: where each sequence begins, and then the number of tokens.
+    read: the tokens whose queries are needed, sorted and distinct.
+    """
     read_bounds = np.searchsorted(read, bounds)
     lengths = bounds[1:] - bounds[:-1]
     counts = read_bounds[1:] - read_bounds[:-1]
