@@ -155,7 +155,8 @@ def finetune(store: Store, examples: int, setup: Setup) -> Row:
     theirs = peer.model_of(ours, "ViltForImageAndTextRetrieval").to(setup.device).eval()
     ours.to(setup.device).eval()
 
-    def losses(settings: FinetuneSettings) -> tuple[Callable[[], Any], Callable[[], Any]]:
+    def losses(settings: FinetuneSettings) -> tuple[Work, Work, float]:
+        """Return our loss, the peer's, and our FLOPs."""
         batches = ranking_batches(corpus, settings)
         batch = move_data_to_device(batches.step(0, [slice(examples)])[0][0], setup.device)
         own, draws = batches.stream.step(0)
@@ -169,13 +170,15 @@ def finetune(store: Store, examples: int, setup: Setup) -> Row:
                 theirs(**inputs).logits.view(examples, -1).float(),
                 batch.reads["task"]["task"].targets,
             ),
+            ours.flops(batch),
         )
 
     with torch.no_grad():
-        mine, other = losses(replace(settings, negatives=1))
+        mine, other, _ = losses(replace(settings, negatives=1))
         gap = require_agreement("the loss", mine(), other(), _TOLERANCE)
-    mine, other = losses(settings)
-    row = race(_stepper(ours, mine, setup), _stepper(theirs, other, setup), setup, examples)
+    mine, other, flops = losses(settings)
+    steps = _stepper(ours, mine, setup), _stepper(theirs, other, setup)
+    row = _model_race(*steps, setup, examples, flops)
     return row | {"unit": "images/s", "batch": examples, "difference": gap}
 
 
