@@ -96,14 +96,18 @@ class Batch(NamedTuple):
     counts: dict[str, int]  # by objective: what its summed loss is divided by
 
 
+def padded_ranges(starts: Ints, counts: Ints) -> Ints:
+    """Return (ranges, longest): `counts[i]` numbers from `starts[i]` on, and then -1."""
+    columns = np.arange(counts.max(initial=0))
+    return np.where(columns < counts[:, None], starts[:, None] + columns, -1)
+
+
 def _packed_indices(lengths: Ints) -> Ints:
     """Return (items, longest): each element's index when items of these lengths lie end to end.
 
     Columns past an item's end hold -1.
     """
-    columns = np.arange(lengths.max(initial=0))
-    starts = lengths.cumsum() - lengths
-    return np.where(columns < lengths[:, None], starts[:, None] + columns, -1)
+    return padded_ranges(lengths.cumsum() - lengths, lengths)
 
 
 def layout_of(lengths: Ints) -> Layout:

@@ -12,13 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from maskmill.models.packing import Pairs
-
-Ints = NDArray[np.int64]
+from maskmill.models.packing import Ints, Pairs, padded_ranges
 
 # In the units of `_cost`: moving one value, and the calls from Python that one more group takes.
 _COPY_COST = 8
@@ -58,12 +55,6 @@ def _groups(members: Ints, queries: Ints, keys: Ints, width: int) -> list[Ints]:
     return [members]
 
 
-def _padded_ranges(starts: Ints, counts: Ints) -> Ints:
-    """Return (ranges, longest): `counts[i]` numbers from `starts[i]` on, and then -1."""
-    columns = np.arange(counts.max())
-    return np.where(columns < counts[:, None], starts[:, None] + columns, -1)
-
-
 def _rows(tokens: Ints, per_token: int, offsets: Ints) -> Ints:
     """Return these rows of each token, offset by offset. A token of -1 gives negative rows."""
     return (tokens.ravel() * per_token + offsets[:, None]).ravel()
@@ -83,8 +74,8 @@ def _plan(bounds: Ints, read: Ints, heads: int, width: int, dtype: torch.dtype) 
     token_of_query = np.append(read, -1)
     rows, biases, outputs = [], [], []
     for members in _groups(by_cost[counts[by_cost] > 0], counts, lengths, width):
-        keys = _padded_ranges(bounds[members], lengths[members])
-        queries = _padded_ranges(read_bounds[members], counts[members])
+        keys = padded_ranges(bounds[members], lengths[members])
+        queries = padded_ranges(read_bounds[members], counts[members])
         rows.append(_rows(token_of_query[queries], 3 * heads, of_queries))
         rows += [_rows(keys, 3 * heads, of_keys), _rows(keys, 3 * heads, of_values)]
         bias = np.where(keys < 0, -math.inf, 0)[:, None]
