@@ -22,8 +22,8 @@ from maskmill.planning.plan import Plan
 from maskmill.planning.sources import check_sources
 from maskmill.runs.origins import SOURCE_FOLDER, saved_study
 from maskmill.runs.scores import gather
+from maskmill.study.keys import NAME_PATTERN
 from maskmill.study.loading import find_study, load_site, read_mapping
-from maskmill.study.schema import NAME_PATTERN
 from maskmill.workspace import nearest_workspace, template
 
 if TYPE_CHECKING:

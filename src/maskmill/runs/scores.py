@@ -14,7 +14,7 @@ from maskmill.runs.facts import Fields, study_facts
 from maskmill.runs.outcomes import OUTCOMES_FILE, Gatherer, write_study_outcomes
 from maskmill.runs.result import DataFacts, RunResult, read_result
 from maskmill.scoring.outcomes import outcomes_path
-from maskmill.study.schema import NAME_PATTERN
+from maskmill.study.keys import NAME_PATTERN
 
 PARTIAL_FOLDER = "partial"  # holds a report on some runs; gathering the whole study removes it
 SCORE_COLUMNS = (

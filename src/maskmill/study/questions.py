@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from maskmill.errors import suggest
 from maskmill.masking.strategies import STRATEGIES
+from maskmill.study.analysis import Contrast
 from maskmill.study.arms import split_arm, strategy_of
 from maskmill.study.checks import ZERO_SHOT_SUFFIX
 from maskmill.study.experiments import experiments_of
 from maskmill.study.problems import Place, Problems, within
-from maskmill.study.schema import Contrast, LoadedStudy
+from maskmill.study.schema import LoadedStudy
 
 FINDINGS = ("F1", "F2", "F3")
 _BUILTIN_METRIC = re.compile(

@@ -1,13 +1,12 @@
 """What a study file may say. docs/study-keys.md is generated from the fields' docstrings."""
 
 from dataclasses import dataclass, field, fields
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
+from pydantic import AfterValidator, Field, JsonValue
 
 from maskmill import limits
 from maskmill.masking.plugin import PluginStrategy
-from maskmill.masking.strategies import check_rate
 from maskmill.models.families import DEFAULT_FAMILY, check_family_name
 from maskmill.models.vilem.settings import VilemSection, VilemTaskSection
 from maskmill.objectives.registry import check_objective_name
@@ -25,50 +24,39 @@ from maskmill.settings import (
     count,
     share,
 )
+from maskmill.study.analysis import Analysis, NotebookSection
 from maskmill.study.arms import check_arm, split_arm
+from maskmill.study.keys import ONE_OR_MORE, Name, Rate, Section
 from maskmill.study.metrics import check_metric_name
 
-NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
-
-Name = Annotated[str, Field(pattern=NAME_PATTERN)]
-Rate = Annotated[float, Field(strict=True, allow_inf_nan=False), AfterValidator(check_rate)]
 Seed = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 ObjectiveName = Annotated[str, AfterValidator(check_objective_name)]
 Weight = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=0)]
 S = TypeVar("S")
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-def _as_list(value: Any) -> Any:
-    return value if value is None or isinstance(value, list | tuple) else [value]
-
-
 Strategy = Annotated[str, AfterValidator(check_arm)]
-_ONE_OR_MORE = BeforeValidator(_as_list)
 
 
-class GridFilter(_Section):
+class GridFilter(Section):
     """An entry of `grid.include` or `grid.exclude`: every combination of these values.
 
     Each key takes one value or a list. A key that is left out stands for all of the grid's.
     """
 
-    strategy: Annotated[tuple[Strategy, ...] | None, _ONE_OR_MORE] = None
+    strategy: Annotated[tuple[Strategy, ...] | None, ONE_OR_MORE] = None
     """One arm or a list. Null means all of the grid's."""
-    rate: Annotated[tuple[Rate, ...] | None, _ONE_OR_MORE] = None
+    rate: Annotated[tuple[Rate, ...] | None, ONE_OR_MORE] = None
     """One masking rate or a list. Null means all of the grid's."""
-    pretrain_seed: Annotated[tuple[Seed, ...] | None, _ONE_OR_MORE] = None
+    pretrain_seed: Annotated[tuple[Seed, ...] | None, ONE_OR_MORE] = None
     """One pretraining seed or a list. Null means all of the grid's."""
-    finetune_seed: Annotated[tuple[Seed, ...] | None, _ONE_OR_MORE] = None
+    finetune_seed: Annotated[tuple[Seed, ...] | None, ONE_OR_MORE] = None
     """One finetuning seed or a list. Null means all of the grid's."""
-    task: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
+    task: Annotated[tuple[str, ...] | None, ONE_OR_MORE] = None
     """One task or a list. Null means all of the study's."""
 
 
-class Grid(_Section):
+class Grid(Section):
     strategies: tuple[Strategy, ...] = ("uniform",)
     """The arms to train. The built-in strategies are `uniform`, `whole_word`, `noun_verb`, `span`
     and `pmi`, and the suffix `_matched` gives a rate-matched form. See
@@ -206,87 +194,13 @@ class ComputeSection(ComputeRequest):
     on one device."""
 
 
-class Side(_Section):
-    """The runs on one side of a contrast. Each key takes one value or a list."""
-
-    strategy: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
-    """One arm, or a list to pool."""
-    rate: Annotated[tuple[Rate, ...] | None, _ONE_OR_MORE] = None
-    """One masking rate, or a list to pool."""
-    family: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
-    """One model family, or a list to pool."""
-    task: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
-    """One task, or a list to pool, for this side only."""
-
-
-class Contrast(_Section):
-    """A comparison of two groups of runs: the scores of `a` minus those of `b`."""
-
-    a: Side
-    """The runs whose score comes first in the difference, a minus b."""
-    b: Side
-    """The runs whose score is subtracted."""
-    minus: Side | None = None
-    """Subtract the same difference, taken with these choices on both sides. See
-    docs/statistics.md#does-a-gain-depend-on-something-else."""
-    task: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
-    """One task, or a list to pool, for both sides."""
-    split: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
-    """One split, or a list to pool, for both sides."""
-    metric: Annotated[tuple[str, ...] | None, _ONE_OR_MORE] = None
-    """One metric, or a list to pool. Null means the task's main metrics."""
-
-
-class Claim(Contrast):
-    text: str = Field(min_length=1)
-    """The claim in words, as the report shows it."""
-    expect: Literal["higher", "lower", "no_worse", "equivalent"] = "higher"
-    """How a should compare with b. `no_worse` and `equivalent` allow a difference of `margin`."""
-    margin: float | None = Field(default=None, strict=True, gt=0, lt=100)
-    """The difference in points that counts as no difference. Null means `analysis.margin`."""
-
-
-class Analysis(_Section):
-    focus: str = "uniform"
-    """The strategy that is compared with all the others."""
-    low: Rate = 0.15
-    """The lower of the two masking rates that are compared."""
-    high: Rate = 0.6
-    """The higher of the two masking rates that are compared."""
-    margin: float = Field(default=0.5, strict=True, gt=0, lt=100)
-    """The difference in points within which two scores or gains count as equivalent."""
-    contrasts: dict[Name, Contrast | None] = Field(default_factory=dict)
-    """Differences that the report estimates, each under a name of your choice. See
-    docs/statistics.md#asking-your-own-questions."""
-    claims: dict[Name, Claim | None] = Field(default_factory=dict)
-    """Contrasts with an expected result, on which the report gives a verdict."""
-    headline: tuple[str, ...] = ()
-    """The findings, contrasts and claims on the report's first screen and in its main figure. If
-    empty, those are your own questions, or else the findings."""
-    exploratory: tuple[str, ...] = ()
-    """The findings, contrasts and claims that you chose after seeing the scores. The report marks
-    them."""
-
-    @property
-    def parameters(self) -> dict[str, Any]:
-        """The parameters that every notebook is offered."""
-        return self.model_dump(include={"focus", "low", "high", "margin"})
-
-
-class NotebookSection(_Section):
-    path: str | None = None
-    """The file of a notebook of your own. Null means the shipped notebook of this name."""
-    parameters: dict[str, JsonValue] = Field(default_factory=dict)
-    """Values for the notebook's parameters. See docs/analysis.md#setting-parameters."""
-
-
-class Budget(_Section):
+class Budget(Section):
     gpu_hours: float | None = Field(default=None, strict=True, gt=0, allow_inf_nan=False)
     """The device-hours that the study may spend. Null means no limit. See
     docs/cluster.md#setting-a-budget."""
 
 
-class Study(_Section):
+class Study(Section):
     version: Literal[1] = 1
     """The version of the study file's format."""
     title: str = ""

@@ -13,7 +13,7 @@ from maskmill.models.weights import save_model
 from maskmill.parsing import lines
 from maskmill.planning.paths import RESULT_FILE
 from maskmill.settings import TextSettings
-from maskmill.study.schema import NAME_PATTERN
+from maskmill.study.keys import NAME_PATTERN
 
 
 def import_run(
