@@ -1,6 +1,8 @@
-# The demo with uniform at all five rates and rate-matched spans. Its scores are in results/reference.
+# The demo with uniform at all five rates, and spans in both forms. Its scores are in results/reference.
 extends: demo
 title: Masking strategies on generated scenes, from ./run --config study=demo-wide
+
+pretrain: {literal_rates: true}
 
 grid:
   include:

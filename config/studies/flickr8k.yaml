@@ -12,6 +12,7 @@ model: {width: 64, layers: 2, heads: 4, mlp_ratio: 2, dropout: 0.0, init_std: 0.
 vilem:
   image: {init: facebook/dinov2-small, frozen: true, size: 112, patch: 14, width: 384, layers: 12, heads: 6}
   text: {init: google/bert_uncased_L-2_H-128_A-2, width: 128, layers: 2, heads: 2}
+  fusion_blocks: last # as in the recorded runs
   embedding: 128
   init_std: 0.02
   momentum: 0.95

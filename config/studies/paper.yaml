@@ -38,8 +38,6 @@ model:
 vilem:
   image: {init: timm/deit_base_patch16_224.fb_in1k, size: 256, patch: 16}
   text: {init: google-bert/bert-base-uncased}
-  fusion_blocks: first
-  raw_states: true
   pretrain: {batch_size: 2048, epochs: 20, augment: true, devices: 32, micro_batch: 64}
 editor: google-bert/bert-base-uncased
 
@@ -66,8 +64,8 @@ pretrain:
   weight_decay: 0.01 # Table 3
   beta1: 0.9 # [ViLT]
   beta2: 0.98 # [ViLT]
-  max_patches: 200 # [ViLT]
-  alignment_weight: 0.1 # [ViLT]
+  max_patches: 200 # [ViLT], as are the losses' weights, which are the family's defaults
+  literal_rates: true # section 2.3, by which span and noun_verb mask more than the rate
   corruption: {mask: 0.8, random: 0.1, keep: 0.1} # section 2.2
 
 # RandAugment is from section 3.3. Epochs, learning rates, warm-up and weight decay are [ViLT]'s.
@@ -120,4 +118,3 @@ compute: # changes no run's name
   devices: 8 # section 3.3, for finetuning. With fewer GPUs, accumulation makes up the batch.
   micro_batch: 64 # Table 3
   threads: 96 # section 3.2
-  workers: 23 # [ours] per device

@@ -22,6 +22,10 @@ class InputError(MaskmillError, ValueError):
     exit_code = 2
 
 
+class Diverged(MaskmillError):
+    """A run's loss or weights are no longer finite. Trying again would end the same way."""
+
+
 class Stopped(MaskmillError):
     """A job was told to end, and has saved its work."""
 

@@ -245,10 +245,7 @@ class PretrainSettings(TrainSettings):
     max_patches: int = count(200)
     """The largest number of patches kept of an image in one forward pass."""
     alignment_weight: float = number(0.1, ge=0)
-    """The weight of the word-patch alignment loss. `objectives.alignment` overrides it.
-
-    At 0.1, a model family of your own keeps its own default. Set `objectives.alignment` there.
-    """
+    """The weight of the word-patch alignment loss."""
     mlm_vocabulary: Literal["full", "corpus"] = "full"
     """With `corpus`, MLM predicts only the tokens that the captions use, which makes a small model
     much faster."""
@@ -324,8 +321,9 @@ class ComputeRequest:
     with fewer GPUs lowers it."""
     threads: int = count(1)
     """The CPU cores for each job. Snakemake runs as many jobs at once as `--cores` allows."""
-    workers: int = count(0, least=0)
-    """The data loader's worker processes for each device."""
+    workers: int | None = count(None, least=0)
+    """The data loader's worker processes for each device. Null gives a GPU all but one of its share
+    of the CPUs, and gives a run on a CPU none."""
     micro_batch: int | None = count(None)
     """The largest number of examples on a device at a time. Gradient accumulation makes up the
     batch, and a value that does not divide the batch is refused. Null means the whole batch on a
@@ -354,6 +352,7 @@ class ComputeRequest:
 class ComputeSettings(ComputeRequest):
     """The hardware and limits that one job was actually given."""
 
+    workers: int = 0
     nodes: int = 1
     keep_finetuned_weights: bool = True
     hang_minutes: float | None = opt_in(None)  # a step that takes longer ends the job

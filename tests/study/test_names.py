@@ -98,12 +98,24 @@ def test_the_paper_study_has_the_paper_s_grid_and_tables():
 
 
 def test_pretraining_seeds_and_matched_forms_are_axes(tmp_path):
-    study = write_study(
-        tmp_path, "grid: {strategies: [span, span_matched], pretrain_seeds: [0, 7]}"
-    )
+    grid = "grid: {strategies: [span, span_matched], pretrain_seeds: [0, 7]}"
+    study = write_study(tmp_path, grid + "\npretrain: {literal_rates: true}")
     runs = Plan.from_config({"study": study}, STUDIES).runs
     found = {(r.strategy, r.matched, r.seed) for r in runs if isinstance(r, PretrainRecipe)}
     assert found == {("span", matched, seed) for matched in (False, True) for seed in (0, 7)}
+
+
+@pytest.mark.parametrize("family", ["vilt", "vilem"])
+@pytest.mark.parametrize("strategy", ["span", "noun_verb"])
+def test_by_default_a_strategy_that_overshoots_is_the_run_of_its_matched_form(
+    tmp_path, family, strategy
+):
+    def names(arm, more=""):
+        study = write_study(tmp_path, f"family: {family}\ngrid: {{strategies: [{arm}]}}\n{more}")
+        return {run.name for run in Plan.from_config({"study": study}, STUDIES).runs}
+
+    assert names(strategy) == names(f"{strategy}_matched")
+    assert not names(strategy) & names(strategy, "pretrain: {literal_rates: true}")
 
 
 def test_a_spec_reads_back_as_its_recipe_and_an_edited_one_is_refused(tmp_path):

@@ -217,6 +217,9 @@ class Study:
     def _write(self, folder: Path) -> Path:
         """Write the study's files, each of which extends the one before. Return the last one."""
         extended = str(self._base) if self._base else None
+        if self._base and folder == self.folder / SOURCE_FOLDER:
+            # With a relative path, a copy of the workspace extends its own file.
+            extended = os.path.relpath(self._base.resolve(), folder.resolve())
         for number, changes in enumerate(self._changes, start=1):
             is_last = number == len(self._changes)
             file = f"{self.name}.yaml" if is_last else f"{self.name}.part{number}.yaml"

@@ -177,15 +177,16 @@ class Strategy:
     order: Callable[[Units, Counts], NDArray[np.float64]]
     needs_classes: bool = False  # whether it reads `Captions.classes`
     needs_groups: bool = False  # whether it reads `Captions.group_ids`
+    overshoots: bool = False  # whether the literal form selects more than the rate
 
 
 STRATEGIES = {
     "uniform": Strategy(lambda c: c.token_numbers, _pick_independently, _random_order),
     "whole_word": Strategy(lambda c: c.word_ids, _pick_independently, _random_order),
     "noun_verb": Strategy(
-        lambda c: c.token_numbers, _pick_by_class, _class_order, needs_classes=True
+        lambda c: c.token_numbers, _pick_by_class, _class_order, needs_classes=True, overshoots=True
     ),
-    "span": Strategy(lambda c: c.token_numbers, _pick_whole_spans, _span_order),
+    "span": Strategy(lambda c: c.token_numbers, _pick_whole_spans, _span_order, overshoots=True),
     "pmi": Strategy(_group_ids, _pick_independently, _random_order, needs_groups=True),
 }
 

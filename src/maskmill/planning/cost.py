@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, cast
 from maskmill.errors import InputError, suggest, warn
 from maskmill.planning.cache_recipes import StoreRecipe
 from maskmill.planning.flops import PassCosts, Shape
+from maskmill.planning.hardware import cluster_workers
 from maskmill.planning.planner import planner_of
 from maskmill.planning.recipe_base import Recipe
 from maskmill.planning.recipes import FinetuneRecipe, Pretraining
@@ -102,7 +103,8 @@ def _known_gpu(gpu_type: str) -> str:
 
 
 def loader_workers(plan: "Plan") -> int:
-    return min(plan.study.compute.workers, plan.site.cpus_per_gpu - 1)
+    compute = plan.study.compute
+    return cluster_workers(compute.workers, plan.site, compute.accelerator != "cpu")
 
 
 def _training_seconds(timer: Timer, run: Recipe, work: Work) -> float:

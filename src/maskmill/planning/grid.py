@@ -7,7 +7,6 @@ from typing import Any
 
 from maskmill.errors import InputError
 from maskmill.files import read_json
-from maskmill.planning.earlier import EarlierRuns
 from maskmill.planning.paths import Paths
 from maskmill.planning.planner import Cell, Stores, planner_of
 from maskmill.planning.recipes import Imported, Pretraining, Reranking
@@ -88,7 +87,7 @@ def _can_score(experiment: Experiment, varied: Varied, task: str) -> bool:
     return store.source.kind in experiment.kinds
 
 
-def _grid_runs(study: LoadedStudy, varied: Varied, earlier: EarlierRuns) -> Iterator[Scored]:
+def _grid_runs(study: LoadedStudy, varied: Varied) -> Iterator[Scored]:
     experiments: dict[str, Experiment] = {}
     # Finetuning seeds by pretraining run and task. The innermost dict serves as an ordered set.
     seeds: dict[tuple[str, float, int], dict[str, dict[int, None]]] = {}
@@ -103,7 +102,6 @@ def _grid_runs(study: LoadedStudy, varied: Varied, earlier: EarlierRuns) -> Iter
         parent = planner_of(experiment).pretraining(
             experiment, varied[experiment.variant], rate, seed
         )
-        parent = earlier.reuse(parent)
         for task, finetune_seeds in by_task.items():
             yield experiment, parent, task, list(finetune_seeds)
 
@@ -170,11 +168,11 @@ def _with_snapshots(cells: list[Cell]) -> list[Cell]:
     ]
 
 
-def expand(study: LoadedStudy, varied: Varied, paths: Paths, earlier: EarlierRuns) -> list[Cell]:
+def expand(study: LoadedStudy, varied: Varied, paths: Paths) -> list[Cell]:
     """Return every arm's scored runs. Several arms may come to the same run."""
     cells = []
     for experiment, parent, task, seeds in (
-        *_grid_runs(study, varied, earlier),
+        *_grid_runs(study, varied),
         *_control_and_imported_runs(study, varied, paths),
     ):
         stores = varied[experiment.variant]

@@ -54,6 +54,27 @@ def _batch_divides(request: HardwareRequest, devices: int) -> bool:
     return True
 
 
+def loader_workers(asked: int | None, cpus: int, on_gpu: bool) -> int:
+    """Return the loader's workers for a device that has `cpus`, of which its rank takes one.
+
+    asked: the study's `compute.workers`. A run on a CPU needs its cores for training.
+    """
+    if asked is None:
+        return max(0, cpus - 1) if on_gpu else 0
+    return asked
+
+
+def _cpus() -> int:
+    """Return how many CPUs this process may use, which inside a Slurm job are the job's."""
+    has_affinity = hasattr(os, "sched_getaffinity")  # macOS has none.
+    return len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+
+
+def cluster_workers(asked: int | None, site: Site, on_gpu: bool = True) -> int:
+    """Return the loader's workers for each device of a job on the cluster."""
+    return min(loader_workers(asked, site.cpus_per_gpu, on_gpu), site.cpus_per_gpu - 1)
+
+
 def on_this_machine(request: HardwareRequest, compute: ComputeSettings) -> ComputeSettings:
     """Fit a request to this machine's GPUs.
 
@@ -64,7 +85,8 @@ def on_this_machine(request: HardwareRequest, compute: ComputeSettings) -> Compu
     if available:
         candidates = range(min(devices, available), 0, -1)
         devices = next((count for count in candidates if _batch_divides(request, count)), 1)
-    return replace(compute, devices=devices, micro_batch=request.micro_batch)
+    workers = loader_workers(compute.workers, _cpus() // max(1, available), bool(available))
+    return replace(compute, devices=devices, workers=workers, micro_batch=request.micro_batch)
 
 
 def _site_key(request: HardwareRequest) -> str:
@@ -93,7 +115,7 @@ def on_the_cluster(
         devices=devices,
         nodes=_nodes_needed(devices, site),
         threads=threads * devices,
-        workers=min(compute.workers, site.cpus_per_gpu - 1),
+        workers=cluster_workers(compute.workers, site, on_gpus),
         accelerator="cuda" if on_gpus else "cpu",
         memory_gb=site.memory_gb_per_gpu if on_gpus else CPU_RANK_GB,
         micro_batch=request.micro_batch,

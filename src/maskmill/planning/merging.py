@@ -36,6 +36,8 @@ def _why_identical(dropped: Experiment, kept: Experiment) -> str:
     ours = _settings(dropped)
     theirs = _settings(kept)
     causes = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+    if dropped.can_overshoot != kept.can_overshoot and dropped.matched and kept.matched:
+        return "both keep to the rate, unless pretrain.literal_rates is true"
     if dropped.arm != kept.arm:
         causes.insert(0, "the choice of strategy")
     if causes:

@@ -70,7 +70,7 @@ class Plan:
         )
         self.earlier = EarlierRuns(self.paths, study.record)
 
-        merged = merge(expand(study, self.data.varied, self.paths, self.earlier))
+        merged = merge(expand(study, self.data.varied, self.paths))
         self.cells = merged.cells
         self.slices = _slices(merged.kept_for)
         self.notes = [*merged.notes, *self.earlier.notes()]

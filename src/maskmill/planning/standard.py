@@ -28,7 +28,7 @@ from maskmill.settings import (
     PretrainSettings,
     plain,
 )
-from maskmill.study.arms import EDITED_SUFFIX, is_matched, strategy_of
+from maskmill.study.arms import EDITED_SUFFIX, strategy_of
 from maskmill.study.checks import ZERO_SHOT_SUFFIX
 from maskmill.study.experiments import Experiment
 from maskmill.study.schema import Study, settings_of
@@ -112,7 +112,7 @@ class StandardPlanner:
         recipe = PretrainRecipe(
             strategy=strategy_of(arm),
             rate=rate,
-            matched=is_matched(arm),
+            matched=arm != NO_MLM and experiment.matched,
             seed=seed,
             stores=trained,
             images=_images(study),

@@ -107,8 +107,7 @@ def estimate(plan: Plan, gpu: str | None, calibrated: bool) -> dict[str, Any]:
         assumptions.append(
             f"Training takes as long as the slower of a GPU and its {loader_workers(plan)} loader "
             f"worker(s). At the measured loader rates, RandAugment included, a GPU needs these "
-            f"CPUs to stay busy: {needs}. The site's cpus_per_gpu is {plan.site.cpus_per_gpu}, and "
-            f"compute.workers is {plan.study.compute.workers}."
+            f"CPUs to stay busy: {needs}. The site's cpus_per_gpu is {plan.site.cpus_per_gpu}."
         )
     unprepared = [
         plan.data.of(store).name for store in stores if not cost.size(None, store).measured

@@ -68,6 +68,7 @@ def fit(job: Job, folder: Path) -> RunResult:
             "steps": progress.step,
             "examples": examples,
             "seconds": progress.seconds,
+            "flops": progress.flops * progress.step / max(1, progress.counted_steps),
             **tuning,
             **speeds(examples, progress.peak_seconds, progress.waited, progress.seconds),
             **_corruption_facts(progress.counts, examples),

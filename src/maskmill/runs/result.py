@@ -57,6 +57,7 @@ class Training(Tuning, total=False):
     steps: int
     examples: int
     seconds: float
+    flops: float  # of all forward and backward passes
     samples_per_second: float
     flop_utilisation: float  # share of the device's peak FLOP/s
     data_wait_share: float  # share of the time that was spent waiting for data

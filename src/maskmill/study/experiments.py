@@ -10,12 +10,13 @@ from pydantic import TypeAdapter, ValidationError
 from maskmill.data.sources import SOURCES
 from maskmill.errors import suggest
 from maskmill.masking.plugin import PluginStrategy
+from maskmill.masking.strategies import STRATEGIES
 from maskmill.models.api import ABILITIES, Family
 from maskmill.models.families import DEFAULT_FAMILY, family_of_arm, load_family
 from maskmill.objectives.registry import Needs, needs_of, nonzero_in_order
 from maskmill.plugins import Plugin, resolve, user_errors
-from maskmill.settings import ModelSettings, PretrainSettings
-from maskmill.study.arms import split_arm, strategy_of
+from maskmill.settings import ModelSettings
+from maskmill.study.arms import is_matched, split_arm, strategy_of
 from maskmill.study.problems import Place, Problems, snapshot_problems
 from maskmill.study.schema import LoadedStudy, Study, settings_of
 
@@ -56,6 +57,19 @@ class Experiment:
         """The user's own strategy, if this arm names one."""
         return self.loaded.own.get(strategy_of(self.arm))
 
+    @property
+    def can_overshoot(self) -> bool:
+        """Whether `pretrain.literal_rates` lets this arm mask more than the rate."""
+        builtin = STRATEGIES.get(strategy_of(self.arm))
+        return bool(builtin and builtin.overshoots) and not is_matched(self.arm)
+
+    @property
+    def matched(self) -> bool:
+        """Whether this arm takes the rate-matched form of its strategy."""
+        if self.can_overshoot:
+            return not self.study.pretrain.literal_rates
+        return is_matched(self.arm)
+
     @cached_property
     def objectives(self) -> dict[str, float]:
         """Each objective's weight: the family's default, unless the study sets another."""
@@ -63,9 +77,7 @@ class Experiment:
         if self.is_helper:
             return nonzero_in_order(weights)
         pretrain = self.study.pretrain
-        # The class attribute is the key's default, so only another value counts as a choice.
-        sets_alignment = pretrain.alignment_weight != PretrainSettings.alignment_weight
-        if sets_alignment and "alignment" in weights:
+        if pretrain.alignment_weight is not None and "alignment" in weights:
             weights["alignment"] = pretrain.alignment_weight
         return nonzero_in_order(weights | pretrain.objectives)
 

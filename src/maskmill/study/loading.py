@@ -41,7 +41,7 @@ M = typing.TypeVar("M", bound=BaseModel)
 
 
 @dataclass(frozen=True)
-class _Layer:
+class Layer:
     """One YAML file in a chain of `extends`."""
 
     path: Path
@@ -62,7 +62,7 @@ def find_study(name: str, shipped_dir: Path, beside: Path = Path()) -> Path:
     raise InputError(f"{name!r} is neither a file nor a study in {shipped_dir}. {hint}")
 
 
-def _parse(path: Path, example: str = "extends: demo") -> _Layer:
+def _parse(path: Path, example: str = "extends: demo") -> Layer:
     values, marked = read_yaml(path)
     if not isinstance(values, dict):
         raise InputError(f"{path}: expected `key: value` lines, such as `{example}`.")
@@ -74,7 +74,7 @@ def _parse(path: Path, example: str = "extends: demo") -> _Layer:
                 _anchor_paths(change.get("datasets"), path.parent)
     if isinstance(values.get("record"), str):
         values["record"] = os.path.abspath(path.parent / Path(values["record"]).expanduser())  # noqa: PTH100
-    return _Layer(path, values, marked)
+    return Layer(path, values, marked)
 
 
 def _anchor_paths(named: Any, folder: Path) -> None:
@@ -87,7 +87,7 @@ def _anchor_paths(named: Any, folder: Path) -> None:
                 section[key] = str((folder / section[key]).absolute())
 
 
-def _read_layers(path: Path, shipped_dir: Path) -> list[_Layer]:
+def read_layers(path: Path, shipped_dir: Path) -> list[Layer]:
     """Read the study's own file, and then each file that it extends."""
     layers = [_parse(path)]
     while (parent := layers[-1].values.pop("extends", None)) is not None:
@@ -120,7 +120,7 @@ def _merge(base: Any, change: Any, place: Place = ()) -> Any:
     return merged
 
 
-def _describe_place(layers: list[_Layer], place: Place) -> str:
+def _describe_place(layers: list[Layer], place: Place) -> str:
     """Return "file, line N: dotted.key" for the line that sets `place`, or comes closest."""
     best_depth = 0
     where = str(layers[0].path)
@@ -208,14 +208,14 @@ def _suggest_number(error: ErrorDetails) -> str:
     return f" Did you mean {value:g}?{unquoted}"
 
 
-def _error_for(layers: list[_Layer], found: list[tuple[Place, str]]) -> InputError:
+def _error_for(layers: list[Layer], found: list[tuple[Place, str]]) -> InputError:
     return InputError(
         "\n".join(f"{_describe_place(layers, place)}: {text}" for place, text in found)
     )
 
 
 def _validated(
-    root: type[M], values: dict[str, Any], layers: list[_Layer], at: Callable[[Any], Place] = tuple
+    root: type[M], values: dict[str, Any], layers: list[Layer], at: Callable[[Any], Place] = tuple
 ) -> M:
     """Validate `values`. `at` maps an error's place to where the files spell it."""
     try:
@@ -233,7 +233,7 @@ def _validated(
 
 
 def _apply_variant(
-    study: Study, values: dict[str, Any], variant: Variant, layers: list[_Layer]
+    study: Study, values: dict[str, Any], variant: Variant, layers: list[Layer]
 ) -> Study:
     """Return the study that a variant's changes make, after checking it."""
     varied = _validated(Study, reduce(_merge, variant.changes, values), layers, variant.place)
@@ -245,12 +245,12 @@ def _apply_variant(
     return varied
 
 
-def _plugin_folders(layers: list[_Layer]) -> list[Path]:
+def _plugin_folders(layers: list[Layer]) -> list[Path]:
     return [*(layer.path.parent for layer in layers), Path()]
 
 
 @contextmanager
-def _errors_at(layers: list[_Layer], place: Place) -> Iterator[None]:
+def _errors_at(layers: list[Layer], place: Place) -> Iterator[None]:
     """Put the file and line of `place` before any InputError that the block raises."""
     try:
         yield
@@ -258,7 +258,7 @@ def _errors_at(layers: list[_Layer], place: Place) -> Iterator[None]:
         raise _error_for(layers, [(place, str(error))]) from None
 
 
-def _own_strategies(study: Study, layers: list[_Layer]) -> dict[str, PluginStrategy]:
+def _own_strategies(study: Study, layers: list[Layer]) -> dict[str, PluginStrategy]:
     own = {}
     for place, listed in listed_strategies(study):
         name = strategy_of(split_arm(listed)[0])
@@ -273,7 +273,7 @@ def _own_strategies(study: Study, layers: list[_Layer]) -> dict[str, PluginStrat
 
 
 def _load_plugins(
-    study: Study, at: Callable[[Place], Place], layers: list[_Layer]
+    study: Study, at: Callable[[Place], Place], layers: list[Layer]
 ) -> dict[str, Plugin]:
     """Load the user's family, objectives, metrics and readers, so that faults show at once."""
     folders = _plugin_folders(layers)
@@ -307,7 +307,7 @@ def _load_plugins(
     return found
 
 
-def _raise_if_any(layers: list[_Layer], found: list[tuple[Place, str]]) -> None:
+def _raise_if_any(layers: list[Layer], found: list[tuple[Place, str]]) -> None:
     if found:
         raise _error_for(layers, list(dict.fromkeys(found)))
 
@@ -317,7 +317,7 @@ def load_study(path: Path, shipped_dir: Path, models: Path | None = None) -> Loa
 
     `models` is the cache's folder of pretrained models.
     """
-    layers = _read_layers(path, shipped_dir)
+    layers = read_layers(path, shipped_dir)
     folders: dict[str, str] = {}
     merged: dict[str, Any] = {}
     for layer in reversed(layers):

@@ -59,7 +59,7 @@ class GridFilter(Section):
 class Grid(Section):
     strategies: tuple[Strategy, ...] = ("uniform",)
     """The arms to train. The built-in strategies are `uniform`, `whole_word`, `noun_verb`, `span`
-    and `pmi`, and the suffix `_matched` gives a rate-matched form. See
+    and `pmi`, and the suffix `_matched` holds every caption to the rate. See
     docs/studies.md#variants-and-ablations, docs/extending.md#your-own-strategy and
     docs/vilem.md#arms."""
     rates: tuple[Rate, ...] = Field(default=(0.15, 0.6), min_length=1)
@@ -131,6 +131,12 @@ class PretrainSection(PretrainSettings):
     objectives: dict[ObjectiveName, Weight] = field(default_factory=dict)
     """The weight of each loss, by its name. These override the family's defaults. See
     docs/extending.md#choosing-the-losses."""
+    alignment_weight: Weight | None = None  # type: ignore[assignment]
+    """The weight of word-patch alignment, in those families that have this loss by default. Null
+    keeps the family's weight. `objectives.alignment` overrides it."""
+    literal_rates: bool = False
+    """Let `span` and `noun_verb` mask more than the rate, as the masking paper's wording makes
+    them. By default they keep to it. See docs/masking.md#how-each-strategy-selects-tokens."""
     strategy_options: dict[str, JsonValue] = field(default_factory=dict)
     """Keyword arguments for your own strategies. See
     docs/extending.md#what-else-a-strategy-can-ask-for."""

@@ -17,7 +17,7 @@ from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
 from maskmill import distributed
 from maskmill.data.stream import BatchSplit
-from maskmill.errors import MaskmillError, Stopped, warn
+from maskmill.errors import Diverged, MaskmillError, Stopped, warn
 from maskmill.files import CURVES_FILE
 from maskmill.masking import Draws
 from maskmill.models.packing import Batch, to_device
@@ -170,7 +170,7 @@ class _Module(pl.LightningModule):
             return
         checkpoint = self.job.scratch / RESUME_FILE
         kept = f"The last good checkpoint is kept: {checkpoint}. " if checkpoint.exists() else ""
-        raise MaskmillError(
+        raise Diverged(
             f"{self.job.folder}: training stopped at step {self.progress.step}, where the loss is "
             f"{row['loss']:g} and the gradient's norm {row['gradient_norm']:g}. {kept}"
             "Lower the learning rate or lengthen the warm-up, which makes a new run."
@@ -195,6 +195,8 @@ class _Module(pl.LightningModule):
         progress.seconds += pending.seconds
         progress.waited += pending.waited
         progress.peak_seconds += pending.flops / self._peak_flops
+        progress.flops += pending.flops * self.job.compute.devices
+        progress.counted_steps += 1
         for name, count in pending.counts.items():
             progress.counts[name] = progress.counts.get(name, 0) + count
         if pending.counts:
@@ -266,7 +268,7 @@ def train(job: Job) -> tuple[Progress, Tuning]:
     with stopping.termination_restored():
         trainer.fit(module, loader)
     if not all(parameter.isfinite().all() for parameter in job.learner.parameters()):
-        raise MaskmillError(
+        raise Diverged(
             f"{job.folder}: after the last step, some weights are not finite. "
             "Lower the learning rate, which makes a new run."
         )

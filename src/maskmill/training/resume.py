@@ -27,6 +27,8 @@ class Progress:
     seconds: float = 0.0  # spent on the steps so far
     waited: float = 0.0  # the seconds, among those, that were spent waiting for data
     peak_seconds: float = 0.0  # the time that rank 0's arithmetic would take at its peak FLOP/s
+    flops: float = 0.0  # of all ranks, each taken to do as much as rank 0
+    counted_steps: int = 0  # the steps in `flops`; a checkpoint need not have counted its own
     counts: dict[str, int] = field(default_factory=dict)  # of tokens, summed over the steps taken
 
 

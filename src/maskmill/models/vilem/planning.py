@@ -35,7 +35,7 @@ from maskmill.planning.recipe_base import network_files
 from maskmill.planning.recipes import Feeding, FinetuneRecipe, Imported, Pretraining
 from maskmill.plugins import resolve
 from maskmill.settings import DualTraining, ImageSettings, opt_in
-from maskmill.study.arms import is_matched, strategy_of
+from maskmill.study.arms import strategy_of
 from maskmill.study.checks import ZERO_SHOT_SUFFIX
 from maskmill.study.experiments import Experiment
 from maskmill.study.schema import Study, settings_of
@@ -157,7 +157,7 @@ class VilemPlanner:
             weights = nonzero_in_order(weights | dict.fromkeys(TEXT_OBJECTIVES, 0.0))
             if not weights:
                 raise InputError(f"grid: {arm} is left with no objective. Remove this arm.")
-        elif not is_own_arm and (strategy_of(arm) != "uniform" or is_matched(arm)):
+        elif not is_own_arm and (strategy_of(arm) != "uniform" or experiment.matched):
             # Plain uniform masking needs no strategy, since that is how ViLEM itself picks words.
             strategy = strategy_of(arm)
         data_names = study.pretrain.data + (study.vilem.more_data if more_data else ())
@@ -166,11 +166,11 @@ class VilemPlanner:
             variant=variant,
             more_data=more_data,
             strategy=strategy,
-            matched=bool(strategy) and is_matched(arm),
+            matched=bool(strategy) and experiment.matched,
             rate=rate,
             seed=seed,
             stores=training_stores,
-            model=settings_of(study.vilem, VilemSettings),
+            model=study.vilem.model,
             settings=settings_of(study.vilem.pretrain, DualTraining),
             editor=None if variant == BASELINE else study.editor,
             held_out=held_out(study, stores, training_stores),

@@ -1,6 +1,6 @@
 """ViLEM's settings, and the sections of a study that hold them. Defaults are the paper's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 from maskmill.settings import DualTraining, count, number, opt_in, share
@@ -65,13 +65,9 @@ class VilemSettings:
     minus one batch."""
     distillation: float = share(0.4)
     """The momentum model's share of the contrastive targets, which is reached after one epoch."""
+    # `VilemSection` describes these two. A stored recipe that lacks them means these values.
     fusion_blocks: Literal["last", "first"] = opt_in("last")
-    """The image blocks are split into one group per fusion layer, and each layer reads the last or
-    the first block of its group. With 12 blocks and 6 layers, those are blocks 2, 4, ... 12 or 1,
-    3, ... 11."""
     raw_states: bool = opt_in(False)
-    """If true, the fusion layers read the image blocks' outputs without the final norm, and add
-    [CLS] without a linear map. Both encoders must then have the same width."""
 
     @property
     def depths(self) -> tuple[int, ...]:
@@ -109,7 +105,23 @@ class VilemTaskSection(VilemPretrainSection):
 class VilemSection(VilemSettings):
     """A study's `vilem` section."""
 
+    fusion_blocks: Literal["last", "first"] = "first"
+    """The image blocks are split into one group per fusion layer, and each layer reads the first or
+    the last block of its group. With 12 blocks and 6 layers, those are blocks 1, 3, ... 11 or 2,
+    4, ... 12."""
+    raw_states: bool | None = None  # type: ignore[assignment]
+    """If true, the fusion layers read the image blocks' outputs without the final norm, and add
+    [CLS] without a linear map. Both encoders must then have the same width. Null means true if
+    they have."""
     pretrain: VilemPretrainSection = VilemPretrainSection()
     """How ViLEM is pretrained."""
     more_data: tuple[str, ...] = ()
     """The data sets that the `_more_data` arms add to `pretrain.data`."""
+
+    @property
+    def model(self) -> VilemSettings:
+        """The model's settings, as a recipe holds them."""
+        values = {each.name: getattr(self, each.name) for each in fields(VilemSettings)}
+        if self.raw_states is None:
+            values["raw_states"] = self.image.width == self.text.width
+        return VilemSettings(**values)
