@@ -57,7 +57,7 @@ def _family_plugin(weights: Path, trust_code: bool) -> Plugin | None:
     stored = stored_plugins(parent, run)[parent.family_name]
     with suppress(InputError):
         local = find_plugin(stored.name, [Path(), Path("..")])
-        if local.hashed == stored.hashed:
+        if (local.code, local.modules) == (stored.code, stored.modules):
             return local
     if not trust_code:
         raise InputError(

@@ -1,7 +1,8 @@
 """Loading a user's `module:name`: a strategy, an objective or a model family.
 
-A plug-in's code, and that of the user's own modules that it imports, is part of a run's name. A job
+A plug-in's code, and that of the modules beside it that it imports, is part of a run's name. A job
 runs that stored copy, so editing a file never changes a run that is queued or under way.
+`plugin_inputs` covers all else that it uses.
 """
 
 import ast
@@ -21,11 +22,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from maskmill.errors import InputError, MaskmillError, suggest
+from maskmill.file_use import INSTALLED, USER_FILES, watching
 from maskmill.unparsing import unparse
 
 _NAME = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*:[A-Za-z_]\w*", re.ASCII)
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
-_INSTALLED = {"site-packages", "dist-packages"}
+CHECKSUM = "sha256:"  # A helper that is not copied has this and its checksum, in place of code.
 
 
 def is_plugin(name: str) -> bool:
@@ -68,7 +70,10 @@ class Plugin:
     code: str  # the module's code, as `bare_code` gives it
     file: str  # the path that the module was read from
     # The code of the user's modules that it imports, by their path from the root: "lib/util.py".
+    # Then the checksums of any modules elsewhere, and of the files that it reads.
     helpers: dict[str, str] = field(default_factory=dict)
+    # Where those with a checksum were found. This is not part of a run's name.
+    paths: dict[str, str] = field(default_factory=dict, kw_only=True)
 
     def __str__(self) -> str:
         return self.name
@@ -77,6 +82,22 @@ class Plugin:
     def hashed(self) -> Code:
         """The code that goes into a run's name."""
         return Code(self.code, self.helpers)
+
+    @property
+    def modules(self) -> dict[str, str]:
+        """The helpers whose code is copied."""
+        return {path: code for path, code in self.helpers.items() if not code.startswith(CHECKSUM)}
+
+    @property
+    def root(self) -> Path:
+        """The folder from which the module is imported."""
+        return _root(self.name.partition(":")[0], Path(self.file))
+
+    def read_on_import(self) -> set[Path]:
+        """Run the module if it can be run, and return the user's files that it read meanwhile."""
+        with suppress(InputError):
+            self.load()
+        return _modules_of(self).read
 
     def load(self, name: str | None = None) -> object:
         """Run the module, once per process, and return the object that the plug-in names.
@@ -109,7 +130,7 @@ def _root(module: str, file: Path) -> Path:
     return file.parents[depth]
 
 
-def _file_of(module: str, root: Path) -> Path | None:
+def file_of(module: str, root: Path) -> Path | None:
     """Return the file under `root` that defines `module`, if there is one."""
     stem = module.replace(".", "/")
     for path in (root / f"{stem}.py", root / stem / "__init__.py"):
@@ -118,7 +139,7 @@ def _file_of(module: str, root: Path) -> Path | None:
     return None
 
 
-def _imported_names(code: str, package: str) -> Iterator[str]:
+def imported_names(code: str, package: str) -> Iterator[str]:
     """Yield every module that the code may import, at any depth, with its parent packages."""
     for node in ast.walk(ast.parse(code)):
         names: list[str] = []
@@ -140,9 +161,9 @@ def _is_user_module(top: str, plugin_top: str, root: Path) -> bool:
     """
     if top == plugin_top:
         return True
-    if top == "maskmill" or top in sys.stdlib_module_names or root.name in _INSTALLED:
+    if top == "maskmill" or top in sys.stdlib_module_names or root.name in INSTALLED:
         return False
-    libraries = [folder for folder in sys.path if Path(folder).name in _INSTALLED]
+    libraries = [folder for folder in sys.path if Path(folder).name in INSTALLED]
     return importlib.machinery.PathFinder.find_spec(top, libraries) is None
 
 
@@ -157,8 +178,8 @@ def _helpers(module: str, file: Path) -> dict[str, str]:
     while pending:
         path = pending.pop()
         package = ".".join(path.relative_to(root).parent.parts)
-        for name in _imported_names(code_by_path[path], package):
-            helper = _file_of(name, root)
+        for name in imported_names(code_by_path[path], package):
+            helper = file_of(name, root)
             if (
                 helper
                 and helper not in code_by_path
@@ -174,9 +195,9 @@ def user_modules(code: str) -> dict[str, str]:
     """Return the user's modules on `sys.path` that `code` imports, as `_helpers` gives them."""
     roots = [Path(folder).absolute() for folder in sys.path]
     modules = {}
-    for name in _imported_names(code, ""):
-        root = next((root for root in roots if _file_of(name, root)), None)
-        file = _file_of(name, root) if root else None
+    for name in imported_names(code, ""):
+        root = next((root for root in roots if file_of(name, root)), None)
+        file = file_of(name, root) if root else None
         if root and file and _is_user_module(name.partition(".")[0], "", root):
             modules[file.relative_to(root).as_posix()] = bare_code(file)
             modules |= _helpers(name, file)
@@ -192,7 +213,7 @@ def read_plugin(name: str, file: Path) -> Plugin:
 def find_plugin(name: str, folders: Sequence[Path]) -> Plugin:
     """Read a plug-in whose module is a file in one of `folders`, or else is installed."""
     module = name.partition(":")[0]
-    file = next(filter(None, (_file_of(module, folder) for folder in folders)), None)
+    file = next(filter(None, (file_of(module, folder) for folder in folders)), None)
     if not file and not module.endswith(".py"):
         with suppress(ImportError, ValueError):
             spec = importlib.util.find_spec(module)
@@ -218,13 +239,13 @@ class _Modules:
 
     def __init__(self, plugin: Plugin, digest: str) -> None:
         module = plugin.name.partition(":")[0]
-        file = Path(plugin.file)
-        root = _root(module, file)
+        root = plugin.root
         self._digest = digest
-        self._sources = {_module_name(p): (root / p, code) for p, code in plugin.helpers.items()}
-        self._sources[module] = (file, plugin.code)
+        self._sources = {_module_name(p): (root / p, code) for p, code in plugin.modules.items()}
+        self._sources[module] = (Path(plugin.file), plugin.code)
+        self.read: set[Path] = set()  # the user's files that the modules read as they ran
         self._loaded: dict[str, types.ModuleType] = {}
-        if str(root) not in sys.path:  # For what the plug-in imports by a computed name.
+        if str(root) not in sys.path:  # For a compiled module beside the plug-in.
             sys.path.append(str(root))
 
     def _has(self, name: str) -> bool:
@@ -254,12 +275,13 @@ class _Modules:
                 filename = str(file)
         if source is code:
             linecache.cache[filename] = (len(code), None, code.splitlines(keepends=True), filename)
-        _user_files.add(filename)
+        USER_FILES.add(filename)
         module.__file__ = str(file)
         module.__package__ = name if file.name == "__init__.py" else name.rpartition(".")[0]
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import}
         sys.modules[module.__name__] = module  # dataclasses and pickle look for it there.
-        with redirect_stdout(sys.stderr):  # A command's own output may be JSON.
+        # A command's own output may be JSON.
+        with redirect_stdout(sys.stderr), watching(self.read.add):
             exec(compile(source, filename, "exec"), vars(module))
 
     def _import(
@@ -286,14 +308,13 @@ class _Modules:
             if item != "*" and not hasattr(module, item):
                 if self._has(f"{absolute}.{item}"):
                     setattr(module, item, self.get(f"{absolute}.{item}"))
-                else:  # A compiled module, or one of a run that was named without its helpers.
+                else:  # A compiled module, or one that the run's spec has no copy of.
                     with suppress(ModuleNotFoundError):
                         setattr(module, item, importlib.import_module(f"{absolute}.{item}"))
         return module if fromlist else top
 
 
 _by_digest: dict[str, _Modules] = {}
-_user_files: set[str] = set()  # the file names that a user's code has in tracebacks
 
 
 def _modules_of(plugin: Plugin) -> _Modules:
@@ -316,7 +337,7 @@ def user_errors(name: str = "your code") -> Iterator[None]:
         frames = [
             frame
             for frame in traceback.extract_tb(error.__traceback__)
-            if frame.filename in _user_files
+            if frame.filename in USER_FILES
         ]
         if not frames:
             raise

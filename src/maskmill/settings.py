@@ -155,6 +155,11 @@ class ImageSettings:
         """The side of the square grid of learned position embeddings."""
         return self.backbone.grid if self.backbone else self.size // self.patch
 
+    @property
+    def most_patches(self) -> int:
+        """The most patches that an image can have. Its long side is at most 1333/800 of `size`."""
+        return self.grid * (self.grid if self.backbone else self.size * 1333 // 800 // self.patch)
+
 
 @dataclass(frozen=True)
 class ModelSettings:
@@ -243,7 +248,7 @@ class PretrainSettings(TrainSettings):
     """The settings of a pretraining run, besides its model, strategy and rate."""
 
     max_patches: int = count(200)
-    """The largest number of patches kept of an image in one forward pass."""
+    """The largest number of patches that pretraining keeps of an image, drawn at random."""
     alignment_weight: float = number(0.1, ge=0)
     """The weight of the word-patch alignment loss."""
     mlm_vocabulary: Literal["full", "corpus"] = "full"

@@ -2,7 +2,7 @@ import pickle
 
 import numpy as np
 import pytest
-from helpers import STUDIES, maskmill, write_study
+from helpers import RETRIEVAL_ONLY, STUDIES, maskmill, write_study
 from runs import copy_of, prepare, result, train
 
 from maskmill import analysis
@@ -104,11 +104,34 @@ def test_a_wrong_name_or_syntax_is_reported_with_its_place(tmp_path):
         plan_with(tmp_path, "x = 1\ndef colours(:\n")
 
 
-def test_a_strategy_that_draws_its_own_numbers_gets_a_warning(tmp_path, capsys):
+def test_a_strategy_that_draws_its_own_numbers_is_refused_unless_it_says_so(tmp_path):
     chance = "np.random.random(c.maskable.shape)"
     module = f"import numpy as np\ncolours = lambda c, r, d: c.maskable & ({chance} < 0.5)"
-    preflight(plan_with(tmp_path, module), set(), [])
-    assert "cannot be repeated" in capsys.readouterr().err
+    with pytest.raises(InputError, match="selects other tokens each time"):
+        preflight(plan_with(tmp_path, module), set(), [])
+    preflight(plan_with(tmp_path, module + "\ncolours.repeatable = False"), set(), [])
+
+
+@pytest.mark.parametrize(
+    ("arm", "keyword", "body", "told"),
+    [
+        ("mine:odd", "step", "c.words == 'zebra'", "selects no token in 4 batches"),
+        ("mine:odd_matched", "step", "c.words == 'zebra'", "selects no token"),
+        ("mine:odd_matched", "model", "c.words == 'zebra'", "selects no token"),
+        ("mine:odd", "corpus", "c.maskable & (np.random.rand(*c.words.shape) < r)", "each time"),
+        ("mine:odd", "step", "c.maskable & (step == 3)", None),
+    ],
+)
+def test_a_run_is_refused_if_its_strategy_never_selects_or_cannot_be_repeated(
+    tmp_path, arm, keyword, body, told
+):
+    module = f"import numpy as np\nodd = lambda c, r, d, {keyword}: {body}\nodd.needs_pmi = False"
+    (tmp_path / "mine.py").write_text(module)
+    results, names = prepare(tmp_path, f"{RETRIEVAL_ONLY}grid: {{strategies: [{arm}]}}")
+    outcome = maskmill("train", results / "runs" / names[0], "--accelerator=cpu")
+    assert outcome.code == (2 if told else 0)
+    assert (told or "") in outcome.err
+    assert (results / "runs" / names[0] / "result.json").exists() == (not told)
 
 
 def test_a_run_trains_with_the_code_that_named_it(tmp_path):

@@ -3,10 +3,13 @@
 import sys
 
 import pytest
-from runs import plan_of
+from helpers import RETRIEVAL_ONLY, maskmill
+from runs import plan_of, prepare, train
 
 from maskmill.errors import InputError
+from maskmill.planning.preflight import preflight
 from maskmill.plugins import find_plugin, user_errors
+from maskmill.settings import plain
 
 FILES = {
     "mine.py": "import json\nimport numpy\nfrom lib import deep\n\n\n"
@@ -80,3 +83,95 @@ def test_an_error_shows_the_user_s_frames_and_none_of_ours(folder):
 def test_a_module_that_no_longer_imports_still_names_its_finished_runs(folder):
     (folder / "mine.py").write_text("import not_installed_here\npick = not_installed_here.pick")
     assert plan_of(folder, "grid: {strategies: [mine:pick]}").runs[0].pmi
+
+
+PICK = (
+    "\ndef pick(captions, rate, draws, {options}):\n    return captions.maskable & ({scale} > 0)\n"
+)
+STUDY = RETRIEVAL_ONLY + "grid: {strategies: [user:pick], finetune_seeds: [0]}\n"
+ELSEWHERE = "sys.path.insert(0, str(HERE / 'elsewhere'))\n"
+
+
+@pytest.fixture
+def user_of(tmp_path, monkeypatch):
+    """Return a function that writes the strategy user:pick, beside the files that it may use."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [str(tmp_path / "on_path"), *sys.path])
+    for name, text in {
+        "elsewhere/far.py": "import farther\nSCALE = 1 * farther.SCALE",
+        "elsewhere/farther.py": "SCALE = 1",
+        "on_path/pack/__init__.py": "",
+        "on_path/pack/inner.py": "SCALE = 1",
+        "near.py": "SCALE = 1",
+        "scale1.txt": "1",
+        "lists/scale.txt": "1",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+
+    def write(top, scale, options=""):
+        imports = "import importlib, pathlib, sys\nHERE = pathlib.Path(__file__).parent\n"
+        code = imports + top + PICK.format(options=options, scale=scale)
+        (tmp_path / "user.py").write_text(code + "pick.needs_pmi = False")
+
+    yield write
+    for name in ("far", "farther", "pack", "pack.inner", "near"):
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize(
+    ("top", "scale", "edited"),
+    [
+        (ELSEWHERE + "from far import SCALE", "SCALE", "elsewhere/far.py"),
+        (ELSEWHERE + "import far", "far.SCALE", "elsewhere/farther.py"),
+        ("from pack.inner import SCALE", "SCALE", "on_path/pack/inner.py"),
+        ("", "importlib.import_module('near').SCALE", "near.py"),
+        ("SCALE = int((HERE / f'scale{1}.txt').read_text())", "SCALE", "scale1.txt"),
+        ("", "int((HERE / 'lists' / 'scale.txt').read_text())", "lists/scale.txt"),
+        ("import numpy\nPATH = 'scale1.txt'", "numpy.loadtxt(PATH)", "scale1.txt"),
+        ("", "int(open(path).read())", "lists/scale.txt"),
+    ],
+)
+def test_a_module_anywhere_and_a_file_that_is_read_are_part_of_the_name(
+    tmp_path, user_of, top, scale, edited
+):
+    has_option = "(path)" in scale
+    user_of(top, scale, "path" if has_option else "")
+    study = STUDY + has_option * f"pretrain: {{strategy_options: {{path: {edited}}}}}"
+    plan = plan_of(tmp_path, study)
+    assert str(tmp_path) not in repr(plain(plan.runs[0]))
+    preflight(plan, set(), [])
+    (tmp_path / edited).write_text((tmp_path / edited).read_text().replace("1", "2"))
+    assert plan_of(tmp_path, study).runs[0].name != plan.runs[0].name
+
+
+def test_a_log_that_the_strategy_writes_renames_nothing(tmp_path, user_of):
+    user_of("", "open('log.txt', 'a').write('called')")
+    plan = plan_of(tmp_path, STUDY)
+    preflight(plan, set(), [])
+    assert (tmp_path / "log.txt").exists()
+    assert plan_of(tmp_path, STUDY).runs[0].name == plan.runs[0].name
+
+
+@pytest.mark.parametrize(
+    ("scale", "file"),
+    [
+        ("int(open(f'scale{1}.txt').read())", "scale1.txt"),
+        ("importlib.import_module('ne' + 'ar').SCALE", "near.py"),
+    ],
+)
+def test_a_file_that_only_a_call_reveals_is_refused(tmp_path, user_of, scale, file):
+    user_of("", scale)
+    with pytest.raises(InputError, match=f"{file} is not part of the run's name"):
+        preflight(plan_of(tmp_path, STUDY), set(), [])
+
+
+def test_a_job_refuses_a_file_that_was_edited_after_its_run_was_named(tmp_path, user_of):
+    user_of("", "int(open('scale1.txt').read())")
+    results, names = prepare(tmp_path, STUDY)
+    (tmp_path / "scale1.txt").write_text("2")
+    outcome = maskmill("train", results / "runs" / names[0], "--accelerator=cpu")
+    assert outcome.code == 2
+    assert "scale1.txt is not part of the run's name" in outcome.err
+    (tmp_path / "scale1.txt").write_text("1")
+    train(results / "runs" / names[0])

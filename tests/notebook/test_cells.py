@@ -7,7 +7,7 @@ import pytest
 from helpers import write_study
 from IPython.core.interactiveshell import InteractiveShell
 
-from maskmill import InputError, Study
+from maskmill import InputError, Study, plugin_name
 from maskmill.api.cells import module_code
 
 
@@ -70,6 +70,55 @@ def test_runs_are_renamed_by_what_the_strategy_uses_and_by_nothing_else(cell, tm
     first = run_names(tmp_path, cell(STRATEGY.format(comment="one"))["mine"])
     assert run_names(tmp_path, cell(STRATEGY.format(comment="two"))["mine"]) == first
     assert not run_names(tmp_path, cell("WORDS = {'red'}")["mine"]) & first
+
+
+@pytest.mark.parametrize(
+    "definition",
+    [
+        "def mine(x, scale=scale):\n        return x * scale",
+        "def mine(x, *, by=2 * scale):\n        return x * by / 2",
+        "def mine(x, by=float(scale)):\n        return x * by",
+        "def times(x, by=scale):\n        return x * by\n"
+        "    def mine(x, helper=times):\n        return helper(x)",
+        "class Times:\n        def of(self, x, by=scale):\n            return x * by\n"
+        "    def mine(x, kind=Times):\n        return kind().of(x)",
+    ],
+)
+def test_a_default_argument_keeps_the_value_that_it_was_defined_with(cell, definition):
+    made = cell(f"made = []\nfor scale in (3, 5):\n    {definition}\n    made.append(mine)")["made"]
+    assert [reloaded(each)(10) for each in made] == [30, 50]
+
+
+def test_a_default_argument_that_is_still_right_leaves_the_code_as_it_is(cell):
+    mine = cell("SCALE = 2\ndef mine(x, a=SCALE, b=1 / 3):\n    return x")["mine"]
+    assert module_code(mine) == "SCALE = 2\n\n\ndef mine(x, a=SCALE, b=1 / 3):\n    return x\n"
+
+
+@pytest.mark.parametrize(
+    "edit", ["WORDS = ['blue']", STRATEGY.format(comment="").replace("np.isin", "~np.isin")]
+)
+def test_a_study_whose_strategy_was_edited_since_is_refused_until_the_edit_has_a_study(
+    cell, tmp_path, edit
+):
+    def study_of(names):
+        return Study({"extends": write_study(tmp_path), "grid.strategies": [names["mine"]]})
+
+    first = study_of(cell("import numpy as np\nWORDS = ['red']" + STRATEGY.format(comment="")))
+    cell(STRATEGY.format(comment="Only a comment is new."))
+    before = first.status()
+    edited = cell(edit)
+    for method in (first.run, first.scores, first.outcomes):
+        with pytest.raises(InputError, match=r"mine, or something that it uses, has changed"):
+            method()
+    assert study_of(edited).status() != before
+    assert first.status() == before
+
+
+def test_a_name_that_was_taken_before_an_edit_stands_for_the_edited_function(cell, tmp_path):
+    first = cell("import numpy as np\nWORDS = ['red']" + STRATEGY.format(comment=""))["mine"]
+    name = plugin_name(first)
+    edited = cell(STRATEGY.format(comment="").replace("np.isin", "~np.isin"))["mine"]
+    assert run_names(tmp_path, name) == run_names(tmp_path, edited) != run_names(tmp_path, first)
 
 
 def test_an_attribute_that_a_later_line_gives_a_class_is_saved(cell):

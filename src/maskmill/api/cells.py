@@ -142,6 +142,7 @@ class _ModuleWriter:
             self._statements.append(f"{name} = {definition.__name__}")
             return
         visible = _namespace(definition)
+        source = self._with_true_defaults(definition, source, visible)
         for used in sorted(set(_global_names(symtable.symtable(source, name, "exec"))) - {name}):
             if used in visible and not used.startswith("__"):
                 self.bind(used, visible[used])
@@ -152,6 +153,51 @@ class _ModuleWriter:
         self._import_submodules(source, visible)
         self._statements.append(source)
         self._set_attributes(definition, source)
+
+    def _with_true_defaults(self, definition: Any, source: str, visible: dict[str, Any]) -> str:
+        """Write out each default argument whose expression would now give another value.
+
+        Python computed it when the `def` ran. In `scale=scale`, a loop may have moved on since.
+        """
+        tree = ast.parse(source)
+        top = tree.body[0]
+        nodes = top.body if isinstance(top, ast.ClassDef) else [top]
+        functions = {function.__name__: function for function in _functions(definition)}
+        is_changed = False
+        for node in nodes:
+            if not isinstance(node, ast.FunctionDef) or node.name not in functions:
+                continue
+            function = functions[node.name]
+            by_keyword = function.__kwdefaults__ or {}
+            keyword_values = [by_keyword.get(each.arg) for each in node.args.kwonlyargs]
+            written: Any
+            for written, values in (
+                (node.args.defaults, function.__defaults__ or ()),
+                (node.args.kw_defaults, keyword_values),
+            ):
+                for n, value in enumerate(values[: len(written)]):
+                    text = self._true_default(written[n], value, visible) if written[n] else None
+                    if text:
+                        written[n] = ast.parse(text, mode="eval").body
+                        is_changed = True
+        return ast.unparse(tree) if is_changed else source
+
+    def _true_default(self, written: ast.expr, value: Any, visible: dict[str, Any]) -> str | None:
+        """Return code for a default argument's `value`, or None if `written` still gives it."""
+        text = ast.unparse(written)
+        if any(isinstance(node, ast.Call) for node in ast.walk(written)):
+            with suppress(TypeError):
+                return self._expression(value)
+            return None  # It makes an object, such as nn.GELU().
+        with suppress(Exception):  # Its names may be gone, or hold anything.
+            today = eval(text, dict(visible))
+            if today is value or self._expression(today) == self._expression(value):
+                return None
+        if callable(value) and hasattr(value, "__name__"):
+            self.bind(value.__name__, value)
+            visible[value.__name__] = value
+            return value.__name__
+        return self._assignable(text, value)
 
     def _set_attributes(self, definition: Any, source: str) -> None:
         """A later line may have set an attribute, as `mine.needs_pmi = False` does."""
@@ -231,6 +277,13 @@ class _ModuleWriter:
             self._imports.add("import pathlib")
             return f"pathlib.Path({str(value.absolute())!r})"
         raise TypeError(kind)
+
+
+def redefined(definition: Any) -> Any:
+    """Return what the definition's name stands for now, which a later cell may have replaced."""
+    now = _namespace(definition).get(definition.__name__)
+    is_definition = inspect.isclass(now) or inspect.isfunction(now)
+    return now if is_definition and definition.__qualname__ == now.__qualname__ else definition
 
 
 def module_code(definition: Any) -> str:

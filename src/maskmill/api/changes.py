@@ -1,5 +1,6 @@
 """A dict of study keys, as the YAML file and the modules that the workflow reads."""
 
+import ast
 import io
 import os
 import re
@@ -13,11 +14,14 @@ import numpy as np
 from ruamel.yaml import YAML
 
 from maskmill import limits
-from maskmill.api.cells import MODULE_PREFIX, is_importable, module_code
+from maskmill.api.cells import MODULE_PREFIX, is_importable, module_code, redefined
 from maskmill.errors import InputError
 from maskmill.plugins import user_modules
 
-_named: dict[str, Any] = {}  # what `plugin_name` was last given, by the name of its module
+# By module: what `plugin_name` was last given, and whether that was the newest of its name.
+_named: dict[str, tuple[Any, bool]] = {}
+# By module: the code that its name stood for when a study was last made with it.
+_last_studied: dict[str, str | None] = {}
 _CELL_MODULE = re.compile(rf"({MODULE_PREFIX}\w+):")
 
 
@@ -30,8 +34,20 @@ def plugin_name(definition: Any) -> str:
         return f"{definition.__module__}:{definition.__name__}"
     module_code(definition)  # A fault is reported in the cell that names it.
     module = MODULE_PREFIX + definition.__name__
-    _named[module] = definition
+    _named[module] = definition, redefined(definition) is definition
     return f"{module}:{definition.__name__}"
+
+
+def _without_comments(code: str) -> str:
+    return ast.unparse(ast.parse(code))
+
+
+def _code_now(definition: Any) -> str | None:
+    """Return the code that the definition's name stands for now, or None if it cannot be saved."""
+    try:
+        return _without_comments(module_code(redefined(definition)))
+    except InputError:
+        return None
 
 
 @dataclass
@@ -41,6 +57,7 @@ class Changes:
     values: dict[str, Any] = field(default_factory=dict)
     modules: dict[str, str] = field(default_factory=dict)  # code, by its path without .py
     folders: list[str] = field(default_factory=list)  # where modules of the user's were imported
+    definitions: dict[str, Any] = field(default_factory=dict)  # those from cells, by module
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Changes":
@@ -79,8 +96,13 @@ class Changes:
         if isinstance(value, str):
             for module in _CELL_MODULE.findall(value):
                 if module in _named:
-                    code = module_code(_named[module])
+                    definition, was_newest = _named[module]
+                    if was_newest:  # The name was taken in an earlier cell, and follows edits.
+                        definition = redefined(definition)
+                    code = module_code(definition)
                     self._keep(module, code)
+                    self.definitions[module] = definition
+                    _last_studied[module] = _code_now(definition)
                     # Saved beside it, the user's modules that it imports are hashed with it.
                     for path, helper in user_modules(code).items():
                         self._keep(path.removesuffix(".py"), helper)
@@ -91,6 +113,19 @@ class Changes:
             f"{place}: a study cannot hold a {type(value).__name__}. Give text, a number, a path, "
             "a list, a dict, or a function or class of your own."
         )
+
+    def require_current(self) -> None:
+        """Refuse to go on if a definition has been edited, and no study has the edited one.
+
+        A user who has made a study of each version means to have both.
+        """
+        for module, definition in self.definitions.items():
+            saved = _without_comments(self.modules[module])
+            if _code_now(definition) not in (saved, _last_studied[module]):
+                raise InputError(
+                    f"{definition.__name__}, or something that it uses, has changed since this "
+                    "study was made. Run the cell that makes the study again."
+                )
 
     def _keep(self, module: str, code: str) -> None:
         if self.modules.setdefault(module, code) != code:

@@ -66,7 +66,7 @@ class Study:
     by a hash of its keys, so that it never replaces another study's report.
 
     In a dict, a strategy, loss, metric or reader may be the function or class itself. One that was
-    defined in a cell is saved as it is at that moment.
+    defined in a cell is saved as it is at that moment. After an edit, make the study again.
     """
 
     def __init__(
@@ -148,6 +148,7 @@ class Study:
         """
         if cores is not None and (type(cores) is not int or cores < 1):
             raise InputError(f"cores={cores!r}: give a whole number from 1, or None for all.")
+        self._require_current()
         config = {key: self._config[key] for key in ("site", "data", "results", "cache")}
         config["study"] = self._save()
         arguments = [] if report else [str(self.folder / "scores.csv")]
@@ -181,6 +182,10 @@ class Study:
 
         with self._gathered() as folder:
             return load_outcomes(folder, task, metric)
+
+    def _require_current(self) -> None:
+        for changes in self._changes:
+            changes.require_current()
 
     def _shipped(self, part: str) -> Path:
         return self._root / part if (self._root / part).exists() else template() / part
@@ -246,6 +251,7 @@ class Study:
     @contextmanager
     def _planned(self) -> Iterator[Plan]:
         """Yield the plan of the study as its files are now. Nothing is written to the results."""
+        self._require_current()
         with tempfile.TemporaryDirectory() as scratch:
             config = self._config | {"study": str(self._write(Path(scratch))), "slurm": False}
             try:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from maskmill.errors import InputError
 from maskmill.masking.captions import Captions
 from maskmill.masking.draws import Draws
+from maskmill.plugin_inputs import with_inputs
 from maskmill.plugins import Plugin, find_plugin, user_errors
 
 # The keywords that maskmill fills in. A strategy's other keywords are options, set in the study.
@@ -88,13 +89,14 @@ def as_strategy(plugin: Plugin) -> PluginStrategy:
             required=tuple(p.name for p in options if p.default is p.empty),
             any_option=any(p.kind is p.VAR_KEYWORD for p in parameters),
             needs_pmi=bool(getattr(function, "needs_pmi", True)),
+            paths=plugin.paths,
         )
-    return PluginStrategy(*plugin_fields)
+    return PluginStrategy(*plugin_fields, paths=plugin.paths)
 
 
 def find_own_strategy(name: str, folders: Sequence[Path]) -> PluginStrategy:
     """Read the strategy `module:function` from one of `folders`, or an installed module."""
-    return as_strategy(find_plugin(name, folders))
+    return as_strategy(with_inputs(find_plugin(name, folders)))
 
 
 def bind(

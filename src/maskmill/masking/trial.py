@@ -1,14 +1,18 @@
 """Trying a user's strategy on a few captions, before any run depends on it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
+from maskmill.errors import InputError
 from maskmill.masking.captions import Captions, class_number
 from maskmill.masking.draws import Draws
 from maskmill.masking.plugin import PluginStrategy, bind
 from maskmill.masking.strategies import select
+from maskmill.plugin_inputs import only_named_files, with_option_files
+from maskmill.plugins import Plugin
 
 # Each token is written as token/tag/PMI group. The lengths differ, down to a single token.
 _CAPTIONS = (
@@ -35,19 +39,37 @@ def _captions() -> Captions:
     return Captions(word_ids, classes, group_ids, tokens, token_ids)
 
 
-def is_repeatable(
-    strategy: PluginStrategy, rates: Iterable[float], options: Mapping[str, object] | None = None
-) -> bool:
-    """Return whether the strategy selects the same tokens when called twice at each rate.
+def require_repeatable(strategy: Plugin, selections: Callable[[], NDArray[np.bool_]]) -> None:
+    """Refuse a strategy if `selections`, which calls it on fixed input, gives other results."""
+    is_declared = getattr(strategy.load(), "repeatable", True) is False
+    if not is_declared and not np.array_equal(selections(), selections()):
+        function = strategy.name.partition(":")[2]
+        raise InputError(
+            f"{strategy.file}: {strategy} selects other tokens each time it is asked, so its runs "
+            "could be neither repeated nor resumed exactly. Take random numbers from its argument "
+            f"`draws`. If it must keep a state, write `{function}.repeatable = False` below it."
+        )
 
-    Any other fault raises an InputError. A strategy that needs the corpus, the images or the model
-    is only loaded, and counts as repeatable.
+
+def try_strategy(
+    strategy: PluginStrategy, rate: float, options: Mapping[str, object] | None = None
+) -> None:
+    """Raise an InputError if the strategy has a fault that shows on a few captions.
+
+    A strategy that needs the corpus, the images or the model is only loaded.
     """
     strategy.load()
     bound = bind(strategy, {"step": 0, "steps": 100}, options)
     if bound is None:
-        return True
+        return
     captions = _captions() if strategy.needs_pmi else replace(_captions(), group_ids=None)
     draws = Draws.keyed(0, 0, np.arange(len(captions.word_ids)))
-    twice = [[select(captions, bound, rate, draws) for _ in range(2)] for rate in rates]
-    return all(np.array_equal(first, again) for first, again in twice)
+    with only_named_files([with_option_files(strategy, (options or {}).values())]):
+        require_repeatable(strategy, lambda: select(captions, bound, rate, draws))
+
+
+def is_repeatable(
+    strategy: PluginStrategy, rates: list[float], options: Mapping[str, object] | None = None
+) -> bool:
+    try_strategy(strategy, rates[0], options)
+    return True

@@ -252,6 +252,13 @@ def pad_images(images: Sequence[NDArray], form: ImageForm) -> Images:
     return Images(*map(torch.from_numpy, (values, mask, positions)))
 
 
+def sample_patches(images: Images, most: int, draws: NDArray[np.float64]) -> Images:
+    """Keep of each image the `most` patches with the lowest `draws` (images, patches)."""
+    lowest = np.where(images.mask.numpy(), draws, np.inf).argsort()[:, :most]
+    rows = torch.arange(len(lowest))[:, None]
+    return Images(*(part[rows, torch.from_numpy(np.sort(lowest))] for part in images))
+
+
 T = TypeVar("T")
 
 

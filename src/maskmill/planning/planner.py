@@ -8,6 +8,7 @@ from maskmill.masking.strategies import STRATEGIES
 from maskmill.planning.cache_recipes import PmiRecipe, StoreRecipe
 from maskmill.planning.hardware import HardwareRequest
 from maskmill.planning.recipes import FinetuneRecipe, Imported, Pretraining, config_name
+from maskmill.plugin_inputs import with_option_files
 from maskmill.plugins import resolve
 from maskmill.settings import FinetuneSettings
 from maskmill.study.experiments import Experiment
@@ -121,14 +122,14 @@ def completed(recipe: P, experiment: Experiment, weights: dict[str, float]) -> P
         recipe = replace(
             recipe,
             code=own.code,
-            helpers=own.helpers or None,
+            helpers=with_option_files(own, options.values()).helpers or None,
             keywords=own.keywords,
             strategy_options=options or None,
         )
     loaded = experiment.loaded.plugins
-    plugins = {
-        name: loaded[name].hashed for name in (experiment.family_name, *weights) if name in loaded
-    }
+    plugins = {name: loaded[name].hashed for name in weights if name in loaded}
+    if family := loaded.get(experiment.family_name):
+        plugins[family.name] = with_option_files(family, study.model.options.values()).hashed
     if plugins:
         recipe = replace(recipe, plugins=plugins)
     if plugins or weights != recipe.weights:

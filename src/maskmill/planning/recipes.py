@@ -55,6 +55,7 @@ class Feeding:
     editing: Editing | None = None
     augment: bool = False
     max_patches: int | None = None
+    caps_embedded: bool = False
     neighbour_negatives: bool = False
     mlm_image: bool = True
     corpus_vocabulary: bool = False
@@ -171,6 +172,7 @@ class PretrainRecipe(Pretraining):
     edited: bool = opt_in(False)
     family: str = opt_in(DEFAULT_FAMILY)
     family_settings: dict[str, JsonValue] | None = opt_in(None)  # in place of `model`
+    caps_embedded: bool = opt_in(False)  # `max_patches` takes patches from embedded images too
     recipe_version: int = 1
 
     @property
@@ -202,6 +204,7 @@ class PretrainRecipe(Pretraining):
             settings.final_rate,
             settings.corruption,
             max_patches=settings.max_patches,
+            caps_embedded=self.caps_embedded,
             neighbour_negatives=settings.neighbour_negatives,
             mlm_image=settings.mlm_image,
             corpus_vocabulary=settings.mlm_vocabulary == "corpus",

@@ -123,6 +123,7 @@ class StandardPlanner:
             edited=edited,
             editor=study.editor if needs_editor else None,
             family=experiment.family_name,
+            caps_embedded=experiment.trains_embeddings and experiment.drops_patches,
             family_settings=plain(model) if has_own_settings else None,
         )
         return completed(recipe, experiment, weights)

@@ -19,6 +19,7 @@ from maskmill.models.weights import load_model
 from maskmill.objectives.building import build_objective
 from maskmill.objectives.tasks import Answering, Judging, Ranking
 from maskmill.planning.recipes import FinetuneRecipe, Imported
+from maskmill.plugin_inputs import only_named_files
 from maskmill.runs.attempt import Attempt, stored_plugins
 from maskmill.runs.fit import describe_data, describe_edits, fit, folder_of
 from maskmill.runs.result import RunInputs, RunResult, read_result
@@ -263,6 +264,10 @@ class Finetuner:
 
     def run(self) -> RunResult:
         """Finetune if the recipe has a seed, then score, and return the content of result.json."""
+        with only_named_files(filter(None, [self._plugin]), self._paths.models):
+            return self._run()
+
+    def _run(self) -> RunResult:
         recipe = self._recipe
         attempt = self._attempt
         for split in recipe.settings.splits:  # An empty split fails now, and not after training.

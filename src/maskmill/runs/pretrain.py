@@ -16,12 +16,14 @@ from maskmill.masking.corpus import CorpusCounts
 from maskmill.masking.strategies import NO_MLM
 from maskmill.models.adapter import build_model
 from maskmill.models.api import Family, Heads, Setup
+from maskmill.models.base import Model
 from maskmill.models.families import load_family
 from maskmill.models.weights import load_model, save_model
 from maskmill.objectives.building import build_objective
 from maskmill.objectives.registry import needs_of
 from maskmill.planning.cache_recipes import EditsRecipe, StoreRecipe
 from maskmill.planning.recipes import Pretraining
+from maskmill.plugin_inputs import only_named_files
 from maskmill.plugins import Plugin
 from maskmill.runs.attempt import Attempt, stored_plugins
 from maskmill.runs.fit import describe_data, describe_edits, fit, folder_of
@@ -148,6 +150,7 @@ class Pretrainer:
             heads.embed,
             feeding.augment,
             feeding.max_patches,
+            feeding.caps_embedded,
             feeding.neighbour_negatives,
         )
         batches = Batches(self._corpora, objectives, settings, recipe.seed, options)
@@ -175,6 +178,11 @@ class Pretrainer:
             is_custom=bool(recipe.objectives),
         )
 
+    def _trained_model(self) -> Model:
+        path = self._attempt.folder / WEIGHTS_FILE
+        model = load_model(path, self._plugins.get(self._recipe.family_name))[0]
+        return model.to(hardware.device(self._attempt.compute))
+
     def _image_use(self, steps: int) -> list[ImageUse]:
         """Measure how much the trained model uses the image to predict masked tokens.
 
@@ -197,9 +205,7 @@ class Pretrainer:
     ) -> list[ImageUse]:
         """Probe the saved weights under the run's own masks, and under the common ones."""
         corpus = self._corpus(store, (split,))
-        path = self._attempt.folder / WEIGHTS_FILE
-        model = load_model(path, self._plugins.get(self._recipe.family_name))[0]
-        model.to(hardware.device(self._attempt.compute))
+        model = self._trained_model()
         probes = []
         for name, masking in (("own", own_masking), ("common", _COMMON_MASKING)):
             accuracies = masked_accuracy(model, corpus, masking, steps)
@@ -218,6 +224,10 @@ class Pretrainer:
 
     def run(self) -> RunResult:
         """Pretrain, and return the content of result.json. Only rank 0's is complete."""
+        with only_named_files(self._plugins.values(), self._paths.models):
+            return self._run()
+
+    def _run(self) -> RunResult:
         recipe = self._recipe
         attempt = self._attempt
         job = self.job()
@@ -227,7 +237,13 @@ class Pretrainer:
                 f"pretrain.snapshots: pretraining ends at step {job.steps}, before {late[0]}. "
                 "Remove that step."
             )
+        # A strategy that looks at the model may select nothing until that has learned something.
+        needs_training = "model" in recipe.keywords
+        if not needs_training:
+            job.batches.check_own_strategy(job.learner.model)
         result = fit(job, attempt.folder)
+        if needs_training:
+            job.batches.check_own_strategy(self._trained_model())
         steps = job.steps
         corpus = self._corpora[0]
         del job

@@ -96,6 +96,12 @@ class Experiment:
     def trains_embeddings(self) -> bool:
         return any("embed" in self.needs(name).abilities for name in self.objectives)
 
+    @property
+    def drops_patches(self) -> bool:
+        """Whether an image can have more patches than `pretrain.max_patches` keeps."""
+        is_capped = self.study.pretrain.max_patches < self.study.images.most_patches
+        return is_capped and self.family.image_form == "patches"
+
     @cached_property
     def kinds(self) -> set[str]:
         """The kinds of task that this arm's model can be scored on."""

@@ -21,6 +21,7 @@ from maskmill.files import FORMATS
 from maskmill.masking.plugin import PluginStrategy, find_own_strategy
 from maskmill.models.families import load_family
 from maskmill.objectives.registry import check_objective_name, plugin_needs
+from maskmill.plugin_inputs import with_inputs
 from maskmill.plugins import Plugin, find_plugin, is_plugin
 from maskmill.study.arms import split_arm, strategy_of
 from maskmill.study.checks import listed_strategies, problems
@@ -285,24 +286,24 @@ def _load_plugins(
     }
     if is_plugin(study.family):
         with _errors_at(layers, at(("family",))):
-            found[study.family] = find_plugin(study.family, folders)
+            found[study.family] = with_inputs(find_plugin(study.family, folders))
             defaults = map(check_objective_name, load_family(found[study.family]).objectives)
             objective_places = dict.fromkeys(defaults, ("family",)) | objective_places
         folders = [*folders, Path(found[study.family].file).parent]
     for name, place in objective_places.items():
         if is_plugin(name):
             with _errors_at(layers, at(place)):
-                found[name] = find_plugin(name, folders)
+                found[name] = with_inputs(find_plugin(name, folders))
                 plugin_needs(found[name])
     for task, section in study.tasks.items():
         for n, name in enumerate(section.metrics):
             with _errors_at(layers, at(("tasks", task, "metrics", n))):
-                found[name] = find_plugin(name, folders)
+                found[name] = with_inputs(find_plugin(name, folders))
                 check_metric(found[name])
     for dataset, declared in study.datasets.items():
         if declared.reader:
             with _errors_at(layers, at(("datasets", dataset, "reader"))):
-                found[declared.reader] = find_plugin(declared.reader, folders)
+                found[declared.reader] = with_inputs(find_plugin(declared.reader, folders))
                 check_reader(found[declared.reader])
     return found
 

@@ -1,7 +1,7 @@
 """The batch builder: given a step's number, it builds the micro-batches for the objectives."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -11,15 +11,17 @@ from maskmill.data.images.augment import DRAWS_PER_IMAGE
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.stream import Stream, require_two_images
 from maskmill.errors import InputError
+from maskmill.masking.trial import require_repeatable
 from maskmill.models.base import Model
-from maskmill.models.packing import Batch, pad_images, pad_texts
+from maskmill.models.packing import Batch, pad_images, pad_texts, sample_patches
 from maskmill.objectives.api import HasArrays, HasViews, PerExample, View
-from maskmill.plugins import user_errors
+from maskmill.plugins import Plugin, user_errors
 from maskmill.settings import TrainSettings
 from maskmill.training.corruption import Corruption
 from maskmill.training.step import Step, load_images
 from maskmill.training.views import check_views, pack_views
 
+_STEPS_TRIED = 500  # spread over a run, in search of a token that a user's strategy selects
 # One rank's micro-batches, and the token counts to log, which cover the whole global batch.
 StepBatches = tuple[list[Batch], dict[str, int]]
 
@@ -32,6 +34,7 @@ class BatchOptions:
     embeds: bool = False  # An objective embeds each clean caption and its image separately.
     augment: bool = False  # Each example gets its own random augmentation of its image.
     max_patches: int | None = None  # A pair with more patches keeps a random sample of this many.
+    caps_embedded: bool = False  # `max_patches` also holds for the images that are embedded.
     neighbour_negatives: bool = False  # Wrong images come from the adjacent example in the batch.
     usable: NDArray[np.int64] | None = None  # the examples to train on; None means all
 
@@ -120,6 +123,30 @@ class Batches:
             alone,
         )
 
+    def check_own_strategy(self, model: Model) -> None:
+        """Refuse a user's strategy that selects no token of these captions, or is not repeatable.
+
+        Its rate-matched form would mask at random, under the name of an idea that never applied.
+        """
+        corruption = self._options.corruption
+        masking = corruption.masking
+        if not (masking and masking.has_masks and isinstance(masking.strategy, Plugin)):
+            return
+        unmatched = replace(corruption, masking=replace(masking, matched=False))
+
+        def selected(step: int) -> NDArray[np.bool_]:
+            return replace(self.draw(step, model, alone=True), corruption=unmatched).selected
+
+        tried = np.unique(np.linspace(0, self.steps - 1, _STEPS_TRIED).astype(int)).tolist()
+        selecting = next((step for step in tried if selected(step).any()), None)
+        if selecting is None:
+            raise InputError(
+                f"{masking.strategy.file}: {masking.strategy} selects no token in {len(tried):,} "
+                f"batches of these captions, at the rate {masking.rate:g}. `maskmill mask` shows "
+                "what it selects. To train without masks, use the arm no_mlm."
+            )
+        require_repeatable(masking.strategy, lambda: selected(selecting))
+
     def step(
         self, step: int, parts: list[slice], model: Model | None = None, alone: bool = False
     ) -> StepBatches:
@@ -165,6 +192,9 @@ class Batches:
             texts = pad_texts(step.token_ids[rows], step.lengths[rows])
             indices = images.load(step.images[rows], size)[:, 0]
             own_images = pad_images([images.loaded[n] for n in indices], self.corpora[0].form)
+            if self._options.caps_embedded and self._options.max_patches:
+                draws = step.draws[rows].uniform("embedded patches", own_images.mask.shape[1])
+                own_images = sample_patches(own_images, self._options.max_patches, draws)
         arrays = {
             name: {
                 key: torch.from_numpy(value) for key, value in objective.arrays(step, rows).items()
