@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from maskmill.analysis import paper
-from maskmill.data.images.decoding import decode
+from maskmill.data.store.accounts import account
 from maskmill.data.store.leaks import SCREEN_FILE
 from maskmill.data.store.reading import STORE_FILE, Store, evenly_spaced
 from maskmill.files import read_json
@@ -57,6 +57,10 @@ class StudyData:
             if texts
         ]
         return pd.DataFrame(rows, columns=["data set", "split", "images", "texts"])
+
+    def account(self, name: str) -> list[str]:
+        """Return the lines on a prepared data set that `maskmill data check` prints too."""
+        return account(self._stores[name].facts)
 
     def left_out(self) -> pd.DataFrame:
         """Return how many examples were left out of each data set, by reason."""
@@ -144,7 +148,7 @@ def _shrink_and_pad(image: Image.Image) -> Image.Image:
 def _load_images(store: Store, number: int) -> list[Image.Image]:
     """Return one image, or three frames of a video."""
     if store.facts["kind"] != "clips":
-        return [_shrink_and_pad(decode(store.image(number)))]
+        return [_shrink_and_pad(store.decoded(number))]
     from maskmill.data.images.video import frames
 
     return frames(store.image(number), 3)

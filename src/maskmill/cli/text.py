@@ -11,7 +11,7 @@ from rich.text import Text
 from typer import Argument, Option
 
 from maskmill.cli.options import Json
-from maskmill.errors import InputError
+from maskmill.errors import InputError, warn
 from maskmill.settings import PmiSettings, TextSettings
 
 app = typer.Typer()
@@ -68,8 +68,14 @@ def mask(
 ) -> None:
     """Show which tokens of each caption a strategy selects, and what the model sees there."""
     from maskmill.data.text.preview import mask_file
+    from maskmill.masking.strategies import STRATEGIES
 
     result = mask_file(captions, strategy, rate, matched, seed, pmi, tokenizer)
+    if strategy in STRATEGIES and STRATEGIES[strategy].overshoots and not matched:
+        warn(
+            f"this form of {strategy} overshoots the rate. A study trains the --matched form, "
+            "unless it sets pretrain.literal_rates."
+        )
     if as_json:
         print(json.dumps(result))
         return

@@ -226,8 +226,7 @@ def _count_records(source: Source, reading: Reading, tokenizer: str | None) -> d
     if not used:
         problems.append(f"none of its {reasons.total():,} records can be used. {USE_A_READER}")
     else:
-        too_many = Tolerance().rejects_problem(reasons, used, source.own)
-        if too_many:
+        for too_many in Tolerance().problems({"skipped": reasons, "texts": {"": used}}, source.own):
             warnings.append(f"a study would stop at this: {too_many}")
     for warning in warnings:
         warn(warning)

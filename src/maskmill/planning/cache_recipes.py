@@ -43,6 +43,9 @@ class StoreRecipe(Recipe):
     content: str | None = opt_in(None)  # a digest of the user's own table
     recipe_version: int = 1
     reader: Code | None = opt_in(None)
+    # The `recipe_version` of the runs that finetune on this store. It follows from the content, and
+    # is no part of the store's name. See `answers.differ_from_vqa`.
+    task_version = 1
 
     @property
     def label(self) -> str:
@@ -175,6 +178,14 @@ class ScreenRecipe(Recipe):
     stores: tuple[StoreRecipe, ...]
     held_out: tuple[StoreRecipe, ...]
     recipe_version: int = 1
+
+    @classmethod
+    def of(
+        cls, stores: tuple[StoreRecipe, ...], held_out: tuple[StoreRecipe, ...]
+    ) -> "ScreenRecipe":
+        """Return the screen. Version 2 also finds resized copies, if a user's own data has any."""
+        has_own_data = any(store.source.own for store in stores + held_out)
+        return cls(stores, held_out, recipe_version=2 if has_own_data else 1)
 
     @property
     def label(self) -> str:

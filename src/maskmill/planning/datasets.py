@@ -163,9 +163,9 @@ class DataSets:
     """
 
     def __init__(
-        self, study: LoadedStudy, data: Path, mirrors: Any, memory: Path, frozen: Any = None
+        self, study: LoadedStudy, paths: Any, mirrors: Any, memory: Path, frozen: Any = None
     ) -> None:
-        self._data = data
+        self._data: Path = getattr(paths, "data", paths)
         self._mirrors = check_mirrors(mirrors)
         self._digests_file = memory
         self._frozen = frozen is not None

@@ -14,17 +14,11 @@ from maskmill.files import nearest_existing, read_json
 from maskmill.masking.trial import is_repeatable
 from maskmill.planning.cache_recipes import StoreRecipe
 from maskmill.planning.datasets import DataSet, missing_files
-from maskmill.planning.paths import RESULT_FILE
 from maskmill.planning.plan import Plan
 from maskmill.planning.recipes import Pretraining
-from maskmill.planning.specs import SPEC_FILE
-from maskmill.planning.superseded import superseded
-from maskmill.settings import plain
 
 # A larger file is hashed by the job that prepares it, and not on a login node.
 _QUICK_TO_HASH = 2 << 30
-# Pretraining that took longer than this is not repeated unless the user asks for it.
-_COSTLY_SECONDS = 3600
 
 
 def _tolerance_problems(plan: Plan) -> Iterator[str]:
@@ -34,12 +28,8 @@ def _tolerance_problems(plan: Plan) -> Iterator[str]:
         if isinstance(store, StoreRecipe) and plan.done(store):
             facts = read_json(plan.output(store), "store")
             data = plan.data.of(store)
-            texts_used = sum(facts["texts"].values())
-            found = (
-                data.tolerance.rejects_problem(facts["skipped"], texts_used, store.source.own),
-                data.tolerance.unknown_problem(facts.get("unknown_share") or 0),
-            )
-            yield from (f"The data set {data.name}: {problem}" for problem in found if problem)
+            found = data.tolerance.problems(facts, store.source.own)
+            yield from (f"The data set {data.name}: {problem}" for problem in found)
 
 
 def _damaged_copies(data: DataSet) -> Iterator[str]:
@@ -77,39 +67,6 @@ def _mismatched_shards(sets: list[DataSet]) -> Iterator[str]:
                 f"`mirrors` names {data.copy}, but {path.parent} holds other shards. Move that "
                 "folder away, or remove the entry."
             )
-
-
-def _repeated_pretraining(plan: Plan, outputs: set[Path]) -> Iterator[str]:
-    """Refuse to repeat costly pretraining only because a task was added or removed.
-
-    Left to its default, `keep_out` follows the tasks, so a new task renames the pretraining.
-    """
-    if plan.study.pretrain.keep_out is not None:
-        return
-    seconds = 0.0
-    held_out_before = []
-    for run in plan.runs:
-        if isinstance(run, Pretraining) and plan.output(run) in outputs and not plan.done(run):
-            for result in plan.paths.runs.glob(f"{run.label}-{'?' * 10}/{RESULT_FILE}"):
-                finished = read_json(result.with_name(SPEC_FILE), "spec")["recipe"]
-                if finished | {"held_out": []} == plain(run) | {"held_out": []}:
-                    seconds += read_json(result, "result")["training"]["seconds"]
-                    held_out_before = finished.get("held_out", [])
-    if seconds <= _COSTLY_SECONDS:
-        return
-    before = [name for name, store in plan.data.stores.items() if plain(store) in held_out_before]
-    now = list(dict.fromkeys(task.data for task in plan.study.tasks.values()))
-    if len(before) < len(held_out_before):
-        reuse = "To use them, declare those data sets as they were, and list them in keep_out. "
-    else:
-        reuse = (
-            f"Set pretrain.keep_out to [{', '.join(before)}] to use them, with a check for leaks. "
-        )
-    yield (
-        f"Finished pretraining runs ({seconds / 3600:.1f} hours) differ from this study's "
-        f"only in whose evaluation images they kept out. {reuse}Set pretrain.keep_out to "
-        f"[{', '.join(now)}] to pretrain again."
-    )
 
 
 def _faulty_strategies(plan: Plan) -> Iterator[str]:
@@ -158,8 +115,6 @@ def preflight(plan: Plan, outputs: set[Path], more: list[str]) -> None:
         problems += plan.data.unused_folders(data)
     problems += _tolerance_problems(plan)
     problems += _mismatched_shards(unbuilt)
-    problems += superseded(plan, outputs)
-    problems += _repeated_pretraining(plan, outputs)
     problems += _faulty_strategies(plan)
     problems += more
     for tagger in {data.store.text.tagger for data in preparing if data.store.tagged}:

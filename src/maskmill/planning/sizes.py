@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from maskmill.data.images.decoding import decode, resized_shape
+from maskmill.data.images.decoding import resized_shape
 from maskmill.data.store.reading import Store, evenly_spaced
 from maskmill.planning.datasets import DataSet, missing_files, reading_of
 from maskmill.settings import ImageSettings
@@ -83,7 +83,7 @@ def _measure_store(store: Store, images: ImageSettings) -> Size:
     tokens = float((store.word_ids[sample[:, 0]] >= 0).sum(axis=1).mean() + 2)  # [CLS] and [SEP]
     shapes = [(4, 3)]
     if facts["kind"] != "clips":
-        shapes = [decode(store.image(number)).size for number in sample[:, 1].tolist()]
+        shapes = [store.decoded(number).size for number in sample[:, 1].tolist()]
     patches = float(np.mean([_patches(*shape, images) for shape in shapes]))
     return Size(splits, tokens, patches, store.layout["image_bytes"], measured=True)
 

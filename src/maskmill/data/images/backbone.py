@@ -16,7 +16,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from maskmill.data.fetch import hub
-from maskmill.data.images.decoding import decode
 from maskmill.data.store.arrow import matrix_column, table_writer
 from maskmill.data.store.reading import Store
 from maskmill.errors import InputError, warn
@@ -163,8 +162,7 @@ def write_features(
 
 def _decode_images(store: Store, numbers: range) -> list[Image.Image]:
     """Decode a store's images. A broken one, which no example uses, keeps its row as a blank."""
-    contents = map(store.image, numbers)
-    return [decode(content) if content else Image.new("RGB", (1, 1)) for content in contents]
+    return [store.decoded(n) if store.image(n) else Image.new("RGB", (1, 1)) for n in numbers]
 
 
 def _split_range(rows: range, size: int) -> list[range]:

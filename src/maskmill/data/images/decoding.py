@@ -3,6 +3,7 @@
 import io
 import struct
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TypeAlias
 
@@ -36,8 +37,8 @@ class Unreadable(ValueError):
     """An image or a video cannot be used. The message is a clause, such as "it is empty"."""
 
 
-def decode(content: bytes) -> Image.Image:
-    """Decode an image file to upright RGB, or raise `Unreadable`.
+def load(content: bytes) -> Image.Image:
+    """Decode an image file to the pixels that it holds, or raise `Unreadable`.
 
     The format is detected from the content, because many .png files on the web are JPEGs.
     """
@@ -48,7 +49,7 @@ def decode(content: bytes) -> Image.Image:
             image = Image.open(io.BytesIO(content), formats=_FORMATS)
             if image.width * image.height <= limits.PIXELS and max(image.size) <= limits.IMAGE_SIDE:
                 image.load()
-                return to_rgb(image)
+                return _turn_upright(image)
     except Image.DecompressionBombError:
         pass
     except Exception:  # On a damaged file, Pillow's decoders raise nearly anything.
@@ -56,6 +57,11 @@ def decode(content: bytes) -> Image.Image:
     raise Unreadable(
         f"it is over the limit of {limits.PIXELS:,} pixels, or of {limits.IMAGE_SIDE:,} on a side"
     )
+
+
+def decode(content: bytes, value_range: Sequence[float] | None = None) -> Image.Image:
+    """Decode an image file to upright RGB, as `to_rgb` does, or raise `Unreadable`."""
+    return to_rgb(load(content), value_range)
 
 
 def _turn_upright(image: Image.Image) -> Image.Image:
@@ -71,29 +77,45 @@ def _turn_upright(image: Image.Image) -> Image.Image:
     return image
 
 
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Scale an image of wide integers or floats to 8 bits.
+def is_deep(image: Image.Image) -> bool:
+    """Return whether an image holds wide integers or floats, and so must be scaled to 8 bits."""
+    return image.mode.startswith(("I", "F"))
 
-    A file does not say how many of its bits are used, so that is inferred from its largest value.
+
+def _values(image: Image.Image) -> NDArray:
+    return np.nan_to_num(np.asarray(image), posinf=0, neginf=0)
+
+
+def extremes(image: Image.Image) -> tuple[float, float]:
+    """Return the smallest and the largest value of a deep image."""
+    values = _values(image)
+    return float(values.min()), float(values.max())
+
+
+def scale_for(low: float, high: float) -> tuple[float, float]:
+    """Return the (offset, factor) that bring values from `low` to `high` into 8 bits.
+
+    A file does not say how many of its bits are used, so that is inferred from the largest value.
     """
-    values = np.nan_to_num(np.asarray(image), posinf=0, neginf=0)
-    low = float(values.min())
-    high = float(values.max())
-    if image.mode == "F" and high <= 1 and low > -0.5:
-        scaled = values * 255
-    elif low < -0.1 * high or high >= 1 << 16:  # Signed, as in a CT scan, or of no usual depth.
-        scaled = (values.astype(np.float32) - low) * (255 / (high - low or 1))
-    else:
-        bits = next(bits for bits in _BIT_DEPTHS if high < 1 << bits)
-        scaled = values // (1 << (bits - 8))
-    return Image.fromarray(scaled.clip(0, 255).astype(np.uint8))
+    if high <= 1 and low > -0.5:
+        return 0, 255
+    if low < -0.1 * high or high >= 1 << 16:  # Signed, as in a CT scan, or of no usual depth.
+        return low, 255 / (high - low or 1)
+    bits = next(bits for bits in _BIT_DEPTHS if high < 1 << bits)
+    return 0, 1 / (1 << (bits - 8))
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
-    """Return the image upright and in 8-bit RGB, with white behind any transparent parts."""
+def to_rgb(image: Image.Image, value_range: Sequence[float] | None = None) -> Image.Image:
+    """Return the image upright and in 8-bit RGB, with white behind any transparent parts.
+
+    value_range: the extremes of all the deep images that must be scaled alike. By default a deep
+        image is scaled by its own.
+    """
     image = _turn_upright(image)
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips at 255.
-        image = _to_8_bits(image)
+    if is_deep(image):  # Pillow's own conversion clips at 255.
+        offset, factor = scale_for(*(value_range or extremes(image)))
+        scaled = (_values(image).astype(np.float32) - offset) * factor
+        image = Image.fromarray(scaled.clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         white.alpha_composite(image.convert("RGBA"))

@@ -1,4 +1,4 @@
-"""Limits on how much of a data set may be unusable, and the messages that report it."""
+"""The account of a data set, and the limits on how much of it may be unusable."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,6 +12,39 @@ SHARED = "training captions of images that are also held out"
 _NOTABLE_UNKNOWN = 0.02  # a larger share of [UNK] tokens gets a warning
 
 
+def account(facts: Mapping[str, Any]) -> list[str]:
+    """Return four short lines on a data set: its splits, copies, rejects and cut texts.
+
+    facts: a store's, those that a run recorded of it, or the report of `maskmill data check`. A
+        line is left out if the store was built without its facts.
+    """
+    splits = ", ".join(f"{split} {count:,}" for split, count in facts["texts"].items() if count)
+    origin = {
+        True: " The data names no splits, so a hash of each image chose them.",
+        False: " They are the data's own.",
+        None: "",
+    }[facts.get("split_by_hash")]
+    lines = [f"Texts by split: {splits or 'none'}.{origin}"]
+    if facts.get("merged_copies") is not None:
+        merged = facts["merged_copies"]
+        lines.append(f"Images: {facts['images']:,}, after {merged:,} equal copies were merged.")
+    rejected = sum(facts["skipped"].values())
+    records = rejected + sum(facts["texts"].values())
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in facts["skipped"].items())
+    lines.append(f"Rejected: {rejected:,} of {records:,} records{reasons and f' ({reasons})'}.")
+    if cut := facts.get("cut"):
+        lines.append(f"Cut: {_cut_texts(cut)}.")
+    return lines
+
+
+def _cut_texts(cut: Mapping[str, Any]) -> str:
+    at_least = "at least " if cut.get("is_lower_bound") else ""
+    return (
+        f"{at_least}{cut['texts']:,} texts ({cut['share']:.1%}) lose their end at "
+        f"{cut['max_tokens']} tokens"
+    )
+
+
 def unknown_tokens(share: float) -> str:
     """Return the message for data in which this `share` of the tokens are [UNK]."""
     return (
@@ -22,39 +55,53 @@ def unknown_tokens(share: float) -> str:
 
 @dataclass(frozen=True)
 class Tolerance:
-    """The largest shares of faulty records, and of [UNK] tokens, that a data set may have."""
+    """The largest shares of faulty records, [UNK] tokens and cut texts that a data set may have."""
 
     max_rejected: float = limits.REJECTED_SHARE
     max_unknown: float = limits.UNKNOWN_SHARE
+    max_cut: float | None = None  # None: limits.CUT_SHARE for own data, and else no limit
 
-    def rejects_problem(self, skipped: Mapping[str, int], used: int, own: bool) -> str | None:
-        """Return a message if too many records are faulty, and otherwise None.
+    def problems(self, facts: Mapping[str, Any], own: bool) -> list[str]:
+        """Return a message for each limit that a store with these `facts` is over.
 
-        skipped: the number of records left out, by reason.
-        used: the number of records kept.
-        own: whether this is the user's own data. In a published source only broken images count as
-            faults, since its own rules leave out the rest. A leak (SHARED) never counts.
+        own: whether this is the user's own data.
         """
+        problems = [self._rejects_problem(facts, own)]
+        unknown = facts.get("unknown_share") or 0
+        if unknown > self.max_unknown:
+            limit = f"The limit is {self.max_unknown:.0%}, in `max_unknown`."
+            problems.append(f"{unknown_tokens(unknown)} {limit}")
+        max_cut = self.max_cut
+        if max_cut is None:
+            max_cut = limits.CUT_SHARE if own else 1
+        if facts.get("cut") and facts["cut"]["share"] > max_cut:
+            problems.append(
+                f"{_cut_texts(facts['cut'])}, and the limit is {max_cut:.0%}. Raise "
+                "text.max_tokens, or accept the loss by raising the data set's `max_cut`."
+            )
+        return [problem for problem in problems if problem]
+
+    def _rejects_problem(self, facts: Mapping[str, Any], own: bool) -> str:
+        """Return a message if too many records are faulty, and otherwise "".
+
+        In a published source only broken images count as faults, since its own rules leave out the
+        rest. A leak (SHARED) never counts.
+        """
+        skipped = facts["skipped"]
         faults = {
             reason: count
             for reason, count in skipped.items()
             if reason == BROKEN or (own and reason != SHARED)
         }
         rejected = sum(faults.values())
-        records = used + sum(skipped.values())
+        records = sum(facts["texts"].values()) + sum(skipped.values())
         if rejected <= self.max_rejected * records:
-            return None
+            return ""
         breakdown = ", ".join(f"{count:,} {reason}" for reason, count in faults.items() if count)
         return (
             f"{rejected:,} of its {records:,} records are rejected ({breakdown}), and the limit is "
             f"{self.max_rejected:.0%}. Fix them, or raise the data set's `max_rejected`."
         )
-
-    def unknown_problem(self, share: float) -> str | None:
-        """Return a message if this `share` of [UNK] tokens is too high, and otherwise None."""
-        if share <= self.max_unknown:
-            return None
-        return f"{unknown_tokens(share)} The limit is {self.max_unknown:.0%}, in `max_unknown`."
 
 
 def store_warnings(facts: Mapping[str, Any]) -> list[str]:

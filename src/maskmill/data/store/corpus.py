@@ -10,7 +10,6 @@ from PIL import Image
 
 from maskmill.data.edits.cache import Edits
 from maskmill.data.images.augment import rand_augment
-from maskmill.data.images.decoding import decode
 from maskmill.data.images.patches import to_patches
 from maskmill.data.images.squares import to_square
 from maskmill.data.store.arrow import MappedTable, Matrix
@@ -115,7 +114,7 @@ class Corpus:
         if augment is None:
             return [self._unaugmented(row) for row in image_rows.tolist()]
         return [
-            self.prepare(rand_augment(decode(self.store.image(row)), draws))
+            self.prepare(rand_augment(self.store.decoded(row), draws))
             for row, draws in zip(image_rows.tolist(), augment, strict=True)
         ]
 
@@ -135,7 +134,7 @@ class Corpus:
     def _unaugmented(self, row: int) -> NDArray:
         if self._decoded is not None and row in self._decoded:
             return self._decoded[row]
-        image = self.prepare(decode(self.store.image(row)))
+        image = self.prepare(self.store.decoded(row))
         if self._decoded is not None:
             self._decoded[row] = image
         return image

@@ -197,14 +197,11 @@ class _Finisher:
 
     def check_tolerance(self, tolerance: Tolerance, used: int) -> float:
         """Refuse too many rejected records or [UNK] tokens. Return the share of [UNK] tokens."""
-        problem = tolerance.rejects_problem(self.skipped, used, self.source.own)
-        if problem:
+        unknown_share = self.tokens[0] / max(1, self.tokens[1])
+        facts = {"skipped": self.skipped, "texts": {"": used}, "unknown_share": unknown_share}
+        for problem in tolerance.problems(facts, self.source.own):
             self._delete_image_parts(np.flatnonzero(self.broken))
             raise InputError(f"{self.where}: {problem} See {self.job.folder / REJECTED_FILE}.")
-        unknown_share = self.tokens[0] / max(1, self.tokens[1])
-        problem = tolerance.unknown_problem(unknown_share)
-        if problem:
-            raise InputError(f"{self.where}: {problem}")
         return round(float(unknown_share), 6)
 
 

@@ -15,7 +15,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
+from maskmill.data.images.decoding import decode
 from maskmill.data.store.arrow import RESIDENT_BYTES, Mapped, MappedTable, Matrix
 from maskmill.data.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from maskmill.errors import InputError
@@ -115,6 +117,11 @@ class Store:
         return TextTokenizer(read_text(self.folder / TOKENIZER_FILE, "utf-8"))
 
     @property
+    def has_own_questions(self) -> bool:
+        """Whether these are a user's questions. A store's folder is named after its source."""
+        return self.folder.name.startswith("questions-")
+
+    @property
     def image_count(self) -> int:
         """The number of images, including the broken ones."""
         return self.layout["images"]
@@ -172,6 +179,10 @@ class Store:
         if self.layout["image_bytes"] > RESIDENT_BYTES:
             self._image_parts[part].release()
         return content
+
+    def decoded(self, number: int) -> Image.Image:
+        """Return an image in 8-bit RGB. All deeper images of a store are scaled alike."""
+        return decode(self.image(number), self.facts.get("value_range"))
 
     def check_origin(self, derived: Path, fingerprint: str) -> None:
         """Refuse the folder `derived` if the `fingerprint` that it recorded is not this store's."""
