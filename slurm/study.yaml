@@ -1,3 +1,2 @@
 # What the profile changes in config/config.yaml.
-study: paper
 slurm: true

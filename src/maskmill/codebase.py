@@ -10,7 +10,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).parent
 # Nothing in these can change what a run computes.
 _NOT_USED_BY_RUNS = {"analysis", "api", "cli", "cluster", "console", "tidying"}
-_NOT_USED_BY_RUNS |= {"workflow.py", "compat.py", "inference.py"}
+_NOT_USED_BY_RUNS |= {"workflow.py", "inference.py"}
 
 
 def _digest(left_out: set[str]) -> str:

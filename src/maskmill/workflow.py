@@ -10,11 +10,11 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from maskmill import codebase, compat
+from maskmill import codebase
 from maskmill.cluster import driver, executor
 from maskmill.cluster.checks import cluster_problems
 from maskmill.cluster.policy import SubmissionPolicy
@@ -27,9 +27,10 @@ from maskmill.errors import InputError, MaskmillError, silenced_warnings, warn
 from maskmill.files import WORKFLOW_FOLDER, Busy, lease
 from maskmill.planning import budget
 from maskmill.planning.config import as_typed
-from maskmill.planning.inventory import Outdated, outdated, stale_markers
+from maskmill.planning.inventory import Outdated, always_due, outdated, stale_markers
 from maskmill.planning.plan import Plan
 from maskmill.planning.preflight import preflight
+from maskmill.planning.replaced import replacements, unchosen
 from maskmill.planning.sources import SourceCheck, check_sources
 from maskmill.runs import origins, starting
 from maskmill.runs.notices import Notices
@@ -45,7 +46,6 @@ __all__ = [
     "fail",
     "find_img2dataset",
     "finish",
-    "open_plan",
     "read_plan",
     "rerun_if_stale",
     "start",
@@ -68,8 +68,8 @@ class _ParseState:
     outdated: Outdated
     notices: Notices
     narrator: Narrator
-    shipped_dir: Path
     config: Mapping[str, Any]
+    due: set[Path] = field(default_factory=set)  # the outputs of the jobs, once they start
 
 
 _found: dict[Plan, _ParseState] = {}
@@ -89,19 +89,18 @@ def _no_traceback() -> Iterator[None]:
         raise SystemExit(2) from None
 
 
-def read_plan(
-    config: Mapping[str, Any], shipped_dir: Path, main_process: bool, kind: type[Plan] = Plan
-) -> Plan:
+def read_plan(config: Mapping[str, Any], shipped_dir: Path, main_process: bool) -> Plan:
     """Return the study's plan. The Snakefile calls this as it is read, and it writes nothing."""
     # Jobs then find this environment's `maskmill`, whether or not it is activated.
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     spare_shared_outputs()
     with _no_traceback():
         if not main_process and _LAUNCH_VARIABLE in os.environ:
-            return kind.thaw(Path(os.environ[_LAUNCH_VARIABLE]))
+            return Plan.thaw(Path(os.environ[_LAUNCH_VARIABLE]))
         config = as_typed(config, sys.argv[1:])
-        plan = kind.from_config(config, shipped_dir)
+        plan = Plan.from_config(config, shipped_dir)
         if main_process:
+            origins.require_own_folder(plan)
             plan.check_targets(sys.argv[1:])
             sources = check_sources(plan).require()
             found = outdated(plan, notebooks_beside(shipped_dir))
@@ -110,20 +109,10 @@ def read_plan(
                 found,
                 Notices(plan),
                 Narrator(plan, plan.out / "report.html" in found.outputs),
-                shipped_dir,
                 config,
             )
-            for note in (*plan.notes, *sources.warnings):
-                warn(note)
-    return plan
-
-
-def open_plan(config: Mapping[str, Any], shipped_dir: Path, main_process: bool) -> Plan:
-    """What the Snakefile of a workspace from the first release calls in place of `read_plan`."""
-    plan = read_plan(config, shipped_dir, main_process, compat.FirstReleasePlan)
-    if main_process:
-        with _no_traceback(), suppress(Busy), lease(plan.out / WORKFLOW_FOLDER):
-            compat.write_at_parse(plan, _found[plan].outdated)
+            for note in (*plan.notes, *sources.warnings, *replacements(plan)):
+                warn(str(note))
     return plan
 
 
@@ -138,7 +127,8 @@ def rerun_if_stale(plan: Plan, workflow: Any) -> Callable[[object], list[str]]:
         found = _found[plan].outdated
         # With nothing else to do, it is the report's job that gets the outdated files removed.
         report = [plan.out / "report.html"] if found.files else []
-        stale = set(map(str, (*stale_markers(plan), *found.outputs, *report)))
+        own = always_due(plan, notebooks_beside(plan.shipped_dir))
+        stale = set(map(str, (*stale_markers(plan), *found.outputs, *own, *report)))
 
     def mark(_wildcards: object) -> list[str]:
         workflow.dag.forcefiles.update(stale)
@@ -194,21 +184,31 @@ def start(plan: Plan, workflow: Any) -> None:
                 "Use Slurm through `--profile slurm` alone. A `--configfile` replaces the "
                 "profile's, so name that one too: `--configfile slurm/study.yaml yours.yaml`."
             )
+        if plan.on_slurm and not isinstance(workflow.executor_settings, executor.ExecutorSettings):
+            raise InputError(
+                "The profile's executor is not `maskmill`, so a run would end with its first "
+                "time limit. `maskmill migrate` updates slurm/config.yaml."
+            )
         runs = {run.name: run for output in outputs for run in plan.runs_of(output)}.values()
-        problems = (*cluster_problems(plan, outputs, queues), budget.excess(plan, runs))
+        problems = [*cluster_problems(plan, outputs, queues), budget.excess(plan, runs)]
+        if runs:
+            problems += unchosen(plan)
         preflight(plan, outputs, list(filter(None, problems)))
         if driver.SUBMIT_VARIABLE in os.environ:
             print(driver.submit(plan, sys.argv[1:]))
             raise SystemExit(0)
         _lock_study(plan)
+        origins.require_own_folder(plan)
+        _found[plan].due = outputs
         _found[plan].sources.keep()
         inputs = {Path(path) for job in jobs for path in job.input}
-        starting.remove_outdated(plan, _found[plan].outdated, spared=inputs - outputs)
+        found = outdated(plan, notebooks_beside(plan.shipped_dir), outputs)
+        starting.remove_outdated(plan, found, spared=inputs - outputs)
         starting.repair(plan)
         starting.write_manifests(plan)
         starting.write_specs(plan)
         budget.publish(plan)
-        _note_origin(plan)
+        starting.register_use(plan)
         if plan.on_slurm:
             carry_slurm_conf()
             launch = plan.paths.results / "logs" / plan.name / f"launch-{uuid.uuid4().hex[:8]}.json"
@@ -217,19 +217,6 @@ def start(plan: Plan, workflow: Any) -> None:
     _end_with_caller(plan)
     _found[plan].notices.follow()
     _found[plan].narrator.start()
-
-
-def _note_origin(plan: Plan) -> None:
-    state = _found[plan]
-    study = find_study(str(state.config.get("study") or "demo"), state.shipped_dir)
-    origin = {
-        "study": str(study.absolute()),
-        "shipped": str(state.shipped_dir.absolute()),
-        "folder": str(Path.cwd()),
-        "config": dict(state.config),
-    }
-    origins.write_origin(plan.paths.results, plan.name, origin)
-    origins.register_cache_user(plan.paths.cache, plan.paths.results)
 
 
 def _end_with_caller(plan: Plan) -> None:
@@ -252,12 +239,14 @@ def finish(plan: Plan) -> None:
     found.narrator.stop()
     found.notices.of_data()
     found.notices.of_code()
-    report = plan.out / "report.html"
-    if report.exists() and _was_edited_meanwhile(plan, found, report):
-        warn(
-            "the study, its data or its code was edited while it ran, so the results are of the "
-            "study as it began. Run the same command again."
-        )
+    with _no_traceback():
+        if found.due:
+            budget.keep_account(plan)
+        if _was_edited_meanwhile(plan, found):
+            raise MaskmillError(
+                "The study, its data or its code was edited while it ran, so its results are "
+                "outdated already. Run the same command again, which keeps the finished runs."
+            )
     found.narrator.succeed()
 
 
@@ -265,19 +254,26 @@ def fail(plan: Plan) -> None:
     """Called when a job has failed, and the others have ended."""
     _found[plan].narrator.stop()
     _found[plan].narrator.fail()
+    with suppress(OSError):  # The job may have failed of a full disk.
+        budget.keep_account(plan)
     if told := budget.used_up(plan):
         print(f"Error: {told}", file=sys.stderr)
 
 
-def _was_edited_meanwhile(plan: Plan, found: _ParseState, report: Path) -> bool:
+def _was_edited_meanwhile(plan: Plan, found: _ParseState) -> bool:
+    """Return whether a table or report that was just made no longer matches the study."""
+    made = {path for path in found.due if path.is_relative_to(plan.out)}
+    if not made or not plan.file.exists():
+        return False
     codebase.package_digest.cache_clear()
     try:
         with silenced_warnings():
-            today = type(plan).from_config(found.config, found.shipped_dir)
+            today = Plan.from_config(found.config, plan.shipped_dir)
         check_sources(today).require()
-        return report in outdated(today, notebooks_beside(found.shipped_dir)).outputs
+        stale = outdated(today, notebooks_beside(plan.shipped_dir))
     except MaskmillError:
         return True
+    return bool(made & (stale.outputs | stale.files))
 
 
 def adapt_executor(plan: Plan, workflow: Any) -> None:

@@ -1,6 +1,7 @@
 """A folder in which Snakemake runs studies, made from the installed package."""
 
 import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from maskmill.errors import InputError
@@ -46,18 +47,28 @@ def nearest_workspace() -> Path | None:
     return None
 
 
+def template_files(parts: Iterable[str]) -> Iterator[Path]:
+    """Yield the files of these parts of a workspace, as paths within it."""
+    for part in parts:
+        source = template() / part
+        for file in sorted(source.rglob("*")) if source.is_dir() else [source]:
+            within = file.relative_to(template())
+            if file.is_file() and not {"__pycache__", ".ipynb_checkpoints"} & {*within.parts}:
+                yield within
+
+
+def copy_parts(parts: Iterable[str], folder: Path) -> None:
+    for file in template_files(parts):
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(template() / file, folder / file)  # Writable, even if the package is not.
+
+
 def create_workspace(folder: Path) -> None:
     """Copy the shipped studies, notebooks and profiles to `folder`. Nothing is overwritten."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: this is a file. Name a folder.")
     if taken := [part for part in PARTS if (folder / part).exists()]:
         raise InputError(f"{folder}: it has {', '.join(taken)} already. Name a new folder.")
-    for part in PARTS:
-        source = template() / part
-        for file in sorted(source.rglob("*")) if source.is_dir() else [source]:
-            within = file.relative_to(template())
-            if file.is_file() and not {"__pycache__", ".ipynb_checkpoints"} & {*within.parts}:
-                (folder / within).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, folder / within)  # Writable, even if the package is not.
+    copy_parts(PARTS, folder)
     if not (folder / ".gitignore").exists():
         write_text(folder / ".gitignore", _IGNORED)

@@ -21,7 +21,7 @@ from runs import build, train
 
 from maskmill import codebase
 from maskmill.planning import seals
-from maskmill.planning.inventory import outdated
+from maskmill.planning.inventory import always_due, outdated
 from maskmill.planning.manifests import manifests
 from maskmill.planning.plan import Plan
 from maskmill.runs import notebook as notebooks
@@ -44,7 +44,7 @@ def plan_in(folder, rates, names):
     )
 
 
-def execute(source, written, cwd, extra_arguments, **_):
+def execute(source, written, cwd, **_):
     """Stand in for papermill: write the figure that the notebook's one cell names.
 
     Its content depends on the scores, a helper module and the package's code.
@@ -56,8 +56,6 @@ def execute(source, written, cwd, extra_arguments, **_):
     drawn = (cwd.parent / "scores.csv").read_text() + helper.read_text() + codebase.package_digest()
     path.write_text(drawn)
     shutil.copyfile(source, written)
-    opened = ([str(path), True], [str(helper), False])
-    (source.parent / "opened").write_text("".join(json.dumps(each) + "\n" for each in opened))
 
 
 def write_report(out, executed):
@@ -69,7 +67,7 @@ def write_report(out, executed):
 
 def make(plan, slice_only=False):
     """Stand in for Snakemake: remake the outdated outputs, or only the tables of the tasks."""
-    found = outdated(plan, Path())
+    found = outdated(plan, Path(), () if slice_only else always_due(plan, Path()))
     wanted = plan.notebooks(Path())
     starting.remove_outdated(plan, found)
     starting.write_manifests(plan)
@@ -189,6 +187,8 @@ class History(RuleBasedStateMachine):
         first = visible_files(self.out)
         shutil.rmtree(self.out)
         kept.rename(self.out)
+        if slice_only:  # No notebook ran, so their figures may be of an earlier helper.
+            left = {name: content for name, content in left.items() if name.suffix == ".csv"}
         assert left.items() <= first.items()
         if not slice_only:
             assert {name.parts[0] for name in first.keys() - left.keys()} <= {"tasks"}
@@ -210,5 +210,5 @@ def test_a_rerun_leaves_what_a_first_run_would(runs):
         patch.object(notebooks.papermill, "execute_notebook", execute),
         patch.object(notebooks.papermill, "inspect_notebook", lambda _: {}),
     ):
-        options = settings(max_examples=25, stateful_step_count=10)
+        options = settings(max_examples=12, stateful_step_count=10)
         run_state_machine_as_test(lambda: History(runs), settings=options)

@@ -7,9 +7,12 @@ from helpers import RETRIEVAL_ONLY, STUDIES, maskmill, write_study
 from runs import build, plan_of, trained
 
 from maskmill.cluster import driver, slurm
+from maskmill.errors import InputError
 from maskmill.files import lease, write_text
+from maskmill.planning import budget
 from maskmill.planning.plan import Plan
-from maskmill.runs.origins import register_cache_user, write_origin
+from maskmill.runs.origins import register_user, require_own_folder
+from maskmill.runs.starting import register_use
 
 BOTH = RETRIEVAL_ONLY + "grid: {strategies: [uniform, pmi], finetune_seeds: [0]}"
 UNIFORM = BOTH.replace(", pmi", "")
@@ -89,15 +92,84 @@ def test_what_another_study_shares_is_kept(results):
 def test_a_cache_that_another_results_folder_uses_is_kept(results):
     elsewhere = results.with_name("elsewhere")
     other_study(elsewhere, cache=results / "cache")
-    register_cache_user(results / "cache", elsewhere)
+    register_user(results / "cache", elsewhere)
     assert unused(results) == OF_PMI[1:]
 
 
 def test_what_the_study_s_file_asks_for_today_is_kept(results):
-    path = write_study(results.parent, BOTH)
-    origin = {"study": str(path), "shipped": str(STUDIES), "folder": ".", "config": {}}
-    write_origin(results, "study", origin)
+    write_study(results.parent, BOTH)
     assert unused(results) == []
+
+
+@pytest.mark.parametrize("relocate", [shutil.move, shutil.copytree])
+@pytest.mark.parametrize("from_inside", [True, False])
+def test_a_moved_or_copied_workspace_goes_by_its_own_file(
+    results, monkeypatch, relocate, from_inside
+):
+    new = results.parent.parent / "deeper/new"
+    new.parent.mkdir()
+    relocate(results.parent, new)
+    monkeypatch.chdir(new if from_inside else new.parent)
+    assert unused(new / "results") == OF_PMI
+    write_study(new, BOTH)
+    assert unused(new / "results") == []
+
+
+def test_a_study_whose_file_is_lost_keeps_every_run_that_it_has_had(results):
+    budget.publish(plan_of(results.parent, BOTH))
+    budget.publish(plan_of(results.parent, UNIFORM))
+    (results.parent / "study.yaml").rename(results.parent / "renamed.yaml")
+    assert unused(results) == []
+    (results / "study/.origin.json").unlink()
+    assert "maskmill migrate" in maskmill("clean", "--yes").err
+    assert len(list(results.glob("runs/pmi-*"))) == 3
+
+
+def test_another_file_of_the_same_name_is_refused_the_folder(results):
+    (results.parent / "second").mkdir()
+    path = write_study(results.parent / "second", BOTH)
+    second = Plan.from_config({"study": path, "results": results}, STUDIES)
+    with pytest.raises(InputError, match="which has the same name"):
+        require_own_folder(second)
+    require_own_folder(plan_of(results.parent, BOTH))
+
+
+@pytest.mark.parametrize("linked", ["runs", "study", "cache"])
+def test_a_link_behind_which_it_cannot_see_stops_it(results, linked):
+    away = (results / linked).rename(results.parent / "away")
+    (results / linked).symlink_to(away if linked == "runs" else "/not/mounted")
+    before = files_in(results.parent)
+    refused = maskmill("clean", "--yes")
+    assert refused.code == 2
+    assert f"results/{linked}: this" in refused.err
+    assert files_in(results.parent) == before
+
+
+@pytest.mark.parametrize("pattern", ["runs", "runs/*"])
+def test_runs_that_another_workspace_links_to_are_kept(results, pattern):
+    elsewhere = results.with_name("elsewhere")
+    for path in results.glob(pattern):
+        link = elsewhere / path.relative_to(results)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(path)
+    register_use(other_study(elsewhere))
+    assert unused(results) == []
+
+
+def test_hours_stay_spent_after_an_edit_a_redo_and_a_clean(results):
+    for run in results.glob("runs/*"):
+        (run / "device-seconds.json").write_text('{"attempt": 3600}')
+    budget.publish(plan_of(results.parent, BOTH))
+    redone = next(results.glob("runs/uniform-*-f0-*"))
+    (redone / "device-seconds.json").write_text('{"attempt": 3600, "since": 3600}')
+    assert maskmill("redo", redone).code == 0
+    edited = plan_of(results.parent, UNIFORM + "\npretrain: {lr: 0.5}\nbudget: {gpu_hours: 7}")
+    budget.publish(build(edited))
+    assert len(unused(results, "--yes")) == 6
+    assert budget.spent(edited) == 7
+    assert "has spent 7 GPU-hours" in budget.used_up(edited)
+    assert budget.Watch(edited.budget_file, edited.paths, 1, True).used_up()
+    assert "Spent: 7 device-hours" in maskmill("status", "study.yaml").out
 
 
 def test_a_running_finetune_is_kept_with_all_that_it_reads(results):
@@ -122,15 +194,13 @@ def test_nothing_is_deleted_while_a_submitted_study_waits_in_the_queue(results, 
 
 
 def test_a_results_folder_that_shares_the_cache_and_cannot_be_seen_stops_it(results):
-    register_cache_user(results / "cache", results.with_name("unmounted"))
-    assert "unmounted uses the cache" in maskmill("clean", "--yes").err
+    register_user(results / "cache", results.with_name("unmounted"))
+    assert "unmounted uses " in maskmill("clean", "--yes").err
     assert len(list(results.glob("cache/pmi/*"))) == 1
 
 
 def test_a_study_file_with_a_typo_stops_it(results):
-    path = write_study(results.parent, BOTH + "\ngird: {}")
-    origin = {"study": str(path), "shipped": str(STUDIES), "folder": ".", "config": {}}
-    write_origin(results, "study", origin)
+    write_study(results.parent, BOTH + "\ngird: {}")
     assert "Did you mean 'grid'" in maskmill("clean", "--yes").err
     assert len(list(results.glob("runs/pmi-*"))) == 3
 

@@ -1,54 +1,17 @@
-"""What the full-size studies take from their papers, and what becomes of earlier runs."""
+"""What the full-size studies take from their papers."""
 
-import pytest
 import stand_ins
 import torch
 from helpers import STUDIES, build_store, column
 
-from maskmill.errors import InputError
 from maskmill.models.vilem.model import DualEncoder, VilemBlueprint
 from maskmill.models.vilem.settings import EncoderSettings, ImageEncoderSettings, VilemSettings
 from maskmill.planning.plan import Plan
-from maskmill.planning.superseded import superseded
-from maskmill.runs.starting import write_specs
 from maskmill.settings import TextSettings
 
 
 def plan_of(study, folder, **more):
     return Plan.from_config({"study": study, "results": folder, **more}, STUDIES)
-
-
-@pytest.mark.parametrize("study", ["paper", "paper-lite", "vilem-paper", "extended"])
-def test_runs_of_the_first_release_stop_the_study_until_the_user_chooses(tmp_path, study):
-    if study == "extended":
-        for name in ("paper", "paper-v1"):
-            (tmp_path / f"my-{name}.yaml").write_text(f"extends: {name}\npretrain: {{lr: 0.5}}")
-        old, new = (tmp_path / f"my-{name}.yaml" for name in ("paper-v1", "paper"))
-    else:
-        old = f"{study}-v1"
-        new = study
-
-    def problems(study, **more):
-        plan = plan_of(study, tmp_path, **more)
-        return list(superseded(plan, set(map(plan.paths.receipt, plan.runs))))
-
-    earlier = plan_of(old, tmp_path)
-    write_specs(earlier)
-    assert problems(new) == []
-    begun = [run for run in earlier.runs if earlier.task_of(run) == "pretraining"]
-    for run in begun:
-        earlier.paths.scratch(earlier.paths.folder(run), create=True)
-    (message,) = problems(new)
-    assert message.startswith(f"{len(begun)} pretraining run(s)")
-    assert problems(old) == problems(new, retrain="true") == []
-    today = plan_of(new, tmp_path)
-    today.paths.scratch(today.paths.folder(today.runs[0]), create=True)
-    assert problems(new) == []
-
-
-def test_retrain_is_true_or_false(tmp_path):
-    with pytest.raises(InputError, match="write true or false"):
-        plan_of("paper", tmp_path, retrain="ture")
 
 
 def test_paper_reads_pmi_literally_and_offers_the_other_reading(tmp_path):

@@ -21,7 +21,8 @@ SCENES = STUDY.replace("mine", "scenes").replace(
 )
 SCENES = SCENES.replace("notebooks: {", "notebooks: {mine: {path: mine.ipynb}, ")
 SCENES += "datasets: {scenes: {source: scenes, sizes: {train: 40, dev: 10, test: 12}}}\n"
-CELL = "import helper\nopen(f'../{helper.NAME}', 'w').write(open('../scores.csv').read())"
+CELL = "import helper, os\nos.makedirs('../tables', exist_ok=True)\n"
+CELL += "open(f'../tables/{helper.NAME}', 'w').write(open('../scores.csv').read())"
 
 
 def set_up(folder):
@@ -67,11 +68,11 @@ def jobs(space, *arguments, **options):
 
 
 def test_another_checkout_and_a_cut_table(space):
-    assert jobs(space) == []
+    assert jobs(space, "results/scenes/scores.csv") == []
     whole = (space.out / "scores.csv").read_text()
     edit(space.out / "scores.csv", whole[whole.index("image_r5,") + 10 :], "")
     assert jobs(space) == ["notebook_mine", "report", "scores"]
-    assert (space.out / "one.txt").read_text() == whole
+    assert (space.out / "tables/one.txt").read_text() == whole
 
 
 def test_a_restored_backup_does_not_pass_for_the_edited_study(space):
@@ -88,10 +89,12 @@ def test_a_restored_backup_does_not_pass_for_the_edited_study(space):
 
 def test_a_notebook_s_helper_is_followed_and_a_user_s_edit_is_kept(space):
     edit(space.folder / "helper.py", "one", "another")
+    assert jobs(space) == ["notebook_mine", "report"]
+    assert [path.name for path in space.out.rglob("*.txt")] == ["another.txt"]
     edit(space.out / "notebooks/mine.ipynb", "import sys", "import sys  # my thought")
     (space.out / "notes.txt").write_text("mine")
     assert jobs(space) == ["notebook_mine", "report"]
-    assert sorted(path.name for path in space.out.glob("*.txt")) == ["another.txt", "notes.txt"]
+    assert sorted(path.name for path in space.out.rglob("*.txt")) == ["another.txt", "notes.txt"]
     assert "my thought" in next(space.results.glob("set-aside/*/scenes/notebooks/*")).read_text()
 
 
@@ -127,7 +130,7 @@ def test_a_refused_second_command_leaves_the_first_to_finish(space):
     )
     edit(space.folder / "mine.ipynb", "import helper", waiting.replace("\n", "\\n"))
     with ThreadPoolExecutor() as pool:
-        first = pool.submit(space.snakemake, study="scenes.yaml")
+        first = pool.submit(space.snakemake, study="scenes.yaml", check=False)
         while not (first.done() or list(space.results.glob("runs/uniform-0.6*/spec.json"))):
             time.sleep(0.1)
         manifest = (space.out / "study.json").read_text()
@@ -142,6 +145,7 @@ def test_a_refused_second_command_leaves_the_first_to_finish(space):
     assert (space.out / "study.json").read_text() == manifest
     assert not list(space.results.glob("runs/uniform-0.75*"))
     assert "was edited while it ran" in first.result().stdout
+    assert first.result().returncode == 1
 
 
 @pytest.mark.parametrize("jobs_per_store", [1, 2])

@@ -82,37 +82,26 @@ def test_an_archive_rebuilds_the_report_elsewhere(space, tmp_path):
     for folder in ("figures", "tables"):
         shutil.rmtree(rebuilt / folder)
     (rebuilt / "report.html").unlink()
-    assert maskmill("rebuild", tmp_path / "study").code == 0
+    unzipped = Workspace(tmp_path / "study", made=True)
+    assert unzipped.jobs("--forcerun", "scores") == ANALYSIS
     for name in ("tables/table4.csv", "figures/figure2.png"):
         assert (rebuilt / name).read_bytes() == (space.out / name).read_bytes()
     assert (rebuilt / "report.html").read_text().count('src="data:image/png') == 2
-
-
-def test_an_archive_with_weights_has_every_run_s(space, tmp_path):
-    assert archive(space, tmp_path / "a.zip", "--weights").code == 0
-    names = zipfile.ZipFile(tmp_path / "a.zip").namelist()
-    assert sum(name.endswith("/weights.safetensors") for name in names) == len(trained(space))
-
-
-def test_an_outdated_study_is_not_archived(space, tmp_path):
-    edit_grid(space, "rates: [0.3]")
-    refused = archive(space, tmp_path / "a.zip")
-    edit_grid(space, "rates: [0.15]")
-    assert "Run the study again" in refused.err
-    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_second_run_does_nothing(space):
     assert jobs(space) == []
 
 
-def test_editing_a_notebook_reruns_it_and_the_report_that_shows_it(space):
+def test_editing_a_notebook_reruns_the_notebooks_and_the_report(space):
     path = space.folder / "notebooks/figure2.ipynb"
+    shipped = path.read_bytes()
     notebook = nbformat.read(path, 4)
     notebook.cells.append(nbformat.v4.new_code_cell("print('<i>mine', 6 * 7)"))
     nbformat.write(notebook, path)
-    assert jobs(space) == ["notebook_figure2", "report"]
+    assert jobs(space) == ANALYSIS[:-1]
     assert "&lt;i&gt;mine 42" in (space.out / "report.html").read_text()
+    path.write_bytes(shipped)
 
 
 def test_adding_a_rate_runs_that_config_and_the_analysis_and_it_can_be_asked_for_alone(space):
@@ -211,17 +200,15 @@ def test_a_purge_of_single_files_is_mended_and_a_moved_folder_trains_nothing(spa
     ).read_text()
 
 
-def test_an_own_notebook_joins_with_its_parameters_and_all_run_at_once(space):
+def test_an_own_notebook_joins_with_its_parameters(space):
     cells = ["scores_path = None\nword = 'a'", "print(word, len(open(scores_path).read()) > 0)"]
     cells = [nbformat.v4.new_code_cell(cell) for cell in cells]
     cells[0].metadata["tags"] = ["parameters"]
     nbformat.write(nbformat.v4.new_notebook(cells=cells), space.folder / "my notebook.ipynb")
-    listed = {name: {} for name in SHIPPED} | {"mine": {"path": "my notebook.ipynb"}}
-    for word in ("first", "$(second) <i>"):
-        listed["mine"]["parameters"] = {"word": word}
-        write_study(space.folder, f"notebooks: {json.dumps(listed)}", "own")
-        ran = space.jobs(study="own.yaml", cores=8)
-    assert ran == ["notebook_mine", "report"]
+    mine = {"path": "my notebook.ipynb", "parameters": {"word": "$(second) <i>"}}
+    listed = dict.fromkeys(SHIPPED) | {"mine": mine}
+    write_study(space.folder, f"notebooks: {json.dumps(listed)}", "own")
+    space.snakemake(study="own.yaml")
     assert "$(second) &lt;i&gt; True" in (space.folder / "results/own/report.html").read_text()
 
 

@@ -117,13 +117,36 @@ def redo(
     print(json.dumps({"set_aside": list(map(str, moved))}) if as_json else told)
 
 
+def _with_study(arguments: list[str]) -> list[str]:
+    """Return Snakemake's arguments for `maskmill submit STUDY ...`, which must name a study."""
+    if any(word.removeprefix("--config=").startswith("study=") for word in arguments):
+        return arguments
+    if not arguments or arguments[0].startswith("-"):
+        raise InputError("Name the study to submit, as in `maskmill submit mine.yaml`.")
+    study = arguments[0]
+    others: list[str] = []
+    for word in arguments[1:]:
+        others += word.split("=", 1) if word.startswith("--config=") else [word]
+    # The study joins the user's --config, which a second one would replace.
+    at = next((n for n, word in enumerate(others) if word in ("--config", "-C")), None)
+    if at is None:
+        return [*others, "--config", f"study={study}"]
+    return [*others[: at + 1], f"study={study}", *others[at + 1 :]]
+
+
 @app.command(context_settings=_PASSED_ON)
-def submit(context: typer.Context) -> None:
-    """Run `snakemake --profile slurm`, with any further arguments, as a job that renews itself."""
+def submit(
+    arguments: Annotated[
+        list[str] | None,
+        Argument(metavar="STUDY ...", help="A study's name or path, and Snakemake's arguments."),
+    ] = None,
+) -> None:
+    """Run a study with `snakemake --profile slurm`, as a job that renews itself."""
     from maskmill.cluster.driver import SUBMIT_VARIABLE
 
+    command = [sys.executable, "-m", "snakemake", "--profile=slurm", *_with_study(arguments or [])]
     os.environ[SUBMIT_VARIABLE] = "1"
-    os.execv(sys.executable, [sys.executable, "-m", "snakemake", "--profile=slurm", *context.args])
+    os.execv(sys.executable, command)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""Commands that delete what no study uses, and that archive a study."""
+"""Commands that delete what no study uses, that archive a study, and that migrate."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from maskmill.cli.options import Cache, Json, Results, SiteFile, open_study, typed_config
+from maskmill.cli.options import Cache, Data, Json, Results, SiteFile, open_study, typed_config
 from maskmill.errors import InputError, suggest
 
 app = typer.Typer()
@@ -61,21 +61,27 @@ def archive(
     study: Annotated[str, Argument(help="A study's name, its file, or its folder of results.")],
     out: Annotated[Path, Option(help="The zip file to write.")],
     weights: Annotated[bool, Option("--weights", help="Include the runs' weights.")] = False,
+    include: Annotated[
+        list[Path] | None,
+        Option(help="A file or folder of the workspace to pack too, such as a notebook's table."),
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing zip.")] = False,
     site: SiteFile = None,
     results: Results = None,
     as_json: Json = False,
 ) -> None:
-    """Write a finished study to one zip file, from which its report can be rebuilt elsewhere."""
+    """Write a finished study to one zip file, which unzips to a workspace with that study."""
     from rich.filesize import decimal
 
     from maskmill.planning.config import read_config
+    from maskmill.runs.origins import require_own_folder, todays_plan
     from maskmill.tidying.archiving import write_archive
-    from maskmill.tidying.usage import study_folders, todays_plan
+    from maskmill.tidying.usage import study_folders
 
     folder = Path(study).expanduser()
+    is_file = folder.suffix.lower() in (".yaml", ".yml")
     if not (folder / "study.json").is_file():
         results_folder = read_config(typed_config(site=site, results=results)).paths.results
-        is_file = folder.suffix.lower() in (".yaml", ".yml")
         folder = results_folder / (folder.stem if is_file else study)
         if not (folder / "study.json").is_file():
             started = [each.name for each in study_folders(results_folder)]
@@ -83,24 +89,38 @@ def archive(
                 f"{folder}: no such study has been run. Run it, or name its folder of results "
                 f"with --results. {suggest(folder.name, started)}"
             )
-    folder = folder.resolve()
     plan = todays_plan(folder)
-    if plan is None and Path(study).is_file():
-        plan = open_study(study, site, None, folder.parent)
-    names = write_archive(folder, plan, out, weights)
+    if is_file:
+        named = open_study(study, site, None, folder.parent)
+        require_own_folder(named)
+        plan = plan or named
+    if plan is None:
+        raise InputError(f"{folder}: this study's file is not where it was. Name it, as STUDY.")
+    files = write_archive(plan, out, weights, include or (), overwrite)
     size = out.stat().st_size
-    told = f"Wrote {out}: {len(names)} files, {decimal(size)}. Its README.txt says how to use it."
-    summary = {"archive": str(out), "files": len(names), "bytes": size}
+    told = f"Wrote {out}: {len(files)} files, {decimal(size)}. Its README.txt says how to use it."
+    summary = {"archive": str(out), "files": len(files), "bytes": size}
     print(json.dumps(summary) if as_json else told)
 
 
 @app.command()
-def rebuild(
-    folder: Annotated[Path, Argument(help="The folder that an archive was unzipped to.")],
+def migrate(
+    studies: Annotated[
+        list[Path] | None,
+        Argument(help="Study files. Default: those of the studies that have results."),
+    ] = None,
+    site: SiteFile = None,
+    data: Data = None,
+    results: Results = None,
+    cache: Cache = None,
     as_json: Json = False,
 ) -> None:
-    """Rebuild an archived study's figures, tables and report, by running its notebooks."""
-    from maskmill.tidying.archiving import rebuild_report
+    """Bring this workspace, or this unzipped archive, up to date after an upgrade of maskmill.
 
-    report = rebuild_report(folder)
-    print(json.dumps({"report": str(report)}) if as_json else f"Wrote {report}")
+    Nothing is trained, and no file that you wrote or edited is lost.
+    """
+    from maskmill.tidying.migrating import migrate as bring_up_to_date
+
+    config = typed_config(site=site, data=data, results=results, cache=cache)
+    changes = list(bring_up_to_date(config, studies or ()))
+    print(json.dumps({"changes": changes}) if as_json else "\n".join(changes) or "Up to date.")

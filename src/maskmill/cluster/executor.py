@@ -10,13 +10,13 @@ The executor uses private members of the plugin, so pyproject.toml caps the plug
 import asyncio
 import threading
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import snakemake_executor_plugin_slurm as plugin
 from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
-from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
 
 from maskmill.cluster import slurm
 
@@ -27,10 +27,14 @@ if TYPE_CHECKING:  # Every `snakemake` command imports this module, so its impor
 _policies: "dict[int, SubmissionPolicy]" = {}
 
 
+@dataclass
+class ExecutorSettings(plugin.ExecutorSettings):
+    """The Slurm plugin's options. This class tells the workflow which executor it has."""
+
+
 def install(workflow: Any, policy: "SubmissionPolicy") -> None:
-    """Make `workflow` use this executor and `policy`, even if its profile names `slurm`."""
+    """Make `workflow` submit its jobs by `policy`."""
     _policies[id(workflow)] = policy
-    ExecutorPluginRegistry().get_plugin("slurm").executor = Executor
 
 
 def comment_of(job: Any) -> str:

@@ -1,10 +1,12 @@
 """The texts that end a run: why a job failed, or what the study found."""
 
 import re
+import tempfile
 from collections.abc import Sequence
 from html import unescape
 from pathlib import Path
 
+from maskmill.files import DISK_FULL, nearest_existing
 from maskmill.planning.manifests import GENERATED_CAVEAT
 from maskmill.planning.plan import Plan
 
@@ -22,6 +24,17 @@ def _tail(log: Path) -> list[str]:
     return [line for line in lines if not _SRUN_EPILOGUE.match(line)]
 
 
+def _full_disk(log: Path) -> Path | None:
+    """Return the log's folder if nothing can be written there, be it for space or for a quota."""
+    folder = nearest_existing(log.parent)
+    try:
+        with tempfile.TemporaryFile(dir=folder) as trial:
+            trial.write(bytes(_TAIL_BYTES))
+    except OSError as error:
+        return folder if error.errno in DISK_FULL else None
+    return None
+
+
 def cause_in(logs: Sequence[Path]) -> str:
     """Return maskmill's own error in a failed job's logs, or else the end of a traceback."""
     for log in filter(Path.is_file, logs):
@@ -33,6 +46,8 @@ def cause_in(logs: Sequence[Path]) -> str:
             return "\n".join(lines[errors[0] : end][:_CAUSE_LINES]).removeprefix("Error: ")
         if lines:
             return "\n".join(["Its log ends:", *lines[-_CAUSE_LINES:]])
+    if logs and (full := _full_disk(logs[0])):
+        return f"It left no message, because the disk of {full} is full. Free some space."
     return "It left no message. The system may have killed it, for example for lack of memory."
 
 

@@ -7,8 +7,10 @@ from tabulate import tabulate
 
 from maskmill.cluster import slurm
 from maskmill.console.progress import heading, state_table
+from maskmill.planning import budget
 from maskmill.planning.plan import Plan
 from maskmill.planning.progress import data_states, run_states
+from maskmill.planning.replaced import replacements
 from maskmill.runs.estimate import estimate
 
 _COLUMNS = {"runs": "runs", "eflop": "EFLOP", "gpu_hours": "GPU-hours", "disk_gb": "GB kept"}
@@ -56,6 +58,8 @@ def plan_summary(plan: Plan, gpu: str | None = None, calibrate: bool = False) ->
         "Assumptions:",
         *(f"- {assumption}" for assumption in cost["assumptions"]),
     ]
+    cost["due_again"] = list(map(str, replacements(plan)))
+    lines += [f"Warning: {notice}" for notice in cost["due_again"]]
     three_seeds = cost["with_three_seeds"]
     if three_seeds:
         lines.append(
@@ -73,11 +77,11 @@ def status_summary(plan: Plan) -> Summary:
     if jobs is not None:
         alive = {job.comment: (job.id, job.state) for job in jobs if job.alive}
     runs = run_states(plan, alive)
-    hours = sum(run.device_hours for run in runs)
-    budget = plan.study.budget.gpu_hours
+    hours = budget.spent(plan)
+    cap = plan.study.budget.gpu_hours
     spent = f"Spent: {_amount(hours)} device-hours."
-    if budget:
-        spent += f" The budget is {budget:,g}, so {_amount(max(0, budget - hours))} are left."
+    if cap:
+        spent += f" The budget is {cap:,g}, so {_amount(max(0, cap - hours))} are left."
     table = state_table(data_states(plan) + runs, detailed=True)
-    values = {"runs": list(map(asdict, runs)), "device_hours": hours, "budget_gpu_hours": budget}
+    values = {"runs": list(map(asdict, runs)), "device_hours": hours, "budget_gpu_hours": cap}
     return Summary(values, "\n".join([heading(plan.name, runs), table, spent]))

@@ -1,4 +1,4 @@
-"""A study's cap on GPU-hours. The hours spent are read from its runs, so they survive restarts."""
+"""A study's cap on GPU-hours. The hours spent come from its ledger, so they stay spent."""
 
 import time
 from collections.abc import Iterable
@@ -8,6 +8,8 @@ from pathlib import Path
 from maskmill.errors import InputError
 from maskmill.files import read_json, write_json
 from maskmill.planning.cost import Cost, Timer, data_sheet_timer, with_loading
+from maskmill.planning.ledger import hours_in, read_ledger, save_ledger
+from maskmill.planning.paths import Paths
 from maskmill.planning.plan import Plan, Run
 from maskmill.planning.progress import hours_spent
 
@@ -16,8 +18,13 @@ _CHECK_SECONDS = 60
 
 
 def spent(plan: Plan) -> float:
-    """Return the GPU-hours that the study's runs have taken, failed attempts included."""
-    return sum(hours_spent(plan.paths.folder(run)) for run in plan.runs)
+    """Return the GPU-hours that the study has taken, failed attempts and former runs included."""
+    return hours_in(read_ledger(plan.paths, plan.name, (run.name for run in plan.runs)))
+
+
+def keep_account(plan: Plan) -> None:
+    """Save what the study's runs have spent so far in its ledger."""
+    save_ledger(plan.paths, plan.name, (run.name for run in plan.runs))
 
 
 def _used_up_message(hours: float, cap: float) -> str | None:
@@ -61,6 +68,7 @@ def excess(
 
 def publish(plan: Plan) -> None:
     """Write the cap to the file that the study's jobs poll, so that running jobs see it too."""
+    keep_account(plan)
     if cap := plan.study.budget.gpu_hours:
         content = {"gpu_hours": cap, "runs": [run.name for run in plan.runs]}
         write_json(plan.budget_file, "budget", content)
@@ -79,9 +87,9 @@ class Watch:
     Rank 0 (the `leader`) adds up the spending, and writes a notice that every rank reads.
     """
 
-    def __init__(self, budget_file: Path | None, runs: Path, devices: int, leader: bool) -> None:
+    def __init__(self, budget_file: Path | None, paths: Paths, devices: int, leader: bool) -> None:
         self._budget_file = budget_file
-        self._runs_dir = runs
+        self._paths = paths
         self._devices = devices
         self._is_leader = leader
         self._next_check = 0.0
@@ -99,7 +107,7 @@ class Watch:
 
     def _check_spending(self, budget_file: Path) -> None:
         budget = read_json(budget_file, "budget")
-        hours = sum(hours_spent(self._runs_dir / name) for name in budget["runs"])
+        hours = hours_in(read_ledger(self._paths, budget_file.parent.name, budget["runs"]))
         cap = budget["gpu_hours"]
         seconds_left = 3600 * (cap - hours) / self._devices
         self._next_check = time.monotonic() + min(_CHECK_SECONDS, seconds_left)

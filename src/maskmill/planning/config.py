@@ -13,7 +13,7 @@ from maskmill.study.loading import load_site
 from maskmill.study.site import Site
 
 _PATH_KEYS = ("study", "data", "results", "cache", "img2dataset", "site")
-_CONFIG_KEYS = (*_PATH_KEYS, "mirrors", "slurm", "retrain")
+_CONFIG_KEYS = (*_PATH_KEYS, "mirrors", "slurm")
 _DEFAULT_SITE_FILE = "slurm/site.yaml"
 
 
@@ -26,7 +26,8 @@ class WorkflowConfig:
     site_file: str = "the site file"
     mirrors: Any = None
     on_slurm: bool = False
-    may_retrain: bool = False
+    study_file: Path = Path()
+    shipped_dir: Path = Path()  # the folder in which `extends` finds a study by its name
 
 
 def as_typed(config: Mapping[str, Any], arguments: Sequence[str]) -> dict[str, Any]:
@@ -67,8 +68,4 @@ def read_config(config: Mapping[str, Any]) -> WorkflowConfig:
         check_path(folder, f"{site_file}: {key}")
     paths = Paths.of(**{key: str(folder) for key, folder in given.items() if folder})
     mirrors = check_mirrors(site.mirrors) | check_mirrors(config.get("mirrors"))
-    retrain = str(config.get("retrain", False)).lower()
-    if retrain not in ("true", "false"):
-        raise InputError(f"--config retrain={config['retrain']}: write true or false.")
-    on_slurm = bool(config.get("slurm"))
-    return WorkflowConfig(paths, site, str(site_file), mirrors, on_slurm, retrain == "true")
+    return WorkflowConfig(paths, site, str(site_file), mirrors, bool(config.get("slurm")))

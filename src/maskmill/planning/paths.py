@@ -7,13 +7,14 @@ from pathlib import Path
 
 from maskmill.files import write_text
 from maskmill.planning.recipe_base import Recipe
-from maskmill.planning.recipes import Imported
+from maskmill.planning.recipes import FinetuneRecipe, Imported
 from maskmill.runs.result import RESULT_FILE
 
 ENTERED_FILE = "entered.json"
 # This is a run's only declared output, as Snakemake deletes the outputs of a job that has failed.
 RECEIPT_FILE = "receipt"
 OWNER_FILE = ".slurm-job"  # has the id of the job that writes the run
+DIVERGED_FILE = "diverged.txt"  # in an unfinished run whose loss was not finite
 _SCRATCH_FILE = ".scratch"  # has the random suffix of the run's scratch folder
 
 
@@ -70,6 +71,17 @@ class Paths:
 
     def finished(self, recipe: Recipe | Imported) -> bool:
         return (self.folder(recipe) / RESULT_FILE).exists()
+
+    def diverged(self, recipe: Recipe | Imported) -> bool:
+        """Return whether the run, or its pretraining, ended with a loss that was not finite."""
+        if self.finished(recipe):
+            return False
+        has_diverged = (self.folder(recipe) / DIVERGED_FILE).exists()
+        return has_diverged or (isinstance(recipe, FinetuneRecipe) and self.diverged(recipe.parent))
+
+    def redone(self, run: str) -> Path:
+        """Return the file that `maskmill redo` leaves, so that no record stands in for the run."""
+        return self.results / ".redone" / run
 
     def started(self, recipe: Recipe) -> bool:
         return self.has_begun(self.folder(recipe))

@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,6 @@ from maskmill.planning.cache_recipes import AuditRecipe, ScreenRecipe, StoreReci
 from maskmill.planning.caches import damaged_files
 from maskmill.planning.config import WorkflowConfig, check_path, read_config
 from maskmill.planning.datasets import DataSets
-from maskmill.planning.earlier import EarlierRuns
 from maskmill.planning.grid import expand, shortlister
 from maskmill.planning.hardware import HardwareRequest, on_the_cluster, on_this_machine
 from maskmill.planning.merging import merge
@@ -57,24 +56,24 @@ class Plan:
         self, name: str, study: LoadedStudy, config: WorkflowConfig, tables: Any = None
     ) -> None:
         self.name = name
+        self.file = config.study_file
+        self.shipped_dir = config.shipped_dir
         self.study = study
         self._config = config
         self.paths = config.paths
         self.site = config.site
         self.site_file = config.site_file
         self.on_slurm = config.on_slurm
-        self.may_retrain = config.may_retrain
         self.out = config.paths.results / name
         self.data = DataSets(
             study, self.paths.data, config.mirrors, self.out / "inputs.json", tables
         )
-        self.earlier = EarlierRuns(self.paths, study.record)
 
         merged = merge(expand(study, self.data.varied, self.paths))
         self.cells = merged.cells
         self.slices = _slices(merged.kept_for)
-        self.notes = [*merged.notes, *self.earlier.notes()]
-        self.record = Record(study.record, self.cells, self.data)
+        self.notes = list(merged.notes)
+        self.record = Record(study.record, self.cells, self.data, self.paths)
 
         self.recipes: dict[Path, Recipe] = {}
         for recipe in (*(cell.recipe for cell in self.cells), *self.data.stores.values()):
@@ -115,9 +114,9 @@ class Plan:
         check_path(path.stem, str(path))
         if path.stem in ("runs", "cache", "logs", "set-aside", "reference", "by-hand"):
             raise InputError(f"{path}: results/{path.stem} has another use. Rename the file.")
-        return cls(
-            path.stem, load_study(path, shipped_dir, workflow_config.paths.models), workflow_config
-        )
+        study = load_study(path, shipped_dir, workflow_config.paths.models)
+        located = replace(workflow_config, study_file=path.absolute(), shipped_dir=shipped_dir)
+        return cls(path.stem, study, located)
 
     def freeze(self, path: Path) -> None:
         """Write what `thaw` needs to make this same plan, whatever is edited meanwhile."""
@@ -133,9 +132,7 @@ class Plan:
     def thaw(cls, path: Path) -> "Plan":
         """Make the plan that `freeze` wrote to `path`."""
         frozen = read_json(path, "manifest")
-        stored = frozen["setting"]
-        stored.setdefault("paths", stored.pop("places", None))  # the first release's key
-        config = TypeAdapter(WorkflowConfig).validate_python(stored)
+        config = TypeAdapter(WorkflowConfig).validate_python(frozen["setting"])
         study = LoadedStudy.model_validate(frozen["study"])
         return cls(frozen["name"], study, config, frozen["tables"])
 

@@ -79,8 +79,9 @@ class Meter:
         """Save this attempt's device-seconds so far."""
         if self.writes:
             seconds = {self._attempt: round(self._devices * (time.monotonic() - self._started), 1)}
+            spent = seconds_by_attempt(self._folder) | seconds
             with suppress(OSError):
-                write_text(self._folder / _SPENT_FILE, json.dumps(self._spent() | seconds))
+                write_text(self._folder / _SPENT_FILE, json.dumps(spent))
 
     @contextmanager
     def running(self, after_tick: Callable[[], None]) -> Iterator[None]:
@@ -101,12 +102,9 @@ class Meter:
             thread.join()
             self.tick()
 
-    def _spent(self) -> dict[str, float]:
-        return _read_or_empty(self._folder, _SPENT_FILE)
-
     def total(self) -> float:
         """Return the saved device-seconds of all attempts at this run."""
-        return sum(self._spent().values())
+        return sum(seconds_by_attempt(self._folder).values())
 
     @contextmanager
     def scoring(self) -> Iterator[None]:
@@ -126,9 +124,14 @@ class Meter:
         return report
 
 
+def seconds_by_attempt(folder: Path) -> dict[str, float]:
+    """Return the device-seconds of each attempt at the run in `folder`."""
+    return _read_or_empty(folder, _SPENT_FILE)
+
+
 def hours_spent(folder: Path) -> float:
     """Return the device-hours of all attempts at the run in `folder`."""
-    return sum(_read_or_empty(folder, _SPENT_FILE).values()) / 3600
+    return sum(seconds_by_attempt(folder).values()) / 3600
 
 
 def progress_mark(plan: Plan, output: Path) -> list[Any]:

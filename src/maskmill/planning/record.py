@@ -6,11 +6,12 @@ from typing import Any
 
 from maskmill.files import read_json, read_text
 from maskmill.planning.datasets import DataSets
-from maskmill.planning.paths import RESULT_FILE
+from maskmill.planning.paths import ENTERED_FILE, RESULT_FILE, Paths
 from maskmill.planning.planner import Cell
 from maskmill.planning.recipes import Pretraining
+from maskmill.planning.seals import content_of
 
-_NOTE_FILE = "note.txt"
+NOTE_FILE = "note.txt"
 
 
 def runs_by_parent(cells: list[Cell]) -> dict[str, set[str]]:
@@ -39,9 +40,11 @@ class Record:
     A pretraining run is taken with all of its finetunes or not at all, since a missing finetune
     needs its weights. If the record lacks some runs, and its runs read other source files than
     new runs would, none is taken. `clash` is then one of those files.
+
+    What the user did to a run here, with `maskmill redo` or `enter`, comes before the record.
     """
 
-    def __init__(self, folder: str | None, cells: list[Cell], data: DataSets) -> None:
+    def __init__(self, folder: str | None, cells: list[Cell], data: DataSets, paths: Paths) -> None:
         self.runs = Path(folder) / "runs" if folder else None
         self.clash: Path | None = None
         self._complete: set[str] = set()
@@ -54,7 +57,8 @@ class Record:
             is_complete = sha256 and all(
                 result and result["inputs"]["parent_sha256"] == sha256 for result in finetunes
             )
-            if is_complete and parent not in shortlisters:
+            is_changed = any(self._is_changed_here(name, paths) for name in (parent, *children))
+            if is_complete and not is_changed and parent not in shortlisters:
                 self._complete |= {parent, *children}
                 taken += [pretraining, *finetunes]
         if any(cell.recipe.name not in self._complete for cell in cells):
@@ -72,8 +76,15 @@ class Record:
 
     def note(self) -> str:
         """Return the record's caveat for readers of its scores, or "" if no run is taken."""
-        path = self.runs.with_name(_NOTE_FILE) if self.runs and self.names else None
+        path = self.runs.with_name(NOTE_FILE) if self.runs and self.names else None
         return " ".join(read_text(path).split()) if path and path.exists() else ""
+
+    def _is_changed_here(self, name: str, paths: Paths) -> bool:
+        if not self.runs:
+            return False
+        entered = content_of(paths.runs / name / ENTERED_FILE)
+        has_new_score = entered not in (None, content_of(self.runs / name / ENTERED_FILE))
+        return has_new_score or paths.redone(name).exists()
 
     def _result(self, name: str) -> dict[str, Any]:
         path = self.runs / name / RESULT_FILE if self.runs else None

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from maskmill import codebase
-from maskmill.errors import InputError, warn
+from maskmill.errors import InputError
 from maskmill.files import CURVES_FILE, checksum, read_json, write_json
 from maskmill.planning.paths import ENTERED_FILE
 from maskmill.runs.result import RESULT_FILE
@@ -22,6 +22,7 @@ from maskmill.scoring.outcomes import outcome_files
 from maskmill.study.notebooks import Notebook
 
 COMPANIONS = ("controls.csv", "facts.json", "outcomes.parquet")  # written with scores.csv
+SLICE_KINDS = ("configs", "tasks", "seeds")  # the folders of the tables of a part of a study
 DATA_NOTEBOOK = "data"
 SUFFIX = ".seal"
 
@@ -84,45 +85,31 @@ class Seal:
 
     inputs: str  # the digest of the step's inputs
     wrote: dict[str, str | None]  # checksums, by path from the output's folder
-    used: dict[str, str | None]  # a notebook's own modules and files, by path from its folder
-    size: int  # the output's size in bytes
-
-    def uses_todays(self, folder: Path) -> bool:
-        """Return whether the files in `used`, relative to `folder`, are still unchanged."""
-        return all(content_of(folder / name) == known for name, known in self.used.items())
 
 
 def seal_path(output: Path) -> Path:
     return output.with_name(f".{output.name}{SUFFIX}")
 
 
-def checksums(paths: Iterable[Path], folder: Path) -> dict[str, str | None]:
-    """Return each file's checksum, by its path relative to `folder`."""
-    return {os.path.relpath(p.resolve(), folder.resolve()): content_of(p) for p in sorted(paths)}
-
-
-def write_seal(
-    output: Path, inputs: str, wrote: Iterable[Path], used: dict[str, str | None] | None = None
-) -> None:
+def write_seal(output: Path, inputs: str, wrote: Iterable[Path]) -> None:
     """Seal `output`. The digest `inputs` must have been computed before the step read them."""
-    seal = Seal(inputs, checksums(wrote, output.parent), used or {}, output.stat().st_size)
-    write_json(seal_path(output), "seal", asdict(seal))
+    checksums = {os.path.relpath(path, output.parent): content_of(path) for path in sorted(wrote)}
+    write_json(seal_path(output), "seal", asdict(Seal(inputs, checksums)))
 
 
 def read_seal(output: Path) -> Seal | None:
     """Return the seal of `output`, or None if it is absent or truncated."""
-    with suppress(InputError, TypeError):
-        return Seal(**read_json(seal_path(output), "seal"))
+    with suppress(InputError, KeyError):
+        content = read_json(seal_path(output), "seal")
+        return Seal(content["inputs"], content["wrote"])
     return None
 
 
 def check_sealed(table: Path) -> None:
-    """Refuse a table that was truncated since it was sealed, and warn of an edited one."""
-    seal = read_seal(table)
-    if seal and seal.wrote.get(table.name) != content_of(table):
-        fix = "Run the study, which gathers it again"
-        if table.stat().st_size < seal.size and not table.read_bytes().endswith(b"\n"):
-            raise InputError(
-                f"{table}: it is cut off. {fix}. If you edited it, copy it to another folder."
-            )
-        warn(f"{table}: it is not as the workflow wrote it. {fix}, unless you edited it.")
+    """Refuse a table that the workflow wrote, and that was cut off or edited since."""
+    seal = read_seal(table.with_name("scores.csv") if table.name in COMPANIONS else table)
+    if seal and table.is_file() and seal.wrote.get(table.name) != content_of(table):
+        raise InputError(
+            f"{table}: it was cut off or edited since the workflow wrote it. Run the study, which "
+            "gathers it again. To use an edited table, copy it to another folder."
+        )

@@ -54,7 +54,7 @@ def superseded(plan: Plan, outputs: set[Path]) -> Iterator[str]:
     runs = [run for run in plan.runs if isinstance(run, Pretraining)]
     runs = [run for run in runs if any(name in str(plain(run)) for name in _EARLIER_WEIGHTS)]
     trains = any(plan.runs_of(output) for output in outputs)
-    if plan.may_retrain or not trains or any(map(plan.paths.started, runs)):
+    if not trains or any(map(plan.paths.started, runs)):
         return
     folders = sorted({folder for run in runs for folder in _earlier_versions(plan, run)})
     if folders:

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import cast
 
 from maskmill.cluster import slurm
-from maskmill.errors import Stopped
+from maskmill.errors import Diverged, Stopped
 from maskmill.files import Busy, lease, write_text
 from maskmill.planning import budget
-from maskmill.planning.paths import OWNER_FILE, RECEIPT_FILE, RESULT_FILE, Paths
+from maskmill.planning.paths import DIVERGED_FILE, OWNER_FILE, RECEIPT_FILE, RESULT_FILE, Paths
 from maskmill.planning.progress import PROGRESS_FILE, Meter, mark
 from maskmill.planning.recipes import FinetuneRecipe, Pretraining
 from maskmill.planning.specs import read_spec
@@ -129,7 +129,7 @@ def _execute_run(
         scratch = distributed.broadcast_from_rank0(scratch)
         if not scratch:
             return
-        watch = budget.Watch(budget_file, paths.runs, compute.devices, is_leader)
+        watch = budget.Watch(budget_file, paths, compute.devices, is_leader)
         budget_message = distributed.broadcast_from_rank0(watch.used_up() if is_leader else None)
         if budget_message:
             raise Stopped(f"{folder}: not started. {budget_message}")
@@ -152,11 +152,14 @@ def _execute_run(
             state = "stopped" if isinstance(error, Stopped | KeyboardInterrupt) else "failed"
             attempt.note(f"{state}: {str(error) or type(error).__name__}")
             mark(folder, state)
+            if isinstance(error, Diverged):
+                write_text(folder / DIVERGED_FILE, f"{error}\n")
             raise
         if is_leader:
             result["provenance"] = provenance(compute, meter, earlier_code)
             keep_ledgers(paths, result["inputs"]["data"])
             write_result(folder, result)
+            (folder / DIVERGED_FILE).unlink(missing_ok=True)
             with suppress(OSError):
                 (folder / PROGRESS_FILE).unlink()
             shutil.rmtree(scratch, ignore_errors=True)

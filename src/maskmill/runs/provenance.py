@@ -23,7 +23,7 @@ _PACKAGES = (
     *("maskmill", "torch", "pytorch-lightning", "numpy", "pillow"),
     *("transformers", "tokenizers", "timm", "pyarrow", "spacy"),
 )
-_ATTEMPTS_FILE = "code.json"  # in the run's scratch folder
+ATTEMPTS_FILE = "code.json"  # in the run's scratch folder
 
 
 def code_version() -> CodeVersion:
@@ -53,7 +53,7 @@ def _installed_packages() -> dict[str, str]:
 
 def note_attempt(scratch: Path) -> list[CodeVersion]:
     """Record this attempt's code and libraries, and return the earlier attempts that differ."""
-    path = scratch / _ATTEMPTS_FILE
+    path = scratch / ATTEMPTS_FILE
     current = code_version()
     current["packages"] = packages = _installed_packages()
     recorded = json.loads(path.read_bytes()) if path.exists() and not is_invalid_json(path) else []

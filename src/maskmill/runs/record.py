@@ -40,7 +40,7 @@ def _copy_run(run: Path, destination: Path) -> None:
 def record_runs(plan: Plan) -> list[str]:
     """Copy each pretraining run whose finetunes are all finished to the record, with those.
 
-    Return the names of the copied runs.
+    Return the names of the copied runs. A recorded run is never replaced by other weights.
     """
     if not plan.record.runs:
         raise InputError(
@@ -51,20 +51,34 @@ def record_runs(plan: Plan) -> list[str]:
             f"The runs in {plan.study.record} read another file than {plan.record.clash}. "
             "Give the study a `record` of its own."
         )
-    copied = []
+    copied: list[str] = []
+    clashes = []
     runs = plan.paths.runs
     for parent, children in runs_by_parent(plan.cells).items():
-        if not all((runs / name / RESULT_FILE).exists() for name in (parent, *children)):
+        names = (*sorted(children), parent)
+        if not all((runs / name / RESULT_FILE).exists() for name in names):
             continue
-        if parent in plan.record.names:
-            checksum = _weights_checksum(runs / parent)
-            if checksum != _weights_checksum(plan.record.runs / parent):
-                continue  # A run that is fully recorded is never replaced by other weights.
-        for name in (*sorted(children), parent):
-            _copy_run(runs / name, plan.record.runs / name)
-            copied.append(name)
+        differing = [name for name in names if _differ(runs / name, plan.record.runs / name)]
+        if not differing:
+            for name in names:
+                _copy_run(runs / name, plan.record.runs / name)
+            copied += names
+        elif parent not in plan.record.names:  # Otherwise the study uses the recorded runs.
+            clashes += differing
+    if clashes:
+        raise InputError(
+            f"{plan.record.runs / clashes[-1]}: this run is recorded with other weights than it "
+            f"has here, and another study may depend on it. {len(clashes)} such run(s) were left "
+            f"as they are, and {len(copied)} were recorded. Give this study a `record` of its own, "
+            "or delete those runs and their finetunes from the record to replace them."
+        )
     return copied
 
 
-def _weights_checksum(run: Path) -> str:
-    return read_result(run)["weights_sha256"]
+def _differ(run: Path, recorded: Path) -> bool:
+    """Return whether the record has this run, with other weights or from other weights."""
+    if not (recorded / RESULT_FILE).exists():
+        return False
+    ours, theirs = read_result(run), read_result(recorded)
+    has_same_parent = ours["inputs"].get("parent_sha256") == theirs["inputs"].get("parent_sha256")
+    return not has_same_parent or ours.get("weights_sha256") != theirs.get("weights_sha256")

@@ -4,6 +4,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from maskmill.errors import InputError, suggest
+from maskmill.files import write_text
+from maskmill.planning.ledger import save_all_ledgers
 from maskmill.planning.paths import Paths
 from maskmill.planning.recipe_base import Recipe
 from maskmill.planning.recipes import FinetuneRecipe, Pretraining
@@ -36,10 +38,13 @@ def set_aside(run: Path) -> list[Path]:
         raise no_such_run(run)
     recipe: Recipe = read_spec(run, Pretraining, FinetuneRecipe)
     folders = finetunes_of(run, recipe) if isinstance(recipe, Pretraining) else []
-    aside = Paths.of(results=run.absolute().parent.parent).set_aside()
+    paths = Paths.of(results=run.absolute().parent.parent)
+    aside = paths.set_aside()
     with ExitStack() as locks:
         for folder in (*folders, run):
             locks.enter_context(lock_run(folder))
+        save_all_ledgers(paths)
+        write_text(paths.redone(recipe.name), "")
         aside.mkdir(parents=True)
         # The finetunes go first: a crash between two moves then leaves no orphan.
         moved = [folder.rename(aside / folder.name) for folder in (*folders, run)]

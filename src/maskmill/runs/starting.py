@@ -17,12 +17,12 @@ from maskmill.planning.plan import Plan
 from maskmill.planning.recipe_base import Recipe
 from maskmill.planning.recipes import FinetuneRecipe, Pretraining
 from maskmill.planning.specs import write_spec
+from maskmill.runs import origins
 
 
 def repair(plan: Plan) -> None:
     """Bring the files that decide what reruns in line with the run folders and the cache."""
     plan.data.remember()
-    plan.earlier.remember()
     for marker in plan.incomplete:
         with suppress(Busy), lease(marker.parent):  # Another study may be repairing it.
             remove_damage(plan.recipes[marker.parent], marker.parent)
@@ -55,9 +55,18 @@ def remove_outdated(plan: Plan, outdated: Outdated, spared: Collection[Path] = (
 
 
 def write_manifests(plan: Plan) -> None:
-    """Write the manifests. An unchanged one keeps its date, since dates decide what reruns."""
+    """Write the study's origin and manifests. An unchanged file keeps its date."""
+    origins.note_origin(plan)
     for manifest in manifests(plan):
         write_json(manifest.path, "manifest", manifest.content)
+
+
+def register_use(plan: Plan) -> None:
+    """Tell the owners of the cache, and of any runs behind a link, that this study uses them."""
+    folders = {plan.paths.folder(run).resolve().parent for run in plan.runs}
+    for folder in (plan.paths.cache, *folders):
+        with suppress(PermissionError):  # A colleague's runs may be read-only.
+            origins.register_user(folder, plan.paths.results)
 
 
 def write_inputs(plan: Plan, recipe: Recipe, folder: Path | None = None) -> None:

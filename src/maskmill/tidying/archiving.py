@@ -1,165 +1,248 @@
-"""A study as one zip file, and rebuilding its report from that file on another machine.
+"""A study as one zip file, which unzips to a workspace in which that study is finished.
 
-The zip is laid out as a workspace is: results/STUDY, results/runs and notebooks. Its folder
-`study` has the study's file, for the reader.
+Files are packed by name, never by what happens to lie in a folder. The workspace is first laid
+out in a temporary folder, where it must give the same runs and name nothing of this machine.
 """
 
+import html
 import os
+import re
+import shutil
+import socket
+import sys
+import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import chdir
 from pathlib import Path
 
-from maskmill.errors import InputError, warn
-from maskmill.files import WORKFLOW_FOLDER, atomic, json_text, read_json
-from maskmill.planning import seals
-from maskmill.planning.inventory import outdated
-from maskmill.planning.plan import Plan
-from maskmill.runs.origins import read_origin
-from maskmill.runs.result import RESULT_FILE
-from maskmill.runs.scores import PARTIAL_FOLDER
-from maskmill.study.notebooks import Notebook
-from maskmill.tidying.usage import is_being_written
-from maskmill.workspace import notebooks_beside, shipped
+import nbformat
 
-ARCHIVE_FILE = "archive.json"
+from maskmill import codebase
+from maskmill.errors import InputError, MaskmillError, silenced_warnings, warn
+from maskmill.files import WORKFLOW_FOLDER, atomic, read_text, write_json, write_text
+from maskmill.planning import seals
+from maskmill.planning.inventory import is_shipped, outdated, sealed_files, sealed_outputs
+from maskmill.planning.manifests import manifests
+from maskmill.planning.plan import Plan
+from maskmill.planning.record import NOTE_FILE
+from maskmill.runs.notebook import run_notebook
+from maskmill.tidying.portable import RECORD_FOLDER, write_plugins, write_study
+from maskmill.tidying.usage import is_being_written
+from maskmill.workspace import copy_parts, notebooks_beside
+
 _README = """\
 This is the maskmill study {name}. Its report is results/{name}/report.html.
 
-To rebuild the report, install maskmill and type this in the present folder. It needs no data and no
-GPU. It runs the notebooks in notebooks/, so do it only if you trust their author.
+This folder is a workspace in which that study is finished. To make the figures, tables and report
+again, install maskmill and type this here. It needs no data and no GPU. It runs the notebooks and
+the Python files in this folder, so do it only if you trust their author.
 
-    maskmill rebuild .
+    snakemake --cores all --forcerun scores
 
 To analyse the same scores with maskmill's own notebooks instead:
 
     maskmill analyze results/{name}/scores.csv --out analysis
 
-results/runs has each run's settings, curves, scores and outcomes, {weights} its weights.
+Each run's folder has its settings, curves, scores and outcomes, {weights} its weights.
 A figure that shows examples holds images and captions of the data, under the data's licence.
 """
+# Not whole folders: in a checkout, those hold the user's site file and other studies too.
+_WORKSPACE_FILES = (
+    "Snakefile",
+    "profiles/default/config.yaml",
+    "envs/conda.yaml",
+    "notebooks/data.ipynb",
+)
+# Left out are a run's log, TensorBoard's files and the note of its plug-ins' paths.
+_RUN_FILES = (
+    *("spec.json", "result.json", "entered.json", "trained.json", "device-seconds.json"),
+    *("curves.csv", "outcomes-*.parquet", "predictions-*"),
+)
+_TEXT_SUFFIXES = (".json", ".ipynb", ".html", ".csv", ".md", ".tex", ".txt")
 
 
-def _files_in(folder: Path) -> Iterator[Path]:
-    return (path for path in sorted(folder.rglob("*")) if path.is_file())
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy2(source, target)
 
 
-def _study_files(folder: Path) -> Iterator[Path]:
-    for path in _files_in(folder):
-        parts = path.relative_to(folder).parts
-        is_scratch = {".ipynb_checkpoints", "__pycache__"} & set(parts)
-        if parts[0] not in (PARTIAL_FOLDER, WORKFLOW_FOLDER) and not is_scratch:
-            yield path
+def _run_folders(plan: Plan) -> dict[Path, Path]:
+    """Return the folder of each run and imported model, by its place in the archive."""
+    folders = {}
+    for name in {run.name for run in (*plan.runs, *(cell.recipe.parent for cell in plan.cells))}:
+        if plan.record.runs and name in plan.record.names:
+            folders[Path(RECORD_FOLDER, "runs", name)] = plan.record.runs / name
+        # Of a recorded run, the weights are here if anywhere.
+        if (plan.paths.runs / name / "result.json").exists():
+            folders[Path("results/runs", name)] = plan.paths.runs / name
+    return dict(sorted(folders.items()))
 
 
-def _run_files(run: Path, weights: bool) -> Iterator[Path]:
-    for path in _files_in(run):
-        is_weights = path.suffix == ".safetensors"
-        if not path.name.startswith(".") and (weights or not is_weights):
-            yield path
+def _stage_results(plan: Plan, root: Path) -> None:
+    """Copy the runs without their weights, and what the workflow wrote for the study."""
+    for place, run in _run_folders(plan).items():
+        for path in (path for pattern in _RUN_FILES for path in run.glob(pattern)):
+            _copy(path, root / place / path.name)
+    if note := plan.record.note():
+        write_text(root / RECORD_FOLDER / NOTE_FILE, f"{note}\n")
+    out = root / "results" / plan.name
+    written = {*sealed_files(plan.out), *map(seals.seal_path, sealed_outputs(plan.out))}
+    # The playground's list of the user's files is written again when the study next starts.
+    written |= {each.path for each in manifests(plan) if each.path.name != ".strategies.json"}
+    for path in filter(Path.is_file, written):
+        _copy(path, out / path.relative_to(plan.out))
+    # With these digests, the user's own data names the same runs though it is not there.
+    if plan.data.tables:
+        tables = {
+            name: {key: value for key, value in table.items() if key != "paths"}
+            for name, table in plan.data.tables.items()
+        }
+        write_json(out / "inputs.json", "manifest", {"tables": tables})
 
 
-def _notebook_names(folder: Path) -> list[str]:
-    return read_json(folder / ".report.json", "manifest")["notebooks"]
+def _stage_notebooks(plan: Plan, root: Path) -> None:
+    for notebook in plan.notebooks(notebooks_beside(plan.shipped_dir)):
+        target = root / "notebooks" / f"{notebook.name}.ipynb"
+        if is_shipped(notebook):
+            _copy(notebook.source, target)
+            continue
+        document = nbformat.reads(read_text(notebook.source), 4)
+        document.metadata = {}
+        for cell in document.cells:  # Saved outputs may show anything that their author looked at.
+            if cell.cell_type == "code":
+                cell.update(outputs=[], execution_count=None)
+        write_text(target, nbformat.writes(document))
 
 
-def _notebook_files(folder: Path, sources: dict[str, Path]) -> dict[str, Path]:
-    """Return the notebooks, and the user's files that they read, by their names in the zip."""
-    files = {}
-    for name in _notebook_names(folder):
-        executed = folder / "notebooks" / f"{name}.ipynb"
-        source = sources.get(name, executed)  # The executed copy runs as well as its source.
-        files[f"notebooks/{name}.ipynb"] = source
-        seal = seals.read_seal(executed)
-        for relative in seal.used if seal and name in sources else ():
-            place = os.path.normpath(f"notebooks/{relative}")
-            if place.startswith(".."):
-                place = f"notebooks/{Path(relative).name}"
-            files[place] = source.parent / relative
-    return files
+def _stage_included(included: Sequence[Path], workspace: Path, root: Path) -> None:
+    """Copy the files and folders that the user named, each to its place in the workspace."""
+    for given in included:
+        place = Path(os.path.relpath(given, workspace))
+        if not given.exists():
+            raise InputError(f"--include {given}: there is no such file. Check the path.")
+        if place.parts[:1] in ((), ("..",)):
+            raise InputError(f"--include {given}: name a file or folder inside {workspace}.")
+        for path in sorted(given.rglob("*")) if given.is_dir() else [given]:
+            if path.is_file() and "__pycache__" not in path.parts:
+                _copy(path, root / place / path.relative_to(given))
 
 
-def _require_finished(folder: Path, plan: Plan | None, notebooks_dir: Path) -> None:
-    report = folder / "report.html"
-    if is_being_written(folder / WORKFLOW_FOLDER):
-        raise InputError(f"{folder}: this study is running. Archive it when it has ended.")
-    if not report.is_file() or not (folder / ".report.json").is_file():
+def _local_paths(plan: Plan) -> re.Pattern[bytes]:
+    """Return a pattern for the folders of this machine that the study's files may mention."""
+    folders = [Path.home(), Path.cwd(), Path(sys.prefix), Path(sys.base_prefix), codebase.PACKAGE]
+    folders += [plan.file.parent, plan.paths.results, plan.paths.cache, plan.paths.data]
+    folders += [path.parent for data in plan.data.sets.values() for path in data.paths.values()]
+    folders += [Path(own.file).parent for own in (plan.study.own | plan.study.plugins).values()]
+    names = {str(form) for each in folders for form in (each.absolute(), each.resolve())} - {"/"}
+    names |= {html.escape(name).replace("&#x27;", "&#39;") for name in names}
+    listed = b"|".join(re.escape(os.fsencode(name)) for name in sorted(names, key=len)[::-1])
+    # Inside a longer path, or in an image's base64, the same letters mean something else.
+    return re.compile(rb"(?:(?<![\w/+.-])|(?<=\\n)|(?<=file://))(?:%b)(?![\w+=-])" % listed)
+
+
+def _remove_local_names(plan: Plan, root: Path) -> None:
+    """Take this machine's folders and name out of results. Refuse code that has a folder in it."""
+    folders = _local_paths(plan)
+    host = re.compile(rb"(?<![\w/+<.-])%b(?![\w/+=>-])" % re.escape(socket.gethostname().encode()))
+    for path in filter(Path.is_file, sorted(root.rglob("*"))):
+        place = path.relative_to(root)
+        is_result = place.parts[0] in ("results", RECORD_FOLDER) and place.name != "spec.json"
+        if path.suffix not in (*_TEXT_SUFFIXES, ".py", ".yaml"):
+            continue
+        content = path.read_bytes()
+        if is_result:
+            cleaned = folders.sub(b"FOLDER", content)
+            if path.suffix in (".ipynb", ".html"):  # Only a notebook can print the host's name.
+                cleaned = host.sub(b"HOST", cleaned)
+            if cleaned != content:
+                path.write_bytes(cleaned)
+        elif found := folders.search(content):
+            raise InputError(
+                f"{place} would give away the folder {os.fsdecode(found[0])}, and would not work "
+                "elsewhere. Write a relative path in your file, and run the study again."
+            )
+
+
+def _try_out(plan: Plan, root: Path) -> None:
+    """Refuse the workspace in `root` unless it has the same runs, and the user's notebooks run."""
+    fix = "Name each file of yours that it needs with --include."
+    with chdir(root), silenced_warnings():
+        try:
+            there = Plan.from_config({"study": f"{plan.name}.yaml"}, root / "config/studies")
+            if {run.name for run in there.runs} != {run.name for run in plan.runs}:
+                raise InputError("Its study has other runs than yours.")
+            for notebook in there.notebooks(root / "notebooks"):
+                if not is_shipped(notebook):
+                    run_notebook(notebook, there.out)
+        except MaskmillError as error:
+            cause = str(error).replace(f"{root}/", "")
+            raise InputError(f"The archive would not work elsewhere. {fix}\n{cause}") from None
+
+
+def _weights(plan: Plan) -> Iterator[tuple[Path, Path]]:
+    """Yield each file of weights or embeddings, after its place in the archive."""
+    folders = _run_folders(plan)
+    with_weights = set()
+    for place, run in folders.items():
+        for path in sorted(run.glob("*.safetensors")):
+            with_weights.add(run.name)
+            yield place / path.name, path
+    trained = {run.name for run in plan.runs if run.seed is not None}
+    if lacking := trained - with_weights:
+        warn(f"{len(lacking)} of {len(trained)} trained runs have kept no weights.")
+
+
+def _require_finished(plan: Plan) -> None:
+    report = plan.out / "report.html"
+    if is_being_written(plan.out / WORKFLOW_FOLDER):
+        raise InputError(f"{plan.out}: this study is running. Archive it when it has ended.")
+    if not report.is_file():
         raise InputError(f"{report}: there is no such report. Run the study to its end first.")
-    if plan is None:
-        warn(f"{folder}: its study file is gone, so it is archived as it last ran.")
-    elif plan.out / report.name in outdated(plan, notebooks_dir).outputs:
+    if report in outdated(plan, notebooks_beside(plan.shipped_dir)).outputs:
         raise InputError(
             f"{report}: the study, a notebook or maskmill has changed since this was written. "
             "Run the study again, which keeps its finished runs, and then archive it."
         )
 
 
-def write_archive(folder: Path, plan: Plan | None, out: Path, weights: bool = False) -> list[str]:
-    """Write the study whose results are in `folder` to the zip `out`. Return the names in it.
-
-    `plan` is of the study's file as it is today, or None if that is gone.
-    """
+def _check_destination(out: Path, folder: Path, overwrite: bool) -> None:
     if out.suffix.lower() != ".zip" or out.is_dir():
         raise InputError(f"--out {out}: name a file that ends in .zip.")
     if out.resolve().is_relative_to(folder.resolve()):
         raise InputError(f"--out {out}: this is inside the study's folder. Name another place.")
-    name = folder.name
-    origin = read_origin(folder.parent, name) or {}
-    notebooks_dir = shipped("notebooks").absolute()
-    if Path(origin.get("shipped", "")).is_absolute():
-        notebooks_dir = notebooks_beside(Path(origin["shipped"]))
-    _require_finished(folder, plan, notebooks_dir)
-
-    sources = {each.name: each.source for each in plan.notebooks(notebooks_dir)} if plan else {}
-    files = _notebook_files(folder, sources)
-    files |= {f"results/{name}/{path.relative_to(folder)}": path for path in _study_files(folder)}
-    listed = read_json(folder / "study.json", "manifest")["runs"]
-    runs = seals.run_folders(listed, folder.parent / "runs", plan.record.runs if plan else None)
-    for run in runs.values():
-        for path in _run_files(run, weights):
-            files[f"results/runs/{run.name}/{path.relative_to(run)}"] = path
-    without_weights = [
-        run
-        for run in runs.values()
-        if (run / RESULT_FILE).exists() and not any(run.glob("*.safetensors"))
-    ]
-    if weights and without_weights:
-        warn(f"{len(without_weights)} of {len(runs)} runs have kept no weights of their own.")
-    if Path(origin.get("study", "")).is_file():
-        files[f"study/{name}.yaml"] = Path(origin["study"])
-
-    texts = {
-        "README.txt": _README.format(name=name, weights="and" if weights else "but not"),
-        ARCHIVE_FILE: json_text("archive", {"study": name, "weights": weights}),
-    }
-    with (
-        atomic(out) as partial,
-        zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive,
-    ):
-        for place, text in texts.items():
-            archive.writestr(f"{name}/{place}", text)
-        for place, path in files.items():
-            # Weights hardly shrink, and deflating them would take minutes.
-            method = zipfile.ZIP_STORED if path.suffix == ".safetensors" else None
-            archive.write(path, f"{name}/{place}", method)
-    return [*texts, *files]
+    if out.exists() and not overwrite:
+        raise InputError(
+            f"--out {out}: this file exists, and may hold runs that you no longer have. Name "
+            "another, or add --overwrite."
+        )
 
 
-def rebuild_report(root: Path) -> Path:
-    """Run the notebooks of the unpacked archive in `root` again. Return the report's path."""
-    from maskmill.analysis.report.analyse import build_report
-
-    if not (root / ARCHIVE_FILE).is_file():
-        below = [path.parent for path in sorted(root.glob(f"*/{ARCHIVE_FILE}"))]
-        fix = f"Did you mean {below[0]}?" if below else "Unzip the archive, and name its folder."
-        raise InputError(f"{root}: there is no {ARCHIVE_FILE} here. {fix}")
-    root = root.absolute()
-    folder = root / "results" / read_json(root / ARCHIVE_FILE, "archive")["study"]
-    notebooks = []
-    for name in _notebook_names(folder):
-        given = read_json(folder / f"notebooks/.{name}.json", "manifest")
-        source = root / f"notebooks/{name}.ipynb"
-        notebooks.append(Notebook(name, source, shared=given["shared"], own=given["own"]))
-    # A notebook may import a module that lay beside it, by a path that was the author's.
-    search_path = [str(root / "notebooks"), os.environ.get("PYTHONPATH", "")]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
-    return build_report(notebooks, folder)
+def write_archive(
+    plan: Plan, out: Path, weights: bool, included: Sequence[Path], overwrite: bool
+) -> list[Path]:
+    """Write a finished study to the zip `out`, with the user's `included` files. List its files."""
+    _check_destination(out, plan.out, overwrite)
+    _require_finished(plan)
+    with tempfile.TemporaryDirectory() as scratch, atomic(out.absolute()) as partial:
+        root = Path(scratch, plan.name)
+        copy_parts(_WORKSPACE_FILES, root)
+        write_text(root / "config/config.yaml", f'study: "{plan.name}.yaml"\n')
+        readme = _README.format(name=plan.name, weights="and" if weights else "but not")
+        write_text(root / "README.txt", readme)
+        _stage_included(included, Path.cwd(), root)
+        write_study(plan, root)
+        write_plugins(plan, root)
+        _stage_notebooks(plan, root)
+        _stage_results(plan, root)
+        _remove_local_names(plan, root)
+        files = {path.relative_to(root): path for path in sorted(root.rglob("*")) if path.is_file()}
+        if weights:
+            files.update(_weights(plan))
+        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as zipped:
+            for place, path in files.items():
+                # Weights hardly shrink, and deflating them would take minutes.
+                method = zipfile.ZIP_STORED if path.suffix == ".safetensors" else None
+                zipped.write(path, plan.name / place, method)
+        _try_out(plan, root)
+    return list(files)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from maskmill.errors import InputError
+from maskmill.planning.ledger import save_all_ledgers
 from maskmill.planning.paths import Paths
 from maskmill.planning.specs import SPEC_FILE
 from maskmill.tidying.usage import is_being_written, used_folders
@@ -74,6 +75,11 @@ def find_unused(paths: Paths) -> list[Unused]:
     """Return what no study and no job uses. This changes nothing."""
     if not paths.results.is_dir():
         raise InputError(f"{paths.results}: there is no such folder. Name one with --results.")
+    if paths.runs.is_symlink():
+        raise InputError(
+            f"{paths.runs}: this is a link to {paths.runs.readlink()}, whose runs other studies "
+            "may use. Clean the results folder that holds it, or link the whole results folder."
+        )
     return [Unused(kind, folder, _size(folder)) for kind, folder in _unused_folders(paths)]
 
 
@@ -82,6 +88,7 @@ def delete(paths: Paths, unused: list[Unused]) -> list[Unused]:
     # Measuring the sizes can take minutes, in which a study may have started.
     still_unused = {folder for _, folder in _unused_folders(paths)}
     deleted = [each for each in unused if each.path in still_unused]
+    save_all_ledgers(paths)
     renamed = []
     for each in deleted:
         # After this rename, an interrupt cannot leave half a run under the run's name.

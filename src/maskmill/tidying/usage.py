@@ -1,25 +1,24 @@
 """Which runs and caches are in use: by a study, or by a job that is running or queued."""
 
+import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import chdir, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import Timeout
 
 from maskmill.cluster import driver, slurm
-from maskmill.errors import InputError, MaskmillError, silenced_warnings
+from maskmill.errors import InputError, MaskmillError
 from maskmill.files import LEASE_FILE, locked, read_json
 from maskmill.planning.cache_recipes import StoreRecipe
+from maskmill.planning.ledger import read_ledger
 from maskmill.planning.paths import OWNER_FILE, Paths
-from maskmill.planning.plan import Plan
 from maskmill.planning.recipe_base import Recipe
 from maskmill.planning.recipes import FinetuneRecipe, Pretraining
 from maskmill.planning.specs import SPEC_FILE, read_spec
-from maskmill.runs.origins import cache_users, read_origin
-from maskmill.study.loading import find_study
-from maskmill.workspace import shipped
+from maskmill.runs.origins import ORIGIN_FILE, todays_plan, users_of
 
 # On a file system without locks, a folder is taken to be idle after this long without a write.
 _QUIET_SECONDS = 3600
@@ -28,39 +27,20 @@ _FIX = "run that study again, or delete its folder"
 
 def study_folders(results: Path) -> list[Path]:
     """Return the folder of each study that has been started in `results`."""
-    folders = (manifest.parent for manifest in sorted(results.glob("*/study.json")))
-    return [folder for folder in folders if folder.name != "reference"]
-
-
-def todays_plan(folder: Path, cache: Path | None = None) -> Plan | None:
-    """Plan the study whose results are in `folder`, from its file as it is today.
-
-    Return None if that file is gone.
-    """
-    results = folder.absolute().parent
-    origin = read_origin(results, folder.name) or {
-        "folder": ".",
-        "shipped": shipped("config/studies"),
-        "study": folder.name,
-        "config": {},
+    found = {
+        path.parent for name in ("study.json", ORIGIN_FILE) for path in results.glob(f"*/{name}")
     }
-    config = origin["config"] | {"study": origin["study"], "results": results, "slurm": False}
-    if cache:
-        config["cache"] = cache.absolute()
-    # The config's other paths start from the folder in which Snakemake was run.
-    workspace = origin["folder"] if Path(origin["folder"]).is_dir() else "."
-    with silenced_warnings(), chdir(workspace):
-        try:
-            find_study(origin["study"], Path(origin["shipped"]))
-        except InputError:
-            return None
-        try:
-            return Plan.from_config(config, Path(origin["shipped"]))
-        except InputError as error:
+    return sorted(folder for folder in found if folder.name != "reference")
+
+
+def _require_in_sight(results: Path) -> None:
+    """Refuse a link that leads nowhere, as a study's does when its disk is not mounted."""
+    for path in sorted(results.iterdir()):
+        if path.is_symlink() and not os.access(path, os.R_OK):
             raise InputError(
-                f"{folder}: what this study uses is unknown, because it cannot be planned. Fix "
-                f"that, or delete its study file. {error}"
-            ) from None
+                f"{path}: this link leads to {path.readlink()}, which cannot be read, so what is "
+                "in use is unknown. Mount that disk, or remove the link."
+            )
 
 
 def is_being_written(folder: Path) -> bool:
@@ -137,15 +117,27 @@ class _Usage:
             self.folders |= set(map(Path, plan.study.folders.values()))
             for recipe in plan.recipes.values():
                 self.add_recipe(recipe)
+        elif (folder / ORIGIN_FILE).exists():
+            # Its file may only have moved, and may ask for any run that the study has had.
+            for name in read_ledger(self._paths, folder.name):
+                self.add_folder(self._paths.runs / name, Pretraining, FinetuneRecipe)
+        elif not (
+            folder / ".analyzed"
+        ).exists():  # `maskmill analyze` makes a folder with no study.
+            raise InputError(
+                f"{folder}: this study's file is not known, so neither is what it uses. Run "
+                f"`maskmill migrate` if an earlier release made it, or {_FIX}."
+            )
 
 
 def used_folders(paths: Paths) -> set[Path]:
     """Return the resolved folders of all runs, caches and models that must be kept.
 
-    That includes what other results folders use of the same cache.
+    That includes what other results folders use of the same cache or the same runs.
     """
     folders = set()
-    for results in {paths.results.resolve(), *cache_users(paths.cache)}:
+    for results in {paths.results.resolve(), *users_of(paths.cache), *users_of(paths.runs)}:
+        _require_in_sight(results)
         theirs = Paths(paths.data, results, paths.cache)
         usage = _Usage(theirs)
         for study in study_folders(results):
