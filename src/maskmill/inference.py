@@ -19,6 +19,7 @@ from maskmill.files import WEIGHTS_FILE
 from maskmill.models.packing import Inputs, pack_examples, to_device
 from maskmill.models.weights import load_model
 from maskmill.plugins import Plugin, find_plugin
+from maskmill.runs.result import RESULT_FILE, read_result
 from maskmill.scoring import dual
 from maskmill.scoring.joint import PairScorer, pairs_per_batch
 from maskmill.tensors import stored_format
@@ -30,9 +31,18 @@ def _as_list(items: Picture | Sequence[Picture]) -> list:
     return [items] if isinstance(items, str | Path | Image.Image) else list(items)
 
 
-def _open(image: Picture) -> Image.Image:
+def _value_range(run: Path) -> list[float] | None:
+    """Return the scale of the run's images, if they had over 8 bits. New ones must share it."""
+    inputs = read_result(run).get("inputs") if (run / RESULT_FILE).exists() else None
+    ranges = (facts.get("value_range") for facts in inputs["data"].values()) if inputs else ()
+    return next(filter(None, ranges), None)
+
+
+def _open(image: Picture, value_range: list[float] | None) -> Image.Image:
     try:
-        return to_rgb(image) if isinstance(image, Image.Image) else decode(Path(image).read_bytes())
+        if isinstance(image, Image.Image):
+            return to_rgb(image, value_range)
+        return decode(Path(image).read_bytes(), value_range)
     except (OSError, Unreadable) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"{image}: not a readable image ({reason}). Check the file.") from None
@@ -83,6 +93,7 @@ class Predictor:
             )
         run = weights.parent
         self._run = run
+        self._value_range = _value_range(run)
         self._device = torch.device(device)
         model, self._tokenizer = load_model(weights, _family_plugin(weights, trust_code))
         self._model = model.to(self._device)
@@ -96,7 +107,7 @@ class Predictor:
 
     def _patches(self, images: Sequence[Picture]) -> list[NDArray]:
         """Return each image in the form that the model takes: patches, features or a square."""
-        opened = [_open(image) for image in images]
+        opened = [_open(image, self._value_range) for image in images]
         settings = self._model.images
         if self._heads.text_only:
             return [np.zeros((0, 0, self._model.patch_width), np.uint8)] * len(opened)

@@ -56,7 +56,7 @@ def plain(value: Any) -> Any:
         for declared in fields(value):
             current = getattr(value, declared.name)
             is_off = declared.metadata.get("opt_in") and current == declared.default
-            if not is_off:
+            if declared.metadata.get("hashed", True) and not is_off:
                 content[declared.name] = plain(current)
         return content
     if isinstance(value, tuple | list):
@@ -116,8 +116,9 @@ class TextSettings:
     tokenizer: str = "google-bert/bert-base-uncased"
     """A fast tokenizer that has a mask token, as a Hugging Face name or a folder. `scenes` is the
     built-in tokenizer for generated scenes."""
-    tagger: Literal["en_core_web_sm", "scenes"] = "en_core_web_sm"
-    """The part-of-speech tagger. `scenes` works only on generated scenes."""
+    tagger: str = "en_core_web_sm"
+    """The part-of-speech tagger: an installed spaCy model for the captions' language, such as
+    de_core_news_sm. `scenes` works only on generated scenes."""
     max_tokens: int = count(40, least=3, most=128)
     """The length to which a text is cut, counting [CLS] and [SEP]. It can be at most 128, because
     the store keeps word numbers in one byte."""

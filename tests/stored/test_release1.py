@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, STUDIES, Workspace
+from helpers import ROOT, STUDIES, Workspace, maskmill
 from runs import build, curves, result, train
 from safetensors.torch import load_file
 
@@ -108,31 +108,28 @@ def workspace(tmp_path):
     return Workspace(unpack("workspace.tar.gz", tmp_path), made=True)
 
 
-def test_runs_of_a_strategy_with_a_helper_are_reused_until_the_helper_is_edited(workspace):
-    from maskmill.runs.starting import repair
+def test_runs_of_a_strategy_with_a_helper_are_migrated_and_then_follow_it(workspace, monkeypatch):
+    monkeypatch.chdir(workspace.folder)
 
     def plan():
-        config = {"study": workspace.folder / "own.yaml", "results": workspace.folder / "results"}
-        return Plan.from_config(config, STUDIES)
+        return Plan.from_config({"study": "own.yaml"}, STUDIES)
 
+    weights = sorted(path.read_bytes() for path in Path().glob("results/runs/*/*.safetensors"))
+    assert "takes palette.py to be as when" in maskmill("migrate", "own.yaml").out
     assert plan().to_do() == []
-    assert "did not record its helper modules (palette.py)" in plan().notes[0]
-    repair(plan())
-    assert plan().to_do() == []
-    (workspace.folder / "palette.py").write_text('COLOURS = ["blue"]\n')
+    assert weights == sorted(p.read_bytes() for p in Path().glob("results/runs/*/*.safetensors"))
+    assert maskmill("migrate", "own.yaml").out == "Up to date.\n"
+    Path("palette.py").write_text('COLOURS = ["blue"]\n')
+    maskmill("migrate", "own.yaml")
     assert not any(map(plan().done, plan().runs))
-    assert plan().notes == []
 
 
 @pytest.mark.slow
-def test_a_workspace_with_its_own_copy_of_the_old_rules_still_runs(workspace):
-    folder = workspace.folder
-    before = load_scores(folder / "results/own/scores.csv")
-    printed = workspace.snakemake("results/own/scores.csv", study="own.yaml").stdout
-    assert "rule finetune" not in printed
-    assert "Warning: Runs of mine:colours are reused" in printed
-    assert load_scores(folder / "results/own/scores.csv")[before.columns].equals(before)
-
-    (folder / "more.yaml").write_text("extends: own\ngrid: {strategies: [mine:colours, span]}")
-    jobs = workspace.jobs("results/more/figures/curves.png", study="more.yaml")
-    assert jobs == ["finetune_group", "notebook_curves", "scores", "store"]
+def test_a_workspace_with_its_own_copy_of_the_old_rules_runs_once_migrated(workspace, monkeypatch):
+    monkeypatch.chdir(workspace.folder)
+    before = load_scores("results/own/scores.csv")
+    assert maskmill("migrate", "own.yaml").code == 0
+    assert workspace.jobs("results/own/scores.csv", study="own.yaml") == ["scores"]
+    kept = before.columns.drop(["run", "pretrain_run"])
+    assert load_scores("results/own/scores.csv")[kept].equals(before[kept])
+    assert "executor: maskmill" in Path("slurm/config.yaml").read_text()

@@ -39,14 +39,15 @@ class Ranking(nn.Module):
 class Answering(nn.Module):
     """Questions: binary cross-entropy against the credit that each of the `answers` would get."""
 
-    def __init__(self, answers: tuple[str, ...]) -> None:
+    def __init__(self, answers: tuple[str, ...], own: bool = False) -> None:
         super().__init__()
+        self._own = own  # A user's own questions are graded by their own rule, and not by VQA's.
         self.classes = {answer: number for number, answer in enumerate(answers)}
 
     def views(self, step: StepData, draws: Draws) -> list[View]:
         targets = np.zeros((step.size, len(self.classes)), np.float32)
         for row, answers in enumerate(step.values("answers")):
-            for number, credit in soft_targets(answers, self.classes).items():
+            for number, credit in soft_targets(answers, self.classes, self._own).items():
                 targets[row, number] = credit
         return [View("task", step.token_ids, step.images, targets=targets)]
 

@@ -141,7 +141,7 @@ class Pretraining(Recipe, Parent):
     def screen(self) -> ScreenRecipe | None:
         """The leak screen. Generated scenes need none, as each belongs to one split."""
         generated = all(store.source.generated for store in self.stores)
-        return None if generated else ScreenRecipe(self.stores, self.held_out)
+        return None if generated else ScreenRecipe.of(self.stores, self.held_out)
 
     @property
     def config(self) -> str:

@@ -147,7 +147,14 @@ class StandardPlanner:
         # A family with settings of its own keeps those of its pretraining.
         dropout = study.model.dropout if experiment.family.settings is ModelSettings else 0.0
         recipe = FinetuneRecipe(
-            parent, store, _images(study), dropout, settings, None, _features_version(study)
+            parent,
+            store,
+            _images(study),
+            dropout,
+            settings,
+            None,
+            _features_version(study),
+            recipe_version=store.task_version,
         )
 
         def zero_shot_cell(name: str) -> Cell:

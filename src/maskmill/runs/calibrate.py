@@ -12,10 +12,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from maskmill.data.images.build_features import build_features
-from maskmill.data.store.build import build_store
-from maskmill.data.store.screen import build_screen
-from maskmill.data.text.build_pmi import build_study_table
 from maskmill.errors import InputError
 from maskmill.models.base import Model, TaskSetup
 from maskmill.models.families import DEFAULT_FAMILY
@@ -29,6 +25,7 @@ from maskmill.planning.recipes import FinetuneRecipe, Pretraining
 from maskmill.plugins import user_errors
 from maskmill.runs.attempt import Attempt
 from maskmill.runs.finetune import Finetuner
+from maskmill.runs.prepare import build_features, build_screen, build_store, build_study_table
 from maskmill.runs.pretrain import Pretrainer
 from maskmill.runs.result import RunInputs
 from maskmill.runs.starting import write_inputs

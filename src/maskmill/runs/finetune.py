@@ -125,10 +125,11 @@ class Finetuner:
             objective = Judging()
         else:
             heads = Heads(answers=self._answers(training))
-            objective = answering = Answering(heads.answers)
+            own = training.store.has_own_questions
+            objective = answering = Answering(heads.answers, own)
             # Questions with none of these answers are left out.
             has_class = [
-                bool(soft_targets(answers, answering.classes))
+                bool(soft_targets(answers, answering.classes, own))
                 for answers in training.each("answers")
             ]
             options = replace(options, usable=np.flatnonzero(has_class))
@@ -138,7 +139,9 @@ class Finetuner:
     def _answers(self, training: Corpus) -> tuple[str, ...]:
         """Return the answers that are frequent enough in training to become classes."""
         min_count = self._recipe.settings.min_answer_count
-        answers = answer_classes(filter(None, training.each("consensus")), min_count)
+        answers = answer_classes(
+            filter(None, training.each("consensus")), min_count, training.store.has_own_questions
+        )
         if not answers:
             raise InputError(
                 f"{self._recipe.store.label}: no answer occurs {min_count} times in the training "

@@ -33,6 +33,10 @@ class DataFacts(TypedDict):
     training_images: int
     training_texts: int
     unknown_share: float | None
+    split_by_hash: bool | None
+    merged_copies: int | None
+    cut: dict[str, float] | None
+    value_range: list[float] | None  # the values of black and white in images of over 8 bits
     warnings: list[str] | None
 
 

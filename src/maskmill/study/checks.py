@@ -84,7 +84,7 @@ def _dataset_problems(dataset: DatasetSection) -> Problems:
         elif size < 0:
             yield ("sizes", split), f"{size} is negative. Give a number of images."
     for key in ("min_coverage", "threads"):
-        if getattr(dataset, key) and not source.links:
+        if getattr(dataset, key) != getattr(DatasetSection, key) and not source.links:
             yield (key,), f"this is for lists of URLs, not {dataset.source}. Remove it."
     if dataset.largest_regions and dataset.source != "visual_genome":
         yield ("largest_regions",), f"this is for visual_genome, not {dataset.source}. Remove it."
@@ -95,7 +95,7 @@ def _dataset_problems(dataset: DatasetSection) -> Problems:
     if source.own:
         yield from _own_dataset_problems(dataset)
         return
-    for key in ("path", "images", "format", "columns", "encoding", "reader"):
+    for key in ("path", "images", "format", "columns", "encoding", "reader", "accept"):
         if getattr(dataset, key):
             message = (
                 f"this is for your own data: {', '.join(NEEDS)}. Point to {dataset.source}'s files "

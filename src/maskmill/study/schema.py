@@ -32,6 +32,9 @@ from maskmill.study.metrics import check_metric_name
 Seed = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 ObjectiveName = Annotated[str, AfterValidator(check_objective_name)]
 Weight = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=0)]
+Doubt = Literal[
+    "unquoted_commas", "line_breaks", "new_split", "unspaced_text", "english_tags", "missing_files"
+]
 S = TypeVar("S")
 
 
@@ -106,7 +109,7 @@ class DatasetSection(DatasetSettings):
     """Your own data: a folder, zip or tar of images. Null means the table's folder."""
     jobs: int | None = count(None, most=1000)
     """How many jobs share the crawling and preparing. Null chooses by the data set's size."""
-    min_coverage: float = share(0.0)
+    min_coverage: float = share(0.5)
     """For a list of URLs: the study stops if less than this share of the links work."""
     threads: int | None = count(None, most=256)
     """For a list of URLs: how many links each job has open at once. Null chooses by the source. See
@@ -116,6 +119,12 @@ class DatasetSection(DatasetSettings):
     docs/data.md#rejected-records."""
     max_unknown: float = share(limits.UNKNOWN_SHARE)
     """The study stops if more than this share of the tokens are [UNK]."""
+    max_cut: float | None = field(default=None, metadata={"strict": True, "ge": 0, "le": 1})
+    """The study stops if more than this share of the texts are longer than `text.max_tokens`. Null
+    means 0.1 for your own data, and no limit for a published data set."""
+    accept: tuple[Doubt, ...] = ()
+    """Your own data: doubts that would stop the study, and that you have looked into. See
+    docs/own-data.md#when-maskmill-stops-to-ask."""
 
 
 @dataclass(frozen=True)
