@@ -58,7 +58,7 @@ def download(
     url: Annotated[str, Argument(help="The address to download it from.")],
 ) -> None:
     """Download one file of a data source."""
-    from maskmill.data.fetch.steps import fetch_file
+    from maskmill.runs.prepare import fetch_file
 
     fetch_file(path, url)
 
@@ -81,7 +81,7 @@ def crawl(
     job: JobShare = None,
     min_coverage: Annotated[
         float, Option(help="Fail if less than this share of the listed images can be fetched.")
-    ] = 0.0,
+    ] = 0.5,
     threads: Annotated[
         int | None, Option(min=1, help="The number of images that are downloaded at once.")
     ] = None,
@@ -90,7 +90,7 @@ def crawl(
     ] = None,
 ) -> None:
     """Download the images of a list of URLs."""
-    from maskmill.data.fetch.steps import crawl_list
+    from maskmill.runs.prepare import crawl_list
 
     crawl_list(shards, img2dataset, _parse_share(job), min_coverage, threads, copy)
 
@@ -118,7 +118,7 @@ def store(
     ] = False,
 ) -> None:
     """Prepare a data set for training. Work that an earlier attempt finished is kept."""
-    from maskmill.data.store.build import build_store
+    from maskmill.runs.prepare import build_store
 
     build_store(folder, _paths(folder, cache), _parse_share(job), index_only)
 
@@ -126,7 +126,7 @@ def store(
 @step()
 def screen(folder: Folder, cache: Cache = None) -> None:
     """Find the evaluation images in the pretraining data, so that pretraining leaves them out."""
-    from maskmill.data.store.screen import build_screen
+    from maskmill.runs.prepare import build_screen
 
     build_screen(folder, _paths(folder, cache))
 
@@ -134,7 +134,7 @@ def screen(folder: Folder, cache: Cache = None) -> None:
 @step()
 def features(folder: Folder, cache: Cache = None, threads: Threads = 1) -> None:
     """Run a frozen backbone over a data set's images."""
-    from maskmill.data.images.build_features import build_features
+    from maskmill.runs.prepare import build_features
 
     build_features(folder, _paths(folder, cache), threads)
 
@@ -147,7 +147,7 @@ def edits(
     accelerator: Accelerator = "auto",
 ) -> None:
     """Have a frozen BERT propose replacements for every word of a data set."""
-    from maskmill.data.edits.build import build_edits
+    from maskmill.runs.prepare import build_edits
 
     compute = ComputeSettings(threads=threads, accelerator=accelerator)
     build_edits(folder, _paths(folder, cache), compute)
@@ -156,7 +156,7 @@ def edits(
 @step()
 def pmi_groups(folder: Folder, cache: Cache = None) -> None:
     """Build a study's PMI table, and split its captions into the table's n-grams."""
-    from maskmill.data.text.build_pmi import build_study_table
+    from maskmill.runs.prepare import build_study_table
 
     build_study_table(folder, _paths(folder, cache))
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from maskmill import codebase
 from maskmill.data.fetch.integrity import is_cut
 from maskmill.files import json_text
 from maskmill.planning import seals
 from maskmill.planning.manifests import Manifest, manifests
 from maskmill.planning.plan import Plan
-from maskmill.study.notebooks import Notebook, data_notebook
+from maskmill.study.notebooks import SHIPPED, Notebook, data_notebook
 from maskmill.workspace import template
 
 
@@ -156,8 +157,11 @@ def is_gathered(plan: Plan, table: Path) -> bool:
 
 def is_shipped(notebook: Notebook) -> bool:
     """Return whether the notebook is one of ours, unedited, and so reads only a study's results."""
-    ours = seals.content_of(template() / "notebooks" / notebook.source.name)
-    return ours is not None and ours == seals.content_of(notebook.source)
+    ours = template() / "notebooks" / f"{notebook.name}.ipynb"
+    is_named = notebook.name in (*SHIPPED, seals.DATA_NOTEBOOK)
+    is_same = is_named and seals.content_of(ours) == seals.content_of(notebook.source)
+    # In a checkout, the shipped notebook is the very file that a user edits.
+    return is_same and ours.name not in codebase.edited_notebooks()
 
 
 def always_due(plan: Plan, notebooks_dir: Path) -> set[Path]:

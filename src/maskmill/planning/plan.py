@@ -65,9 +65,7 @@ class Plan:
         self.site_file = config.site_file
         self.on_slurm = config.on_slurm
         self.out = config.paths.results / name
-        self.data = DataSets(
-            study, self.paths.data, config.mirrors, self.out / "inputs.json", tables
-        )
+        self.data = DataSets(study, self.paths, config.mirrors, self.out / "inputs.json", tables)
 
         merged = merge(expand(study, self.data.varied, self.paths))
         self.cells = merged.cells

@@ -5,29 +5,35 @@ out in a temporary folder, where it must give the same runs and name nothing of 
 """
 
 import html
+import json
 import os
 import re
 import shutil
 import socket
+import subprocess
 import sys
 import tempfile
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import chdir
 from pathlib import Path
 
 import nbformat
 
 from maskmill import codebase
-from maskmill.errors import InputError, MaskmillError, silenced_warnings, warn
+from maskmill.errors import InputError, warn
 from maskmill.files import WORKFLOW_FOLDER, atomic, read_text, write_json, write_text
 from maskmill.planning import seals
 from maskmill.planning.inventory import is_shipped, outdated, sealed_files, sealed_outputs
 from maskmill.planning.manifests import manifests
 from maskmill.planning.plan import Plan
 from maskmill.planning.record import NOTE_FILE
-from maskmill.runs.notebook import run_notebook
-from maskmill.tidying.portable import RECORD_FOLDER, write_plugins, write_study
+from maskmill.tidying.portable import (
+    RECORD_FOLDER,
+    copy_included,
+    search_path,
+    write_plugins,
+    write_study,
+)
 from maskmill.tidying.usage import is_being_written
 from maskmill.workspace import copy_parts, notebooks_beside
 
@@ -38,7 +44,7 @@ This folder is a workspace in which that study is finished. To make the figures,
 again, install maskmill and type this here. It needs no data and no GPU. It runs the notebooks and
 the Python files in this folder, so do it only if you trust their author.
 
-    snakemake --cores all --forcerun scores
+    {variables}snakemake --cores all --forcerun scores
 
 To analyse the same scores with maskmill's own notebooks instead:
 
@@ -60,6 +66,15 @@ _RUN_FILES = (
     *("curves.csv", "outcomes-*.parquet", "predictions-*"),
 )
 _TEXT_SUFFIXES = (".json", ".ipynb", ".html", ".csv", ".md", ".tex", ".txt")
+
+
+def _readme(plan: Plan, weights: bool) -> str:
+    folders = os.pathsep.join(f"$PWD/{folder}" for folder in search_path())
+    return _README.format(
+        name=plan.name,
+        variables=f'PYTHONPATH="{folders}" ' if folders else "",
+        weights="and" if weights else "but not",
+    )
 
 
 def _copy(source: Path, target: Path) -> None:
@@ -115,19 +130,6 @@ def _stage_notebooks(plan: Plan, root: Path) -> None:
         write_text(target, nbformat.writes(document))
 
 
-def _stage_included(included: Sequence[Path], workspace: Path, root: Path) -> None:
-    """Copy the files and folders that the user named, each to its place in the workspace."""
-    for given in included:
-        place = Path(os.path.relpath(given, workspace))
-        if not given.exists():
-            raise InputError(f"--include {given}: there is no such file. Check the path.")
-        if place.parts[:1] in ((), ("..",)):
-            raise InputError(f"--include {given}: name a file or folder inside {workspace}.")
-        for path in sorted(given.rglob("*")) if given.is_dir() else [given]:
-            if path.is_file() and "__pycache__" not in path.parts:
-                _copy(path, root / place / path.relative_to(given))
-
-
 def _local_paths(plan: Plan) -> re.Pattern[bytes]:
     """Return a pattern for the folders of this machine that the study's files may mention."""
     folders = [Path.home(), Path.cwd(), Path(sys.prefix), Path(sys.base_prefix), codebase.PACKAGE]
@@ -166,18 +168,31 @@ def _remove_local_names(plan: Plan, root: Path) -> None:
 
 def _try_out(plan: Plan, root: Path) -> None:
     """Refuse the workspace in `root` unless it has the same runs, and the user's notebooks run."""
-    fix = "Name each file of yours that it needs with --include."
-    with chdir(root), silenced_warnings():
-        try:
-            there = Plan.from_config({"study": f"{plan.name}.yaml"}, root / "config/studies")
-            if {run.name for run in there.runs} != {run.name for run in plan.runs}:
-                raise InputError("Its study has other runs than yours.")
-            for notebook in there.notebooks(root / "notebooks"):
-                if not is_shipped(notebook):
-                    run_notebook(notebook, there.out)
-        except MaskmillError as error:
-            cause = str(error).replace(f"{root}/", "")
-            raise InputError(f"The archive would not work elsewhere. {fix}\n{cause}") from None
+    # A new process has none of the user's modules loaded, and finds only those in the archive.
+    folders = [codebase.PACKAGE.parent, *(root / folder for folder in search_path())]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+
+    def refusal(cause: str) -> InputError:
+        return InputError(
+            "The archive would not work elsewhere. Name each file of yours that it needs with "
+            f"--include.\n{cause.replace(f'{root}/', '').strip()}"
+        )
+
+    def maskmill(*arguments: str) -> str:
+        command = [sys.executable, "-m", "maskmill", *arguments]
+        done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+        if done.returncode:
+            raise refusal(done.stderr)
+        return done.stdout
+
+    theirs = {run["name"] for run in json.loads(maskmill("status", "--json"))["runs"]}
+    if theirs != {run.name for run in plan.runs}:
+        plugins = (plan.study.own | plan.study.plugins).values()
+        read = [os.path.relpath(path) for plugin in plugins for path in plugin.paths.values()]
+        raise refusal(f"Its study has other runs. Your plug-ins use {', '.join(read) or 'files'}.")
+    for notebook in plan.notebooks(notebooks_beside(plan.shipped_dir)):
+        if not is_shipped(notebook):
+            maskmill("notebook", f"notebooks/{notebook.name}.ipynb", f"results/{plan.name}")
 
 
 def _weights(plan: Plan) -> Iterator[tuple[Path, Path]]:
@@ -227,11 +242,10 @@ def write_archive(
     with tempfile.TemporaryDirectory() as scratch, atomic(out.absolute()) as partial:
         root = Path(scratch, plan.name)
         copy_parts(_WORKSPACE_FILES, root)
-        write_text(root / "config/config.yaml", f'study: "{plan.name}.yaml"\n')
-        readme = _README.format(name=plan.name, weights="and" if weights else "but not")
-        write_text(root / "README.txt", readme)
-        _stage_included(included, Path.cwd(), root)
-        write_study(plan, root)
+        copy_included(included, root)
+        study = write_study(plan, root)
+        write_text(root / "config/config.yaml", f"study: {json.dumps(str(study))}\n")
+        write_text(root / "README.txt", _readme(plan, weights))
         write_plugins(plan, root)
         _stage_notebooks(plan, root)
         _stage_results(plan, root)
