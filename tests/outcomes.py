@@ -19,10 +19,11 @@ def outcomes_of(data, scorer="joint", fold_size=None, **by_kind):
 
 
 def retrieved(scores, image_of, wording_of=None, data="captions", **facts):
-    """Return the retrieval outcomes of (images, captions) scores, read in three blocks."""
-    blocks = dict.fromkeys(("image", "text"), lambda: np.array_split(scores.astype(float), 3))
+    """Return the retrieval outcomes of (images, captions) scores, read in a few blocks."""
+    blocks = min(3, len(scores))
+    ordered = dict.fromkeys(("image", "text"), lambda: np.array_split(scores.astype(float), blocks))
     wording_of = np.arange(len(image_of)) if wording_of is None else wording_of
-    by_side = retrieval_outcomes(blocks, image_of, wording_of, facts.get("fold_size"))
+    by_side = retrieval_outcomes(ordered, image_of, wording_of, facts.get("fold_size"))
     return outcomes_of(data, **facts, **by_side)
 
 

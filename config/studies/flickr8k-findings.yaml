@@ -5,12 +5,13 @@
 extends: flickr8k-small
 title: Masking rates and strategies on Flickr8k
 note: >-
-  An earlier grid of a weaker model was scored on this test split, and suggested F1.
+  An earlier grid of a weaker model was scored on this test split, and suggested F1 and F3.
 
 datasets:
   daquar: {source: daquar}
 # As in flickr8k-small. DAQUAR's images are still checked against the pretraining data.
-pretrain: {keep_out: []}
+# As in the paper, span and noun_verb mask more than their nominal rate.
+pretrain: {keep_out: [], literal_rates: true}
 
 tasks:
   retrieval: {splits: [test]}
@@ -43,7 +44,7 @@ analysis:
   margin: 1.5 # half of the gain on dev, rounded down
   headline: [F1, F2, F3]
 
-  # One claim or two for each question. Their verdicts are corrected together.
+  # One claim or two for each question. They are one family, and F1 to F3 are the other.
   claims:
     Q1_rise:
       text: Masking 60% beats masking nothing
@@ -115,6 +116,9 @@ analysis:
     Q4_change: {<<: *long_gain, minus: {strategy: uniform}, task: retrieval}
     Q6_masks_alone: {a: *masks, b: *baseline, task: retrieval}
     Q6_light: {a: {strategy: vilem+light, rate: 0.15}, b: *baseline, task: retrieval}
+
+# A record holds none of the data's images, so it has no examples to show.
+notebooks: {vilem_examples: null}
 
 labels:
   long: 4,500 steps

@@ -3,6 +3,9 @@
 extends: flickr8k
 title: Masking strategies on Flickr8k
 
+# As in the paper, span and noun_verb mask more than their nominal rate.
+pretrain: {literal_rates: true}
+
 grid:
   strategies: [uniform, whole_word, noun_verb, span, pmi, span_matched, no_mlm]
   rates: [0.15, 0.6]

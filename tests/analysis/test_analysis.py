@@ -1,14 +1,18 @@
 """Reading scores.csv, and the tables of means and gains."""
 
+import shutil
 import subprocess
 import sys
 
 import pandas as pd
 import planted
 import pytest
+from helpers import ROOT, maskmill
 from scipy import stats
 
 from maskmill import analysis
+from maskmill.analysis.report.tables import gain_table
+from maskmill.analysis.scores import describe
 from maskmill.errors import InputError
 
 HEADER = "strategy,rate,pretrain_seed,finetune_seed,task,split,metric,value"
@@ -63,19 +67,41 @@ def test_splits_are_not_pooled_one_run_has_no_error_and_no_cell_is_invented(scor
         *cell(0.6, [9], "pmi"),
     )
     gains = analysis.rate_gain(scores, 0.15, 0.6)
-    assert analysis.gain_table(gains).to_dict() == {
+    assert gain_table(gains).to_dict() == {
         "Uniform": {"vqa (test) accuracy": "2.00", "vqa (dev) accuracy": "30.00"},
         "Span": {"vqa (test) accuracy": "1.00 ± 1.00", "vqa (dev) accuracy": "not run"},
     }
-    assert analysis.error_note(gains).endswith(
-        "finetuning noise only (n = 2). A single run has none."
-    )
+    assert "(n = 2), but not the choice of test images. A single run" in analysis.error_note(gains)
 
 
-def test_a_study_without_the_published_rates_is_compared_at_its_extremes(scores_of):
-    scores = scores_of(*cell(0.1, [1]), *cell(0.6, [1]), *cell(0.9, [1]))
-    assert analysis.compared_rates(scores, 0.15, 0.6) == (0.1, 0.9)
-    assert analysis.compared_rates(scores, 0.1, 0.6) == (0.1, 0.6)
+def test_an_older_table_gets_todays_recalls_and_its_strict_ones_are_marked(scores_of):
+    rows = [
+        f"uniform,0.6,{seed},,coco,test,{metric},{value},run{seed}"
+        for seed, metric, value in [
+            *[(0, "image_r1", 10), (0, "text_r1", 20), (0, "r_sum", 30)],
+            *[(0, "image_r1_fair", 11), (0, "text_r1_fair", 22), (1, "image_r1", 12)],
+        ]
+    ]
+    scores = scores_of(*rows, header=f"{HEADER},run")
+    assert sorted(scores[["metric", "value", "recall"]].itertuples(index=False, name=None)) == [
+        ("image_r1", 11, ""),
+        ("image_r1", 12, "strict"),
+        ("r_sum", 33, ""),
+        ("text_r1", 22, ""),
+    ]
+    assert "uniform has runs without outcomes" in analysis.error_note(analysis.cell_means(scores))
+
+
+@pytest.mark.parametrize("cut", [lambda lines: lines[:-14], lambda lines: [*lines[:-1], "u"]])
+def test_a_cut_copy_of_a_study_s_scores_is_refused(tmp_path, cut):
+    record = ROOT / "results/reference/flickr8k"
+    for name in ("study.json", "facts.json"):
+        shutil.copy(record / name, tmp_path)
+    lines = (record / "scores.csv").read_text().splitlines(keepends=True)
+    (tmp_path / "scores.csv").write_text("".join(cut(lines)))
+    refused = maskmill("compare", tmp_path, "--a=rate=0.6", "--b=rate=0.15")
+    assert refused.code == 2
+    assert "scores.csv" in refused.err
 
 
 @pytest.mark.parametrize("delimiter", [",", ";", "\t"])
@@ -118,7 +144,7 @@ def test_strategies_with_the_same_missing_cells_are_named_together(tmp_path):
     scores = planted.grid(planted.story, measures=planted.MEASURES[:2], finetunes=1)
     scores = scores.query("strategy in ('uniform', 'noun_verb', 'pmi') or rate in (0.15, 0.6)")
     scores.query("strategy != 'pmi' or rate != 0.3 or task != 'vqa'").to_csv(tmp_path / "a.csv")
-    summary = analysis.describe(tmp_path / "a.csv")
+    summary = describe(analysis.load_scores(tmp_path / "a.csv"), {})
     assert "Not run: whole_word, span at 0.3, 0.45, 0.75; pmi at 0.3 (vqa)." in summary
 
 

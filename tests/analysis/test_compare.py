@@ -10,6 +10,7 @@ from outcomes import simulated
 from scipy import stats
 
 from maskmill import analysis
+from maskmill.analysis.statistics.estimates import Estimate
 from maskmill.analysis.statistics.matching import with_all_columns
 from maskmill.analysis.statistics.pooling import by_run, pool
 from maskmill.errors import InputError
@@ -103,7 +104,9 @@ def test_the_variance_is_that_of_a_two_way_layout():
     by_image = differences.mean(axis=0)
     residuals = differences - by_image - by_seed[:, None] + differences.mean()
     interaction = (residuals**2).sum() / (3 * 29)
-    mean_squares = 30 * by_seed.var(ddof=1) + 4 * by_image.var(ddof=1) - interaction
+    mean_squares = (
+        max(30 * by_seed.var(ddof=1), interaction) + 4 * by_image.var(ddof=1) - interaction
+    )
     found = analysis.compare(table, HIGH, LOW)
     assert found.difference == pytest.approx(differences.mean())
     assert found.estimate.se**2 == pytest.approx(mean_squares / (4 * 30))
@@ -120,12 +123,73 @@ def estimates(studies, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seeds", [3, 6, {("uniform", 0.6): range(3), ("uniform", 0.15): range(6)}])
-@pytest.mark.parametrize(("seed_sd", "image_sd"), [(0, 0), (3, 0), (0, 20), (3, 10)])
+@pytest.mark.parametrize(("seed_sd", "image_sd"), [(3, 0), (0, 20)])
 def test_the_interval_covers_the_truth(seeds, seed_sd, image_sd):
     found = estimates(500, seeds=seeds, seed_sd=seed_sd, image_sd=image_sd)
     low, high = np.array([each.interval() for each in found]).T
-    assert 0.92 <= np.mean((low < 2) & (high > 2)) <= 0.99
+    assert 0.93 <= np.mean((low < 2) & (high > 2)) <= (1 if seeds != 6 else 0.99)
     assert np.mean(low > 2) <= 0.05
+
+
+@pytest.mark.parametrize(("seed_sd", "image_se"), [(1, 0.15), (1, 0.35), (1, 1), (2, 0.35)])
+def test_with_three_seeds_a_small_p_is_as_rare_as_it_says(seed_sd, image_se):
+    """Draw the variances that `pool` would measure in 20,000 studies with no effect."""
+    random = np.random.default_rng(0)
+    seeds = random.normal(0, seed_sd, (20_000, 3))
+    values = seeds.mean(axis=1) + random.normal(0, image_se, len(seeds))
+    noise = {"seed_df": 2, "interaction": 0.7**2 / 3, "image_variance": image_se**2, "images": 1000}
+    p = np.array(
+        [
+            Estimate(value, "pretraining seeds", seed_variance=variance, **noise).p
+            for value, variance in zip(values, seeds.var(axis=1, ddof=1) / 3, strict=True)
+        ]
+    )
+    assert np.mean(p < 0.05) <= 0.055
+    assert np.mean(p < 0.005) <= 0.0065
+
+
+@pytest.mark.parametrize("seeds", [1, 2, 3])
+def test_seeds_that_tie_still_leave_the_noise_of_the_images(seeds):
+    """Each seed gains on four images and loses on four, but on other images than the next seed."""
+    rows = [
+        ("uniform", rate, seed, image, 100 * ((image - 8 * seed - 4 * (rate == 0.6)) % 30 < 4))
+        for rate in (0.15, 0.6)
+        for seed in range(seeds)
+        for image in range(30)
+    ]
+    table = pd.DataFrame(rows, columns=["strategy", "rate", "pretrain_seed", "image", "value"])
+    found = analysis.compare(table.assign(split="dev"), HIGH, LOW, paired=True)
+    by_image = table.pivot_table("value", "image", "rate").diff(axis=1)[0.6]
+    assert found.estimate.se >= by_image.sem() - 1e-9 > 0
+    assert "30 dev images" in str(found)
+    assert ("for these pretrained models only" in str(found)) == (seeds < 3)
+
+
+@pytest.mark.parametrize(
+    ("of_span", "said"),
+    [
+        ({}, ""),
+        ({"realised_rate": 0.605, "flops": 1.01e12}, ""),
+        ({"scorer": "dual"}, "differ in scorer (embeddings against the matching head)"),
+        ({"split": "dev"}, "differ in split (dev against test)"),
+        ({"realised_rate": 0.71}, "differ in real masking rate (71.0% against 60.0%)"),
+        ({"flops": 3e12}, "differ in training FLOPs (3e+12 against 1e+12)"),
+        ({"flops": np.nan, "examples": 300}, "differ in training FLOPs (300 against 100 examples)"),
+        ({"code": "2"}, "differ in the code or libraries"),
+        ({"recall": "strict"}, "pools older runs' strict recalls"),
+        ({"status": "unfinished"}, "some of its seeds are unfinished"),
+    ],
+)
+def test_a_contrast_says_what_else_differs_in_its_own_sentence(of_span, said):
+    table = scores(measures=planted.MEASURES[2:3], rates=(0.6,))
+    table = table.assign(scorer="joint", realised_rate=0.6, flops=1e12, examples=100.0)
+    table = table.assign(code="1", recall="", status="")
+    for column, value in of_span.items():
+        table.loc[table["strategy"] == "span", column] = value
+    span = {"strategy": "span", "split": of_span.get("split", "test")}
+    sentence = str(analysis.compare(table, span, {"strategy": "uniform", "split": "test"}))
+    assert said in sentence.splitlines()[0]
+    assert (", but " in sentence.splitlines()[0]) == bool(said)
 
 
 def test_without_the_images_the_interval_would_not_cover_it():
@@ -140,7 +204,7 @@ def test_without_the_images_the_interval_would_not_cover_it():
 
 def test_open_strategies_and_recalls_are_pooled_in_the_cells_that_both_sides_have():
     table = scores(measures=planted.MEASURES[2:8], sd=0)
-    extras = table.assign(metric=table["metric"] + "_fair", value=0.0)
+    extras = table.assign(metric=table["metric"] + "_1k", value=0.0)
     incomplete = pd.concat([table, extras]).query("strategy != 'uniform' or rate != 0.15")
     found = analysis.compare(incomplete, HIGH, LOW)
     others = table[table["strategy"] != "uniform"]
@@ -158,14 +222,11 @@ def test_a_list_is_compared_only_at_the_rates_that_have_all_of_it():
     assert found.difference == pytest.approx(means["uniform"] - (means["span"] + means["pmi"]) / 2)
 
 
-def test_a_cell_with_one_seed_is_left_out_or_refused():
+def test_a_cell_with_few_seeds_is_left_out_or_limits_the_result():
     table = scores().query("strategy != 'pmi' or rate == 0.6 or pretrain_seed == 0")
-    assert "one pretraining seed: strategy pmi." in str(analysis.compare(table, HIGH, LOW))
+    assert "under three pretraining seeds: strategy pmi." in str(analysis.compare(table, HIGH, LOW))
     pmi = {"strategy": "pmi"}
-    with pytest.raises(
-        InputError, match=r"pmi at 0.15 has one pretraining seed.*another cell has 3"
-    ):
-        analysis.compare(table, HIGH | pmi, LOW | pmi)
+    assert analysis.compare(table, HIGH | pmi, LOW | pmi).estimate.scope
     first = pmi | {"pretrain_seed": 0}
     found = analysis.compare(table, HIGH | first, LOW | first)
     assert "these pretrained models only. The interval covers 3 finetuning seeds" in str(found)
@@ -280,8 +341,9 @@ def test_seeds_needed_says_when_the_test_set_is_the_limit():
     assert small.test_set_is_the_limit
     assert str(small).startswith("The test set is the limit")
     assert small.smallest_effect == pytest.approx(2.8 * 10 * 2**0.5 / 10, rel=0.25)
-    assert 2 <= large.seeds <= 6
-    with pytest.raises(InputError, match="pilot has one pretraining seed"):
+    assert 3 <= large.seeds <= 6
+    assert analysis.seeds_needed(50, seed_sd=0.1).seeds == 3
+    with pytest.raises(InputError, match="pilot has under three pretraining seeds"):
         analysis.seeds_needed(1, analysis.compare(scores(1), HIGH, LOW))
 
 

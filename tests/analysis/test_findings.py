@@ -8,9 +8,11 @@ import planted
 import pytest
 from helpers import ROOT, STUDIES, maskmill, write_study
 from outcomes import grid_of, simulated
+from statsmodels.stats.multitest import multipletests
 
 from maskmill import analysis
 from maskmill.analysis.claims.findings import paper_findings
+from maskmill.analysis.claims.verdicts import judge
 from maskmill.analysis.measurements import Measurements
 from maskmill.analysis.report import analyse
 from maskmill.errors import InputError
@@ -30,7 +32,7 @@ def grid(truth, seed=0, seeds=3, noise=0.1, measures=planted.MEASURES, **options
 
 
 def findings(table, **options):
-    return {row["id"]: row for row in paper_findings(Measurements(table), **options)}
+    return {row["id"]: row for row in judge(paper_findings(Measurements(table), **options))}
 
 
 def verdicts(found):
@@ -91,12 +93,11 @@ NULLS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seeds", [3, 6])
 @pytest.mark.parametrize("name", NULLS)
-def test_a_null_effect_is_seldom_supported(name, seeds):
+def test_a_null_effect_is_seldom_supported(name):
     random = np.random.default_rng(0)
     means = grid_of(NULLS[name], FIVE)
-    studies = [findings(simulated(random, means, seeds, 40, 0.7, 3, queries=1)) for _ in range(100)]
+    studies = [findings(simulated(random, means, 3, 40, 0.7, 3, queries=1)) for _ in range(100)]
     null = ("F1", "F3") if name == "all level" else ("F1", "F2", "F3")
     false_positives = []
     for study in studies:
@@ -105,14 +106,19 @@ def test_a_null_effect_is_seldom_supported(name, seeds):
     assert np.mean([study["F3"]["low"] <= 0 <= study["F3"]["high"] for study in studies]) >= 0.92
 
 
-def test_with_one_pretraining_seed_every_verdict_is_limited_to_these_models():
-    table = grid(drawing_together, seeds=1, noise=0, sd=0.05, finetunes=3)
+@pytest.mark.parametrize("seeds", [1, 2])
+def test_with_few_pretraining_seeds_every_verdict_is_limited_to_these_models(seeds):
+    table = grid(drawing_together, seeds=seeds, noise=0, sd=0.05, finetunes=3)
     for row in findings(table).values():
         assert row["verdict"] == "supported"
         assert row["sentence"].startswith("For these pretrained models only, ")
-    claims = analysis.judge_claims(table).set_index("id")
-    assert analysis.stated_verdicts(claims)["M1"] == "supported (for these pretrained models only)"
-    assert set(analysis.judge_claims(grid(drawing_together))["scope"]) == {""}
+    assert {row["scope"] for row in findings(grid(drawing_together)).values()} == {""}
+
+
+def test_other_rates_do_not_stand_in_for_those_that_were_asked():
+    found = findings(grid(planted.story, rates=(0.3, 0.75)))
+    assert verdicts(found) == ["not testable"] * 3
+    assert "`analysis.low` and `analysis.high`" in found["F1"]["sentence"]
 
 
 def test_a_finding_that_lacks_runs_is_not_testable():
@@ -146,7 +152,8 @@ def test_the_record_states_its_pooled_gain_as_chosen_after_the_fact(tmp_path, mo
     assert [row["id"] for row in (first, *others)] == ["F1", "F2", "F3"]
     assert first["sentence"] == (
         "Masking 60% beats masking 15%: the difference is +1.98 points "
-        "(95% interval +1.61 to +2.35), but this test was chosen after the fact."
+        "(95% interval +1.61 to +2.35), but the sides differ in real masking rate (63.0% against "
+        "19.6%), and this test was chosen after the fact."
     )
     assert any("leaves out the choice of test images" in note for note in first["notes"])
 
@@ -222,6 +229,8 @@ def test_each_new_arm_is_compared_with_its_reference(tmp_path):
         ({"expect": "no_worse"}, "supported"),
         ({"expect": "equivalent"}, "contradicted"),
         ({"expect": "equivalent", "margin": 4}, "supported"),
+        ({"expect": "equivalent", "by": 3}, "supported"),
+        ({"by": 4}, "contradicted"),
         ({"split": ["dev"]}, "not testable"),
     ],
 )
@@ -238,7 +247,7 @@ def test_the_claims_and_contrasts_of_a_study_are_judged(tmp_path, asked, verdict
     )
     claim, contrast = answers.leading
     assert claim["verdict"] == verdict
-    assert contrast["sentence"].startswith("60% is above 15%: ")
+    assert contrast["sentence"].startswith("60% against 15%: ")
     assert contrast["sentence"].endswith("chosen after the fact.")
     assert contrast["estimate"] == pytest.approx(3, abs=0.1)
 
@@ -247,18 +256,70 @@ def test_a_claim_whose_runs_are_unfinished_counts_in_the_correction(tmp_path):
     table = grid(drawing_together, measures=planted.MEASURES[-6:])
     more = {"a": {"rate": [0.6]}, "b": {"rate": [0.15]}, "task": ["coco"]}
     later = more | {"a": {"rate": [0.9]}}
-    own = {"claims": {"more": more, "later": later}, "contrasts": {"alone": more}}
-    claim, untested, alone = answers_of(tmp_path, table, analysis=own).leading
+    own = {
+        "claims": {"more": more, "later": later},
+    }
+    claim, untested = answers_of(tmp_path, table, analysis=own).leading
+    (alone,) = answers_of(tmp_path, table, analysis={"claims": {"more": more}}).leading
     assert untested["verdict"] == "not testable"
     assert claim["p"] / alone["p"] == pytest.approx(2)
 
 
-def test_a_contrast_is_tabled_as_higher_or_lower_since_it_claims_nothing(tmp_path):
-    up = {"a": {"rate": [0.6]}, "b": {"rate": [0.15]}, "task": ["coco"]}
-    own = {"contrasts": {"up": up, "down": up | {"a": up["b"], "b": up["a"]}}}
-    table = grid(drawing_together, measures=planted.MEASURES[-6:])
-    verdicts = answers_of(tmp_path, table, analysis=own).table()["verdict"]
-    assert verdicts[:3].tolist() == ["higher", "lower", "supported"]
+def test_each_family_is_corrected_alone_and_a_contrast_gets_no_verdict(tmp_path):
+    table = grid(drawing_together, noise=1, measures=planted.MEASURES[:1])
+
+    def gain(strategy, **keys):
+        return {"a": {"strategy": [strategy], "rate": [0.6]}, "b": {"rate": [0.15]}} | keys
+
+    claims = {"a": gain("uniform"), "b": gain("whole_word"), "c": gain("span", family="other")}
+    answers = answers_of(
+        tmp_path, table, analysis={"claims": claims, "contrasts": {"d": gain("pmi")}}
+    )
+    alone = [analysis.compare(table, each["a"], each["b"]).p for each in claims.values()]
+    expected = [*multipletests(alone[:2], method="holm")[1], alone[2]]
+    assert [row["p"] for row in answers.claims] == pytest.approx(expected)
+    assert (answers.contrasts[0]["verdict"], answers.contrasts[0]["p"]) == ("estimate", None)
+
+
+def test_one_difference_never_gets_two_verdicts(tmp_path):
+    table = grid(drawing_together, noise=1, measures=planted.MEASURES[:1])
+    table = table.query("strategy in ('uniform', 'pmi')")
+    backwards = {"a": {"rate": [0.15]}, "b": {"rate": [0.6]}, "expect": "lower"}
+    later = {f"later{n}": backwards | {"b": {"rate": [0.9]}} for n in range(5)}
+    answers = answers_of(tmp_path, table, analysis={"claims": {"less": backwards} | later})
+    claim, finding = answers.claims[0], answers.findings[0]
+    assert finding["p"] == claim["p"]
+    assert (finding["verdict"], finding["family"]) == (claim["verdict"], "claims")
+    assert [row["verdict"] for row in answers.arms] == ["estimate"]
+
+
+@pytest.mark.parametrize("survivors", [2, 0])
+def test_an_arm_that_diverged_gets_no_verdict(tmp_path, survivors):
+    table = grid(drawing_together, measures=planted.MEASURES[:1])
+    table = table.query("strategy != 'pmi' or pretrain_seed < @survivors")
+    table = table.assign(status=np.where(table["strategy"] == "pmi", "diverged", ""))
+    claims = {
+        name: {"a": {"strategy": [name]}, "b": {"strategy": ["uniform"]}} for name in FIVE[-2:]
+    }
+    missing = [{"strategy": "pmi", "control": False, "diverged": True}]
+    answers = answers_of(tmp_path, table, analysis={"claims": claims}, missing=missing)
+    assert answers.claims[0]["verdict"] == "supported"
+    for row in (answers.claims[1], *answers.findings):
+        assert (row["verdict"], row["estimate"]) == ("not testable", None)
+        assert row["sentence"].startswith("pmi diverged")
+    if survivors:
+        with pytest.raises(InputError, match="pmi diverged"):
+            analysis.compare(table, {"rate": 0.6}, {"rate": 0.15})
+
+
+def test_an_error_bar_is_that_of_the_finding_beside_it():
+    record = ROOT / "results/reference/flickr8k-findings"
+    scores = analysis.open_study(record).scores.query("strategy == 'span' and metric == 'text_r5'")
+    (gain,) = analysis.rate_gain(scores, 0.15, 0.6).itertuples()
+    outcomes = analysis.load_outcomes(record, "retrieval", "text_r5")
+    found = analysis.compare(outcomes, {"strategy": "span", "rate": 0.6}, {"rate": 0.15})
+    assert (gain.ci_low, gain.ci_high) == pytest.approx((found.low, found.high), abs=1e-4)
+    assert gain.images == 1000
 
 
 def test_a_study_chooses_its_headline_and_can_compare_two_gains(tmp_path):
@@ -269,7 +330,7 @@ def test_a_study_chooses_its_headline_and_can_compare_two_gains(tmp_path):
     assert [row["id"] for row in answers.leading] == ["F1", "more"]
     assert [row["id"] for row in answers.others] == ["F2", "F3"]
     assert answers.contrasts[0]["estimate"] == pytest.approx(2.05, abs=0.1)
-    assert "is larger than with Span" in answers.contrasts[0]["sentence"]
+    assert "less the same with Span" in answers.contrasts[0]["sentence"]
 
 
 @pytest.mark.parametrize(

@@ -24,8 +24,11 @@ def by_image(run):
     if "credit" in queries:
         credit = 100 * queries["credit"]
     else:
-        ahead = queries["higher"] + queries["tied"]
-        credit = 100 * sum(ahead < k for k in (1, 5, 10)) / 3
+        ahead, tied, right = (queries[f"fair_{name}"] for name in ("higher", "tied", "level"))
+        # The places that are left in the top k are filled at random from the tied items.
+        places = [np.clip(k - ahead, 0, tied + right) for k in (1, 5, 10)]
+        missed = sum(special.comb(tied, n) / special.comb(tied + right, n) for n in places)
+        credit = 100 * (1 - missed / 3)
     # Images differ in their numbers of questions, so the score is a ratio, which is linearised.
     residuals = (credit - credit.mean()).groupby(queries["image"]).sum()
     return credit.mean() + residuals * len(residuals) / len(credit)
@@ -38,14 +41,14 @@ def cell(strategy="uniform", rate=0.6, task="retrieval"):
     return pd.DataFrame({run.pretrain_seed: by_image(run.run) for run in runs.itertuples()}).T
 
 
-def variances(table):
+def variances(table, floor=True):
     """Return the variance of the mean that is due to seeds, and to images, by a two-way ANOVA."""
     values = table.to_numpy()
     seeds, images = values.shape
     residuals = values - values.mean(0) - values.mean(1)[:, None] + values.mean()
     interaction = np.square(residuals).sum() / (seeds - 1) / (images - 1)
     of_images = (seeds * values.mean(0).var(ddof=1) - interaction) / values.size
-    return stats.sem(values.mean(1)) ** 2, max(0, of_images)
+    return max(stats.sem(values.mean(1)) ** 2, floor * interaction / values.size), max(0, of_images)
 
 
 def harmonic_df(of_seeds, seed_df, of_images, images):
@@ -71,7 +74,7 @@ def variances_with_shared_seeds(a, b):
     effects = of_a.sub(of_b, fill_value=0)
     interaction = np.square(effects.sem(axis=1)).sum()
     of_images = (a.mean() - b.mean()).sem() ** 2 - interaction
-    return np.square(effects.mean(axis=1)).sum(), max(0, of_images)
+    return max(np.square(effects.mean(axis=1)).sum(), interaction), max(0, of_images)
 
 
 def mean_of(strategies, rate):
@@ -88,13 +91,13 @@ def test_the_gain_and_the_lead_of_uniform():
     assert shipped("F2") == pytest.approx(interval(cell(), mean_of(FIVE[1:], 0.6)), abs=1e-4)
 
 
-def spread(rate, rng):
+def spread(rate, rng, arms=FIVE, seeds=slice(None)):
     """Return the strategies' spread without noise, and draws from its confidence distribution."""
-    distances = [cell(strategy, rate) - mean_of(FIVE, rate) for strategy in FIVE]
+    distances = [(cell(arm, rate) - mean_of(arms, rate))[seeds] for arm in arms]
     observed = sum(distance.to_numpy().mean() ** 2 for distance in distances) / 4
-    of_seeds, of_images = np.sum([variances(distance) for distance in distances], axis=0) / 4
-    seeds, images = distances[0].shape
-    df = harmonic_df(of_seeds, 4 * (seeds - 1), of_images, images)
+    of_seeds, of_images = np.sum([variances(each, False) for each in distances], axis=0) / 4
+    count, images = distances[0].shape
+    df = harmonic_df(of_seeds, 4 * (count - 1), of_images, images)
     noise = of_seeds + of_images
     # Draw a true noise, and then the noncentrality at which the observation has a random rank.
     true_noise = noise * df / rng.chisquare(df, DRAWS)
@@ -111,6 +114,21 @@ def test_the_fall_in_the_spread():
     ends = np.quantile(low_draws - high_draws, [0.025, 0.975])
     assert shipped("F3")[0] == pytest.approx(at_low - at_high, abs=1e-4)
     assert shipped("F3")[1:] == pytest.approx(ends, abs=0.03)  # Both sides use random draws.
+
+
+def test_at_equal_real_rates_the_spread_does_not_fall():
+    """The README's reanalysis: seeds 0 to 2, with the rate-matched arms at 15%."""
+    rng = np.random.default_rng(0)
+    matched = ["uniform", "whole_word", "noun_verb_matched", "span_matched", "pmi"]
+    at_low, low_draws = spread(0.15, rng, matched, slice(3))
+    at_high, high_draws = spread(0.6, rng, FIVE, slice(3))
+    ends = np.quantile(low_draws - high_draws, [0.025, 0.975])
+    assert [at_low - at_high, *ends] == pytest.approx([0.04, -0.23, 0.58], abs=0.03)
+
+
+def test_the_record_has_its_two_planned_families_and_their_verdicts():
+    judged = SHIPPED.dropna(subset="family").groupby("family")["verdict"].agg(list)
+    assert judged.to_dict() == {"claims": ["inconclusive"] * 10, "findings": ["supported"] * 3}
 
 
 @pytest.mark.parametrize("name", QUESTIONS)

@@ -12,8 +12,9 @@ from maskmill.data.text.answers import answer_classes, normalise, soft_targets
 from maskmill.errors import MaskmillError
 from maskmill.scoring.accuracy import answer_score
 from maskmill.scoring.metrics import scores_of
+from maskmill.scoring.outcomes import Outcomes
 from maskmill.scoring.queries import wordings
-from maskmill.scoring.recall import recalls, retrieval_ranks
+from maskmill.scoring.recall import retrieval_ranks
 from maskmill.scoring.tasks import statement_outcomes
 
 
@@ -22,16 +23,18 @@ def ranks(scores, image_of, blocks=1):
     return retrieval_ranks(lambda: np.array_split(scores, blocks), np.array(image_of))
 
 
-def test_any_own_caption_counts_and_ties_lose():
+def test_any_own_caption_counts_and_a_tie_gets_its_share():
     scores = [[9, 1, 1, 1, 1, 2, 2, 2, 2, 2], [0, 3, 3, 0, 1, 3, 3, 3, 2, 0]]
-    metrics = recalls(ranks(scores, [0] * 5 + [1] * 5))
-    assert metrics["text_r1"] == 50
+    metrics = values_of(retrieved(np.array(scores), np.repeat([0, 1], 5)))
+    assert metrics["text_r1"] == pytest.approx(100 * (1 + 3 / 5) / 2)
     assert metrics["text_r5"] == 100
-    assert metrics["image_r1"] == 50
+    assert metrics["image_r1"] == pytest.approx(60)  # Five hits, and two ties.
 
 
-def test_a_constant_score_recalls_nothing():
-    assert set(recalls(ranks(np.zeros((11, 11)), range(11))).values()) == {0}
+def _orders(is_right):
+    """Yield each way to place the right items among the tied ones."""
+    for places in itertools.combinations(range(len(is_right)), is_right.sum()):
+        yield tuple(place in places for place in range(len(is_right)))
 
 
 @given(st.integers(0, 10**6), st.integers(1, 6))
@@ -42,10 +45,13 @@ def test_ranks_in_blocks_equal_their_definition(seed, blocks):
     by_side = ranks(scores, image_of, blocks)
     for caption, image in enumerate(image_of):
         rivals = np.delete(scores[:, caption], image)
-        assert by_side["image"][caption] == 1 + (rivals >= scores[image, caption]).sum()
+        own = scores[image, caption]
+        assert by_side["image"][caption] == 1 + (rivals > own).sum() + (rivals == own).sum() / 2
     for image, row in enumerate(scores):
         own = image_of == image
-        assert by_side["text"][image] == 1 + (row[~own] >= row[own].max()).sum()
+        tied = own[row == row[own].max()]
+        first = np.mean([order.index(True) for order in _orders(tied)])
+        assert by_side["text"][image] == pytest.approx(1 + (row > row[own].max()).sum() + first)
 
 
 def test_a_nan_score_is_an_error():
@@ -64,28 +70,26 @@ def test_chance_is_what_random_scores_get():
             assert mean == pytest.approx(rows[0]["baseline"], abs=1.8), rows[0]["metric"]
 
 
-def test_with_shared_captions_a_perfect_model_has_a_fair_recall_of_100():
+def test_with_shared_captions_a_perfect_model_has_a_recall_of_100():
     own = np.arange(6)  # Three wordings, each on two images.
     scores = (own[:, None] % 3 == own % 3) + own[:, None] * 0.01
     metrics = values_of(retrieved(scores, own, own % 3))
-    assert metrics["text_r1"] == 0
-    assert metrics["image_r1"] == 50
-    assert metrics["text_r1_fair"] == 100
-    assert metrics["image_r1_fair"] == 100
+    assert metrics["text_r1"] == 100
+    assert metrics["image_r1"] == 100
 
 
-def test_a_constant_model_has_a_fair_recall_of_chance():
+def test_a_constant_model_has_a_recall_of_chance():
     image_of = np.arange(60) // 3
     metrics = {r["metric"]: r for r in scores_of(retrieved(np.ones((20, 60)), image_of))}
-    assert metrics["image_r5"]["value"] == 0
-    assert metrics["image_r5_fair"]["value"] == pytest.approx(100 * 5 / 20)
-    assert metrics["text_r1_fair"]["value"] == pytest.approx(100 * 3 / 60)
-    for metric in (name for name in metrics if name.endswith("_fair")):
+    assert metrics["image_r5"]["value"] == pytest.approx(100 * 5 / 20)
+    assert metrics["text_r1"]["value"] == pytest.approx(100 * 3 / 60)
+    assert metrics["image_medr"]["value"] == 10.5
+    for metric in (name for name in metrics if "medr" not in name):
         assert metrics[metric]["value"] == pytest.approx(metrics[metric]["baseline"])
 
 
 @given(st.integers(0, 10**6))
-def test_a_fair_recall_is_the_mean_over_every_order_of_the_ties(seed):
+def test_a_recall_is_the_mean_over_every_order_of_the_ties(seed):
     rng = np.random.default_rng(seed)
     image_of = np.array([0, 0, 1, 2, 2, 3])
     scores = rng.integers(0, 3, (4, 6))
@@ -98,7 +102,7 @@ def test_a_fair_recall_is_the_mean_over_every_order_of_the_ties(seed):
         ranked = np.take_along_axis(hits[:, None], best, axis=2)
         for k in (1, 5):
             expected = 100 * ranked[:, :, :k].any(axis=2).mean()
-            assert metrics[f"{side}_r{k}_fair"] == pytest.approx(expected)
+            assert metrics[f"{side}_r{k}"] == pytest.approx(expected)
 
 
 def test_captions_are_identical_but_for_case_and_spacing():
@@ -112,15 +116,18 @@ def test_the_folds_give_the_mean_of_each_fold_scored_alone():
     scores = rng.integers(0, 40, (100, 200)) + 12 * (np.arange(100)[:, None] == image_of)
     metrics = {row["metric"]: row for row in scores_of(retrieved(scores, image_of, fold_size=20))}
     alone = [
-        recalls(ranks(scores[start : start + 20, 2 * start : 2 * start + 40], image_of[:40]))
+        values_of(retrieved(scores[start : start + 20, 2 * start : 2 * start + 40], image_of[:40]))
         for start in range(0, 100, 20)
     ]
-    for metric in alone[0]:
+    for metric in (name for name in alone[0] if "medr" not in name):
         assert metrics[f"{metric}_1k"]["value"] == pytest.approx(
             np.mean([f[metric] for f in alone])
         )
         assert metrics[f"{metric}_1k"]["value"] > metrics[metric]["value"]
     assert metrics["image_r1_1k"]["baseline"] == pytest.approx(5)
+    stored = retrieved(scores, image_of, fold_size=20)
+    older = Outcomes(stored.table.drop_columns(["fold_level", "fold_right"]), stored.facts)
+    assert values_of(older) == values_of(stored)
 
 
 def test_the_median_rank():

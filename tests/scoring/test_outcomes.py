@@ -8,17 +8,18 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import ROOT, STUDIES, maskmill, noise_image
+from helpers import ROOT, STUDIES, maskmill
 from runs import plan_of, result, scores_of, trained
 
 from maskmill import analysis
-from maskmill.analysis.report.summary import why_recalls_differ
+from maskmill.analysis.measures import headline
 from maskmill.data.sources import SOURCES
 from maskmill.data.store.reading import Store
 from maskmill.errors import InputError
 from maskmill.planning.inventory import outdated
 from maskmill.planning.plan import Plan
 from maskmill.runs.starting import write_manifests
+from maskmill.scoring.metrics import strict_recalls
 from maskmill.scoring.outcomes import read_outcomes
 
 GRID = """\
@@ -108,7 +109,7 @@ def test_a_user_s_metric_follows_its_file_and_renames_no_run(study, copied):
     outcomes = analysis.load_outcomes(copied.out, "retrieval", "mine:reciprocal_rank")
     assert outcomes["value"].tolist() == pytest.approx((100 / outcomes["rank"]).tolist())
     assert 0 < scores.query("metric == 'mine:says_red'")["value"].iloc[0] < 100
-    assert "mine:says_red" not in set(analysis.headline(scores)["metric"])
+    assert "mine:says_red" not in set(headline(scores)["metric"])
     folder = copied.paths.results.parent
     (folder / "mine.py").write_text(METRICS.replace("100 /", "50 /"))
     edited = plan_of(folder, GRID + TASKS % ("mine:reciprocal_rank", "mine:says_red"))
@@ -150,12 +151,19 @@ def test_rescoring_adds_the_same_outcomes_and_changes_nothing_else(copied):
     for run in runs:  # As the first release wrote it.
         older = json.loads((run / "result.json").read_text())
         del older["outcomes"]
+        strict = strict_recalls(read_outcomes(run / "outcomes-test.parquet"))
+        for score in older["scores"]:
+            score["value"] = strict.get(score["metric"], score["value"])
         (run / "result.json").write_text(json.dumps(older))
     before = [contents(run) for run in runs]
     for run in runs:
         (run / "outcomes-test.parquet").unlink()
-    scores_of(copied)
+    marked = scores_of(copied).query("recall == 'strict'")
+    assert set(marked["pretrain_seed"]) == {0}
+    with pytest.raises(InputError, match="have no outcomes"):
+        analysis.load_outcomes(copied.out)
     lacking = analysis.Answers(copied.table()).arms[0]
+    assert "pools older runs' strict recalls" in lacking["sentence"]
     assert any("leaves out the choice of test images" in note for note in lacking["notes"])
     parents = [copied.paths.folder(run) for run in copied.runs if run.label.endswith("-p0")]
     rescored = maskmill("rescore", *parents, "--json").json["runs"]
@@ -193,27 +201,20 @@ def test_damaged_outcomes_are_refused_with_the_fix(copied, damage):
     assert "maskmill rescore" in outcome.err
 
 
-def test_the_report_says_why_the_two_recalls_differ(tmp_path, bert, spacy_model):
-    rows = ["image,caption,split"]
-    for n in range(12):
-        noise_image(32, 32, n).save(tmp_path / f"{n}.png")
-        colour = ("red", "Red", "blue", "green", "black", "white")[n % 6]
-        rows.append(f"{n}.png,A {colour} ring,{'train' if n < 6 else 'test'}")
-    (tmp_path / "mine.csv").write_text("\n".join(rows))
-    text = """
-datasets: {mine: {path: mine.csv}}
-pretrain: {data: [mine], batch_size: 4, mlm_vocabulary: corpus}
-text: {tokenizer: google-bert/bert-base-uncased, tagger: en_core_web_sm}
-tasks: {pairs: null, questions: null, retrieval: {data: mine, finetune: false, zero_shot: false}}
-grid: {strategies: [uniform]}
-"""
-    plan, _ = trained(tmp_path, text, fetch=True)
-    scores_of(plan)
-    message = why_recalls_differ(analysis.load_scores(plan.table()), plan.table())
-    assert (
-        "33% of the queries have a caption that another image has too"
-        in message["retrieval", "test"]
-    )
+def test_another_run_s_outcomes_are_refused(copied):
+    own, other = (folder_of(copied, "retrieval", arm) for arm in ("uniform", "vilem_baseline"))
+    shutil.copy(other / "outcomes-test.parquet", own)
+    outcome = maskmill("scores", copied.out / "study.json", copied.paths.runs, copied.table())
+    assert outcome.code == 2
+    assert f"{own.name}/outcomes-test.parquet: these are not this run's outcomes" in outcome.err
+
+
+def test_scores_and_outcomes_say_how_their_runs_were_made(study):
+    plan, scores = study
+    sides = [{"strategy": "vilem_baseline", "rate": 0}, {"strategy": "uniform", "rate": 0.15}]
+    for table in (scores, analysis.load_outcomes(plan.out)):
+        (said,) = analysis.compare(table, *sides, task="retrieval").confounds
+        assert "scorer (embeddings against the matching head) and in training FLOPs" in said
 
 
 def test_errors_are_grouped_and_examples_need_the_data_and_no_record(copied, tmp_path):

@@ -2,32 +2,33 @@
 
 from html import escape
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
-from maskmill.analysis.arms import masking_strategies
+from maskmill.analysis import paper
 from maskmill.analysis.breakdown import breakdown, describe_breakdown
 from maskmill.analysis.claims.findings import paper_findings
-from maskmill.analysis.claims.own import arm_contrasts, judge_arms, judge_own
-from maskmill.analysis.claims.verdicts import CONTRADICTED, NOT_TESTABLE, SUPPORTED
+from maskmill.analysis.claims.own import arm_contrasts, arm_question, own_questions
+from maskmill.analysis.claims.verdicts import CONTRADICTED, NOT_TESTABLE, SUPPORTED, Row, judge
 from maskmill.analysis.measurements import Measurements
 from maskmill.analysis.plots.style import strategy_label, task_label
 from maskmill.analysis.scores import settings_of
+from maskmill.study.arm_kinds import masking_strategies
 
 _MAX_BREAKDOWNS = 3  # No more arms fit on the report's first screen.
 _NUMBERS = ("estimate", "low", "high")
-Row = dict[str, Any]
+_ARM_VERDICTS = {SUPPORTED: "better", CONTRADICTED: "worse"}
 
 
 class Answers:
     """The verdicts on all of a study's questions. A setting of None is the study's own.
 
-    Each list has one dict per question, with the keys `id`, `verdict`, `estimate`, `low`, `high`,
-    `p` (corrected), `sentence` and `notes`.
+    Each list has one dict per question, with the keys `id`, `family`, `verdict`, `estimate`,
+    `low`, `high`, `p` (corrected within the family), `sentence`, `confounds` and `notes`.
 
-    claims, contrasts: those in the study's `analysis`.
-    arms: each of the user's arms against its reference, on each task.
+    claims, contrasts: those in the study's `analysis`. A contrast is an estimate with no verdict.
+    arms: each of the user's arms against its reference, on each task. A study with claims of its
+        own has planned its tests, so these are then estimates too.
     findings: the masking paper's F1 to F3, with each task's own estimate under `tasks`.
     breakdowns: by the id of the first few `arms`, the same difference in groups of queries.
     """
@@ -43,13 +44,28 @@ class Answers:
     ) -> None:
         measured = Measurements.read(scores_path, paired)
         settings = settings_of(measured.study, low=low, high=high, focus=focus, margin=margin)
+        analysis = measured.study.get("analysis", {})
+        claims = own_questions(measured, "claims", settings["margin"])
+        has_plan = not all(claim.details["optional"] for claim in claims)
         contrasts = list(arm_contrasts(measured, settings["focus"]))
-        self.claims = judge_own(measured, "claims", settings["margin"])
-        self.contrasts = judge_own(measured, "contrasts", settings["margin"])
-        self.arms = judge_arms(measured, contrasts)
-        self.findings = paper_findings(measured, **settings)
-        self._headline = measured.study.get("analysis", {}).get("headline", [])
-        self._has_masking = bool(masking_strategies(measured.runs["strategy"]))
+        kinds = [
+            claims,
+            own_questions(measured, "contrasts", settings["margin"]),
+            [arm_question(measured, contrast, not has_plan) for contrast in contrasts],
+            paper_findings(measured, **settings),
+        ]
+        asked = [question for kind in kinds for question in kind]
+        answers = iter(judge(asked, analysis.get("exploratory", ())))
+        self.claims, self.contrasts, self.arms, self.findings = (
+            [next(answers) for _ in kind] for kind in kinds
+        )
+        self._headline = analysis.get("headline", [])
+        strategies = masking_strategies([*measured.runs["strategy"], *measured.diverged])
+        rates = set(measured.runs["rate"][measured.runs["strategy"].isin(strategies)])
+        # A finding that cannot be tested is reported only if the study seems to be after it.
+        self._expected = {"F1"} if len(rates) > 1 else set()
+        if set(paper.STRATEGIES) <= set(strategies):
+            self._expected = {"F1", "F2", "F3"}
         self.breakdowns: dict[str, pd.DataFrame] = {}
         for row, contrast in zip(self.arms, contrasts, strict=True):
             if _is_tested(row) and len(self.breakdowns) < _MAX_BREAKDOWNS:
@@ -58,8 +74,9 @@ class Answers:
 
     @property
     def rows(self) -> list[Row]:
-        """All the answers. The paper's findings are left out if there is no masking strategy."""
-        findings = self.findings if self._has_masking else []
+        """All the answers. A finding of the paper is left out if the study is not about it."""
+        expected = {*self._expected, *self._headline}
+        findings = [row for row in self.findings if _is_tested(row) or row["id"] in expected]
         return [*self.claims, *self.contrasts, *self.arms, *findings]
 
     @property
@@ -72,8 +89,9 @@ class Answers:
         if chosen := [by_id[name] for name in self._headline if name in by_id]:
             return chosen
         arms = [row for row in self.arms if row["id"] in self.breakdowns]
-        own = [*self.claims, *self.contrasts, *arms]
-        return own or [row for row in self.rows if _is_tested(row)]
+        own = [*(row for row in self.claims if not row["optional"]), *self.contrasts, *arms]
+        findings = list(filter(_is_tested, self.findings))
+        return own or findings or list(filter(_is_tested, self.rows))
 
     @property
     def others(self) -> list[Row]:
@@ -102,26 +120,23 @@ class Answers:
             return row["id"]
         return f"{strategy_label(row['arm'])} on {task_label(row['task'])}"
 
-    def _shown_verdict(self, row: Row) -> str:
-        """Return the verdict as it is shown. An arm or a contrast claims nothing to be refuted."""
-        words = {}
-        if "arm" in row:
-            words = {SUPPORTED: "better", CONTRADICTED: "worse"}
-        elif row in self.contrasts:
-            words = {SUPPORTED: "higher", CONTRADICTED: "lower"}
-        verdict: str = row["verdict"]
-        return words.get(verdict, verdict)
+    @staticmethod
+    def _stated(row: Row) -> tuple[str, str]:
+        """Return an answer's heading, such as "F1, supported.", and the sentences that follow."""
+        verdict = _shown_verdict(row)
+        head = verdict.capitalize() if "arm" in row else f"{row['id']}, {verdict}"
+        if row["exploratory"] and verdict == SUPPORTED:
+            head += " after the fact"
+        return f"{head}.", " ".join(filter(None, (row["sentence"], row.get("where"))))
+
+    def sentences(self, rows: list[Row]) -> list[str]:
+        """Return one plain text for each row."""
+        return [" ".join(self._stated(row)) for row in rows]
 
     def html(self, rows: list[Row]) -> str:
         """Return an HTML list with one item for each row."""
-        items = []
-        for row in rows:
-            verdict = self._shown_verdict(row)
-            head = verdict.capitalize() if "arm" in row else f"{row['id']}, {verdict}"
-            if row["exploratory"] and verdict == SUPPORTED:
-                head += " after the fact"
-            text = " ".join(filter(None, (row["sentence"], row.get("where"))))
-            items.append(f"<li><b>{escape(head)}.</b> {escape(text)}</li>")
+        stated = map(self._stated, rows)
+        items = [f"<li><b>{escape(head)}</b> {escape(text)}</li>" for head, text in stated]
         return f'<ul class="answers">{"".join(items)}</ul>'
 
     def points(self) -> pd.DataFrame:
@@ -148,13 +163,14 @@ class Answers:
         """Return a row for each question, and beneath a finding one for each of its tasks."""
         lines = []
         for row in self.rows:
-            limits = [row["scope"], "chosen after the fact" if row["exploratory"] else ""]
-            line = {"question": self.name(row), "verdict": self._shown_verdict(row), "p": row["p"]}
-            line["limits"] = "; ".join(filter(None, limits))
+            limits = [row["scope"], *row["confounds"], "chosen after the fact" * row["exploratory"]]
+            line = {"question": self.name(row), "verdict": _shown_verdict(row), "p": row["p"]}
+            line |= {"family": row["family"], "limits": "; ".join(filter(None, limits))}
             lines.append(line | {key: row[key] for key in _NUMBERS})
             for name, of_task in _task_estimates(row):
                 lines.append({"question": name} | {key: of_task[key] for key in _NUMBERS})
-        table = pd.DataFrame(lines, columns=["question", *_NUMBERS, "p", "verdict", "limits"])
+        columns = ["question", *_NUMBERS, "p", "verdict", "family", "limits"]
+        table = pd.DataFrame(lines, columns=columns)
         return table.astype(dict.fromkeys([*_NUMBERS, "p"], float))
 
 
@@ -166,6 +182,12 @@ def _task_estimates(row: Row) -> list[tuple[str, Row]]:
         (f"{row['id']} on {task_label(of_task['task'])} ({of_task['split']})", of_task)
         for of_task in row["tasks"]
     ]
+
+
+def _shown_verdict(row: Row) -> str:
+    """Return the verdict as it is shown. An arm claims nothing that could be refuted."""
+    verdict: str = row["verdict"]
+    return _ARM_VERDICTS.get(verdict, verdict) if "arm" in row else verdict
 
 
 def _is_tested(row: Row) -> bool:

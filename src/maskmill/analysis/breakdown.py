@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 
 from maskmill.analysis.claims.own import ArmContrast
-from maskmill.analysis.claims.verdicts import ALPHA
 from maskmill.analysis.groups import query_groups
 from maskmill.analysis.measurements import Measurements
 from maskmill.analysis.measures import is_recall
-from maskmill.analysis.statistics.estimates import holm
+from maskmill.analysis.statistics.estimates import ALPHA, holm
 from maskmill.analysis.statistics.matching import match, with_all_columns
 from maskmill.analysis.statistics.pooling import RUN, pool
 from maskmill.errors import InputError
@@ -46,10 +45,12 @@ def _run_subsets(runs: pd.DataFrame, contrast: ArmContrast) -> Iterator[_Subset]
 
 def _query_subsets(measured: Measurements, runs: pd.DataFrame) -> Iterator[_Subset]:
     """Yield the outcomes in each group of text queries, if all the runs have outcomes."""
-    if not measured.outcomes or runs["images"].isna().any():
+    if not measured.outcomes or runs["deviation"].isna().any():
         return
     table = measured.outcomes.table(set(runs["task"]), set(runs["metric"]))
     table = with_all_columns(table[table["strategy"].isin(runs["strategy"])])
+    if "words" not in table:
+        return
     texts = table.dropna(subset="words").merge(runs[RUN].drop_duplicates(), on=RUN)
     for group in query_groups(texts):
         inside = group.contains(texts)

@@ -20,9 +20,9 @@ class Errors:
 
     def __init__(self, scores_path: str | Path, rate: float = 0.6) -> None:
         measured = Measurements.read(scores_path)
-        self._outcomes = StudyOutcomes(scores_path)
+        self._outcomes = measured.outcomes or StudyOutcomes(scores_path)
         self._has_record = measured.study.get("has_record", False)
-        self.lacking = self._outcomes.lacking  # the runs that have no outcomes
+        self.lacking = self._outcomes.lacking()  # the runs that have no outcomes
         self._by_task: dict[str, pd.DataFrame] = {}
         for task, split in measured.tasks(set(measured.runs["strategy"])).items():
             # The queries of a text recall are images, which have no words to group by.

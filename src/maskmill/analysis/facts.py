@@ -28,7 +28,7 @@ class RunFacts:
         self._entry_of_pretraining: dict[str, Any] = {}
         for entry in self._entries:
             self._entry_of_pretraining.setdefault(entry["pretrain_run"], entry)
-        facts_by_run = self._facts.get("pretraining", {})
+        facts_by_run = self._facts.get("dual", {}) | self._facts.get("pretraining", {})
         self._pretraining = [
             (_config_values(entry, run), facts_by_run[run])
             for run, entry in self._entry_of_pretraining.items()
@@ -50,7 +50,7 @@ class RunFacts:
         rows = [
             (*config, *(probe[key] for key in keys))
             for config, facts in self._pretraining
-            for probe in facts["image_use"]
+            for probe in facts.get("image_use", ())
         ]
         return pd.DataFrame(rows, columns=[*_CONFIG, *keys])
 
@@ -60,7 +60,7 @@ class RunFacts:
         Each value is the mean over a window of steps that ends at `step`.
         """
         logged = (key for _, facts in self._pretraining for key in facts["curves"])
-        keys = list(dict.fromkeys(["step", "mlm", "itm", "itm_accuracy", *logged]))
+        keys = list(dict.fromkeys(["step", *logged]))
         rows = [
             dict(zip([*_CONFIG, *facts["curves"]], (*config, *point), strict=True))
             for config, facts in self._pretraining

@@ -5,10 +5,16 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from maskmill.scoring.metrics import FAIR_SUFFIX, FOLD_SUFFIX
+from maskmill.scoring.metrics import FOLD_SUFFIX
+from maskmill.study.arm_kinds import is_vilem_arm
 
 # The columns that define a measure. Splits are not pooled, so the split is one of them.
 MEASURE = ["task", "split", "metric"]
+
+
+def is_vilem(rows: pd.DataFrame) -> pd.Series:
+    """Return a boolean mask of the rows whose strategy is one of ViLEM's arms."""
+    return rows["strategy"].map(is_vilem_arm).astype(bool)
 
 
 def is_recall(metric: str) -> bool:
@@ -22,7 +28,7 @@ def is_rank(metric: str) -> bool:
 
 def is_extra(metric: str) -> bool:
     """Return True for a metric that the papers lack, which their figures and claims leave out."""
-    return metric.endswith((FAIR_SUFFIX, FOLD_SUFFIX)) or is_rank(metric) or ":" in metric
+    return metric.endswith(FOLD_SUFFIX) or is_rank(metric) or ":" in metric
 
 
 def is_snapshot(task: str) -> bool:
@@ -45,18 +51,21 @@ def is_headline(task: str, metric: str) -> bool:
 
 
 def papers_metrics(rows: pd.DataFrame) -> pd.DataFrame:
-    """Return the rows without fair recalls, folds, median ranks and the user's own metrics."""
+    """Return the rows without folds, median ranks and the user's own metrics."""
     return rows.loc[[not is_extra(metric) for metric in rows["metric"]]]
 
 
 def headline(rows: pd.DataFrame, main: bool = True) -> pd.DataFrame:
-    """Return the rows of the paper's main figures, or with `main=False` of its other figures."""
+    """Return the rows of the paper's main figures, or with `main=False` of its other figures.
+
+    If there is no main score, as with zero-shot ones alone, the others take that place.
+    """
     rows = papers_metrics(rows)
-    keep = [
-        is_headline(task, metric) == main and not is_snapshot(task)
-        for task, metric in zip(rows["task"], rows["metric"], strict=True)
-    ]
-    return rows.loc[keep]
+    pairs = zip(rows["task"], rows["metric"], strict=True)
+    is_main = pd.Series([is_headline(*pair) for pair in pairs], rows.index, bool)
+    if not is_main.any():
+        return rows if main else rows[:0]
+    return rows[is_main] if main else rows[~is_main & ~rows["task"].map(is_snapshot)]
 
 
 def main_metrics(metrics: Iterable[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""A study's outcomes as a table with a row for each run, metric and query."""
+"""A study's outcomes: as a row for each run, metric and query, or summed up by image."""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -9,98 +9,107 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from maskmill.analysis.scores import study_of
-from maskmill.errors import InputError, suggest, warn
+from maskmill.analysis.measures import is_recall
+from maskmill.analysis.scores import facts_of, load_scores
+from maskmill.analysis.statistics.pooling import RUN, RUN_FACTS, deviations_of
+from maskmill.errors import InputError, suggest
 from maskmill.runs.outcomes import OUTCOMES_FILE, read_study_outcomes
-from maskmill.scoring.metrics import per_query
+from maskmill.scoring.metrics import is_retrieval, per_query, ranks
 from maskmill.scoring.outcomes import Outcomes
 
-_RUN_COLUMNS = ("strategy", "rate", "pretrain_seed", "finetune_seed", "task")
-_NAME_COLUMNS = ("family", "run", "pretrain_run")
-_LEADING_COLUMNS = (*_RUN_COLUMNS, "split", "metric", "image", "query", "value")
+_LEADING_COLUMNS = [
+    *("strategy", "rate", "pretrain_seed", "finetune_seed", "task", "split", "metric"),
+    *("image", "query", "value"),
+]
 FEATURES = ("words", "rarest", "nouns", "verbs", "adjectives", "adverbs")
+QueryValues = tuple[NDArray, NDArray]  # the row numbers of a metric's queries, and their values
 
 
-def study_folder(path: str | Path) -> Path:
-    """Return a study's folder, given that folder or any file in it."""
-    path = Path(path).expanduser()
-    folder = path.parent if path.is_file() else path
-    if not (folder / "study.json").exists():
-        raise InputError(f"{path}: has no study.json. Name a study's folder, such as results/demo.")
-    return folder
-
-
-def _metric_values(
-    outcomes: Outcomes, own_metrics: Collection[str]
-) -> Iterator[tuple[str, NDArray, NDArray]]:
-    """Yield each metric's name, the row numbers of its queries, and their values."""
-    for metric in per_query(outcomes):
-        yield metric.name, metric.rows, 100.0 * metric.values
-    for name in own_metrics:
-        if name in outcomes.table.column_names:
+def _metric_values(outcomes: Outcomes) -> dict[str, QueryValues]:
+    """Return the metrics that are means over queries, the user's own included."""
+    found = {metric.name: (metric.rows, 100.0 * metric.values) for metric in per_query(outcomes)}
+    for name in outcomes.table.column_names:
+        if ":" in name:
             values = outcomes.column(name)
             rows = np.flatnonzero(np.isfinite(values))
-            yield name, rows, values[rows]
+            found[name] = rows, values[rows]
+    return found
 
 
-def _query_columns(outcomes: Outcomes, features: bool) -> pa.Table:
-    """Return the columns that identify each query, and with `features` its rank and FEATURES."""
+def _query_columns(outcomes: Outcomes) -> pa.Table:
+    """Return the columns that identify and describe each query."""
     table = outcomes.table
     columns = {"image": table["image"].dictionary_encode(), "query": table["query"]}
-    if features:
-        names = [name for name in ("row", *FEATURES) if name in table.column_names]
-        columns |= {name: table[name] for name in names}
-        if "higher" in table.column_names:
-            columns["rank"] = 1 + outcomes.column("higher") + outcomes.column("tied")
-    return pa.table(columns)
+    columns |= {name: table[name] for name in ("row", *FEATURES) if name in table.column_names}
+    return pa.table(columns | {"rank": ranks(outcomes)} if is_retrieval(outcomes) else columns)
 
 
 class StudyOutcomes:
-    """The outcomes beside a study's scores.csv. Runs of the first release have none."""
+    """The outcomes beside a study's scores.csv. `scores` is that table, if it is already read."""
 
-    def __init__(self, scores_path: str | Path) -> None:
-        entries = study_of(scores_path).get("runs", ())
-        self._entries = {
-            (entry["run"], entry["task"]): entry for entry in entries if not entry["control"]
-        }
-        stored = read_study_outcomes(Path(scores_path).with_name(OUTCOMES_FILE))
-        # The keys are (run, task, split).
-        self.parts = {key: part for key, part in stored.items() if key[:2] in self._entries}
+    def __init__(self, scores_path: str | Path, scores: pd.DataFrame | None = None) -> None:
+        path = Path(scores_path).with_name(OUTCOMES_FILE)
+        if not path.exists() and "rows" in facts_of(scores_path):
+            raise InputError(f"{path}: it is missing. Restore it, or run the study again.")
+        self.scores = load_scores(scores_path) if scores is None else scores
+        self.parts = read_study_outcomes(path) if "run" in self.scores else {}
 
-    @property
-    def lacking(self) -> list[str]:
-        """The names of the runs that have no outcomes."""
+    def _by_part(self, scores: pd.DataFrame) -> Iterator[tuple[Outcomes, pd.DataFrame]]:
+        """Yield each run's outcomes on a split, with its rows of `scores`."""
+        for key, rows in scores.groupby(["run", "task", "split"], sort=False) if self.parts else ():
+            if key in self.parts:
+                yield self.parts[key], rows  # type: ignore[index]
+
+    def lacking(self, tasks: Collection[str] | None = None) -> list[str]:
+        """Return the names of the runs that have scores on these tasks, and no outcomes."""
+        scores = self.scores if tasks is None else self.scores[self.scores["task"].isin(tasks)]
         with_outcomes = {run for run, _, _ in self.parts}
-        return list(dict.fromkeys(run for run, _ in self._entries if run not in with_outcomes))
+        return [run for run in dict.fromkeys(scores.get("run", ())) if run not in with_outcomes]
+
+    def scores_with_images(self) -> pd.DataFrame:
+        """Return the scores with `images` and `deviation`, as `by_run` gives them, or with NaN."""
+        parts = [part.table["image"].unique().to_pylist() for part in self.parts.values()]
+        names = pd.Index(list(dict.fromkeys(name for part in parts for name in part)))
+        found: dict[Any, tuple[int, NDArray]] = {}
+        for outcomes, rows in self._by_part(self.scores):
+            image_of = names.get_indexer(pd.Index(outcomes.column("image")))
+            by_metric = {}
+            for metric, (queries, values) in _metric_values(outcomes).items():
+                sums = np.bincount(image_of[queries], values, len(names))
+                counts = np.bincount(image_of[queries], minlength=len(names))
+                by_metric[metric] = np.count_nonzero(counts), deviations_of(sums, counts)
+            if recalls := [each for metric, each in by_metric.items() if is_recall(metric)]:
+                by_metric["r_sum"] = recalls[0][0], np.sum([moves for _, moves in recalls], axis=0)
+            found |= {n: by_metric[name] for n, name in rows["metric"].items() if name in by_metric}
+        columns = [found.get(number, (np.nan, None)) for number in self.scores.index]
+        added = pd.DataFrame(columns, self.scores.index, ["images", "deviation"])
+        return self.scores.join(added)
 
     def table(
-        self,
-        tasks: Collection[str] | None = None,
-        metrics: Collection[str] | None = None,
-        features: bool = True,
+        self, tasks: Collection[str] | None = None, metrics: Collection[str] | None = None
     ) -> pd.DataFrame:
         """Return a row for each run, metric and query. None takes all tasks, or all metrics."""
-        blocks: list[pa.Table] = []  # one for each run, split and metric
-        keys: list[dict[str, Any]] = []  # the values that all rows of a block share
-        for (run, task, split), outcomes in self.parts.items():
-            if tasks is not None and task not in tasks:
-                continue
-            entry = self._entries[run, task]
-            queries = _query_columns(outcomes, features)
-            for metric, rows, values in _metric_values(outcomes, entry.get("metrics", ())):
-                if metrics is None or metric in metrics:
-                    blocks.append(queries.take(rows).append_column("value", pa.array(values)))
-                    keys.append(entry | {"split": split, "metric": metric})
+        scores = self.scores
+        for column, wanted in (("task", tasks), ("metric", metrics)):
+            scores = scores if wanted is None else scores[scores[column].isin(wanted)]
+        blocks: dict[Any, pa.Table] = {}  # by the row of the score that is their mean
+        for outcomes, rows in self._by_part(scores):
+            queries = _query_columns(outcomes)
+            by_metric = _metric_values(outcomes)
+            for number, metric in rows["metric"].items():
+                if metric in by_metric:
+                    chosen, values = by_metric[metric]
+                    blocks[number] = queries.take(chosen).append_column("value", pa.array(values))
         if not blocks:
-            return pd.DataFrame(columns=[*_LEADING_COLUMNS, *_NAME_COLUMNS])
-        table = pa.concat_tables(blocks, promote_options="default").to_pandas()
-        block_of = np.repeat(np.arange(len(blocks)), [len(block) for block in blocks])
-        for name in (*_RUN_COLUMNS, "split", "metric", *_NAME_COLUMNS):
-            given = [key.get(name) for key in keys]
-            if name in ("rate", "pretrain_seed", "finetune_seed"):
-                table[name] = np.array(given, float)[block_of]
+            return pd.DataFrame(columns=_LEADING_COLUMNS)
+        table = pa.concat_tables(blocks.values(), promote_options="default").to_pandas()
+        block_of = np.repeat(np.arange(len(blocks)), [len(block) for block in blocks.values()])
+        for name in scores.columns.intersection([*RUN, "run", *RUN_FACTS]):
+            column = scores.loc[list(blocks), name]
+            if pd.api.types.is_numeric_dtype(column):
+                table[name] = column.to_numpy(float)[block_of]
             else:  # Categories take a byte or two for each row, where text would take tens.
-                codes, categories = pd.factorize(pd.Series(given))
+                codes, categories = pd.factorize(column)
                 table[name] = pd.Categorical.from_codes(codes[block_of], categories)
         return table[[*_LEADING_COLUMNS, *(name for name in table if name not in _LEADING_COLUMNS)]]
 
@@ -114,22 +123,27 @@ def load_outcomes(
 
     A score is the mean of its rows' `value`, in percent. `task` and `metric` load only those.
     """
-    outcomes = StudyOutcomes(study_folder(folder) / "scores.csv")
+    path = Path(folder).expanduser()
+    path = path.parent if path.is_file() else path
+    if not (path / "study.json").exists():
+        raise InputError(f"{folder}: has no study.json. Name a study's folder, as results/demo.")
+    outcomes = StudyOutcomes(path / "scores.csv")
     tasks = [task] if isinstance(task, str) else task
     metrics = [metric] if isinstance(metric, str) else metric
-    known_tasks = list(dict.fromkeys(name for _, name, _ in outcomes.parts))
+    known_tasks = outcomes.scores["task"].unique().tolist()
     for name in tasks or ():
-        if known_tasks and name not in known_tasks:
+        if name not in known_tasks:
             hint = suggest(name, known_tasks)
             raise InputError(f"{folder}: has no outcomes of the task {name}. {hint}")
+    if lacking := outcomes.lacking(tasks):
+        raise InputError(
+            f"{folder}: {len(lacking)} run(s) have no outcomes, such as {lacking[0]}, so the table "
+            "would not hold the whole study. `maskmill rescore` adds them to a run that has its "
+            "weights. Or use `load_scores`, which has every run."
+        )
     table = outcomes.table(tasks, metrics)
     for name in metrics or ():
-        if known_tasks and name not in table["metric"].unique():
-            hint = suggest(name, outcomes.table(tasks, features=False)["metric"].unique())
+        if name not in table["metric"].unique():
+            hint = suggest(name, outcomes.table(tasks)["metric"].unique())
             raise InputError(f"{folder}: no query has a value for the metric {name}. {hint}")
-    if lacking := outcomes.lacking:
-        warn(
-            f"{len(lacking)} run(s) have no outcomes and are left out, such as {lacking[0]}. "
-            "`maskmill rescore` adds them to a run that has its weights."
-        )
     return table

@@ -1,13 +1,15 @@
 """The masking paper's published tables. None of these numbers was measured by maskmill."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
-from maskmill.analysis.statistics.competition import chance_tails
 from maskmill.analysis.statistics.estimates import FINETUNING_NOISE
 from maskmill.errors import InputError
+from maskmill.study.arm_kinds import PAPER_STRATEGIES
 
 FOLDER = Path(__file__).with_name("published")
 LOW = 0.15
@@ -16,7 +18,7 @@ SEEDS = 3
 RIVAL_RUNS = 12  # the runs of the four other strategies, in Table 2
 SPLIT = "published"  # The paper's splits are not all stated, and are never pooled with ours.
 TASKS = ("vqa", "nlvr2", "flickr30k", "coco")
-STRATEGIES = ("uniform", "whole_word", "noun_verb", "span", "pmi")
+STRATEGIES = PAPER_STRATEGIES
 CREDIT = "Published by Verma et al. (2022); not measured by maskmill."
 
 
@@ -46,16 +48,19 @@ def published_gains(plus_minus: str = "se") -> pd.DataFrame:
 
 
 def published_competitiveness() -> pd.DataFrame:
-    """Return the paper's Table 2, in the columns of `competitiveness`.
-
-    The paper prints no `p`, so it is computed here, for 3 runs against 12.
-    """
+    """Return the paper's Table 2, in the columns of `competitiveness`."""
     rows = _ordered(pd.read_csv(FOLDER / "masking_table2_competitiveness.csv"))
-    shares = rows["p_uniform_better"]
-    p = [min(1, 2 * min(chance_tails(SEEDS, RIVAL_RUNS, share))) for share in shares]
     keys = rows[["task", "metric"]].assign(split=SPLIT, rate=rows["masking_rate"])
-    counts = {"pairs": SEEDS * RIVAL_RUNS, "n": SEEDS, "noise": FINETUNING_NOISE}
-    return keys.assign(competitiveness=shares, p=p, **counts)  # type: ignore[arg-type]
+    return keys.assign(competitiveness=rows["p_uniform_better"], pairs=SEEDS * RIVAL_RUNS)
+
+
+def comparable_tasks(scores: pd.DataFrame, study: Mapping[str, Any]) -> list[str]:
+    """Return the tasks whose scores can be set beside the paper's.
+
+    The study's manifest lists them. Without one, a task counts if it has the paper's name.
+    """
+    named = [task for task in TASKS if task in set(scores["task"])]
+    return [task for task in named if task in study.get("comparable", named)]
 
 
 def published_settings(table: int) -> pd.DataFrame:

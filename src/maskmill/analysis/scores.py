@@ -10,24 +10,24 @@ from typing import Any
 import pandas as pd
 
 from maskmill.analysis import paper
-from maskmill.analysis.arms import is_vilem, masking_strategies
-from maskmill.analysis.measures import MEASURE
+from maskmill.analysis.measures import MEASURE, is_recall
 from maskmill.data.readers.delimited import find_header, plain_name, read_rows
 from maskmill.data.readers.documents import Document
 from maskmill.errors import InputError
 from maskmill.files import read_json
-from maskmill.masking.strategies import NO_MLM
 from maskmill.planning.seals import check_sealed
+from maskmill.runs.scores import FROM_RANKS, STRICT
+from maskmill.study.arm_kinds import masking_strategies
 
 DEFAULT_SETTINGS = {"focus": "uniform", "low": paper.LOW, "high": paper.HIGH, "margin": 0.5}
 _SEEDS = ["pretrain_seed", "finetune_seed"]
 _REQUIRED = ("strategy", "rate", *_SEEDS, "task", "metric", "value")
 _DECIMALS = ("rate", "value", "baseline", "realised_rate")
-_NUMBERS = (*_DECIMALS, *_SEEDS, "queries")
+_NUMBERS = (*_DECIMALS, *_SEEDS, "queries", "flops", "examples")
 # The built-in names, which are recognised in other spellings too.
 _BUILT_IN_NAME = re.compile(
     "(uniform|whole_word|noun_verb|span|pmi)(_matched)?|vqa|nlvr2|flickr30k|coco|accuracy"
-    r"|(image|text)_r\d+(_fair|_1k)?"
+    r"|(image|text)_r\d+(_1k)?"
 )
 
 
@@ -106,7 +106,43 @@ def read_measurements(path: Path, keys: Sequence[str] = ()) -> pd.DataFrame:
         if first != where:
             line = first.rpartition(", ")[2]
             raise InputError(f"{where}: repeats {line}'s measurement. Remove one.")
-    return pd.DataFrame(rows, columns=list(dict.fromkeys([*filter(None, header), "split"])))
+    table = pd.DataFrame(rows, columns=list(dict.fromkeys([*filter(None, header), "split"])))
+    if "run" not in table or "image" in table:
+        return table
+    if path.name == "scores.csv":
+        _refuse_cut(path, table)
+    return table if "recall" in table else _with_one_recall(table, bool(study_of(path)))
+
+
+def _refuse_cut(path: Path, table: pd.DataFrame) -> None:
+    """Refuse a study's table that has lost rows. A record or a copy has no seal to show that."""
+    listed = [run["run"] for run in study_of(path).get("runs", ()) if not run["control"]]
+    rows = facts_of(path).get("rows")
+    # An older study did not count its rows, but a cut takes its last run first.
+    is_cut = not set(listed[-1:]) <= set(table["run"]) if rows is None else len(table) < rows
+    if is_cut or (listed and not path.read_bytes().endswith(b"\n")):
+        raise InputError(
+            f"{path}: it is cut off, and lacks scores that its study has. Restore it, or run the "
+            "study, which gathers it again. To use a part of it, copy that to another folder."
+        )
+
+
+def _with_one_recall(table: pd.DataFrame, is_ours: bool) -> pd.DataFrame:
+    """Give an older table today's recalls, which it lists as `_fair`. Mark those that it lacks."""
+    is_fair = table["metric"].str.endswith("_fair")
+    if not is_ours and not is_fair.any():
+        return table
+    table = table.assign(metric=table["metric"].str.removesuffix("_fair"), recall="")
+    table.loc[table["metric"].str.fullmatch(FROM_RANKS) & ~is_fair, "recall"] = STRICT
+    scored = ["strategy", "run", "task", "split"]
+    by_score = table.groupby([*scored, "metric"], sort=False)["recall"]
+    table = table[is_fair | (by_score.transform("size") == 1)].reset_index(drop=True)
+    is_summed = table["metric"].map(is_recall).astype(bool) & (table["recall"] == "")
+    sums = table["value"].where(is_summed, 0).groupby([table[key] for key in scored])
+    follows = (table["metric"] == "r_sum") & (sums.transform("sum") > 0)
+    table.loc[follows, "value"] = sums.transform("sum")
+    table.loc[follows, "recall"] = ""
+    return table
 
 
 def _beside(scores_path: str | Path, name: str) -> dict[str, Any]:
@@ -137,8 +173,15 @@ def facts_of(scores_path: str | Path) -> dict[str, Any]:
 
 
 def caveats(scores_path: str | Path) -> list[str]:
-    """Return the warnings that must accompany any figure or table of these scores."""
-    return [*facts_of(scores_path).get("caveats", []), *study_of(scores_path).get("caveats", [])]
+    """Return what a reader of these scores must be told about the study and its data."""
+    return [*study_of(scores_path).get("caveats", []), *facts_of(scores_path).get("caveats", [])]
+
+
+def pressing(all_caveats: Sequence[str]) -> list[str]:
+    """Return the caveats without which a number misleads. They precede the findings."""
+    return [
+        text for text in all_caveats if text.startswith(("Generated", "Unfinished", "Diverged"))
+    ]
 
 
 def _missing_cells(scores: pd.DataFrame) -> list[str]:
@@ -162,27 +205,14 @@ def _missing_cells(scores: pd.DataFrame) -> list[str]:
     return [f"{', '.join(strategies)} {gap}" for gap, strategies in strategies_by_gap.items()]
 
 
-def describe(scores_path: str | Path) -> str:
-    """Return lines with the study's title, its numbers of seeds, missing runs and caveats."""
-    scores = load_scores(scores_path)
-    study = study_of(scores_path)
+def describe(scores: pd.DataFrame, study: dict[str, Any]) -> str:
+    """Return the numbers of seeds and, for scores that no study describes, the grid's gaps."""
     by_config = scores.groupby(["strategy", "rate"], dropna=False)["pretrain_seed"].nunique()
     fewest, most = min(by_config, default=0), max(by_config, default=0)
     pretraining = most if fewest == most else f"{fewest} to {most}"
     finetuning = scores["finetune_seed"].nunique()
-    lines = [
-        study.get("title", Path(scores_path).name),
-        f"Seeds: n = {pretraining} for pretraining, n = {finetuning} for finetuning.",
-    ]
-    if is_vilem(scores).any():
-        # ViLEM's arms and tasks form no grid, so only the manifest knows which runs are missing.
-        missing = list(dict.fromkeys(run["pretrain_run"] for run in study.get("missing") or ()))
-    else:
-        grid = scores[scores["strategy"] != NO_MLM].dropna(subset="rate")
-        compared = masking_strategies(grid["strategy"])
-        if variants := [name for name in grid["strategy"].unique() if name not in compared]:
-            lines.append(f"Variants, which count as no strategy's rivals: {', '.join(variants)}.")
-        missing = _missing_cells(grid)
-    if missing:
-        lines.append(f"Not run: {'; '.join(missing)}.")
-    return "\n".join([*lines, *caveats(scores_path)])
+    text = f"Seeds: n = {pretraining} for pretraining, n = {finetuning} for finetuning."
+    grid = scores[scores["strategy"].isin(masking_strategies(scores["strategy"]))]
+    if "runs" not in study and (missing := _missing_cells(grid.dropna(subset="rate"))):
+        text += f" Not run: {'; '.join(missing)}."
+    return text

@@ -10,15 +10,16 @@ import pandas as pd
 from PIL import Image
 
 from maskmill.analysis import paper
-from maskmill.analysis.arms import is_vilem
+from maskmill.analysis.measures import is_vilem
+from maskmill.analysis.outcomes import StudyOutcomes
 from maskmill.analysis.plots.style import metric_label, strategy_label
-from maskmill.analysis.scores import facts_of, load_scores, study_of
+from maskmill.analysis.scores import facts_of, study_of
 from maskmill.analysis.statistics.summaries import cell_means
+from maskmill.study.arm_kinds import BASELINE
 
 CREDIT = "Published in the ViLEM supplement (Chen et al., 2023); not measured by maskmill."
 RECALLS = [f"{side}_r{k}" for side in ("text", "image") for k in (1, 5, 10)]
 USUAL_RATE = 0.15
-BASELINE = "vilem_baseline"
 # Maps each of our arms to its row in the supplement's Table 4.
 SELECTIONS = {
     "vilem_no_function_words": "no_prepositions_articles",
@@ -95,7 +96,7 @@ class VilemResults:
     """
 
     def __init__(self, scores_path: str | Path) -> None:
-        scores = load_scores(scores_path)
+        scores = StudyOutcomes(scores_path).scores_with_images()
         self.scores = scores
         self.study = study_of(scores_path)
         self._facts = facts_of(scores_path)
@@ -132,7 +133,7 @@ class VilemResults:
         return table.assign(r_sum=table[RECALLS].sum(axis=1))
 
     def trained(self) -> pd.DataFrame:
-        """Return each ViLEM pretraining run's counts of `edits` and `synonyms`, and `curves`."""
+        """Return each ViLEM pretraining run's counts of `edits` and `synonyms`."""
         facts_by_run = self._facts.get("dual", {})
         entries = {
             entry["pretrain_run"]: entry
@@ -141,7 +142,7 @@ class VilemResults:
         }
         rows = [entry | facts_by_run[name] | {"run": name} for name, entry in entries.items()]
         keys = ["strategy", "rate", "pretrain_seed", "run", "realised_rate", "edits", "synonyms"]
-        return pd.DataFrame(rows, columns=[*keys, "curves"])
+        return pd.DataFrame(rows, columns=keys)
 
     def editor(self) -> dict[str, Any]:
         """Return the frozen BERT's `name` and `seconds`, or an empty dict if no run used it.
@@ -172,19 +173,13 @@ class VilemResults:
         return examples
 
     def bridge(self) -> pd.DataFrame:
-        """Return the R@1 rows on which ViLT and ViLEM are compared across rates.
-
-        They are of ViLEM's retrieval tasks on which ViLT was run at several rates. If there is no
-        such task, they are of all of ViLEM's retrieval tasks.
-        """
-        scores = self.scores.dropna(subset="rate")
-        scores = scores[scores["metric"].isin(["image_r1", "text_r1"])]
-        scores = scores[scores["task"].isin(self.retrieval["task"])]
-        vilt_rate_counts = scores[~is_vilem(scores)].groupby("task")["rate"].nunique()
-        swept_tasks = vilt_rate_counts[vilt_rate_counts > 1].index
-        if len(swept_tasks):
-            scores = scores[scores["task"].isin(swept_tasks)]
-        return scores[~is_vilem(scores) | scores["strategy"].isin(["vilem", BASELINE])]
+        """Return the R@1 rows of the tasks on which both ViLT and ViLEM ran at several rates."""
+        scores = self.scores[self.scores["metric"].isin(["image_r1", "text_r1"])]
+        scores = scores[~is_vilem(scores) | scores["strategy"].isin(["vilem", BASELINE])]
+        scores = scores.dropna(subset="rate")
+        rates = scores[scores["rate"] > 0].groupby(["task", is_vilem(scores)])["rate"].nunique()
+        swept = (rates > 1).groupby("task").sum()
+        return scores[scores["task"].isin(swept.index[swept == 2])]
 
 
 def _method_rows(source: str, methods: list[str], runs: pd.DataFrame) -> list[dict[str, Any]]:

@@ -58,25 +58,17 @@ def analyze(
     paired: Paired = None,
     as_json: Json = False,
 ) -> None:
-    """Rebuild the paper's figures and tables from a table of scores, and judge its findings."""
+    """Write the figures, tables and report of a table of scores, and print its answers."""
     from maskmill.analysis.report.analyse import analyse_scores
+    from maskmill.runs.origins import require_current
 
+    require_current(scores)
     parameters = {"low": low, "high": high, "focus": focus, "margin": margin, "paired": paired}
     summary = analyse_scores(scores, out, parameters)
     if as_json:
         print(json.dumps(summary))
         return
-    for row in (*summary["own"], *summary["arms"]):
-        print(row["sentence"])
-    # M1 is the first claim of the masking paper, so it shows that this paper was judged.
-    if any(claim["id"] == "M1" for claim in summary["claims"]):
-        for row in summary["findings"]:
-            print(f"{row['id']:<4}{row['verdict']:<14}{row['sentence']}")
-    for row in summary["claims"]:
-        caveats = ", ".join(filter(None, (row["scope"], "analogue" if row["analogue"] else "")))
-        suffix = f" ({caveats})" if caveats else ""
-        print(f"{row['id']:<4}{row['verdict']:<14}{row['claim']}{suffix}")
-    print(f"Wrote {summary['report']}")
+    print(*summary["sentences"], f"Wrote {summary['report']}", sep="\n")
 
 
 def _split_at_commas(texts: list[str]) -> list[str]:
@@ -134,15 +126,15 @@ def compare(
 ) -> None:
     """Print the difference a - b between two sets of runs, with its 95% interval and p-value."""
     from maskmill.analysis import seeds_needed
-    from maskmill.analysis.measurements import Measurements
+    from maskmill.analysis.measurements import Measurements, scores_file
+    from maskmill.runs.origins import require_current
 
     sides = (_parse_selection("--a", a), _parse_selection("--b", b))
     options = {"metric": metric, "task": task, "split": split}
     shared = {column: _split_at_commas(texts) for column, texts in options.items() if texts}
     changes = _parse_selection("--minus", minus) if minus else None
-    selections = (*sides, shared, changes or {})
-    metrics = [name for selection in selections for name in selection.get("metric", ())]
-    measurements = Measurements.read(source, paired, metrics)
+    require_current(scores_file(source))
+    measurements = Measurements.read(source, paired)
     try:
         comparison = measurements.compare(*sides, shared, changes)
         needed = None if effect is None else seeds_needed(effect, comparison)

@@ -13,7 +13,6 @@ from maskmill.planning.planner import Cell, planner_of, request_of
 from maskmill.planning.recipe_base import Recipe
 from maskmill.planning.recipes import Pretraining
 from maskmill.settings import ImageSettings
-from maskmill.study.checks import ZERO_SHOT_SUFFIX
 from maskmill.study.questions import scored_tasks
 from maskmill.study.schema import Study
 
@@ -106,20 +105,6 @@ def _caveats(plan: Plan, study: Study) -> list[str]:
     return caveats
 
 
-def _scorer_caveats(plan: Plan) -> Iterator[str]:
-    """Yield a caveat where arms of one family are scored differently on the same task."""
-    arms: dict[tuple[str, str], dict[str, dict[str, None]]] = {}
-    for cell in plan.cells:
-        by_scorer = arms.setdefault((cell.task, cell.experiment.family_name), {})
-        by_scorer.setdefault(cell.recipe.used_scorer, {})[cell.strategy] = None
-    for (task, _), by_scorer in arms.items():
-        if len(by_scorer) > 1 and task.removesuffix(ZERO_SHOT_SUFFIX) in plan.study.tasks:
-            yield (
-                f"On {task}, embeddings score {', '.join(by_scorer['dual'])}, and the matching "
-                f"head scores {', '.join(by_scorer['joint'])}. Their differences include that one."
-            )
-
-
 def _comparable_tasks(plan: Plan) -> list[str]:
     """Return the tasks whose scores can be set beside the paper's.
 
@@ -199,7 +184,7 @@ def study_manifest(plan: Plan, finished_only: bool = False) -> dict[str, Any]:
     caveats = _caveats(plan, study)
     for name, varied in study.varied.items():
         caveats += [f"In {name}: {text}" for text in _caveats(plan, varied) if text not in caveats]
-    caveats += [*_scorer_caveats(plan), *plan.notes]
+    caveats += plan.notes
     caveats += [
         f"{name} is the model in {Path(path).name}." for name, path in study.folders.items()
     ]
@@ -207,12 +192,15 @@ def study_manifest(plan: Plan, finished_only: bool = False) -> dict[str, Any]:
     missing = []
     for cell in plan.cells:
         if finished_only and not plan.done(cell.recipe):
-            missing.append(_run_entry(plan, cell))
+            missing.append(_run_entry(plan, cell) | {"diverged": plan.paths.diverged(cell.recipe)})
         else:
             runs.append(_run_entry(plan, cell))
+    if diverged := ", ".join(dict.fromkeys(run["strategy"] for run in missing if run["diverged"])):
+        caveats.append(f"Diverged: {diverged} had a loss that is not finite, and gets no verdict.")
     if missing:
         caveats.append(f"Unfinished: {len(missing)} of {len(plan.cells)} scored runs are missing.")
     stores = plan.data.stores
+    configs = {(run["strategy"], run["rate"], run["task"]) for run in (*runs, *missing)}
     return {
         "name": plan.name,
         "title": study.title or plan.name,
@@ -222,7 +210,7 @@ def study_manifest(plan: Plan, finished_only: bool = False) -> dict[str, Any]:
         "sources": {store.name: store.label for store in stores.values()},
         "data": _data_used(plan),
         "labels": {name: label for name, label in study.labels.items() if label},
-        "analysis": study.analysis.model_dump(mode="json", exclude_none=True),
+        "analysis": study.analysis.asked_of(configs).model_dump(mode="json", exclude_none=True),
         "has_record": bool(study.record),
         "caveats": caveats,
         **_runs_and_metrics(plan, runs, plan.out / "partial" if finished_only else plan.out),
@@ -257,7 +245,11 @@ def manifests(plan: Plan) -> Iterator[Manifest]:
     notebooks = plan.notebooks(Path())
     yield Manifest(out / "study.json", study_manifest(plan), plan.table())
     yield Manifest(out / "data.json", _data_manifest(plan))
-    if files := {name: own.file for name, own in plan.study.own.items()}:  # for the playground
+    if plan.study.own:  # The playground shows these.
+        files = {
+            name: os.path.relpath(Path(own.file).resolve(), out.resolve())
+            for name, own in plan.study.own.items()
+        }
         yield Manifest(out / ".strategies.json", {"files": files})
     for notebook in notebooks:
         given = {"shared": notebook.shared, "own": notebook.own, "file": notebook.source.name}

@@ -53,6 +53,6 @@ def mixed_code(versions: Mapping[str, list[str]]) -> str | None:
         f"{len(runs)} by {label}, such as {runs[0]}" for label, runs in versions.items()
     )
     return (
-        f"These scores mix runs made by different code: {listed}. A difference between runs may "
-        "come from that. facts.json lists them, and `maskmill redo` sets a run aside."
+        f"These scores mix runs made by different code: {listed}. A contrast whose sides differ "
+        "in that says so. To train a run again, use maskmill redo."
     )

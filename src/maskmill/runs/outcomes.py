@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from maskmill.errors import InputError
 from maskmill.plugins import Plugin
 from maskmill.runs.own_metrics import own_values
-from maskmill.runs.result import Score
-from maskmill.scoring.metrics import scores_of
+from maskmill.runs.result import RunResult, Score
+from maskmill.scoring.metrics import FOLD_SUFFIX, scores_of, strict_recalls
 from maskmill.scoring.outcomes import (
     Outcomes,
     outcome_files,
@@ -20,6 +21,37 @@ from maskmill.scoring.outcomes import (
 
 OUTCOMES_FILE = "outcomes.parquet"
 Key = tuple[str, str, str]  # run, task, split
+
+# Another device rounds differently, which can change the outcome of a few queries.
+_RESCORED_TOLERANCE = 0.2  # points
+
+
+def largest_change(result: RunResult, split: str, outcomes: Outcomes) -> float:
+    """Return how many points a run's recorded scores on `split` are from those of `outcomes`.
+
+    Raise ValueError, naming the score, if the outcomes cannot be the run's own.
+    """
+    derived = {score["metric"]: score["value"] for score in scores_of(outcomes)}
+    recorded = {score["metric"]: score for score in result["scores"] if score["split"] == split}
+    was_rescored = "outcomes" not in result
+    if was_rescored or any(name.endswith("_fair") for name in recorded):
+        # This run recorded strict recalls. It has today's under other names, or not at all.
+        derived |= {f"{name}_fair": value for name, value in derived.items()}
+        derived = {name: value for name, value in derived.items() if FOLD_SUFFIX not in name}
+        derived |= strict_recalls(outcomes)
+    largest = 0.0
+    for name, score in recorded.items():
+        if name not in derived or "baseline" not in score or "queries" not in score:
+            continue  # A median rank and R@S follow from the others.
+        change = abs(derived[name] - score["value"])
+        allowed = max(_RESCORED_TOLERANCE, 100 / score["queries"]) if was_rescored else 0
+        if change > allowed + 1e-6:
+            raise ValueError(
+                f"{name} on {split} is now {derived[name]:.2f}, and the run recorded "
+                f"{score['value']:.2f}"
+            )
+        largest = max(largest, change)
+    return largest
 
 
 class Gatherer:
@@ -38,7 +70,7 @@ class Gatherer:
         }
         self.gathered: dict[Key, Outcomes] = {}
 
-    def scores(self, entry: dict[str, Any], run: Path) -> list[Score]:
+    def scores(self, entry: dict[str, Any], run: Path, result: RunResult) -> list[Score]:
         """Gather the outcomes in the folder `run`, and return all scores that derive from them.
 
         `entry` is the run's entry in the manifest.
@@ -46,6 +78,13 @@ class Gatherer:
         scores: list[Score] = []
         for split, path in outcome_files(run).items():
             outcomes = read_outcomes(path)
+            try:
+                largest_change(result, split, outcomes)
+            except ValueError as error:
+                raise InputError(
+                    f"{path}: these are not this run's outcomes. By them, {error}. Restore the "
+                    f"file, or remove it and run `maskmill rescore {run}`."
+                ) from None
             derived = scores_of(outcomes)
             table = outcomes.table
             for name in entry.get("metrics", ()):

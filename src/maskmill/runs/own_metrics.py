@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from maskmill.data.store.reading import STORE_FILE, Store
 from maskmill.errors import InputError
 from maskmill.plugins import Plugin, user_errors
+from maskmill.scoring.metrics import is_retrieval, ranks
 from maskmill.scoring.outcomes import Outcomes
 from maskmill.study.metrics import STORE_COLUMNS
 
@@ -51,8 +52,8 @@ def own_values(plugin: Plugin, outcomes: Outcomes, stores: Path) -> NDArray[np.f
         if keyword in parameters
     }
     queries = outcomes.table.to_pandas()
-    if "higher" in queries:
-        queries["rank"] = 1 + queries["higher"] + queries["tied"]
+    if is_retrieval(outcomes):
+        queries["rank"] = ranks(outcomes)
     with user_errors(plugin.name):
         returned = np.asarray(function(queries, **arguments))
     if returned.shape != (len(outcomes.table),) or returned.dtype.kind not in "biuf":

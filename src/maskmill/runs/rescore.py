@@ -15,13 +15,11 @@ from maskmill.planning.specs import SPEC_FILE, read_spec
 from maskmill.plugins import user_errors
 from maskmill.runs.attempt import Attempt
 from maskmill.runs.execute import lock_run
+from maskmill.runs.outcomes import largest_change
 from maskmill.runs.redo import finetunes_of, no_such_run
-from maskmill.runs.result import Score, read_result
+from maskmill.runs.result import read_result
 from maskmill.scoring.outcomes import outcome_files, outcomes_path, write_outcomes
 from maskmill.settings import ComputeSettings
-
-# Another device rounds differently, which can change the outcome of a few queries.
-_TOLERANCE_POINTS = 0.2
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Rescored:
 
     run: str
     added: list[str]  # the splits that got outcomes
-    largest_change: float = 0.0  # of a score, in points; the recorded scores are kept
+    largest_change: float = 0.0  # of a score, in points
 
     def __str__(self) -> str:
         if not self.added:
@@ -41,29 +39,6 @@ class Rescored:
             else "give its recorded scores"
         )
         return f"{self.run}: added the outcomes on {' and '.join(self.added)}, which {agreement}."
-
-
-def _largest_change(run: Path, split: str, recorded: list[Score], rescored: list[Score]) -> float:
-    """Return the largest difference, in points, between a recorded score and its new value.
-
-    Raise InputError if a score moved by more than the tolerance and by more than one query. The
-    new outcomes would then not belong to the recorded scores.
-    """
-    new_values = {score["metric"]: score["value"] for score in rescored}
-    largest = 0.0
-    for score in recorded:
-        metric = score["metric"]
-        if score["split"] != split or "baseline" not in score or "queries" not in score:
-            continue  # A median rank and R@S follow from the others.
-        change = abs(new_values.get(metric, score["value"]) - score["value"])
-        if change > max(_TOLERANCE_POINTS, 100 / score["queries"]) + 1e-9:
-            raise InputError(
-                f"{run}: {metric} on {split} is now {new_values[metric]:.2f}, and the run recorded "
-                f"{score['value']:.2f}, so no outcomes were added. Rescore it on the kind of "
-                "device that scored it, or run `maskmill redo` on it."
-            )
-        largest = max(largest, change)
-    return largest
 
 
 def _require_data(run: Path, recipe: FinetuneRecipe, paths: Paths) -> None:
@@ -97,15 +72,17 @@ def _rescore_run(run: Path, paths: Paths, compute: ComputeSettings) -> Rescored:
         attempt = Attempt(run, scratch, paths, compute, Meter(run, compute.devices))
         by_split = Finetuner(attempt, recipe).score_again(result)
         shutil.rmtree(scratch, ignore_errors=True)
-        changes = [
-            _largest_change(run, split, result["scores"], by_split[split].rows)
-            for split in missing_splits
-        ]
-        for split in missing_splits:
-            outcomes = by_split[split].outcomes
-            if outcomes:
-                write_outcomes(outcomes_path(run, split), outcomes)
-    return Rescored(run.name, missing_splits, max(changes))
+        scored = {split: found for split in missing_splits if (found := by_split[split].outcomes)}
+        try:
+            changes = [largest_change(result, *each) for each in scored.items()]
+        except ValueError as error:
+            raise InputError(
+                f"{run}: {error}, so no outcomes were added. Rescore it on the kind of device "
+                "that scored it, or run `maskmill redo` on it."
+            ) from None
+        for split, outcomes in scored.items():
+            write_outcomes(outcomes_path(run, split), outcomes)
+    return Rescored(run.name, missing_splits, max(changes, default=0))
 
 
 def rescore(run: Path, cache: Path | None, compute: ComputeSettings) -> list[Rescored]:

@@ -10,9 +10,10 @@ from maskmill.errors import InputError
 from maskmill.files import read_json, write_json, write_text
 from maskmill.planning.paths import ENTERED_FILE, RESULT_FILE
 from maskmill.planning.seals import COMPANIONS, run_folders, table_inputs, write_seal
+from maskmill.runs.code_versions import code_versions
 from maskmill.runs.facts import Fields, study_facts
 from maskmill.runs.outcomes import OUTCOMES_FILE, Gatherer, write_study_outcomes
-from maskmill.runs.result import DataFacts, RunResult, read_result
+from maskmill.runs.result import DataFacts, RunResult, Score, read_result
 from maskmill.scoring.outcomes import outcomes_path
 from maskmill.study.keys import NAME_PATTERN
 
@@ -20,7 +21,14 @@ PARTIAL_FOLDER = "partial"  # holds a report on some runs; gathering the whole s
 SCORE_COLUMNS = (
     *("strategy", "rate", "pretrain_seed", "finetune_seed", "task", "split", "metric", "value"),
     *("baseline", "queries", "realised_rate", "run", "pretrain_run", "family"),
+    *("scorer", "recall", "flops", "examples", "code", "status"),
 )
+STRICT = "strict"  # the `recall` of a score that counts a tie or an identical caption as a miss
+# The `status` of a score whose arm has a run with a loss that was not finite, and of one whose
+# config lacks some of its seeds.
+DIVERGED = "diverged"
+UNFINISHED = "unfinished"
+FROM_RANKS = re.compile(r"(image|text|video)_(r\d+(_1k)?|medr)|r_sum")
 
 
 def _write_csv(path: Path, rows: list[Fields]) -> None:
@@ -61,6 +69,43 @@ def _shared_data(results: dict[str, RunResult], folders: dict[str, Path]) -> dic
     return data
 
 
+def _run_scores(result: RunResult, derived: list[Score]) -> list[Fields]:
+    """Return a run's scores: those that its outcomes give, and its other recorded ones."""
+    known = {(score["split"], score["metric"]) for score in derived}
+    scores: list[Fields] = [dict(score) for score in derived]
+    for score in result["scores"]:
+        if (score["split"], score["metric"].removesuffix("_fair")) not in known:
+            scores.append(
+                {**score, "recall": STRICT if FROM_RANKS.fullmatch(score["metric"]) else ""}
+            )
+    return scores
+
+
+def _training_of(entry: Fields, parent: RunResult, result: RunResult) -> Fields:
+    """Return the real masking rate of a model's pretraining, and how much it trained in all."""
+    pretraining: Fields = dict(parent.get("training", {}))
+    snapshot = re.search(r"_step(\d+)$", entry["task"]) if parent.get("snapshots") else None
+    stages = [(int(snapshot[1]) / pretraining["steps"] if snapshot else 1, pretraining)]
+    if "training" in result:
+        stages.append((1, dict(result["training"])))
+    amounts = {
+        key: round(sum(share * stage[key] for share, stage in stages))
+        for key in ("flops", "examples")
+        if all(stage.get(key) for _, stage in stages)
+    }
+    return amounts | {"realised_rate": pretraining.get("realised_rate")}
+
+
+def _status(entry: Fields, missing: list[Fields]) -> str:
+    of_arm = [run for run in missing if run["strategy"] == entry["strategy"] and not run["control"]]
+    if any(run.get(DIVERGED) for run in of_arm):
+        return DIVERGED
+    lacks_seeds = any(
+        (run["rate"], run["task"]) == (entry["rate"], entry["task"]) for run in of_arm
+    )
+    return UNFINISHED if lacks_seeds else ""
+
+
 def gather(manifest: Path, runs: Path, out: Path, whole_study: bool, record: Path | None) -> None:
     """Write the scores of the runs that `manifest` lists to the CSV file `out`, and seal it.
 
@@ -75,6 +120,7 @@ def gather(manifest: Path, runs: Path, out: Path, whole_study: bool, record: Pat
     inputs = table_inputs(content, folders.values())
     results = {name: read_result(folder) for name, folder in folders.items()}
     data = _shared_data(results, folders)
+    versions = list(code_versions(results).values())
     rows = []
     for entry in entries:
         result = results[entry["run"]]
@@ -90,19 +136,16 @@ def gather(manifest: Path, runs: Path, out: Path, whole_study: bool, record: Pat
                 raise InputError(
                     f"{path}: it is missing. Restore it, or run `maskmill rescore {path.parent}`."
                 )
-        realised_rate = parent["training"].get("realised_rate") if "training" in parent else None
-        # A rescored run keeps the scores that it recorded, and gains the metrics that it lacked.
-        recorded = {(score["split"], score["metric"]) for score in result["scores"]}
-        derived = gatherer.scores(entry, folders[entry["run"]])
-        added = [score for score in derived if (score["split"], score["metric"]) not in recorded]
-        rows += [
-            {**entry, "realised_rate": realised_rate, **score}
-            for score in (*result["scores"], *added, *_entered_scores(folders[entry["run"]]))
-        ]
+        names = {entry["run"], entry["pretrain_run"]}
+        code = [str(n) for n, made in enumerate(versions, 1) if not names.isdisjoint(made)]
+        shared = entry | _training_of(entry, parent, result) | {"scorer": result.get("scorer")}
+        shared |= {"code": "+".join(code), "status": _status(entry, content.get("missing", []))}
+        scores = _run_scores(result, gatherer.scores(entry, folders[entry["run"]], result))
+        rows += [shared | score for score in (*scores, *_entered_scores(folders[entry["run"]]))]
     if whole_study:
         _write_csv(out.with_name("controls.csv"), [row for row in rows if row["control"]])
         rows = [row for row in rows if not row["control"]]
-        facts = {"data": data} | study_facts(entries, results, folders)
+        facts = {"data": data, "rows": len(rows)} | study_facts(entries, results, folders)
         write_json(out.with_name("facts.json"), "manifest", facts)
         write_study_outcomes(out.with_name(OUTCOMES_FILE), gatherer.gathered)
         if (out.with_name(PARTIAL_FOLDER) / "study.json").exists():

@@ -131,13 +131,12 @@ def _joint_retrieval(model: Model, scoring: Scoring) -> SplitScores:
 
 def _half_retrieval(model: Model, scoring: Scoring, gallery: Gallery) -> SplitScores:
     corpus = scoring.corpus
-    own = own_pairs(gallery.image_of)
-    wording_of = wordings(corpus.values("text", gallery.captions))
+    right = pairs_by_wording(gallery.image_of, wordings(corpus.values("text", gallery.captions)))
     # These must cover every ranking that `tasks.retrieval_outcomes` makes.
-    rules = [RankingRule(own), RankingRule(pairs_by_wording(gallery.image_of, wording_of))]
+    rules = [RankingRule(own_pairs(gallery.image_of)), RankingRule(right)]
     fold_size = _fold_size(scoring, gallery)
     if fold_size:
-        rules.append(RankingRule(own, within_folds(gallery.image_of, fold_size)))
+        rules.append(RankingRule(right, within_folds(gallery.image_of, fold_size)))
     rechecked = score_in_half(
         model,
         corpus,

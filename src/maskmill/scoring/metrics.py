@@ -1,16 +1,15 @@
 """Metrics, derived from outcomes. None of them needs the model or the data."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from maskmill.runs.result import Score
 from maskmill.scoring.outcomes import Outcomes
-from maskmill.scoring.recall import KS, SIDES, chance_hit, expected_hit
+from maskmill.scoring.recall import KS, SIDES, Standing
 
-FAIR_SUFFIX = "_fair"
 FOLD_SUFFIX = "_1k"
 # What random scores get on a Winoground case.
 CASE_CHANCE = {"text_score": 0.25, "image_score": 0.25, "group_score": 1 / 6}
@@ -50,35 +49,47 @@ class _RetrievalQueries:
     def __getitem__(self, column: str) -> NDArray:
         return self._outcomes.column(column)[self.rows]
 
-    @property
-    def ranks(self) -> NDArray:
-        """The retrieval rank of each query's best right item, from 1. Ties lose."""
-        return 1 + self["higher"] + self["tied"]
+    def standing(self, prefix: str = "fair") -> Standing:
+        """Return the counts among all items, or with the prefix "fold" within a query's fold."""
+        if f"{prefix}_level" not in self._outcomes.table.column_names:
+            # Older folds lack two counts. They are those of the gallery, if no caption repeats.
+            level = np.minimum(self["fair_level"], self["right"])
+            return Standing(self["fold_higher"], self["fold_tied"], level, self["right"])
+        return Standing(*(self[f"{prefix}_{field.name}"] for field in fields(Standing)))
 
-    def recall(self, k: int) -> PerQuery:
-        chance = chance_hit(k, self["right"], self._candidates)
-        return PerQuery(f"{self.name}_r{k}", self.rows, self.ranks <= k, chance)
-
-    def fair_recall(self, k: int) -> PerQuery:
-        """Return recall@k with ties in random order, and captions of equal wording all right."""
-        credit = expected_hit(k, self["fair_higher"], self["fair_tied"], self["fair_level"])
-        chance = chance_hit(k, self["fair_right"], self._candidates)
-        return PerQuery(f"{self.name}_r{k}{FAIR_SUFFIX}", self.rows, credit, chance)
-
-    def fold_recall(self, k: int) -> PerQuery:
-        """Return recall@k with each query's candidates limited to its own fold."""
-        is_hit = self["fold_higher"] + self["fold_tied"] < k
-        folds = len(np.unique(self["fold"]))
-        chance = chance_hit(k, self["right"], self._candidates // folds)
-        return PerQuery(f"{self.name}_r{k}{FOLD_SUFFIX}", self.rows, is_hit, chance)
+    def recalls(self, in_folds: bool = False) -> Iterator[PerQuery]:
+        """Yield each recall@k, with ties in random order and captions of equal wording right."""
+        standing = self.standing("fold" if in_folds else "fair")
+        folds = len(np.unique(self["fold"])) if in_folds else 1
+        chance = standing.by_chance(self._candidates // folds)
+        for k in KS:
+            name = f"{self.name}_r{k}{FOLD_SUFFIX if in_folds else ''}"
+            yield PerQuery(name, self.rows, standing.hit(k), chance.hit(k))
 
 
 def _retrieval_metrics(outcomes: Outcomes) -> Iterator[PerQuery]:
-    sides = [_RetrievalQueries(outcomes, side) for side in SIDES]
-    yield from (side.recall(k) for side in sides for k in KS)
-    yield from (side.fair_recall(k) for side in sides for k in KS)
-    if outcomes.facts.get("fold_size"):
-        yield from (side.fold_recall(k) for side in sides for k in KS)
+    for in_folds in (False, True) if outcomes.facts.get("fold_size") else (False,):
+        for side in SIDES:
+            yield from _RetrievalQueries(outcomes, side).recalls(in_folds)
+
+
+def is_retrieval(outcomes: Outcomes) -> bool:
+    return outcomes.facts["data"] in ("captions", "clips")
+
+
+def ranks(outcomes: Outcomes) -> NDArray[np.float64]:
+    """Return the rank of each retrieval query's first right item, averaged over orders of ties."""
+    return Standing(*(outcomes.column(f"fair_{field.name}") for field in fields(Standing))).rank
+
+
+def strict_recalls(outcomes: Outcomes) -> dict[str, float]:
+    """Return the recalls as older runs recorded them: a tie or an identical caption is a miss."""
+    sides = [_RetrievalQueries(outcomes, side) for side in SIDES if is_retrieval(outcomes)]
+    return {
+        f"{side.name}_r{k}": 100 * float(np.mean(side["higher"] + side["tied"] < k))
+        for side in sides
+        for k in KS
+    }
 
 
 def _consistency(outcomes: Outcomes, accuracy: PerQuery) -> PerQuery:
@@ -104,7 +115,7 @@ def per_query(outcomes: Outcomes) -> list[PerQuery]:
     """Return every metric of these outcomes that is a mean over queries."""
     kind = outcomes.facts["data"]
     rows = np.arange(len(outcomes.table))
-    if kind in ("captions", "clips"):
+    if is_retrieval(outcomes):
         return list(_retrieval_metrics(outcomes))
     if kind == "contrasts":
         text = outcomes.column("text_right")
@@ -121,19 +132,19 @@ def per_query(outcomes: Outcomes) -> list[PerQuery]:
 def scores_of(outcomes: Outcomes) -> list[Score]:
     """Return every metric of one split. All are in percent, except the median retrieval ranks."""
     scores = [metric.score for metric in per_query(outcomes)]
-    if outcomes.facts["data"] not in ("captions", "clips"):
+    if not is_retrieval(outcomes):
         return scores
-    plain_count = len(SIDES) * len(KS)  # The plain recalls come before the fair and fold ones.
+    plain_count = len(SIDES) * len(KS)  # The folds' recalls come after these.
     recalls = scores[:plain_count]
     others = scores[plain_count:]
-    if outcomes.facts["scorer"] == "dual":  # ViLEM's R@S is the sum of the plain recalls.
+    if outcomes.facts["scorer"] == "dual":  # ViLEM's R@S is the sum of the six recalls.
         value = sum(recall["value"] for recall in recalls)
         baseline = sum(recall["baseline"] for recall in recalls)
         recalls.append({"metric": "r_sum", "value": value, "baseline": baseline})
     medians: list[Score] = []
     for side in SIDES:
         queries = _RetrievalQueries(outcomes, side)
-        median = float(np.median(queries.ranks))
+        median = float(np.median(queries.standing().rank))
         medians.append(
             {"metric": f"{queries.name}_medr", "value": median, "queries": len(queries.rows)}
         )

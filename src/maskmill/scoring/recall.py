@@ -4,7 +4,7 @@ The matrix is (images, captions), and is read in blocks of rows. In this module 
 position in a query's ranking.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,9 +31,23 @@ class Standing:
     right: Ints  # all right items
 
     @property
-    def rank(self) -> Ints:
-        """The best right item's rank, from 1. It comes after the wrong items that it ties with."""
-        return 1 + self.higher + self.tied
+    def rank(self) -> NDArray[np.float64]:
+        """The first right item's rank, from 1, averaged over the orders of the tied items."""
+        return 1 + self.higher + self.tied / (self.level + 1)
+
+    def hit(self, k: int) -> NDArray[np.float64]:
+        """Return each query's chance of a right item in the top k, with ties in a random order."""
+        # Fill the top k's free places from the tied items. A miss draws a wrong item every time.
+        missed = np.ones(len(self.higher))
+        for drawn in range(k):
+            has_room = self.higher + drawn < k
+            left = np.maximum(self.tied + self.level - drawn, 1)
+            missed *= np.where(has_room, np.maximum(self.tied - drawn, 0) / left, 1)
+        return 1 - missed
+
+    def by_chance(self, candidates: int) -> "Standing":
+        """Return the standing of the same queries if all their `candidates` items tied."""
+        return Standing(np.zeros_like(self.right), candidates - self.right, self.right, self.right)
 
 
 def own_pairs(image_of: Ints) -> PairMask:
@@ -83,8 +97,9 @@ def standing(blocks: Blocks, side: str, right: PairMask, among: PairMask | None 
                 )
             images = np.arange(start, start + len(block))
             start += len(block)
-            scores = np.where(among(images), block, -np.inf) if among else block
-            is_right = right(images)
+            is_candidate = among(images) if among else True
+            scores = np.where(is_candidate, block, -np.inf) if among else block
+            is_right = right(images) & is_candidate
             yield scores, is_right, np.where(is_right, scores, -np.inf)
 
     if side == "text":  # A query is a row, so each block holds whole queries.
@@ -99,40 +114,17 @@ def standing(blocks: Blocks, side: str, right: PairMask, among: PairMask | None 
     return Standing(*np.sum(counts, axis=0))
 
 
-def retrieval_ranks(blocks: Blocks, image_of: Ints) -> dict[str, Ints]:
+def retrieval_ranks(blocks: Blocks, image_of: Ints) -> dict[str, NDArray[np.float64]]:
     """Return the rank of each caption's own "image", and of each image's best own "text"."""
     return {side: standing(blocks, side, own_pairs(image_of)).rank for side in SIDES}
 
 
-def recalls(ranks: dict[str, Ints]) -> dict[str, float]:
-    """Return each recall@k in percent.
+def recalls(blocks: Mapping[str, Blocks], right: PairMask) -> dict[str, float]:
+    """Return each recall@k in percent, given the scores that order each side's items.
 
     A metric is named for what is retrieved, so image_r1 has captions as queries.
     """
+    standings = {side: standing(scores, side, right) for side, scores in blocks.items()}
     return {
-        f"{side}_r{k}": 100 * float((side_ranks <= k).mean())
-        for side, side_ranks in ranks.items()
-        for k in KS
+        f"{side}_r{k}": 100 * float(standings[side].hit(k).mean()) for side in standings for k in KS
     }
-
-
-def expected_hit(k: int, higher: NDArray, tied: NDArray, level: NDArray) -> NDArray[np.float64]:
-    """Return each query's chance of a right item in the top k, if ties are in a random order.
-
-    `higher`, `tied` and `level` are the counts that `Standing` describes.
-    """
-    # Fill the top k's free places from the tied items. A miss draws a wrong item every time.
-    missed = np.ones(len(higher))
-    for drawn in range(k):
-        has_room = higher + drawn < k
-        wrong_share = np.maximum(tied - drawn, 0) / np.maximum(tied + level - drawn, 1)
-        missed *= np.where(has_room, wrong_share, 1)
-    return 1 - missed
-
-
-def chance_hit(k: int, right: NDArray, candidates: int) -> NDArray[np.float64]:
-    """Return each query's chance of a right item in the top k of a random ranking.
-
-    right: (queries,), how many of the `candidates` items are right.
-    """
-    return expected_hit(k, np.zeros_like(right), candidates - right, right)

@@ -87,7 +87,7 @@ class Recheck:
             right = rule.right(images)
             among = rule.among(images) if rule.among else True
             for axis in (0, 1):
-                best = self.scores.max(axis, keepdims=True, where=right, initial=-np.inf)
+                best = self.scores.max(axis, keepdims=True, where=right & among, initial=-np.inf)
                 above = (self.scores > best + self._margin) & among
                 can_hit = above.sum(axis, keepdims=True) < EXACT_RANKS
                 yield (self.scores >= best - self._margin) & among & ~above & can_hit

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from maskmill.data.store.corpus import Corpus
 from maskmill.models.base import Model
 from maskmill.scoring.joint import Gallery
-from maskmill.scoring.recall import Blocks, own_pairs, recalls, retrieval_ranks, standing
+from maskmill.scoring.queries import wordings
+from maskmill.scoring.recall import SIDES, Blocks, pairs_by_wording, recalls
 from maskmill.scoring.shortlists import DualScores, Shortlists
 from maskmill.scoring.timing import time_retrieval
 
@@ -45,16 +46,14 @@ def compare_methods(
 ) -> list[dict[str, object]]:
     """Return the recalls and the time of the dual encoder, of reranking, and of all pairs."""
     assert shortlister.load is not None
-    ranks = {
-        "dual": retrieval_ranks(shortlister.scores.blocks, gallery.image_of),
-        "rerank": {
-            side: standing(blocks, side, own_pairs(gallery.image_of)).rank
-            for side, blocks in reranked.items()
-        },
-        "all_pairs": retrieval_ranks(gallery.blocks, gallery.image_of),
+    right = pairs_by_wording(gallery.image_of, wordings(corpus.values("text", gallery.captions)))
+    by_method = {
+        "dual": recalls(dict.fromkeys(SIDES, shortlister.scores.blocks), right),
+        "rerank": recalls(reranked, right),
+        "all_pairs": recalls(dict.fromkeys(SIDES, gallery.blocks), right),
     }
     dual = shortlister.load().to(model.device)
     times = time_retrieval(dual, model, corpus, gallery, shortlister.scores, shortlister.k)
     shared = {"k": shortlister.k, "shortlister": shortlister.name}
     shared |= {"images": len(gallery.images), "captions": len(gallery.captions)}
-    return [{"method": name, **shared, **times[name], **recalls(ranks[name])} for name in times]
+    return [{"method": name, **shared, **times[name], **by_method[name]} for name in times]

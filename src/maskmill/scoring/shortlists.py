@@ -105,7 +105,7 @@ class Shortlists:
 
         return {side: partial(merged, side) for side in SIDES}
 
-    def ranks(self, joint: Blocks, image_of: Ints) -> dict[str, Ints]:
+    def ranks(self, joint: Blocks, image_of: Ints) -> dict[str, NDArray[np.float64]]:
         """Return each query's retrieval rank after reranking, by side."""
         by_side = self.reordered(joint).items()
         return {side: standing(blocks, side, own_pairs(image_of)).rank for side, blocks in by_side}

@@ -29,19 +29,22 @@ def retrieval_outcomes(
     blocks: by side, the scores that order its items.
     image_of, wording_of: (captions,), each caption's image and the id of its wording.
     fold_size: also rank within folds of this many images.
+
+    The recalls come from the `fair_` columns, for which a caption is right for every image that
+    has one of its wording. The columns without a prefix count only its own image.
     """
     by_side = {}
-    own = own_pairs(image_of)
+    right = pairs_by_wording(image_of, wording_of)
     for side, scores in blocks.items():
-        strict = standing(scores, side, own)
-        fair = standing(scores, side, pairs_by_wording(image_of, wording_of))
+        strict = standing(scores, side, own_pairs(image_of))
+        fair = standing(scores, side, right)
         columns = {"higher": strict.higher, "tied": strict.tied, "right": strict.right}
         columns |= {f"fair_{name}": counts for name, counts in vars(fair).items()}
         if fold_size:
-            folded = standing(scores, side, own, within_folds(image_of, fold_size))
+            folded = standing(scores, side, right, within_folds(image_of, fold_size))
             images = image_of if side == "image" else np.arange(len(strict.higher))
             columns |= {"fold": images // fold_size}
-            columns |= {"fold_higher": folded.higher, "fold_tied": folded.tied}
+            columns |= {f"fold_{name}": counts for name, counts in vars(folded).items()}
         by_side[side] = columns
     return by_side
 

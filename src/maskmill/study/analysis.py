@@ -1,10 +1,14 @@
 """The keys of a study that ask its questions, and that choose its notebooks."""
 
+import itertools
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, field_validator
 
 from maskmill.study.keys import ONE_OR_MORE, Name, Rate, Section
+
+Config = tuple[str, float | None, str]  # strategy, rate, task
 
 
 class Side(Section):
@@ -37,6 +41,27 @@ class Contrast(Section):
     metric: Annotated[tuple[str, ...] | None, ONE_OR_MORE] = None
     """One metric, or a list to pool. Null means the task's main metrics."""
 
+    @field_validator("metric")
+    @classmethod
+    def _todays_names(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        """Read a stored study's `image_r1_fair` as `image_r1`, which now means the same."""
+        return names and tuple(
+            name if ":" in name else name.removesuffix("_fair") for name in names
+        )
+
+    def has_runs(self, configs: Collection[Config]) -> bool:
+        """Return whether a study with these configs has each one that the contrast names."""
+        sides = [side.model_dump(exclude_none=True) for side in (self.a, self.b)]
+        if self.minus:
+            sides += [side | self.minus.model_dump(exclude_none=True) for side in sides]
+        for side in sides:
+            named = [side.get("strategy"), side.get("rate"), side.get("task", self.task)]
+            axes = [axis for axis, levels in enumerate(named) if levels]
+            present = {tuple(config[axis] for axis in axes) for config in configs}
+            if not present.issuperset(itertools.product(*filter(None, named))):
+                return False
+        return True
+
 
 class Claim(Contrast):
     text: str = Field(min_length=1)
@@ -45,6 +70,15 @@ class Claim(Contrast):
     """How a should compare with b. `no_worse` and `equivalent` allow a difference of `margin`."""
     margin: float | None = Field(default=None, strict=True, gt=0, lt=100)
     """The difference in points that counts as no difference. Null means `analysis.margin`."""
+    by: float = Field(default=0, strict=True, allow_inf_nan=False)
+    """The value in points that a minus b is compared with. With `equivalent`, the claim is that
+    the difference is about this large."""
+    family: Name = "claims"
+    """The claims whose p-values are corrected together, under a name of your choice. F1 to F3 are
+    the family `findings`. See docs/statistics.md#families-of-claims."""
+    optional: bool = False
+    """Ask it only in a study that has every run that it names, and not on the report's first
+    screen. This is for a paper's claims, in a file that other studies extend."""
 
 
 class Analysis(Section):
@@ -57,7 +91,7 @@ class Analysis(Section):
     margin: float = Field(default=0.5, strict=True, gt=0, lt=100)
     """The difference in points within which two scores or gains count as equivalent."""
     contrasts: dict[Name, Contrast | None] = Field(default_factory=dict)
-    """Differences that the report estimates, each under a name of your choice. See
+    """Differences that the report estimates with no verdict, each under a name of your choice. See
     docs/statistics.md#asking-your-own-questions."""
     claims: dict[Name, Claim | None] = Field(default_factory=dict)
     """Contrasts with an expected result, on which the report gives a verdict."""
@@ -67,6 +101,15 @@ class Analysis(Section):
     exploratory: tuple[str, ...] = ()
     """The findings, contrasts and claims that you chose after seeing the scores. The report marks
     them."""
+
+    def asked_of(self, configs: Collection[Config]) -> "Analysis":
+        """Return this section without the optional claims that a study of `configs` cannot test."""
+        claims = {
+            name: claim
+            for name, claim in self.claims.items()
+            if claim and (not claim.optional or claim.has_runs(configs))
+        }
+        return self.model_copy(update={"claims": claims})
 
     @property
     def parameters(self) -> dict[str, Any]:

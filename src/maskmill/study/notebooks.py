@@ -1,10 +1,13 @@
 """The notebooks that analyse a study."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from maskmill.study.analysis import Config, NotebookSection
+from maskmill.study.arm_kinds import PAPER_STRATEGIES, is_vilem_arm, masking_strategies
 from maskmill.workspace import template
 
 
@@ -16,27 +19,37 @@ def _table(name: str) -> tuple[str, ...]:
     return tuple(f"tables/{name}.{kind}" for kind in ("csv", "md", "tex"))
 
 
-# The notebooks in notebooks/, in the report's order, with the files that each writes.
-# Every study gets _FIRST and _LAST. Its families decide which sets come between them.
-_FIRST = {"findings": (*_figure("findings"), *_table("findings"))}
-_MASKING_NOTEBOOKS = {
-    "claims": _table("claims"),
-    **{name: _figure(name) for name in ("figure1", "figure2", "figure3", "figure4")},
-    **{name: _table(name) for name in ("table1", "table2", "table3", "table4")},
-    **{name: _figure(name) for name in ("realised_rate", "word_classes", "image_use", "curves")},
+# The notebooks in notebooks/, in the report's order, with the files that each is sure to write for
+# a study that it applies to. It writes its other figures where the runs have what they show.
+SHIPPED = {
+    "findings": (*_figure("findings"), *_table("findings")),
+    "gains": (*_figure("figure1"), *_table("table4")),
+    "rates": _figure("figure2"),
+    "competitiveness": (*_figure("figure4"), *_table("table2")),
+    "settings": (*_table("table1"), *_table("table3")),
+    "vilem_tables": tuple(file for n in (1, 2, 3, 4) for file in _table(f"vilem_table{n}")),
+    "vilem_examples": (),
+    "masks": (),
+    "curves": _figure("curves"),
+    "errors": _table("errors"),
+    "cost": _table("cost"),
 }
-_VILEM_NOTEBOOKS = {
-    "vilem_claims": _table("vilem_claims"),
-    **{f"vilem_table{n}": _table(f"vilem_table{n}") for n in (1, 2, 3, 4)},
-    **{f"vilem_figure{n}": _figure(f"vilem_figure{n}") for n in (1, 2, 3, 4)},
-    "bridge": _figure("bridge"),
-    "vilem_training": _figure("vilem_training"),
+# The names that stored study files have for the parts of these.
+PARTS = {
+    "findings": ("findings", "claims", "vilem_claims"),
+    "gains": ("figure1", "table4"),
+    "rates": ("figure2", "figure3", "realised_rate", "bridge"),
+    "competitiveness": ("figure4", "table2"),
+    "settings": ("table1", "table3"),
+    "vilem_tables": tuple(f"vilem_table{n}" for n in (1, 2, 3, 4)),
+    "vilem_examples": tuple(f"vilem_figure{n}" for n in (1, 2, 3, 4)),
+    "masks": ("word_classes", "image_use"),
+    "curves": ("curves", "vilem_training"),
 }
-_LAST = {"errors": (*_figure("errors"), *_table("errors")), "cost": _table("cost")}
-SETS = {"masking": _MASKING_NOTEBOOKS, "vilem": _VILEM_NOTEBOOKS}
-SHIPPED = _FIRST | _MASKING_NOTEBOOKS | _VILEM_NOTEBOOKS | _LAST
-# These need more than scores: they read what maskmill records while it trains.
-NEED_OUR_RUNS = ("table1", "table3", "word_classes", "image_use", "curves", "errors", "cost")
+KNOWN_NAMES = {*SHIPPED, *(part for parts in PARTS.values() for part in parts)}
+# A report shows the whole study, whatever was chosen when a notebook was last saved by hand.
+_UNFILTERED: dict[str, Any] = dict.fromkeys(("strategies", "tasks", "splits", "metrics", "paired"))
+_UNFILTERED |= {"published_only": False, "plus_minus": "se"}
 
 
 @dataclass(frozen=True)
@@ -56,30 +69,90 @@ class Notebook:
 
 
 def _shipped_path(name: str, folder: Path) -> Path:
-    """Prefer the workspace's copy. One that an earlier release made lacks newer notebooks."""
+    """Prefer the workspace's copy, unless an earlier release made it, for its own functions."""
     own = folder / f"{name}.ipynb"
-    return own if own.exists() else template() / "notebooks" / own.name
+    is_current = own.exists() and b'"maskmill_notebook"' in own.read_bytes()
+    return own if is_current else template() / "notebooks" / own.name
+
+
+def _applicable(
+    configs: Collection[Config], shared: dict[str, Any], has_facts: bool
+) -> Iterator[str]:
+    """Yield the shipped notebooks that have something to show for these configs."""
+    arms = {strategy for strategy, rate, _ in configs if rate is not None and rate >= 0}
+    compared = masking_strategies(arms, shared["focus"])
+    rates: dict[tuple, set] = defaultdict(set)  # of each arm on each task
+    rivals: dict[tuple, set] = defaultdict(set)  # at each rate on each task
+    for strategy, rate, task in configs:
+        if strategy in arms and not is_vilem_arm(strategy):
+            rates[strategy, task].add(rate)
+        if strategy in compared:
+            rivals[rate, task].add(strategy)
+    has_vilem = any(map(is_vilem_arm, arms))
+    applies = {
+        "findings": True,
+        "gains": any({shared["low"], shared["high"]} <= each for each in rates.values()),
+        "rates": any(len(each) > 1 for each in rates.values()),
+        "competitiveness": any(shared["focus"] in at and len(at) > 2 for at in rivals.values()),
+        "settings": has_facts and arms >= set(PAPER_STRATEGIES),
+        "vilem_tables": has_vilem,
+        "vilem_examples": has_facts and has_vilem,
+        "masks": has_facts and len(compared) > 0,
+        "curves": has_facts and len(arms) > 0,
+        "errors": has_facts,
+        "cost": has_facts,
+    }
+    return (name for name, does in applies.items() if does)
+
+
+def _with_parts_merged(sections: dict[str, Any]) -> dict[str, NotebookSection | None]:
+    """Read the name of a part, such as figure1, as the notebook that it is now in.
+
+    That notebook is turned off with its first part, unless another part is asked for.
+    """
+    merged = {
+        name: each for name, each in sections.items() if name in SHIPPED or (each and each.path)
+    }
+    for name, parts in PARTS.items():
+        asked = [each for part in parts if (each := sections.get(part)) and not each.path]
+        if name in sections:
+            continue
+        if asked:
+            parameters = {key: value for each in asked for key, value in each.parameters.items()}
+            merged[name] = NotebookSection(parameters={} if name == "findings" else parameters)
+        elif parts[0] in sections:
+            merged[name] = None
+    return merged
 
 
 def notebooks_of(
-    sections: dict[str, Any], shared: dict[str, Any], shipped_dir: Path, sets: Collection[str]
+    sections: dict[str, Any],
+    shared: dict[str, Any],
+    shipped_dir: Path,
+    configs: Collection[Config],
+    has_facts: bool = True,
 ) -> list[Notebook]:
-    """Return the shipped notebooks of `sets`, and then the others that a study lists.
+    """Return the shipped notebooks that apply to `configs`, and then the others that a study lists.
 
-    `sections` is the study's `notebooks`, in which null turns a notebook off.
+    sections: the study's `notebooks`, in which null turns a notebook off.
+    has_facts: maskmill made the runs, so there is more than their scores.
     """
-    in_sets = [name for key, names in SETS.items() if key in sets for name in names]
+    sections = _with_parts_merged(sections)
+    configs = [config for config in configs if not isinstance(config, str)]  # SHIM
+    applicable = list(_applicable(configs, shared, has_facts))
     found = []
-    for name in dict.fromkeys([*_FIRST, *in_sets, *_LAST, *sections]):
-        if name not in sections:
-            found.append(Notebook(name, _shipped_path(name, shipped_dir), SHIPPED[name], shared))
-        elif section := sections[name]:
-            source = Path(section.path) if section.path else _shipped_path(name, shipped_dir)
-            products = () if section.path else SHIPPED[name]
-            found.append(Notebook(name, source, products, shared, section.parameters))
+    for name in dict.fromkeys([*applicable, *sections]):
+        section = sections.get(name, NotebookSection())
+        if section and section.path:
+            found.append(Notebook(name, Path(section.path), (), shared, section.parameters))
+        elif section:
+            # The study's own parameters may leave nothing to draw.
+            products = SHIPPED[name] if name in applicable and not section.parameters else ()
+            source = _shipped_path(name, shipped_dir)
+            found.append(Notebook(name, source, products, _UNFILTERED | shared, section.parameters))
     return found
 
 
 def data_notebook(shipped_dir: Path) -> Notebook:
     """Return the notebook that the target `prepare` runs."""
-    return Notebook("data", shipped_dir / "data.ipynb")
+    return Notebook("data", _shipped_path("data", shipped_dir))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from maskmill.errors import suggest
 from maskmill.masking.strategies import STRATEGIES
-from maskmill.study.analysis import Contrast
+from maskmill.study.analysis import Claim, Contrast
 from maskmill.study.arms import split_arm, strategy_of
 from maskmill.study.checks import ZERO_SHOT_SUFFIX
 from maskmill.study.experiments import experiments_of
@@ -14,7 +14,7 @@ from maskmill.study.schema import LoadedStudy
 
 FINDINGS = ("F1", "F2", "F3")
 _BUILTIN_METRIC = re.compile(
-    r"(image|text|video)_(r(1|5|10)(_fair|_1k)?|medr)|r_sum|accuracy|consistency"
+    r"(image|text|video)_(r(1|5|10)(_1k)?|medr)|r_sum|accuracy|consistency"
     r"|(text|image|group)_score|detection_ap(_shuffled)?"
 )
 
@@ -53,7 +53,8 @@ def _contrast_problems(study: LoadedStudy, contrast: Contrast) -> Problems:
     }
     if contrast.minus:
         given_at["minus",] = contrast.minus.model_dump(exclude_none=True)
-    for place, given in given_at.items():
+    is_optional = isinstance(contrast, Claim) and contrast.optional
+    for place, given in () if is_optional else given_at.items():
         for key, values in given.items():
             for value in values:
                 if value in valid[key]:

@@ -1,1 +1,1 @@
-"""The papers' claims, as statistical tests on a table of scores."""
+"""A study's questions, and the verdicts on them."""

@@ -4,23 +4,23 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from maskmill.analysis import paper
-from maskmill.analysis.arms import masking_strategies
-from maskmill.analysis.claims.statements import Result, Statement, judge_statements
-from maskmill.analysis.claims.verdicts import Test, positive
+from maskmill.analysis.claims.verdicts import Question, Result
 from maskmill.analysis.measurements import Measurements
 from maskmill.analysis.plots.style import strategy_label, task_label
 from maskmill.analysis.statistics.comparison import comparison_of
-from maskmill.analysis.statistics.estimates import BOTH_NOISES
-from maskmill.analysis.statistics.matching import Matched, match
+from maskmill.analysis.statistics.confounds import confounds
+from maskmill.analysis.statistics.estimates import ENOUGH_SEEDS
+from maskmill.analysis.statistics.matching import Matched, match, refuse_diverged
 from maskmill.analysis.statistics.spread import spread_of
-from maskmill.analysis.statistics.summaries import compared_rates
 from maskmill.errors import InputError
+from maskmill.study.arm_kinds import masking_strategies
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,14 @@ class _Findings:
         rows = rows[rows["rate"] == self.high]
         seeds = rows.groupby("strategy")["pretrain_seed"].nunique()
         rivals = [name for name in self.strategies if name in seeds and name != self.focus]
-        if seeds.get(self.focus, 0) > 1:
-            rivals = [name for name in rivals if seeds[name] > 1] or rivals
+        if seeds.get(self.focus, 0) >= ENOUGH_SEEDS:
+            rivals = [name for name in rivals if seeds[name] >= ENOUGH_SEEDS] or rivals
         matched = match(rows, {"strategy": self.focus}, {"strategy": rivals})
         if absent := [name for name in self.strategies if name not in (self.focus, *rivals)]:
             matched.notes.append(f"Left out, as they lack runs or seeds: {', '.join(absent)}.")
         return matched
 
-    def match_several_strategies(self, rows: pd.DataFrame) -> Matched:
+    def match_several(self, rows: pd.DataFrame) -> Matched:
         matched = self.match_rates(rows)
         if matched.runs["strategy"].nunique() < 2:
             raise InputError("One strategy has no spread.")
@@ -63,9 +63,7 @@ class _Findings:
         runs = pd.concat([task.runs for task in tasks])
         notes = [note for task in tasks for note in task.notes]
         mean = Matched(runs.assign(weight=runs["weight"] / len(tasks)), notes)
-        comparison = comparison_of(mean, self.paired)
-        above_bound = replace(comparison.estimate, value=comparison.difference - bound)
-        return Result.of(comparison, positive("", above_bound))
+        return Result.of(comparison_of(mean, self.paired), by=bound)
 
     def gain(self, tasks: Sequence[Matched]) -> Result:
         return self._mean_above(tasks, 0.0)
@@ -92,9 +90,14 @@ class _Findings:
             high = max(high, fall)
             p_true = 2 * (1 + (mean_draws <= 0).sum()) / len(mean_draws)
             p_false = 2 * (1 + (mean_draws >= 0).sum()) / len(mean_draws)
-        test = Test("", fall, fall > 0, p_true, p_false)
+        runs = pd.concat([task.runs for task in tasks])
+        limits = []
+        for rate in (self.low, self.high):
+            subject = f"at {100 * rate:g}% the strategies"
+            limits += confounds(runs[runs["rate"] == rate], "strategy", subject)
         gain = self.gain(tasks)  # It uses the same runs, so it says which noise is covered.
-        return Result(fall, low, high, test, gain.sample, gain.notes)
+        remarks = (gain.notes, list(dict.fromkeys(limits)))
+        return Result(fall, low, high, p_true, p_false, gain.sample, *remarks)
 
 
 def _over_tasks(
@@ -102,8 +105,13 @@ def _over_tasks(
     strategies: list[str],
     choose: Callable[[pd.DataFrame], Matched],
     estimate: Callable[[Sequence[Matched]], Result],
+    needs: str,
 ) -> dict[str, Any]:
-    """Return two fields of a `Statement`: the mean `result`, and the results by task (`tasks`)."""
+    """Return a `Question`'s mean `result` and its `tasks`, or else `why_not`, from `needs`."""
+    try:
+        refuse_diverged(name for name in strategies if name in measured.diverged)
+    except InputError as error:
+        return {"result": None, "why_not": str(error)}
     main_splits = measured.tasks(strategies)
     matched: dict[tuple[str, str], Matched] = {}
     by_task: dict[tuple[str, str], Result] = {}
@@ -115,11 +123,11 @@ def _over_tasks(
             with suppress(InputError):  # This task lacks the runs.
                 matched[task, split] = choose(rows)
                 by_task[task, split] = estimate([matched[task, split]])
-    # The mean takes each task's main split, and prefers tasks with several pretraining seeds.
+    # The mean takes each task's main split, and prefers tasks with enough pretraining seeds.
     used = [key for key in main_splits.items() if key in by_task]
-    used = [key for key in used if by_task[key].sample.noise == BOTH_NOISES] or used
+    used = [key for key in used if by_task[key].sample.models >= ENOUGH_SEEDS] or used
     if not used:
-        return {"result": None}
+        return {"result": None, "why_not": f"It needs {needs}."}
     result = by_task[used[0]] if len(used) == 1 else estimate([matched[key] for key in used])
     if len(main_splits) > 1:
         names = ", ".join(task_label(task) for task, _ in used)
@@ -134,60 +142,63 @@ def paper_findings(
     high: float = paper.HIGH,
     focus: str = "uniform",
     margin: float = 0.5,
-) -> list[dict[str, Any]]:
-    """Return F1 to F3, tested as one family.
+) -> list[Question]:
+    """Return F1 to F3, which are one family.
 
     They are about the paper's five strategies. If the study lacks one, they are about its own.
     """
     if not 0 < margin < math.inf:
         raise InputError(f"margin is {margin}. Give a positive number of points, such as 0.5.")
     runs = measured.runs[measured.runs["rate"] >= 0]
-    strategies = masking_strategies(runs["strategy"])
+    strategies = masking_strategies([*runs["strategy"], *measured.diverged])
     has_all_five = set(paper.STRATEGIES) <= set(strategies)
     if has_all_five:
         strategies = list(paper.STRATEGIES)
-    low, high = compared_rates(runs[runs["strategy"].isin(strategies)], low, high)
     with_focus = list(strategies)
-    if focus not in strategies and focus in set(runs["strategy"]):
+    if focus not in strategies and focus in {*runs["strategy"], *measured.diverged}:
         with_focus.append(focus)
     steps = _Findings(with_focus, low, high, focus, margin, measured.paired)
     at_low = f"{100 * low:g}%"
     at_high = f"{100 * high:g}%"
+    points = f"{margin:g} points"
     name = strategy_label(focus)
     if name == "Uniform":
         name = "uniform"
-    statements = [
-        Statement(
-            "F1",
-            f"masking {at_high} beats masking {at_low}",
-            f"masking {at_high} is worse than masking {at_low}",
-            why_not="It needs a masking strategy at two rates.",
-            **_over_tasks(measured, strategies, steps.match_rates, steps.gain),
-        ),
-        Statement(
-            "F2",
-            f"{name} is no worse than the other strategies at {at_high}, within {margin:g} points",
-            f"{name} is over {margin:g} points worse than the other strategies at {at_high}",
-            why_not=f"It needs {name} and another strategy at {at_high}, with as many seeds.",
-            what="its lead",
-            **_over_tasks(measured, with_focus, steps.match_focus_and_rivals, steps.lead),
-        ),
-        Statement(
-            "F3",
-            f"the strategy matters less at {at_high} than at {at_low}",
-            f"the strategy matters more at {at_high} than at {at_low}",
-            why_not="It needs two strategies, each at two rates.",
-            what="the fall in their spread",
-            **_over_tasks(measured, strategies, steps.match_several_strategies, steps.narrowing),
-        ),
-    ]
     comparable = measured.study.get("comparable", paper.TASKS)
     is_paper_setting = (
         has_all_five
         and set(measured.tasks(strategies)) == set(comparable) == set(paper.TASKS)
         and (low, high, focus) == (paper.LOW, paper.HIGH, "uniform")
     )
-    rows = judge_statements(statements, measured.study.get("analysis", {}).get("exploratory", ()))
-    titles = (f"{at_high} minus {at_low}", f"lead of {name}", "fall in the spread")
     shared = {"analogue": not is_paper_setting, "strategies": strategies}
-    return [row | {"title": title} | shared for row, title in zip(rows, titles, strict=True)]
+    both_rates = f"at {at_low} and at {at_high}, which are `analysis.low` and `analysis.high`"
+    rival = f"{name} and another strategy at {at_high}"
+    finding = partial(Question, family="findings", is_planned=measured.is_unfinished)
+    over = partial(_over_tasks, measured)
+    return [
+        finding(
+            "F1",
+            holds=f"masking {at_high} beats masking {at_low}",
+            fails=f"masking {at_high} is worse than masking {at_low}",
+            details=shared | {"title": f"{at_high} minus {at_low}"},
+            **over(strategies, steps.match_rates, steps.gain, f"a masking strategy {both_rates}"),
+        ),
+        finding(
+            "F2",
+            holds=f"{name} is no worse than the other strategies at {at_high}, within {points}",
+            fails=f"{name} is over {points} worse than the other strategies at {at_high}",
+            what="its lead",
+            details=shared | {"title": f"lead of {name}"},
+            **over(with_focus, steps.match_focus_and_rivals, steps.lead, rival),
+        ),
+        finding(
+            "F3",
+            holds=f"the strategy matters less at {at_high} than at {at_low}",
+            fails=f"the strategy matters more at {at_high} than at {at_low}",
+            what="the fall in their spread",
+            details=shared | {"title": "fall in the spread"},
+            **over(
+                strategies, steps.match_several, steps.narrowing, f"two strategies {both_rates}"
+            ),
+        ),
+    ]

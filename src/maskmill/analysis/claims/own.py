@@ -1,20 +1,17 @@
-"""Judge the user's own questions: each new arm against its reference, contrasts, and claims."""
+"""The user's own questions: each new arm against its reference, contrasts, and claims."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from maskmill.analysis import paper
-from maskmill.analysis.arms import is_vilem_arm
-from maskmill.analysis.claims.statements import Result, Statement, judge_statements
-from maskmill.analysis.claims.verdicts import Test, near, positive
+from maskmill.analysis.claims.verdicts import Question, Result
 from maskmill.analysis.measurements import Measurements
 from maskmill.analysis.plots.style import strategy_label, task_label
-from maskmill.analysis.statistics.estimates import Estimate
 from maskmill.analysis.statistics.matching import Choice
-from maskmill.analysis.vilem import BASELINE
 from maskmill.errors import InputError
 from maskmill.masking.strategies import NO_MLM
+from maskmill.study.arm_kinds import BASELINE, is_vilem_arm
 from maskmill.study.arms import MASKING_ARMS, split_arm
 
 
@@ -70,7 +67,7 @@ def _default_rate(rates: set[float]) -> float:
 def arm_contrasts(measured: Measurements, focus: str = "uniform") -> Iterator[ArmContrast]:
     """Yield a contrast for each of the user's arms, on each task that its reference also has."""
     runs = measured.runs[measured.runs["rate"] >= 0]
-    present = runs["strategy"].unique().tolist()
+    present = list(dict.fromkeys([*runs["strategy"], *measured.diverged]))
     for arm in _own_arms(present, focus):
         reference = _reference(arm, present)
         if not reference:
@@ -99,39 +96,24 @@ def _arm_name(side: Choice) -> str:
     return f"{label} at {side['rate']:.0%}" if side.get("rate") else label
 
 
-def judge_arms(measured: Measurements, contrasts: list[ArmContrast]) -> list[dict[str, Any]]:
-    """Test whether each arm is better than its reference. The tests are one family."""
-    statements = []
-    for contrast in contrasts:
-        a = _arm_name(contrast.a)
-        b = _arm_name(contrast.b)
-        task = task_label(contrast.task)
-        holds = f"{a} is better than {b} on {task}"
-        fails = f"{a} is worse than {b} on {task}"
-        try:
-            comparison = measured.compare(contrast.a, contrast.b)
-        except InputError as error:
-            why_not = f"{a} cannot be compared with {b} on {task}: {error}"
-            statements.append(Statement(contrast.id, holds, fails, None, why_not))
-        else:
-            result = Result.of(comparison, positive("", comparison.estimate))
-            statements.append(Statement(contrast.id, holds, fails, result))
-    rows = judge_statements(statements, exploratory=())
-    return [
-        row | {"arm": contrast.arm, "reference": contrast.reference, "task": contrast.task}
-        for row, contrast in zip(rows, contrasts, strict=True)
-    ]
-
-
-def _test_expectation(expect: str, estimate: Estimate, margin: float) -> Test | None:
-    """Test that a is "higher" than b, "lower", "no_worse" or "equivalent", given a minus b."""
-    if expect == "equivalent":
-        return near("", estimate, margin)
-    if expect == "lower":
-        return positive("", replace(estimate, value=-estimate.value))
-    if expect == "no_worse":
-        return positive("", replace(estimate, value=estimate.value + margin))
-    return positive("", estimate)
+def arm_question(measured: Measurements, contrast: ArmContrast, is_judged: bool) -> Question:
+    """Ask whether an arm is better than its reference, or without `is_judged` only by how much."""
+    a = _arm_name(contrast.a)
+    b = _arm_name(contrast.b)
+    task = task_label(contrast.task)
+    question = Question(
+        contrast.id,
+        family="arms" if is_judged else "",
+        holds=f"{a} {'is better than' if is_judged else 'against'} {b} on {task}",
+        fails=f"{a} is worse than {b} on {task}",
+        result=None,
+        is_planned=measured.is_unfinished,
+        details={"arm": contrast.arm, "reference": contrast.reference, "task": contrast.task},
+    )
+    try:
+        return replace(question, result=Result.of(measured.compare(contrast.a, contrast.b)))
+    except InputError as error:
+        return replace(question, why_not=f"{a} cannot be compared with {b} on {task}: {error}")
 
 
 def _side_name(side: Mapping[str, list]) -> str:
@@ -144,46 +126,30 @@ def _side_name(side: Mapping[str, list]) -> str:
     return ", ".join(phrases)
 
 
-def _own_statement(
-    measured: Measurements, name: str, settings: Mapping[str, Any], margin: float
-) -> Statement:
-    """Build the statement of one entry of a study's `contrasts` or `claims`."""
-    if text := settings.get("text", "").strip().rstrip("."):
-        holds = f"the claim “{text}” holds"
-        fails = f"the claim “{text}” fails"
-    elif settings.get("minus"):
-        lead = f"the lead of {_side_name(settings['a'])} over {_side_name(settings['b'])}"
-        holds = f"{lead} is larger than with {_side_name(settings['minus'])}"
-        fails = f"{lead} is smaller than with {_side_name(settings['minus'])}"
-    else:
-        a = _side_name(settings["a"])
-        b = _side_name(settings["b"])
-        holds = f"{a} is above {b}"
-        fails = f"{a} is below {b}"
-    shared = {key: settings.get(key) for key in ("task", "split", "metric")}
+def _own_question(
+    measured: Measurements, name: str, asked: Mapping[str, Any], family: str, margin: float
+) -> Question:
+    sides = f"{_side_name(asked['a'])} against {_side_name(asked['b'])}"
+    if asked.get("minus"):
+        sides += f", less the same with {_side_name(asked['minus'])}"
+    text = asked.get("text", "").strip().rstrip(".") or sides
+    holds = f"the claim “{text}” holds" if family else sides
+    details = {"optional": asked.get("optional", False)}
+    question = Question(name, family, holds, f"the claim “{text}” fails", None, details=details)
+    shared = {key: asked.get(key) for key in ("task", "split", "metric")}
     try:
-        comparison = measured.compare(settings["a"], settings["b"], shared, settings.get("minus"))
+        comparison = measured.compare(asked["a"], asked["b"], shared, asked.get("minus"))
     except InputError as error:
-        return Statement(name, holds, fails, None, str(error))
-    expect = settings.get("expect", "higher")
-    test = _test_expectation(expect, comparison.estimate, settings.get("margin", margin))
-    return Statement(name, holds, fails, Result.of(comparison, test))
+        return replace(question, why_not=str(error))
+    test = (asked.get("expect", "higher"), asked.get("margin", margin), asked.get("by", 0))
+    return replace(question, result=Result.of(comparison, *test))
 
 
-def judge_own(measured: Measurements, kind: str, margin: float = 0.5) -> list[dict[str, Any]]:
-    """Judge a study's "contrasts" or its "claims".
-
-    The claims are one family of tests, which includes those whose runs are unfinished. A contrast
-    stands alone, so its p is not corrected.
-    """
-    analysis = measured.study.get("analysis", {})
-    statements = [
-        _own_statement(measured, name, settings, margin)
-        for name, settings in analysis.get(kind, {}).items()
-        if settings
-    ]
-    families = [statements] if kind == "claims" else [[statement] for statement in statements]
-    rows = []
-    for family in families:
-        rows += judge_statements(family, analysis.get("exploratory", []), count_all=True)
-    return rows
+def own_questions(measured: Measurements, kind: str, margin: float) -> list[Question]:
+    """Return a study's "claims", each in its family, or its "contrasts", which are in none."""
+    questions = []
+    for name, asked in measured.study.get("analysis", {}).get(kind, {}).items():
+        if asked:
+            family = asked.get("family", "claims") if kind == "claims" else ""
+            questions.append(_own_question(measured, name, asked, family, margin))
+    return questions

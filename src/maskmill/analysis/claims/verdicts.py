@@ -1,158 +1,177 @@
-"""Turn statistical tests into a verdict.
-
-A claim is a list of parts, such as one per strategy and metric. A stated number of them may fail.
-"""
+"""Judge a study's questions, family by family, and put each result in one sentence."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
+from maskmill.analysis.statistics.comparison import Comparison
+from maskmill.analysis.statistics.estimates import ALPHA, Estimate, holm
 
-from maskmill.analysis.statistics.estimates import Estimate, holm
-
-ALPHA = 0.05
 SUPPORTED = "supported"
 CONTRADICTED = "contradicted"
 INCONCLUSIVE = "inconclusive"
 NOT_TESTABLE = "not testable"
+ESTIMATE = "estimate"  # in place of a verdict, for a question that claims nothing
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Test:
-    """One statistical test of a statement.
+class Result:
+    """An estimate in points, with its 95% interval and the test of what is claimed of it.
 
-    A small `p_true` is evidence that the statement is true, and a small `p_false` that it is false.
+    A small `p_true` is evidence that the claim is true, and a small `p_false` that it is false.
     """
 
-    __test__ = False  # Stops pytest from collecting this class.
-    label: str
-    value: float
-    holds: bool  # whether the statement is true of the means, if noise is ignored
-    p_true: float = math.nan
-    p_false: float = math.nan
-    n: int = 0
-    noise: str = ""
+    estimate: float
+    low: float
+    high: float
+    p_true: float
+    p_false: float
+    sample: Estimate  # says which noise is covered
+    notes: Sequence[str] = ()
+    confounds: Sequence[str] = ()
+    key: Hashable = None  # equal for two results that make the same test of the same runs
 
+    @classmethod
+    def of(
+        cls, comparison: Comparison, expect: str = "higher", margin: float = 0, by: float = 0
+    ) -> "Result":
+        """Test that a - b is "higher" than `by`, "lower", "no_worse" or "equivalent".
 
-def positive(label: str, estimate: Estimate | None, holds: bool | None = None) -> Test | None:
-    """Test that the true value is above 0. `holds` overrides the verdict on the means.
+        One-sided p-values are doubled, so that the two verdicts together have the error rate ALPHA.
+        """
+        found = comparison.estimate
+        bound = by - margin if expect == "no_worse" else by
+        p_true, p_false = 2 * found.p_above(bound), 2 * found.p_below(bound)
+        # a - b against a bound is the same test as b - a against minus that bound.
+        sign = 1 if comparison.weights[0][1] > 0 else -1
+        test: Hashable = sign * bound
+        if expect == "lower":
+            p_true, p_false = p_false, p_true
+        elif expect == "equivalent":  # Two one-sided tests.
+            p_true = max(found.p_above(by - margin), found.p_below(by + margin))
+            p_false = 2 * min(found.p_above(by + margin), found.p_below(by - margin))
+            test = (sign * by, margin)
+        key = (tuple((run, sign * weight) for run, weight in comparison.weights), test)
+        remarks = (comparison.notes, comparison.confounds)
+        return cls(found.value, *found.interval(), p_true, p_false, found, *remarks, key)
 
-    The p-values are doubled, so that the two verdicts together have the error rate ALPHA.
-    """
-    if estimate is None:
-        return None
-    if holds is None:
-        holds = estimate.value > 0
-    p_true = 2 * estimate.p_above()
-    p_false = 2 * estimate.p_below()
-    return Test(label, estimate.value, holds, p_true, p_false, estimate.n, estimate.noise)
+    @property
+    def p(self) -> float:
+        return math.nan if math.isnan(self.p_true) else min(1.0, self.p_true, self.p_false)
 
-
-def near(label: str, estimate: Estimate | None, margin: float, centre: float = 0) -> Test | None:
-    """Test that the true value is within `margin` of `centre`."""
-    if estimate is None:
-        return None
-    holds = abs(estimate.value - centre) <= margin
-    p_true = estimate.p_within(margin, centre)
-    p_false = 2 * min(estimate.p_above(centre + margin), estimate.p_below(centre - margin))
-    return Test(label, estimate.value, holds, p_true, p_false, estimate.n, estimate.noise)
-
-
-def at_most(label: str, estimate: Estimate | None, bound: float) -> Test | None:
-    """Test that the true value is at most `bound`."""
-    if estimate is None:
-        return None
-    holds = estimate.value <= bound
-    p_true = estimate.p_below(bound)
-    p_false = estimate.p_above(bound)
-    return Test(label, estimate.value, holds, p_true, p_false, estimate.n, estimate.noise)
-
-
-# A part is true if any of its tests is true, and false if all are false.
-# None stands for a test whose runs are missing.
-Part = Sequence[Test | None]
+    def numbers(self) -> dict[str, float | None]:
+        """Return the estimate and the ends of its interval, with None for any that is unknown."""
+        named = {"estimate": self.estimate, "low": self.low, "high": self.high}
+        return {name: None if math.isnan(value) else float(value) for name, value in named.items()}
 
 
 @dataclass(frozen=True)
-class Parts:
-    """The parts of one claim, tested on one study."""
+class Question:
+    """Something that is asked of a study's runs. Without a `result` it is not testable.
 
-    parts: Sequence[Part]
-    may_fail: int = 0  # how many parts may be false while the claim holds
-    numbers: str = ""  # a sentence that is reported after the counts of true and false parts
-    why_not: str = "The runs that it needs are not in this study."
-
-    @property
-    def tests(self) -> list[Test]:
-        return [test for part in self.parts for test in part if test]
-
-    def _complete_parts(self) -> list[list[Test]]:
-        """Return the parts that have the runs for all their tests."""
-        complete = []
-        for part in self.parts:
-            tests = [test for test in part if test]
-            if tests and len(tests) == len(part):
-                complete.append(tests)
-        return complete
-
-    def count_on_means(self) -> tuple[int, int]:
-        """Return how many parts hold, and how many fail, if noise is ignored."""
-        holding = [any(test.holds for test in part) for part in self._complete_parts()]
-        return sum(holding), len(holding) - sum(holding)
-
-    def count_significant(self) -> tuple[int, int]:
-        """Return how many parts are shown true, and how many false, after Holm's correction."""
-        parts = self._complete_parts()
-        tests = [test for part in parts for test in part]
-        is_true = holm([test.p_true for test in tests]) < ALPHA
-        is_false = holm([test.p_false for test in tests]) < ALPHA
-        true_parts = false_parts = start = 0
-        for part in parts:
-            end = start + len(part)
-            if is_true[start:end].any():
-                true_parts += 1
-            if is_false[start:end].all():
-                false_parts += 1
-            start = end
-        return true_parts, false_parts
-
-    @property
-    def missing(self) -> int:
-        """The number of parts that lack runs."""
-        return len(self.parts) - len(self._complete_parts())
-
-    def verdict(self, by_means: bool = False) -> str:
-        """Return the claim's verdict: by its tests, or with `by_means` on the means alone."""
-        true, false = self.count_on_means() if by_means else self.count_significant()
-        if false > self.may_fail:
-            return CONTRADICTED
-        if self.missing or not self.parts:
-            return NOT_TESTABLE
-        return SUPPORTED if true >= len(self.parts) - self.may_fail else INCONCLUSIVE
-
-
-def judge_together(tests: Sequence[Test | None], count_all: bool) -> list[tuple[str, float]]:
-    """Return each test's verdict and its p-value after Holm's correction.
-
-    A test without a p-value gets NaN, and counts in the correction only with `count_all`.
+    family: the questions whose p-values are corrected together. With "", it is only estimated.
+    holds, fails: the clauses that report it as supported, and as contradicted. For a question
+        that is only estimated, `holds` names the difference.
+    why_not: the sentence that reports it as not testable.
+    is_planned: it counts in its family's correction even while it cannot be tested.
+    details: more keys for its row.
     """
-    p_values = np.full(len(tests), math.nan)
-    for index, test in enumerate(tests):
-        if test and not math.isnan(test.p_true):
-            p_values[index] = min(1.0, test.p_true, test.p_false)
-    counted = count_all | ~np.isnan(p_values)
-    p_values[counted] = holm(p_values[counted])
-    verdicts = []
-    for test, p in zip(tests, p_values.tolist(), strict=True):
-        if test is None:
-            verdicts.append((NOT_TESTABLE, math.nan))
-        elif math.isnan(p):
-            verdicts.append((INCONCLUSIVE, math.nan))
-        else:
-            if test.p_true < test.p_false:
-                corrected_test = replace(test, p_true=p)
-            else:
-                corrected_test = replace(test, p_false=p)
-            verdicts.append((Parts([[corrected_test]]).verdict(), p))
-    return verdicts
+
+    id: str
+    family: str
+    holds: str
+    fails: str
+    result: Result | None
+    why_not: str = ""
+    what: str = "the difference"
+    is_planned: bool = True
+    tasks: dict[tuple[str, str], Result] = field(default_factory=dict)  # by task and split
+    details: Row = field(default_factory=dict)
+
+
+def _corrected(questions: Sequence[Question]) -> list[tuple[str, float]]:
+    """Return each question's family, and its p after Holm's correction within that family.
+
+    A test that several questions make is made once, in the family of the first. So one difference
+    never gets two verdicts.
+    """
+    first_with: dict[Hashable, int] = {}
+    owners = []
+    for number, question in enumerate(questions):
+        key = question.result.key if question.result and question.family else None
+        owners.append(number if key is None else first_with.setdefault(key, number))
+    families: dict[str, dict[int, float]] = {}
+    for number in dict.fromkeys(owners):
+        question = questions[number]
+        p = question.result.p if question.result else math.nan
+        if question.family and (question.is_planned or not math.isnan(p)):
+            families.setdefault(question.family, {})[number] = p
+    corrected: dict[int, float] = {}
+    for family in families.values():
+        corrected |= dict(zip(family, holm(list(family.values())).tolist(), strict=True))
+    return [(questions[owner].family, corrected.get(owner, math.nan)) for owner in owners]
+
+
+def _verdict(question: Question, p: float) -> str:
+    if not question.result:
+        return NOT_TESTABLE
+    if not question.family:
+        return ESTIMATE
+    if not p < ALPHA:
+        return INCONCLUSIVE
+    return SUPPORTED if question.result.p_true < question.result.p_false else CONTRADICTED
+
+
+def _sentence(question: Question, verdict: str, p: float, is_exploratory: bool) -> str:
+    result = question.result
+    if not result:
+        return question.why_not
+    clauses = {
+        CONTRADICTED: question.fails,
+        INCONCLUSIVE: f"these runs cannot tell whether {question.holds}",
+    }
+    sentence = ", ".join(filter(None, (result.sample.scope, clauses.get(verdict, question.holds))))
+    # A user's name for an arm keeps its case, so only our own first words get a capital.
+    if sentence.startswith(("for ", "these ", "masking ", "the ", "uniform ")):
+        sentence = sentence[0].upper() + sentence[1:]
+    interval = "no interval"
+    if not math.isnan(result.low):
+        interval = f"95% interval {result.low:+.2f} to {result.high:+.2f}"
+    if verdict == INCONCLUSIVE and result.p < ALPHA:
+        interval += f"; p = {p:.2g} once it is corrected for its family"
+    sentence += f": {question.what} is {result.estimate:+.2f} points ({interval})"
+    limits = [*result.confounds, *(["this test was chosen after the fact"] * is_exploratory)]
+    return f"{sentence}, but {', and '.join(limits)}." if limits else f"{sentence}."
+
+
+def judge(questions: Sequence[Question], exploratory: Collection[str] = ()) -> list[Row]:
+    """Return each question's answer, as a dict of JSON values.
+
+    exploratory: the ids of the questions that were chosen after the results were seen.
+    """
+    rows = []
+    for question, (family, p) in zip(questions, _corrected(questions), strict=True):
+        result = question.result
+        verdict = _verdict(question, p)
+        is_exploratory = question.id in exploratory
+        row = {
+            "id": question.id,
+            "family": family,
+            "verdict": verdict,
+            **(result.numbers() if result else dict.fromkeys(("estimate", "low", "high"))),
+            "p": None if math.isnan(p) else p,
+            "sentence": _sentence(question, verdict, p, is_exploratory),
+            "scope": result.sample.scope if result else "",
+            "confounds": list(result.confounds) if result else [],
+            "exploratory": is_exploratory,
+            "noise": result.sample.noise if result else "",
+            "notes": list(dict.fromkeys([result.sample.coverage, *result.notes])) if result else [],
+            "tasks": [
+                {"task": task, "split": split, **of_task.numbers()}
+                for (task, split), of_task in question.tasks.items()
+            ],
+        }
+        rows.append(row | question.details)
+    return rows

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from maskmill.analysis.outcomes import StudyOutcomes
 from maskmill.analysis.parameters.paths import find_scores
 from maskmill.analysis.parameters.selection import Selection, make_selection
 from maskmill.analysis.parameters.values import (
@@ -12,12 +13,12 @@ from maskmill.analysis.parameters.values import (
     single_name,
     unknown_name_error,
 )
-from maskmill.analysis.plots.style import use_labels, use_style
+from maskmill.analysis.plots.style import strategy_label, use_labels, use_style
 from maskmill.analysis.scores import (
     DEFAULT_SETTINGS,
     caveats,
     describe,
-    load_scores,
+    pressing,
     settings_of,
     study_of,
 )
@@ -27,6 +28,8 @@ from maskmill.errors import InputError
 class NotebookStudy:
     """The study that a notebook shows. Its methods check the notebook's other parameters.
 
+    `scores` is its scores.csv, with two columns from which errors get the noise of the images.
+
     A strategy or rate that no run has is an error, with three exceptions: a notebook's default,
     the study's own setting, and any value in a report's notebook, because the report must build
     even when runs are missing. In those cases `why_empty` names the value.
@@ -34,10 +37,12 @@ class NotebookStudy:
 
     def __init__(self, scores_path: Path) -> None:
         self.scores_path = scores_path
-        self.scores = load_scores(scores_path)
+        self.scores = StudyOutcomes(scores_path).scores_with_images()
         self.manifest: dict[str, Any] = study_of(scores_path)  # its study.json, or empty
-        self.caveats = caveats(scores_path)
-        self._labels = self.manifest.get("labels", {})
+        self.caveats: list[str] = self.manifest.get("caveats", [])  # for a table's caption
+        self.warnings = pressing(self.caveats)  # those that a figure must carry too
+        shown = {name: strategy_label(name) for name in self.scores["strategy"].unique()}
+        self._labels = shown | self.manifest.get("labels", {})
         self._missing_notes: list[str] = []
         # The workflow and `maskmill analyze` run each notebook in notebooks/ beside the scores.
         self._is_in_report = Path.cwd() == (scores_path.parent / "notebooks").resolve()
@@ -90,9 +95,12 @@ class NotebookStudy:
             raise InputError(f"low and high are both {100 * low_rate:g}%. Give two rates.")
         return low_rate, high_rate
 
-    def margin(self, value: float | None) -> float:
+    def margin(self, value: object) -> float:
         """Return `value`, or for None the study's own margin, which is 0.5 by default."""
-        return settings_of(self.manifest, margin=value)["margin"]
+        try:
+            return float(str(settings_of(self.manifest, margin=value)["margin"]))
+        except ValueError:
+            raise InputError(f"margin: {value!r} is not a number. Give points, as 0.5.") from None
 
     def choose(
         self,
@@ -113,8 +121,10 @@ class NotebookStudy:
 
 def open_study(study: object, parameter: str = "scores_path") -> NotebookStudy:
     """Find and load a study, use its labels and colours in all figures, and print its summary."""
-    opened = NotebookStudy(find_scores(study, parameter))
-    use_labels(opened.scores_path)
+    path = find_scores(study, parameter)
+    use_labels(path)
+    opened = NotebookStudy(path)
     use_style(opened.scores["strategy"])
-    print(describe(opened.scores_path))
+    title = opened.manifest.get("title", path.name)
+    print(title, describe(opened.scores, opened.manifest), *caveats(path), sep="\n")
     return opened

@@ -16,25 +16,17 @@ PAGE = 7.0
 _WIDTH_BY_PANELS_PER_ROW = {1: COLUMN, 2: 5.4, 3: PAGE}
 
 
-def panels(
-    count: int,
-    empty: str = "Nothing was run for this figure.",
-    size: tuple[float, float] | None = None,
-) -> tuple[Figure, list[Axes]]:
+def panels(count: int, size: tuple[float, float] | None = None) -> tuple[Figure, list[Axes]]:
     """Return a figure and its `count` panels, with up to three in a row.
 
-    With no panels, the figure shows the sentence `empty`. `size` is (width, height) in inches.
+    `size` is (width, height) in inches.
     """
     columns = 2 if count == 4 else max(1, min(3, count))
     rows = max(1, math.ceil(count / columns))
-    size = size or (_WIDTH_BY_PANELS_PER_ROW[columns], 1.9 * rows + 0.5)
+    size = size or (_WIDTH_BY_PANELS_PER_ROW[columns], 2.2 * rows + 0.5)
     figure, grid = plt.subplots(rows, columns, figsize=size, squeeze=False)
     for axes in grid.flat[count:]:
         axes.set_axis_off()
-    if not count:
-        wrapped = textwrap.wrap(empty, 55)
-        figure.set_figheight(0.45 + 0.15 * len(wrapped))
-        figure.text(0.5, 0.5, "\n".join(wrapped), ha="center", va="center", parse_math=False)
     return figure, list(grid.flat[:count])
 
 

@@ -30,10 +30,10 @@ _SELECTED_CSS = "background:#222;color:#fff;border-radius:3px;padding:1px 3px"
 def _strategies_of_studies(results: Path) -> dict[str, PluginStrategy]:
     """Load the current code of the user's strategies, for all studies under `results`."""
     return {
-        name: as_strategy(read_plugin(name, Path(file)))
+        name: as_strategy(read_plugin(name, (path.parent / file).resolve()))
         for path in sorted(results.glob("*/.strategies.json"))
         for name, file in read_json(path, "manifest")["files"].items()
-        if Path(file).is_file()
+        if (path.parent / file).is_file()
     }
 
 

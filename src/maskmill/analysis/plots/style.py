@@ -25,8 +25,8 @@ _STYLES = {
     "vilem_no_function_words": ("ViLEM, no prepositions or articles", "#44AA99", "<"),
     "vilem_no_synonyms": ("ViLEM, no synonyms", "#882255", ">"),
 }
-_SPARE_COLOURS = ("#E69F00", "#000000", "#888888", "#332288", "#999933", "#882255", "#44AA99")
-_SPARE_MARKERS = "*pP><Xh"  # in an order that repeats no built-in pair of colour and marker
+_SPARE_COLOURS = ("#004488", "#117733", "#888888", "#AA4499", "#999933", "#663311", "#DDAA33")
+_SPARE_MARKERS = "*pP><Xh"
 _own_strategies: list[str] = []  # set by use_style
 _labels: dict[str, str] = {}  # set by use_labels
 
@@ -134,9 +134,9 @@ def strategy_style(strategy: str, bar: bool = False) -> dict[str, str]:
 
 def metric_label(metric: str) -> str:
     """Return the name to show for a metric, such as "image R@1" for image_r1."""
-    label = re.sub(r"^(image|text|video)_r(\d+)(?=$|_fair$|_1k$)", r"\1 R@\2", metric)
+    label = re.sub(r"^(image|text|video)_r(\d+)(?=$|_1k$)", r"\1 R@\2", metric)
     if label != metric:
-        label = label.replace("_fair", ", fair").replace("_1k", ", 1K folds")
+        label = label.replace("_1k", ", 1K folds")
     label = re.sub(r"^(image|text|video)_medr$", r"\1 median rank", label)
     return _labels.get(metric, "R@S" if metric == "r_sum" else label)
 

@@ -9,12 +9,10 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from maskmill import analysis
-from maskmill.analysis.arms import is_vilem
+from maskmill.analysis.outcomes import StudyOutcomes
 from maskmill.analysis.report.page import write_report
-from maskmill.analysis.scores import settings_of
+from maskmill.analysis.scores import settings_of, study_of
 from maskmill.errors import InputError, suggest
 from maskmill.files import write_json, write_text
 from maskmill.planning.inventory import sealed_files
@@ -23,7 +21,7 @@ from maskmill.planning.plan import Plan
 from maskmill.planning.seals import COMPANIONS, content_of
 from maskmill.runs.notebook import run_notebook
 from maskmill.runs.scores import PARTIAL_FOLDER, gather
-from maskmill.study.notebooks import NEED_OUR_RUNS, Notebook, notebooks_of
+from maskmill.study.notebooks import Notebook, notebooks_of
 from maskmill.workspace import shipped
 
 # Marks a folder that `maskmill analyze` made, and may therefore overwrite.
@@ -31,7 +29,7 @@ _MARKER_FILE = ".analyzed"
 
 
 def _notebooks_dir() -> Path:
-    return shipped("notebooks/claims.ipynb").parent.absolute()
+    return shipped("notebooks/findings.ipynb").parent.absolute()
 
 
 def build_report(notebooks: Sequence[Notebook], out: Path) -> Path:
@@ -88,7 +86,7 @@ def analyse_scores(path: Path, out: Path, given: dict[str, Any]) -> dict[str, An
     if given["margin"] is not None and not 0 < given["margin"] < 100:
         raise InputError(f"--margin {given['margin']:g}: give a number of points, such as 0.5.")
     # A study.json describes only the scores.csv beside it.
-    settings = settings_of(analysis.study_of(path) if path.name == "scores.csv" else {}, **given)
+    settings = settings_of(study_of(path) if path.name == "scores.csv" else {}, **given)
     if settings["low"] >= settings["high"]:
         raise InputError(
             f"--low must be under --high, but they are {settings['low']:g} and "
@@ -102,34 +100,24 @@ def analyse_scores(path: Path, out: Path, given: dict[str, Any]) -> dict[str, An
     _copy_inputs(path, out)
     copied = out / "scores.csv"
     given = given | settings
-    left_out = () if (out / "facts.json").exists() else NEED_OUR_RUNS
-    sets = []
-    if not is_vilem(scores).all():
-        sets.append("masking")
-    if is_vilem(scores).any():
-        sets.append("vilem")
-    notebooks = notebooks_of(dict.fromkeys(left_out), given, _notebooks_dir(), sets)
-    report = build_report(notebooks, out)
-    low, high = analysis.compared_rates(scores, given["low"], given["high"])
-    claims = []
-    if "masking" in sets:
-        claims.append(analysis.judge_claims(scores, **given, study=analysis.study_of(copied)))
-    if "vilem" in sets:
-        results = analysis.vilem.VilemResults(copied)
-        claims.append(analysis.judge_vilem_claims(results, given["margin"]))
+    configs = set(zip(scores["strategy"], scores["rate"], scores["task"], strict=True))
+    has_facts = (out / "facts.json").exists()
+    report = build_report(notebooks_of({}, given, _notebooks_dir(), configs, has_facts), out)
+    scores = StudyOutcomes(copied).scores_with_images()
     tables = {
-        "gains": analysis.rate_gain(scores, low, high, given["paired"]),
+        "gains": analysis.rate_gain(scores, given["low"], given["high"], given["paired"]),
         "competitiveness": analysis.competitiveness(scores, given["focus"]),
-        "claims": pd.concat(claims, ignore_index=True),
     }
     rows = {name: json.loads(table.to_json(orient="records")) for name, table in tables.items()}
     analysis.use_labels(copied)
     answers = analysis.Answers(copied, **given)
     return rows | {
+        "claims": answers.claims,
         "findings": answers.findings,
         "arms": answers.arms,
         "own": [*answers.claims, *answers.contrasts],
-        "low": low,
-        "high": high,
+        "sentences": answers.sentences(answers.rows),
+        "low": given["low"],
+        "high": given["high"],
         "report": str(report),
     }

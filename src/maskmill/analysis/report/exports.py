@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.figure import Figure
 
+from maskmill.analysis.plots.layout import legend
 from maskmill.files import atomic, write_text
 
 _LATEX_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
@@ -39,6 +41,7 @@ def _escape_formula(cell: Any) -> Any:
 
 def write_csv(rows: pd.DataFrame, path: Path) -> None:
     """Write `rows` to four decimals, in a form that is safe to open in a spreadsheet."""
+    rows = rows.drop(columns="deviation", errors="ignore")  # It holds a number for each image.
     safe = rows.round(4).map(_escape_formula).rename(columns=_escape_formula)
     write_text(path, safe.to_csv(index=False, lineterminator="\n", quoting=csv.QUOTE_MINIMAL))
 
@@ -116,12 +119,15 @@ def save_table(
     The `notes` are its caption. If `rows` is given, the CSV holds that instead of `table`: the same
     numbers in tidy form.
     """
-    flat = table if isinstance(table.index, pd.RangeIndex) else table.rename_axis("").reset_index()
+    flat = table
+    if not isinstance(table.index, pd.RangeIndex):
+        names = [name or " " * level for level, name in enumerate(table.index.names)]
+        flat = table.rename_axis(names).reset_index(allow_duplicates=True)
     if flat.columns.empty:
         flat = pd.DataFrame(columns=["nothing was run"])
     cells = [list(map(str, flat.columns)), *flat.astype("string").fillna("").to_numpy().tolist()]
     caption = " ".join(filter(None, notes))
-    path = Path(out_dir) / "tables" / name
+    path = Path(out_dir).expanduser() / "tables" / name
     write_text(path.with_name(f"{name}.md"), to_markdown(cells, caption))
     write_text(path.with_name(f"{name}.tex"), to_latex(cells, caption))
     write_csv(flat if rows is None else rows, path.with_name(f"{name}.csv"))
@@ -145,7 +151,7 @@ def show_table(
 
     if table.empty:
         save_table(table, out_dir, name, [*notes, empty], rows)
-        print(empty)
+        print(empty, end="\n" * bool(empty))
     else:
         display(save_table(table, out_dir, name, notes, rows))
 
@@ -159,7 +165,7 @@ def save_figure(
 ) -> None:
     """Write figures/`name` as PNG and PDF. The `notes` are printed under the figure.
 
-    runs: the rows from which it was drawn. They are saved as `name`.csv, and listed in the report.
+    runs: the rows from which it was drawn. They are saved as `name`.csv.
     """
     for earlier in list(figure.texts):  # The same figure may be saved again after an edit.
         if earlier.get_label() == _NOTES_LABEL:
@@ -177,9 +183,33 @@ def save_figure(
             parse_math=False,
             label=_NOTES_LABEL,
         )
-    folder = Path(out_dir) / "figures"
+    folder = Path(out_dir).expanduser() / "figures"
+    name = re.sub(r"\.(png|pdf)$", "", name)
     for kind in ("png", "pdf"):
         with atomic(folder / f"{name}.{kind}") as partial:
             figure.savefig(partial, format=kind, bbox_inches="tight")
     if runs is not None:
         write_csv(runs, folder / f"{name}.csv")
+
+
+def show_figure(
+    figure: Figure,
+    out_dir: str | Path,
+    name: str,
+    notes: Sequence[str] = (),
+    runs: pd.DataFrame | None = None,
+    *,
+    empty: str = "",
+) -> None:
+    """Save a figure as `save_figure` does, and show it in the notebook with one legend.
+
+    A figure with nothing on it is neither saved nor shown. The sentence `empty` is printed instead.
+    """
+    if any(axes.has_data() for axes in figure.axes):
+        if not figure.legends:
+            legend(figure)
+        save_figure(figure, out_dir, name, notes, runs)
+        plt.show()
+    else:
+        plt.close(figure)
+        print(empty, end="\n" * bool(empty))

@@ -7,9 +7,11 @@ from typing import Any
 import jinja2
 import nbformat
 import pandas as pd
+from bs4 import BeautifulSoup
 from nbconvert.filters import markdown2html
 
 from maskmill.analysis.measures import MEASURE, is_extra
+from maskmill.analysis.outcomes import StudyOutcomes
 from maskmill.analysis.plots.style import (
     measure_label,
     metric_label,
@@ -18,15 +20,14 @@ from maskmill.analysis.plots.style import (
     use_labels,
 )
 from maskmill.analysis.report.markup import adapt_html, first_heading
-from maskmill.analysis.report.summary import what_was_run, why_recalls_differ
+from maskmill.analysis.report.summary import what_was_run
 from maskmill.analysis.report.tables import mean_and_error_table
-from maskmill.analysis.scores import caveats, describe, facts_of, load_scores, study_of
+from maskmill.analysis.scores import caveats, describe, facts_of, pressing, study_of
 from maskmill.analysis.statistics.summaries import cell_means, error_note
-from maskmill.files import write_text
-from maskmill.planning.manifests import GENERATED_CAVEAT
+from maskmill.files import write_json, write_text
 from maskmill.planning.seals import report_inputs, write_seal
 
-_NO_STUDY = {"title": "Masking scores", "caveats": []}
+_NO_STUDY = {"title": "Masking scores"}
 _NO_FACTS: dict[str, Any] = {"data": {}, "pretraining": {}, "leaks": {}}
 
 
@@ -56,23 +57,15 @@ def _blocks(path: Path) -> list[dict[str, Any]]:
     return blocks
 
 
-def _section(path: Path, study_dir: Path) -> dict[str, Any]:
-    """Return a notebook's section of the report, with the runs behind its figure, if saved."""
-    drawn_from = study_dir / "figures" / f"{path.stem}.csv"
-    runs = []
-    if drawn_from.exists():
-        rows = pd.read_csv(drawn_from, dtype=str, keep_default_na=False)
-        keys = ["strategy", "rate", "pretrain_seed", "finetune_seed", "task"]
-        named = rows[["run"] if "run" in rows else [key for key in keys if key in rows]]
-        runs = [" ".join(row) for row in named.drop_duplicates().to_numpy()]
+def _section(path: Path) -> dict[str, Any]:
+    """Return a notebook's section of the report."""
     blocks = _blocks(path)
     title = first_heading("".join(block.get("html", "") for block in blocks[:1])) or path.stem
-    return {"name": path.stem, "title": title, "blocks": blocks, "runs": runs}
+    return {"name": path.stem, "title": title, "blocks": blocks}
 
 
-def _score_table(scores: pd.DataFrame) -> str:
+def _score_table(scores: pd.DataFrame, means: pd.DataFrame) -> str:
     """Return one task's scores as HTML: a row for the baseline and each config, by metric."""
-    means = cell_means(scores)
     labels = [
         strategy_label(strategy) + (f" {rate:g}" if rate >= 0 else "")
         for strategy, rate in zip(means["strategy"], means["rate"], strict=True)
@@ -90,21 +83,19 @@ def _score_table(scores: pd.DataFrame) -> str:
     return table.T.set_axis([metric_label(row["metric"]) for row in shown], axis=1).to_html()
 
 
-def _score_tables(path: Path) -> dict[str, Any]:
-    """Return the tables of each task and split in a CSV of scores, and a note on their errors."""
-    if not path.exists():
-        return {"tables": []}
-    scores = load_scores(path).fillna({"rate": -1})  # An imported model has no rate.
-    differences = why_recalls_differ(scores, path)
+def _score_tables(scores: pd.DataFrame) -> list[dict[str, Any]]:
+    """Return the tables of each task and split, each with a note on its errors."""
     tables = []
     for (task, split), rows in scores.groupby(["task", "split"], sort=False):
+        means = cell_means(rows)
         is_main = ~rows["metric"].map(is_extra).astype(bool)
-        main = adapt_html(_score_table(rows[is_main])) if is_main.any() else ""
-        extra = adapt_html(_score_table(rows[~is_main])) if not is_main.all() else ""
-        title = task_label(str(task)) + ("" if split == "unstated" else f" ({split})")
-        why = differences.get((str(task), str(split)))
-        tables.append({"title": title, "main": main, "extra": extra, "why": why})
-    return {"tables": tables, "note": error_note(cell_means(scores))}
+        table = {"title": task_label(str(task)) + ("" if split == "unstated" else f" ({split})")}
+        for name, part in (("main", rows[is_main]), ("extra", rows[~is_main])):
+            shown = means.merge(part[MEASURE].drop_duplicates())
+            table[name] = adapt_html(_score_table(part, shown)) if len(part) else ""
+            table[f"{name}_note"] = error_note(shown)
+        tables.append(table)
+    return tables
 
 
 def write_report(study_dir: Path, notebooks: Sequence[Path]) -> None:
@@ -117,19 +108,27 @@ def write_report(study_dir: Path, notebooks: Sequence[Path]) -> None:
     environment.filters["adapt_html"] = adapt_html
     scores_path = study_dir / "scores.csv"
     use_labels(scores_path)
-    study = _NO_STUDY | study_of(scores_path) | {"caveats": caveats(scores_path)}
+    study = _NO_STUDY | study_of(scores_path)
     inputs = report_inputs(study_dir, notebooks)
+    scores = StudyOutcomes(scores_path).scores_with_images()
+    controls = scores[:0]
+    if (study_dir / "controls.csv").exists():
+        controls = StudyOutcomes(study_dir / "controls.csv").scores_with_images()
     page = environment.get_template("report.html.jinja").render(
         study=study,
-        generated=GENERATED_CAVEAT,
-        urgent=facts_of(scores_path).get("caveats", []),
-        what_was_run=what_was_run(load_scores(scores_path), study),
-        summary=describe(scores_path).split("\n")[1:],
+        caveats=caveats(scores_path),
+        pressing=pressing(caveats(scores_path)),
+        what_was_run=what_was_run(scores, study),
+        summary=describe(scores, study),
         facts=_NO_FACTS | facts_of(scores_path),
-        notebooks=[_section(path, study_dir) for path in notebooks],
-        scores=_score_tables(scores_path),
-        controls=_score_tables(study_dir / "controls.csv"),
+        notebooks=[_section(path) for path in notebooks],
+        scores=_score_tables(scores),
+        controls=_score_tables(controls),
     )
     report = study_dir / "report.html"
     write_text(report, page)
-    write_seal(report, inputs, [report])
+    # The terminal repeats the answers on the first screen.
+    answers = BeautifulSoup(page, "html.parser").select("header .answers li")
+    findings = study_dir / "findings.json"
+    write_json(findings, "manifest", {"sentences": [answer.get_text() for answer in answers]})
+    write_seal(report, inputs, [report, findings])

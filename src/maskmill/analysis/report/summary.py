@@ -1,15 +1,11 @@
-"""The report's sentences on what was run, and why two kinds of recall differ."""
+"""The report's opening sentences, on what was run."""
 
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from maskmill.analysis.measures import main_tasks
-from maskmill.analysis.outcomes import StudyOutcomes
 from maskmill.analysis.plots.style import strategy_label, task_label
-from maskmill.scoring.metrics import FAIR_SUFFIX
 
 _FAMILIES = {"vilt": "ViLT", "vilem": "ViLEM"}
 _MAX_NAMED_ARMS = 3
@@ -63,34 +59,3 @@ def what_was_run(scores: pd.DataFrame, study: dict[str, Any]) -> str:
         tasks.append(f"{task_label(task)} ({detail})" if detail else task_label(task))
     pretraining = _describe_pretraining(scores, data.get("pretraining", []))
     return f"{pretraining} Scored on {_listed(tasks)}."
-
-
-def why_recalls_differ(scores: pd.DataFrame, scores_path: Path) -> dict[tuple[str, str], str]:
-    """Return an explanation for each task and split on which the fair and plain recalls differ."""
-    parts = StudyOutcomes(scores_path).parts
-    fair = scores[scores["metric"].str.endswith(FAIR_SUFFIX)]
-    fair = fair.assign(metric=fair["metric"].str.removesuffix(FAIR_SUFFIX))
-    keys = ["strategy", "rate", "pretrain_seed", "finetune_seed", "task", "split", "metric"]
-    both = fair.merge(scores, on=keys, suffixes=("_fair", "_plain"))
-    explanations = {}
-    for (task, split), rows in both.groupby(["task", "split"], sort=False):
-        outcomes = [part for key, part in parts.items() if key[1:] == (task, split)]
-        gap = (rows["value_fair"] - rows["value_plain"]).abs().max()
-        if gap < 0.005 or not outcomes:
-            continue
-        shared = [part.column("fair_right") > part.column("right") for part in outcomes]
-        tied = [part.column("fair_tied") > 0 for part in outcomes]
-        shares = {
-            "have a caption that another image has too": np.concatenate(shared).mean(),
-            "have their right item tied with a wrong one": np.concatenate(tied).mean(),
-        }
-        causes = [
-            f"{100 * share:.2g}% of the queries {cause}" for cause, share in shares.items() if share
-        ]
-        explanations[str(task), str(split)] = (
-            f"The fair recalls differ from the plain ones by up to {gap:.2f} points, because "
-            f"{_listed(causes)}. A plain recall counts a tie, or another image's identical "
-            "caption, as a miss. A fair one gives a tie its expected credit, and that caption a "
-            "hit."
-        )
-    return explanations

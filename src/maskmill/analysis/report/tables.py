@@ -47,10 +47,8 @@ def gain_table(gains: pd.DataFrame) -> pd.DataFrame:
 
 def competitiveness_table(rows: pd.DataFrame) -> pd.DataFrame:
     """Lay out the rows of `competitiveness` as the paper's Table 2: a column per rate."""
-    cells = [
-        f"{share:.2f} ({pairs} pairs" + (")" if math.isnan(p) else f", p = {p:.2f})")
-        for share, pairs, p in zip(rows["competitiveness"], rows["pairs"], rows["p"], strict=True)
-    ]
+    shares = zip(rows["competitiveness"], rows["pairs"], strict=True)
+    cells = [f"{share:.2f} ({pairs} pairs)" for share, pairs in shares]
     return _by_measure(rows, [f"{rate:.0%}" for rate in rows["rate"]], cells)
 
 

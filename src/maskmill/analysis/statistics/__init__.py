@@ -1,1 +1,1 @@
-"""Means, contrasts and their standard errors."""
+"""The one engine: every mean, error bar, interval and p-value comes from `pooling.pool`."""

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 import pandas as pd
 
 from maskmill.analysis.measures import MEASURE
+from maskmill.analysis.statistics.confounds import confounds
+from maskmill.analysis.statistics.estimates import Estimate
 from maskmill.analysis.statistics.matching import Choice, Matched, match_contrast, with_all_columns
-from maskmill.analysis.statistics.pooling import CELL, Pooled, pool
+from maskmill.analysis.statistics.pooling import CELL, RUN, pool
+from maskmill.runs.scores import STRICT
 
 Names = str | Collection[str] | None
 
@@ -20,9 +23,11 @@ class Comparison:
     The interval is from `low` to `high`. It and `p` are NaN if the noise cannot be measured.
     """
 
-    estimate: Pooled
+    estimate: Estimate
     pooled: dict[str, list]  # the strategies, rates, tasks, splits and metrics that went in
+    weights: tuple[tuple[tuple, float], ...]  # each run, in sorted order, and its cell's weight
     notes: tuple[str, ...] = ()
+    confounds: tuple[str, ...] = ()  # what else differs between the sides, as clauses
     formula: str = "a - b"
 
     @property
@@ -55,6 +60,8 @@ class Comparison:
             "images": estimate.images,
             "by_seed": estimate.by_seed,
             "pooled": self.pooled,
+            "scope": estimate.scope,
+            "confounds": list(self.confounds),
             "notes": [estimate.coverage, *self.notes],
         }
 
@@ -62,6 +69,8 @@ class Comparison:
         lines = [f"{self.formula} = {self.difference:+.2f}"]
         if not math.isnan(self.p):
             lines[0] += f", 95% interval {self.low:+.2f} to {self.high:+.2f}, p = {self.p:.2g}"
+        if self.confounds:
+            lines[0] += f", but {', and '.join(self.confounds)}"
         if by_seed := self.estimate.by_seed:
             lines.append("By seed: " + ", ".join(f"{value:+.2f}" for value in by_seed.values()))
         used = (f"{axis} {', '.join(map(str, levels))}" for axis, levels in self.pooled.items())
@@ -70,16 +79,18 @@ class Comparison:
     __repr__ = __str__
 
 
-def _remarks(runs: pd.DataFrame, estimate: Pooled, paired: bool) -> list[str]:
+def _remarks(runs: pd.DataFrame, estimate: Estimate, paired: bool) -> list[str]:
     """Return a sentence for each irregularity of the runs that affects the interval."""
     remarks = []
     if paired and not estimate.paired and estimate.n > 1:
         remarks.append("The cells' seeds differ. All runs are used, and equal seeds are paired.")
     if estimate.se == 0:
         remarks.append("The difference never varies, so it has no interval. Check the runs.")
+    if STRICT in list(runs.get("recall", ())):
+        remarks.append("Runs without outcomes keep their strict recalls, in which a tie is a miss.")
     if "deviation" in runs and runs["deviation"].isna().any():
-        some = "These runs have" if runs["deviation"].isna().all() else "Some of these runs have"
-        remarks.append(f"{some} no outcomes. `maskmill rescore` adds them where there are weights.")
+        some = "These scores have" if runs["deviation"].isna().all() else "Some of the scores have"
+        remarks.append(f"{some} no outcomes by image. `maskmill rescore` adds those of older runs.")
     elif estimate.images and (runs.groupby(MEASURE)["images"].nunique() > 1).any():
         remarks.append("The runs were scored on different images, which adds to the interval.")
     return remarks
@@ -91,9 +102,11 @@ def comparison_of(matched: Matched, paired: bool) -> Comparison:
     estimate = pool(runs, paired)
     pooled = {axis: runs[axis].unique().tolist() for axis in CELL}
     notes = (*matched.notes, *_remarks(runs, estimate, paired))
-    if runs["term"].str.startswith("minus").any():
-        return Comparison(estimate, pooled, notes, "(a - b) - (a - b with `minus`)")
-    return Comparison(estimate, pooled, notes)
+    names = runs[RUN].itertuples(index=False, name=None)
+    weights = tuple(sorted(zip(names, runs["weight"].round(9), strict=True)))
+    has_minus = runs["term"].str.startswith("minus").any()
+    formula = "(a - b) - (a - b with `minus`)" if has_minus else "a - b"
+    return Comparison(estimate, pooled, weights, notes, tuple(confounds(runs)), formula)
 
 
 def on_both_sides(a: Choice, b: Choice, shared: Choice) -> tuple[Choice, Choice]:

@@ -1,36 +1,66 @@
-"""Estimates with their standard errors, and t-tests on them."""
+"""An estimate with its error, t-tests on it, and Holm's correction."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
-# The values of `Estimate.noise`, which says what a standard error covers.
+ALPHA = 0.05
+# With fewer pretraining seeds, a result holds only for the models that were trained.
+ENOUGH_SEEDS = 3
+ONLY_THESE_MODELS = "for these pretrained models only"
+
+# The values of `Estimate.noise`, which says what the replicates are.
 BOTH_NOISES = "pretraining seeds"  # pretraining and finetuning noise
 FINETUNING_NOISE = "finetuning noise only"
 IMAGE_NOISE = "test images only"
 ONE_RUN = "one run"
 
 # A smaller standard error comes from rounding alone, and is taken as 0.
-SMALLEST_SE = 1e-10
+_SMALLEST_SE = 1e-10
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value with its standard error, its degrees of freedom and its number of replicates `n`.
+    """A value in points, whose variance has a part from seeds and a part from the images scored.
 
-    With one replicate, `se` is NaN. Unless `se` is positive, intervals and p-values are NaN.
+    With one run and no outcomes, `se` is NaN. Intervals and p-values need it to be positive.
     """
 
     value: float
-    se: float
-    df: float
-    n: int
-    noise: str = FINETUNING_NOISE
+    noise: str = ONE_RUN
+    n: int = 1  # replicates
+    models: int = 1  # the fewest pretraining seeds of any cell
     paired: bool = False
+    seed_variance: float = 0.0  # as the replicates measure it
+    seed_df: float = 0.0
+    interaction: float = 0.0  # of seeds and images; the true seed variance includes it
+    image_variance: float = 0.0  # without the interaction
+    images: int = 0  # in the smallest set; 0 if the error leaves out the choice of images
+    image_sets: str = ""  # such as "100 and 300 dev images"
+    by_seed: dict[int, float] = field(default_factory=dict)  # empty unless all runs are paired
+
+    @property
+    def seed_part(self) -> float:
+        """The seeds' part of the variance, which is never taken to be under the interaction.
+
+        A few seeds often agree by chance, whereas hundreds of images measure the interaction well.
+        Without this floor, three seeds give p < 0.005 three times too often.
+        """
+        return max(self.seed_variance, self.interaction)
+
+    @property
+    def se(self) -> float:
+        if self.noise == ONE_RUN:
+            return math.nan
+        se = math.sqrt(self.seed_part + self.image_variance)
+        return se if se > _SMALLEST_SE else 0.0
+
+    @property
+    def df(self) -> float:
+        return joint_df(self.seed_part, self.seed_df, self.image_variance, self.images)
 
     def p_above(self, bound: float = 0.0) -> float:
         """Return a one-sided p-value, which is small if the true value is above `bound`."""
@@ -45,48 +75,47 @@ class Estimate:
         """The two-sided p-value against 0."""
         return 2 * min(self.p_above(), self.p_below())
 
-    def p_within(self, margin: float, centre: float = 0.0) -> float:
-        """Return the p-value of an equivalence test (two one-sided tests).
-
-        It is under 0.05 if the 90% interval lies within `margin` of `centre`.
-        """
-        return max(self.p_above(centre - margin), self.p_below(centre + margin))
-
-    def interval(self, level: float = 0.95) -> tuple[float, float]:
+    def interval(self, level: float = 1 - ALPHA) -> tuple[float, float]:
         """Return the ends of the confidence interval, by Student's t."""
         half_width = math.nan
         if self.se > 0:
             half_width = special.stdtrit(self.df, (1 + level) / 2) * self.se
         return self.value - half_width, self.value + half_width
 
+    @property
+    def scope(self) -> str:
+        """ONLY_THESE_MODELS if the estimate says nothing of other pretraining seeds, or else ""."""
+        return ONLY_THESE_MODELS if self.models < ENOUGH_SEEDS and self.noise != ONE_RUN else ""
 
-def mean_of(values: ArrayLike, noise: str = FINETUNING_NOISE, paired: bool = False) -> Estimate:
-    """Return the mean of independent replicates, with its standard error."""
-    values = np.asarray(values, float)
-    n = len(values)
-    if n == 1:
-        return Estimate(values[0], math.nan, 0, 1, ONE_RUN, paired)
-    se = values.std(ddof=1) / math.sqrt(n)
-    if se <= SMALLEST_SE:
-        se = 0.0
-    return Estimate(values.mean(), se, n - 1, n, noise, paired)
+    @property
+    def coverage(self) -> str:
+        """A sentence or two on which kinds of noise the interval covers."""
+        images = f"the choice of {self.image_sets}"
+        if self.noise == ONE_RUN:
+            return "There is no interval, as a cell has one run and no outcomes."
+        if self.noise == IMAGE_NOISE:
+            sentence = f"The interval covers only {images}, and no noise from training."
+        else:
+            stage = "pretraining" if self.noise == BOTH_NOISES else "finetuning"
+            seeds = f"{self.n} {stage} seeds" + (", paired," if self.paired else ",")
+            rest = f"and {images}" if self.images else f"and leaves out {images}"
+            sentence = f"The interval covers {seeds} {rest}."
+        if not self.scope:
+            return sentence
+        seeds = "one pretraining seed" if self.models == 1 else "two pretraining seeds"
+        return f"With {seeds}, this holds {self.scope}. {sentence}"
 
 
-def combine(terms: Sequence[tuple[float, Estimate]]) -> Estimate:
-    """Return a weighted sum of independent estimates, given (weight, estimate) pairs.
+def joint_df(seed_variance: float, seed_df: float, image_variance: float, images: int) -> float:
+    """Return the harmonic mean of the two parts' degrees of freedom, weighted by their variances.
 
-    The degrees of freedom are those of the Welch-Satterthwaite equation.
+    Satterthwaite's formula gives too narrow an interval when three seeds happen to agree.
     """
-    value = sum(weight * estimate.value for weight, estimate in terms)
-    n = min(estimate.n for _, estimate in terms)
-    if n == 1:
-        return Estimate(value, math.nan, 0, 1, ONE_RUN)
-    variances = [(weight * estimate.se) ** 2 for weight, estimate in terms]
-    dfs = [estimate.df for _, estimate in terms]
-    denominator = sum(variance**2 / df for variance, df in zip(variances, dfs, strict=True))
-    df = sum(variances) ** 2 / denominator if denominator else n - 1
-    _, first = terms[0]
-    return Estimate(value, math.sqrt(sum(variances)), df, n, first.noise)
+    parts = [(seed_variance, seed_df), (image_variance, images - 1)]
+    denominator = sum(variance / df for variance, df in parts if variance > 0)
+    if not denominator:
+        return max(seed_df, images - 1)
+    return (seed_variance + image_variance) / denominator
 
 
 def holm(p_values: ArrayLike) -> NDArray[np.float64]:

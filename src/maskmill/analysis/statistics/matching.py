@@ -6,17 +6,19 @@ are the values that it takes. An axis is open if the user named no level of it o
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from maskmill.analysis.arms import is_vilem, variant_of
-from maskmill.analysis.measures import MEASURE, is_rank, main_metrics, main_tasks
+from maskmill.analysis.measures import MEASURE, is_rank, is_vilem, main_metrics, main_tasks
+from maskmill.analysis.statistics.estimates import ENOUGH_SEEDS
 from maskmill.analysis.statistics.pooling import CELL, NO_NUMBER, RUN, by_run
 from maskmill.errors import InputError, suggest
+from maskmill.runs.scores import DIVERGED
+from maskmill.study.arm_kinds import variant_of
 
 Choice = Mapping[str, object]  # maps a column to a value, or to a list of values
 _NUMBER_COLUMNS = ("value", "rate", "pretrain_seed", "finetune_seed")
@@ -257,7 +259,7 @@ def _cell_names(cells: Collection[tuple], matched_axes: list[str], a: _Side, b: 
 
 
 def _keep_shared_cells(a: _Side, b: _Side, matched_axes: list[str], notes: list[str]) -> None:
-    """Keep the cells that are complete on both sides, preferring those with several seeds."""
+    """Keep the cells that are complete on both sides, preferring those with enough seeds."""
     cells = list(dict.fromkeys(a.keys(matched_axes) + b.keys(matched_axes)))
     seeds_a = _seed_counts(a, matched_axes)
     seeds_b = _seed_counts(b, matched_axes)
@@ -270,10 +272,11 @@ def _keep_shared_cells(a: _Side, b: _Side, matched_axes: list[str], notes: list[
     if incomplete := [cell for cell in cells if cell not in complete]:
         names = _cell_names(incomplete, matched_axes, a, b)
         notes.append(f"Left out, as a side lacks runs: {names}.")
-    kept = [cell for cell in complete if min(seeds_a[cell], seeds_b[cell]) > 1] or complete
-    if single_seed := [cell for cell in complete if cell not in kept]:
-        names = _cell_names(single_seed, matched_axes, a, b)
-        notes.append(f"Left out, as a side has one pretraining seed: {names}.")
+    kept = [cell for cell in complete if min(seeds_a[cell], seeds_b[cell]) >= ENOUGH_SEEDS]
+    kept = kept or complete
+    if few_seeds := [cell for cell in complete if cell not in kept]:
+        names = _cell_names(few_seeds, matched_axes, a, b)
+        notes.append(f"Left out, as a side has under three pretraining seeds: {names}.")
     for side in (a, b):
         side.rows = side.rows[[cell in kept for cell in side.keys(matched_axes)]]
 
@@ -288,6 +291,15 @@ def weighted(runs: pd.DataFrame, weight: float, term: str) -> pd.DataFrame:
     task_count = len(cells_per_task)
     weights = [weight / (task_count * cells_per_task[task]) for task in runs["task"].tolist()]
     return runs.assign(weight=weights, term=term)
+
+
+def refuse_diverged(arms: Iterable[str]) -> None:
+    """Raise InputError if there are any such `arms`: the runs that survived are no fair sample."""
+    if names := ", ".join(dict.fromkeys(arms)):
+        raise InputError(
+            f"{names} diverged: a run's loss was not finite, and the other runs alone would "
+            "flatter the arm. Lower its learning rate, or take it out of the study."
+        )
 
 
 def match(table: pd.DataFrame, a: Choice, b: Choice) -> Matched:
@@ -309,6 +321,8 @@ def match(table: pd.DataFrame, a: Choice, b: Choice) -> Matched:
         if side.rows.empty:
             raise InputError(f"{side.name} has no run in a cell that the other side has too.")
         side.rows = by_run(side.rows)
+        if "status" in side.rows:
+            refuse_diverged(side.rows["strategy"][side.rows["status"] == DIVERGED])
     _keep_shared_cells(side_a, side_b, matched_axes, notes)
     runs = pd.concat([weighted(side_a.rows, 1, "a"), weighted(side_b.rows, -1, "b")])
     return Matched(runs, notes)

@@ -7,7 +7,6 @@ docs/statistics.md gives the method.
 import math
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +16,10 @@ from scipy import sparse
 
 from maskmill.analysis.statistics.estimates import (
     BOTH_NOISES,
+    ENOUGH_SEEDS,
     FINETUNING_NOISE,
     IMAGE_NOISE,
     ONE_RUN,
-    SMALLEST_SE,
     Estimate,
 )
 from maskmill.errors import InputError
@@ -28,48 +27,9 @@ from maskmill.errors import InputError
 CELL = ["strategy", "rate", "task", "split", "metric"]
 RUN = [*CELL, "pretrain_seed", "finetune_seed"]
 NO_NUMBER = -1.0  # for the rate of an imported model, and the finetuning seed of a zero-shot run
-ONLY_THESE_MODELS = "for these pretrained models only"
-
-
-@dataclass(frozen=True)
-class Pooled(Estimate):
-    """An estimate whose variance is split into a part from seeds and a part from test images."""
-
-    seed_variance: float = 0.0
-    seed_df: float = 0.0
-    image_variance: float = 0.0
-    images: int = 0  # 0 if the error leaves out the choice of test images
-    by_seed: dict[int, float] = field(default_factory=dict)  # empty unless all runs are paired
-
-    @property
-    def coverage(self) -> str:
-        """A sentence or two on which kinds of noise the interval covers."""
-        images = f"the choice of {self.images:,} test images"
-        if self.noise == ONE_RUN:
-            return "There is no interval, as a cell has one run and no outcomes."
-        if self.noise == IMAGE_NOISE:
-            sentence = f"The interval covers only {images}, and no noise from training."
-        else:
-            stage = "pretraining" if self.noise == BOTH_NOISES else "finetuning"
-            seeds = f"{self.n} {stage} seeds" + (", paired," if self.paired else ",")
-            rest = f"and {images}" if self.images else "and leaves out the choice of test images"
-            sentence = f"The interval covers {seeds} {rest}."
-        if self.noise == BOTH_NOISES:
-            return sentence
-        return f"With one pretraining seed, this holds {ONLY_THESE_MODELS}. {sentence}"
-
-
-def joint_df(seed_variance: float, seed_df: float, image_variance: float, images: int) -> float:
-    """Return the harmonic mean of the two parts' degrees of freedom, weighted by their variances.
-
-    Satterthwaite's formula gives too narrow an interval when three seeds happen to agree. Its 95%
-    intervals cover the truth as little as 92% of the time, and these 94 to 96%.
-    """
-    parts = [(seed_variance, seed_df), (image_variance, images - 1)]
-    denominator = sum(variance / df for variance, df in parts if variance > 0)
-    if not denominator:
-        return max(seed_df, images - 1)
-    return (seed_variance + image_variance) / denominator
+# The columns that say how a run was made. Any table may have them.
+RUN_FACTS = ["family", "pretrain_run", "realised_rate", "scorer", "flops", "examples", "code"]
+RUN_FACTS += ["status"]
 
 
 def _refuse_duplicates(table: pd.DataFrame, is_duplicate: NDArray[np.bool_]) -> None:
@@ -88,12 +48,22 @@ def _categories_to_strings(runs: pd.DataFrame) -> pd.DataFrame:
     return runs.astype(dict.fromkeys(names, str)) if names else runs
 
 
+def deviations_of(sums: NDArray, counts: NDArray) -> NDArray:
+    """Return (..., images): how far each image moves a score, given its queries' sum and count.
+
+    The sum of the squares is the score's variance over sets of images.
+    """
+    total = counts.sum(axis=-1, keepdims=True)
+    images = np.count_nonzero(counts, axis=-1, keepdims=True)
+    scores = sums.sum(axis=-1, keepdims=True) / total
+    return (sums - counts * scores) / total * np.sqrt(images / np.maximum(1, images - 1))
+
+
 def by_run(table: pd.DataFrame) -> pd.DataFrame:
     """Return a row for each run and metric, given a table of scores or of outcomes.
 
     A table of outcomes must have a categorical `image` column. Its result has the number of
-    `images`, and a `deviation`: an (images,) array of how far each image moves the run's score.
-    The sum of its squares is the score's variance over sets of test images.
+    `images`, and each run's `deviation`, from `deviations_of`.
     """
     if "deviation" in table:
         return table
@@ -113,14 +83,12 @@ def by_run(table: pd.DataFrame) -> pd.DataFrame:
 
     sums = sum_by_run_and_image(table["value"].to_numpy(float))
     counts = sum_by_run_and_image(np.ones(len(table)))
-    total = counts.sum(axis=1, keepdims=True)
-    images = (counts > 0).sum(axis=1, keepdims=True)
-    scores = sums.sum(axis=1, keepdims=True) / total
-    deviations = (sums - counts * scores) / total * np.sqrt(images / np.maximum(1, images - 1))
     _, first_rows = np.unique(run_of, return_index=True)
-    runs = table.iloc[first_rows][keys].reset_index(drop=True)
-    return _categories_to_strings(runs).assign(
-        value=scores.ravel(), images=images.ravel(), deviation=list(deviations)
+    runs = table.iloc[first_rows][[*RUN, *table.columns.intersection(RUN_FACTS)]]
+    return _categories_to_strings(runs.reset_index(drop=True)).assign(
+        value=sums.sum(axis=1) / counts.sum(axis=1),
+        images=np.count_nonzero(counts, axis=1),
+        deviation=list(deviations_of(sums, counts)),
     )
 
 
@@ -144,23 +112,25 @@ def _group_into_cells(runs: pd.DataFrame) -> list[list[_Run]]:
     return list(cells.values())
 
 
-def _measurable_noise(cells: list[list[_Run]], has_images: bool) -> tuple[str, str | None]:
-    """Return the noise that can be measured, and the column whose seeds are its replicates."""
-    pretrain_counts = [len({run.pretrain_seed for run in cell}) for cell in cells]
-    if min(pretrain_counts) > 1:
+def _replicates(cells: list[list[_Run]], models: int, has_images: bool) -> tuple[str, str | None]:
+    """Return the noise that can be measured, and the column whose seeds are its replicates.
+
+    Two pretraining seeds say too little about their own noise, so the models are then taken as
+    given, as one is. Without outcomes there may be no other noise to measure, so they still serve.
+    """
+    if models >= (ENOUGH_SEEDS if has_images else 2):
         return BOTH_NOISES, "pretrain_seed"
-    if max(pretrain_counts) > 1:
-        run = cells[pretrain_counts.index(1)][0]
-        raise InputError(
-            f"{run.strategy} at {run.rate:g} has one pretraining seed on {run.task}, and "
-            f"another cell has {max(pretrain_counts)}, so its noise is unknown. Train more seeds, "
-            "or name one pretrain_seed on both sides to compare those models only."
-        )
-    finetune_counts = [len(cell) for cell in cells if cell[0].finetune_seed != NO_NUMBER]
-    if finetune_counts and min(finetune_counts) > 1:
+    finetuned = [cell for cell in cells if cell[0].finetune_seed != NO_NUMBER]
+    if finetuned and all(len({run.finetune_seed for run in cell}) > 1 for cell in finetuned):
         return FINETUNING_NOISE, "finetune_seed"
-    noise = IMAGE_NOISE if has_images else ONE_RUN
-    return noise, None
+    return IMAGE_NOISE if has_images else ONE_RUN, None
+
+
+def _image_sets(runs: pd.DataFrame, has_images: bool) -> str:
+    """Name the images that were scored, as in "100 and 300 dev images"."""
+    splits = " and ".join(name for name in runs["split"].unique() if name != "unstated") or "test"
+    sizes = sorted(set(runs["images"])) if has_images else []
+    return f"{' and '.join(f'{size:,.0f}' for size in sizes)} {splits} images".strip()
 
 
 def _paired_blocks(
@@ -192,7 +162,7 @@ def _welch_df(variances: list[tuple[float, int]]) -> float:
     return sum(variance for variance, _ in variances) ** 2 / denominator if denominator else 0.0
 
 
-def pool(runs: pd.DataFrame, paired: bool) -> Pooled:
+def pool(runs: pd.DataFrame, paired: bool) -> Estimate:
     """Return the weighted sum of the cells' means, with its standard error.
 
     runs: rows of `by_run`, each with its cell's `weight` and the `term` of the sum that it is in.
@@ -200,7 +170,8 @@ def pool(runs: pd.DataFrame, paired: bool) -> Pooled:
     """
     has_images = "deviation" in runs and bool((runs["images"].to_numpy() > 1).all())
     cells = _group_into_cells(runs)
-    noise, seed_column = _measurable_noise(cells, has_images)
+    models = min(len({run.pretrain_seed for run in cell}) for cell in cells)
+    noise, seed_column = _replicates(cells, models, has_images)
     blocks = _paired_blocks(cells, seed_column, paired)
 
     # (runs, 1 + images): column 0 has each run's score, and the rest how far each image moves it.
@@ -221,28 +192,22 @@ def pool(runs: pd.DataFrame, paired: bool) -> Pooled:
             for seed, effect in zip(block, effects, strict=True):
                 key = seed if paired else (block_number, seed)
                 seed_effects[key] = seed_effects.get(key, 0) + effect
-    if noise == ONE_RUN:
-        return Pooled(float(total[0]), math.nan, 0, 1, noise)
 
     seed_count = min((count for _, count in block_variances), default=1)
-    seed_variance = float(sum(effect[0] ** 2 for effect in seed_effects.values()))
-    seed_df = _welch_df(block_variances) or seed_count - 1
-    # The seeds' variance already includes the interaction of seeds and images.
-    interaction = sum(effect[1:] @ effect[1:] for effect in seed_effects.values())
-    image_variance = max(0.0, float(total[1:] @ total[1:] - interaction))
-    images = int(runs["images"].min()) if has_images else 0
-    se = math.sqrt(seed_variance + image_variance)
+    interaction = float(sum(effect[1:] @ effect[1:] for effect in seed_effects.values()))
     is_paired = len(blocks) == 1 and seed_column is not None and len(cells) > 1
-    return Pooled(
+    return Estimate(
         value=float(total[0]),
-        se=se if se > SMALLEST_SE else 0.0,
-        df=joint_df(seed_variance, seed_df, image_variance, images),
-        n=seed_count,
         noise=noise,
+        n=seed_count,
+        models=models,
         paired=is_paired,
-        seed_variance=seed_variance,
-        seed_df=seed_df,
-        image_variance=image_variance,
-        images=images,
+        seed_variance=float(sum(effect[0] ** 2 for effect in seed_effects.values())),
+        seed_df=_welch_df(block_variances) or seed_count - 1,
+        interaction=interaction,
+        # The seeds' part already includes the interaction of seeds and images.
+        image_variance=max(0.0, float(total[1:] @ total[1:]) - interaction),
+        images=int(runs["images"].min()) if has_images else 0,
+        image_sets=_image_sets(runs, has_images),
         by_seed=dict(sorted(by_seed.items())) if is_paired else {},
     )

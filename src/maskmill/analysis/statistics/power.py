@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from scipy import special
 
 from maskmill.analysis.statistics.comparison import Comparison
-from maskmill.analysis.statistics.estimates import BOTH_NOISES
-from maskmill.analysis.statistics.pooling import joint_df
+from maskmill.analysis.statistics.estimates import ENOUGH_SEEDS, joint_df
 from maskmill.errors import InputError
 
 _MAX_SEEDS = 10_000
@@ -18,7 +17,7 @@ _DEFAULT_IMAGES = 1000  # sets the degrees of freedom of `image_se` when there i
 class SeedsNeeded:
     """The answer of `seeds_needed`.
 
-    seeds: the number of pretraining seeds for each cell, or None if no number is enough.
+    seeds: the pretraining seeds for each cell, at least 3, or None if no number is enough.
     smallest_effect: the smallest effect that unlimited seeds could show on this test set (points).
     """
 
@@ -50,15 +49,15 @@ def _pilot_noise(pilot: Comparison) -> tuple[float, float, float, str]:
     adds, and the standard error over images.
     """
     estimate = pilot.estimate
-    if estimate.noise != BOTH_NOISES:
+    if estimate.models < ENOUGH_SEEDS:
         raise InputError(
-            "The pilot has one pretraining seed, so the noise of pretraining is unknown. Train "
-            "three seeds of both sides, or give a guess as seed_sd."
+            "The pilot has under three pretraining seeds, so the noise of pretraining is unknown. "
+            "Train three seeds of both sides, or give a guess as seed_sd."
         )
     remark = f"The noise is measured on {estimate.n} seeds, so this is a rough guide."
     if not estimate.images:
         remark += " It leaves out the test images, as the pilot has no outcomes."
-    seed_sd = math.sqrt(estimate.seed_variance * estimate.n)
+    seed_sd = math.sqrt(estimate.seed_part * estimate.n)
     df_per_seed = estimate.seed_df / (estimate.n - 1)
     return seed_sd, df_per_seed, math.sqrt(estimate.image_variance), remark
 
@@ -104,7 +103,7 @@ def seeds_needed(
 
     seeds = None
     if abs(effect) > smallest:
-        counts = range(2, _MAX_SEEDS + 1)
+        counts = range(ENOUGH_SEEDS, _MAX_SEEDS + 1)
         seeds = next((count for count in counts if power_with(count) >= power), None)
     if seeds and image_se**2 > seed_sd**2 / seeds:
         remark += " Most of the noise is then from the test images, so more images would help more."

@@ -1,15 +1,16 @@
 """The spread of the strategies' true means, without the noise in their measured means."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy import special
 
+from maskmill.analysis.statistics.estimates import Estimate
 from maskmill.analysis.statistics.matching import weighted
-from maskmill.analysis.statistics.pooling import Pooled, joint_df, pool
+from maskmill.analysis.statistics.pooling import pool
 
 _DRAWS = 20_000
 # Beyond this many standard errors, a spread is estimated as a mean is, by Student's t.
@@ -22,7 +23,6 @@ class Spread:
 
     value: float  # the standard deviation of the strategies' true means, in points
     draws: NDArray[np.float64]  # from its confidence distribution; NaN if noise is unknown
-    sample: Pooled  # one strategy's distance from the mean, which says what noise is covered
 
 
 def _confidence_draws(variance: float, noise: float, count: int, df: float, seed: int) -> NDArray:
@@ -48,6 +48,19 @@ def _confidence_draws(variance: float, noise: float, count: int, df: float, seed
     return np.interp(levels, confidence, spreads.ravel(), left=0)
 
 
+def _mean_noise(distances: list[Estimate]) -> Estimate:
+    """Return the noise of one strategy's mean, given each one's distance from the overall mean."""
+    first = distances[0]
+    free = len(distances) - 1
+    return replace(
+        first,
+        seed_variance=sum(each.seed_variance for each in distances) / free,
+        interaction=sum(each.interaction for each in distances) / free,
+        image_variance=sum(each.image_variance for each in distances) / free,
+        seed_df=(first.n - 1) * (free if first.paired else len(distances)),
+    )
+
+
 def spread_of(runs: pd.DataFrame, paired: bool, seed: int) -> Spread:
     """Estimate the spread from rows of `by_run`, for several strategies at one rate on one task."""
     strategies = runs["strategy"].unique()
@@ -57,14 +70,9 @@ def spread_of(runs: pd.DataFrame, paired: bool, seed: int) -> Spread:
     for name in strategies:
         strategy_mean = weighted(runs[runs["strategy"] == name], 1, "one")
         distances.append(pool(pd.concat([strategy_mean, minus_overall_mean]), paired))
-    first = distances[0]
     variance = sum(distance.value**2 for distance in distances) / (count - 1)
-    seed_variance = sum(distance.seed_variance for distance in distances) / (count - 1)
-    image_variance = sum(distance.image_variance for distance in distances) / (count - 1)
-    noise = seed_variance + image_variance
-    if noise < 1e-20:
-        return Spread(math.sqrt(variance), np.full(_DRAWS, np.nan), first)
-    seed_df = (first.n - 1) * (count - 1 if first.paired else count)
-    df = joint_df(seed_variance, seed_df, image_variance, first.images)
-    draws = _confidence_draws(variance, noise, count, df, seed)
-    return Spread(math.sqrt(max(0, variance - noise)), draws, first)
+    noise = _mean_noise(distances)
+    value = math.sqrt(max(0, variance - noise.seed_variance - noise.image_variance))
+    if not noise.se > 0:
+        return Spread(value, np.full(_DRAWS, np.nan))
+    return Spread(value, _confidence_draws(variance, noise.se**2, count, noise.df, seed))

@@ -1,4 +1,4 @@
-"""Tables of means, gains and noise."""
+"""Tables of means, of gains, and of how often one strategy beats the others."""
 
 import math
 from typing import Any
@@ -6,44 +6,49 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from maskmill.analysis.arms import masking_strategies
-from maskmill.analysis.measures import MEASURE
-from maskmill.analysis.statistics.estimates import ONE_RUN, Estimate
-from maskmill.analysis.statistics.replicates import SeedScores
+from maskmill.analysis.measures import MEASURE, is_rank
+from maskmill.analysis.statistics.estimates import ONE_RUN, ONLY_THESE_MODELS
+from maskmill.analysis.statistics.matching import weighted, with_all_columns
+from maskmill.analysis.statistics.pooling import NO_NUMBER, by_run, pool
+from maskmill.runs.scores import DIVERGED, STRICT
+from maskmill.study.arm_kinds import masking_strategies
 
-_ERROR_COLUMNS = ["se", "ci_low", "ci_high", "n", "noise"]
+_ERROR_COLUMNS = ["se", "ci_low", "ci_high", "n", "noise", "images", "scope", "caveat"]
+_CAVEATS = {
+    ("status", DIVERGED): "diverged, so its scores are those of the runs that did not",
+    ("recall", STRICT): "has runs without outcomes, whose recalls count a tie as a miss",
+}
 
 
-def _value_and_errors(estimate: Estimate) -> tuple[Any, ...]:
-    return estimate.value, estimate.se, *estimate.interval(), estimate.n, estimate.noise
+def _runs(scores: pd.DataFrame) -> pd.DataFrame:
+    return scores if scores.empty else by_run(with_all_columns(scores))
+
+
+def _summary(runs: pd.DataFrame, paired: bool, name: str) -> dict[str, Any]:
+    """Pool weighted runs, and return the value under `name` with the _ERROR_COLUMNS."""
+    estimate = pool(runs, paired)
+    caveats = [text for (key, bad), text in _CAVEATS.items() if bad in list(runs.get(key, ()))]
+    errors = (estimate.se, *estimate.interval(), estimate.n, estimate.noise, estimate.images)
+    values = (*errors, estimate.scope, ", and ".join(caveats))
+    summary = {name: estimate.value, "p": estimate.p, "paired": estimate.paired}
+    return summary | dict(zip(_ERROR_COLUMNS, values, strict=True))
 
 
 def cell_means(scores: pd.DataFrame) -> pd.DataFrame:
     """Return the `mean` over seeds for each task, split, metric, strategy and rate.
 
-    Each row also has the standard error `se`, the 95% interval from `ci_low` to `ci_high`, the
-    number of replicates `n`, and the `noise` that the error covers.
+    Each row also has the standard error `se`, and the 95% interval from `ci_low` to `ci_high`.
+    They cover `n` replicates of the kind `noise`. They also cover the choice of `images`, if the
+    table holds outcomes or is the `scores` of `open_study`.
     """
-    cells = SeedScores(scores)
+    keys = [*MEASURE, "strategy", "rate"]
     rows = []
-    for measure, configs in cells.runs.items():
-        for config in configs:
-            if estimate := cells.contrast(measure, {config: 1}):
-                rows.append((*measure, *config, *_value_and_errors(estimate)))
-    means = pd.DataFrame(rows, columns=[*MEASURE, "strategy", "rate", "mean", *_ERROR_COLUMNS])
-    if "realised_rate" not in scores or means.empty:
-        return means.assign(realised_rate=math.nan)
-    realised = scores.groupby(["strategy", "rate"])["realised_rate"].mean()
-    return means.join(realised, on=["strategy", "rate"])
-
-
-def compared_rates(scores: pd.DataFrame, low: float, high: float) -> tuple[float, float]:
-    """Return `low` and `high` if the study has both, or else its lowest and highest rate."""
-    is_masking = scores["strategy"].isin(masking_strategies(scores["strategy"].unique()))
-    rates = sorted(scores["rate"][is_masking].dropna().unique().tolist())
-    if {low, high} <= set(rates) or len(rates) < 2:
-        return low, high
-    return rates[0], rates[-1]
+    for cell, runs in _runs(scores).groupby(keys, sort=False):
+        row = dict(zip(keys, cell, strict=True))
+        row["realised_rate"] = runs["realised_rate"].mean() if "realised_rate" in runs else math.nan
+        rows.append(row | _summary(runs.assign(weight=1, term=""), False, "mean"))
+    means = pd.DataFrame(rows, columns=[*keys, "mean", *_ERROR_COLUMNS, "realised_rate"])
+    return means.assign(rate=means["rate"].mask(means["rate"] == NO_NUMBER))
 
 
 def rate_gain(
@@ -52,70 +57,55 @@ def rate_gain(
     """Return the `gain` in points from `low` to `high`, for each measure and strategy.
 
     A strategy that lacks one of the rates has no row. The errors are as in `cell_means`. Each row
-    also has the two-sided `p`, and says whether the runs were `paired` by seed.
+    also has the uncorrected two-sided `p`, and says whether the runs were `paired` by seed.
     """
-    cells = SeedScores(scores, paired)
+    is_paired = "pretrain_run" in scores if paired is None else paired
+    keys = [*MEASURE, "strategy"]
     rows = []
-    for measure in cells.runs:
-        for strategy in cells.strategies:
-            gain = cells.contrast(measure, {(strategy, high): 1, (strategy, low): -1})
-            if gain and low != high:
-                rows.append((*measure, strategy, *_value_and_errors(gain), gain.p, gain.paired))
-    columns = [*MEASURE, "strategy", "gain", *_ERROR_COLUMNS, "p", "paired"]
-    return pd.DataFrame(rows, columns=columns)
+    for cell, runs in _runs(scores).groupby(keys, sort=False):
+        at_high, at_low = (runs[runs["rate"] == rate] for rate in (high, low))
+        if len(at_high) and len(at_low) and low != high:
+            gain = pd.concat([weighted(at_high, 1, "a"), weighted(at_low, -1, "b")])
+            rows.append(dict(zip(keys, cell, strict=True)) | _summary(gain, is_paired, "gain"))
+    return pd.DataFrame(rows, columns=[*keys, "gain", *_ERROR_COLUMNS, "p", "paired"])
 
 
-def _variance_components(cells: list[list[list[float]]]) -> tuple[float, float, float]:
-    """Return the variances of finetuning, of pretraining, and of a pretraining run's mean.
+def competitiveness(scores: pd.DataFrame, focus: str = "uniform") -> pd.DataFrame:
+    """Return, for each measure and rate, how often `focus` beats the other strategies.
 
-    cells: scores by cell, then by pretraining run. A variance that cannot be measured is NaN.
+    `competitiveness` is the share of the (focus run, other run) `pairs` that the focus wins, with
+    a tie as half a win. It describes these runs, and is no test.
     """
-    groups = [group for cell in cells for group in cell]
-    within_df = sum(len(group) - 1 for group in groups)
-    within = math.nan
-    if within_df:
-        within = float(sum(np.var(group) * len(group) for group in groups) / within_df)
-
-    replicated = [cell for cell in cells if len(cell) > 1]
-    if not replicated:
-        return within, math.nan, math.nan
-    dfs = [len(cell) - 1 for cell in replicated]
-    variances = [np.var([np.mean(group) for group in cell], ddof=1) for cell in replicated]
-    of_means = float(np.average(variances, weights=dfs))
-    # The variance of a pretraining run's mean includes some of the finetuning noise.
-    from_finetuning = [np.mean([within / len(group) for group in cell]) for cell in replicated]
-    between = np.maximum(0, of_means - np.average(from_finetuning, weights=dfs))
-    return within, between, of_means
-
-
-def noise_parts(scores: pd.DataFrame) -> pd.DataFrame:
-    """Return, for each measure, the standard deviations that finetuning and pretraining add.
-
-    They come from a one-way analysis of variance in each cell, pooled over cells. `finetuning_sd`
-    needs several finetuning seeds, and `pretraining_sd` needs several seeds of both kinds.
-    `replicate_sd` is the spread of the pretraining runs' means. It includes both noises, and needs
-    only several pretraining seeds.
-    """
+    rivals = [name for name in masking_strategies(scores["strategy"], focus) if name != focus]
     rows = []
-    for measure, configs in SeedScores(scores).runs.items():
-        cells = []
-        for cell in configs.values():
-            cells.append([list(runs.values()) for runs in cell.values()])
-        rows.append((*measure, *map(math.sqrt, _variance_components(cells))))
-    return pd.DataFrame(rows, columns=[*MEASURE, "finetuning_sd", "pretraining_sd", "replicate_sd"])
+    for (task, split, metric, rate), runs in scores.groupby([*MEASURE, "rate"], sort=False):
+        own = runs["value"][runs["strategy"] == focus].to_numpy()
+        others = runs["value"][runs["strategy"].isin(rivals)].to_numpy()
+        wins = np.sign(own[:, None] - others) / 2 + 0.5
+        if wins.size and not is_rank(str(metric)):
+            rows.append((task, split, metric, rate, wins.mean(), wins.size))
+    table = pd.DataFrame(rows, columns=[*MEASURE, "rate", "competitiveness", "pairs"])
+    return table.sort_values("rate", kind="stable", ignore_index=True)
 
 
 def error_note(rows: pd.DataFrame) -> str:
-    """Return a sentence that explains the errors in the rows of `cell_means` or `rate_gain`."""
-    is_single_run = rows["noise"] == ONE_RUN
+    """Return sentences that explain the errors in the rows of `cell_means` or `rate_gain`."""
+    with_error = rows[rows["noise"] != ONE_RUN]
     kinds = []
-    for noise, group in rows[~is_single_run].groupby("noise"):
+    for (noise, has_images), group in with_error.groupby(["noise", with_error["images"] > 0]):
+        splits = " and ".join(split for split in group["split"].unique() if split != "unstated")
+        images = f"the choice of {splits or 'test'} images"
         counts = ", ".join(str(n) for n in sorted(set(group["n"])))
-        kinds.append(f"{noise} (n = {counts})")
+        if counts == "1":
+            kinds.append(f"{images} alone")
+        else:
+            kinds.append(f"{noise} (n = {counts}), {'and' if has_images else 'but not'} {images}")
+    sentences = [f"An error (±) is one standard error. It covers {'; or '.join(kinds)}."]
     if not kinds:
-        return "No errors are shown: each cell has one run (n = 1)." if is_single_run.any() else ""
-    paired = ", paired by seed" if "paired" in rows and rows["paired"].any() else ""
-    note = f"An error (±) is one standard error over seeds alone{paired}: {'; '.join(kinds)}."
-    if is_single_run.any():
-        note += " A single run has none."
-    return note
+        sentences = ["No errors are shown: each cell has one run (n = 1)."] if len(rows) else []
+    elif len(with_error) < len(rows):
+        sentences.append("A single run has none.")
+    if rows["scope"].any():
+        sentences.append(f"With under three pretraining seeds, it holds {ONLY_THESE_MODELS}.")
+    marked = rows[rows["caveat"] != ""].drop_duplicates(["strategy", "caveat"])
+    return " ".join([*sentences, *(f"{row.strategy} {row.caveat}." for row in marked.itertuples())])

@@ -3,21 +3,16 @@
 import re
 from collections.abc import Iterable
 
-import pandas as pd
-
 from maskmill.masking.strategies import NO_MLM
 
+PAPER_STRATEGIES = ("uniform", "whole_word", "noun_verb", "span", "pmi")
+BASELINE = "vilem_baseline"
 # A strategy of the user's own, such as vilem_like:mine, does not match.
 _VILEM_ARM = re.compile(r"vilem\w*(\+.*)?")
 
 
 def is_vilem_arm(strategy: str) -> bool:
     return bool(_VILEM_ARM.fullmatch(strategy))
-
-
-def is_vilem(rows: pd.DataFrame) -> pd.Series:
-    """Return a boolean mask of the rows whose strategy is one of ViLEM's arms."""
-    return rows["strategy"].map(is_vilem_arm).astype(bool)
 
 
 def variant_of(strategy: str) -> str:
