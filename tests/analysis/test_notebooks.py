@@ -1,10 +1,6 @@
-"""The shipped notebooks, run from top to bottom."""
+"""`maskmill analyze` from a CSV to its report, and the notebooks that are in no report."""
 
 import re
-import shutil
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import nbformat
 import pandas as pd
@@ -15,11 +11,9 @@ from latex import compiles
 from PIL import Image
 
 from maskmill import analysis
-from maskmill.study.notebooks import SHIPPED
 
 pytestmark = pytest.mark.slow
 AWKWARD_NAME = "=<b>_a&b%$x$|\\"
-NO_TORCH = "import sys\nassert 'torch' not in sys.modules"
 
 
 def colours(path):
@@ -42,9 +36,8 @@ def test_analyze_recovers_effects_planted_in_the_whole_grid(tmp_path):
     assert published["gain"].item() == 1.64
     shares = pd.read_csv(out / "tables/table2.csv").query("source == 'ours'").groupby("rate")
     assert shares["competitiveness"].mean().tolist() == pytest.approx([0.5, 1], abs=0.02)
-    verdicts = pd.read_csv(out / "tables/claims.csv")["verdict"].tolist()
-    assert verdicts == [row["verdict"] for row in found["claims"]]
-    assert verdicts.count("supported") == 13
+    verdicts = pd.read_csv(out / "tables/findings.csv").dropna(subset="verdict")["verdict"]
+    assert verdicts.tolist() == [row["verdict"] for row in found["findings"]]
     for name in ("figure1", "figure2", "figure3"):
         assert {(213, 94, 0), (204, 121, 167)} <= colours(out / f"figures/{name}.png")
     report = (out / "report.html").read_text()
@@ -61,7 +54,8 @@ def test_analyze_copes_with_one_seed_a_missing_cell_and_awkward_names(tmp_path):
     )
     scores.to_csv(tmp_path / "a.csv", index=False, sep=";", decimal=",")
     out = tmp_path / "out"
-    outcome = maskmill("analyze", tmp_path / "a.csv", "--out", out, "--focus", AWKWARD_NAME)
+    options = ("--focus", AWKWARD_NAME, "--low=0.3", "--high=0.75")
+    outcome = maskmill("analyze", tmp_path / "a.csv", "--out", out, *options)
     assert outcome.code == 0, outcome.err
     table = pd.read_csv(out / "tables/table4.csv")
     assert table["strategy"].tolist() == [f"'{AWKWARD_NAME}", "whole_word", "noun_verb", "span"]
@@ -76,55 +70,13 @@ def test_analyze_copes_with_one_seed_a_missing_cell_and_awkward_names(tmp_path):
     compiles(out / "tables")
 
 
-def execute(path, parameters=""):
-    """Run a notebook's code cells as one script in a new process, and return what it printed."""
-    cells = [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
-    if path.stem in SHIPPED:
-        cells.append(NO_TORCH)
-    script = "\n".join([cells[0], parameters, *cells[1:]])
-    command = [sys.executable, "-c", f"import matplotlib; matplotlib.use('agg')\n{script}"]
-    done = subprocess.run(command, cwd=path.parent, capture_output=True, text=True)
-    assert done.returncode == 0, f"{path.name}\n{done.stderr}"
-    return done.stdout
-
-
-def test_every_notebook_runs_in_a_fresh_clone_and_the_analysis_without_torch(tmp_path):
-    for folder in ("notebooks", "results/reference"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
-    paths = [path for path in tmp_path.glob("notebooks/*.ipynb") if path.stem != "tutorial"]
-    with ThreadPoolExecutor(2) as pool:
-        printed = dict(zip((path.stem for path in paths), pool.map(execute, paths), strict=True))
-    heading = "Masking rates and strategies on Flickr8k\nSeeds: n = 3 to 5 for pretraining"
-    assert printed["figure1"].startswith(heading)
-    assert "./run prepare" in printed["data"]
-    assert "`./run`" in printed["use_a_model"]
-    out = tmp_path / "results/by-hand"
-    assert all((out / product).exists() for products in SHIPPED.values() for product in products)
-    hidden = pd.read_csv(out / "figures/word_classes.csv").query("rate == 0.15")
-    shares = (
-        (hidden["selected"] / hidden["tokens"])
-        .groupby([hidden["strategy"], hidden["word_class"]])
-        .mean()
-    )
-    assert shares["uniform"].tolist() == pytest.approx([0.15] * len(shares["uniform"]), abs=0.01)
-    assert shares["noun_verb", "NOUN"] > 0.4
-    assert shares["noun_verb", "OTHER"] == 0
-    probed = pd.read_csv(out / "figures/image_use.csv")
-    # The true image helps every model that learned to fill in masks while it saw the image.
-    with_image = probed.query("rate > 0 and strategy != 'uniform+no_image'")
-    assert (with_image["true_image"] > with_image["other_image"]).all()
-    assert probed.query("strategy == 'uniform+no_image'")["benefit"].mean() < 0.5
-    assert (208, 0, 0) in colours(out / "figures/vilem_figure4.png")  # the true image's frame
-    compiles(out / "tables")
-
-
-def test_the_published_numbers_need_no_scores(tmp_path):
-    shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
-    for name in ("figure1", "table2", "table4", "claims"):
-        execute(tmp_path / f"notebooks/{name}.ipynb", "published_only = True")
-    tables = tmp_path / "results/by-hand/tables"
-    assert "| vqa (published) accuracy | 1.64 ± 0.46 |" in (tables / "table4.md").read_text()
-    assert "| 0.33 (36 pairs" in (tables / "table2.md").read_text()
+@pytest.mark.parametrize("name", ["start", "playground"])
+def test_a_notebook_that_needs_no_results_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cells = nbformat.read(ROOT / f"notebooks/{name}.ipynb", 4).cells
+    variables = {}
+    exec("\n".join(cell.source for cell in cells if cell.cell_type == "code"), variables)
+    assert {"study", "playground"} & set(variables)
 
 
 def test_the_playground_shows_five_strategies_and_escapes_the_caption():

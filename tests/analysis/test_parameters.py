@@ -11,13 +11,17 @@ import pandas as pd
 import planted
 import pytest
 from helpers import ROOT
+from latex import compiles
 from PIL import Image
 
 from maskmill import analysis
+from maskmill.analysis.parameters.paths import find_data, find_scores
+from maskmill.analysis.parameters.values import parse_choice
 from maskmill.errors import InputError
-from maskmill.study.notebooks import SHIPPED
+from maskmill.study.analysis import NotebookSection
+from maskmill.study.notebooks import SHIPPED, notebooks_of
 
-DRAWING = [name for name, products in SHIPPED.items() if f"figures/{name}.png" in products]
+SETTINGS = {"focus": "uniform", "low": 0.15, "high": 0.6, "margin": 0.5}
 
 
 @pytest.fixture
@@ -56,8 +60,7 @@ def run(monkeypatch):
         figure = plt.gcf()
         panels = [axes for axes in figure.axes if axes.axison]
         assert all(axes.has_data() for axes in panels)
-        if not any(axes.has_data() for axes in figure.axes):
-            assert figure.texts[0].get_text().endswith(".")
+        assert any(axes.has_data() for axes in figure.axes)
         plt.close("all")
 
     def display(shown):
@@ -119,10 +122,10 @@ def test_names_come_in_any_case_as_a_list_or_with_commas(workspace, typed):
 
 def test_an_exact_name_wins_and_an_ambiguous_one_is_refused():
     valid = ["Mine", "mine", "a, b"]
-    assert analysis.parse_choice("mine", valid, "focus") == "mine"
-    assert analysis.parse_choice("a, b", valid, "focus") == "a, b"
-    assert "could be Mine or mine" in refusal(analysis.parse_choice, "MINE", valid, "focus")
-    assert "takes one name" in refusal(analysis.parse_choice, "Mine, mine", valid, "focus")
+    assert parse_choice("mine", valid, "focus") == "mine"
+    assert parse_choice("a, b", valid, "focus") == "a, b"
+    assert "could be Mine or mine" in refusal(parse_choice, "MINE", valid, "focus")
+    assert "takes one name" in refusal(parse_choice, "Mine, mine", valid, "focus")
 
 
 @pytest.mark.parametrize("working_dir", [".", "notebooks", "results/lone/notebooks"])
@@ -142,42 +145,42 @@ def test_a_study_is_found_by_name_folder_or_file(
     workspace, lone_arm, monkeypatch, working_dir, typed
 ):
     monkeypatch.chdir(workspace / working_dir)
-    assert analysis.find_scores(typed).samefile(workspace / "results/reference/flickr8k/scores.csv")
+    assert find_scores(typed).samefile(workspace / "results/reference/flickr8k/scores.csv")
 
 
 def test_own_results_come_before_the_reference(workspace, lone_arm):
     own = lone_arm.rename(workspace / "results/flickr8k")
-    assert analysis.find_scores("flickr8k").samefile(own / "scores.csv")
+    assert find_scores("flickr8k").samefile(own / "scores.csv")
 
 
 def test_a_missing_path_is_not_taken_for_a_name(workspace):
-    assert "Valid: " in refusal(analysis.find_scores, "../results/flickr8k/scores.csv")
+    assert "Valid: " in refusal(find_scores, "../results/flickr8k/scores.csv")
 
 
 def test_data_may_be_unprepared_but_its_study_must_be_known(workspace):
     for typed in ("demo", "../results/demo/data.json", "flickr8k"):
-        assert not analysis.find_data(typed).exists()
+        assert not find_data(typed).exists()
     for typed in ("demmo", "../results/demmo/data.json", None):
-        assert "Valid: " in refusal(analysis.find_data, typed)
+        assert "Valid: " in refusal(find_data, typed)
     data = workspace / "results/flickr8k-grid/data.json"
     data.parent.mkdir()
     data.touch()
-    assert analysis.find_data("flickr8k").samefile(data)
+    assert find_data("flickr8k").samefile(data)
 
 
 def test_a_folder_without_data_is_known_from_any_working_directory(lone_arm, monkeypatch):
     (lone_arm / "scores.csv").rename(lone_arm / "mine.csv")
-    assert analysis.find_data("results/lone").resolve() == lone_arm / "data.json"
+    assert find_data("results/lone").resolve() == lone_arm / "data.json"
     monkeypatch.chdir(lone_arm)
-    assert analysis.find_data("data.json").resolve() == lone_arm / "data.json"
+    assert find_data("data.json").resolve() == lone_arm / "data.json"
 
 
 def test_two_equal_rates_are_refused(workspace, run):
-    assert refusal(run, "table4", low=60).startswith("low and high are both 60%")
+    assert refusal(run, "gains", low=60).startswith("low and high are both 60%")
 
 
 def test_a_case_that_was_not_recorded_is_refused(workspace, run):
-    assert refusal(run, "vilem_figure1", case=3).endswith("Valid: 0, 1, 2.")
+    assert refusal(run, "vilem_examples", case=3).endswith("Valid: 0, 1, 2.")
 
 
 @pytest.mark.parametrize(
@@ -193,14 +196,14 @@ def test_a_case_that_was_not_recorded_is_refused(workspace, run):
     ],
 )
 def test_a_wrong_value_is_refused_with_the_right_ones(workspace, run, parameters, right_value):
-    message = refusal(run, "table2", **parameters)
+    message = refusal(run, "competitiveness", **parameters)
     assert message.startswith(f"{next(iter(parameters))}: ")
     assert right_value in message.partition("Valid: ")[2]
 
 
 def test_typed_parameters_choose_what_is_shown(workspace, run):
     typed = {"low": "15%", "high": 60, "strategies": "Span, PMI", "metrics": "text R@5"}
-    run("table4", scores_path="Flickr8k", plus_minus="SD", **typed)
+    run("gains", scores_path="Flickr8k", plus_minus="SD", **typed)
     table = pd.read_csv(workspace / "results/by-hand/tables/table4.csv")
     assert set(table["strategy"]) == {"span", "pmi"}
     assert set(table["metric"]) == {"text_r5"}
@@ -208,19 +211,67 @@ def test_typed_parameters_choose_what_is_shown(workspace, run):
 
 
 def test_a_default_that_the_study_lacks_is_explained(lone_arm, run, capsys):
-    run("table2", scores_path="lone")
+    run("competitiveness", scores_path="lone")
     last_line = capsys.readouterr().out.splitlines()[-1]
     assert "No run has the strategy uniform (this study has span)." in last_line
     assert "No run has the rate 15% (this study has 60%)." in last_line
 
 
-@pytest.mark.parametrize("notebook", SHIPPED)
-def test_a_report_builds_with_values_that_its_study_lacks(lone_arm, run, monkeypatch, notebook):
-    monkeypatch.chdir(lone_arm / "notebooks")
-    places = {"scores_path": "../scores.csv", "data_path": "../data.json", "out_dir": ".."}
-    run(notebook, **places, focus="pmi", low=0.2, high=0.3, strategies="pmi")
-    for product in SHIPPED[notebook]:
-        assert (lone_arm / product).exists()
+def chosen_for(strategies, rates, sections=None, folder=ROOT / "notebooks", **options):
+    configs = {(strategy, rate, "vqa") for strategy in strategies for rate in rates}
+    found = notebooks_of(sections or {}, SETTINGS, folder, configs, **options)
+    return {notebook.name: notebook for notebook in found}
+
+
+@pytest.mark.parametrize(
+    ("strategies", "rates", "names"),
+    [
+        (["uniform", "mine:a"], [0.15], "masks curves"),
+        (["uniform", "mine:a"], [0.1, 0.9], "rates masks curves"),
+        (planted.STRATEGIES, [0.15, 0.6], "gains rates competitiveness settings masks curves"),
+        (["vilem", "vilem_baseline"], [0.15, 0.6], "vilem_tables vilem_examples curves"),
+        (["imported"], [None], ""),
+    ],
+)
+def test_a_study_runs_only_the_notebooks_that_apply(strategies, rates, names):
+    assert list(chosen_for(strategies, rates)) == ["findings", *names.split(), "errors", "cost"]
+
+
+def test_a_stored_study_s_notebook_names_still_choose_their_notebooks():
+    sections = dict.fromkeys(["claims", "figure2", "figure3", "table4", "cost"])
+    sections |= {"figure1": NotebookSection(parameters={"plus_minus": "sd"})}
+    chosen = chosen_for(["uniform"], [0.15, 0.6], sections | {"vilem_table2": NotebookSection()})
+    assert list(chosen) == ["findings", "gains", "masks", "curves", "errors", "vilem_tables"]
+    assert chosen["gains"].own == {"plus_minus": "sd"}
+
+
+def test_an_earlier_release_s_copy_of_a_notebook_is_not_run(tmp_path):
+    (tmp_path / "errors.ipynb").write_text('{"cells": [], "metadata": {}}')
+    shutil.copy(ROOT / "notebooks/cost.ipynb", tmp_path)
+    chosen = chosen_for(["uniform"], [0.15], folder=tmp_path)
+    assert chosen["errors"].source.samefile(ROOT / "notebooks/errors.ipynb")
+    assert chosen["cost"].source == tmp_path / "cost.ipynb"
+
+
+def test_a_report_overrides_every_choice_that_was_saved_in_a_notebook():
+    given = {*chosen_for(["uniform"], [0.15])["findings"].shared}
+    given |= {
+        "scores_path",
+        "data_path",
+        "out_dir",
+        "case",
+        "words",
+    }  # The last two filter nothing.
+    for name in SHIPPED:
+        declared = {}
+        exec(code_cells(name)[0], {}, declared)
+        assert set(declared) <= given, name
+
+
+def test_a_study_with_nothing_to_compare_gets_a_figure_of_its_scores(lone_arm, run):
+    (name,) = chosen_for(["span"], [0.6], has_facts=False)
+    assert run(name, scores_path="lone", out_dir=lone_arm)["x_label"].startswith("Score")
+    assert all((lone_arm / product).exists() for product in SHIPPED[name])
 
 
 @pytest.mark.parametrize("notebook", ["data", "use_a_model"])
@@ -230,28 +281,53 @@ def test_a_study_that_is_not_run_yet_is_explained(workspace, run, capsys, notebo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("study", ["flickr8k", "vilem", "demo-wide"])
 @pytest.mark.parametrize("notebook", SHIPPED)
-def test_no_notebook_shows_anything_empty_for_a_reference_study(workspace, run, notebook, study):
-    run(notebook, scores_path=study)
+def test_a_notebook_runs_as_it_ships_and_shows_nothing_empty(workspace, run, notebook):
+    run(notebook)
+    out = workspace / "results/by-hand"
+    assert all((out / product).exists() for product in SHIPPED[notebook])
+    if notebook == "masks":
+        hidden = pd.read_csv(out / "figures/word_classes.csv").query("rate == 0.15")
+        totals = hidden.groupby(["strategy", "word_class"])[["selected", "tokens"]].sum()
+        shares = totals["selected"] / totals["tokens"]
+        assert shares["uniform"].tolist() == pytest.approx(
+            [0.15] * len(shares["uniform"]), abs=0.01
+        )
+        assert shares["noun_verb", "OTHER"] == 0
+        probed = pd.read_csv(out / "figures/image_use.csv").query("rate > 0")
+        assert (probed.query("strategy != 'uniform+no_image'")["benefit"] > 0).all()
+    if notebook == "vilem_examples":
+        assert len(list(out.glob("figures/vilem_figure?.png"))) == 4
+    if notebook == "vilem_tables":
+        compiles(out / "tables")
 
 
-@pytest.mark.parametrize(
-    "notebook",
-    [name if name == "figure2" else pytest.param(name, marks=pytest.mark.slow) for name in DRAWING],
-)
-def test_one_cell_redraws_and_saves_an_edited_figure(workspace, run, notebook):
-    variables = run(notebook)
-    (cell,) = (cell for cell in code_cells(notebook) if f'name = "{notebook}"' in cell)
+def test_the_published_numbers_need_no_scores(workspace, run):
+    for name in ("gains", "competitiveness"):
+        run(name, scores_path="none", published_only=True)
+    tables = workspace / "results/by-hand/tables"
+    assert "| vqa (published) accuracy | 1.64 ± 0.46 |" in (tables / "table4.md").read_text()
+    assert "| 0.33 (36 pairs" in (tables / "table2.md").read_text()
+
+
+def test_one_cell_redraws_and_saves_an_edited_figure(workspace, run):
+    variables = run("rates", scores_path="flickr8k", metrics="image_r1")
+    (cell,) = (cell for cell in code_cells("rates") if 'name = "figure2"' in cell)
     figures = workspace / "results/by-hand/figures"
-    original = figures / f"{notebook}.png"
+    original = figures / "figure2.png"
 
-    exec(cell.replace(f'name = "{notebook}"', 'name = "again"'), variables)
+    exec(cell.replace('name = "figure2"', 'name = "again.png"'), variables)
     assert (figures / "again.png").read_bytes() == original.read_bytes()
 
     width = Image.open(original).width
     exec(cell.replace("size = None", "size = (9, 5)"), variables)
     assert Image.open(original).width > width
+
+
+def test_a_table_may_have_several_levels_in_its_index(tmp_path):
+    scores = planted.grid(planted.story, measures=planted.MEASURES[:1])
+    analysis.save_table(scores.pivot_table("value", ["strategy", "rate"]), tmp_path, "mine")
+    assert list(pd.read_csv(tmp_path / "tables/mine.csv")) == ["strategy", "rate", "value"]
 
 
 def test_saving_a_figure_twice_leaves_one_note_on_it(tmp_path):
@@ -262,15 +338,15 @@ def test_saving_a_figure_twice_leaves_one_note_on_it(tmp_path):
     assert [text.get_text() for text in figure.texts] == ["Second."]
 
 
-@pytest.mark.parametrize("notebook", ["findings", "claims"])
-def test_a_notebook_judges_by_the_margin_that_its_study_planned(lone_arm, run, notebook):
+def test_a_notebook_judges_by_the_margin_that_its_study_planned(lone_arm, run):
+    notebook = "findings"
     assert run(notebook, scores_path="lone")["margin"] == 0.5
     plan = {"format": "maskmill.manifest", "version": 1, "analysis": {"margin": 1.5}}
     (lone_arm / "study.json").write_text(json.dumps(plan))
     scores = pd.read_csv(lone_arm / "scores.csv")
     scores.assign(run="any").to_csv(lone_arm / "scores.csv", index=False)
     assert run(notebook, scores_path="lone")["margin"] == 1.5
-    assert run(notebook, scores_path="lone", margin=2)["margin"] == 2
+    assert run(notebook, scores_path="lone", margin="2")["margin"] == 2
 
 
 def test_no_own_strategy_is_drawn_like_a_built_in_arm():

@@ -24,7 +24,7 @@ grid:
   pretrain_seeds: [0, 1]
   finetune_seeds: [0]
 labels: {rarity:rare: "Rare <words> & 100%", retrieval: Scene search}
-notebooks: {findings: {}, claims: {}, errors: {}, figure2: null, figure1: null}
+notebooks: {findings: {}, gains: {}, errors: {}, rates: null}
 """
 # The report goes in a frame of the screen's size, since a headless window cannot be that narrow.
 PROBE = """
@@ -84,15 +84,15 @@ def test_the_first_screen_answers_and_nothing_scrolls_sideways(out, width, heigh
     assert "Rare <words> & 100%, matched is better than uniform on Scene search" in answer
     assert re.search("95% interval .* It does best on .* and worst on", answer)
     assert page["figure"]
-    assert page["contents"][:2] == ["Findings", "The masking paper's claims"]
+    assert page["contents"][:2] == ["Findings", "The gain from a higher masking rate"]
     assert page["dead_links"] == 0
 
 
-def test_a_claim_that_cannot_be_tested_takes_one_line(out):
-    report = (out / "report.html").read_text()
-    assert re.findall(r"\bM18\b.*", report) == [
-        "M18 is not testable. It needs MLM without the image: the arm uniform+no_image."
-    ]
+def test_the_report_needs_no_other_file_and_the_terminal_gets_its_answers(out):
+    report = html.unescape((out / "report.html").read_text())
+    assert not re.search(r"(figures|tables)/\w+\.csv", report)
+    first, *_ = json.loads((out / "findings.json").read_text())["sentences"]
+    assert first.partition(". ")[2] in report
 
 
 def test_the_tables_have_the_labels_and_compile(out):

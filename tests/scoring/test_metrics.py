@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from outcomes import outcomes_of, retrieved, values_of
 
-from maskmill.data.text.answers import answer_classes, normalise, soft_targets
+from maskmill.data.text.answers import answer_classes, answer_score, normalise, soft_targets
 from maskmill.errors import MaskmillError
-from maskmill.scoring.accuracy import answer_score
 from maskmill.scoring.metrics import scores_of
 from maskmill.scoring.outcomes import Outcomes
 from maskmill.scoring.queries import wordings

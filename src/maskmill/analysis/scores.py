@@ -134,11 +134,11 @@ def _with_one_recall(table: pd.DataFrame, is_ours: bool) -> pd.DataFrame:
         return table
     table = table.assign(metric=table["metric"].str.removesuffix("_fair"), recall="")
     table.loc[table["metric"].str.fullmatch(FROM_RANKS) & ~is_fair, "recall"] = STRICT
-    scored = ["strategy", "run", "task", "split"]
-    by_score = table.groupby([*scored, "metric"], sort=False)["recall"]
-    table = table[is_fair | (by_score.transform("size") == 1)].reset_index(drop=True)
+    scored = ["strategy", "rate", *_SEEDS, "task", "split"]
+    has_both = table.duplicated([*scored, "metric"], keep=False)
+    table = table[is_fair | ~has_both].reset_index(drop=True)
     is_summed = table["metric"].map(is_recall).astype(bool) & (table["recall"] == "")
-    sums = table["value"].where(is_summed, 0).groupby([table[key] for key in scored])
+    sums = table["value"].where(is_summed, 0).groupby([table[key] for key in scored], dropna=False)
     follows = (table["metric"] == "r_sum") & (sums.transform("sum") > 0)
     table.loc[follows, "value"] = sums.transform("sum")
     table.loc[follows, "recall"] = ""

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from maskmill.data.store.reading import STORE_FILE, Store
 from maskmill.errors import InputError
+from maskmill.plugin_inputs import only_named_files
 from maskmill.plugins import Plugin, user_errors
 from maskmill.scoring.metrics import is_retrieval, ranks
 from maskmill.scoring.outcomes import Outcomes
@@ -54,7 +55,7 @@ def own_values(plugin: Plugin, outcomes: Outcomes, stores: Path) -> NDArray[np.f
     queries = outcomes.table.to_pandas()
     if is_retrieval(outcomes):
         queries["rank"] = ranks(outcomes)
-    with user_errors(plugin.name):
+    with user_errors(plugin.name), only_named_files([plugin]):
         returned = np.asarray(function(queries, **arguments))
     if returned.shape != (len(outcomes.table),) or returned.dtype.kind not in "biuf":
         raise InputError(

@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskmill.data.store.corpus import Corpus
-from maskmill.data.text.answers import normalise
+from maskmill.data.text.answers import answer_score, class_of
 from maskmill.errors import MaskmillError
-from maskmill.scoring.accuracy import answer_score
 from maskmill.scoring.outcomes import Columns
 from maskmill.scoring.recall import (
     Blocks,
@@ -73,11 +72,13 @@ def question_outcomes(predicted: Sequence[str], corpus: Corpus, training: Corpus
     truth = corpus.values("answers")
     if not all(truth):  # Only a test server has these answers.
         return None
-    commonest = normalise(Counter(training.each("consensus")).most_common(1)[0][0])
+    own = corpus.store.has_own_questions
+    commonest = class_of(Counter(training.each("consensus")).most_common(1)[0][0], own)
+    credit = [answer_score(*pair, own) for pair in zip(predicted, truth, strict=True)]
     return {
         "prediction": np.array(predicted),
-        "credit": np.array(list(map(answer_score, predicted, truth))) / 100,
-        "baseline": np.array([answer_score(commonest, answers) for answers in truth]) / 100,
+        "credit": np.array(credit) / 100,
+        "baseline": np.array([answer_score(commonest, answers, own) for answers in truth]) / 100,
     }
 
 

@@ -24,6 +24,7 @@ from maskmill.analysis.report.summary import what_was_run
 from maskmill.analysis.report.tables import mean_and_error_table
 from maskmill.analysis.scores import caveats, describe, facts_of, pressing, study_of
 from maskmill.analysis.statistics.summaries import cell_means, error_note
+from maskmill.data.store.accounts import account
 from maskmill.files import write_json, write_text
 from maskmill.planning.seals import report_inputs, write_seal
 
@@ -116,6 +117,7 @@ def write_report(study_dir: Path, notebooks: Sequence[Path]) -> None:
         controls = StudyOutcomes(study_dir / "controls.csv").scores_with_images()
     page = environment.get_template("report.html.jinja").render(
         study=study,
+        account=account,
         caveats=caveats(scores_path),
         pressing=pressing(caveats(scores_path)),
         what_was_run=what_was_run(scores, study),
