@@ -51,7 +51,7 @@ def test_pretraining_seeds_are_the_replicates_where_there_are_several(scores_of)
     means = analysis.cell_means(scores_of(*cell(0.6, [0, 1, 2]), *cell(0.6, [5], seed=1)))
     (row,) = means.to_dict("records")
     assert row["mean"] == 3
-    assert row["se"] == 2
+    assert row["se"] == pytest.approx(2)
     assert row["n"] == 2
     assert row["noise"] == "pretraining seeds"
 

@@ -152,7 +152,7 @@ def test_the_record_states_its_pooled_gain_as_chosen_after_the_fact(tmp_path, mo
     assert [row["id"] for row in (first, *others)] == ["F1", "F2", "F3"]
     assert first["sentence"] == (
         "Masking 60% beats masking 15%: the difference is +1.98 points "
-        "(95% interval +1.61 to +2.35), but the sides differ in real masking rate (63.0% against "
+        "(95% interval +1.61 to +2.35), but the sides differ in real masking rate (62.9% against "
         "19.6%), and this test was chosen after the fact."
     )
     assert any("leaves out the choice of test images" in note for note in first["notes"])

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskmill.data.edits.cache import Edits
-from maskmill.data.images.decoding import decode
 from maskmill.data.store.corpus import Corpus
 from maskmill.scoring.joint import Gallery
 from maskmill.scoring.shortlists import DualScores
@@ -28,7 +27,7 @@ def _evenly_spaced(total: int) -> list[int]:
 
 def _thumbnail(corpus: Corpus, number: int) -> str:
     """Return a small copy of the image with this number, as base64."""
-    image = decode(corpus.store.image(int(number)))
+    image = corpus.store.decoded(int(number))
     content = io.BytesIO()
     image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
     image.save(content, "PNG" if max(image.size) <= 64 else "JPEG")
