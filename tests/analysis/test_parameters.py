@@ -226,7 +226,7 @@ def chosen_for(strategies, rates, sections=None, folder=ROOT / "notebooks", **op
 @pytest.mark.parametrize(
     ("strategies", "rates", "names"),
     [
-        (["uniform", "mine:a"], [0.15], "masks curves"),
+        (["uniform", "mine:a"], [0.15], "rates masks curves"),
         (["uniform", "mine:a"], [0.1, 0.9], "rates masks curves"),
         (planted.STRATEGIES, [0.15, 0.6], "gains rates competitiveness settings masks curves"),
         (["vilem", "vilem_baseline"], [0.15, 0.6], "vilem_tables vilem_examples curves"),
@@ -269,7 +269,7 @@ def test_a_report_overrides_every_choice_that_was_saved_in_a_notebook():
 
 
 def test_a_study_with_nothing_to_compare_gets_a_figure_of_its_scores(lone_arm, run):
-    (name,) = chosen_for(["span"], [0.6], has_facts=False)
+    name, *_ = chosen_for(["span"], [0.6], has_facts=False)
     assert run(name, scores_path="lone", out_dir=lone_arm)["x_label"].startswith("Score")
     assert all((lone_arm / product).exists() for product in SHIPPED[name])
 

@@ -92,7 +92,7 @@ def _applicable(
     applies = {
         "findings": True,
         "gains": any({shared["low"], shared["high"]} <= each for each in rates.values()),
-        "rates": any(len(each) > 1 for each in rates.values()),
+        "rates": len(rates) > 0,
         "competitiveness": any(shared["focus"] in at and len(at) > 2 for at in rivals.values()),
         "settings": has_facts and arms >= set(PAPER_STRATEGIES),
         "vilem_tables": has_vilem,
