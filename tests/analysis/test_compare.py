@@ -127,7 +127,7 @@ def estimates(studies, **options):
 def test_the_interval_covers_the_truth(seeds, seed_sd, image_sd):
     found = estimates(500, seeds=seeds, seed_sd=seed_sd, image_sd=image_sd)
     low, high = np.array([each.interval() for each in found]).T
-    assert 0.93 <= np.mean((low < 2) & (high > 2)) <= (1 if seeds != 6 else 0.99)
+    assert 0.93 <= np.mean((low < 2) & (high > 2)) <= (0.99 if seeds == 6 else 1)
     assert np.mean(low > 2) <= 0.05
 
 
@@ -146,6 +146,18 @@ def test_with_three_seeds_a_small_p_is_as_rare_as_it_says(seed_sd, image_se):
     )
     assert np.mean(p < 0.05) <= 0.055
     assert np.mean(p < 0.005) <= 0.0065
+
+
+@pytest.mark.slow
+def test_three_noisy_seeds_against_five_give_a_small_p_no_more_often_than_it_says():
+    random = np.random.default_rng(0)
+    runs = pd.DataFrame({"pretrain_seed": [0, 1, 2, 0, 1, 2, 3, 4], "weight": [1] * 3 + [-1] * 5})
+    runs = runs.assign(strategy="a", rate=runs["weight"], task="t", split="test", metric="m")
+    runs = runs.assign(finetune_seed=0, term="")
+    values = random.normal(0, [2] * 3 + [1] * 5, (4000, 8))
+    p = np.array([pool(runs.assign(value=each), paired=True).p for each in values])
+    assert np.mean(p < 0.05) <= 0.055
+    assert np.mean(p < 0.005) <= 0.0075
 
 
 @pytest.mark.parametrize("seeds", [1, 2, 3])

@@ -62,7 +62,8 @@ def interval(a, b):
         seed_df = len(a) - 1
     else:
         of_seeds, of_images = variances_with_shared_seeds(a, b)
-        seed_df = stats.ttest_ind(a.mean(axis=1), b.mean(axis=1), equal_var=False).df
+        weights = [side.mean(axis=1).sem() ** 2 for side in (a, b)]
+        seed_df = stats.hmean([len(a) - 1, len(b) - 1], weights=weights)
     df = harmonic_df(of_seeds, seed_df, of_images, a.shape[1])
     estimate = a.to_numpy().mean() - b.to_numpy().mean()
     return estimate, *stats.t.interval(0.95, df, estimate, np.sqrt(of_seeds + of_images))

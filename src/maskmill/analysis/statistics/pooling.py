@@ -156,10 +156,15 @@ def _paired_blocks(
     return list(blocks.values())
 
 
-def _welch_df(variances: list[tuple[float, int]]) -> float:
-    """Return Welch's degrees of freedom, given (variance of a mean, number of values) pairs."""
-    denominator = sum(variance**2 / (count - 1) for variance, count in variances)
-    return sum(variance for variance, _ in variances) ** 2 / denominator if denominator else 0.0
+def _seed_df(variances: list[tuple[float, int]], share_seeds: bool) -> float:
+    """Return the seeds' degrees of freedom, given each block's variance and number of seeds.
+
+    Independent blocks get Welch's. For blocks that share some seeds, as three seeds and five do,
+    his give p < 0.005 over twice too often, so those get the harmonic mean, as in `joint_df`.
+    """
+    power = 1 if share_seeds else 2
+    denominator = sum(variance**power / (count - 1) for variance, count in variances)
+    return sum(variance for variance, _ in variances) ** power / denominator if denominator else 0.0
 
 
 def pool(runs: pd.DataFrame, paired: bool) -> Estimate:
@@ -195,6 +200,7 @@ def pool(runs: pd.DataFrame, paired: bool) -> Estimate:
 
     seed_count = min((count for _, count in block_variances), default=1)
     interaction = float(sum(effect[1:] @ effect[1:] for effect in seed_effects.values()))
+    share_seeds = len(seed_effects) < sum(count for _, count in block_variances)
     is_paired = len(blocks) == 1 and seed_column is not None and len(cells) > 1
     return Estimate(
         value=float(total[0]),
@@ -203,7 +209,7 @@ def pool(runs: pd.DataFrame, paired: bool) -> Estimate:
         models=models,
         paired=is_paired,
         seed_variance=float(sum(effect[0] ** 2 for effect in seed_effects.values())),
-        seed_df=_welch_df(block_variances) or seed_count - 1,
+        seed_df=_seed_df(block_variances, share_seeds) or seed_count - 1,
         interaction=interaction,
         # The seeds' part already includes the interaction of seeds and images.
         image_variance=max(0.0, float(total[1:] @ total[1:]) - interaction),
