@@ -11,7 +11,7 @@ from maskmill.planning.plan import Plan
 from maskmill.runs.starting import write_manifests, write_specs
 
 # The command that builds each kind of cache folder.
-_COMMANDS = {
+COMMANDS = {
     "stores": "store",
     "pmi": "pmi-groups",
     "edits": "edits",
@@ -31,7 +31,7 @@ def build(plan, fetch=False):
                 outcome = maskmill("download-model", name, file, plan.paths.models)
                 assert outcome.code == 0, outcome.err
         if recipe.cache_folder:
-            outcome = maskmill(_COMMANDS[recipe.cache_folder], folder, "--cache", plan.paths.cache)
+            outcome = maskmill(COMMANDS[recipe.cache_folder], folder, "--cache", plan.paths.cache)
             assert outcome.code == 0, outcome.err
     return plan
 

@@ -2,7 +2,7 @@ import json
 from collections import Counter
 
 import pytest
-from helpers import STUDIES, write_study
+from helpers import RETRIEVAL_ONLY, STUDIES, write_study
 
 from maskmill.errors import InputError
 from maskmill.files import read_json
@@ -111,7 +111,8 @@ def test_by_default_a_strategy_that_overshoots_is_the_run_of_its_matched_form(
     tmp_path, family, strategy
 ):
     def names(arm, more=""):
-        study = write_study(tmp_path, f"family: {family}\ngrid: {{strategies: [{arm}]}}\n{more}")
+        text = f"{RETRIEVAL_ONLY}family: {family}\ngrid: {{strategies: [{arm}]}}\n{more}"
+        study = write_study(tmp_path, text)
         return {run.name for run in Plan.from_config({"study": study}, STUDIES).runs}
 
     assert names(strategy) == names(f"{strategy}_matched")

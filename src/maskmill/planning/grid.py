@@ -1,9 +1,7 @@
 """Expanding a study into the recipes of its runs."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from maskmill.errors import InputError
 from maskmill.files import read_json
@@ -13,9 +11,8 @@ from maskmill.planning.recipes import Imported, Pretraining, Reranking
 from maskmill.runs.result import RESULT_FILE
 from maskmill.settings import plain
 from maskmill.study.arms import split_arm
-from maskmill.study.experiments import CONTROL_ARM, Experiment
-from maskmill.study.schema import GridFilter, LoadedStudy, Study
-from maskmill.study.variants import is_swept
+from maskmill.study.experiments import CONTROL_ARM, Experiment, grid_points
+from maskmill.study.schema import LoadedStudy, Study
 
 Varied = dict[str, Stores]  # by variant; the study's own are under ""
 # An arm, its pretrained model, a task, and the finetuning seeds for that task.
@@ -45,43 +42,6 @@ def _imported_model(study: Study, name: str, paths: Paths) -> Imported:
     return Imported(name, result["weights_sha256"])
 
 
-def _grid_points(study: Study) -> Iterator[tuple[str, float, int, str, int]]:
-    """Yield each (strategy, rate, pretraining seed, task, finetuning seed) to be run.
-
-    The grid comes first, less `grid.exclude`, and then `grid.include`. A point may come twice.
-    """
-    grid = study.grid
-
-    def combinations(cells: GridFilter) -> Iterator[dict[str, Any]]:
-        axes = {
-            "pretrain_seed": cells.pretrain_seed or grid.pretrain_seeds,
-            "strategy": cells.strategy or grid.strategies,
-            "rate": cells.rate or grid.rates,
-            "task": cells.task or tuple(study.tasks),
-            "finetune_seed": cells.finetune_seed or grid.finetune_seeds,
-        }
-        for values in itertools.product(*axes.values()):
-            yield dict(zip(axes, values, strict=True))
-
-    exclusions = [cells.model_dump(exclude_none=True) for cells in grid.exclude]
-
-    def is_kept(point: dict[str, Any]) -> bool:
-        arm, variant = split_arm(point["strategy"])
-        if is_swept(variant):  # Excluding an arm excludes its whole sweep.
-            point = point | {"strategy": arm}
-        return not any(all(point[axis] in rule[axis] for axis in rule) for rule in exclusions)
-
-    kept = filter(is_kept, combinations(GridFilter()))
-    for point in itertools.chain(kept, *map(combinations, grid.include)):
-        yield (
-            point["strategy"],
-            point["rate"],
-            point["pretrain_seed"],
-            point["task"],
-            point["finetune_seed"],
-        )
-
-
 def _can_score(experiment: Experiment, varied: Varied, task: str) -> bool:
     store = varied[experiment.variant][experiment.study.tasks[task].data]
     return store.source.kind in experiment.kinds
@@ -91,7 +51,7 @@ def _grid_runs(study: LoadedStudy, varied: Varied) -> Iterator[Scored]:
     experiments: dict[str, Experiment] = {}
     # Finetuning seeds by pretraining run and task. The innermost dict serves as an ordered set.
     seeds: dict[tuple[str, float, int], dict[str, dict[int, None]]] = {}
-    for name, rate, seed, task, finetune_seed in _grid_points(study):
+    for name, rate, seed, task, finetune_seed in grid_points(study):
         if name not in experiments:
             experiments[name] = Experiment(study, *split_arm(name))
         if _can_score(experiments[name], varied, task):

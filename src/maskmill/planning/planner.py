@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 
-from maskmill.masking.strategies import STRATEGIES
 from maskmill.planning.cache_recipes import PmiRecipe, StoreRecipe
 from maskmill.planning.hardware import HardwareRequest
 from maskmill.planning.recipes import FinetuneRecipe, Imported, Pretraining, config_name
@@ -113,8 +112,7 @@ def completed(recipe: P, experiment: Experiment, weights: dict[str, float]) -> P
     """
     study = experiment.study
     own = experiment.loaded.own.get(recipe.strategy or "")
-    builtin = STRATEGIES.get(recipe.strategy or "")
-    if (own and own.needs_pmi) or (builtin and builtin.needs_groups):
+    if experiment.selects_words and experiment.needs_pmi:
         recipe = replace(recipe, pmi=PmiRecipe(recipe.stores, study.pmi))
     if own:
         given = study.pretrain.strategy_options

@@ -58,14 +58,11 @@ def _weights_without_masks(experiment: Experiment) -> dict[str, float]:
 
 def _zero_shot_scorer(experiment: Experiment, name: str, parent: Pretraining | Imported) -> Scorer:
     """Choose the scorer for zero-shot scores, refusing one that pretraining did not train."""
-    task = experiment.study.tasks[name]
+    scorer = experiment.scorer(name, finetuned=False)
     has_matching = isinstance(parent, Imported) or "itm" in parent.weights
-    needs_joint = task.scorer == "joint" or task.rerank or task.text_only
-    if experiment.trains_embeddings and not needs_joint:
-        return "dual"
-    if has_matching and task.scorer != "dual":
-        return "joint"
-    objective = "contrastive" if task.scorer == "dual" else "itm"
+    if experiment.trains_embeddings if scorer == "dual" else has_matching:
+        return scorer
+    objective = "contrastive" if scorer == "dual" else "itm"
     arm = "+".join(filter(None, (experiment.arm, experiment.variant)))
     raise InputError(
         f"tasks.{name}: {arm} cannot be scored without finetuning, as it is not pretrained with "
@@ -75,13 +72,10 @@ def _zero_shot_scorer(experiment: Experiment, name: str, parent: Pretraining | I
 
 
 def _finetuned_scorer(experiment: Experiment, name: str) -> Scorer:
-    abilities = experiment.family.abilities
-    asked = experiment.study.tasks[name].scorer
-    if "fuse" not in abilities or (asked == "dual" and "embed" in abilities):
-        return "dual"
-    if asked == "dual":
+    scorer = experiment.scorer(name, finetuned=True)
+    if scorer == "dual" and "embed" not in experiment.family.abilities:
         raise InputError(f"tasks.{name}.scorer: {experiment.family_name} has no embeddings.")
-    return "joint"
+    return scorer
 
 
 class StandardPlanner:
@@ -94,7 +88,7 @@ class StandardPlanner:
         arm = experiment.arm
         weights = experiment.objectives
         settings = settings_of(study.pretrain, PretrainSettings)
-        if arm == NO_MLM or not experiment.uses_masks:
+        if not experiment.selects_words:
             arm = NO_MLM
             rate = 0.0
             weights = _weights_without_masks(experiment)
@@ -166,7 +160,7 @@ class StandardPlanner:
             scores_all_pairs = store.source.kind == "captions" and not is_dual
             return Cell(name, scored, request if scores_all_pairs else SCORING_ALONE, experiment)
 
-        if store.source.kind in ("contrasts", "clips") or not section.finetune:
+        if not experiment.is_finetuned(task):
             return [zero_shot_cell(task)]
         finetuned = recipe
         if _finetuned_scorer(experiment, task) == "dual":

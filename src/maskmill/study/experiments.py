@@ -1,24 +1,25 @@
 """What an arm of the grid stands for: a family, its objectives, and a strategy."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import cast
+from typing import Any, Literal, cast
 
 from pydantic import TypeAdapter, ValidationError
 
-from maskmill.data.sources import SOURCES
 from maskmill.errors import suggest
 from maskmill.masking.plugin import PluginStrategy
-from maskmill.masking.strategies import STRATEGIES
+from maskmill.masking.strategies import NO_MLM, STRATEGIES
 from maskmill.models.api import ABILITIES, Family
 from maskmill.models.families import DEFAULT_FAMILY, family_of_arm, load_family
 from maskmill.objectives.registry import Needs, needs_of, nonzero_in_order
 from maskmill.plugins import Plugin, resolve, user_errors
 from maskmill.settings import ModelSettings
-from maskmill.study.arms import is_matched, split_arm, strategy_of
+from maskmill.study.arms import EDITED_SUFFIX, is_matched, split_arm, strategy_of
 from maskmill.study.problems import Place, Problems, snapshot_problems
-from maskmill.study.schema import LoadedStudy, Study, settings_of
+from maskmill.study.schema import GridFilter, LoadedStudy, Study, settings_of
+from maskmill.study.variants import is_swept
 
 CONTROL_ARM = "uniform"
 
@@ -93,6 +94,40 @@ class Experiment:
         return any(self.needs(name).masks for name in self.objectives)
 
     @property
+    def selects_words(self) -> bool:
+        """Whether this arm selects words at all, and some objective reads them."""
+        is_baseline = self.arm == NO_MLM or self.arm.startswith("vilem_baseline")
+        return self.uses_masks and not is_baseline
+
+    @property
+    def needs_pmi(self) -> bool:
+        """Whether this arm's strategy reads each token's PMI group."""
+        builtin = STRATEGIES.get(strategy_of(self.arm))
+        return self.strategy.needs_pmi if self.strategy else bool(builtin and builtin.needs_groups)
+
+    @property
+    def needs_editor(self) -> bool:
+        """Whether this arm replaces words with the editor's."""
+        edits = self.arm.endswith(EDITED_SUFFIX) or self.study.pretrain.corruption.edit > 0
+        edits |= self.family_name == "vilem" or any(self.needs(n).edits for n in self.objectives)
+        return edits and self.selects_words
+
+    def is_finetuned(self, task: str) -> bool:
+        """Return whether this arm's model is trained on a task before it is scored."""
+        section = self.study.tasks[task]
+        if self.family_name == "vilem" and not section.vilem:
+            return False
+        return section.finetune and self.study.kind_of(task) not in ("contrasts", "clips")
+
+    def scorer(self, task: str, finetuned: bool) -> Literal["joint", "dual"]:
+        """Return how this arm's model is scored on a task, with or without finetuning."""
+        section = self.study.tasks[task]
+        if "fuse" not in self.family.abilities or section.scorer == "dual":
+            return "dual"
+        needs_joint = section.scorer == "joint" or section.rerank or section.text_only
+        return "dual" if self.trains_embeddings and not (finetuned or needs_joint) else "joint"
+
+    @property
     def trains_embeddings(self) -> bool:
         return any("embed" in self.needs(name).abilities for name in self.objectives)
 
@@ -122,6 +157,43 @@ class Experiment:
         given = {field.name: offered[field.name] for field in fields(kind) if field.name in offered}
         with user_errors(self.family_name):
             return TypeAdapter(kind).validate_python(given, extra="forbid")
+
+
+def grid_points(study: Study) -> Iterator[tuple[str, float, int, str, int]]:
+    """Yield each (strategy, rate, pretraining seed, task, finetuning seed) to be run.
+
+    The grid comes first, less `grid.exclude`, and then `grid.include`. A point may come twice.
+    """
+    grid = study.grid
+
+    def combinations(cells: GridFilter) -> Iterator[dict[str, Any]]:
+        axes = {
+            "pretrain_seed": cells.pretrain_seed or grid.pretrain_seeds,
+            "strategy": cells.strategy or grid.strategies,
+            "rate": cells.rate or grid.rates,
+            "task": cells.task or tuple(study.tasks),
+            "finetune_seed": cells.finetune_seed or grid.finetune_seeds,
+        }
+        for values in itertools.product(*axes.values()):
+            yield dict(zip(axes, values, strict=True))
+
+    exclusions = [cells.model_dump(exclude_none=True) for cells in grid.exclude]
+
+    def is_kept(point: dict[str, Any]) -> bool:
+        arm, variant = split_arm(point["strategy"])
+        if is_swept(variant):  # Excluding an arm excludes its whole sweep.
+            point = point | {"strategy": arm}
+        return not any(all(point[axis] in rule[axis] for axis in rule) for rule in exclusions)
+
+    kept = filter(is_kept, combinations(GridFilter()))
+    for point in itertools.chain(kept, *map(combinations, grid.include)):
+        yield (
+            point["strategy"],
+            point["rate"],
+            point["pretrain_seed"],
+            point["task"],
+            point["finetune_seed"],
+        )
 
 
 def experiments_of(study: LoadedStudy) -> list[Experiment]:
@@ -213,8 +285,8 @@ def task_problems(study: LoadedStudy) -> Problems:
     experiments = experiments_of(study)
     if study.grid.imported:
         experiments.append(Experiment(study, CONTROL_ARM, is_helper=True))
-    for name, task in study.tasks.items():
-        kind = SOURCES[study.datasets[task.data].source].kind
+    for name in study.tasks:
+        kind = study.kind_of(name)
         if experiments and not any(kind in each.kinds for each in experiments):
             fix = "Add an arm whose model " + ABILITIES["embed" if kind == "clips" else "fuse"]
             example = "vilem" if kind == "clips" else "uniform in the family vilt"
@@ -222,3 +294,11 @@ def task_problems(study: LoadedStudy) -> Problems:
                 ("tasks", name, "data"),
                 f"no model in the grid takes {kind}. {fix}, such as {example}.",
             )
+    if any(task.text_only for each in experiments for task in each.study.tasks.values()):
+        for arm, name in dict.fromkeys((point[0], point[3]) for point in grid_points(study)):
+            experiment = Experiment(study, *split_arm(arm))
+            is_scored = experiment.study.kind_of(name) in experiment.kinds
+            fuses = "fuse" in experiment.family.abilities
+            if is_scored and experiment.study.tasks[name].text_only and not fuses:
+                fix = f"Leave this cell out with grid.exclude: [{{strategy: {arm}, task: {name}}}]"
+                yield ("tasks", name, "text_only"), f"{arm} cannot do without images. {fix}."

@@ -25,6 +25,7 @@ from maskmill.plugin_inputs import with_inputs
 from maskmill.plugins import Plugin, find_plugin, is_plugin
 from maskmill.study.arms import split_arm, strategy_of
 from maskmill.study.checks import listed_strategies, problems
+from maskmill.study.effects import unread_keys
 from maskmill.study.experiments import task_problems, variant_experiment_problems
 from maskmill.study.metrics import check_metric
 from maskmill.study.pretrained import name_folders
@@ -313,6 +314,23 @@ def _raise_if_any(layers: list[Layer], found: list[tuple[Place, str]]) -> None:
         raise _error_for(layers, list(dict.fromkeys(found)))
 
 
+def _own_values(layer: Layer, shipped_dir: Path) -> dict[str, Any]:
+    """Return the values with which a study's own file means to change its runs.
+
+    A shipped study also holds the settings of arms that only the studies extending it have.
+    """
+    if layer.path.absolute().parent.resolve() != shipped_dir.resolve():
+        return layer.values
+
+    def without(values: Any, *keys: str) -> Any:
+        return {key: value for key, value in (values or {}).items() if key not in keys}
+
+    tasks = {
+        name: without(task, "vilem") for name, task in without(layer.values.get("tasks")).items()
+    }
+    return without(layer.values, "vilem", "editor", "pmi") | {"tasks": tasks}
+
+
 def load_study(path: Path, shipped_dir: Path, models: Path | None = None) -> LoadedStudy:
     """Read and check a study. An error lists every problem that the failing stage has found.
 
@@ -345,6 +363,7 @@ def load_study(path: Path, shipped_dir: Path, models: Path | None = None) -> Loa
         found = variant_experiment_problems(loaded, variant.name)
         _raise_if_any(layers, [(variant.place(place), text) for place, text in found])
     _raise_if_any(layers, [*task_problems(loaded), *question_problems(loaded)])
+    _raise_if_any(layers, list(unread_keys(loaded, _own_values(layers[0], shipped_dir), variants)))
     return loaded
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, TypeVar
 from pydantic import AfterValidator, Field, JsonValue
 
 from maskmill import limits
+from maskmill.data.sources import SOURCES
 from maskmill.masking.plugin import PluginStrategy
 from maskmill.models.families import DEFAULT_FAMILY, check_family_name
 from maskmill.models.vilem.settings import VilemSection, VilemTaskSection
@@ -264,6 +265,10 @@ class Study(Section):
     notebooks: dict[Name, NotebookSection | None] = Field(default_factory=dict)
     """Notebooks to add to the report or to configure, by name. Null leaves a notebook out. See
     docs/analysis.md#choosing-the-notebooks-of-a-report."""
+
+    def kind_of(self, task: str) -> str:
+        """Return the kind of a task's data, such as "captions" or "questions"."""
+        return SOURCES[self.datasets[self.tasks[task].data].source].kind
 
 
 class LoadedStudy(Study):

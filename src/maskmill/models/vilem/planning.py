@@ -7,7 +7,7 @@ from typing import cast
 
 from maskmill.errors import InputError
 from maskmill.masking.editing import Editing
-from maskmill.masking.strategies import MATCHED_SUFFIX, NO_MLM
+from maskmill.masking.strategies import MATCHED_SUFFIX
 from maskmill.models.api import Family
 from maskmill.models.vilem.cost import Flops, parameters
 from maskmill.models.vilem.family import (
@@ -151,7 +151,7 @@ class VilemPlanner:
         more_data = is_own_arm and arm.endswith(MORE_DATA_SUFFIX)
         variant = arm.removesuffix(MORE_DATA_SUFFIX) if is_own_arm else "vilem"
         strategy = None
-        if arm == NO_MLM or variant == BASELINE or not experiment.uses_masks:
+        if not experiment.selects_words:
             variant = BASELINE
             rate = 0.0
             weights = nonzero_in_order(weights | dict.fromkeys(TEXT_OBJECTIVES, 0.0))
