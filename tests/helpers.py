@@ -59,10 +59,8 @@ tasks:
 grid: {strategies: [pmi], rates: [0.15], finetune_seeds: [0, 1], shuffled_control: false}
 """
 RETRIEVAL_ONLY = "tasks: {pairs: null, questions: null}\n"
-# Each notebook takes seconds, so most tests keep three.
-FEW_NOTEBOOKS = (
-    f"notebooks: {json.dumps(dict.fromkeys(SHIPPED.keys() - {'figure1', 'figure2', 'table4'}))}\n"
-)
+# Each notebook takes seconds, so most tests keep two.
+FEW_NOTEBOOKS = f"notebooks: {json.dumps(dict.fromkeys(SHIPPED.keys() - {'rates', 'cost'}))}\n"
 
 
 def write_study(folder, extra="", name="study"):

@@ -44,4 +44,26 @@ grid:
   finetune_seeds: [0, 1]
   shuffled_control: true
 
+# Three of the paper's claims, restated for these tasks. A study that extends this one keeps those
+# whose runs it has.
+analysis:
+  claims:
+    M1_retrieval:
+      text: Going from 15% to 60% helps retrieval
+      <<: &gain
+        a: {strategy: &five [uniform, whole_word, noun_verb, span, pmi], rate: 0.6}
+        b: {strategy: *five, rate: 0.15}
+        family: gains
+        optional: true
+      task: retrieval
+    M1_questions: {<<: *gain, text: Going from 15% to 60% helps on questions, task: questions}
+    M10:
+      text: On questions uniform gains more than the other strategies
+      a: {strategy: uniform, rate: 0.6}
+      b: {strategy: uniform, rate: 0.15}
+      minus: {strategy: [whole_word, noun_verb, span, pmi]}
+      task: questions
+      family: strategies
+      optional: true
+
 compute: {accelerator: cpu, group_finetunes: true, group_pretraining: true}

@@ -113,6 +113,100 @@ grid:
   pretrain_seeds: [0] # [ours] section 4 seems to repeat the finetuning only
   finetune_seeds: [0, 1, 2] # section 4
 
+# The paper's claims beyond F1 to F3, from section 4. "About x" is [ours]: within half of x, and at
+# least 0.25. A study that extends this one keeps those claims whose runs it has.
+analysis:
+  claims:
+    M1_vqa:
+      text: Going from 15% to 60% helps on VQA
+      <<: &gain
+        a: {strategy: &five [uniform, whole_word, noun_verb, span, pmi], rate: 0.6}
+        b: {strategy: *five, rate: 0.15}
+        family: gains
+        optional: true
+      task: vqa
+      split: holdout
+    M1_nlvr2: {<<: *gain, text: Going from 15% to 60% helps on NLVR2, task: nlvr2}
+    M1_flickr30k: {<<: *gain, text: Going from 15% to 60% helps on Flickr30k, task: flickr30k}
+    M1_coco: {<<: *gain, text: Going from 15% to 60% helps on COCO, task: coco}
+
+    M6_uniform:
+      text: On VQA uniform gains about 1.6 points
+      <<: &about {family: sizes, optional: true, expect: equivalent}
+      a: &uniform_60 {strategy: uniform, rate: 0.6}
+      b: &uniform_15 {strategy: uniform, rate: 0.15}
+      task: vqa
+      split: holdout
+      by: 1.6
+      margin: 0.8
+    M6_others:
+      text: On VQA the other strategies gain about 1 point
+      <<: *about
+      a: &others_60 {strategy: &others [whole_word, noun_verb, span, pmi], rate: 0.6}
+      b: {strategy: *others, rate: 0.15}
+      task: vqa
+      split: holdout
+      by: 1.0
+      margin: 0.5
+    M7:
+      text: On NLVR2 the strategies but PMI gain about 0.3 points
+      <<: *about
+      a: {strategy: &not_pmi [uniform, whole_word, noun_verb, span], rate: 0.6}
+      b: {strategy: *not_pmi, rate: 0.15}
+      task: nlvr2
+      by: 0.3
+      margin: 0.25
+    M8:
+      text: Flickr30k's image R@1 gains about 3 points
+      <<: [*about, *gain]
+      task: flickr30k
+      metric: image_r1
+      by: 3.0
+      margin: 1.5
+    M9_flickr30k:
+      text: Without noun-verb, Flickr30k's text R@1 gains about 2 points
+      <<: *about
+      a: &most_60 {strategy: &most [uniform, whole_word, span, pmi], rate: 0.6}
+      b: &most_15 {strategy: *most, rate: 0.15}
+      task: flickr30k
+      metric: text_r1
+      by: 2.0
+      margin: 1.0
+    M9_coco:
+      text: Without noun-verb, COCO's R@1 gains about 3 points
+      <<: *about
+      a: *most_60
+      b: *most_15
+      task: coco
+      metric: [image_r1, text_r1]
+      by: 3.0
+      margin: 1.5
+
+    M10_vqa:
+      text: On VQA uniform gains more than the other strategies
+      <<: &lead {a: *uniform_60, b: *uniform_15, minus: {strategy: *others}, family: strategies, optional: true}
+      task: vqa
+      split: holdout
+    M10_text:
+      text: On text R@1 uniform gains more than the other strategies
+      <<: *lead
+      task: [flickr30k, coco]
+      metric: text_r1
+    M11:
+      text: On image R@1 uniform gains as much as the other strategies
+      <<: *lead
+      task: [flickr30k, coco]
+      metric: image_r1
+      expect: no_worse
+    M14:
+      text: At 60% uniform beats the other strategies
+      a: *uniform_60
+      b: *others_60
+      task: [vqa, nlvr2, flickr30k, coco]
+      split: [holdout, test1, test]
+      family: strategies
+      optional: true
+
 compute: # changes no run's name
   accelerator: cuda
   devices: 8 # section 3.3, for finetuning. With fewer GPUs, accumulation makes up the batch.

@@ -32,3 +32,41 @@ grid:
     # Our ViLT, as the joint encoder of Table 2, and for the bridge between the papers.
     - {strategy: uniform, rate: 0.15, task: [coco, winoground]}
     - {strategy: [uniform, uniform_edited], rate: [0.15, 0.45, 0.8], task: flickr30k}
+
+# The supplement's claims that compare two arms. It gives no margin, so ours is 0.5 for each recall.
+analysis:
+  claims:
+    V3_30:
+      text: Editing 30% of the words gives a lower R@S than editing 15%
+      <<: &r_sum {task: [flickr30k, coco], metric: r_sum, family: vilem, optional: true}
+      a: &vilem {strategy: vilem, rate: 0.15}
+      b: &at_30 {strategy: vilem, rate: 0.3}
+    V3_45:
+      text: Editing 45% gives a lower R@S than editing 30%
+      <<: *r_sum
+      a: *at_30
+      b: &at_45 {strategy: vilem, rate: 0.45}
+    V3_80:
+      text: Editing 80% gives a lower R@S than editing 45%
+      <<: *r_sum
+      a: *at_45
+      b: {strategy: vilem, rate: 0.8}
+    V4:
+      text: Never editing prepositions and articles lowers R@S
+      <<: *r_sum
+      a: *vilem
+      b: {strategy: vilem_no_function_words, rate: 0.15}
+    V5:
+      text: Excluding synonyms makes no difference to R@S
+      <<: *r_sum
+      a: *vilem
+      b: {strategy: vilem_no_synonyms, rate: 0.15}
+      expect: equivalent
+      margin: 3.0
+    V7:
+      text: ViLEM tells swapped words apart better than its baseline
+      <<: *r_sum
+      a: *vilem
+      b: {strategy: vilem_baseline, rate: 0}
+      task: winoground
+      metric: text_score

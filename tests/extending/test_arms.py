@@ -126,17 +126,12 @@ def test_faults_are_refused_with_their_place(tmp_path, text, expected):
         plan_of(tmp_path, text)
 
 
-@pytest.mark.parametrize(("kept", "verdict"), [(0.5, "supported"), (1.5, "contradicted")])
-def test_m18_is_judged_on_the_arm_without_images_which_changes_no_other_claim(kept, verdict):
+def test_a_variant_and_no_mlm_are_no_strategy_s_rivals():
     scores = planted.grid(planted.story)
-    blind = planted.grid(lambda *cell: kept * planted.story(*cell), seed=1)
+    blind = planted.grid(lambda *cell: 0.5 * planted.story(*cell), seed=1)
     blind = blind.query("strategy == 'uniform'").assign(strategy="uniform+no_image")
     none = blind.query("rate == 0.15").assign(strategy="no_mlm", rate=0.0)
     more = pd.concat([scores, blind, none], ignore_index=True)
-    before, after = (analysis.judge_claims(rows) for rows in (scores, more))
-    pd.testing.assert_frame_equal(before[:17], after[:17])
-    assert before["verdict"][17] == "not testable"
-    assert after["verdict"][17] == verdict
     pd.testing.assert_frame_equal(*map(analysis.competitiveness, (scores, more)))
 
 

@@ -4,7 +4,7 @@ from runs import build, plan_of, result, scores_of, trained
 from safetensors.torch import load_file
 
 import maskmill as package
-from maskmill.analysis import headline
+from maskmill.analysis.measures import headline
 from maskmill.errors import InputError
 
 GRID = "tasks: {pairs: null, questions: null}\n"

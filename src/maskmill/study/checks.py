@@ -11,7 +11,7 @@ from maskmill.errors import InputError, suggest
 from maskmill.masking.plugin import SUPPLIED
 from maskmill.parsing import check_encoding
 from maskmill.plugins import is_plugin
-from maskmill.study.notebooks import SHIPPED
+from maskmill.study.notebooks import KNOWN_NAMES, SHIPPED
 from maskmill.study.problems import (
     Place,
     Problems,
@@ -165,7 +165,7 @@ def _analysis_problems(study: Study) -> Problems:
     if analysis.low >= analysis.high:
         yield ("analysis", "low"), f"{analysis.low:g} is not under high. Swap them."
     for name, notebook in study.notebooks.items():
-        if not (notebook and notebook.path) and name not in SHIPPED:
+        if not (notebook and notebook.path) and name not in KNOWN_NAMES:
             hint = suggest(name, SHIPPED)
             yield ("notebooks", name), f"give your notebook's `path`, or name one of ours. {hint}"
         elif name == "data":
