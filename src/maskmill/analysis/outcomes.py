@@ -10,9 +10,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from maskmill.analysis.measures import is_recall
-from maskmill.analysis.scores import facts_of, load_scores
+from maskmill.analysis.scores import facts_of, noting_if_outdated, read_measurements
 from maskmill.analysis.statistics.pooling import RUN, RUN_FACTS, deviations_of
 from maskmill.errors import InputError, suggest
+from maskmill.planning.seals import check_sealed
 from maskmill.runs.outcomes import OUTCOMES_FILE, read_study_outcomes
 from maskmill.scoring.metrics import is_retrieval, per_query, ranks
 from maskmill.scoring.outcomes import Outcomes
@@ -51,7 +52,8 @@ class StudyOutcomes:
         path = Path(scores_path).with_name(OUTCOMES_FILE)
         if not path.exists() and "rows" in facts_of(scores_path):
             raise InputError(f"{path}: it is missing. Restore it, or run the study again.")
-        self.scores = load_scores(scores_path) if scores is None else scores
+        check_sealed(path)
+        self.scores = read_measurements(Path(scores_path)) if scores is None else scores
         self.parts = read_study_outcomes(path) if "run" in self.scores else {}
 
     def _by_part(self, scores: pd.DataFrame) -> Iterator[tuple[Outcomes, pd.DataFrame]]:
@@ -146,4 +148,4 @@ def load_outcomes(
         if name not in table["metric"].unique():
             hint = suggest(name, outcomes.table(tasks)["metric"].unique())
             raise InputError(f"{folder}: no query has a value for the metric {name}. {hint}")
-    return table
+    return noting_if_outdated(table, path / "scores.csv")

@@ -16,6 +16,7 @@ from maskmill.data.readers.documents import Document
 from maskmill.errors import InputError
 from maskmill.files import read_json
 from maskmill.planning.seals import check_sealed
+from maskmill.runs.origins import require_current
 from maskmill.runs.scores import FROM_RANKS, STRICT
 from maskmill.study.arm_kinds import masking_strategies
 
@@ -73,7 +74,16 @@ def load_scores(path: str | Path) -> pd.DataFrame:
 
     A zero-shot row has no finetune_seed, and an imported model has no rate.
     """
-    return read_measurements(Path(path))
+    return noting_if_outdated(read_measurements(Path(path).expanduser()), path)
+
+
+def noting_if_outdated(table: pd.DataFrame, scores_path: str | Path) -> pd.DataFrame:
+    """Return `table`. If its study has changed, it can still be read, but `compare` refuses it."""
+    try:
+        require_current(Path(scores_path).expanduser())
+    except InputError as error:
+        table.attrs["outdated"] = str(error)
+    return table
 
 
 def read_measurements(path: Path, keys: Sequence[str] = ()) -> pd.DataFrame:

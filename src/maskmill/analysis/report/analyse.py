@@ -12,7 +12,7 @@ from typing import Any
 from maskmill import analysis
 from maskmill.analysis.outcomes import StudyOutcomes
 from maskmill.analysis.report.page import write_report
-from maskmill.analysis.scores import settings_of, study_of
+from maskmill.analysis.scores import read_measurements, settings_of, study_of
 from maskmill.errors import InputError, suggest
 from maskmill.files import write_json, write_text
 from maskmill.planning.inventory import sealed_files
@@ -80,7 +80,7 @@ def analyse_scores(path: Path, out: Path, given: dict[str, Any]) -> dict[str, An
 
     given: the settings low, high, focus, margin and paired. None means the study's own.
     """
-    scores = analysis.load_scores(path)
+    scores = read_measurements(path)
     if scores.empty:
         raise InputError(f"{path}: there is no row under the header. Add the scores.")
     if given["margin"] is not None and not 0 < given["margin"] < 100:

@@ -11,6 +11,7 @@ from maskmill.analysis.statistics.confounds import confounds
 from maskmill.analysis.statistics.estimates import Estimate
 from maskmill.analysis.statistics.matching import Choice, Matched, match_contrast, with_all_columns
 from maskmill.analysis.statistics.pooling import CELL, RUN, pool
+from maskmill.errors import InputError
 from maskmill.runs.scores import STRICT
 
 Names = str | Collection[str] | None
@@ -138,6 +139,8 @@ def compare(
     have. With outcomes the interval covers seeds and test images, and with scores only seeds.
     """
     checked = with_all_columns(table)
+    if outdated := table.attrs.get("outdated"):
+        raise InputError(outdated)
     sides = on_both_sides(a, b, {"metric": metric, "task": task, "split": split})
     is_paired = "pretrain_run" in table if paired is None else paired
     return comparison_of(match_contrast(checked, *sides, minus), is_paired)
