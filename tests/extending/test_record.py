@@ -8,8 +8,9 @@ import pytest
 from helpers import ROOT, STUDIES, Workspace, maskmill, write_study
 from pandas.testing import assert_frame_equal
 
-from maskmill.analysis import Answers, caveats, load_outcomes, load_scores
+from maskmill.analysis import Answers, load_outcomes, load_scores
 from maskmill.analysis.report import analyse
+from maskmill.analysis.scores import caveats
 from maskmill.planning.plan import Plan
 
 pytestmark = pytest.mark.slow
@@ -99,9 +100,9 @@ def test_the_shipped_scores_and_verdicts_follow_from_the_shipped_runs(tmp_path):
     shipped = ROOT / "results/reference/flickr8k"
     built = tmp_path / "results/flickr8k-grid"
     study = ROOT / "config/studies/flickr8k-grid.yaml"
-    tables = ("tables/claims.md", "tables/findings.md")
+    tables = ("tables/findings.md",)
     jobs = Workspace(tmp_path).jobs(*(f"results/flickr8k-grid/{t}" for t in tables), study=study)
-    assert jobs == ["notebook_claims", "notebook_findings", "scores"]
+    assert jobs == ["notebook_findings", "scores"]
     for name in ("scores.csv", "study.json", "facts.json", *tables):
         assert (built / name).read_text() == (shipped / name).read_text(), name
     scores = load_scores(built / "scores.csv")

@@ -11,7 +11,8 @@ from own_data import own_plan, write_own
 from runs import build, plan_of, result, scores_of, train, trained
 
 from maskmill import codebase
-from maskmill.analysis import caveats, load_scores
+from maskmill.analysis import load_scores
+from maskmill.analysis.scores import caveats
 from maskmill.errors import InputError
 from maskmill.planning.inventory import stale_markers
 from maskmill.planning.progress import Meter
@@ -143,7 +144,7 @@ def test_a_run_records_its_code_and_a_table_of_several_versions_is_flagged(plan,
     train(run)
     scores_of(plan)
     assert maskmill("report", plan.out).code == 0
-    header = (plan.out / "report.html").read_text().partition('class="first-screen"')[0]
+    header = (plan.out / "report.html").read_text().partition("</header>")[0]
     assert "mix runs made by different code" in header
     assert f"(code 01234567), such as {run.name}" in header
 
@@ -154,7 +155,7 @@ def test_another_version_of_torch_is_other_code(plan):
     content["provenance"]["packages"]["torch"] = "1.0"
     (run / "result.json").write_text(json.dumps(content))
     scores_of(plan)
-    assert ", torch 1.0, such as" in caveats(plan.table())[0]
+    assert ", torch 1.0, such as" in caveats(plan.table())[-1]
 
 
 def test_a_run_resumed_after_an_upgrade_is_listed_under_both_versions(plan, tmp_path, monkeypatch):

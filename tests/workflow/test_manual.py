@@ -55,7 +55,7 @@ def folder(tmp_path_factory):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copy(STUDIES / "demo.yaml", tmp_path / "config/studies/full.yaml")
     tiny = TINY_STUDY.replace("extends: demo", "extends: full").replace("[pmi]", "[uniform]")
-    only = f"notebooks: {dict.fromkeys(SHIPPED.keys() - {'figure2'})}".replace("None", "null")
+    only = f"notebooks: {dict.fromkeys(SHIPPED.keys() - {'rates'})}".replace("None", "null")
     (tmp_path / "config/studies/demo.yaml").write_text(tiny.replace("[0.15]", "[0.15, 0.6]") + only)
     (tmp_path / "run").write_text('#!/bin/sh\nexec snakemake --cores all "$@"\n')
     (tmp_path / "run").chmod(0o755)

@@ -16,7 +16,7 @@ from maskmill.analysis import load_scores
 from maskmill.study.notebooks import SHIPPED
 
 pytestmark = pytest.mark.slow
-ANALYSIS = ["notebook_figure1", "notebook_figure2", "notebook_table4", "report", "scores"]
+ANALYSIS = ["notebook_cost", "notebook_rates", "report", "scores"]
 ONE_CONFIG = ["finetune_group", "slice_scores"]
 
 
@@ -53,7 +53,7 @@ def test_one_command_ends_in_the_report(space):
     report = (space.out / "report.html").read_text()
     assert "A &lt;b&gt;tiny&lt;/b&gt; study &amp; 100% $x$" in report
     assert "are no evidence about the papers" in report
-    assert report.count('src="data:image/png') == 2
+    assert report.count('src="data:image/png') == 3
     assert not re.search(r'(src|href)="http', report)
 
 
@@ -66,7 +66,7 @@ def test_a_piped_run_prints_a_few_lines_and_ends_with_the_report_s_path(space):
 def test_snakemake_s_own_report_holds_the_figures_and_tables(space):
     space.snakemake("--report", "all.zip", study="study.yaml")
     names = {Path(name).name for name in zipfile.ZipFile(space.folder / "all.zip").namelist()}
-    assert {"figure1.png", "figure2.png", "table4.csv", "scores.csv"} <= names
+    assert {"figure2.png", "cost.csv", "scores.csv"} <= names
 
 
 def archive(space, out, *options):
@@ -84,7 +84,7 @@ def test_an_archive_rebuilds_the_report_elsewhere(space, tmp_path):
     (rebuilt / "report.html").unlink()
     unzipped = Workspace(tmp_path / "study", made=True)
     assert unzipped.jobs("--forcerun", "scores") == ANALYSIS
-    for name in ("tables/table4.csv", "figures/figure2.png"):
+    for name in ("tables/cost.csv", "figures/figure2.png"):
         assert (rebuilt / name).read_bytes() == (space.out / name).read_bytes()
     assert (rebuilt / "report.html").read_text().count('src="data:image/png') == 2
 
@@ -94,7 +94,7 @@ def test_a_second_run_does_nothing(space):
 
 
 def test_editing_a_notebook_reruns_the_notebooks_and_the_report(space):
-    path = space.folder / "notebooks/figure2.ipynb"
+    path = space.folder / "notebooks/rates.ipynb"
     shipped = path.read_bytes()
     notebook = nbformat.read(path, 4)
     notebook.cells.append(nbformat.v4.new_code_cell("print('<i>mine', 6 * 7)"))
@@ -115,7 +115,7 @@ def test_adding_a_rate_runs_that_config_and_the_analysis_and_it_can_be_asked_for
     edit_grid(space, "rates: [0.15, 0.6]")
     assert jobs(space) == ANALYSIS
     assert set(load_scores(space.out / "scores.csv")["rate"]) == {0.15, 0.6}
-    assert "pmi" in (space.out / "tables/table4.csv").read_text()
+    assert "pmi" in (space.out / "tables/cost.csv").read_text()
     assert before.items() < trained(space).items()
 
 

@@ -17,7 +17,6 @@ from pydantic import TypeAdapter
 from maskmill.data.fetch.integrity import is_cut
 from maskmill.errors import InputError, suggest
 from maskmill.files import read_json, write_json
-from maskmill.models.api import Family
 from maskmill.planning.cache_recipes import AuditRecipe, ScreenRecipe, StoreRecipe
 from maskmill.planning.caches import damaged_files
 from maskmill.planning.config import WorkflowConfig, check_path, read_config
@@ -32,7 +31,7 @@ from maskmill.planning.recipe_base import Recipe
 from maskmill.planning.recipes import FinetuneRecipe, Pretraining
 from maskmill.planning.record import Record
 from maskmill.settings import ComputeSettings, plain
-from maskmill.study.experiments import Experiment, experiments_of
+from maskmill.study.experiments import Experiment
 from maskmill.study.loading import find_study, load_study
 from maskmill.study.notebooks import Notebook, notebooks_of
 from maskmill.study.schema import LoadedStudy
@@ -228,12 +227,12 @@ class Plan:
     def notebooks(self, shipped_dir: Path) -> list[Notebook]:
         """Return the notebooks that analyse this study, in the report's order."""
         study = self.study
-        sets = {
-            each.family.notebooks if each.arm in each.family.arms else Family.notebooks
-            for each in experiments_of(study)
+        configs = {
+            (cell.strategy, getattr(cell.recipe.parent, "rate", None), cell.task)
+            for cell in self.cells
+            if not cell.recipe.shuffled
         }
-        sets = sets or {Family.notebooks}  # The study has only imported models.
-        return notebooks_of(study.notebooks, study.analysis.parameters, shipped_dir, sets)
+        return notebooks_of(study.notebooks, study.analysis.parameters, shipped_dir, configs)
 
     def with_pretrain_seeds(self, seeds: tuple[int, ...]) -> "Plan":
         """Return the plan of the same study with other pretraining seeds."""
