@@ -131,17 +131,19 @@ def test_the_interval_covers_the_truth(seeds, seed_sd, image_sd):
     assert np.mean(low > 2) <= 0.05
 
 
-@pytest.mark.parametrize(("seed_sd", "image_se"), [(1, 0.15), (1, 0.35), (1, 1), (2, 0.35)])
-def test_with_three_seeds_a_small_p_is_as_rare_as_it_says(seed_sd, image_se):
+@pytest.mark.parametrize("count", [3, 5])
+@pytest.mark.parametrize(("seed_sd", "image_se"), [(1, 0.15), (1, 1), (2, 0.35)])
+def test_a_small_p_is_as_rare_as_it_says(count, seed_sd, image_se):
     """Draw the variances that `pool` would measure in 20,000 studies with no effect."""
     random = np.random.default_rng(0)
-    seeds = random.normal(0, seed_sd, (20_000, 3))
+    seeds = random.normal(0, seed_sd, (20_000, count))
     values = seeds.mean(axis=1) + random.normal(0, image_se, len(seeds))
-    noise = {"seed_df": 2, "interaction": 0.7**2 / 3, "image_variance": image_se**2, "images": 1000}
+    noise = {"seed_df": count - 1, "interaction": 0.7**2 / count}
+    noise |= {"image_variance": image_se**2, "images": 1000}
     p = np.array(
         [
             Estimate(value, "pretraining seeds", seed_variance=variance, **noise).p
-            for value, variance in zip(values, seeds.var(axis=1, ddof=1) / 3, strict=True)
+            for value, variance in zip(values, seeds.var(axis=1, ddof=1) / count, strict=True)
         ]
     )
     assert np.mean(p < 0.05) <= 0.055

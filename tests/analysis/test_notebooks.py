@@ -42,6 +42,7 @@ def test_analyze_recovers_effects_planted_in_the_whole_grid(tmp_path):
         assert {(213, 94, 0), (204, 121, 167)} <= colours(out / f"figures/{name}.png")
     report = (out / "report.html").read_text()
     assert report.index("supported") < report.index("data:image/png")
+    assert "The other metrics</h3>" in report
     assert not re.search(r'(src|href)="http', report)
 
 

@@ -138,7 +138,6 @@ def notebooks_of(
     has_facts: maskmill made the runs, so there is more than their scores.
     """
     sections = _with_parts_merged(sections)
-    configs = [config for config in configs if not isinstance(config, str)]  # SHIM
     applicable = list(_applicable(configs, shared, has_facts))
     found = []
     for name in dict.fromkeys([*applicable, *sections]):

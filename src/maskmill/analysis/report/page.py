@@ -46,6 +46,8 @@ def _blocks(path: Path) -> list[dict[str, Any]]:
             data = output.get("data", {})
             if "image/png" in data:
                 cell_blocks.append({"png": data["image/png"]})
+            elif "text/markdown" in data:
+                cell_blocks.append({"html": adapt_html(markdown2html(data["text/markdown"]))})
             elif "text/html" in data:
                 cell_blocks.append({"html": adapt_html(data["text/html"])})
             elif output.get("name") == "stdout" and cell_blocks and cell_blocks[-1].get("printed"):

@@ -29,7 +29,7 @@ def _against(values: list, show: Callable[..., str]) -> str:
     """Show two sides' values in their order, or else the distinct ones from the lowest."""
     if len(values) == 2:
         return " against ".join(map(show, values))
-    return ", ".join(dict.fromkeys(map(show, sorted(values))))
+    return " / ".join(dict.fromkeys(map(show, sorted(values))))
 
 
 def _differences(sides: list[pd.DataFrame]) -> Iterator[str]:
@@ -49,7 +49,7 @@ def _differences(sides: list[pd.DataFrame]) -> Iterator[str]:
     elif not flops and examples and max(examples) > _COMPUTE_TOLERANCE * min(examples):
         yield f"training FLOPs ({_against(examples, '{:,.0f}'.format)} examples)"
     if _sets(sides, "code"):
-        yield "the code or libraries that made their runs"
+        yield "the code or libraries used"
 
 
 def confounds(runs: pd.DataFrame, by: str = "term", subject: str = "the sides") -> list[str]:
