@@ -15,6 +15,6 @@ YAML_VALUES = 30_000  # counted with each alias written out
 SWEEP = 1_000  # combinations of values in one sweep
 SCORED_RUNS = 50_000
 # The default limits on a data set's shares of faulty records, of cut texts and of [UNK] tokens.
-REJECTED_SHARE = 0.2
+REJECTED_SHARE = 0.05
 CUT_SHARE = 0.1
 UNKNOWN_SHARE = 0.5

@@ -33,8 +33,22 @@ def encoding_of(content: bytes, where: str) -> str:
         raise InputError(f"{where}: not text in UTF-8, UTF-16 or Windows-1252. {ENCODING_ADVICE}")
     codec = min(fitting, key=codecs.index)
     if codec == "cp1252":
+        require_windows_1252(content, where)
         warn(f"{where}: not UTF-8, so it is read as Windows-1252. Is that wrong? {ENCODING_ADVICE}")
     return "utf-8-sig" if codec == "utf_8" else codec
+
+
+def require_windows_1252(content: bytes, where: str) -> None:
+    """Refuse content that is not UTF-8 throughout, but shows that it is no Western text either."""
+    # Bytes that do not decode become the surrogates that the pattern leaves out.
+    character = re.search(r"[^\0-\x7f\udc80-\udcff]", content.decode("utf-8", "surrogateescape"))
+    if character:
+        raise InputError(
+            f"{where}: this is UTF-8, with characters such as {character[0]!r}, but some of its "
+            f"bytes are damaged or in another encoding. Mend those. {ENCODING_ADVICE}"
+        )
+    if re.search(rb"[\xc0-\xff]{5}", content):  # as in a word of Russian or Greek
+        raise InputError(f"{where}: not text in UTF-8, UTF-16 or Windows-1252. {ENCODING_ADVICE}")
 
 
 def check_encoding(name: str) -> str:

@@ -69,7 +69,7 @@ CSV_VARIANTS = {
     'sub/b.png;null\nsub/b.png;"=1+1; or not"\n',
     "title": "My photos, with caption,\nExported 2024\n\n" + CLEAN,
     "empty rows": CLEAN.replace("NA\n", "NA\n\n,\n  \n") + ",\n",
-    "bare commas": CLEAN.replace('"A café sign: ""open"", at 5"', ROWS[0][1]),
+    "unnamed notes": CLEAN.replace("\n", ",\n").replace("NA,", "NA,check this one"),
     "padded": CLEAN.replace("g,", "g, ").replace("image,", "image, "),
     "header's case": CLEAN.replace("image,caption", " Image Path ,CAPTION"),
     "joined files": CLEAN.replace("NA\n", "NA\nimage,caption\n"),
@@ -139,7 +139,7 @@ def test_formats_that_hold_their_images(folder):
         write_tar(folder / f"shards/{n}.tar", {"0.jpg": PHOTOS[name], "0.txt": text.encode()})
     found = check(folder, "shards", None).json
     assert found["format"] == "webdataset"
-    assert found["images"] == 4
+    assert (found["images"], found["merged_copies"]) == (2, 2)
     assert found["first_text"] == ROWS[0][1]
 
 
@@ -249,7 +249,7 @@ def test_no_member_lands_on_disk_and_no_link_is_followed(folder):
     [
         ("coco/captions_val2017.json", ("coco", 388, 0)),
         ("karpathy/dataset_coco.json", ("karpathy", 5, 0)),
-        ("flickr30k/results.csv", ("csv", 11, 0)),
+        ("flickr30k/results.csv", ("csv", 10, 1)),
         ("flickr30k/results_20130124.token", ("flickr_token", 10, 0)),
         ("visual_genome/region_descriptions.json", ("visual_genome", 1188, 0)),
         ("sbu/sbu-captions-all.json", ("sbu", 5, 0)),

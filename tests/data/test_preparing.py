@@ -140,7 +140,7 @@ def test_evaluation_images_are_kept_out_by_id_and_by_content(tmp_path):
     test_image = coco.image(coco.select(["test"]).images[0, 0])
     (tmp_path / "own/1.png").write_bytes(test_image + b"other metadata")
     own = build_store(tmp_path / "own-s", "captions", paths=paths)
-    held = [HeldOut.of(coco, ["val", "test"]), HeldOut.of(vqa, ["holdout", "test"])]
+    held = [HeldOut(coco, ["val", "test"]), HeldOut(vqa, ["holdout", "test"])]
 
     facts = {
         "own-s": screen(tmp_path / "screen", own, ["train"], held),
@@ -155,7 +155,7 @@ def test_evaluation_images_are_kept_out_by_id_and_by_content(tmp_path):
     assert facts["coco-s"]["texts"] == 2
     assert facts["own-s"]["texts_removed"] == 2
     # Visual Genome has its own encoding of COCO's image 0, which only the id can tell.
-    assert count_seen(tmp_path / "screen", genome, HeldOut.of(coco, ["train"])) == 1
+    assert count_seen(tmp_path / "screen", genome, HeldOut(coco, ["train"])) == 1
     assert count_seen(tmp_path / "screen", genome, held[0]) == 0
 
 
@@ -164,7 +164,7 @@ def test_a_shard_s_flickr_url_gives_its_image_an_id(tmp_path):
     members = {"0.jpg": encoded(noise_image(8, 8)), "0.txt": b"x", "0.json": described.encode()}
     stand_ins.write_tar(tmp_path / "sbu-shards/0.tar", members)
     built = build_store(tmp_path / "store", "sbu", tmp_path)
-    assert HeldOut.of(built, ["train"]).aliases == {"flickr:438505"}
+    assert HeldOut(built, ["train"]).aliases == {"flickr:438505"}
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 1024, 1025])

@@ -59,6 +59,8 @@ def from_transformers(kind, **config):
     def save(folder):
         model_config = getattr(transformers, f"{kind}Config")(**config)
         getattr(transformers, f"{kind}Model")(model_config).save_pretrained(folder)
+        scaling = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+        (folder / hub.PROCESSOR_FILE).write_text(json.dumps(scaling))
 
     return save
 
@@ -240,3 +242,31 @@ def test_a_missing_or_gated_model_is_reported(tmp_path, error, message):
             assert outcome.err.startswith("Error: some/model: ")
             assert message in outcome.err
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize(("status", "code"), [(404, 0), (503, 2)])
+def test_only_a_404_means_that_a_model_has_no_processor(tmp_path, status, code):
+    (tmp_path / "config.json").write_text('{"image_size": 32}')
+
+    def download(name, file, revision):
+        if file == hub.CONFIG_FILE:
+            return str(tmp_path / file)
+        cause = errors.HfHubHTTPError(str(status), response=Mock(status_code=status, headers={}))
+        raise errors.LocalEntryNotFoundError("not in the cache") from cause
+
+    with patch("huggingface_hub.hf_hub_download", download):
+        outcome = maskmill("download-model", "some/model", "config.json", tmp_path / "models")
+    assert outcome.code == code
+    assert (tmp_path / "models/some/model/config.json").exists() == (code == 0)
+
+
+def test_a_shipped_model_is_downloaded_at_its_pinned_commit(hub_file):
+    name = "google-bert/bert-base-uncased"
+    assert hub_file(name, "tokenizer.json").parent.name == hub.REVISIONS[name]
+
+
+def test_a_backbone_that_does_not_say_how_to_scale_pixels_is_refused(tmp_path):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])
+    transformers.ResNetModel(config).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="does not say how its pixels are scaled"):
+        Backbone(BackboneSettings(str(tmp_path)))

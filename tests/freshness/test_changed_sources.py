@@ -96,20 +96,22 @@ def test_unchanged_files_are_not_read_once_their_dates_are_kept(folder):
         assert hashing.call_count == COUNT
 
 
-def test_past_its_budget_the_quick_check_warns_and_the_full_one_finds_the_change(
+def test_past_its_budget_the_quick_check_stops_and_the_full_one_finds_the_change(
     folder, monkeypatch
 ):
     monkeypatch.setattr(sources, "QUICK_BYTES", 0)
     verify = ("data", "verify", folder / "own.yaml", "--results", folder / "results")
     paint(folder, 5, seed=1)
-    assert warnings_in(folder).startswith("30 files of the data set mine have new dates")
+    assert problems_in(folder).startswith("30 files of the data set mine have new dates")
     assert "005.bmp has changed" in maskmill(*verify).err
     paint(folder, 5)
     assert maskmill(*verify).code == 0
     assert_no_change_is_found(folder)
 
 
-def test_data_that_is_gone_gets_a_warning_and_a_mistyped_path_is_refused(folder):
+def test_data_that_is_gone_keeps_its_results_but_trains_no_more_and_a_mistyped_path_is_refused(
+    folder,
+):
     repair(own_plan(folder))
     for keys, wrong in (({"path": "claened/captions.csv"}, "path"), ({"images": "v2"}, "images")):
         declare(folder, **keys)
@@ -121,6 +123,17 @@ def test_data_that_is_gone_gets_a_warning_and_a_mistyped_path_is_refused(folder)
     assert problems_in(folder) == ""
     assert "gone, so the results are of the data set mine as" in warnings_in(folder)
     assert own_plan(folder).to_do() == []
+    study = folder / "own.yaml"
+    study.write_text(study.read_text().replace("steps: 2", "steps: 3"))
+    assert "set `accept: [missing_files]`" in problems_in(folder)
+    study.write_text(study.read_text().replace("photos,", "photos, accept: [missing_files],"))
+    assert problems_in(folder) == ""
+
+
+def test_a_folder_that_holds_only_other_images_has_changed(folder):
+    for path in list((folder / "photos").iterdir()):
+        path.rename(path.with_name(f"new-{path.name}"))
+    assert "000.bmp and 29 more are missing" in problems_in(folder)
 
 
 def test_runs_restored_beside_a_store_of_other_images_are_noticed(folder):
@@ -145,6 +158,7 @@ def test_every_record_is_used_or_listed_and_restored_images_are_noticed(tmp_path
         table.write("000.bmp,a second caption,train\n002.bmp,,train\n029.bmp,a leak,train\n")
     (tmp_path / "photos/000.bmp").unlink()
     (tmp_path / "photos/001.bmp").write_bytes(b"cut")
+    declare(tmp_path, "max_rejected: 0.2")
     store, _ = prepare(tmp_path)
     facts = json.loads((store / "store.json").read_text())
     listed = map(json.loads, (store / "rejected.jsonl").read_text().splitlines())
@@ -161,16 +175,16 @@ def test_every_record_is_used_or_listed_and_restored_images_are_noticed(tmp_path
 
 def test_too_many_rejects_stop_the_study_until_they_are_mended_or_allowed(tmp_path):
     write_own(tmp_path)
-    for number in range(7):
+    for number in range(2):
         (tmp_path / f"photos/{number:03}.bmp").unlink()
     store, outcome = prepare(tmp_path)
-    assert "7 of its 30 records are rejected (7 texts of missing" in outcome.err
+    assert "2 of its 30 records are rejected (2 texts of missing" in outcome.err
     assert outcome.code == 2
     assert not (store / "store.json").exists()
     declare(tmp_path, "max_rejected: 0.3")
     assert prepare(tmp_path)[1].code == 0
     declare(tmp_path)
-    with pytest.raises(InputError, match="7 of its 30 records are rejected"):
+    with pytest.raises(InputError, match="2 of its 30 records are rejected"):
         preflight(own_plan(tmp_path), set(), [])
 
 
@@ -228,7 +242,7 @@ def test_a_reader_s_code_and_every_file_in_its_folder_name_the_store(tmp_path):
     (tmp_path / "mine.py").write_text(code)
     declare(tmp_path, "reader: 'mine:read'", path="photos")
     store, outcome = prepare(tmp_path)
-    assert "30 images; texts by split: {'train': 24, 'dev': 3, 'test': 3}" in outcome.out
+    assert "Texts by split: train 24, dev 3, test 3." in outcome.out
     names = {store.name}
     for file, text in (("mine.py", code + "X = 1"), ("photos/words.xml", "a cat")):
         (tmp_path / file).write_text(text)

@@ -74,8 +74,12 @@ class StudyData:
 
     def leaks(self) -> pd.DataFrame:
         """Count the evaluation images that were found in the pretraining data and kept out."""
+
+        def by_content(found: dict[str, int]) -> int:
+            return found["by_content"] + found.get("by_look", 0)
+
         rows = [
-            (self._name_of[store], self._name_of[other], found["by_id"], found["by_content"])
+            (self._name_of[store], self._name_of[other], found["by_id"], by_content(found))
             for store, facts in self._screened.items()
             for other, found in facts["found"].items()
         ]

@@ -20,6 +20,7 @@ from maskmill.cli.options import (
     pairs,
 )
 from maskmill.errors import InputError
+from maskmill.settings import TextSettings
 
 app = typer.Typer(help="Check a data set, or verify fetched files.", no_args_is_help=True)
 
@@ -28,14 +29,13 @@ def _print_check(report: dict[str, Any]) -> None:
     columns = ", ".join(f"{role}: {' + '.join(names)}" for role, names in report["columns"].items())
     print(f"Format:   {report['format']}" + (f" ({columns})" if columns else ""))
     print(f"Source:   {report['source']}")
-    print(f"Images:   {report['images']}" + ("" if report["images_read"] else " (named, not read)"))
-    splits = ", ".join(f"{split} {count}" for split, count in report["splits"].items())
-    print(f"Texts:    {report['texts']}" + (f" ({splits})" if splits else ""))
-    print(f"Rejected: {report['rejected']}")
-    for reason, count in report["reasons"].items():
-        print(f"  {count} {reason}")
+    if not report["images_read"]:
+        print(f"Images:   {report['images']} (named, not read)")
+    print(*report["account"], sep="\n")
+    if report["rejects"]:
+        print("First rejects:")
     for reject in report["rejects"]:
-        print(f"    {reject['place']}: {reject['reason']}")
+        print(f"  {reject['place']}: {reject['reason']}")
     print("Examples:")
     for example in report["examples"]:
         target = "".join(f" -> {example[key]!r}" for key in ("answer", "label") if key in example)
@@ -80,15 +80,32 @@ def check(
         str | None, Option(help="A function of your own that yields records, as module:function.")
     ] = None,
     tokenizer: Annotated[
-        str | None, Option(help="Also count the [UNK] tokens that this tokenizer gives the text.")
+        str | None, Option(help="Count [UNK] tokens and cut texts with this tokenizer.")
+    ] = None,
+    max_tokens: Annotated[
+        int, Option(min=3, max=128, help="The length to which a text is cut, as text.max_tokens.")
+    ] = TextSettings.max_tokens,
+    accept: Annotated[
+        list[str] | None,
+        Option(help="A doubt that you have looked into, such as unquoted_commas or new_split."),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Read a data set as a study would. Print its format, counts, rejects and first examples."""
+    """Read a data set as a study would. Print its format, its account and first examples."""
     from maskmill.data.check import Options, check_data
 
     columns = pairs("--column", column)
-    options = Options(images, format_, source, columns, encoding, reader, tokenizer)
+    options = Options(
+        images,
+        format_,
+        source,
+        columns,
+        encoding,
+        reader,
+        tokenizer,
+        max_tokens,
+        tuple(accept or ()),
+    )
     report = check_data(path, options)
     if as_json:
         print(json.dumps(report))

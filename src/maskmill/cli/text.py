@@ -64,13 +64,16 @@ def mask(
     tokenizer: Annotated[
         str, Option(help="The name of a Hugging Face tokenizer, or scenes for the built-in one.")
     ] = TextSettings.tokenizer,
+    tagger: Annotated[
+        str, Option(help="The spaCy model that gives the word classes.")
+    ] = TextSettings.tagger,
     as_json: Json = False,
 ) -> None:
     """Show which tokens of each caption a strategy selects, and what the model sees there."""
     from maskmill.data.text.preview import mask_file
     from maskmill.masking.strategies import STRATEGIES
 
-    result = mask_file(captions, strategy, rate, matched, seed, pmi, tokenizer)
+    result = mask_file(captions, strategy, rate, matched, seed, pmi, tokenizer, tagger)
     if strategy in STRATEGIES and STRATEGIES[strategy].overshoots and not matched:
         warn(
             f"this form of {strategy} overshoots the rate. A study trains the --matched form, "
@@ -105,7 +108,7 @@ def edit(
     as_json: Json = False,
 ) -> None:
     """Show the wrong words that ViLEM would be given, and how many are synonyms."""
-    from maskmill.data.edits.build import edit_file
+    from maskmill.data.edits.preview import edit_file
     from maskmill.masking.editing import Editing
 
     result = edit_file(captions, Editing(rate, function_words, synonyms), seed, editor)

@@ -3,31 +3,38 @@
 import itertools
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from maskmill.data.fetch.hub import load_tokenizer
 from maskmill.data.fetch.locations import locate
 from maskmill.data.readers.archives import outer_file
-from maskmill.data.readers.columns import ROLES
+from maskmill.data.readers.columns import ROLES, Wanted
+from maskmill.data.readers.delimited import UNQUOTED_COMMAS
 from maskmill.data.readers.detection import FORMATS
 from maskmill.data.readers.rows import USE_A_READER
-from maskmill.data.readers.tabular import Wanted
+from maskmill.data.readers.shards import LINE_BREAKS
+from maskmill.data.readers.splits import NEW_SPLIT
 from maskmill.data.sources import SOURCES, own
 from maskmill.data.sources.base import Reading, Source
-from maskmill.data.store.accounts import BROKEN, Tolerance, store_warnings
-from maskmill.data.store.index import UNSPLIT, Index, write_index
-from maskmill.data.store.parts import TEXTS_PER_PART, inspect
+from maskmill.data.store.accounts import Tolerance, account, cut_facts, store_warnings
+from maskmill.data.store.finishing import rejects
+from maskmill.data.store.images import StoredImages, inspect
+from maskmill.data.store.index import Index, write_index
+from maskmill.data.store.parts import IMAGES_PER_PART, TEXTS_PER_PART, write_image_part
+from maskmill.data.store.splitting import Splitter
+from maskmill.data.text.language import ENGLISH_TAGS, UNSPACED_TEXT, language_problems
+from maskmill.data.text.tokenizer import TextTokenizer
 from maskmill.errors import InputError, collected_warnings, suggest, warn
 from maskmill.parsing import check_encoding
 from maskmill.plugins import Plugin, find_plugin, is_plugin
 from maskmill.settings import TextSettings
 
 _SHOWN = 5  # how many examples are listed, and how many rejects for each reason
+_DOUBTS = (UNQUOTED_COMMAS, LINE_BREAKS, NEW_SPLIT, UNSPACED_TEXT, ENGLISH_TAGS)
 _PUBLISHED = [name for name, source in SOURCES.items() if source.files]
 
 
@@ -60,50 +67,6 @@ def _find_published(path: Path, format_: str | None) -> tuple[str, dict[str, Pat
     return None
 
 
-def _find_broken_images(
-    index: Index, source: Source, reading: Reading
-) -> tuple[NDArray[np.bool_], list[Any]]:
-    """Decode every image. Return a mask of the broken ones, and the rejects for the first few."""
-    broken = np.zeros(index.image_count, bool)
-    rejects: list[Any] = []
-    read = source.images(reading)
-    for number, (name, _) in enumerate(index.images(0, index.image_count)):
-        problem = inspect(name, read, video=source.kind == "clips")["problem"]
-        if problem:
-            broken[number] = True
-            if len(rejects) < _SHOWN:
-                rejects.append({"reason": f"{name}: {problem}", "place": index.place_of(number)})
-    return broken, rejects
-
-
-def _survey(index: Index, source: Source, broken: NDArray[np.bool_]) -> dict[str, Any]:
-    """Count the usable images and the usable texts by split, and collect the first examples.
-
-    "lost" counts, by split, the texts that have a broken image.
-    """
-    used = np.zeros_like(broken)
-    splits = Counter[str]()
-    examples: list[dict[str, Any]] = []
-    lost = Counter[str]()
-    for start in range(0, index.text_count, TEXTS_PER_PART):
-        rows = index.texts(start, start + TEXTS_PER_PART)
-        images = np.array([rows["image0"], rows["image1"]]).T[:, : source.pictures]
-        usable = ~broken[images].any(axis=1)
-        used[images[usable]] = True
-        split_names = ["unsplit" if n == UNSPLIT else source.splits[n] for n in rows["split"]]
-        splits.update(itertools.compress(split_names, usable))
-        lost.update(itertools.compress(split_names, ~usable))
-        for row in np.flatnonzero(usable)[: _SHOWN - len(examples)].tolist():
-            image_names = [name for n in images[row].tolist() for name, _ in index.images(n, n + 1)]
-            example = {"images": image_names, "text": rows["text"][row]}
-            if source.kind == "questions":
-                example["answer"] = rows["consensus"][row]
-            if source.kind == "statements":
-                example["label"] = bool(rows["label"][row])
-            examples.append(example)
-    return {"images": int(used.sum()), "splits": dict(splits), "examples": examples, "lost": lost}
-
-
 @dataclass(frozen=True)
 class Options:
     """The options of `maskmill data check`."""
@@ -114,7 +77,9 @@ class Options:
     columns: dict[str, str] = field(default_factory=dict)  # each role's column name
     encoding: str | None = None
     reader: str | None = None  # a user's function, as module:function
-    tokenizer: str | None = None  # a tokenizer's name, to measure the share of [UNK] tokens
+    tokenizer: str | None = None  # a tokenizer's name, to count [UNK] tokens and cut texts
+    max_tokens: int = TextSettings.max_tokens
+    accept: tuple[str, ...] = ()
 
 
 def _find_reader(name: str | None, path: Path) -> Plugin | None:
@@ -154,6 +119,9 @@ def _check(path: Path, options: Options) -> dict[str, Any]:
     for role in columns:
         if role not in ROLES:
             raise InputError(f"--column {role}: there is no such role. {suggest(role, ROLES)}")
+    for doubt in options.accept:
+        if doubt not in _DOUBTS:
+            raise InputError(f"--accept {doubt}: there is no such doubt. {suggest(doubt, _DOUBTS)}")
     if images and not images.exists():
         raise InputError(f"--images {images}: no such folder or archive. Check the path.")
     if path.suffix.lower() in (".yaml", ".yml") and not (reader or format_):
@@ -171,17 +139,19 @@ def _check(path: Path, options: Options) -> dict[str, Any]:
         paths = {"table": path}
         if images:
             paths["images"] = images
-        reading = Reading(paths, {}, format_, columns, encoding=encoding, reader=reader)
+        reading = Reading(
+            paths, {}, format_, columns, encoding=encoding, reader=reader, accept=options.accept
+        )
         name = name or _guess_source(reading)
         table = own.table_of(name, reading)
         facts = {"format": table.format, "columns": table.columns}
         reading = replace(reading, text_only=not (images or table.own_images))
-    return facts | {"source": name} | _count_records(SOURCES[name], reading, options.tokenizer)
+    return facts | {"source": name} | _count_records(SOURCES[name], reading, options)
 
 
 def _guess_source(reading: Reading) -> str:
     """Guess the kind of own data from the table's columns and its first labels."""
-    table = own.open_own(reading, Wanted(named=reading.columns, encoding=reading.encoding))
+    table = own.open_own(reading, Wanted())
     if "label" in table.roles:  # A label may also be an image's class, so look at the values.
         labels = {str(row["label"]).lower() for _, row in itertools.islice(table.rows, 1000)}
         if labels <= {"true", "false", "0", "1", "yes", "no"} or labels >= {"true", "false"}:
@@ -189,55 +159,112 @@ def _guess_source(reading: Reading) -> str:
     return "questions" if "answer" in table.roles else "captions"
 
 
-def _unknown_share(index: Index, name: str) -> float:
-    """Return the share of [UNK] tokens in the first part's texts, with this tokenizer."""
-    tokenizer = load_tokenizer(name)
-    encoded = tokenizer.encode(index.texts(0, TEXTS_PER_PART)["text"], TextSettings.max_tokens)
+def _inspect_images(index: Index, source: Source, reading: Reading, folder: Path) -> StoredImages:
+    """Decode every image, and write what a store would know of it to `folder`."""
+    read = source.images(reading)
+    paths = []
+    for start in range(0, index.image_count, IMAGES_PER_PART):
+        paths.append(folder / f"{start}.arrow")
+        names = (name for name, _ in index.images(start, start + IMAGES_PER_PART))
+        rows = (inspect(name, read, source.kind == "clips") | {"content": b""} for name in names)
+        write_image_part(paths[-1], rows)
+    return StoredImages(paths)
+
+
+def _examples(index: Index, source: Source, splitter: Splitter) -> Iterator[dict[str, Any]]:
+    """Yield the texts that are kept, each with its images' names and its answer or label."""
+    for block in splitter:
+        for row in block.rows[~block.broken & ~block.leaked].tolist():
+            record = {key: value for key, (value,) in index.texts(row, row + 1).items()}
+            numbers = [record["image0"], record["image1"]][: source.pictures]
+            names = [name for n in numbers for name, _ in index.images(n, n + 1)]
+            example = {"images": names, "text": record["text"]}
+            if source.kind == "questions":
+                example["answer"] = record["consensus"]
+            if source.kind == "statements":
+                example["label"] = bool(record["label"])
+            yield example
+
+
+def _first_rejects(listed: Iterator[dict[str, str]]) -> Iterator[dict[str, str]]:
+    """Yield the first few rejects of each reason. That of a broken image says what is wrong."""
+    counts = Counter[str]()
+    for reject in listed:
+        counts[reject["reason"]] += 1
+        if counts[reject["reason"]] <= _SHOWN:
+            reason = "{name}: {problem}".format(**reject) if "name" in reject else reject["reason"]
+            yield {"reason": reason, "place": reject["place"]}
+
+
+def _token_facts(index: Index, options: Options) -> dict[str, Any]:
+    """Count the texts that are cut, and measure the share of [UNK] in the first part's tokens.
+
+    Without a tokenizer, each word counts as one token, which is the least that it can take.
+    """
+    name = options.tokenizer
+    tokenizer = load_tokenizer(name) if name else TextTokenizer.from_pieces(())
+    cut = 0
+    for start in range(0, index.text_count, TEXTS_PER_PART):
+        texts = index.texts(start, start + TEXTS_PER_PART)["text"]
+        cut += tokenizer.count_cut(texts, options.max_tokens)
+    facts = cut_facts(cut, index.text_count, options.max_tokens) | {"is_lower_bound": not name}
+    if not (name and index.text_count):
+        return {"cut": facts, "unknown_share": None}
+    encoded = tokenizer.encode(index.texts(0, TEXTS_PER_PART)["text"], options.max_tokens)
     unknown, tokens = tokenizer.count_unknown(encoded.token_ids, encoded.word_ids)
-    return unknown / max(1, tokens)
+    return {"cut": facts, "unknown_share": unknown / max(1, tokens)}
 
 
-def _count_records(source: Source, reading: Reading, tokenizer: str | None) -> dict[str, Any]:
+def _warn_of_language(index: Index, source: Source, accept: tuple[str, ...]) -> None:
+    if source.own and source.kind == "captions" and index.text_count:
+        texts = index.texts(0, TEXTS_PER_PART)["text"]
+        by_words = language_problems(texts, "whole_word", True, None, accept)
+        by_classes = language_problems(texts, "noun_verb", False, TextSettings.tagger, accept)
+        for problem in (*by_words, *by_classes):
+            warn(problem)
+
+
+def _count_records(source: Source, reading: Reading, options: Options) -> dict[str, Any]:
     """Index the data in a temporary folder, and report what could be used and what not."""
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "index.sqlite")
         write_index(path, source, reading)
         index = Index(path)
-        broken = np.zeros(index.image_count, bool)
-        rejects: list[Any] = []
-        if not reading.text_only:
-            broken, rejects = _find_broken_images(index, source, reading)
-        survey = _survey(index, source, broken)
-        lost = survey.pop("lost")
-        reasons = Counter({BROKEN: lost.total()})
-        for reason, place in index.rejected():
-            reasons[reason] += 1
-            if reasons[reason] <= _SHOWN:
-                rejects.append({"reason": reason, "place": place})
-        unknown = _unknown_share(index, tokenizer) if tokenizer and index.text_count else None
-    problems = [
-        f"{lost[split]} texts of the {split} split have a missing or broken image. Restore those "
-        "images: a study stops at this."
-        for split in source.held_out_splits
-        if lost[split]
-    ]
-    used = sum(survey["splits"].values())
-    warnings = store_warnings({"unknown_share": unknown})
+        images = None if reading.text_only else _inspect_images(index, source, reading, path.parent)
+        where = next(iter(reading.paths.values()))
+        blocks = partial(index.blocks, TEXTS_PER_PART)
+        splitter = Splitter(source, blocks, images, index.image_count, reading.sizes, where)
+        facts = splitter.facts(reason for reason, _ in index.rejected())
+        facts |= _token_facts(index, options)
+        examples = list(itertools.islice(_examples(index, source, splitter), _SHOWN))
+        first_rejects = list(_first_rejects(rejects(splitter, images, index)))
+        _warn_of_language(index, source, reading.accept)
+    used = sum(facts["texts"].values())
+    splits = {"unsplit": used} if splitter.is_unsplit else facts["texts"]
+    if not images:  # Copies and a new split both depend on the images' content.
+        facts |= {"merged_copies": None, "texts": splits}
+    problems = []
+    if len(splitter.lost):
+        problems.append(
+            f"{len(splitter.lost)} images of its evaluation splits are missing or broken. Restore "
+            "them: a study stops at this."
+        )
     if not used:
-        problems.append(f"none of its {reasons.total():,} records can be used. {USE_A_READER}")
-    else:
-        for too_many in Tolerance().problems({"skipped": reasons, "texts": {"": used}}, source.own):
-            warnings.append(f"a study would stop at this: {too_many}")
-    for warning in warnings:
+        problems.append(f"none of its {facts['records']:,} records can be used. {USE_A_READER}")
+    for warning in store_warnings(facts):
         warn(warning)
-    return survey | {
-        "records": used + reasons.total(),
-        "unknown_share": unknown,
+    for problem in Tolerance(max_unknown=1).problems(facts, source.own) if used else ():
+        warn(f"a study would stop at this: {problem}")
+    return {key: facts[key] for key in ("images", "records", "merged_copies", "unknown_share")} | {
+        "account": account(facts),
         "texts": used,
-        "rejected": reasons.total(),
-        "first_text": next((example["text"] for example in survey["examples"]), None),
+        "splits": {split: count for split, count in splits.items() if count},
+        "texts_cut": facts["cut"]["texts"],
+        "rejected": facts["records"] - used,
+        "reasons": facts["skipped"],
+        "rejects": first_rejects,
+        "examples": examples,
+        "first_text": examples[0]["text"] if examples else None,
         "images_read": not reading.text_only,
-        "reasons": dict(+reasons),  # The + drops counts of 0.
-        "rejects": rejects,
         "problems": problems,
     }

@@ -40,15 +40,21 @@ class PmiTable:
         rows = self.ngrams[length].words[:limit].tolist()
         return [" ".join(self.vocabulary[word] for word in row) for row in rows]
 
-    def caveat(self) -> str | None:
-        """Return a warning if this table would not mask as the paper's does, or else None."""
+    def problem(self) -> str | None:
+        """Return why masking by this table would not be masking by PMI, or else None."""
         if not any(len(kept.counts) for kept in self.ngrams.values()):
-            return "the PMI table is empty, so pmi masks as whole_word does. Lower min_count."
+            return "the PMI table is empty, so pmi masks as whole_word does. Lower pmi.min_count."
         if all(len(kept.counts) == kept.candidates for kept in self.ngrams.values()):
             return (
                 "no n-gram was cut from the PMI table, so the score has no effect. "
-                "For a small corpus, set keep_fraction to 0.5."
+                "For a small corpus, set pmi.keep_fraction to 0.5."
             )
+        return None
+
+    def caveat(self) -> str | None:
+        """Return a warning if this table would not mask as the paper's does, or else None."""
+        if problem := self.problem():
+            return problem
         uncut = [
             length
             for length, kept in self.ngrams.items()

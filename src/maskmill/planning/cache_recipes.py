@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
 
@@ -45,7 +45,7 @@ class StoreRecipe(Recipe):
     reader: Code | None = opt_in(None)
     # The `recipe_version` of the runs that finetune on this store. It follows from the content, and
     # is no part of the store's name. See `answers.differ_from_vqa`.
-    task_version = 1
+    task_version: int = field(default=1, compare=False, metadata={"hashed": False})
 
     @property
     def label(self) -> str:

@@ -8,13 +8,19 @@ from typing import Any
 
 from maskmill.data.fetch.crawl import CRAWL_FILE, LIST_FILE, Crawl
 from maskmill.data.fetch.locations import Located, check_mirrors, hub_dataset, locate, unused_folder
+from maskmill.data.readers import parquet
 from maskmill.data.readers.archives import TAR_SUFFIXES, is_image, outer_file, walk
 from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import Reading
 from maskmill.data.store.accounts import Tolerance
-from maskmill.errors import InputError
+from maskmill.data.store.misread import is_misread
+from maskmill.data.store.reading import Store
+from maskmill.data.text.answers import differ_from_vqa
+from maskmill.errors import InputError, silenced_warnings
 from maskmill.files import checksum, is_invalid_json, read_json, write_json
 from maskmill.planning.cache_recipes import StoreRecipe
+from maskmill.planning.caches import is_built
+from maskmill.planning.paths import Paths
 from maskmill.plugins import Plugin
 from maskmill.settings import DatasetSettings, TextSettings
 from maskmill.study.schema import DatasetSection, LoadedStudy, settings_of
@@ -22,13 +28,16 @@ from maskmill.study.schema import DatasetSection, LoadedStudy, settings_of
 # This file lists source paths. It lies in the folder of a store, or of a run with the user's own
 # strategy, and is rewritten at every start, so that a job needs no argument but its folder.
 SOURCE_PATHS_FILE = "whereabouts.json"
-_TEXT_SUFFIXES = (".txt", ".parquet", ".csv", ".tsv", ".json", ".jsonl", ".token")
+_TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".token", *parquet.SUFFIXES)
 _BYTES_PER_JOB = {"text": 10 << 20, "images": 2 << 30}
 _MAX_JOBS = 32
 
 
 def reading_of(
-    store: StoreRecipe, paths: dict[str, Path], reader_file: str | None = None
+    store: StoreRecipe,
+    paths: dict[str, Path],
+    reader_file: str | None = None,
+    accept: tuple[str, ...] = (),
 ) -> Reading:
     """Return the arguments that the reader of this store's source takes."""
     dataset = store.dataset
@@ -44,6 +53,7 @@ def reading_of(
         columns,
         encoding=dataset.encoding,
         reader=reader,
+        accept=accept,
         largest_regions=dataset.largest_regions,
     )
 
@@ -61,8 +71,14 @@ class DataSet:
     min_coverage: float
     tolerance: Tolerance
     reader_file: str | None
+    accept: tuple[str, ...]  # the doubts about own data that the user has settled
     threads: int | None = None  # download threads in each job of a crawl
     copy: str | None = None  # the Hugging Face data set that is fetched in place of a crawl
+
+    @property
+    def reading(self) -> Reading:
+        """The arguments that the reader of this data set's source takes."""
+        return reading_of(self.store, self.paths, self.reader_file, self.accept)
 
     @property
     def crawl(self) -> Crawl | None:
@@ -111,6 +127,8 @@ class DataSet:
             "min_coverage": self.min_coverage,
             "tolerance": asdict(self.tolerance),
             "reader": self.reader_file,
+            "accept": self.accept,
+            "unchecked": [role for role, file in self.files.items() if file.unchecked],
         }
         write_json(folder / SOURCE_PATHS_FILE, "manifest", content)
 
@@ -148,7 +166,9 @@ def measure(path: Path, known: dict[str, Any] | None, every_file: bool) -> dict[
     for name, file, stat in files:
         is_bulky = is_image(name) or name.lower().endswith(TAR_SUFFIXES)
         digest.update(f"{name} {stat.st_size if is_bulky else checksum(file)}\n".encode())
-        holds_images = is_bulky or file.name.lower().endswith((".zip", ".parquet", *TAR_SUFFIXES))
+        holds_images = is_bulky or file.name.lower().endswith(
+            (".zip", *parquet.SUFFIXES, *TAR_SUFFIXES)
+        )
         jobs_needed += stat.st_size / _BYTES_PER_JOB["images" if holds_images else "text"]
     jobs = min(_MAX_JOBS, 1 + int(jobs_needed))
     return {"file": path.name, "signature": signature, "digest": digest.hexdigest(), "jobs": jobs}
@@ -163,9 +183,10 @@ class DataSets:
     """
 
     def __init__(
-        self, study: LoadedStudy, paths: Any, mirrors: Any, memory: Path, frozen: Any = None
+        self, study: LoadedStudy, paths: Paths, mirrors: Any, memory: Path, frozen: Any = None
     ) -> None:
-        self._data: Path = getattr(paths, "data", paths)
+        self._paths = paths
+        self._data = paths.data
         self._mirrors = check_mirrors(mirrors)
         self._digests_file = memory
         self._frozen = frozen is not None
@@ -224,13 +245,41 @@ class DataSets:
             paths=paths,
             jobs=section.jobs or jobs,
             min_coverage=section.min_coverage,
-            tolerance=Tolerance(section.max_rejected, section.max_unknown),
+            tolerance=Tolerance(section.max_rejected, section.max_unknown, section.max_cut),
             reader_file=reader.file if reader else None,
+            accept=section.accept,
         )
+        if source.own:
+            return replace(data, store=self._versioned(data))
         if not (url_list and links):
             return data
         copy = _copy_to_fetch(files["shards"], links, url_list.copy)
         return replace(data, threads=section.threads or url_list.threads, copy=copy)
+
+    def _versioned(self, data: DataSet) -> StoreRecipe:
+        """Return the recipe of a user's data, with version 2 wherever a fix changed a result.
+
+        Finding that out reads the data, so the answer is remembered with the table's digest.
+        """
+        table = self.tables[data.name]
+        known = table.get("versions", {})
+        if known.get("of") != data.store.name:
+            with silenced_warnings():  # The job that prepares the data gives them.
+                versions = {"store": self._store_version(data), "task": _task_version(data)}
+            known = table["versions"] = versions | {"of": data.store.name}
+        return replace(data.store, recipe_version=known["store"], task_version=known["task"])
+
+    def _store_version(self, data: DataSet) -> int:
+        """Return 2 if these results have, or had, a store of version 1 that was misread."""
+        corrected = replace(data.store, recipe_version=2)
+        ledgers = self._paths.ledger(corrected.name, "*")
+        if self._paths.folder(corrected).exists() or any(ledgers.parent.glob(ledgers.name)):
+            return 2
+        folder = self._paths.folder(data.store)
+        if not is_built(data.store, folder):
+            return 1
+        has_files = not missing_files(data)
+        return 2 if is_misread(Store(folder), data.store.source, data.reading, has_files) else 1
 
     def unused_folders(self, data: DataSet) -> list[str]:
         """Return an error message for each folder in `mirrors` that holds none of this data."""
@@ -249,19 +298,21 @@ class DataSets:
         table = paths["table"]
         if self._frozen:
             return self.tables[name]
-        seen = dict(known.get("paths", {}))
+        beside = self._digests_file.parent
+        seen = dict(known.get("paths", {}))  # relative to `beside`
         for role, path in paths.items():
             if outer_file(path).exists():
-                seen[role] = os.path.abspath(path)  # noqa: PTH100
+                seen[role] = os.path.relpath(path, beside)
                 continue
             is_unknown = role == "table" and known.get("file") != path.name
-            if is_unknown or not _could_have_been(path, seen.get(role)):
+            is_elsewhere = role in seen and not _could_have_been(path, beside / seen[role])
+            if is_unknown or is_elsewhere:
                 raise InputError(
                     f"datasets.{name}.{'path' if role == 'table' else role}: there is no {path} "
                     f"beside the study file, in {self._data} or in this folder. Check the path."
                 )
         measured = measure(table, known, every_file) if outer_file(table).exists() else known
-        self.tables[name] = measured | {"paths": seen}
+        self.tables[name] = known | measured | {"paths": seen}
         return self.tables[name]
 
     def remember(self) -> None:
@@ -286,6 +337,14 @@ class DataSets:
         raise InputError(f"{path}: this study downloads no such file.")
 
 
+def _task_version(data: DataSet) -> int:
+    """Return 2 for questions that version 1 of a finetune graded wrongly."""
+    if data.store.source.kind != "questions" or missing_files(data):
+        return 1
+    examples = data.store.source.read(replace(data.reading, text_only=True))
+    return 2 if differ_from_vqa(example.answers for example in examples) else 1
+
+
 def _copy_to_fetch(shards: Located, links: Located, default_copy: str | None) -> str | None:
     """Return the Hugging Face data set to download in place of crawling, if any."""
     if named := hub_dataset(shards.url or ""):
@@ -299,10 +358,10 @@ def _copy_to_fetch(shards: Located, links: Located, default_copy: str | None) ->
     return default_copy
 
 
-def _could_have_been(given: Path, seen: str | None) -> bool:
+def _could_have_been(given: Path, seen: Path) -> bool:
     """Return whether the missing path `given` could mean the place where a file was `seen`."""
     parts = tuple(part for part in Path(os.path.normpath(given)).parts if part != "..")
-    return seen is None or Path(seen).parts[-len(parts) :] == parts
+    return Path(os.path.abspath(seen)).parts[-len(parts) :] == parts  # noqa: PTH100
 
 
 def _images_folder(dataset: DataSet) -> Path | None:

@@ -1,35 +1,75 @@
 """Checking, before any job starts, that the jobs have all that they need."""
 
+import functools
 import importlib.util
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from maskmill.data.fetch.crawl import CRAWL_FILE
-from maskmill.data.fetch.integrity import is_published, record_path, verify
+from maskmill.data.fetch.integrity import is_unofficial, record_path, unofficial_problem, verify
+from maskmill.data.sources.own import first_texts
+from maskmill.data.store.finishing import token_facts
+from maskmill.data.store.reading import Store
+from maskmill.data.text.language import BY_WORDS, language_problems
+from maskmill.data.text.pmi_files import table_problem
 from maskmill.data.text.tags import require_tagger
-from maskmill.errors import InputError, warn
+from maskmill.errors import InputError, silenced_warnings, warn
 from maskmill.files import nearest_existing, read_json
-from maskmill.masking.trial import is_repeatable
-from maskmill.planning.cache_recipes import StoreRecipe
+from maskmill.masking.strategies import STRATEGIES
+from maskmill.masking.trial import try_strategy
+from maskmill.planning.cache_recipes import PmiRecipe, StoreRecipe
 from maskmill.planning.datasets import DataSet, missing_files
 from maskmill.planning.plan import Plan
 from maskmill.planning.recipes import Pretraining
 
 # A larger file is hashed by the job that prepares it, and not on a login node.
 _QUICK_TO_HASH = 2 << 30
+_READS_TAGS = re.compile(r"\.(tags|classes)\b")  # in the source of a user's strategy
 
 
-def _tolerance_problems(plan: Plan) -> Iterator[str]:
-    """Check built stores against this study's limits. Another study may have built them."""
+def _built_problems(plan: Plan) -> Iterator[str]:
+    """Check the built stores and PMI tables that unfinished runs read.
+
+    Another study may have built them, with other limits.
+    """
     parts = {part.name: part for run in plan.to_do() for part in run.parts()}
-    for store in parts.values():
-        if isinstance(store, StoreRecipe) and plan.done(store):
-            facts = read_json(plan.output(store), "store")
-            data = plan.data.of(store)
-            found = data.tolerance.problems(facts, store.source.own)
-            yield from (f"The data set {data.name}: {problem}" for problem in found)
+    for part in filter(plan.done, parts.values()):
+        if isinstance(part, PmiRecipe) and (problem := table_problem(plan.output(part))):
+            yield f"pmi: {problem}"
+        if isinstance(part, StoreRecipe):
+            facts = read_json(plan.output(part), "store")
+            data = plan.data.of(part)
+            if "cut" not in facts and (part.source.own or data.tolerance.max_cut is not None):
+                store = Store(plan.paths.folder(part))
+                facts |= token_facts(store.text_parts, store.tokenizer)
+            problems = data.tolerance.problems(facts, part.source.own)
+            yield from (f"The data set {data.name}: {problem}" for problem in problems)
+
+
+def _first_texts(plan: Plan, data: DataSet) -> list[str]:
+    if plan.done(data.store):
+        return Store(plan.paths.folder(data.store)).text_parts[0].table["text"][:5000].to_pylist()
+    with silenced_warnings():  # The job that prepares the data gives them.
+        return [] if missing_files(data) else first_texts(data.store.label, data.reading)
+
+
+def _language_problems(plan: Plan, outputs: set[Path]) -> Iterator[str]:
+    """Refuse to mask a user's captions by words or word classes that cannot be found in them."""
+    texts_of = functools.cache(lambda store: _first_texts(plan, plan.data.sets[store]))
+    due = (run for output in outputs for run in plan.runs_of(output) if not plan.done(run))
+    for run in {run.arm: run for run in due if isinstance(run, Pretraining)}.values():
+        strategy = STRATEGIES.get(run.strategy or "")
+        by_words = run.strategy in BY_WORDS or bool(run.editor)
+        reads_tags = strategy.needs_classes if strategy else _READS_TAGS.search(run.code or "")
+        for data in (plan.data.of(store) for store in run.stores if store.source.own):
+            if by_words or reads_tags:
+                tagger = data.store.text.tagger if reads_tags else None
+                texts = texts_of(data.name)
+                for problem in language_problems(texts, run.arm, by_words, tagger, data.accept):
+                    yield f"The data set {data.name}: {problem}"
 
 
 def _damaged_copies(data: DataSet) -> Iterator[str]:
@@ -70,33 +110,25 @@ def _mismatched_shards(sets: list[DataSet]) -> Iterator[str]:
 
 
 def _faulty_strategies(plan: Plan) -> Iterator[str]:
-    """Try the user's strategies on sample captions. Yield errors, and warn of hidden randomness."""
-    warned: set[str] = set()
+    """Try the user's strategies on sample captions, and yield their errors."""
     runs = [run for run in plan.to_do() if isinstance(run, Pretraining) and run.code]
     distinct = {(run.strategy, run.rate, repr(run.strategy_options)): run for run in runs}
     for run in distinct.values():
         own = plan.study.own[str(run.strategy)]
         try:
-            if not is_repeatable(own, [run.rate], run.strategy_options) and own.name not in warned:
-                warned.add(own.name)
-                warn(
-                    f"{own} selects other tokens each time it is asked, so its runs cannot be "
-                    "repeated. Take random numbers from its argument `draws`."
-                )
+            try_strategy(own, run.rate, run.strategy_options)
         except InputError as error:
             yield str(error) if own.file in str(error) else f"{own.file}: {error}"
 
 
-def _unofficial_files(data: DataSet) -> Iterator[Path]:
-    """Yield the files that have a published file's name and not its checksum."""
+def _unofficial_files(data: DataSet) -> Iterator[str]:
+    """Refuse the files that have a published file's name and not its checksum."""
     for located in data.files.values():
-        file = located.file
-        path = located.path
-        if file.checksum and path.name == file.names[0] and path.is_file():
-            size = path.stat().st_size
-            is_quick_to_check = size != file.size or size < _QUICK_TO_HASH
-            if is_quick_to_check and not is_published(file, path):
-                yield path
+        if located.path.is_file() and not located.unchecked:
+            size = located.path.stat().st_size
+            is_quick_to_check = size != located.file.size or size < _QUICK_TO_HASH
+            if is_quick_to_check and is_unofficial(located.file, located.path):
+                yield unofficial_problem(data.store.label, located.path)
 
 
 def preflight(plan: Plan, outputs: set[Path], more: list[str]) -> None:
@@ -110,10 +142,11 @@ def preflight(plan: Plan, outputs: set[Path], more: list[str]) -> None:
     problems = list(filter(None, map(missing_files, preparing)))
     problems += _download_problems(plan, outputs)
     for data in preparing:
-        problems += _damaged_copies(data)
+        problems += list(_damaged_copies(data)) or _unofficial_files(data)
     for data in (*fetching, *preparing):
         problems += plan.data.unused_folders(data)
-    problems += _tolerance_problems(plan)
+    problems += _built_problems(plan)
+    problems += _language_problems(plan, outputs)
     problems += _mismatched_shards(unbuilt)
     problems += _faulty_strategies(plan)
     problems += more
@@ -137,8 +170,3 @@ def preflight(plan: Plan, outputs: set[Path], more: list[str]) -> None:
         )
     elif plan.record.names:
         print(f"{len(plan.record.names)} finished runs are taken from {plan.study.record}.")
-    for path in dict.fromkeys(path for data in preparing for path in _unofficial_files(data)):
-        warn(
-            f"{path} does not have the published checksum. It is used as it is, so scores may "
-            "differ from those on the official file."
-        )

@@ -8,7 +8,7 @@ import numpy as np
 
 from maskmill.data.images.decoding import resized_shape
 from maskmill.data.store.reading import Store, evenly_spaced
-from maskmill.planning.datasets import DataSet, missing_files, reading_of
+from maskmill.planning.datasets import DataSet, missing_files
 from maskmill.settings import ImageSettings
 
 # Each source's (images, texts) by split, and the bytes of an image. From its makers' pages and the
@@ -93,7 +93,7 @@ def _count_source(data: DataSet) -> dict[str, tuple[int, int]]:
 
     An image's texts are taken to be adjacent, so each change of image counts as a new one.
     """
-    reading = replace(reading_of(data.store, data.paths, data.reader_file), text_only=True)
+    reading = replace(data.reading, text_only=True)
     if missing_files(data):
         return {}
     texts = Counter[str]()

@@ -11,17 +11,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from maskmill.data.readers.archives import outer_file
-from maskmill.data.store import listing
-from maskmill.data.store.ledger import LEDGER_FILE, Differences, Ledger
+from maskmill.data.store.ledger import (
+    LEDGER_FILE,
+    NAMED_IMAGES,
+    Differences,
+    Ledger,
+    named_images,
+    roots_of,
+)
 from maskmill.data.store.reading import STORE_FILE, Store
 from maskmill.errors import InputError
 from maskmill.files import read_json
-from maskmill.planning.datasets import DataSet, file_sizes, reading_of
+from maskmill.planning.datasets import DataSet, file_sizes
 from maskmill.planning.plan import Plan
 from maskmill.runs.result import read_result
 
 # For each data set, the quick check reads at most this much of the files whose dates have changed.
 QUICK_BYTES = 2 << 30
+MISSING_FILES = "missing_files"  # the word in `accept` that lets a study train without its files
 
 
 @dataclass
@@ -47,7 +54,7 @@ class SourceCheck:
 
 def _ledger_of_older_store(data: DataSet, folder: Path, roots: dict[str, Path]) -> Ledger | None:
     """Make a ledger for a store that has none, from the hashes of the images in it."""
-    images = roots.get(listing.NAMED_IMAGES)
+    images = roots.get(NAMED_IMAGES)
     table = data.paths.get("table")
     if not (data.store.source.own and images and table and images.is_dir()):
         return None
@@ -56,8 +63,8 @@ def _ledger_of_older_store(data: DataSet, folder: Path, roots: dict[str, Path]) 
     if may_embed_images or is_one_folder:
         return None
     store = Store(folder)
-    rows = listing.named_images(images, store.image_parts(), since=0)
-    return Ledger(store.facts["fingerprint"], {}, [(listing.NAMED_IMAGES, batch) for batch in rows])
+    rows = named_images(images, store.image_parts(), since=0)
+    return Ledger(store.facts["fingerprint"], {}, [(NAMED_IMAGES, batch) for batch in rows])
 
 
 def _find_ledger(
@@ -127,7 +134,7 @@ def _check_data_set(
     `seen` has the fingerprints of the data that the finished runs and the store hold.
     """
     source = data.store.source
-    roots = listing.roots_of(source, reading_of(data.store, data.paths))
+    roots = roots_of(source, data.reading)
     found = Differences(changed=list(_resized_files(plan, data)))
     for fingerprint in sorted(seen):
         ledger = _find_ledger(plan, data, fingerprint, roots)
@@ -158,14 +165,23 @@ def _check_data_set(
     if problem:
         check.problems.append(problem)
     if found.gone:
-        check.warnings.append(
-            f"{_describe_paths(found.gone, 'is', 'are')} gone, so the results are of the data set "
-            f"{data.name} as it was last seen."
-        )
+        gone = _describe_paths(found.gone, "is", "are")
+        is_needed = any(data.store in run.parts() for run in plan.runs if not plan.done(run))
+        if source.own and is_needed and MISSING_FILES not in data.accept:
+            check.problems.append(
+                f"{gone} gone, so nothing shows that the data set {data.name} is still what was "
+                "prepared. Restore the files or correct the path. To train on the prepared copy, "
+                f"set `accept: [{MISSING_FILES}]` on that data set."
+            )
+        else:
+            check.warnings.append(
+                f"{gone} gone, so the results are of the data set {data.name} as it was last seen."
+            )
     if found.unread:
-        check.warnings.append(
+        check.problems.append(
             f"{found.unread:,} files of the data set {data.name} have new dates, as after a copy, "
-            "and were compared by size alone. `maskmill data verify` compares their content, once."
+            "and are too large to compare now. Run `maskmill data verify` on this study, which "
+            "compares their content once."
         )
 
 

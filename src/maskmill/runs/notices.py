@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from maskmill.data.store.accounts import store_warnings
+from maskmill.data.store.accounts import account, store_warnings
 from maskmill.data.store.reading import REJECTED_FILE, STORE_FILE
 from maskmill.errors import InputError, warn
 from maskmill.files import read_json
@@ -19,15 +19,12 @@ _POLL_SECONDS = 2
 def _data_warnings(plan: Plan, data: DataSet) -> Iterator[str]:
     folder = plan.paths.folder(data.store)
     facts = read_json(folder / STORE_FILE, "store")
-    skipped = facts["skipped"]
-    if skipped:
-        rejected = sum(skipped.values())
-        records = sum(facts["texts"].values()) + rejected
-        listed = ", ".join(f"{count:,} {reason}" for reason, count in skipped.items())
-        yield (
-            f"{rejected:,} of its {records:,} records are left out: {listed}. "
-            f"{folder / REJECTED_FILE} has each one's place."
-        )
+    if facts["skipped"]:
+        yield f"{' '.join(account(facts))} {folder / REJECTED_FILE} has each reject's place."
+    elif facts.get("merged_copies") or facts.get("cut", {}).get("texts"):
+        yield " ".join(account(facts))
+    if unofficial := facts.get("unofficial_files"):
+        yield f"{', '.join(unofficial)}: not the published checksum, so scores may differ."
     yield from store_warnings(facts)
 
 

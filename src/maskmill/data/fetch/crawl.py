@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from maskmill.data.fetch.img2dataset import Crawler
+from maskmill.data.readers.columns import Wanted
+from maskmill.data.readers.delimited import UNQUOTED_COMMAS
 from maskmill.data.readers.detection import open_table
 from maskmill.data.readers.rows import as_text
 from maskmill.errors import InputError, MaskmillError
@@ -76,7 +78,7 @@ class Crawl:
 
         def training_links() -> Iterator[dict[str, str]]:
             nonlocal listed
-            for place, row in open_table(path).rows:
+            for place, row in open_table(path, wanted=Wanted(accept=(UNQUOTED_COMMAS,))).rows:
                 if str(row.get("split") or "train").lower() != "train":
                     continue  # A folder of lists has the validation set too.
                 url = as_text(row.get("image"), "image", place)

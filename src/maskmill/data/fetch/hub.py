@@ -29,6 +29,20 @@ _PICKLED_FILE = "pytorch_model.bin"
 _SHARD_INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
 _ORIGIN_FILE = "origin.json"  # In a cached model's folder, it names the user's folder to copy from.
 _MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".txt", ".model")
+# The commits of the models that the shipped studies name. A run's name has only a model's name, so
+# the weights behind that name must never change.
+REVISIONS = {
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "google-bert/bert-base-uncased": "86b5e0934494bd15c9632b12f734a8a67f723594",
+    "google/bert_uncased_L-2_H-128_A-2": "30b0a37ccaaa32f332884b96992754e246e48c5f",
+    "timm/deit_base_patch16_224.fb_in1k": "b78cc5532a69df6bcad9c3a8d76653fd20b31ac6",
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/vit_base_patch16_224.augreg2_in21k_ft_in1k": "063c6c38a5d8510b2e57df480445e94b231dad2c",
+}
+
+
+class NoSuchFile(InputError):
+    """A model is known not to have a file. A download that merely failed never raises this."""
 
 
 @cache
@@ -76,9 +90,12 @@ def _download(name: str, file: str) -> Path:
     """Return a model's file in Hugging Face's own cache, downloading it if it is not there."""
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
+    revision = REVISIONS.get(name)
+    absent = NoSuchFile(f"{name}: this model has no {file}. Name one that has this file.")
     try:
-        cached = try_to_load_from_cache(name, file)
-        return Path(cached if isinstance(cached, str) else hf_hub_download(name, file))
+        cached = try_to_load_from_cache(name, file, revision=revision)
+        if cached is None:
+            cached = hf_hub_download(name, file, revision=revision)
     except errors.GatedRepoError:
         problem = (
             f"this model is gated. Ask for access at huggingface.co/{name}, and then log in with "
@@ -90,13 +107,21 @@ def _download(name: str, file: str) -> Path:
             "model, log in with `hf auth login` or set HF_TOKEN"
         )
     except errors.RemoteEntryNotFoundError:
-        problem = f"this model has no {file}. Name one that has this file"
+        raise absent from None
     except Exception as error:  # huggingface_hub's errors and its HTTP client's share no base.
+        # A mirror may answer 404 without the header from which the client knows what is missing.
+        response = getattr(error.__cause__ or error, "response", None)
+        if getattr(response, "status_code", None) == 404 and file != CONFIG_FILE:
+            raise absent from None
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         problem = (
             f"cannot get {file} from Hugging Face ({reason}). Check the name and the network. "
             "If the model is gated or private, log in with `hf auth login`"
         )
+    else:
+        if isinstance(cached, str):
+            return Path(cached)
+        raise absent  # The client's cache remembers that the file does not exist.
     raise InputError(f"{name}: {problem}. You can also give the path of a folder that holds it.")
 
 
@@ -107,7 +132,7 @@ def locate(name: str, file: str, models: Path | None = None) -> Path:
     folder = _user_folder(name, models)
     if folder:
         if not (folder / file).is_file():
-            raise InputError(f"{folder}: has no {file}. Save the whole model there.")
+            raise NoSuchFile(f"{folder}: has no {file}. Save the whole model there.")
         return folder / file
     return _download(name, file)
 
@@ -137,7 +162,7 @@ def _convert_weights(name: str, models: Path, destination: Path) -> None:
         index = json.loads(read_text(locate(name, _SHARD_INDEX_FILE, models), "utf-8"))
         shards = sorted(set(index["weight_map"].values()))
         paths = [locate(name, shard, models) for shard in shards]
-    except InputError:
+    except NoSuchFile:
         paths = [locate(name, _PICKLED_FILE, models)]
     from maskmill.tensors import join_as_safetensors
 
@@ -153,12 +178,15 @@ def _convert_tokenizer(name: str, models: Path | None) -> str:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder or name)
+        tokenizer = AutoTokenizer.from_pretrained(folder or name, revision=REVISIONS.get(name))
     except Exception as error:  # Each class of tokenizer raises errors of its own.
-        raise InputError(str(error)) from None
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{name}: it has no {TOKENIZER_FILE}, and none can be made ({reason})."
+        ) from None
     is_fast = hasattr(tokenizer, "backend_tokenizer")
     if not is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise InputError("the model has no fast tokenizer")
+        raise InputError(f"{name}: it has no {TOKENIZER_FILE}. Name a model with a fast tokenizer.")
     return tokenizer.backend_tokenizer.to_str()
 
 
@@ -174,7 +202,7 @@ def _copy_to_cache(name: str, file: str, models: Path) -> None:
     with atomic(destination) as partial:
         try:
             shutil.copyfile(locate(name, file, models), partial)
-        except InputError as missing:
+        except NoSuchFile as missing:
             try:
                 if file == WEIGHTS_FILE:
                     _convert_weights(name, models, partial)
@@ -182,16 +210,21 @@ def _copy_to_cache(name: str, file: str, models: Path) -> None:
                     partial.write_text(_convert_tokenizer(name, models), "utf-8")
                 else:
                     raise
-            except InputError:
+            except NoSuchFile:
                 raise missing from None
-        write_record(destination, partial, f"Hugging Face: {name}")
+        write_record(destination, partial, f"Hugging Face: {name}@{REVISIONS.get(name, 'main')}")
+
+
+def _takes_pixels(config: dict[str, Any]) -> bool:
+    """Return whether a model may have an image processor. timm's and text models have none."""
+    is_text_model = "vocab_size" in config and not {"image_size", "vision_config"} & config.keys()
+    return "architecture" not in config and not is_text_model
 
 
 def fetch(name: str, file: str, models: Path) -> None:
     """Copy a model's file into `models`. The config brings the image processor's file, if any."""
-    if file == CONFIG_FILE:
-        locate(name, file, models)
-        with suppress(InputError):
+    if file == CONFIG_FILE and _takes_pixels(read_config(locate(name, file, models).parent)):
+        with suppress(NoSuchFile):
             _copy_to_cache(name, PROCESSOR_FILE, models)
     _copy_to_cache(name, file, models)
 
@@ -202,9 +235,6 @@ def load_tokenizer(name: str, models: Path | None = None) -> TextTokenizer:
         return TextTokenizer.from_pieces(scene_language.PIECES)
     try:
         path = locate(name, TOKENIZER_FILE, models)
-    except InputError as missing:
-        try:
-            return TextTokenizer(_convert_tokenizer(name, models), name)
-        except InputError:
-            raise missing from None
+    except NoSuchFile:
+        return TextTokenizer(_convert_tokenizer(name, models), name)
     return TextTokenizer(read_text(path, "utf-8"), str(path))

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from maskmill.data.fetch.locations import UNCHECKED
 from maskmill.data.readers.archives import Archive, is_archive
 from maskmill.data.readers.documents import ARCHIVE_ERRORS, Document, is_web_page
 from maskmill.data.sources.base import File
@@ -28,6 +29,21 @@ def is_published(file: File, path: Path) -> bool:
     assert file.checksum
     algorithm, _, digest = file.checksum.partition(":")
     return file.size in (None, path.stat().st_size) and checksum(path, algorithm) == digest
+
+
+def is_unofficial(file: File, path: Path) -> bool:
+    """Return whether `path` is a file with the published name, but not the published checksum."""
+    has_the_name = path.name == file.names[0] and path.is_file()
+    return bool(file.checksum) and has_the_name and not is_published(file, path)
+
+
+def unofficial_problem(source: str, path: Path) -> str:
+    """Return the message that refuses such a file of the source of this name."""
+    return (
+        f"{path} does not have the published checksum, so it is damaged or another version, and "
+        "its scores would not be comparable. Remove it, to have it downloaded. To use it anyway, "
+        f'add `{source}: "{path.parent}{UNCHECKED}"` to `mirrors`.'
+    )
 
 
 def describe_damage(path: Path, server_marked_end: bool) -> str | None:

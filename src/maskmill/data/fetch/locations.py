@@ -16,7 +16,7 @@ from maskmill.data.sources.base import File, Source
 from maskmill.data.sources.karpathy import train2017_beside
 from maskmill.errors import InputError, suggest
 
-UNCHECKED = "#unchecked"  # At the end of a mirror's URL, it waives the published checksum.
+UNCHECKED = "#unchecked"  # At the end of a mirror's URL or path, it waives the published checksum.
 _URL = re.compile(r"(https?|ftp)://")
 _HUB_DATASET = re.compile(
     r"(?:hf://|https://huggingface\.co/)datasets/([\w.-]+/[\w.-]+(?:@[\w.-]+)?)/?"
@@ -32,6 +32,7 @@ class Located:
     path: Path
     url: str | None  # It may end in UNCHECKED.
     named: bool = False  # The user gave the path in `mirrors`.
+    unchecked: bool = False  # An entry of `mirrors` for this file waives its checksum.
 
     @property
     def present(self) -> bool:
@@ -140,11 +141,12 @@ def locate(data: Path, source: str, file: File, mirrors: Mapping[str, str]) -> L
     owners = dict.fromkeys((source, file.home or source))
     source_mirrors = [mirrors[owner] for owner in owners if owner in mirrors]
     origin = _origin(key, file, source_mirrors, mirrors)
+    unchecked = any(place.endswith(UNCHECKED) for place in (origin or "", *source_mirrors))
     if origin and hub_dataset(origin):
         # No other folder is searched: shards found there would not be this data set's.
         return Located(key, file, data / key, origin)
     if origin and not _URL.match(origin):
-        return Located(key, file, _local_path(origin), None, named=True)
+        return Located(key, file, _local_path(origin), None, named=True, unchecked=unchecked)
     folders = [_local_path(mirror) for mirror in source_mirrors if not _URL.match(mirror)]
     folders += [data / owner for owner in owners]
     candidates = chain(
@@ -152,7 +154,7 @@ def locate(data: Path, source: str, file: File, mirrors: Mapping[str, str]) -> L
         (data / name for name in file.names),
     )
     path = next(filter(_is_present, candidates), data / key)
-    return Located(key, file, path, origin)
+    return Located(key, file, path, origin, unchecked=unchecked)
 
 
 def _candidate_paths(folder: Path, file: File) -> Iterator[Path]:

@@ -18,11 +18,9 @@ from torch.nn import functional as F
 from maskmill.data.fetch import hub
 from maskmill.data.store.arrow import matrix_column, table_writer
 from maskmill.data.store.reading import Store
-from maskmill.errors import InputError, warn
+from maskmill.errors import InputError
 from maskmill.settings import BackboneSettings
 
-_IMAGENET_MEAN = (0.485, 0.456, 0.406)
-_IMAGENET_STD = (0.229, 0.224, 0.225)
 _BATCH_SIZE = 32
 
 
@@ -75,13 +73,12 @@ def _from_transformers(folder: Path) -> _Network:
         return network(pixel_values=pixels, **options).last_hidden_state
 
     processor = hub.read_processor(folder)
-    if "image_mean" not in processor:
-        warn(f"{folder}: it does not say how pixels are scaled, so ImageNet's values are used.")
-    return _Network(
-        forward,
-        processor.get("image_mean", _IMAGENET_MEAN),
-        processor.get("image_std", _IMAGENET_STD),
-    )
+    if not {"image_mean", "image_std"} <= processor.keys():
+        raise InputError(
+            f"{folder}: this backbone does not say how its pixels are scaled. Put a "
+            f"{hub.PROCESSOR_FILE} there, with the `image_mean` and `image_std` of its training."
+        )
+    return _Network(forward, processor["image_mean"], processor["image_std"])
 
 
 class Backbone:
@@ -89,17 +86,19 @@ class Backbone:
 
     def __init__(self, settings: BackboneSettings, models: Path | None = None) -> None:
         folder = hub.network_folder(settings.name, models)
-        if not (models and folder.is_relative_to(models)):
+        is_timm = "architecture" in hub.read_config(folder)
+        if not (is_timm or (models and folder.is_relative_to(models))):
             # The workflow has not downloaded this model, so fetch its processor file if it has one.
-            with suppress(InputError):
+            with suppress(hub.NoSuchFile):
                 hub.locate(settings.name, hub.PROCESSOR_FILE, models)
         self.settings = settings
-        is_timm = "architecture" in hub.read_config(folder)
         try:
             self._network = (
                 _from_timm(folder, settings.size) if is_timm else _from_transformers(folder)
             )
             self.width: int = self.features([Image.new("RGB", (1, 1))]).shape[3]
+        except InputError:
+            raise
         except Exception as error:  # Each architecture fails in its own way.
             reason = str(error).strip().partition("\n")[0] or type(error).__name__
             raise InputError(

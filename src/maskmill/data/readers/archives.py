@@ -303,5 +303,5 @@ def read_first(given: str, *archives: HasFiles) -> bytes:
         if name is not None:
             return archive.read(name)
     searched = " or ".join(str(archive.path) for archive in archives)
-    # data/store/listing.py recognises a missing image by the start of this message.
+    # data/store/ledger.py recognises a missing image by the start of this message.
     raise FileNotFoundError(f"it is not in {searched}")

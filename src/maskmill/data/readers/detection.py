@@ -2,15 +2,19 @@
 
 import itertools
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
-from maskmill.data.readers import folders, layouts, shards, tabular
+from maskmill.data.readers import delimited, folders, layouts, parquet, shards
 from maskmill.data.readers.archives import TAR_SUFFIXES, Archive, is_archive, is_image, outer_file
-from maskmill.data.readers.columns import count_basic_columns
+from maskmill.data.readers.columns import (
+    Wanted,
+    count_basic_columns,
+    from_records,
+    with_named_columns,
+)
 from maskmill.data.readers.documents import Document
-from maskmill.data.readers.rows import USE_A_READER, Table, describe_suffixes, splits_of
-from maskmill.data.readers.tabular import Wanted
+from maskmill.data.readers.rows import USE_A_READER, Table, describe_suffixes
+from maskmill.data.readers.splits import splits_of
 from maskmill.errors import InputError, suggest
 from maskmill.parsing import parse_json
 
@@ -25,7 +29,7 @@ _LAYOUTS = {
 }
 _DELIMITED = ("csv", "tsv", "url_list", "flickr_token")
 _SHARDS = ("webdataset", shards.BY_LINES)
-FORMATS = (*_DELIMITED, "jsonl", "json", "parquet", *_SHARDS, "folder", "vqa", *_LAYOUTS)
+FORMATS = (*_DELIMITED, "jsonl", "json", "parquet", "arrow", *_SHARDS, "folder", "vqa", *_LAYOUTS)
 # The first of these prefixes to occur in a JSON file gives its layout. In ijson's prefixes,
 # `item` stands for any element of a list.
 _LAYOUT_OF_PREFIX = {
@@ -36,6 +40,7 @@ _LAYOUT_OF_PREFIX = {
     "item.regions": "visual_genome",
     "image_urls": "sbu",
 }
+_CACHE_FILE = re.compile(r"(^|/)cache-[0-9a-f]+[^/]*\.arrow$")
 _DIGIT = re.compile(r"\d")
 _MAX_SECTIONS = 100  # A JSON object with more keys than this is taken to be keyed by id.
 # A file may keep such an object under one of these keys.
@@ -51,7 +56,7 @@ def _json_lines_format(document: Document) -> str | None:
     try:
         first = parse_json(top_lines[0], document.name)
     except InputError:
-        if top_lines[0].lstrip().startswith("["):
+        if top_lines[0].lstrip().startswith("[") or top_lines[0].strip() == "{":
             return None
         return "jsonl" if document.name.lower().endswith((".jsonl", ".ndjson")) else None
     if not isinstance(first, dict):
@@ -71,15 +76,21 @@ def _json_lines_format(document: Document) -> str | None:
 def _json_layout(document: Document, wanted: Wanted) -> tuple[str, str]:
     """Return a JSON file's layout, and the top-level key that its records are under, or "".
 
-    The layout is "json" for a list of records, or else the name of a function in `layouts`.
+    The layout is "json" for a list of records, "sequence" for records one after another, or else
+    the name of a function in `layouts`.
     """
     is_list = False
     top_keys: list[str] = []
     has_objects = False  # Some top-level key holds an object, or a list with objects.
     keys_of_lists: dict[str, None] = {}  # the top-level keys that hold lists with objects
-    for prefix, event, value in document.json("parse"):
-        if prefix in _LAYOUT_OF_PREFIX:
+    lists_images = False  # Some top-level key holds a list of images' names.
+    for prefix, event, value in document.json("parse", several=True):
+        if prefix in _LAYOUT_OF_PREFIX and not (prefix == "image_urls" and wanted.named):
             return _LAYOUT_OF_PREFIX[prefix], ""
+        if (prefix, event) == ("", "start_map") and top_keys:
+            return "sequence", ""
+        if event == "string" and top_keys and prefix == f"{top_keys[-1]}.item":
+            lists_images |= is_image(value)
         if (prefix, event) == ("", "start_array"):
             is_list = True
         if (prefix, event) == ("item", "end_map") and is_list:
@@ -97,7 +108,9 @@ def _json_layout(document: Document, wanted: Wanted) -> tuple[str, str]:
 
     if is_list:
         return "json", ""
-    if count_basic_columns(top_keys, wanted.named) == 2:
+    if {"images", "annotations"} <= keys_of_lists.keys() and "text" in wanted.named:
+        return "coco", ""
+    if not keys_of_lists and (lists_images or count_basic_columns(top_keys, wanted.named) == 2):
         return "by_column", ""
     keyed_layout = "by_id" if has_objects else "by_image"
     keys_are_ids = bool(top_keys) and all(_DIGIT.search(key) or is_image(key) for key in top_keys)
@@ -150,45 +163,43 @@ def _open_document(document: Document, path: Path, format_: str | None, wanted: 
     if first_character in "`/#" and document.name.lower().endswith((".json", ".jsonl")):
         raise InputError(f"{document.name}, line 1: JSON has no comments or fences. Remove them.")
     is_json = first_character in "[{" and not document.name.lower().endswith((".csv", ".tsv"))
-    if format_ == "flickr_token" and not tabular.has_header(document, wanted):
-        return tabular.open_token_file(document)
+    if format_ == "flickr_token" and not delimited.has_header(document, wanted):
+        return with_named_columns(
+            delimited.open_token_file(document, wanted), wanted, document.name
+        )
     if format_ in _DELIMITED or not (format_ or is_json):
-        return tabular.open_delimited(document, wanted)
+        return delimited.open_delimited(document, wanted)
 
     format_ = format_ or _json_lines_format(document)
     records_key = ""
     if format_ in (None, "json"):
         format_, records_key = _json_layout(document, wanted)
-    if format_ == "jsonl":
-        return tabular.from_records(format_, document.name, document.json_lines(), wanted)
+    # These are generators, so only the chosen one reads the file.
+    records = {
+        "jsonl": document.json_lines(),
+        "json": document.records(records_key),
+        "sequence": document.json_sequence(),
+        "by_id": layouts.by_id(document, records_key),
+        "by_column": layouts.by_column(document),
+    }
+    if format_ in records:
+        shown = "jsonl" if format_ == "jsonl" else "json"
+        return from_records(shown, document.name, records[format_], wanted)
     if format_ == "by_image":
-        return Table("json", layouts.by_image(document))
-    if format_ in ("json", "by_id", "by_column"):
-        # These are generators, so only the chosen one reads the file.
-        records = {
-            "json": document.records(records_key),
-            "by_id": layouts.by_id(document, records_key),
-            "by_column": layouts.by_column(document),
-        }
-        return tabular.from_records("json", document.name, records[format_], wanted)
-    if format_ == "vqa":
-        return _open_vqa(document, path, wanted.encoding)
-    if format_ not in _LAYOUTS:
+        table = Table("json", layouts.by_image(document))
+    elif format_ == "vqa":
+        table = _open_vqa(document, path, wanted.encoding)
+    elif format_ in _LAYOUTS:
+        read, roles = _LAYOUTS[format_]
+        table = Table(format_, read(document), frozenset({"image", "text", *roles}))
+    else:
         raise InputError(f"{document.name}: this is one text file, and not in {format_} format.")
-    read, roles = _LAYOUTS[format_]
-    return Table(format_, read(document), frozenset({"image", "text", *roles}))
-
-
-def _open_parquet(paths: list[Path], wanted: Wanted, splits: Sequence[str] = ()) -> Table:
-    """Open Parquet files, importing pyarrow only now that it is needed."""
-    from maskmill.data.readers.parquet import open_parquet
-
-    return open_parquet(paths, wanted, splits)
+    return with_named_columns(table, wanted, document.name)
 
 
 def _open_member(archive: Archive, name: str, format_: str | None, wanted: Wanted) -> Table:
     if name.lower().endswith(".parquet") and archive.path.is_dir():
-        return _open_parquet([archive.path / name], wanted)
+        return parquet.open_parquet([archive.path / name], wanted)
     return _open_document(archive.document(name, wanted.encoding), archive.path, format_, wanted)
 
 
@@ -196,7 +207,7 @@ def _open_archive(path: Path, format_: str | None, wanted: Wanted) -> Table:
     """Open a folder, zip or tar.
 
     The layouts are tried in this order: webdataset shards, images with .txt files, images with
-    metadata files, Parquet files, and one table.
+    metadata files, Parquet or Arrow files, and one table.
     """
     if format_ in (None, *_SHARDS) and path.is_dir():
         shard_paths = shards.shards_in(path)
@@ -210,17 +221,21 @@ def _open_archive(path: Path, format_: str | None, wanted: Wanted) -> Table:
         raise InputError(f"{path}: holds no .tar file. Name the folder with the shards.")
 
     if format_ == "folder" or (not format_ and folders.has_sidecars(archive)):
-        return folders.open_with_sidecars(archive, wanted.encoding)
+        return with_named_columns(
+            folders.open_with_sidecars(archive, wanted.encoding), wanted, path
+        )
     metadata_names = folders.metadata_files(archive)
     if metadata_names:
         return folders.open_with_metadata(
             archive, metadata_names, lambda name: _open_member(archive, name, format_, wanted)
         )
     if path.is_dir():
-        parquet_names = [name for name in archive if name.endswith(".parquet")]
-        if parquet_names:
-            splits = list(splits_of(parquet_names).values())
-            return _open_parquet([path / name for name in parquet_names], wanted, splits)
+        # Hugging Face's `datasets` keeps the results of its own steps beside a saved data set.
+        names = [n for n in archive if n.endswith(parquet.SUFFIXES) and not _CACHE_FILE.search(n)]
+        if names:
+            splits = splits_of(names, path, wanted.accept)
+            paths = [path / name for name in names]
+            return parquet.open_parquet(paths, wanted, [splits[n] for n in names if splits])
 
     table_names = (
         name
@@ -260,6 +275,7 @@ def open_table(path: Path, format_: str | None = None, wanted: Wanted | None = N
         return _open_document(member, outer, format_, wanted)
     if is_archive(path):
         return _open_archive(path, format_, wanted)
-    if format_ == "parquet" or path.suffix == ".parquet" or Document.at(path).start(4) == b"PAR1":
-        return _open_parquet([path], wanted)
+    is_columnar = format_ in ("parquet", "arrow") or path.suffix in parquet.SUFFIXES
+    if is_columnar or Document.at(path).start(4) in parquet.SIGNATURES:
+        return parquet.open_parquet([path], wanted)
     return _open_document(Document.at(path, wanted.encoding), path, format_, wanted)

@@ -27,6 +27,7 @@ from maskmill.parsing import (
     encoding_of,
     lines,
     parse_json,
+    require_windows_1252,
 )
 
 # A damaged or encrypted archive raises one of these, when it is opened or while it is read.
@@ -39,7 +40,6 @@ ARCHIVE_ERRORS = (
     NotImplementedError,
 )
 _SAMPLE_BYTES = 1 << 20  # the size of the chunk from which an encoding is detected
-_UTF8_CONTINUATION = re.compile(rb"[\x80-\xbf]*")  # the bytes of a character after its first
 
 
 def is_web_page(start: bytes) -> bool:
@@ -98,18 +98,21 @@ class Document:
         given = self.given_encoding
         if given:
             return "utf-8-sig" if codecs.lookup(given).name == "utf-8" else given
-        return encoding_of(self._encoding_sample(), self.name)
+        chunks = self._telling_chunks()
+        encoding = encoding_of(next(chunks, b""), self.name)
+        if encoding == "cp1252":  # Any bytes decode so, also UTF-8 that comes after a damaged byte.
+            for chunk in chunks:
+                require_windows_1252(chunk, self.name)
+        return encoding
 
-    def _encoding_sample(self) -> bytes:
-        """Return the first chunk that is more than plain ASCII, ending with a whole character."""
+    def _telling_chunks(self) -> Iterator[bytes]:
+        """Yield the chunks that are more than plain ASCII, each ending with a whole character."""
         with self._open_bytes() as file:
             while chunk := file.read(_SAMPLE_BYTES):
-                has_nul = b"\0" in chunk  # as UTF-16 has
-                if has_nul or not chunk.isascii():
-                    character_end = _UTF8_CONTINUATION.match(file.read(3))
-                    assert character_end  # The pattern also matches no bytes.
-                    return chunk if has_nul else chunk + character_end[0]
-        return b""
+                if b"\0" in chunk:  # as in UTF-16
+                    yield chunk
+                elif not chunk.isascii():
+                    yield chunk + file.readline(limits.LINE_CHARACTERS)
 
     @contextmanager
     def text(self) -> Iterator[IO[str]]:
@@ -148,14 +151,20 @@ class Document:
         for place, line in self.lines():
             yield place, _as_record(place, parse_json(line.removeprefix("\ufeff"), place))
 
-    def json(self, parser: str, *arguments: str) -> Iterator[Any]:
-        """Stream the file through the ijson function named `parser`: parse, items or kvitems."""
+    def json(self, parser: str, *arguments: str, several: bool = False) -> Iterator[Any]:
+        """Stream the file through the ijson function named `parser`: parse, items or kvitems.
+
+        several: allow JSON values one after another.
+        """
         import ijson  # It is imported here so that a machine that only trains need not have it.
 
         with self.text() as text:
             try:
                 yield from getattr(ijson, parser)(
-                    _Utf8Reader(text, self.name), *arguments, use_float=True
+                    _Utf8Reader(text, self.name),
+                    *arguments,
+                    use_float=True,
+                    multiple_values=several,
                 )
             except ijson.JSONError as error:
                 detail = error.args[0] if error.args else ""
@@ -166,6 +175,12 @@ class Document:
                     f"{self.name}: not valid JSON ({reason}). Fix the file there, or if it is cut "
                     "off, get it again."
                 ) from None
+
+    def json_sequence(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield (place, object) for objects that follow each other, on any number of lines each."""
+        for number, item in enumerate(self.json("items", "", several=True)):
+            place = f"{self.name}, record [{number}]"
+            yield place, _as_record(place, item)
 
     def records(self, under: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
         """Yield (place, object) from the file's top-level list, or from the list `under` a key."""

@@ -5,22 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from maskmill.data.readers.archives import Archive, is_image, read_first
-from maskmill.data.readers.rows import PlacedRow, Table, as_text, split_in, splits_of
+from maskmill.data.readers.rows import PlacedRow, Table, as_image
 from maskmill.data.readers.shards import NO_CAPTION, NO_IMAGE
 from maskmill.errors import InputError
 from maskmill.parsing import decode, lines
 
 _METADATA = re.compile(r"(.*/)?metadata\.(jsonl|csv|parquet)", re.IGNORECASE)
-
-
-def _top_folder(name: str) -> str:
-    return name.partition("/")[0]
-
-
-def _top_folders_are_splits(archive: Archive) -> bool:
-    """Return whether the images lie in several top folders, each of which is named as a split."""
-    folders = {_top_folder(name) for name in archive if "/" in name and is_image(name)}
-    return len(folders) > 1 and all(split_in(f"{folder}/") == folder for folder in folders)
 
 
 def _sidecar(archive: Archive, image: str) -> str | None:
@@ -36,28 +26,24 @@ def has_sidecars(archive: Archive) -> bool:
 
 
 def open_with_sidecars(archive: Archive, encoding: str | None) -> Table:
-    """Read each line of photo.txt as a caption of photo.jpg. Top folders may name the splits."""
-    has_splits = _top_folders_are_splits(archive)
+    """Read each line of photo.txt as a caption of photo.jpg."""
 
     def rows() -> Iterator[PlacedRow]:
         unused_texts = dict.fromkeys(name for name in archive if name.lower().endswith(".txt"))
         for name in filter(is_image, archive):
-            row = {"image": name, "split": _top_folder(name) if has_splits else ""}
             sidecar = _sidecar(archive, name)
             if not sidecar:
-                yield f"{archive.path}/{name}", row | {"problem": NO_CAPTION}
+                yield f"{archive.path}/{name}", {"problem": NO_CAPTION}
                 continue
             unused_texts.pop(sidecar, None)
             place = f"{archive.path}/{sidecar}"
             captions = lines(decode(archive.read(sidecar), place, encoding))
-            yield place, row | {"text": [line for _, line in captions]}
+            yield place, {"image": name, "text": [line for _, line in captions]}
         for name in unused_texts:
             if not re.search("readme|licen[cs]e", name, re.IGNORECASE):
-                split = _top_folder(name) if has_splits else ""
-                yield f"{archive.path}/{name}", {"problem": NO_IMAGE, "split": split}
+                yield f"{archive.path}/{name}", {"problem": NO_IMAGE}
 
-    roles = {"image", "text", "split"} if has_splits else {"image", "text"}
-    return Table("folder", rows(), frozenset(roles), own_images=archive.read)
+    return Table("folder", rows(), own_images=archive.read)
 
 
 def metadata_files(archive: Archive) -> list[str]:
@@ -70,16 +56,9 @@ def open_with_metadata(
 ) -> Table:
     """Join the metadata files `names` into one table, as in Hugging Face's ImageFolder.
 
-    Each file names its images relative to its own folder. Without a column for the split, a row's
-    split is the one that the metadata file's path names, or else its image's top folder.
+    Each file names its images relative to its own folder.
     """
     tables = {name: open_member(name) for name in names}
-    split_of_file = splits_of(names)
-    if not split_of_file and len({bool(split_in(name)) for name in names}) > 1:
-        raise InputError(
-            f"{archive.path}: only some of {', '.join(names[:6])} are in a split's folder. "
-            "Put each in train, validation or test."
-        )
     first = tables[names[0]]
     for name, table in tables.items():
         if table.roles != first.roles:
@@ -87,22 +66,15 @@ def open_with_metadata(
                 f"{archive.path}: {names[0]} and {name} differ in their columns. Give both the "
                 "same columns."
             )
-    images_give_splits = len(names) == 1 and _top_folders_are_splits(archive)
-    paths_give_splits = bool(split_of_file) or images_give_splits
 
     def rows() -> Iterator[PlacedRow]:
         for name, table in tables.items():
             folder = name[: name.rfind("/") + 1]
             for place, row in table.rows:
                 for role in ("image", "image2"):
-                    image = as_text(row.get(role), role, place)
+                    image = as_image(row.get(role), role, place)
                     if image:
                         row[role] = archive.find(folder + image) or folder + image
-                if "split" not in first.roles and paths_give_splits:
-                    row["split"] = split_of_file.get(name) or _top_folder(str(row.get("image")))
                 yield place, row
 
-    roles = first.roles | {"split"} if paths_give_splits else first.roles
-    return replace(
-        first, rows=rows(), roles=roles, own_images=lambda name: read_first(name, archive)
-    )
+    return replace(first, rows=rows(), own_images=lambda name: read_first(name, archive))

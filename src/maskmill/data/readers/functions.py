@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from maskmill.data.images.decoding import to_rgb
+from maskmill.data.images.decoding import is_deep, to_rgb
+from maskmill.data.readers.columns import Wanted, from_records
 from maskmill.data.readers.rows import Table
-from maskmill.data.readers.tabular import Wanted, from_records
 from maskmill.errors import InputError
 from maskmill.plugins import Plugin, user_errors
 
@@ -89,7 +89,10 @@ class _EmbeddedImages:
             raise InputError(f"{self._reader}: the reader must yield the same records each time.")
         if isinstance(image, Image.Image):
             encoded = io.BytesIO()
-            to_rgb(image).save(encoded, "PNG")
+            if is_deep(image):  # The store scales all such images alike.
+                image.save(encoded, "TIFF")
+            else:
+                to_rgb(image).save(encoded, "PNG")
             return encoded.getvalue()
         return bytes(image)  # type: ignore[arg-type]
 
@@ -110,5 +113,5 @@ def open_with_reader(reader: Plugin, path: Path, wanted: Wanted) -> Table:
     # from_records reads the first records at once, which fills columns_with_images.
     table = from_records(reader.name, f"{path}, as {reader} reads it", records(), wanted)
     if table.columns["image"][0] in columns_with_images:
-        return replace(table, own_images=_EmbeddedImages(reader, path).read)
+        return replace(table, own_images=_EmbeddedImages(reader, path).read, numbers_images=True)
     return table

@@ -1,32 +1,38 @@
 """Read the JSON layouts that published data sets use, and that people copy for their own data."""
 
 import itertools
+import json
 import sqlite3
 from collections.abc import Iterator
+from typing import Any
 
+from maskmill.data.readers.archives import is_image
 from maskmill.data.readers.documents import Document, inner_records
-from maskmill.data.readers.rows import USE_A_READER, PlacedRow, as_text
+from maskmill.data.readers.rows import USE_A_READER, PlacedRow, as_text, as_texts
 from maskmill.errors import InputError
 
 
 def coco(document: Document) -> Iterator[PlacedRow]:
     """Yield a row for each caption in `annotations`, with the file name that `images` gives."""
     database = sqlite3.connect("")  # This database is temporary, and moves to disk when large.
-    database.execute("create table images (id primary key, name)")
-    name_query = "select name from images where id = ?"
+    database.execute("create table images (id primary key, record)")
+
+    def image_with(image_id: str) -> dict[str, Any]:
+        match = database.execute("select record from images where id = ?", (image_id,)).fetchone()
+        return json.loads(match[0]) if match else {}
+
     for place, image in document.records("images"):
         image_id = as_text(image["id"], "id", place)
-        file_name = as_text(image["file_name"], "file_name", place)
-        database.execute("insert or ignore into images values (?, ?)", (image_id, file_name))
-        (first_name,) = database.execute(name_query, (image_id,)).fetchone()
-        if first_name != file_name:
+        database.execute(
+            "insert or ignore into images values (?, ?)", (image_id, json.dumps(image))
+        )
+        if image["file_name"] != image_with(image_id)["file_name"]:
             raise InputError(f"{place}: another image has the id {image_id}. Give each its own.")
     for place, caption in document.records("annotations"):
-        image_id = as_text(caption["image_id"], "image_id", place)
-        match = database.execute(name_query, (image_id,)).fetchone()
-        row = {"id": caption.get("id"), "text": caption["caption"]}
-        if match:
-            row["image"] = match[0]
+        image = image_with(as_text(caption["image_id"], "image_id", place))
+        row = {"id": caption.get("id"), "text": caption.get("caption"), "fields": image | caption}
+        if image:
+            row["image"] = image["file_name"]
         else:
             row["problem"] = "texts of unlisted images"
         yield place, row
@@ -43,7 +49,8 @@ def karpathy(document: Document) -> Iterator[PlacedRow]:
         }
         for sentence in inner_records(place, image, "sentences") or [{}]:
             text = sentence.get("raw") or " ".join(map(str, sentence.get("tokens") or ()))
-            yield place, image_fields | {"id": sentence.get("sentid"), "text": text}
+            row = {"id": sentence.get("sentid"), "text": text, "fields": image | sentence}
+            yield place, image_fields | row
 
 
 def visual_genome(document: Document) -> Iterator[PlacedRow]:
@@ -53,7 +60,7 @@ def visual_genome(document: Document) -> Iterator[PlacedRow]:
             name = f"{region['image_id']}.jpg"
             row = {"id": region["region_id"], "image": name, "text": region["phrase"]}
             row["area"] = (region.get("width") or 0) * (region.get("height") or 0)
-            yield place, row
+            yield place, row | {"fields": region}
 
 
 def sbu(document: Document) -> Iterator[PlacedRow]:
@@ -72,6 +79,11 @@ def sbu(document: Document) -> Iterator[PlacedRow]:
 def by_image(document: Document) -> Iterator[PlacedRow]:
     """Yield a row for each key of {"a.jpg": "a caption", "17": ["one", "another"]}."""
     for name, text in document.json("kvitems", ""):
+        if any(map(is_image, as_texts(text, "text", f"{document.name}, {name}"))):
+            raise InputError(
+                f"{document.name}, {name}: this key holds the names of images, where a caption "
+                f"was expected. Save a list of records with an image and a text. {USE_A_READER}"
+            )
         yield f"{document.name}, {name}", {"image": name, "text": text}
 
 
@@ -136,7 +148,7 @@ def vqa(questions: Document, annotations: Document | None) -> Iterator[PlacedRow
         if question_id in answers_by_question:
             joined, consensus = answers_by_question[question_id]
             row |= {"answer": joined.split("\0"), "consensus": consensus}
-        yield place, row
+        yield place, row | {"fields": question}
 
 
 def nlvr2(document: Document) -> Iterator[PlacedRow]:
@@ -153,6 +165,7 @@ def nlvr2(document: Document) -> Iterator[PlacedRow]:
             "image": f"{split}-{set_id}-{pair_id}-img0.png",
             "image2": f"{split}-{set_id}-{pair_id}-img1.png",
             "group": f"{split}-{set_id}-{sentence_id}",
+            "fields": record,
         }
         yield place, row
 

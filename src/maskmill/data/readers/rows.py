@@ -1,7 +1,6 @@
 """Every format is read into a `Table` of rows. This module defines both, and converts cells."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,8 +9,8 @@ from typing import Any
 from maskmill.errors import InputError
 
 # (place for messages, values by role). The roles are in columns.ROLES, and the values of `text`
-# and `answer` may be lists. Among the further keys, `problem` says why the row cannot be used, and
-# `aliases` lists other ids of the row's image.
+# and `answer` may be lists. Among the further keys, `problem` says why the row cannot be used,
+# `aliases` lists other ids of the row's image, and `fields` has the record as a layout holds it.
 PlacedRow = tuple[str, dict[str, Any]]
 
 
@@ -19,7 +18,6 @@ USE_A_READER = (
     "For another layout, write a function that yields its records, and name it in "
     "`datasets.NAME.reader`, or with --reader for `maskmill data check`."
 )
-_SPLIT_WORD = re.compile(r"(?:^|[/_.-])(train|val|valid|validation|dev|test)(?=[/_.-])", re.I)
 _ASSISTANT_NAMES = ("gpt", "assistant", "model", "bot")
 _TEXT_KEYS = ("answer", "raw", "caption", "text")  # where an object in a list keeps its text
 
@@ -34,6 +32,7 @@ class Table:
     columns: dict[str, list[str]] = field(default_factory=dict)  # the column names of each role
     # For a format that holds its images: returns an image's bytes, given its name in the rows.
     own_images: Callable[[str], bytes] | None = None
+    numbers_images: bool = False  # The images are in its cells, and their names are no paths.
 
 
 def as_text(value: Any, role: str, place: str) -> str:
@@ -50,6 +49,18 @@ def as_text(value: Any, role: str, place: str) -> str:
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     return str(value)
+
+
+def as_image(value: Any, role: str, place: str) -> str:
+    """Return the name of the image in a cell, which may be a list of that one name."""
+    if not isinstance(value, list | tuple):
+        return as_text(value, role, place)
+    if len(value) > 1:
+        raise InputError(
+            f"{place}: this record has {len(value)} images, and a text can have only one. Give "
+            f"each image a record, or a pair the columns image and image2. {USE_A_READER}"
+        )
+    return as_text(value[0], role, place) if value else ""
 
 
 def _is_conversation_turn(value: Any) -> bool:
@@ -83,18 +94,6 @@ def as_texts(value: Any, role: str, place: str) -> list[str]:
             content = next((item[key] for key in _TEXT_KEYS if key in item), item)
         texts += as_texts(content, role, place)
     return texts or [""]
-
-
-def split_in(name: str) -> str:
-    """Return the split that a path names, as test/0.jpg or cc3m-train-0000.tar does, or ""."""
-    match = _SPLIT_WORD.search(name)
-    return match[1] if match else ""
-
-
-def splits_of(names: Iterable[str]) -> dict[str, str]:
-    """Return the split that each path names, or {} if a path names none or all name the same."""
-    splits = {name: split_in(name) for name in names}
-    return splits if all(splits.values()) and len(set(splits.values())) > 1 else {}
 
 
 def describe_suffixes(suffixes: Iterable[str]) -> str:

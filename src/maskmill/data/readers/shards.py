@@ -9,22 +9,23 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from maskmill.data.readers.archives import TAR_SUFFIXES, Archive, is_image, walk
-from maskmill.data.readers.columns import how_to_name
+from maskmill.data.readers.columns import Wanted, how_to_name, with_named_columns
 from maskmill.data.readers.rows import (
     USE_A_READER,
     PlacedRow,
     Table,
     describe_suffixes,
-    splits_of,
 )
-from maskmill.data.readers.tabular import Wanted
-from maskmill.errors import InputError, warn
+from maskmill.data.readers.splits import splits_of
+from maskmill.errors import InputError
 from maskmill.parsing import decode, lines, parse_json
 
 BY_LINES = "webdataset_lines"  # the format in which each line of a .txt file is a caption
+LINE_BREAKS = "line_breaks"  # the word in `accept` for captions that run over several lines
 NO_CAPTION = "images without a .txt caption"
 NO_IMAGE = "captions without an image"
 _FLICKR_URL = re.compile(rb"(?:static\.?flickr\.com)(?:\\?/\d+)*\\?/(\d+)_[0-9a-f]+")
@@ -153,32 +154,46 @@ class _Shard:
 
     def _row(self, image: str, caption_file: str | None, json_files: list[str]) -> PlacedRow:
         archive = self._archive
-        row = {"image": f"{self._shard_name}/{image}"}
+        row: dict[str, object] = {"image": f"{self._shard_name}/{image}"}
         place = f"{archive.path}/{image}"
         caption = self._read_caption(caption_file) if caption_file else None
         if caption is None:
             return place, row | {"problem": NO_CAPTION}
+        own_json = next((name for name in json_files if _stem(name) == _stem(image)), None)
+        metadata = archive.read(own_json) if own_json else b""
         # SBU's photos are Flickr's, as are those of Flickr30k. The id in the URL shows an overlap.
-        own_json = [name for name in json_files if _stem(name) == _stem(image)]
-        flickr_ids = _FLICKR_URL.findall(archive.read(own_json[0]))[:1] if own_json else []
-        aliases = tuple(f"flickr:{number.decode()}" for number in flickr_ids)
-        return place, row | {"text": caption, "aliases": aliases}
+        flickr_ids = _FLICKR_URL.findall(metadata)[:1]
+        row["aliases"] = tuple(f"flickr:{number.decode()}" for number in flickr_ids)
+        if own_json and "split" in self._wanted.roles:
+            row["fields"] = self._read_json(own_json)
+        return place, row | {"text": caption}
+
+    def _read_json(self, name: str) -> dict[str, object]:
+        place = f"{self._archive.path}/{name}"
+        content = parse_json(decode(self._archive.read(name), place, self._wanted.encoding), place)
+        return content if isinstance(content, dict) else {}
 
     def _read_caption(self, name: str) -> object:
-        """Return the caption or captions in a member, or None for JSON that has none."""
+        """Return the caption or captions in a member, or None for JSON that has none.
+
+        The column that a user names for the text is a suffix, or else a key of the JSON file.
+        """
+        if name.lower().endswith(".json"):
+            metadata = self._read_json(name)
+            key = self._wanted.named.get("text")
+            keys = (
+                [key] if key and not _has_role("text", name, self._wanted) else _JSON_CAPTION_KEYS
+            )
+            return next((metadata[key] for key in keys if key in metadata), None)
         place = f"{self._archive.path}/{name}"
         content = decode(self._archive.read(name), place, self._wanted.encoding)
-        if place.lower().endswith(".json"):
-            metadata = parse_json(content, place)
-            if not isinstance(metadata, dict):
-                return None
-            return next((metadata[key] for key in _JSON_CAPTION_KEYS if key in metadata), None)
         if self._by_lines:
             return [line for _, line in lines(content)]
-        if "\n" in content.strip():
-            warn(
-                f"{self._archive.path}: some .txt files have several lines, and each file is read "
-                f"as one caption. If each line is a caption, set `format: {BY_LINES}`."
+        if "\n" in content.strip() and LINE_BREAKS not in self._wanted.accept:
+            raise InputError(
+                f"{place}: this file has several lines. If each is a caption, set `format: "
+                f"{BY_LINES}` on the data set. If they make one caption, set `accept: "
+                f"[{LINE_BREAKS}]` (or --accept {LINE_BREAKS})."
             )
         return content
 
@@ -194,7 +209,7 @@ def open_webdataset(
     for path in paths:
         shard_name = path.name if path == root else path.relative_to(root).as_posix()
         shard_paths[shard_name] = path
-    splits = splits_of(shard_paths)
+    splits = splits_of(shard_paths, root, wanted.accept) if "split" in wanted.roles else {}
     open_cached = functools.lru_cache(maxsize=1)(_open_shard)
 
     def rows() -> Iterator[PlacedRow]:
@@ -210,4 +225,6 @@ def open_webdataset(
         return open_cached(shard_paths[shard_name]).read(name[len(shard_name) + 1 :])
 
     roles = {"image", "text", "split"} if splits else {"image", "text"}
-    return Table(format_ or "webdataset", rows(), frozenset(roles), own_images=read_image)
+    table = Table(format_ or "webdataset", rows(), frozenset(roles), own_images=read_image)
+    keys = {role: key for role, key in wanted.named.items() if role not in ("image", "text")}
+    return with_named_columns(table, replace(wanted, named=keys), root)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from maskmill.data.readers.archives import Archive, read_first
-from maskmill.data.readers.copies import ParquetCopy, is_parquet_copy
+from maskmill.data.readers.parquet import ParquetCopy, is_parquet_copy
 from maskmill.data.readers.rows import as_text, as_texts
 from maskmill.errors import InputError
 from maskmill.plugins import Plugin
@@ -75,6 +75,7 @@ class Reading:
     reject: Callable[[str, str], None] = lambda reason, place: None
     encoding: str | None = None
     reader: Plugin | None = None  # a user's function that yields the records of own data
+    accept: tuple[str, ...] = ()  # the doubts about own data that the user has settled
     largest_regions: int | None = None  # how many of Visual Genome's regions to keep; None for all
 
 

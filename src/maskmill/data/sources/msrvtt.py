@@ -3,14 +3,16 @@
 from collections.abc import Iterator
 
 from maskmill.data.readers.archives import Archive
-from maskmill.data.readers.tabular import Wanted, open_delimited
+from maskmill.data.readers.columns import Wanted
+from maskmill.data.readers.delimited import UNQUOTED_COMMAS, open_delimited
 from maskmill.data.sources.base import Example, File, Reading, Source, example_of, images_in
 
 
 def _read(reading: Reading) -> Iterator[Example]:
     files = Archive(reading.paths["splits"])
     test_videos = set()
-    for place, row in open_delimited(files.document("MSRVTT_JSFUSION_test.csv"), Wanted()).rows:
+    wanted = Wanted(accept=(UNQUOTED_COMMAS,))
+    for place, row in open_delimited(files.document("MSRVTT_JSFUSION_test.csv"), wanted).rows:
         video = row["image"]
         test_videos.add(video)
         yield example_of(place, row, "test", id=video, pictures=(f"{video}.mp4",))

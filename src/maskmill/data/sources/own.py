@@ -4,18 +4,21 @@ In this module `name` is the name of one of those sources, which are the keys of
 """
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from maskmill.data.readers.archives import Archive, is_archive, outer_file, read_first
+from maskmill.data.readers.columns import Wanted
 from maskmill.data.readers.detection import open_table
 from maskmill.data.readers.functions import open_with_reader
-from maskmill.data.readers.rows import Table, as_text, as_texts
-from maskmill.data.readers.tabular import Wanted
+from maskmill.data.readers.rows import PlacedRow, Table, as_image, as_text, as_texts
+from maskmill.data.readers.splits import SPLITS, parse_split, split_called, splits_of
 from maskmill.data.sources.base import Example, Kind, ReadImage, Reading, Source, example_of
-from maskmill.errors import InputError, suggest
+from maskmill.errors import InputError, warn
 
 # The roles that each source needs in a table, besides image and text.
 NEEDS = {
@@ -24,12 +27,6 @@ NEEDS = {
     "statements": ("label",),
     "statement_pairs": ("image2", "label"),
 }
-_SPLIT_SPELLINGS = {
-    "train": "train training restval",
-    "dev": "dev val valid validation development",
-    "test": "test testing test1",
-}
-_SPLIT_OF = {word: split for split, words in _SPLIT_SPELLINGS.items() for word in words.split()}
 
 
 def roles_of(name: str) -> tuple[str, ...]:
@@ -38,7 +35,17 @@ def roles_of(name: str) -> tuple[str, ...]:
 
 
 def open_own(reading: Reading, wanted: Wanted) -> Table:
-    """Open the user's table, with the user's reader function if there is one."""
+    """Open the user's table, with the user's reader function if there is one.
+
+    `wanted` has the roles to look for. What the user has said is taken from `reading`.
+    """
+    wanted = replace(
+        wanted,
+        named=reading.columns,
+        encoding=reading.encoding,
+        accept=reading.accept,
+        has_images="images" in reading.paths,
+    )
     if reading.reader:
         return open_with_reader(reading.reader, reading.paths["table"], wanted)
     return open_table(reading.paths["table"], reading.format, wanted)
@@ -48,8 +55,7 @@ def table_of(name: str, reading: Reading) -> Table:
     """Open the user's table, and check that it has every role that the source needs."""
     required = ("image", "text", *NEEDS[name])
     path = reading.paths["table"]
-    wanted = Wanted(roles_of(name), required, reading.columns, reading.encoding)
-    table = open_own(reading, wanted)
+    table = open_own(reading, Wanted(roles_of(name), required))
     missing = [role for role in required if role not in table.roles]
     if missing:
         raise InputError(
@@ -57,6 +63,14 @@ def table_of(name: str, reading: Reading) -> Table:
             "needs. Change the source, or use a table with such a column."
         )
     return table
+
+
+def first_texts(name: str, reading: Reading, count: int = 5000) -> list[str]:
+    """Return the texts of the table's first rows, without looking for any image."""
+    rows = itertools.islice(table_of(name, reading).rows, count)
+    return [
+        text for place, row in rows for text in as_texts(row.get("text"), "text", place) if text
+    ]
 
 
 def image_folder(reading: Reading) -> Path:
@@ -81,52 +95,71 @@ def _open_images(name: str, reading: Reading) -> ReadImage:
     return read
 
 
-def _image_name_resolver(table: Table, reading: Reading) -> Callable[[str], str]:
-    """Return a function that maps all of a table's spellings of one image to the same name."""
+def _image_finder(table: Table, reading: Reading) -> Callable[[str], str | None]:
+    """Return a function from any spelling of an image to its one name, or to None if absent."""
     if table.own_images:
         return str
     if reading.text_only:
         return lambda given: given.replace("\\", "/").removeprefix("./")
     archive = Archive(image_folder(reading))
     absolute_prefix = f"{archive.path.absolute()}{os.sep}"
-
-    @functools.lru_cache(1024)
-    def resolve(given: str) -> str:
-        return archive.find(given.removeprefix(absolute_prefix)) or given
-
-    return resolve
+    return functools.lru_cache(1024)(
+        lambda given: archive.find(given.removeprefix(absolute_prefix))
+    )
 
 
-def _parse_split(value: object, place: str) -> str:
-    """Return "train", "dev" or "test" for any known spelling of a split."""
-    word = as_text(value, "split", place)
-    if word.lower() not in _SPLIT_OF:
-        raise InputError(f"{place}: the split is {word!r}. {suggest(word, _SPLIT_SPELLINGS)}")
-    return _SPLIT_OF[word.lower()]
+def _with_folder_splits(
+    table: Table, name: str, reading: Reading, find: Callable[[str], str | None]
+) -> Table:
+    """Give a table that has no splits those which its images' folders name, if they name any."""
+    if "split" in table.roles or table.numbers_images:
+        return table
+
+    def folder_of(place: str, row: dict[str, object]) -> str | None:
+        given = as_image(row.get("image"), "image", place)
+        found = find(given) if given and row.get("text") and "://" not in given else None
+        return found.rpartition("/")[0] if found else None
+
+    folders = {folder_of(place, row) for place, row in table_of(name, reading).rows}
+    present = [folder for folder in folders if folder is not None]
+    split_of = splits_of(present, reading.paths["table"], reading.accept)
+    if not split_of:
+        return table
+
+    def rows() -> Iterator[PlacedRow]:
+        for place, row in table.rows:
+            # A row whose image is not found has only the folder that the table gives it.
+            given_folder = as_image(row.get("image"), "image", place).rpartition("/")[0]
+            split = split_of.get(folder_of(place, row) or given_folder, "train")
+            yield place, row | {"split": split}
+
+    return replace(table, rows=rows(), roles=table.roles | {"split"})
 
 
-def examples_in(table: Table, name: str, reading: Reading) -> Iterator[Example]:
+def _read(name: str, reading: Reading) -> Iterator[Example]:
     """Yield an example for each text in the table.
 
     An unusable row goes to `reading.reject`. A row of the dev or test split that lacks its image
     or its text raises InputError instead.
     """
-    resolve_image = _image_name_resolver(table, reading)
+    table = table_of(name, reading)
+    find = _image_finder(table, reading)
+    table = _with_folder_splits(table, name, reading, find)
     image_roles = ("image", "image2") if "image2" in NEEDS[name] else ("image",)
-    unused_roles = {"answer", "label"}.difference(NEEDS[name])
+    unused_roles = {"image", "image2"} | {"answer", "label"}.difference(NEEDS[name])
     split_has_answers: dict[str, bool] = {}
     count = 0
     for place, row in table.rows:
-        image_names = [as_text(row.get(role), role, place) for role in image_roles]
+        image_names = [as_image(row.get(role), role, place) for role in image_roles]
         texts = as_texts(row.get("text"), "text", place)
         split = ""
         if "problem" not in row:
             if not (all(image_names) and any(texts)):
                 # An unknown split is no error here: a note under a table fills only one cell.
-                split = _SPLIT_OF.get(as_text(row.get("split"), "split", place).lower(), "")
+                split = split_called(row.get("split"))
                 row["problem"] = "empty texts" if all(image_names) else "rows that name no image"
             elif "split" in table.roles:
-                split = _parse_split(row["split"], place)
+                split = parse_split(as_text(row["split"], "split", place), place)
         if "problem" in row:
             if split not in ("", "train"):
                 raise InputError(
@@ -137,7 +170,7 @@ def examples_in(table: Table, name: str, reading: Reading) -> Iterator[Example]:
                 reading.reject(row["problem"], place)
             continue
 
-        pictures = tuple(map(resolve_image, image_names))
+        pictures = tuple(find(given) or given for given in image_names)
         row = {role: value for role, value in row.items() if role not in unused_roles}
         for text in texts:
             example_id = as_text(row.get("id"), "id", place) or str(count)
@@ -162,6 +195,12 @@ def _is_usable_question(example: Example, split_has_answers: dict[str, bool]) ->
     which of the two each split's first question showed.
     """
     has_answer = bool(example.answers)
+    if len(example.answers) in (2, 3):
+        warn(
+            "some questions have two or three answers. VQA's accuracy gives full credit only if "
+            "four people agree, so these can score at most 33% or 67%. For an exact match, give "
+            "a question one answer."
+        )
     if example.split in ("", "train"):
         return has_answer
     if split_has_answers.setdefault(example.split, has_answer) != has_answer:
@@ -172,14 +211,10 @@ def _is_usable_question(example: Example, split_has_answers: dict[str, bool]) ->
     return True
 
 
-def _read(name: str, reading: Reading) -> Iterator[Example]:
-    return examples_in(table_of(name, reading), name, reading)
-
-
 def _source(name: str, kind: Kind, pictures: int = 1) -> Source:
     read = partial(_read, name)
     images = partial(_open_images, name)
-    return Source(kind, read, images, tuple(_SPLIT_SPELLINGS), pictures=pictures, own=True)
+    return Source(kind, read, images, SPLITS, pictures=pictures, own=True)
 
 
 CAPTIONS = _source("captions", "captions")

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from maskmill.data.readers import shards
 from maskmill.data.readers.archives import Archive, read_first
+from maskmill.data.readers.columns import Wanted
 from maskmill.data.readers.documents import Document
+from maskmill.data.readers.parquet import ColumnFile, open_parquet
 from maskmill.data.readers.rows import PlacedRow, Table
-from maskmill.data.readers.tabular import Wanted
 from maskmill.data.sources.base import (
     PARQUET_COPY,
     Example,
@@ -44,9 +45,7 @@ def _vilt_table(listing: Path) -> Table:
 
 
 def _parquet_table(paths: list[Path]) -> Table:
-    from maskmill.data.readers.parquet import ParquetFiles, image_columns, open_parquet
-
-    columns = image_columns(ParquetFiles(paths).open(0))
+    columns = ColumnFile(paths[0]).file_columns()
     if not columns:
         raise InputError(
             f"{paths[0]}: this file holds no images. If it is the list of URLs, name it in "
@@ -65,7 +64,9 @@ def _open_crawl(reading: Reading) -> Table:
     if not shard_paths:
         shard_paths = list(filter(_is_for_training, shards.shards_in(folder)))
     if shard_paths:
-        return shards.open_webdataset(folder, shard_paths, None, Wanted(encoding="utf-8"))
+        # Each of these images has one caption, and all are for training.
+        wanted = Wanted(("image", "text"), encoding="utf-8", accept=(shards.LINE_BREAKS,))
+        return shards.open_webdataset(folder, shard_paths, None, wanted)
     parquet_paths = sorted(filter(_is_for_training, folder.rglob("*.parquet")))
     if parquet_paths:
         return _parquet_table(parquet_paths)

@@ -20,14 +20,14 @@ def account(facts: Mapping[str, Any]) -> list[str]:
     """
     splits = ", ".join(f"{split} {count:,}" for split, count in facts["texts"].items() if count)
     origin = {
-        True: " The data names no splits, so a hash of each image chose them.",
+        True: " The data names no splits, so a hash of each image chooses them.",
         False: " They are the data's own.",
         None: "",
     }[facts.get("split_by_hash")]
     lines = [f"Texts by split: {splits or 'none'}.{origin}"]
-    if facts.get("merged_copies") is not None:
-        merged = facts["merged_copies"]
-        lines.append(f"Images: {facts['images']:,}, after {merged:,} equal copies were merged.")
+    if (merged := facts.get("merged_copies")) is not None:
+        copies = f"after {merged:,} equal copies were merged" if merged else "with no copy merged"
+        lines.append(f"Images: {facts['images']:,}, {copies}.")
     rejected = sum(facts["skipped"].values())
     records = rejected + sum(facts["texts"].values())
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in facts["skipped"].items())
@@ -37,11 +37,16 @@ def account(facts: Mapping[str, Any]) -> list[str]:
     return lines
 
 
+def cut_facts(cut: int, texts: int, max_tokens: int) -> dict[str, Any]:
+    """Return a store's fact "cut", given that `cut` of its `texts` are over `max_tokens`."""
+    return {"texts": cut, "share": round(cut / max(1, texts), 6), "max_tokens": max_tokens}
+
+
 def _cut_texts(cut: Mapping[str, Any]) -> str:
-    at_least = "at least " if cut.get("is_lower_bound") else ""
+    counted = " if each word is one token" if cut.get("is_lower_bound") else ""
     return (
-        f"{at_least}{cut['texts']:,} texts ({cut['share']:.1%}) lose their end at "
-        f"{cut['max_tokens']} tokens"
+        f"{cut['texts']:,} texts ({cut['share']:.1%}) lose their end at {cut['max_tokens']} "
+        f"tokens{counted}"
     )
 
 

@@ -1,247 +1,168 @@
 """Finishing a store: turning its parts into splits, a list of rejects and summary facts."""
 
-import functools
 import hashlib
 import json
-from collections import Counter
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from maskmill.data.store import parts
-from maskmill.data.store.accounts import BROKEN, SHARED, Tolerance
+from maskmill.data.store.accounts import BROKEN, SHARED, Tolerance, cut_facts
 from maskmill.data.store.arrow import MappedTable, Matrix
-from maskmill.data.store.index import UNSPLIT, Index
+from maskmill.data.store.images import StoredImages
+from maskmill.data.store.index import Index
 from maskmill.data.store.parts import PrepareJob
-from maskmill.data.store.reading import (
-    REJECTED_FILE,
-    ROW_TYPE,
-    part_path,
-    rows_path,
-)
-from maskmill.data.store.splitting import split_images
-from maskmill.data.text.tokenizer import TOKENIZER_FILE
+from maskmill.data.store.reading import REJECTED_FILE, ROW_TYPE, part_path, rows_path
+from maskmill.data.store.splitting import Blocks, Splitter
+from maskmill.data.text.language import NOT_ENGLISH, looks_english
+from maskmill.data.text.tokenizer import TOKENIZER_FILE, TextTokenizer
 from maskmill.errors import InputError
 from maskmill.files import atomic, write_text
 
 
-class _Finisher:
-    """Reads a store's parts, decides which examples each split keeps, and counts the rest."""
+def blocks_of(text_parts: Sequence[MappedTable]) -> Blocks:
+    """Return the split numbers and image numbers of these parts, as a `Splitter` takes them."""
 
-    def __init__(self, job: PrepareJob, index: Index) -> None:
-        self.job = job
-        self.index = index
-        self.source = job.source
-        self.digest = hashlib.sha256()  # becomes the store's fingerprint
-        self.skipped = Counter[str]()  # records left out, by reason
-        self.where = ", ".join(map(str, job.reading.paths.values())) or job.folder
-        self.tokens = np.zeros(2, int)  # the number of [UNK] tokens, and of all tokens
-        count = index.image_count
-        self.broken = np.zeros(count, bool)
-        self.image_bytes = 0
-        self.file_hashes = np.zeros(count, np.uint64)
-        self.pixel_hashes = np.zeros(count, np.uint64)
-        self._open_part = functools.lru_cache(8)(
-            lambda number: MappedTable(part_path(job.folder, "images", number), "store").table
+    def blocks() -> Iterator[tuple[NDArray, NDArray]]:
+        for part in text_parts:
+            yield part.table["split"].to_numpy(), Matrix([part], "images").chunks[0]
+            part.release()
+
+    return blocks
+
+
+def token_facts(text_parts: Sequence[MappedTable], tokenizer: TextTokenizer) -> dict[str, Any]:
+    """Return the share of [UNK] tokens in these parts, and how many of their texts are cut."""
+    tokens = np.zeros(2, int)  # the number of [UNK] tokens, and of all tokens
+    cut = 0
+    for part in text_parts:
+        token_ids, word_ids = (Matrix([part], name).chunks[0] for name in ("token_ids", "word_ids"))
+        tokens += tokenizer.count_unknown(token_ids, word_ids)
+        max_tokens = word_ids.shape[1]
+        full_texts = part.table["text"].filter(word_ids[:, -2] >= 0).to_pylist()
+        cut += tokenizer.count_cut(full_texts, max_tokens)
+        part.release()
+    return {
+        "unknown_share": round(float(tokens[0] / max(1, tokens[1])), 6),
+        "cut": cut_facts(cut, sum(part.table.num_rows for part in text_parts), max_tokens),
+    }
+
+
+def _require_usable(splitter: Splitter, images: StoredImages, index: Index, where: object) -> None:
+    """Refuse broken evaluation images, and data with no usable example."""
+    if len(splitter.lost):
+        faulty = splitter.lost
+        others = f" {len(faulty) - 1} more cannot be used either." if len(faulty) > 1 else ""
+        template = (
+            f"{{name}} is an evaluation image, and {{problem}}.{others} Scores on part of a "
+            "split would not be comparable, so restore it."
         )
-        for start in range(0, count, parts.IMAGES_PER_PART):
-            table = self._image_part(start)
-            in_part = slice(start, start + parts.IMAGES_PER_PART)
-            self.broken[in_part] = pc.not_equal(table["problem"], "").to_numpy()
-            self.file_hashes[in_part] = table["file_hash"].to_numpy()
-            self.pixel_hashes[in_part] = table["pixel_hash"].to_numpy()
-            self.image_bytes += pc.sum(table["size"]).as_py()
+    elif splitter.used.any():
+        return
+    elif images.broken.any():
+        faulty = np.flatnonzero(images.broken)
+        template = "{name} cannot be used: {problem}. No text has a usable image. Check `images`."
+    else:
+        raise InputError(f"{where}: no usable example. Check that it is the right data.")
+    first = int(faulty[0])
+    message = template.format(**{key: images.value(first, key) for key in ("name", "problem")})
+    images.delete_parts(faulty)
+    raise InputError(f"{index.place_of(first)}: {message}")
 
-    def _image_part(self, image: int) -> Any:
-        """Return the table of the part that holds image number `image`."""
-        return self._open_part(image // parts.IMAGES_PER_PART)
 
-    def image_value(self, image: int, column: str) -> str:
-        return self._image_part(image)[column][image % parts.IMAGES_PER_PART].as_py()
-
-    def texts(self) -> Iterator[tuple[int, MappedTable, NDArray[np.int8], NDArray[np.int32]]]:
-        """Yield each text part's first row, file, split numbers and image numbers.
-
-        The split numbers have the shape (texts,), and the image numbers (texts, pictures).
-        """
-        for number, start in enumerate(range(0, self.index.text_count, parts.TEXTS_PER_PART)):
-            file = MappedTable(part_path(self.job.folder, "texts", number), "store")
-            images = Matrix([file], "images").chunks[0][:, : self.source.pictures]
-            yield start, file, file.table["split"].to_numpy(), images
-
-    def _delete_image_parts(self, images: NDArray[np.integer]) -> None:
-        """Delete the parts that hold these images, so that the next build reads them again."""
-        for number in np.unique(images // parts.IMAGES_PER_PART).tolist():
-            part_path(self.job.folder, "images", number).unlink()
-
-    def _image_error(self, images: NDArray[np.integer], template: str) -> InputError:
-        """Delete the parts of these broken images, and return an error about the first.
-
-        `template` is the message, with {name} and {problem} to be filled in.
-        """
-        first = int(images[0])
-        name = self.image_value(first, "name")
-        problem = self.image_value(first, "problem")
-        self._delete_image_parts(images)
-        message = template.format(name=name, problem=problem)
-        return InputError(f"{self.index.place_of(first)}: {message}")
-
-    def survey(self) -> tuple[NDArray[np.int8] | None, NDArray[np.bool_]]:
-        """Refuse broken evaluation images, and split the images if the data names no splits.
-
-        Return each image's split number (None if the data names its own splits), and a mask of the
-        images that are held out.
-        """
-        held_out_splits = [self.source.splits.index(split) for split in self.source.held_out_splits]
-        used = np.zeros_like(self.broken)
-        is_held_out = np.zeros_like(self.broken)
-        pairs = []
-        is_unsplit = False
-        for _, _, splits, images in self.texts():
-            is_held_out[images[np.isin(splits, held_out_splits)]] = True
-            usable = images[~self.broken[images].any(axis=1)]
-            used[usable] = True
-            is_unsplit |= bool((splits == UNSPLIT).any())
-            if is_unsplit and self.source.pictures == 2:
-                pairs.append(usable)
-        lost = np.flatnonzero(is_held_out & self.broken)
-        if len(lost):
-            others = f" {len(lost) - 1} more cannot be used either." if len(lost) > 1 else ""
-            raise self._image_error(
-                lost,
-                f"{{name}} is an evaluation image, and {{problem}}.{others} Scores on part of a "
-                "split would not be comparable, so restore it.",
-            )
-        if self.broken.any() and not used.any():
-            template = (
-                "{name} cannot be used: {problem}. No text has a usable image. Check `images`."
-            )
-            raise self._image_error(np.flatnonzero(self.broken), template)
-        if not used.any():
-            raise InputError(f"{self.where}: no usable example. Check that it is the right data.")
-        if not is_unsplit:
-            return None, is_held_out
-        linked = np.concatenate(pairs) if pairs else None
-        assigned = split_images(self.file_hashes, used, linked, self.job.reading.sizes, self.where)
-        return assigned, used & np.isin(assigned, held_out_splits)
-
-    def write_rows(self, rejects: IO[str]) -> dict[str, Any]:
-        """Write each split's file of examples, and return the counts of texts and images.
-
-        Texts with a broken image are left out, and so are a user's own training captions of images
-        that are also held out. Both are listed in `rejects`.
-        """
-        source = self.source
-        assigned, is_held_out = self.survey()
-        training = [source.splits.index(split) for split in source.train_splits]
-        # Mark the images whose pixels equal a held-out image's, but only in a user's own captions.
-        # A published training split stays as it is, so that its scores are comparable.
-        shared = np.isin(self.pixel_hashes, self.pixel_hashes[is_held_out])
-        shared &= source.own and source.kind == "captions"
-        counts = dict.fromkeys(source.splits, 0)
-        in_split = np.zeros((len(source.splits), len(is_held_out)), bool)
-        with ExitStack() as stack:
-            paths = [
-                stack.enter_context(atomic(rows_path(self.job.folder, split_name)))
-                for split_name in counts
-            ]
-            files = [stack.enter_context(path.open("wb")) for path in paths]
-            for start, part, named_splits, images in self.texts():
-                splits = named_splits if assigned is None else assigned[images[:, 0]]
-                broken = np.asarray(self.broken[images].any(axis=1))
-                leaked = shared[images[:, 0]] & np.isin(splits, training) & ~broken
-                self.skipped.update({BROKEN: int(broken.sum()), SHARED: int(leaked.sum())})
-                self._write_text_rejects(rejects, start, images, broken, leaked)
-                ids = (Matrix([part], name).chunks[0] for name in ("token_ids", "word_ids"))
-                self.tokens += self.job.tokenizer.count_unknown(*ids)
-                matrix = np.column_stack([start + np.arange(len(images)), images]).astype(ROW_TYPE)
-                self.digest.update(part.facts["digest"].encode())
-                for number, split in enumerate(source.splits):
-                    kept = matrix[(splits == number) & ~broken & ~leaked]
-                    files[number].write(kept.tobytes())
-                    self.digest.update(split.encode() + kept.tobytes())
-                    counts[split] += len(kept)
-                    in_split[number, kept[:, 1:]] = True
-        self.digest.update(self.file_hashes.tobytes())
-        return {
-            "texts": counts,
-            "images": int(in_split.any(axis=0).sum()),
-            "images_by_split": dict(zip(source.splits, in_split.sum(axis=1).tolist(), strict=True)),
-            "training_images": int(in_split[training].any(axis=0).sum()),
-            "training_texts": sum(counts[split] for split in source.train_splits),
-        }
-
-    def _write_text_rejects(
-        self, rejects: IO[str], start: int, images: NDArray, broken: NDArray, leaked: NDArray
-    ) -> None:
-        """List the broken and leaked texts of the part that begins at row `start`."""
-        for row in np.flatnonzero(broken | leaked).tolist():
-            place = self.index.place_of_text(start + row)
-            if leaked[row]:
-                _write_reject(rejects, SHARED, place)
+def rejects(
+    splitter: Splitter, images: StoredImages | None, index: Index
+) -> Iterator[dict[str, str]]:
+    """Yield the reason and the place of every record that is left out."""
+    for block in splitter:
+        for row in np.flatnonzero(block.broken | block.leaked).tolist():
+            assert images
+            place = index.place_of_text(int(block.rows[row]))
+            if block.leaked[row]:
+                yield {"reason": SHARED, "place": place}
                 continue
-            image = next(int(image) for image in images[row] if self.broken[image])
-            name = self.image_value(image, "name")
-            problem = self.image_value(image, "problem")
-            _write_reject(rejects, BROKEN, place, name=name, problem=problem)
-
-    def write_index_rejects(self, rejects: IO[str]) -> None:
-        """Count and list the records that were already rejected when the index was written."""
-        for reason, where in self.index.rejected():
-            self.skipped[reason] += 1
-            _write_reject(rejects, reason, where)
-
-    def check_tolerance(self, tolerance: Tolerance, used: int) -> float:
-        """Refuse too many rejected records or [UNK] tokens. Return the share of [UNK] tokens."""
-        unknown_share = self.tokens[0] / max(1, self.tokens[1])
-        facts = {"skipped": self.skipped, "texts": {"": used}, "unknown_share": unknown_share}
-        for problem in tolerance.problems(facts, self.source.own):
-            self._delete_image_parts(np.flatnonzero(self.broken))
-            raise InputError(f"{self.where}: {problem} See {self.job.folder / REJECTED_FILE}.")
-        return round(float(unknown_share), 6)
+            image = next(int(image) for image in block.images[row] if images.broken[image])
+            details = {key: images.value(image, key) for key in ("name", "problem")}
+            yield {"reason": BROKEN, "place": place} | details
+    yield from ({"reason": reason, "place": place} for reason, place in index.rejected())
 
 
-def _write_reject(rejects: IO[str], reason: str, place: str, **more: str) -> None:
-    print(json.dumps({"reason": reason, "place": place} | more, ensure_ascii=False), file=rejects)
+def _write_rows(
+    job: PrepareJob, splitter: Splitter, text_parts: list[MappedTable], images: StoredImages
+) -> str:
+    """Write each split's file of examples, and return the store's fingerprint."""
+    splits = job.source.splits
+    digest = hashlib.sha256()
+    with ExitStack() as stack:
+        paths = [stack.enter_context(atomic(rows_path(job.folder, split))) for split in splits]
+        files = [stack.enter_context(path.open("wb")) for path in paths]
+        for block, part in zip(splitter, text_parts, strict=True):
+            digest.update(part.facts["digest"].encode())
+            for number, split in enumerate(splits):
+                examples = block.examples(number).astype(ROW_TYPE).tobytes()
+                files[number].write(examples)
+                digest.update(split.encode() + examples)
+    digest.update(images.file_hashes.tobytes())
+    if images.value_range and job.source.own:
+        digest.update(json.dumps(images.value_range).encode())
+    return digest.hexdigest()
 
 
-def _without_folders(text: str, job: PrepareJob) -> str:
-    """Remove the source's folders from a message.
+def _warnings(job: PrepareJob, index: Index) -> list[str]:
+    """Return the warnings of the reading, without the source's folders.
 
     A store's facts go into reports and records, which must name none of the user's folders.
     """
+    warnings = index.warnings()
     for path in job.reading.paths.values():
         if path.is_absolute():
-            text = text.replace(f"{path.parent}/", "")
-    return text
+            warnings = [text.replace(f"{path.parent}/", "") for text in warnings]
+    if job.has_english_tags and not looks_english(index.texts(0, parts.TEXTS_PER_PART)["text"]):
+        warnings.append(f"{NOT_ENGLISH}, so figures by word class mean nothing for them.")
+    return warnings
 
 
 def finish(job: PrepareJob, index: Index, tolerance: Tolerance) -> dict[str, Any]:
     """Write the store's splits, rejects and tokenizer. Return the facts for `store.json`."""
-    finisher = _Finisher(job, index)
-    with atomic(job.folder / REJECTED_FILE) as partial, partial.open("w", encoding="utf-8") as file:
-        counts = finisher.write_rows(file)
-        finisher.write_index_rejects(file)
-    unknown = finisher.check_tolerance(tolerance, sum(counts["texts"].values()))
-    write_text(job.folder / TOKENIZER_FILE, job.tokenizer.definition)
-    layout = {
-        "texts": index.text_count,
-        "images": index.image_count,
-        "texts_per_part": parts.TEXTS_PER_PART,
-        "images_per_part": parts.IMAGES_PER_PART,
-        "pictures": job.source.pictures,
-        "image_bytes": finisher.image_bytes,
+    source = job.source
+    folder = job.folder
+    where = ", ".join(map(str, job.reading.paths.values())) or folder
+    image_parts = range(math.ceil(index.image_count / parts.IMAGES_PER_PART))
+    images = StoredImages(
+        [part_path(folder, "images", n) for n in image_parts], video=source.kind == "clips"
+    )
+    text_parts = [
+        MappedTable(part_path(folder, "texts", n), "store")
+        for n in range(math.ceil(index.text_count / parts.TEXTS_PER_PART))
+    ]
+    blocks = blocks_of(text_parts)
+    splitter = Splitter(source, blocks, images, index.image_count, job.reading.sizes, where)
+    _require_usable(splitter, images, index, where)
+    with atomic(folder / REJECTED_FILE) as partial, partial.open("w", encoding="utf-8") as file:
+        for reject in rejects(splitter, images, index):
+            print(json.dumps(reject, ensure_ascii=False), file=file)
+    facts = splitter.facts(reason for reason, _ in index.rejected())
+    facts |= token_facts(text_parts, job.tokenizer)
+    if problems := tolerance.problems(facts, source.own):
+        images.delete_parts(np.flatnonzero(images.broken))
+        listed = f" {folder / REJECTED_FILE} lists the rejects." if facts["skipped"] else ""
+        raise InputError(f"{where}: {' '.join(problems)}{listed}")
+    write_text(folder / TOKENIZER_FILE, job.tokenizer.definition)
+    return facts | {
+        "fingerprint": _write_rows(job, splitter, text_parts, images),
+        "value_range": images.value_range if source.own else None,
+        "warnings": _warnings(job, index),
+        "kind": source.kind,
+        "layout": {
+            "texts": index.text_count,
+            "images": index.image_count,
+            "texts_per_part": parts.TEXTS_PER_PART,
+            "images_per_part": parts.IMAGES_PER_PART,
+            "pictures": source.pictures,
+            "image_bytes": images.total_bytes,
+        },
     }
-    measured = {
-        "fingerprint": finisher.digest.hexdigest(),
-        "skipped": dict(+finisher.skipped),  # The + drops counts of 0.
-        "broken_images": int(finisher.broken.sum()),
-        "records": index.text_count + sum(1 for _ in index.rejected()),
-        "unknown_share": unknown,
-        "warnings": [_without_folders(text, job) for text in index.warnings()],
-    }
-    return counts | measured | {"kind": job.source.kind, "layout": layout}

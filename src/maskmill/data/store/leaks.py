@@ -1,17 +1,19 @@
 """The leak filter ("screen"), which keeps evaluation images out of pretraining.
 
-Images are recognised by their ids in other data sets (aliases), and by a hash of their pixels.
+Images are recognised by their ids in other data sets (aliases), by a hash of their pixels, and by
+their thumbnails.
 """
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from maskmill.data.store.images import Lookalikes, described
 from maskmill.data.store.reading import ExampleSelection, Store
 from maskmill.errors import InputError
 from maskmill.files import atomic, read_json
@@ -30,57 +32,78 @@ def _images_of(store: Store, splits: Sequence[str]) -> NDArray[np.bool_]:
     return used
 
 
-def _identifiers(
-    store: Store, wanted: NDArray[np.bool_]
-) -> Iterator[tuple[NDArray, NDArray, list[str]]]:
-    """Yield the numbers, pixel hashes and aliases of the `wanted` images, part by part.
+def _rows_of(
+    store: Store, wanted: NDArray[np.bool_], by_look: bool
+) -> Iterator[tuple[NDArray, Any]]:
+    """Yield the numbers and the table of the `wanted` images, part by part.
 
-    An image's aliases are one string, joined by spaces.
+    Only with `by_look` are the tables sure to have thumbnails.
     """
     start = 0
     for part in store.image_parts():
         rows = np.flatnonzero(wanted[start : start + part.table.num_rows])
-        aliases = part.table["aliases"].take(rows).to_pylist()
-        yield start + rows, part.table["pixel_hash"].to_numpy()[rows], aliases
+        if len(rows):
+            video = store.facts["kind"] == "clips"
+            table = described(part, video) if by_look else part.table.drop_columns("content")
+            yield start + rows, table.take(rows)
         start += part.table.num_rows
 
 
-@dataclass(frozen=True)
 class HeldOut:
-    """The pixel hashes and aliases by which one store's evaluation images are recognised."""
+    """Recognises the images of some `splits` of a store, which are for evaluation.
 
-    name: str  # of the store's folder
-    hashes: NDArray[np.uint64]
-    aliases: frozenset[str]
+    own: whether the store has a user's own data. Resized copies are looked for if either side has.
+        Between published data sets they are not, as the papers did not.
+    """
 
-    @classmethod
-    def of(cls, store: Store, splits: Sequence[str]) -> "HeldOut":
-        """Collect the hashes and aliases of the images of `splits`."""
-        hashes = []
-        aliases: set[str] = set()
-        for _, part_hashes, part_aliases in _identifiers(store, _images_of(store, splits)):
-            hashes.append(part_hashes)
-            for image_aliases in part_aliases:
-                aliases.update(image_aliases.split())
-        return cls(store.folder.name, np.concatenate(hashes), frozenset(aliases))
+    def __init__(self, store: Store, splits: Sequence[str], own: bool = False) -> None:
+        self.name = store.folder.name
+        self.own = own
+        self._store = store
+        self._images = _images_of(store, splits)
+        tables = [table for _, table in _rows_of(store, self._images, by_look=False)]
+        hashes = (table["pixel_hash"].to_numpy() for table in tables)
+        self.hashes = np.concatenate([np.zeros(0, np.uint64), *hashes])
+        self.aliases = {
+            alias
+            for table in tables
+            for ids in table["aliases"].to_pylist()
+            for alias in ids.split()
+        }
+
+    @cached_property
+    def _lookalikes(self) -> Lookalikes:
+        return Lookalikes([table for _, table in _rows_of(self._store, self._images, by_look=True)])
+
+    def matches(self, table: Any, by_look: bool) -> dict[str, NDArray[np.bool_]]:
+        """Return, for each way to recognise one, a mask of the held-out images in `table`."""
+        by_id = [not self.aliases.isdisjoint(ids.split()) for ids in table["aliases"].to_pylist()]
+        found = {
+            "by_id": np.array(by_id, bool),
+            "by_content": np.isin(table["pixel_hash"].to_numpy(), self.hashes),
+        }
+        if by_look and len(self.hashes):
+            found["by_look"] = self._lookalikes.among(table)
+        return found
 
 
-def find_leaks(
-    store: Store, used: NDArray[np.bool_], held_out: Sequence[HeldOut]
+def _find_leaks(
+    store: Store, used: NDArray[np.bool_], held_out: Sequence[HeldOut], own: bool
 ) -> tuple[NDArray[np.bool_], dict[str, dict[str, int]]]:
     """Return a mask of the `used` images that are held out, and how many there are.
 
-    The counts are by the held-out set's name, and then "by_id" or "by_content". An image counts
-    once: for the first set that has it, and by its id if that matches.
+    The counts are by the held-out set's name, and then by the way in which they were recognised. An
+    image counts once: for the first set that has it, and for the first way.
     """
     leaked = np.zeros_like(used)
     counts = {held.name: {"by_id": 0, "by_content": 0} for held in held_out}
-    for numbers, hashes, aliases in _identifiers(store, used):
-        for held in held_out:
-            by_id = np.array([not held.aliases.isdisjoint(ids.split()) for ids in aliases], bool)
-            by_content = np.isin(hashes, held.hashes)
-            for method, matches in (("by_id", by_id), ("by_content", by_content)):
-                counts[held.name][method] += int((matches & ~leaked[numbers]).sum())
+    # A store of a user's captions has already lost the copies of its own evaluation images.
+    by_look = [(own or held.own) and held.name != store.folder.name for held in held_out]
+    for numbers, table in _rows_of(store, used, any(by_look)):
+        for held, is_by_look in zip(held_out, by_look, strict=True):
+            for way, matches in held.matches(table, is_by_look).items():
+                found = int((matches & ~leaked[numbers]).sum())
+                counts[held.name][way] = counts[held.name].get(way, 0) + found
                 leaked[numbers[matches]] = True
     return leaked, counts
 
@@ -91,11 +114,18 @@ def screened_path(folder: Path, store: str) -> Path:
 
 
 def screen(
-    folder: Path, store: Store, splits: Sequence[str], held_out: Sequence[HeldOut]
+    folder: Path,
+    store: Store,
+    splits: Sequence[str],
+    held_out: Sequence[HeldOut],
+    own: bool = False,
 ) -> dict[str, Any]:
-    """Write the examples of `splits` whose images are not held out. Return the counts."""
+    """Write the examples of `splits` whose images are not held out. Return the counts.
+
+    own: whether `store` has a user's own data.
+    """
     used = _images_of(store, splits)
-    leaked, leak_counts = find_leaks(store, used, held_out)
+    leaked, leak_counts = _find_leaks(store, used, held_out, own)
     kept = 0
     digest = hashlib.sha256()
     with atomic(screened_path(folder, store.folder.name)) as partial, partial.open("wb") as file:
@@ -130,9 +160,9 @@ def screened(folder: Path, store: Store) -> ExampleSelection:
     return ExampleSelection({screened_path(folder, store.folder.name): facts["texts"]}, pictures=1)
 
 
-def count_seen(folder: Path, store: Store, held: HeldOut) -> int:
+def count_seen(folder: Path, store: Store, held: HeldOut, own: bool = False) -> int:
     """Return how many of the images that the filter in `folder` let through are in `held`."""
     used = np.zeros(store.image_count, bool)
     for block in screened(folder, store).blocks():
         used[block[:, 1]] = True
-    return int(find_leaks(store, used, [held])[0].sum())
+    return int(_find_leaks(store, used, [held], own)[0].sum())

@@ -6,7 +6,7 @@ A part depends only on the index, so neither the number of jobs nor a restart ch
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from maskmill import limits
-from maskmill.data.images.decoding import Unreadable, decode
-from maskmill.data.sources.base import ReadImage, Reading, Source
+from maskmill.data.sources.base import Reading, Source
 from maskmill.data.store.arrow import MappedTable, matrix_column, table_writer
+from maskmill.data.store.images import SCHEMA, inspect
 from maskmill.data.store.index import Index
 from maskmill.data.store.reading import part_path
 from maskmill.data.text.tags import Tagger, token_classes
@@ -28,17 +27,6 @@ from maskmill.files import locked, remove_partials
 TEXTS_PER_PART = 50_000
 IMAGES_PER_PART = 5_000
 _BYTES_PER_BATCH = 32 << 20
-_IMAGES = pa.schema(
-    {
-        "name": pa.string(),
-        "aliases": pa.string(),  # joined by spaces
-        "problem": pa.string(),  # empty for a usable image
-        "size": pa.int64(),
-        "file_hash": pa.uint64(),  # the first 8 bytes of the file's SHA-256
-        "pixel_hash": pa.uint64(),  # the same of its pixels, to find a copy with other metadata
-        "content": pa.large_binary(),
-    }
-)
 
 
 @dataclass(frozen=True)
@@ -51,42 +39,7 @@ class PrepareJob:
     tokenizer: TextTokenizer
     load_tagger: Callable[[], Tagger] | None  # None if no word classes are needed
     max_tokens: int
-
-
-def short_hash(content: bytes) -> int:
-    """Return the first 8 bytes of the SHA-256 of `content`, as an integer."""
-    return int.from_bytes(hashlib.sha256(content).digest()[:8])
-
-
-def inspect(name: str, read: ReadImage, video: bool = False) -> dict[str, Any]:
-    """Read, decode and hash one image. Return its row for an image part, without "aliases".
-
-    For a missing or unreadable image, "problem" says what is wrong. Of a video, one frame is
-    decoded.
-    """
-    try:
-        content = read(name)
-        if len(content) > limits.IMAGE_BYTES:
-            raise Unreadable(f"it is over {limits.IMAGE_BYTES >> 20} MB, which is the limit")
-        if video:
-            from maskmill.data.images.video import frames
-
-            image = frames(content, 1)[0]
-        else:
-            image = decode(content)
-    except (Unreadable, FileNotFoundError) as error:
-        unusable = {"size": 0, "file_hash": 0, "pixel_hash": 0, "content": b""}
-        return {"name": name, "problem": str(error)} | unusable
-    pixel_digest = hashlib.sha256(str(image.size).encode())
-    for top in range(0, image.height, 1024):
-        pixel_digest.update(
-            image.crop((0, top, image.width, min(image.height, top + 1024))).tobytes()
-        )
-    hashes = {
-        "file_hash": short_hash(content),
-        "pixel_hash": int.from_bytes(pixel_digest.digest()[:8]),
-    }
-    return {"name": name, "problem": "", "size": len(content), "content": content} | hashes
+    has_english_tags: bool = False  # The tagger is for English, and the texts may not be.
 
 
 def _digest(value: Any) -> str:
@@ -105,6 +58,22 @@ def _is_written(path: Path, made_from: str) -> bool:
         pass
     remove_partials(path.parent, path.name)
     return False
+
+
+def write_image_part(path: Path, rows: Iterable[dict[str, Any]], made_from: str = "") -> None:
+    """Write the rows that `inspect` gave, holding only about _BYTES_PER_BATCH at a time."""
+    with table_writer(path, "store", SCHEMA, made_from=made_from) as writer:
+        batch: list[dict[str, Any]] = []
+        batch_bytes = 0
+        for row in rows:
+            batch.append(row)
+            batch_bytes += row["size"]
+            if batch_bytes > _BYTES_PER_BATCH:
+                writer.write_batch(pa.RecordBatch.from_pylist(batch, SCHEMA))
+                batch = []
+                batch_bytes = 0
+        if batch:
+            writer.write_batch(pa.RecordBatch.from_pylist(batch, SCHEMA))
 
 
 class PartWriter:
@@ -136,25 +105,11 @@ class PartWriter:
         made_from = _digest([images, self._index.signature])
         if _is_written(path, made_from):
             return False
-        with table_writer(path, "store", _IMAGES, made_from=made_from) as writer:
-            for batch in self._image_batches(images):
-                writer.write_batch(pa.RecordBatch.from_pylist(batch, _IMAGES))
-        return True
-
-    def _image_batches(self, images: list[tuple[str, str]]) -> Iterator[list[dict[str, Any]]]:
-        """Yield the rows of these (name, aliases) images, about _BYTES_PER_BATCH at a time."""
-        batch: list[dict[str, Any]] = []
-        batch_bytes = 0
         video = self._job.source.kind == "clips"
-        for name, aliases in images:
-            batch.append(inspect(name, self._image_reader(), video) | {"aliases": aliases})
-            batch_bytes += batch[-1]["size"]
-            if batch_bytes > _BYTES_PER_BATCH:
-                yield batch
-                batch = []
-                batch_bytes = 0
-        if batch:
-            yield batch
+        read = self._image_reader()
+        rows = (inspect(name, read, video) | {"aliases": aliases} for name, aliases in images)
+        write_image_part(path, rows, made_from)
+        return True
 
     def _write_texts(self, path: Path, number: int) -> bool:
         records = self._index.texts(number * TEXTS_PER_PART, (number + 1) * TEXTS_PER_PART)

@@ -1,26 +1,37 @@
-"""Splitting data that names no splits into train, dev and test.
+"""Deciding which examples each split keeps. `maskmill data check` and a store both do it here."""
 
-The split depends only on the content of the images. So neither their names, the order of the rows
-nor the machine changes it, and copies of an image stay together.
-"""
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from maskmill.data.sources.base import Source
+from maskmill.data.store.accounts import BROKEN, SHARED
+from maskmill.data.store.images import StoredImages
+from maskmill.data.store.index import UNSPLIT
 from maskmill.errors import InputError
 
 TRAIN, DEV, TEST = range(3)
 _MAX_HELD_OUT = 1000  # Caps a default split: all-pairs scoring grows with its square.
+# Yields, for one block of texts after another, their split numbers (texts,) and their image
+# numbers (texts, 2).
+Blocks = Callable[[], Iterable[tuple[NDArray[np.integer], NDArray[np.integer]]]]
 
 
-def split_images(
+def _split_images(
     hashes: NDArray[np.uint64],
     used: NDArray[np.bool_],
-    pairs: NDArray[np.int32] | None,
+    pairs: NDArray[np.integer] | None,
     sizes: dict[str, int],
     where: object,
 ) -> NDArray[np.int8]:
     """Return each image's split: TRAIN, DEV or TEST.
+
+    The split depends only on the content of the images. So neither their names, the order of the
+    rows nor the machine changes it, and copies of an image stay together.
 
     hashes: (images,), the hash of each image's file.
     used: (images,), True at the images that a usable example has. Only those count towards a size.
@@ -65,3 +76,118 @@ def split_images(
                 "can be separated from the rest. Add a split column."
             )
     return splits[cluster_of][content_of]
+
+
+@dataclass(frozen=True)
+class Sorted:
+    """A block of texts, with what became of each. All arrays have one row for each text."""
+
+    rows: NDArray[np.int64]  # the texts' rows in the store
+    splits: NDArray[np.integer]
+    images: NDArray[np.integer]  # (texts, pictures), with each copy replaced by its original
+    broken: NDArray[np.bool_]
+    leaked: NDArray[np.bool_]
+
+    def examples(self, split: int) -> NDArray[np.integer]:
+        """Return (examples, 1 + pictures): the row and the images of each text that is kept."""
+        is_kept = (self.splits == split) & ~self.broken & ~self.leaked
+        return np.column_stack([self.rows, self.images])[is_kept]
+
+
+class Splitter:
+    """Sorts a data set's texts into its splits, and leaves out those that cannot be used.
+
+    In a user's own captions, equal images are one image, and the training split loses every copy of
+    a held-out image. A published data set stays as it is, so that its scores are comparable.
+
+    images: None if they were not read. All are then taken to be sound and distinct, and data that
+        names no splits counts as training data.
+    sizes, where: as for `_split_images`.
+
+    The attribute `lost` has the numbers of the held-out images that are broken.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        blocks: Blocks,
+        images: StoredImages | None,
+        image_count: int,
+        sizes: dict[str, int],
+        where: object,
+    ) -> None:
+        self._source = source
+        self._blocks = blocks
+        self._training = [source.splits.index(split) for split in source.train_splits]
+        self._broken = images.broken if images else np.zeros(image_count, bool)
+        self._original = np.arange(image_count)
+        self._assigned = np.full(image_count, TRAIN, np.int8)  # for texts that name no split
+        self._shared = np.zeros(image_count, bool)
+        is_held_out, pairs = self._survey()
+        self.lost = np.flatnonzero(is_held_out & self._broken)
+        if not (images and source.own and self.used.any()):
+            return
+        originals = images.originals()
+        if self.is_unsplit:
+            # Copies with other metadata all get the lowest of their files' hashes.
+            hashes = images.file_hashes.copy()
+            np.minimum.at(hashes, originals, images.file_hashes)
+            self._assigned = _split_images(hashes[originals], self.used, pairs, sizes, where)
+            is_held_out = self.used & (self._assigned != TRAIN)
+        if source.kind == "captions":
+            self._original = originals
+            is_held_out &= ~self._broken
+            self._shared = np.isin(originals, originals[is_held_out])
+            self._shared |= images.lookalikes_of(is_held_out)
+
+    def _survey(self) -> tuple[NDArray[np.bool_], NDArray[np.integer] | None]:
+        """Find the `used` images. Return those that the data holds out, and any unsplit pairs."""
+        self.used = np.zeros_like(self._broken)
+        self.is_unsplit = False
+        is_held_out = np.zeros_like(self._broken)
+        pairs = []
+        for splits, images in self._blocks():
+            is_held_out[images[~np.isin(splits, [*self._training, UNSPLIT])]] = True
+            usable = images[~self._broken[images].any(axis=1)]
+            self.used[usable] = True
+            self.is_unsplit |= bool((splits == UNSPLIT).any())
+            if self.is_unsplit and self._source.pictures == 2:
+                pairs.append(usable)
+        return is_held_out, np.concatenate(pairs) if pairs else None
+
+    def __iter__(self) -> Iterator[Sorted]:
+        start = 0
+        for named_splits, both_images in self._blocks():
+            images = both_images[:, : self._source.pictures]
+            splits = self._assigned[images[:, 0]] if self.is_unsplit else named_splits
+            broken = np.asarray(self._broken[images].any(axis=1))
+            leaked = self._shared[images[:, 0]] & np.isin(splits, self._training) & ~broken
+            rows = start + np.arange(len(images))
+            yield Sorted(rows, splits, self._original[images], broken, leaked)
+            start += len(images)
+
+    def facts(self, rejected: Iterable[str]) -> dict[str, Any]:
+        """Count what is kept and left out. `rejected` has the reasons of the index's rejects."""
+        splits = self._source.splits
+        texts = dict.fromkeys(splits, 0)
+        skipped = Counter[str]()
+        in_split = np.zeros((len(splits), len(self.used)), bool)
+        for block in self:
+            skipped.update({BROKEN: int(block.broken.sum()), SHARED: int(block.leaked.sum())})
+            for number, split in enumerate(splits):
+                examples = block.examples(number)
+                texts[split] += len(examples)
+                in_split[number, examples[:, 1:]] = True
+        skipped.update(rejected)
+        return {
+            "texts": texts,
+            "images": int(in_split.any(axis=0).sum()),
+            "images_by_split": dict(zip(splits, in_split.sum(axis=1).tolist(), strict=True)),
+            "training_images": int(in_split[self._training].any(axis=0).sum()),
+            "training_texts": sum(texts[split] for split in self._source.train_splits),
+            "split_by_hash": self.is_unsplit,
+            "merged_copies": int((self._original != np.arange(len(self.used))).sum()),
+            "skipped": dict(+skipped),  # The + drops counts of 0.
+            "records": sum(texts.values()) + skipped.total(),
+            "broken_images": int(self._broken.sum()),
+        }

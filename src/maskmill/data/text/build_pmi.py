@@ -1,7 +1,7 @@
 """Building a PMI table: for a study from its stores, or from any text file."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,6 @@ from maskmill.errors import InputError, warn
 from maskmill.masking.grouping import Grouper, grouped_words
 from maskmill.masking.pmi import LENGTHS, PmiTable, build_table
 from maskmill.masking.words import END, Words
-from maskmill.planning.cache_recipes import PmiRecipe
-from maskmill.planning.caches import building
-from maskmill.planning.paths import Paths
-from maskmill.planning.specs import read_spec
 from maskmill.settings import PmiSettings, plain
 
 _TOP = 20  # how many of the best n-grams of each length are reported
@@ -48,29 +44,30 @@ def _write(
     return facts["coverage"]
 
 
-def build_study_table(folder: Path, paths: Paths) -> None:
-    """Build the PMI table that `folder`'s spec describes, and each store's PMI groups."""
-    recipe = read_spec(folder, PmiRecipe)
-    with building(recipe, folder) as is_needed:
-        if not is_needed:
-            return
-        stores = [Store(paths.folder(store)) for store in recipe.stores]
-        lexicon = Lexicon(stores[0].tokenizer.words)
-        store_words = [
-            StoreWords(store, declared.source.train_splits, lexicon)
-            for store, declared in zip(stores, recipe.stores, strict=True)
-        ]
-        # The streams get no name here, so that their memory is freed once they are joined.
-        corpus = Words(
-            lexicon.vocabulary,
-            np.concatenate([stream for words in store_words for stream in words.training()]),
-        )
-        table = build_table(corpus, recipe.settings)
-        grouper = Grouper(table, corpus.vocabulary)
-        grouped = sum(words.write_groups(folder, grouper) for words in store_words)
-        splitter = recipe.stores[0].text.tokenizer
-        coverage = _write(folder / TABLE_FILE, table, corpus, grouped, recipe.settings, splitter)
-    print(f"The table's n-grams cover {coverage:.1%} of the words.")
+def build_store_table(
+    folder: Path,
+    stores: Sequence[tuple[Store, Sequence[str]]],
+    settings: PmiSettings,
+    splitter: str,
+) -> float:
+    """Write a PMI table and each store's PMI groups to `folder`. Return the table's coverage.
+
+    stores: each store, with the splits whose captions count towards the table.
+    splitter: the name of the stores' tokenizer.
+    """
+    lexicon = Lexicon(stores[0][0].tokenizer.words)
+    store_words = [StoreWords(store, splits, lexicon) for store, splits in stores]
+    # The streams get no name here, so that their memory is freed once they are joined.
+    corpus = Words(
+        lexicon.vocabulary,
+        np.concatenate([stream for words in store_words for stream in words.training()]),
+    )
+    table = build_table(corpus, settings)
+    if problem := table.problem():
+        raise InputError(f"pmi: {problem}")
+    grouper = Grouper(table, corpus.vocabulary)
+    grouped = sum(words.write_groups(folder, grouper) for words in store_words)
+    return _write(folder / TABLE_FILE, table, corpus, grouped, settings, splitter)
 
 
 def _caption_batches(path: Path) -> Iterator[pa.Array]:

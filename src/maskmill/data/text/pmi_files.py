@@ -52,6 +52,11 @@ def read_table(path: Path) -> PmiTable:
     return PmiTable(list(numbers), ngrams)
 
 
+def table_problem(path: Path) -> str | None:
+    """Return `PmiTable.problem` of a stored table. A table with no caveat is not read."""
+    return read_table(path).problem() if MappedTable(path, "pmi").facts.get("caveat") else None
+
+
 def corpus_hash(corpus: Words) -> str:
     """Return the SHA-256 of a corpus's vocabulary and word stream, in hexadecimal."""
     digest = hashlib.sha256("\n".join(corpus.vocabulary).encode())

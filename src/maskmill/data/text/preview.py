@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from maskmill.data.fetch.hub import load_tokenizer
 from maskmill.data.readers.documents import read_captions
 from maskmill.data.store.accounts import store_warnings
+from maskmill.data.text.language import BY_WORDS, language_problems
 from maskmill.data.text.pmi_files import read_table, token_groups
 from maskmill.data.text.tags import load_tagger, token_classes
 from maskmill.data.text.tokenizer import Encoded, TextTokenizer
@@ -53,13 +54,20 @@ def shown_captions(
 
 
 def mask_file(
-    path: Path, arm: str, rate: float, matched: bool, seed: int, pmi: Path | None, tokenizer: str
+    path: Path,
+    arm: str,
+    rate: float,
+    matched: bool,
+    seed: int,
+    pmi: Path | None,
+    tokenizer: str,
+    tagger: str,
 ) -> dict[str, Any]:
     """Mask a file with one caption per line, and return the report of `maskmill mask`.
 
     arm: a strategy's name or a user's `module:function`. The suffix "_matched" sets `matched`.
     pmi: the file of a PMI table.
-    tokenizer: the tokenizer's name.
+    tokenizer, tagger: their names.
     """
     name = arm.removesuffix(MATCHED_SUFFIX)
     plugin = find_own_strategy(name, [Path()]) if is_plugin(name) else None
@@ -71,6 +79,10 @@ def mask_file(
             "then add `--pmi pmi.arrow`."
         )
     texts = read_captions(path)
+    tagger = "scenes" if tokenizer == "scenes" else tagger
+    tags_from = tagger if not plugin and find_strategy(name).needs_classes else None
+    for problem in language_problems(texts, name, name in BY_WORDS, tags_from, accept=None):
+        raise InputError(f"{path}: {problem}")
     text_tokenizer = load_tokenizer(tokenizer)
     encoded = text_tokenizer.encode(texts, TextSettings.max_tokens)
     unknown, tokens = text_tokenizer.count_unknown(encoded.token_ids, encoded.word_ids)
@@ -79,8 +91,7 @@ def mask_file(
     classes = None
     groups = encoded.word_ids  # Without a table, each word is a group.
     if plugin or find_strategy(name).needs_classes:
-        tagger = load_tagger("scenes" if tokenizer == "scenes" else TextSettings.tagger)
-        classes = token_classes(texts, encoded.offsets, tagger)
+        classes = token_classes(texts, encoded.offsets, load_tagger(tagger))
     if pmi:
         words = Words.of(map(text_tokenizer.words, texts))
         grouper = Grouper(read_table(pmi), words.vocabulary)

@@ -21,7 +21,7 @@ _CONTEXT = 400
 
 def require_tagger(name: str) -> None:
     """Raise an InputError that says how to install the spaCy model `name`, if it is missing."""
-    if name != "scenes" and importlib.util.find_spec(name) is None:
+    if name != "scenes" and not (name.isidentifier() and importlib.util.find_spec(name)):
         raise InputError(
             f"spaCy's {name} is not installed, and no other tags stand in for it. Run "
             f"`python -m spacy download {name}` in this environment. If that cannot reach GitHub, "

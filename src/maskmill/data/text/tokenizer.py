@@ -160,6 +160,14 @@ class TextTokenizer:
             encoded.token_ids[is_special & (encoded.word_ids >= 0)] = self._special_ids[unknown]
         return encoded
 
+    def count_cut(self, texts: Sequence[str], max_tokens: int) -> int:
+        """Return how many of the texts lose tokens when `encode` cuts them to `max_tokens`."""
+        self._tokenizer.encode_special_tokens = True
+        self._tokenizer.enable_truncation(max_tokens + 1)
+        batches = (list(texts[start : start + 1000]) for start in range(0, len(texts), 1000))
+        encodings = itertools.chain.from_iterable(map(self._tokenizer.encode_batch, batches))
+        return sum(len(tokens) > max_tokens for tokens in encodings)
+
     def count_unknown(self, token_ids: NDArray, word_ids: NDArray) -> tuple[int, int]:
         """Return the number of [UNK] tokens and of all tokens, without the special ones."""
         return int((token_ids[word_ids >= 0] == self.unknown_id).sum()), int((word_ids >= 0).sum())
