@@ -92,16 +92,17 @@ def test_an_older_table_gets_todays_recalls_and_its_strict_ones_are_marked(score
     assert "uniform has runs without outcomes" in analysis.error_note(analysis.cell_means(scores))
 
 
-@pytest.mark.parametrize("cut", [lambda lines: lines[:-14], lambda lines: [*lines[:-1], "u"]])
-def test_a_cut_copy_of_a_study_s_scores_is_refused(tmp_path, cut):
-    record = ROOT / "results/reference/flickr8k"
+@pytest.mark.parametrize("lost", [1, 14])
+@pytest.mark.parametrize("study", ["flickr8k", "."], ids=["today's", "older"])
+def test_a_cut_copy_of_a_study_s_scores_is_refused(tmp_path, study, lost):
+    record = ROOT / "results/reference" / study
     for name in ("study.json", "facts.json"):
         shutil.copy(record / name, tmp_path)
     lines = (record / "scores.csv").read_text().splitlines(keepends=True)
-    (tmp_path / "scores.csv").write_text("".join(cut(lines)))
+    (tmp_path / "scores.csv").write_text("".join(lines[:-lost]))
     refused = maskmill("compare", tmp_path, "--a=rate=0.6", "--b=rate=0.15")
     assert refused.code == 2
-    assert "scores.csv" in refused.err
+    assert "scores.csv: it is cut off" in refused.err
 
 
 @pytest.mark.parametrize("delimiter", [",", ";", "\t"])

@@ -117,19 +117,24 @@ def read_measurements(path: Path, keys: Sequence[str] = ()) -> pd.DataFrame:
             line = first.rpartition(", ")[2]
             raise InputError(f"{where}: repeats {line}'s measurement. Remove one.")
     table = pd.DataFrame(rows, columns=list(dict.fromkeys([*filter(None, header), "split"])))
-    if "run" not in table or "image" in table:
+    if "image" in table or table.empty:
         return table
-    if path.name == "scores.csv":
+    if path.name == "scores.csv" and "run" in table:
         _refuse_cut(path, table)
-    return table if "recall" in table else _with_one_recall(table, bool(study_of(path)))
+    return table if "recall" in table else _with_one_recall(table, "runs" in study_of(path))
 
 
 def _refuse_cut(path: Path, table: pd.DataFrame) -> None:
     """Refuse a study's table that has lost rows. A record or a copy has no seal to show that."""
     listed = [run["run"] for run in study_of(path).get("runs", ()) if not run["control"]]
     rows = facts_of(path).get("rows")
-    # An older study did not count its rows, but a cut takes its last run first.
-    is_cut = not set(listed[-1:]) <= set(table["run"]) if rows is None else len(table) < rows
+    is_cut = rows is not None and len(table) < rows
+    if (
+        rows is None and listed
+    ):  # An older study did not count them. A cut takes its last run first.
+        last = table[table["run"] == listed[-1]]
+        alike = table.merge(last[["strategy", "task", "split"]].drop_duplicates())
+        is_cut = last.empty or len(last) < alike["run"].value_counts().max()
     if is_cut or (listed and not path.read_bytes().endswith(b"\n")):
         raise InputError(
             f"{path}: it is cut off, and lacks scores that its study has. Restore it, or run the "
