@@ -60,7 +60,7 @@ class StudyOutcomes:
         """Yield each run's outcomes on a split, with its rows of `scores`."""
         for key, rows in scores.groupby(["run", "task", "split"], sort=False) if self.parts else ():
             if key in self.parts:
-                yield self.parts[key], rows  # type: ignore[index]
+                yield self.parts[key], rows
 
     def lacking(self, tasks: Collection[str] | None = None) -> list[str]:
         """Return the names of the runs that have scores on these tasks, and no outcomes."""
@@ -72,7 +72,7 @@ class StudyOutcomes:
         """Return the scores with `images` and `deviation`, as `by_run` gives them, or with NaN."""
         parts = [part.table["image"].unique().to_pylist() for part in self.parts.values()]
         names = pd.Index(list(dict.fromkeys(name for part in parts for name in part)))
-        found: dict[Any, tuple[int, NDArray]] = {}
+        found: dict[Any, tuple[Any, NDArray]] = {}
         for outcomes, rows in self._by_part(self.scores):
             image_of = names.get_indexer(pd.Index(outcomes.column("image")))
             by_metric = {}

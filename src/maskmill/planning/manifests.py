@@ -189,7 +189,7 @@ def study_manifest(plan: Plan, finished_only: bool = False) -> dict[str, Any]:
         f"{name} is the model in {Path(path).name}." for name, path in study.folders.items()
     ]
     runs = []
-    missing = []
+    missing: list[dict[str, Any]] = []
     for cell in plan.cells:
         if finished_only and not plan.done(cell.recipe):
             missing.append(_run_entry(plan, cell) | {"diverged": plan.paths.diverged(cell.recipe)})
