@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import build_store, column, encoded, maskmill, noise_image
+import stand_ins
+from helpers import STUDIES, build_store, column, encoded, maskmill, noise_image
 from own_data import declare, own_plan, paint, write_own
 from PIL import Image
 from runs import build
@@ -15,6 +16,7 @@ from maskmill.data.store.leaks import HeldOut, screen
 from maskmill.data.store.reading import Store
 from maskmill.data.text.answers import answer_classes, answer_score, soft_targets
 from maskmill.errors import InputError
+from maskmill.planning.plan import Plan
 from maskmill.planning.preflight import preflight
 from maskmill.runs.starting import write_specs
 
@@ -196,3 +198,17 @@ def test_an_older_store_keeps_its_name_unless_it_was_misread(tmp_path):
     assert len(set(Store(folder).select(["test"]).images.ravel())) == 6
     (folder / "store.json").unlink()
     assert own_plan(tmp_path).data.stores["mine"].name == corrected.name
+
+
+def test_a_file_without_its_published_checksum_is_refused_unless_it_is_unchecked(tmp_path):
+    stand_ins.flickr8k(tmp_path / "flickr8k")
+    (tmp_path / "s.yaml").write_text("extends: flickr8k\nrecord: null")
+
+    def start_with(mirrors):
+        config = {"study": tmp_path / "s.yaml", "data": tmp_path, "results": tmp_path / "results"}
+        plan = Plan.from_config(config | {"mirrors": mirrors}, STUDIES)
+        preflight(plan, {plan.output(plan.data.stores["flickr8k"])}, [])
+
+    with pytest.raises(InputError, match=r"Flickr8k_text.zip does not have the published checksum"):
+        start_with({})
+    start_with({"flickr8k": f"{tmp_path}/flickr8k#unchecked"})

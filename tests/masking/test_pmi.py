@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskmill.data.text.lexicon import Lexicon
+from maskmill.data.text.build_pmi import Lexicon
 from maskmill.data.text.pmi_files import read_table, token_groups, write_table
 from maskmill.data.text.tokenizer import TextTokenizer
 from maskmill.masking import pmi

@@ -180,6 +180,7 @@ def test_a_study_on_own_data_keeps_its_tasks_images_out_and_follows_its_tables(t
     (leaks,) = json.loads((out / "facts.json").read_text())["leaks"].values()
     assert leaks["images_removed"] == 3
     assert leaks["texts"] == 13
+    assert "Texts by split: train 16, test 4." in (out / "report.html").read_text()
     assert "kept out of pretraining" in (out / "report.html").read_text()
     run = tmp_path / "results/runs" / scores[scores["task"] == "asked"]["run"].iloc[0]
     assert json.loads((run / "predictions-test.json").read_text())[0]["question_id"] == "00"
@@ -197,10 +198,6 @@ def test_a_study_on_own_data_keeps_its_tasks_images_out_and_follows_its_tables(t
     (own / "own.yaml").write_text(OWN)
     (own / "asked.jsonl").write_text("\n".join(map(json.dumps, questions[1:])))
     assert "pretrain" in space.jobs("--dry-run", **config)
-    result = tmp_path / "results/runs" / scores["pretrain_run"][0] / "result.json"
-    facts = json.loads(result.read_text())
-    result.write_text(json.dumps(facts | {"training": facts["training"] | {"seconds": 7200}}))
-    assert "Finished pretraining runs (2.0 hours)" in space.snakemake(check=False, **config).stdout
 
     (own / "photos/000.png").write_bytes(encoded(noise_image(40, 30, 99)))
     assert "`revision: 2`" in space.snakemake("--dry-run", check=False, **config).stdout

@@ -129,7 +129,7 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check by their content that a study's source files and images are there and unchanged."""
-    from maskmill.planning.verify import verify_study
+    from maskmill.planning.sources import verify_study
 
     report = verify_study(open_study(study, site, data, results, cache, mirror), quick)
     if as_json:

@@ -20,7 +20,7 @@ from maskmill.errors import InputError, silenced_warnings, warn
 from maskmill.files import nearest_existing, read_json
 from maskmill.masking.strategies import STRATEGIES
 from maskmill.masking.trial import try_strategy
-from maskmill.planning.cache_recipes import PmiRecipe, StoreRecipe
+from maskmill.planning.cache_recipes import StoreRecipe
 from maskmill.planning.datasets import DataSet, missing_files
 from maskmill.planning.plan import Plan
 from maskmill.planning.recipes import Pretraining
@@ -36,8 +36,11 @@ def _built_problems(plan: Plan) -> Iterator[str]:
     Another study may have built them, with other limits.
     """
     parts = {part.name: part for run in plan.to_do() for part in run.parts()}
+    new_runs = (r for r in plan.to_do() if isinstance(r, Pretraining) and not plan.paths.started(r))
+    new_tables = {run.pmi.name for run in new_runs if run.pmi}
     for part in filter(plan.done, parts.values()):
-        if isinstance(part, PmiRecipe) and (problem := table_problem(plan.output(part))):
+        # A run that has begun may end, so that its work is not lost.
+        if part.name in new_tables and (problem := table_problem(plan.output(part))):
             yield f"pmi: {problem}"
         if isinstance(part, StoreRecipe):
             facts = read_json(plan.output(part), "store")
@@ -170,3 +173,10 @@ def preflight(plan: Plan, outputs: set[Path], more: list[str]) -> None:
         )
     elif plan.record.names:
         print(f"{len(plan.record.names)} finished runs are taken from {plan.study.record}.")
+    for data in preparing:
+        if data.store.recipe_version > 1:
+            warn(
+                f"An earlier release misread the data set {data.name}: its splits, columns, copies "
+                "of images or deep images. It is prepared and trained on again under new names, "
+                "and the old runs are kept."
+            )

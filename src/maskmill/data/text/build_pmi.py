@@ -1,25 +1,112 @@
 """Building a PMI table: for a study from its stores, or from any text file."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from maskmill.data.readers.documents import Document, read_captions
+from maskmill.data.store.arrow import matrix_column, table_writer
 from maskmill.data.store.reading import Store
-from maskmill.data.text.lexicon import Lexicon
-from maskmill.data.text.pmi_files import TABLE_FILE, StoreWords, corpus_hash, write_table
+from maskmill.data.text.pmi_files import (
+    TABLE_FILE,
+    corpus_hash,
+    groups_path,
+    token_groups,
+    write_table,
+)
 from maskmill.data.text.tokenizer import TextTokenizer
 from maskmill.errors import InputError, warn
 from maskmill.masking.grouping import Grouper, grouped_words
 from maskmill.masking.pmi import LENGTHS, PmiTable, build_table
-from maskmill.masking.words import END, Words
+from maskmill.masking.words import END, Words, WordStream, ranges, take
 from maskmill.settings import PmiSettings, plain
 
 _TOP = 20  # how many of the best n-grams of each length are reported
+
+
+class Lexicon:
+    """Splits texts into words, and numbers the words in the order in which they first appear.
+
+    words_of: splits a text into words. It must treat what lies between two spaces on its own, as
+        BERT's splitter does, because its result for each such chunk is cached.
+    """
+
+    def __init__(self, words_of: Callable[[str], list[str]]) -> None:
+        self._words_of = words_of
+        self._numbers: dict[str, int] = {}
+        self._cache: dict[str, tuple[int, ...]] = {}
+
+    @property
+    def vocabulary(self) -> list[str]:
+        """The words seen so far, in the order of their numbers."""
+        return list(self._numbers)
+
+    def _word_numbers(self, chunk: str) -> tuple[int, ...]:
+        if chunk not in self._cache:
+            numbers = self._numbers
+            words = self._words_of(chunk)
+            self._cache[chunk] = tuple(numbers.setdefault(word, len(numbers)) for word in words)
+        return self._cache[chunk]
+
+    def number(self, texts: pa.Array) -> WordStream:
+        """Return the word numbers of `texts`, with END after each text."""
+        chunks = pc.split_pattern(texts, " ")
+        coded = chunks.flatten().dictionary_encode()
+        # The word numbers of each distinct chunk. One more entry stands for the end of a text.
+        entries = [*map(self._word_numbers, coded.dictionary.to_pylist()), (END,)]
+        sizes = np.fromiter(map(len, entries), np.int64)
+        text_ends = chunks.offsets.to_numpy()[1:]
+        codes = np.insert(coded.indices.to_numpy(), text_ends, len(entries) - 1)
+        words = np.fromiter(itertools.chain.from_iterable(entries), np.int32)
+        starts = sizes.cumsum() - sizes
+        return words[ranges(starts[codes], sizes[codes])]
+
+
+class StoreWords:
+    """A store's captions as words.
+
+    streams: a word stream for each of the store's text parts.
+    counted: for each part, a mask of the captions in `splits`. Only those count towards a table.
+    """
+
+    def __init__(self, store: Store, splits: Sequence[str], lexicon: Lexicon) -> None:
+        self.store = store
+        self.streams = []
+        for part in store.text_parts:
+            self.streams.append(lexicon.number(part.table["text"].chunk(0)))
+            part.release()
+        in_splits = np.zeros(store.layout["texts"], bool)
+        part_size = store.layout["texts_per_part"]
+        in_splits[store.rows(splits)] = True
+        self.counted = np.split(in_splits, range(part_size, len(in_splits), part_size))
+
+    def training(self) -> list[WordStream]:
+        """Return a stream of the counted captions of each part."""
+        return [take(stream, rows) for stream, rows in zip(self.streams, self.counted, strict=True)]
+
+    def write_groups(self, folder: Path, grouper: Grouper) -> int:
+        """Write the PMI group of every token of the store to a file in `folder`.
+
+        Return how many words of the counted captions share a group with another word.
+        """
+        store = self.store
+        grouped = 0
+        schema = pa.schema({"group_ids": pa.list_(pa.int8(), store.word_ids.width)})
+        path = groups_path(folder, store.folder.name)
+        fingerprint = store.facts["fingerprint"]
+        with table_writer(path, "groups", schema, fingerprint=fingerprint) as writer:
+            for number, stream in enumerate(self.streams):
+                joined = grouper.joined(stream)
+                grouped += int(grouped_words(stream, joined)[self.counted[number]].sum())
+                groups = token_groups(grouper, stream, store.word_ids.chunks[number], joined)
+                writer.write_batch(pa.record_batch([matrix_column(groups)], schema=schema))
+                store.text_parts[number].release()
+        return grouped
 
 
 def _write(

@@ -1,7 +1,6 @@
 """A PMI table on disk, and the PMI groups of a store's captions."""
 
 import hashlib
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +8,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from maskmill.data.store.arrow import MappedTable, Matrix, matrix_column, table_writer
+from maskmill.data.store.arrow import MappedTable, Matrix, table_writer
 from maskmill.data.store.reading import Store
-from maskmill.data.text.lexicon import Lexicon
 from maskmill.masking.captions import per_token
-from maskmill.masking.grouping import Grouper, group_numbers, grouped_words
+from maskmill.masking.grouping import Grouper, group_numbers
 from maskmill.masking.pmi import LENGTHS, Ngrams, PmiTable
 from maskmill.masking.words import Words, WordStream, bounds, take
 
@@ -88,48 +86,6 @@ def token_groups(
         shortened = take(stream, truncated, kept_words[truncated])
         groups[truncated] = group_numbers(shortened, grouper.joined(shortened), width)
     return per_token(groups, word_ids, fill=-1).astype(np.int8)
-
-
-class StoreWords:
-    """A store's captions as words.
-
-    streams: a word stream for each of the store's text parts.
-    counted: for each part, a mask of the captions in `splits`. Only those count towards a table.
-    """
-
-    def __init__(self, store: Store, splits: Sequence[str], lexicon: Lexicon) -> None:
-        self.store = store
-        self.streams = []
-        for part in store.text_parts:
-            self.streams.append(lexicon.number(part.table["text"].chunk(0)))
-            part.release()
-        in_splits = np.zeros(store.layout["texts"], bool)
-        part_size = store.layout["texts_per_part"]
-        in_splits[store.rows(splits)] = True
-        self.counted = np.split(in_splits, range(part_size, len(in_splits), part_size))
-
-    def training(self) -> list[WordStream]:
-        """Return a stream of the counted captions of each part."""
-        return [take(stream, rows) for stream, rows in zip(self.streams, self.counted, strict=True)]
-
-    def write_groups(self, folder: Path, grouper: Grouper) -> int:
-        """Write the PMI group of every token of the store to a file in `folder`.
-
-        Return how many words of the counted captions share a group with another word.
-        """
-        store = self.store
-        grouped = 0
-        schema = pa.schema({"group_ids": pa.list_(pa.int8(), store.word_ids.width)})
-        path = groups_path(folder, store.folder.name)
-        fingerprint = store.facts["fingerprint"]
-        with table_writer(path, "groups", schema, fingerprint=fingerprint) as writer:
-            for number, stream in enumerate(self.streams):
-                joined = grouper.joined(stream)
-                grouped += int(grouped_words(stream, joined)[self.counted[number]].sum())
-                groups = token_groups(grouper, stream, store.word_ids.chunks[number], joined)
-                writer.write_batch(pa.record_batch([matrix_column(groups)], schema=schema))
-                store.text_parts[number].release()
-        return grouped
 
 
 def groups_path(folder: Path, store: str) -> Path:
