@@ -12,14 +12,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from pytorch_lightning.utilities import move_data_to_device
 from torch.nn import functional as F
 
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.reading import Store
 from maskmill.data.stream import other_examples
 from maskmill.models.api import Heads
-from maskmill.models.packing import patch_counts
+from maskmill.models.packing import patch_counts, to_device
 from maskmill.models.vilt.model import Vilt, ViltBlueprint
 from maskmill.planning.flops import block_flops
 from maskmill.scoring import half
@@ -112,7 +111,7 @@ class _Pretraining:
         self._drawn = batches.draw(0)
         self._setup = setup
         self._inputs = partial(peer.inputs_of, store, size.images, device=setup.device)
-        self.batch = move_data_to_device(batches.step(0, [slice(examples)])[0][0], setup.device)
+        self.batch = to_device(batches.step(0, [slice(examples)])[0][0], setup.device)
 
     def ours(self, model: Vilt) -> Callable[[], Any]:
         learner = pretraining_learner(model, alignment_weight=0)
@@ -158,7 +157,7 @@ def finetune(store: Store, examples: int, setup: Setup) -> Row:
     def losses(settings: FinetuneSettings) -> tuple[Work, Work, float]:
         """Return our loss, the peer's, and our FLOPs."""
         batches = ranking_batches(corpus, settings)
-        batch = move_data_to_device(batches.step(0, [slice(examples)])[0][0], setup.device)
+        batch = to_device(batches.step(0, [slice(examples)])[0][0], setup.device)
         own, draws = batches.stream.step(0)
         wrong = other_examples(corpus.image_rows[:, 0], own, draws, settings.negatives)
         texts = corpus.texts(np.column_stack([own, wrong]).ravel())[0]

@@ -4,7 +4,9 @@ import json
 import shutil
 import tarfile
 from pathlib import Path
+from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT, STUDIES, Workspace, maskmill
@@ -12,6 +14,7 @@ from runs import build, curves, result, train
 from safetensors.torch import load_file
 
 from maskmill.analysis import load_scores
+from maskmill.models.vilt.model import Vilt
 from maskmill.planning.plan import Plan
 
 HERE = Path(__file__).with_name("release1")
@@ -47,6 +50,31 @@ def test_every_shipped_study_keeps_its_run_names(study, tmp_path):
         today.write_text("extends: demo\npretrain: {literal_rates: true}")
     plan = Plan.from_config({"study": today, "results": tmp_path}, STUDIES)
     assert [run.name for run in plan.runs] == NAMES[study]
+
+
+class ReleasedDropout(torch.nn.Dropout):
+    """Drops the units that ViLT dropped on a CPU in that release, so that its losses still hold."""
+
+    def forward(self, x):
+        if not (self.training and self.p):
+            return x
+        random = np.random.default_rng(int(torch.randint(2**62, ())))
+        hits = random.poisson(-np.log1p(-self.p) * x.numel())
+        dropped = torch.from_numpy(random.integers(0, max(1, x.numel()), hits))
+        return x.flatten().index_fill(0, dropped, 0).view(x.shape) / (1 - self.p)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _released_dropout():
+    build_vilt = Vilt.__init__
+
+    def with_released_dropout(self, blueprint):
+        build_vilt(self, blueprint)
+        for part in (self, *self.transformer.blocks):
+            part.drop = ReleasedDropout(part.drop.p)
+
+    with patch.object(Vilt, "__init__", with_released_dropout):
+        yield
 
 
 @pytest.fixture(scope="module")

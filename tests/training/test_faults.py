@@ -130,14 +130,14 @@ def test_a_step_that_hangs_ends_its_process_with_a_stack():
 
 def stop_early(run):
     """Train `run`, ask it to stop once two steps are recorded, and return its checkpoint."""
-    real_record = loop._Module._record
+    real_record = loop._Loop._record
 
     def record(module, *arguments):
         real_record(module, *arguments)
         if module.progress.step == 2:
             stopping.requested.set()
 
-    with patch.object(loop._Module, "_record", record):
+    with patch.object(loop._Loop, "_record", record):
         assert maskmill("train", run, "--accelerator=cpu").code == 75
     (checkpoint,) = run.parents[1].glob("cache/runs/*/resume.safetensors")
     return checkpoint

@@ -85,13 +85,3 @@ def test_other_precisions_empty_inputs_and_counted_work_are_left_to_torch(produc
         assert F.linear(x[0], weight=weight).tolist() == [3, 3]
     assert counter.get_total_flops() == 2 * 4 * 3 * 2
     assert not products
-
-
-def test_a_weight_that_changes_between_two_scorings_is_reordered_again():
-    x, layer = torch.randn(70, 24), torch.nn.Linear(24, 40).requires_grad_(False)
-    for _ in range(2):
-        with onednn.fixed_weights():
-            for rows in (x, x[:1]):
-                torch.testing.assert_close(onednn.linear(rows, layer), layer(rows))
-        layer.weight.data += 1
-        torch.testing.assert_close(onednn.linear(x, layer), layer(x))

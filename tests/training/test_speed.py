@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, SCENE_IMAGES, TINY, noise_image, tiny_model
-from pytorch_lightning.utilities import move_data_to_device
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -27,7 +26,7 @@ from maskmill.data.images.patches import to_patches
 from maskmill.data.store.corpus import Corpus
 from maskmill.errors import InputError
 from maskmill.models.api import Heads
-from maskmill.models.vilt.kernels import Dropout
+from maskmill.models.packing import to_device
 from maskmill.settings import ComputeSettings, FinetuneSettings, ImageSettings, PretrainSettings
 from maskmill.training.autotune import fitting_micro_batch
 from maskmill.training.job import Job
@@ -60,7 +59,7 @@ def flash(q, k, v, bounds, same, longest, _):
 
 
 def test_fused_attention_gets_what_its_kernel_needs(batches):
-    # A CPU's last block needs no kernel if only [CLS] is read.
+    # The last block needs no kernel if only [CLS] is read.
     for heads, source, loss, blocks in (
         (BOTH, batches[0], pretraining_losses, TINY.layers),
         (Heads(rank=True), batches[1], ranking_losses, TINY.layers - 1),
@@ -111,56 +110,12 @@ def test_no_loss_asks_the_device_for_a_value(batches):
         (BOTH, batches[0], pretraining_losses),
         (Heads(rank=True), batches[1], ranking_losses),
     ):
-        batch = move_data_to_device(batch_of(source), "meta")
+        batch = to_device(batch_of(source), "meta")
         with patch("torch.autocast"):  # It does not know this device.
             losses = loss(tiny_model(heads).to("meta"), batch)
         losses["loss"].backward()
         with pytest.raises(RuntimeError):
             losses["loss"].item()
-
-
-def test_dropout_has_its_probability_scale_and_gradient():
-    torch.manual_seed(0)
-    x = torch.ones(501, 401, requires_grad=True)
-    y = Dropout(0.1)(x)
-    y.sum().backward()
-    assert y.unique().tolist() == pytest.approx([0, 1 / 0.9], abs=1e-4)
-    dropped_shares = [(y.flatten()[n::4] == 0).float().mean().item() for n in range(4)]
-    assert dropped_shares == pytest.approx([0.1] * 4, abs=0.005)
-    assert torch.equal(x.grad, y)
-    assert Dropout(0.1).eval()(x) is x
-
-
-def test_dropout_inside_the_mlp_has_the_values_and_gradients_of_the_plain_form():
-    linear = torch.nn.Linear(50, 7).double()
-    drop = Dropout(0.3)
-    x, residual = (torch.randn(20, n, dtype=torch.double, requires_grad=True) for n in (50, 7))
-    torch.manual_seed(0)
-    fused = drop(drop.between(x.clone(), linear), residual)
-    torch.manual_seed(0)
-    expected = (
-        linear(drop(torch.ones_like(x)) * F.gelu(x)) * drop(torch.ones_like(residual)) + residual
-    )
-    inputs = x, residual, *linear.parameters()
-
-    def with_gradients(output):
-        return [output, *torch.autograd.grad(output.square().sum(), inputs)]
-
-    torch.testing.assert_close(with_gradients(fused), with_gradients(expected))
-
-
-def test_the_cpu_s_forms_for_large_models_change_no_loss_or_gradient(batches):
-    def outcome():
-        model = tiny_model(BOTH)
-        loss = pretraining_losses(model, batch_of(batches[0]))["loss"]
-        return [loss, *torch.autograd.grad(loss, [*model.parameters()])]
-
-    expected = outcome()
-    with (
-        patch("maskmill.models.vilt.kernels._LONG", 0),
-        patch("maskmill.models.vilt.encoder._CPU_ACTIVATIONS", 999),
-    ):
-        torch.testing.assert_close(outcome(), expected)
 
 
 def test_without_alignment_the_last_block_finishes_fewer_tokens_for_the_same_loss(scene_stores):
@@ -267,7 +222,16 @@ def test_fast_resize_moves_few_pixels_and_those_by_little():
 
 @pytest.mark.slow
 def test_the_benchmarks_run_without_the_workflow_s_libraries(tmp_path):
-    absent = ["pydantic", "ijson", "snakemake", "spacy", "av", "ruamel", "tensorboard"]
+    absent = [
+        "pydantic",
+        "ijson",
+        "snakemake",
+        "spacy",
+        "av",
+        "ruamel",
+        "tensorboard",
+        "pytorch_lightning",
+    ]
     script = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
     script += "from benchmarks.speed.__main__ import main; main()"
     rows = [

@@ -17,7 +17,6 @@ from maskmill.models.api import Heads
 from maskmill.models.base import TaskSetup
 from maskmill.models.packing import pack_examples
 from maskmill.objectives.alignment import alignment_distance, transport_plan
-from maskmill.objectives.cross_entropy import summed_cross_entropy
 from maskmill.objectives.tasks import Answering
 from maskmill.settings import FinetuneSettings, PretrainSettings
 from maskmill.training.batches import Batches, BatchOptions
@@ -157,18 +156,6 @@ def test_new_heads_start_from_the_parent_where_vilt_s_do():
         first.token_type_embeddings.weight, parent.token_type_embeddings.weight[[0, 1, 1]]
     )
     assert not torch.equal(first.nlvr2_classifier[0].weight, second.nlvr2_classifier[0].weight)
-
-
-@pytest.mark.parametrize("scale", [1, 1000])
-def test_the_cross_entropy_of_many_logits_has_torch_s_value_and_gradient(scale):
-    torch.manual_seed(0)
-    logits = (scale * torch.randn(30, 10_000)).requires_grad_()
-    targets = torch.cat([logits[:10].argmax(dim=1), torch.randint(10_000, (20,))])
-    found = summed_cross_entropy(logits, targets)
-    expected = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
-    assert type(found.grad_fn) is not type(expected.grad_fn)
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(x / 7, logits) for x in (found, expected)))
 
 
 def test_a_gpu_s_transport_plan_is_a_cpu_s(monkeypatch):

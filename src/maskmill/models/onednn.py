@@ -5,9 +5,8 @@ oneDNN is about twice as fast. The choice depends on the processor and the shape
 timing, so a machine gives the same numbers every time.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -17,18 +16,14 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-# torch.compile uses these kernels on a CPU. Some builds of torch lack them.
-_HAS_ONEDNN = all(
-    hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_reorder_linear_weight")
-)
+# torch.compile uses this kernel on a CPU. Some builds of torch lack it.
+_HAS_ONEDNN = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 # oneDNN takes a millisecond to compile a kernel for each new shape, and packed batches differ in
 # their numbers of tokens. So the rows are padded to a multiple of this.
 _ROW_MULTIPLE = 64
 # Below these sizes, the overhead of a call from Python takes up the gain.
 _LEAST_MULTIPLICATIONS = 1 << 24
 _LEAST_WIDTH = 128
-# Within `fixed_weights`: each linear layer's weight, in the layout that the kernels read.
-_reordered = ContextVar[dict[object, Tensor] | None]("reordered", default=None)
 
 
 def can_run(x: Tensor) -> bool:
@@ -54,41 +49,6 @@ def is_faster(x: Tensor, weight: Tensor) -> bool:
     """Return whether a linear layer with this input and weight should go through oneDNN."""
     is_large = x.numel() * len(weight) >= _LEAST_MULTIPLICATIONS
     return can_run(x) and is_large and weight.ndim == 2 and beats_mkl()
-
-
-@contextmanager
-def fixed_weights() -> Iterator[None]:
-    """Within this context no weight may change, so each is reordered only once."""
-    token = _reordered.set({})
-    try:
-        yield
-    finally:
-        _reordered.reset(token)
-
-
-def _weight(layer: Any, x: Tensor) -> Tensor:
-    reordered = _reordered.get()
-    if reordered is None:
-        return layer.weight
-    if layer not in reordered:
-        reordered[layer] = torch.ops.mkldnn._reorder_linear_weight(layer.weight, len(x))
-    return reordered[layer]
-
-
-def linear(x: Tensor, layer: Any) -> Tensor:
-    """Return layer(x), without a gradient."""
-    return product(x, _weight(layer, x), layer.bias)
-
-
-def linear_gelu(x: Tensor, layer: Any) -> Tensor:
-    """Return gelu(layer(x)), without a gradient. The kernel applies the GELU as it writes."""
-    return torch.ops.mkldnn._linear_pointwise(x, _weight(layer, x), layer.bias, "gelu", [], "none")
-
-
-def linear_plus(x: Tensor, layer: Any, residual: Tensor) -> Tensor:
-    """Return layer(x) + residual, without a gradient. The kernel adds as it writes."""
-    weight = _weight(layer, x)
-    return torch.ops.mkldnn._linear_pointwise.binary(x, residual, weight, layer.bias, "add")
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

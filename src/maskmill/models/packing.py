@@ -96,18 +96,14 @@ class Batch(NamedTuple):
     counts: dict[str, int]  # by objective: what its summed loss is divided by
 
 
-def padded_ranges(starts: Ints, counts: Ints) -> Ints:
-    """Return (ranges, longest): `counts[i]` numbers from `starts[i]` on, and then -1."""
-    columns = np.arange(counts.max(initial=0))
-    return np.where(columns < counts[:, None], starts[:, None] + columns, -1)
-
-
 def _packed_indices(lengths: Ints) -> Ints:
     """Return (items, longest): each element's index when items of these lengths lie end to end.
 
     Columns past an item's end hold -1.
     """
-    return padded_ranges(lengths.cumsum() - lengths, lengths)
+    columns = np.arange(lengths.max(initial=0))
+    starts = lengths.cumsum() - lengths
+    return np.where(columns < lengths[:, None], starts[:, None] + columns, -1)
 
 
 def layout_of(lengths: Ints) -> Layout:
@@ -267,7 +263,8 @@ def to_device(batch: T, device: torch.device | str) -> T:
 
     def move(value: Any) -> Any:
         if isinstance(value, Tensor):
-            return value.to(device)
+            # From pinned memory, the host then need not wait for the device's earlier work.
+            return value.to(device, non_blocking=value.is_cpu)
         if hasattr(value, "_fields"):
             return type(value)(*map(move, value))
         if isinstance(value, dict):

@@ -1,11 +1,11 @@
 """Masked language modelling: predict the selected tokens, from the rest and the true image."""
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from maskmill.masking import Draws
 from maskmill.models.packing import Batch
 from maskmill.objectives.api import Outputs, StepData, View
-from maskmill.objectives.cross_entropy import summed_cross_entropy
 
 
 class MaskedTokens(nn.Module):
@@ -31,4 +31,4 @@ class MaskedTokens(nn.Module):
             return head(head.bias.new_zeros(0, outputs.model.width)).sum()
         output = outputs["mlm"]
         logits = head(output.states).float()
-        return summed_cross_entropy(logits, head.class_of[output.targets])
+        return F.cross_entropy(logits, head.class_of[output.targets], reduction="sum")

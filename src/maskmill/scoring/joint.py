@@ -73,7 +73,6 @@ class PairScorer:
         return to_device(layout_of(np.asarray(lengths)), self._device)
 
     @torch.inference_mode()
-    @onednn.fixed_weights()
     def scores(self, images: Sequence[PatchGrid]) -> NDArray[np.float32]:
         """Return the (images, captions) scores. Each image is embedded once."""
         model = self._model

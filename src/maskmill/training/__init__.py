@@ -1,1 +1,1 @@
-"""The training loop that pretraining and finetuning share. It runs on Lightning."""
+"""The training loop that pretraining and finetuning share."""

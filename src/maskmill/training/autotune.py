@@ -37,12 +37,9 @@ def _first_examples(job: Job, size: int) -> Batch:
 def _trial(job: Job, batch: Batch) -> None:
     """Run a forward and a backward pass, then clear the gradients and restore the buffers."""
     learner = job.learner.train()
-    device = hardware.device(job.compute)
     buffers = [buffer.clone() for buffer in learner.buffers()]
     try:
-        half = hardware.is_half(job.compute)
-        # These are Lightning's autocast settings. With others, compiled blocks would recompile.
-        with torch.autocast(device.type, torch.bfloat16, half, cache_enabled=False):
+        with hardware.autocast(job.compute):
             learner.begin_step([batch], [0], alone=True)
             loss = learner.losses(batch)["loss"]
         loss.backward()

@@ -3,49 +3,69 @@
 import csv
 import importlib.util
 import io
+import pkgutil
 from pathlib import Path
 from typing import Any
 
-from pytorch_lightning.loggers import Logger, TensorBoardLogger
-
 from maskmill.errors import InputError
-from maskmill.files import write_text
+from maskmill.files import CURVES_FILE, write_text
 from maskmill.settings import LoggerSettings
+from maskmill.training.job import Job
+
+_LOGGED_POINTS = 250  # The loggers get about this many steps. curves.csv gets them all.
 
 
-def make_loggers(folder: Path, named: tuple[LoggerSettings, ...], start: int) -> list[Logger]:
-    """Return a TensorBoard logger, if TensorBoard is installed, and the study's `named` loggers.
+def _make_logger(logger: LoggerSettings, folder: Path) -> Any:
+    """Make a Lightning logger. Its arguments may hold the run's {folder}, and its name as {run}."""
+    arguments = dict(logger.arguments)
+    for key, value in logger.arguments.items():
+        if isinstance(value, str):
+            arguments[key] = value.replace("{run}", folder.name).replace("{folder}", str(folder))
+    try:
+        return pkgutil.resolve_name(logger.path)(**arguments)
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"compute.loggers: cannot make {logger.path} ({error}). "
+            "Check its path and arguments, and that its package is installed."
+        ) from None
 
-    `start` is the step that the run resumes from. In a logger's arguments, {run} stands for the
-    run's name and {folder} for the run's folder.
-    """
-    loggers: list[Logger] = []
-    if importlib.util.find_spec("tensorboard"):  # A bare GPU image may lack it.
-        options: dict[str, Any] = {"default_hp_metric": False, "purge_step": start}
-        loggers.append(TensorBoardLogger(folder, "tensorboard", "", **options))
-    for logger in named:
-        module, _, name = logger.path.rpartition(".")
-        arguments = dict(logger.arguments)
-        for key, value in logger.arguments.items():
-            if isinstance(value, str):
-                arguments[key] = value.replace("{run}", folder.name).replace(
-                    "{folder}", str(folder)
-                )
-        try:
-            loggers.append(getattr(importlib.import_module(module), name)(**arguments))
-        except (ImportError, AttributeError, TypeError, ValueError) as error:
-            raise InputError(
-                f"compute.loggers: cannot make {logger.path} ({error}). "
-                "Check its path and arguments, and that its package is installed."
-            ) from None
-    return loggers
+
+class Curves:
+    """All the places that a run logs to, from the step `start` on. Leaving it closes them."""
+
+    def __init__(self, job: Job, start: int) -> None:
+        self._file = CurveFile(job.folder / CURVES_FILE, start)
+        self._every = max(1, job.steps // _LOGGED_POINTS)
+        self._loggers = [_make_logger(logger, job.folder) for logger in job.compute.loggers]
+        self._board = None
+        if importlib.util.find_spec("tensorboard"):  # A bare GPU image may lack it.
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(job.folder / "tensorboard", purge_step=start)
+
+    def add(self, step: int, row: dict[str, float], seconds: float) -> None:
+        """Log one step. `seconds` is the time of all steps so far."""
+        self._file.add({"step": step, **row, "seconds": round(seconds, 2)})
+        if step % self._every:
+            return
+        for logger in self._loggers:
+            logger.log_metrics(row, step)
+        if self._board:
+            for name, value in row.items():
+                self._board.add_scalar(name, value, step)
+
+    def __enter__(self) -> "Curves":
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        for logger in self._loggers:
+            logger.finalize("failed" if error else "success")
+        if self._board:
+            self._board.close()
 
 
 class CurveFile:
-    """Writes curves.csv, and continues the same file when a run resumes at step `start`.
-
-    Lightning's CSVLogger would start a new file instead.
-    """
+    """Writes curves.csv, and continues the same file when a run resumes at step `start`."""
 
     def __init__(self, path: Path, start: int) -> None:
         # Keep the header and the rows before the checkpoint. The later steps will be repeated.
@@ -65,7 +85,7 @@ class CurveFile:
     def _set_columns(self, columns: list[str]) -> None:
         """Rewrite the file with these columns. Existing rows get blanks in any new column.
 
-        A run that an earlier release began may lack a column.
+        An objective may log a value in only some steps.
         """
         if columns != self._columns:
             text = io.StringIO()

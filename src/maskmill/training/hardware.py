@@ -60,7 +60,7 @@ def _local_rank() -> int:
 
 
 def precision(compute: ComputeSettings) -> str:
-    """Return the training precision, under Lightning's name for it.
+    """Return the training precision, as `compute.precision` names it.
 
     "auto" gives bf16 only on a GPU that supports it natively. Emulated bf16 is slower than fp32.
     """
@@ -122,6 +122,13 @@ def join_ranks(compute: ComputeSettings) -> None:
 def is_half(compute: ComputeSettings) -> bool:
     """Return whether training uses mixed precision."""
     return precision(compute) != "32-true"
+
+
+def autocast(compute: ComputeSettings) -> torch.autocast:
+    """Return the context of a training pass. Trials use it too, so that nothing compiles twice."""
+    return torch.autocast(
+        accelerator(compute), torch.bfloat16, is_half(compute), cache_enabled=False
+    )
 
 
 def scores_in_half(compute: ComputeSettings) -> bool:

@@ -173,6 +173,11 @@ class Learner(nn.Module):
         with onednn.linear_layers(self.model.device, self.model.width):
             return self._losses(batch)
 
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Return `losses`, with a gradient for the total alone: DDP traces that to its weights."""
+        losses = self.losses(batch)
+        return {name: value.detach() for name, value in losses.items()} | {"loss": losses["loss"]}
+
     def _losses(self, batch: Batch) -> dict[str, Tensor]:
         self._seed_dropout(batch, 0)
         outputs = self._outputs(batch)

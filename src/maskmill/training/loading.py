@@ -20,7 +20,7 @@ Loaded = StepBatches | MaskmillError | None
 # Prefetched steps may fill this share of a rank's memory. Pinning doubles that for a moment.
 _MEMORY_SHARE = 0.25
 _OTHER_FILES = 256  # file descriptors that are left for stores, sockets and libraries
-_STEPS_IN_USE = 2  # the one in training, and the one that Lightning has fetched
+_STEPS_IN_USE = 2  # the one in training, and the one before it until that is freed
 
 
 class _StepDataset(Dataset[Loaded]):
@@ -40,8 +40,8 @@ class _StepDataset(Dataset[Loaded]):
             return error
 
 
-def _in_a_list(loaded: Loaded) -> list[Loaded]:
-    return [loaded]  # Lightning would skip a step whose batch is None.
+def _unchanged(loaded: Loaded) -> Loaded:
+    return loaded
 
 
 def raise_open_files_limit() -> int:
@@ -108,7 +108,7 @@ def make_loader(job: Job, parts: list[slice], first_step: int) -> DataLoader[Loa
         _StepDataset(None if job.batches.needs_model else job.batches, parts),
         batch_size=None,
         sampler=range(first_step, job.steps),
-        collate_fn=_in_a_list,  # type: ignore[arg-type]
+        collate_fn=_unchanged,  # type: ignore[arg-type]
         num_workers=workers,
         prefetch_factor=min(2, max_prefetched // workers) if workers else None,
         worker_init_fn=stopping.delay_worker_exit,

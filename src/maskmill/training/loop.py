@@ -1,37 +1,27 @@
-"""The training loop. One Lightning step is one global batch, with manual optimisation."""
+"""The training loop. One step is one global batch, whose micro-batches add up their gradients."""
 
-import logging
 import math
 import time
-import warnings
-from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 
-import pytorch_lightning as pl
 import torch
-from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
-from pytorch_lightning.strategies import DDPStrategy
-from pytorch_lightning.utilities.warnings import PossibleUserWarning
+from torch.nn.parallel import DistributedDataParallel
 
 from maskmill import distributed
 from maskmill.data.stream import BatchSplit
 from maskmill.errors import Diverged, MaskmillError, Stopped, warn
-from maskmill.files import CURVES_FILE
 from maskmill.masking import Draws
 from maskmill.models.packing import Batch, to_device
 from maskmill.runs.result import Tuning
 from maskmill.settings import TrainSettings
 from maskmill.training import hardware, speed, stopping, watchdog
 from maskmill.training.autotune import accelerate_job, flop_counter, micro_batch_of
-from maskmill.training.curves import CurveFile, make_loggers
+from maskmill.training.curves import Curves
 from maskmill.training.job import Job
 from maskmill.training.loading import Loaded, make_loader
 from maskmill.training.optimiser import lr_factor, make_optimiser
 from maskmill.training.resume import RESUME_FILE, Progress, load_resume, save_resume
-
-_LOGGED_POINTS = 250  # Lightning's loggers get about this many steps. curves.csv gets them all.
 
 
 @dataclass(frozen=True)
@@ -46,38 +36,50 @@ class _PendingStep:
     waited: float  # the seconds, among those, that were spent waiting for data
 
 
-class _Module(pl.LightningModule):
+class _Loop:
     """Trains one job. Creating it loads the job's checkpoint, if there is one."""
 
     def __init__(self, job: Job) -> None:
-        super().__init__()
-        self.automatic_optimization = False
+        compute = job.compute
         self.job = job
         self.learner = job.learner.train()
-        self.progress, self._optimiser_state = load_resume(job.scratch, job.learner, job.inputs)
-        # `train` sets these two: this rank's slices of the global batch, and the FLOP counter.
-        self.parts: list[slice] = []
-        self.flops: Callable[[Batch], float] = lambda _: 0.0
+        self.progress, optimiser_state = load_resume(job.scratch, job.learner, job.inputs)
+        self.tuning = Tuning(accelerations=accelerate_job(job), micro_batch=micro_batch_of(job))
+        split = BatchSplit(job.settings.batch_size, compute.devices, self.tuning["micro_batch"])
+        self._parts = split.micro_batches(distributed.rank())  # this rank's slices of a batch
+        self._flops = flop_counter(job, self._parts[0].stop - self._parts[0].start)
+        self._device = hardware.device(compute)
+        self._peak_flops = speed.peak_flops(self._device, hardware.is_half(compute))
+        self._is_leader = distributed.rank() == 0
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
         def factor_of(name: str, settings: TrainSettings) -> float:
             return self.learner.model.lr_factor(name.removeprefix("model."), settings)
 
-        self._optimiser = make_optimiser(self.learner, self.job.settings, factor_of)
-        state = self._optimiser.state_dict() | {"state": self._optimiser_state}
-        self._optimiser.load_state_dict(state)
-        self._optimiser_state = {}
-        return self._optimiser
-
-    def on_train_start(self) -> None:
-        stopping.handle_termination()  # In place of Lightning's handler, which exits with 0.
-        self._peak_flops = speed.peak_flops(self.device, hardware.is_half(self.job.compute))
-        self._step_ended_at = self._saved_at = time.monotonic()
+        self._optimiser = make_optimiser(self.learner, job.settings, factor_of)
+        self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": optimiser_state})
+        self._ddp = None
+        if compute.devices > 1:
+            self._ddp = DistributedDataParallel(
+                self.learner, broadcast_buffers=False, find_unused_parameters=job.is_custom
+            )
         # The step in training. `progress.step` lags by one, as a step is logged during the next.
         self._step = self.progress.step
         self._pending: _PendingStep | None = None
-        if self.trainer.is_global_zero:
-            self._curves = CurveFile(self.job.folder / CURVES_FILE, self.progress.step)
+
+    def run(self) -> None:
+        """Take the remaining steps. Only rank 0 writes the curves."""
+        job = self.job
+        loader = make_loader(job, self._parts, self._step)
+        curves = Curves(job, self._step) if self._is_leader else nullcontext()
+        with stopping.on_termination(), curves as self._curves:
+            self._step_ended_at = self._saved_at = time.monotonic()
+            for loaded in loader:
+                self._take_step(loaded)
+            self._log_previous_step()
+
+    def _exchanging(self, is_last: bool) -> AbstractContextManager[None]:
+        """Return the context of a micro-batch. The ranks exchange gradients after the last."""
+        return self._ddp.no_sync() if self._ddp and not is_last else nullcontext()
 
     def _accumulate(self, micro_batches: list[Batch]) -> speed.DeviceValues:
         """Accumulate the gradients of the global batch, and return the step's values.
@@ -85,21 +87,19 @@ class _Module(pl.LightningModule):
         The values are the same on every rank: the losses, `gradient_norm`, and `stop`, which is the
         number of ranks that have been asked to stop.
         """
-        strategy = self.trainer.strategy
-        first = self.global_rank * len(micro_batches)
+        first = distributed.rank() * len(micro_batches)
         indices = range(first, first + len(micro_batches))  # among the micro-batches of all ranks
         draws = Draws.keyed(self.job.batches.stream.seed, self._step, indices)
         seeds = draws.below("dropout", 2**31)
         shares = []
-        self.learner.begin_step(micro_batches, seeds[:, 0].tolist())
+        with hardware.autocast(self.job.compute):
+            self.learner.begin_step(micro_batches, seeds[:, 0].tolist())
         for batch in micro_batches:
-            skips_sync = isinstance(strategy, DDPStrategy) and batch is not micro_batches[-1]
-            with strategy.block_backward_sync() if skips_sync else nullcontext():  # type: ignore[attr-defined]
-                losses = self.learner.losses(batch)
-                # Under autocast, a term that was computed in fp32 would get bf16 gradients.
-                with torch.autocast(self.device.type, enabled=False):
-                    # DDP averages the ranks' gradients, but these shares must be summed.
-                    self.manual_backward(losses["loss"] * self.trainer.world_size)
+            with self._exchanging(batch is micro_batches[-1]):
+                with hardware.autocast(self.job.compute):
+                    losses = (self._ddp or self.learner)(batch)
+                # DDP averages the ranks' gradients, but these shares must be summed.
+                (losses["loss"] * distributed.world_size()).backward()
             shares.append(torch.stack([value.detach().float() for value in losses.values()]))
         sums = torch.stack(shares).sum(dim=0)
         stop_flag = sums.new_full((1,), stopping.requested.is_set())
@@ -110,20 +110,18 @@ class _Module(pl.LightningModule):
             [*losses, "stop", "gradient_norm"], torch.cat([totals, norm[None]])
         )
 
-    def training_step(self, batch: list[Loaded]) -> None:
+    def _take_step(self, loaded: Loaded) -> None:
         """Take one optimiser step. Save a checkpoint first if one is due, or a stop was requested.
 
         A step's losses are read during the next step, so the device never runs out of work while
         the host waits for them. Only a step that saves a checkpoint waits for its own losses.
         """
         job = self.job
-        (loaded,) = batch
         if isinstance(loaded, MaskmillError):
             raise loaded
         if loaded is None:  # The masking strategy needs the model, so the loader built nothing.
-            built, counts = job.batches.step(self._step, self.parts, self.learner.model)
-            loaded = to_device(built, self.device), counts
-        micro_batches, counts = loaded
+            loaded = job.batches.step(self._step, self._parts, self.learner.model)
+        micro_batches, counts = to_device(loaded[0], self._device), loaded[1]
         waited = time.monotonic() - self._step_ended_at
         values = self._accumulate(micro_batches)
         stop = self._log_previous_step()
@@ -136,13 +134,13 @@ class _Module(pl.LightningModule):
         factor = lr_factor(self._step, job.steps, job.settings.warmup, job.schedule)
         for group in self._optimiser.param_groups:
             group["lr"] = group["peak_lr"] * factor
-        self.optimizers().step()  # type: ignore[union-attr]
+        self._optimiser.step()
         self._optimiser.zero_grad()
         self.learner.model.end_step()
-        if self.trainer.is_global_zero:
+        if self._is_leader:
             job.after_step(self._step + 1)
         watchdog.feed()
-        flops = sum(map(self.flops, micro_batches))
+        flops = sum(map(self._flops, micro_batches))
         self._step += 1
         now = time.monotonic()
         seconds = now - self._step_ended_at
@@ -151,13 +149,10 @@ class _Module(pl.LightningModule):
             values, counts, job.settings.lr * factor, flops, seconds, waited
         )
 
-    def on_train_epoch_end(self) -> None:
-        self._log_previous_step()
-
     def _save(self) -> None:
         job = self.job
         self._saved_at = time.monotonic()
-        if self.trainer.is_global_zero:
+        if self._is_leader:
             try:
                 save_resume(job.scratch, self.learner, self._optimiser, self.progress, job.inputs)
             except OSError as error:  # Failing here would lose the progress held in memory.
@@ -202,11 +197,8 @@ class _Module(pl.LightningModule):
         if pending.counts:
             row |= masking_shares(pending.counts, batch_size)
         row |= speeds(batch_size, pending.flops / self._peak_flops, pending.waited, pending.seconds)
-        if self.trainer.is_global_zero:
-            self._curves.add({"step": progress.step, **row, "seconds": round(progress.seconds, 2)})
-            if progress.step % max(1, self.job.steps // _LOGGED_POINTS) == 0:
-                for logger in self.loggers:
-                    logger.log_metrics(row, progress.step)
+        if self._curves:
+            self._curves.add(progress.step, row, progress.seconds)
             self.job.report(progress.step + 1, self.job.steps)
         progress.step += 1
 
@@ -238,38 +230,12 @@ def train(job: Job) -> tuple[Progress, Tuning]:
 
     Return the final progress, and the kernels and micro-batch size that were used.
     """
-    compute = job.compute
-    module = _Module(job)
-    tuning = Tuning(accelerations=accelerate_job(job), micro_batch=micro_batch_of(job))
-    split = BatchSplit(job.settings.batch_size, compute.devices, tuning["micro_batch"])
-    module.parts = split.micro_batches(distributed.rank())
-    module.flops = flop_counter(job, module.parts[0].stop - module.parts[0].start)
-    loader = make_loader(job, module.parts, module.progress.step)
-    logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", category=PossibleUserWarning)
-    warnings.filterwarnings("ignore", category=FutureWarning, message=".*LeafSpec")
-    one_process = compute.devices == 1
-    ddp = partial(DDPStrategy, broadcast_buffers=False, find_unused_parameters=job.is_custom)
-    trainer = pl.Trainer(
-        accelerator=hardware.accelerator(compute),
-        devices=compute.devices // compute.nodes,
-        num_nodes=compute.nodes,
-        strategy="auto" if one_process else ddp(),
-        # Without this, Lightning would take its ranks from any Slurm allocation that it runs in.
-        plugins=[LightningEnvironment() if one_process else TorchElasticEnvironment()],
-        precision=hardware.precision(compute),  # type: ignore[arg-type]
-        logger=make_loggers(job.folder, compute.loggers, module.progress.step),
-        max_epochs=1,
-        use_distributed_sampler=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
-    with stopping.termination_restored():
-        trainer.fit(module, loader)
+    loop = _Loop(job)
+    loop.run()
+    job.learner.cpu()  # Scoring needs the device's memory.
     if not all(parameter.isfinite().all() for parameter in job.learner.parameters()):
         raise Diverged(
             f"{job.folder}: after the last step, some weights are not finite. "
             "Lower the learning rate, which makes a new run."
         )
-    return module.progress, tuning
+    return loop.progress, loop.tuning

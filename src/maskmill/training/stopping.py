@@ -42,15 +42,10 @@ def heed_warning() -> None:
     signal.signal(signal.SIGUSR1, _on_signal)
 
 
-def handle_termination() -> None:
-    """Make SIGTERM request a stop, instead of ending the process."""
-    signal.signal(signal.SIGTERM, _on_signal)
-
-
 @contextmanager
-def termination_restored() -> Iterator[None]:
-    """Restore the current SIGTERM handler when the block ends."""
-    before = signal.getsignal(signal.SIGTERM)
+def on_termination() -> Iterator[None]:
+    """Within this block, SIGTERM requests a stop, instead of ending the process."""
+    before = signal.signal(signal.SIGTERM, _on_signal)
     try:
         yield
     finally:

@@ -67,7 +67,7 @@ def _trial(
     generator = torch.Generator(weight.device).manual_seed(0)
     x = torch.randn(len(pairs.slots), len(weight), generator=generator, device=weight.device)
     x.requires_grad_()
-    # These are Lightning's autocast arguments. With others, the first step would compile again.
+    # These are the loop's autocast arguments. With others, the first step would compile again.
     with torch.autocast(weight.device.type, torch.bfloat16, half, cache_enabled=not half):
         added = block(x, pairs) - x
     return [added.detach(), *torch.autograd.grad(added.square().sum(), x)]

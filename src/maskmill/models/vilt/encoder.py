@@ -7,17 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from maskmill.models import onednn
 from maskmill.models.api import Images
 from maskmill.models.base import BERT_EPS
 from maskmill.models.packing import PackedImages, Pairs
-from maskmill.models.vilt.kernels import Dropout, attention, first_token_attention
+from maskmill.models.vilt.kernels import first_token_attention, padded_attention
 from maskmill.settings import ImageSettings, ModelSettings
 
 VIT_EPS = 1e-6  # the epsilon of a ViT's LayerNorm
-# On a CPU, the MLP takes its tokens in chunks of at most this many hidden values. The allocator
-# does not keep much larger buffers, so their pages would be mapped afresh in every step.
-_CPU_ACTIVATIONS = 1 << 22
 
 
 def resize_positions(positions: Tensor, grid: tuple[int, int]) -> Tensor:
@@ -55,7 +51,6 @@ class Block(nn.Module):
         width = settings.width
         hidden = width * settings.mlp_ratio
         self.heads = settings.heads
-        self._rows_at_once = max(2, _CPU_ACTIVATIONS // hidden)
         self.post_norm = bool(settings.text_init)
         eps = BERT_EPS if self.post_norm else VIT_EPS
         self.norm1 = nn.LayerNorm(width, eps=eps)
@@ -64,22 +59,17 @@ class Block(nn.Module):
         )
         self.norm2 = nn.LayerNorm(width, eps=eps)
         self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, hidden), "fc2": nn.Linear(hidden, width)})
-        self.drop = Dropout(settings.dropout)
+        self.drop = nn.Dropout(settings.dropout)
         # `accelerate` may replace these functions with faster ones.
-        self.attend: Any = attention
+        self.attend: Any = padded_attention
         self.stages: Any = Block.project, Block.finish
 
     def attention_input(self, x: Tensor) -> Tensor:
         """Return `x` as attention reads it, which in a pre-norm block is after the first norm."""
         return x if self.post_norm else self.norm1(x)
 
-    def _infers_with_onednn(self, x: Tensor) -> bool:
-        return onednn.can_run(x) and not self.training and torch.is_inference_mode_enabled()
-
     def project(self, x: Tensor) -> Tensor:
         """Run the stage before attention. Return (..., 3 * width): queries, keys and values."""
-        if self._infers_with_onednn(x):
-            return onednn.linear(self.attention_input(x), self.attn["qkv"])
         return self.attn["qkv"](self.attention_input(x))
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
@@ -87,22 +77,11 @@ class Block(nn.Module):
 
         x, attended: (tokens, width), the block's input and attention's output.
         """
-        if self._infers_with_onednn(x):
-            return self._finish_with_onednn(x, attended)
-        x = self.drop(self.attn["proj"](attended), onto=x)
+        x = x + self.drop(self.attn["proj"](attended))
         if self.post_norm:
             x = self.norm1(x)
         hidden = self.mlp["fc1"](x if self.post_norm else self.norm2(x))
-        x = self.drop(self.drop.between(hidden, self.mlp["fc2"]), onto=x)
-        return self.norm2(x) if self.post_norm else x
-
-    def _finish_with_onednn(self, x: Tensor, attended: Tensor) -> Tensor:
-        """Compute `finish` without gradients or dropout, in fewer passes over the memory."""
-        x = onednn.linear_plus(attended, self.attn["proj"], x)
-        if self.post_norm:
-            x = self.norm1(x)
-        hidden = onednn.linear_gelu(x if self.post_norm else self.norm2(x), self.mlp["fc1"])
-        x = onednn.linear_plus(hidden, self.mlp["fc2"], x)
+        x = x + self.drop(self.mlp["fc2"](self.drop(F.gelu(hidden))))
         return self.norm2(x) if self.post_norm else x
 
     def forward(
@@ -115,17 +94,12 @@ class Block(nn.Module):
         project, finish = self.stages
         if attended is not None:
             attended = attended if read is None else attended.index_select(0, read)
-        elif read is pairs.starts and (x.is_cpu or not torch.is_grad_enabled()):
+        elif read is pairs.starts:
             attention_input = self.attention_input(x)
             attended = first_token_attention(attention_input, self.attn["qkv"], self.heads, pairs)
         else:
             attended = self.attend(project(self, x), self.heads, pairs, read)
-        x = x if read is None else x.index_select(0, read)
-        if not x.is_cpu or len(x) <= self._rows_at_once:
-            return finish(self, x, attended)
-        chunk_count = -(-len(x) // self._rows_at_once)  # rounded up
-        chunks = zip(x.chunk(chunk_count), attended.chunk(chunk_count), strict=True)
-        return torch.cat([finish(self, *chunk) for chunk in chunks])
+        return finish(self, x if read is None else x.index_select(0, read), attended)
 
     def padded_qkv(self, x: Tensor) -> Tensor:
         """Return the queries, keys and values of padded `x` (sequences, tokens, width).

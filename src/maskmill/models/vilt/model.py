@@ -12,7 +12,6 @@ from maskmill.models.base import HEAD_MODULES, Model, Stored, TaskSetup, ranking
 from maskmill.models.packing import Batch, Layout, PackedImages, PackedTexts, Pairs
 from maskmill.models.vilt.accelerating import accelerate, accelerate_untried
 from maskmill.models.vilt.encoder import TextEmbeddings, Transformer
-from maskmill.models.vilt.kernels import Dropout
 from maskmill.models.vilt.pairing import Alone, attend_alone, attend_together
 from maskmill.settings import ImageSettings, ModelSettings, TextSettings
 from maskmill.tensors import initialise, load_strictly
@@ -45,7 +44,7 @@ class Vilt(Model):
         self.text_embeddings = TextEmbeddings(blueprint.vocabulary, self.text.max_tokens, width)
         # The modalities: one for the text, and one for each image of an example.
         self.token_type_embeddings = nn.Embedding(1 + max(1, heads.statement_images), width)
-        self.drop = Dropout(settings.dropout)
+        self.drop = nn.Dropout(settings.dropout)
         self.transformer = Transformer(settings, blueprint.images, blueprint.patch_width)
         self.add_heads(blueprint.vocabulary)
         # These layers come last, so that with one seed the others start the same without them.
@@ -159,7 +158,7 @@ class Vilt(Model):
             sequences = len(inputs.pairs.starts)
             read = sequences if batch.read is None else len(batch.read)
             forward += self._encoder_flops(len(inputs.pairs.slots), sequences, read)
-            if batch.read is None and self.device.type == "cpu":
+            if batch.read is None:
                 # `first_token_attention` projects no token but each pair's first.
                 forward -= 6 * self.width**2 * (len(inputs.pairs.slots) - sequences)
             patch_values += inputs.images.patches.numel()
