@@ -66,8 +66,14 @@ FEW_NOTEBOOKS = f"notebooks: {json.dumps(dict.fromkeys(SHIPPED.keys() - {'rates'
 def write_study(folder, extra="", name="study"):
     """The tiny study, with `extra` laid over it."""
     (folder / "tiny.yaml").write_text(TINY_STUDY + FEW_NOTEBOOKS)
-    (folder / f"{name}.yaml").write_text(f"extends: tiny\n{extra}\n")
+    parent = "" if extra.startswith("extends:") else "extends: tiny\n"
+    (folder / f"{name}.yaml").write_text(f"{parent}{extra}\n")
     return folder / f"{name}.yaml"
+
+
+def inherited(folder, text):
+    """Return a study's text that inherits `text`, whose keys then need not have an effect."""
+    return f"extends: {write_study(folder, text, 'inherited').stem}"
 
 
 def build_store(folder, name, data=None, sizes=None, paths=None, **options):

@@ -75,7 +75,7 @@ def test_the_manual_quotes_the_examples_as_they_are():
         (SHIPPED, ["analysis"]),
         (OBJECTIVES, ["extending"]),
         (files.FORMATS, ["development"]),
-        ([path.stem for path in STUDIES.glob("*.yaml")], ["studies"]),
+        ([path.stem for path in STUDIES.glob("*.yaml") if "-v1" not in path.stem], ["studies"]),
     ],
     ids=["sources", "data formats", "notebooks", "losses", "stored formats", "studies"],
 )

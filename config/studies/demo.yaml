@@ -14,6 +14,8 @@ model: {width: 48, layers: 2, heads: 3, mlp_ratio: 2, dropout: 0.0, init_std: 0.
 vilem:
   image: {size: 32, patch: 16, width: 48, layers: 1, heads: 3, mlp_ratio: 2}
   text: {width: 48, layers: 2, heads: 3, mlp_ratio: 2}
+  fusion_blocks: last # These two are as in the scores of results/reference/vilem.
+  raw_states: false
   embedding: 48
   dropout: 0.0
   init_std: 0.1

@@ -8,9 +8,6 @@ datasets:
   swaps: {source: scene_contrasts}
   clips: {source: scene_clips}
 
-# The settings of its scores in results/reference.
-vilem: {fusion_blocks: last, raw_states: false}
-
 tasks:
   questions: null
   pairs: null

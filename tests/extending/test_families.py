@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from helpers import RETRIEVAL_ONLY, maskmill, noise_image
+from helpers import RETRIEVAL_ONLY, inherited, maskmill, noise_image
 from runs import build, column, copy_examples, copy_of, plan_of, result, scores_of, train, trained
 
 import maskmill as package
@@ -114,7 +114,7 @@ def test_load_runs_only_code_that_is_here_or_trusted_and_padding_changes_no_scor
 
 def test_only_the_family_s_own_settings_rename_its_runs(tmp_path):
     def name(text):
-        return plan_of(copy_examples(tmp_path), CROSS + text).runs[0].name
+        return plan_of(copy_examples(tmp_path), inherited(tmp_path, CROSS + text)).runs[0].name
 
     assert name("") == name("model: {mlp_ratio: 9, options: {image_layers: 1}}")
     names = {name(""), name("model: {layers: 1}"), name("model: {options: {image_layers: 2}}")}

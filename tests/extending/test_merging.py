@@ -1,7 +1,7 @@
 """One run is never reported as two arms."""
 
 import pytest
-from helpers import RETRIEVAL_ONLY, maskmill
+from helpers import RETRIEVAL_ONLY, inherited, maskmill
 from runs import plan_of, scores_of, trained
 
 
@@ -14,8 +14,9 @@ from runs import plan_of, scores_of, trained
         ("{model: {layers: 2}}", "setting model.layers has no effect, as the study has that value"),
     ],
 )
-def test_a_variant_that_changes_nothing_is_merged_and_its_setting_named(tmp_path, change, expected):
-    plan = plan_of(tmp_path, f"variants: {{x: {change}}}\ngrid: {{strategies: [span+x, span]}}")
+def test_an_inherited_variant_that_changes_nothing_is_merged(tmp_path, change, expected):
+    text = f"variants: {{x: {change}}}\ngrid: {{strategies: [span+x, span]}}"
+    plan = plan_of(tmp_path, inherited(tmp_path, text))
     assert {cell.strategy for cell in plan.cells} == {"span"}
     (note,) = plan.notes
     assert note.startswith(f"span+x is the same run as span: {expected}")
@@ -24,9 +25,8 @@ def test_a_variant_that_changes_nothing_is_merged_and_its_setting_named(tmp_path
 
 def test_two_variants_and_two_strategies_can_be_one_run(tmp_path):
     variants = "variants: {a: {model: {layers: 1}}, b: {model: {layers: 1}, vilem: {queue: 1}}}\n"
-    plan = plan_of(
-        tmp_path, variants + "grid: {strategies: [span+a, span+b, no_mlm, no_mlm+no_image]}"
-    )
+    grid = "grid: {strategies: [span+a, span+b, no_mlm, no_mlm+no_image]}"
+    plan = plan_of(tmp_path, inherited(tmp_path, variants + grid))
     assert {cell.strategy for cell in plan.cells} == {"span+a", "no_mlm"}
     assert "vilem.queue" in plan.notes[0]
     assert "pretrain.mlm_image" in plan.notes[1]
@@ -43,7 +43,7 @@ def test_a_variant_of_one_task_is_reported_on_that_task_alone(tmp_path):
 def test_the_terminal_and_the_report_explain_a_merge(tmp_path):
     text = "variants: {x: {vilem: {queue: 3}}}\n"
     text += "grid: {strategies: [span, span+x], finetune_seeds: [0]}"
-    plan, _ = trained(tmp_path, RETRIEVAL_ONLY + text)
+    plan, _ = trained(tmp_path, inherited(tmp_path, RETRIEVAL_ONLY + text))
     assert set(scores_of(plan)["strategy"]) == {"span"}
     assert maskmill("report", plan.out).code == 0
     printed = maskmill("plan", tmp_path / "study.yaml", "--results", plan.paths.results).err

@@ -23,6 +23,7 @@ from maskmill.files import FORMATS, WEIGHTS_FILE, read_json
 from maskmill.masking import Draws
 from maskmill.masking.editing import Editing
 from maskmill.planning.budget import Watch
+from maskmill.planning.paths import Paths
 from maskmill.planning.plan import Plan
 from maskmill.planning.seals import check_sealed
 from maskmill.scoring.metrics import scores_of
@@ -131,6 +132,8 @@ def test_stored_cluster_logs_open(tmp_path):
     shutil.copy(logs / "attempts.json", next((logs / "attempts").iterdir()))
     assert files.read("receipt") == Attempts([False, False, 120, 0], 1.1, ["node1"], "7")
     assert read_json(logs / "doctor.json", "doctor")["layout"] == [2, 2]
-    (tmp_path / "a").mkdir()
-    (tmp_path / "a/device-seconds.json").write_text('{"first": 3600}')
-    assert "is 0.5" in Watch(logs / "study/budget.json", tmp_path, 1, True).used_up()
+    (tmp_path / "runs/a").mkdir(parents=True)
+    (tmp_path / "runs/a/device-seconds.json").write_text('{"first": 3600}')
+    assert (
+        "is 0.5" in Watch(logs / "study/budget.json", Paths.of(results=tmp_path), 1, True).used_up()
+    )

@@ -2,7 +2,7 @@ import json
 from collections import Counter
 
 import pytest
-from helpers import RETRIEVAL_ONLY, STUDIES, write_study
+from helpers import RETRIEVAL_ONLY, STUDIES, inherited, write_study
 
 from maskmill.errors import InputError
 from maskmill.files import read_json
@@ -15,9 +15,8 @@ BOTH = "grid: {strategies: [uniform, pmi]}\n"
 
 
 def plan_of(tmp_path, text):
-    return Plan.from_config(
-        {"study": write_study(tmp_path, BOTH + text), "results": tmp_path}, STUDIES
-    )
+    study = write_study(tmp_path, inherited(tmp_path, BOTH + text))
+    return Plan.from_config({"study": study, "results": tmp_path}, STUDIES)
 
 
 def renamed(tmp_path, text):
@@ -136,5 +135,6 @@ def test_a_spec_reads_back_as_its_recipe_and_an_edited_one_is_refused(tmp_path):
 
 @pytest.mark.parametrize("path", sorted(STUDIES.glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_study_can_list_its_runs_for_the_analysis(tmp_path, path):
-    plan = Plan.from_config({"study": path, "results": tmp_path}, STUDIES)
+    (tmp_path / "captions.csv").write_text("image,caption\n")  # for starter
+    plan = Plan.from_config({"study": path, "results": tmp_path, "data": tmp_path}, STUDIES)
     assert len(study_manifest(plan)["runs"]) == len(plan.cells)

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import STUDIES, Workspace, maskmill, noise_image, write_study
+from helpers import STUDIES, Workspace, inherited, maskmill, noise_image, write_study
 from runs import copy_of, curves, prepare, result, train
 from safetensors.torch import load_file
 
@@ -89,7 +89,8 @@ def test_a_stopped_run_ends_with_the_same_bits_queue_and_momentum_included(
 @pytest.mark.parametrize("arm", ["vilem", "span"])
 def test_masks_take_the_place_of_edits_in_pretraining_and_finetuning(tmp_path, arm):
     text = ONE_ARM.replace("[vilem]", f"[{arm}]")
-    text += "family: vilem\npretrain: {objectives: {edit_detection: 0, mlm: 1}}"
+    text += "family: vilem\n" * (arm != "vilem")
+    text += "pretrain: {objectives: {edit_detection: 0, mlm: 1}}"
     results, names = prepare(tmp_path, text)
     runs = [results / "runs" / name for name in names]
     train(*runs)
@@ -104,7 +105,7 @@ def test_the_baseline_has_neither_masks_nor_edits(tmp_path):
     text = ONE_ARM.replace("[vilem]", "[vilem_baseline]")
     runs = []
     for extra in ("", "pretrain: {objectives: {mlm: 1}}"):
-        study = write_study(tmp_path, text + extra)
+        study = write_study(tmp_path, inherited(tmp_path, text + extra))
         runs.append(Plan.from_config({"study": study, "results": tmp_path}, STUDIES).runs)
     assert runs[0] == runs[1]
 

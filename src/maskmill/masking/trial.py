@@ -66,10 +66,3 @@ def try_strategy(
     draws = Draws.keyed(0, 0, np.arange(len(captions.word_ids)))
     with only_named_files([with_option_files(strategy, (options or {}).values())]):
         require_repeatable(strategy, lambda: select(captions, bound, rate, draws))
-
-
-def is_repeatable(
-    strategy: PluginStrategy, rates: list[float], options: Mapping[str, object] | None = None
-) -> bool:
-    try_strategy(strategy, rates[0], options)
-    return True

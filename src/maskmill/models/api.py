@@ -134,7 +134,6 @@ class Family:
     # Classes that replace built-in objectives for this family, by the objective's name.
     objective_overrides: Mapping[str, str] = field(default_factory=dict)
     arms: tuple[str, ...] = ()  # names in `grid.strategies` that stand for this family
-    notebooks: str = "masking"  # the set of notebooks for a study that has any of those arms
 
     @property
     def abilities(self) -> frozenset[str]:

@@ -23,6 +23,7 @@ from maskmill.study.variants import SECTIONS, Variant, is_swept
 # for all the keys below it too.
 Unread = Iterator[tuple[tuple[str, ...], str]]
 
+_FIX = "Remove it. To keep the names of finished runs, move it to a file that this one extends."
 _TRAINING = (*(each.name for each in fields(TrainSettings)), "devices", "micro_batch")
 _FINETUNING = (*_TRAINING, "head_lr_factor", "augment", "negatives", "min_answer_count")
 # The keys of `pretrain` that ViLEM does not take from `vilem.pretrain`, and does not have at all.
@@ -254,7 +255,7 @@ def _problems(
             key = max((key for key, _ in found), key=len)
             named = next(place[:n] for n in range(1, 1 + len(place)) if _covers(key, place[:n]))
             reasons = "; or ".join(dict.fromkeys(why for _, why in found))
-            yield named, f"this has no effect on any run, as {reasons}. Remove it."
+            yield named, f"this has no effect on any run, as {reasons}. {_FIX}"
 
 
 def _grid_problems(study: LoadedStudy, grid: dict[str, Any], uses: list[_Use]) -> Problems:

@@ -15,8 +15,6 @@ vilem:
   embedding: 4
   dropout: 0.1
   queue: 12
-  fusion_blocks: last
-  raw_states: false
   pretrain: {steps: 6, batch_size: 8, warmup: 0.34, image_lr_factor: 0.5, augment: true}
 pmi: {min_count: 3}
 pretrain: {steps: 6, batch_size: 8, warmup: 0.34, max_patches: 3, literal_rates: true}

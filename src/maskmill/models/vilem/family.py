@@ -32,5 +32,4 @@ VILEM = Family(
     arms=tuple(
         name + suffix for suffix in ("", MORE_DATA_SUFFIX) for name in (*EDITING_OPTIONS, BASELINE)
     ),
-    notebooks="vilem",
 )
