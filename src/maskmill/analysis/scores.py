@@ -11,7 +11,8 @@ import pandas as pd
 
 from maskmill.analysis import paper
 from maskmill.analysis.measures import MEASURE, is_recall
-from maskmill.data.readers.delimited import find_header, plain_name, read_rows
+from maskmill.data.readers.columns import plain_name
+from maskmill.data.readers.delimited import find_header, read_rows
 from maskmill.data.readers.documents import Document
 from maskmill.errors import InputError
 from maskmill.files import read_json

@@ -14,7 +14,6 @@ from maskmill.data.readers.columns import (
     Wanted,
     count_basic_columns,
     from_records,
-    plain_name,
 )
 from maskmill.data.readers.documents import Document
 from maskmill.data.readers.rows import USE_A_READER, PlacedRow, Table
@@ -30,7 +29,6 @@ _NAME_KEY = re.compile(  # "1.jpg:" or 1.jpg alone
     r"(\S+?\.(?:jpe?g|png|webp|gif|bmp|tiff?|avif))(?::\s*|\s+)(?=[^\s,;|])", re.I
 )
 _ID_KEY = re.compile(r"([\w./-]*\d[\w./-]*)\t(?=[^\t]*\w \w[^\t]*$)")  # an id, a tab, some words
-__all__ = ["plain_name"]
 csv.field_size_limit(limits.LINE_CHARACTERS)
 
 
