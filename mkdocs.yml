@@ -28,7 +28,7 @@ nav:
   - Try it: [quickstart.md, concepts.md, workflow.md, notebooks.md]
   - Use your data: [own-data.md, data.md]
   - Test your idea: [studies.md, extending.md]
-  - Read the results: [analysis.md, statistics.md, outcomes.md, models.md, sharing.md, freshness.md]
+  - Read the results: [analysis.md, statistics.md, outcomes.md, models.md, sharing.md]
   - Run on a cluster: [cluster.md]
   - Reproduce the papers: [papers.md, fetching.md, masking.md, vilt.md, vilem.md, results.md, performance.md]
   - Reference: [study-keys.md, site-keys.md, commands.md, python-api.md, development.md]

@@ -1,6 +1,6 @@
 # `snakemake --profile slurm`. Describe your cluster in site.yaml, not here.
 
-# Snakemake's Slurm executor, with maskmill's changes. Its options start with `maskmill-`.
+# It submits a job again until its run is finished. Its options start with `maskmill-`.
 executor: maskmill
 # Not `config:`, which Snakemake drops whole as soon as you type any `--config`.
 configfile: study.yaml

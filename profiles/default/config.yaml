@@ -6,6 +6,8 @@ rerun-triggers: [mtime]
 ignore-incomplete: true
 # Snakemake's lock outlives a killed Snakemake. maskmill holds one of its own, which does not.
 nolock: true
+# It prints progress, warnings, failures and findings. `--verbose` shows all of Snakemake's log.
+logger: maskmill
 keep-going: true
 show-failed-logs: true
 # The default scheduler calls a solver that has no build for Apple silicon.

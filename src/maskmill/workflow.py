@@ -18,8 +18,9 @@ from maskmill import codebase
 from maskmill.cluster import driver, executor
 from maskmill.cluster.checks import cluster_problems
 from maskmill.cluster.policy import SubmissionPolicy
-from maskmill.cluster.requests import Requests, carry_slurm_conf
+from maskmill.cluster.requests import Requests
 from maskmill.cluster.sharing import spare_shared_outputs
+from maskmill.console.log_handler import LogHandler
 from maskmill.console.narrator import Narrator
 from maskmill.console.progress import STATE_VARIABLE
 from maskmill.data.fetch.locations import known_files
@@ -111,6 +112,7 @@ def read_plan(config: Mapping[str, Any], shipped_dir: Path, main_process: bool) 
                 Narrator(plan, plan.out / "report.html" in found.outputs),
                 config,
             )
+            LogHandler.narrator = _found[plan].narrator
             for note in (*plan.notes, *sources.warnings, *replacements(plan)):
                 warn(str(note))
     return plan
@@ -210,7 +212,6 @@ def start(plan: Plan, workflow: Any) -> None:
         budget.publish(plan)
         starting.register_use(plan)
         if plan.on_slurm:
-            carry_slurm_conf()
             launch = plan.paths.results / "logs" / plan.name / f"launch-{uuid.uuid4().hex[:8]}.json"
             plan.freeze(launch)
             os.environ[_LAUNCH_VARIABLE] = str(launch.absolute())
@@ -253,7 +254,6 @@ def finish(plan: Plan) -> None:
 def fail(plan: Plan) -> None:
     """Called when a job has failed, and the others have ended."""
     _found[plan].narrator.stop()
-    _found[plan].narrator.fail()
     with suppress(OSError):  # The job may have failed of a full disk.
         budget.keep_account(plan)
     if told := budget.used_up(plan):

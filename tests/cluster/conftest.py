@@ -7,10 +7,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, Workspace, write_study
+
+from maskmill.study.notebooks import SHIPPED
 
 SCRIPT = Path(__file__).with_name("local-slurm.sh")
 SITE = """
@@ -27,7 +30,7 @@ cache: scratch
 """
 STUDY = """
 model: {{dropout: 0.1}}
-pretrain: {{steps: {steps}, devices: {devices}}}
+pretrain: {{steps: {steps}, devices: {devices}, literal_rates: true}}
 tasks: {{pairs: null, questions: null}}
 grid: {{strategies: [span], rates: {rates}, finetune_seeds: [0]}}
 compute:
@@ -36,6 +39,7 @@ compute:
   checkpoint_minutes: 0.03
   loggers: [{{path: brake.Brake, arguments: {{path: brake}}}}]
 """
+NO_NOTEBOOKS = f"\nnotebooks: {json.dumps(dict.fromkeys(SHIPPED))}"
 
 
 class Cluster(Workspace):
@@ -50,13 +54,14 @@ class Cluster(Workspace):
         self.env_without_fake_gpus = os.environ | {"PYTHONPATH": tests}
         self.env = os.environ | {"PYTHONPATH": f"{SCRIPT.with_name('pretended_gpus')}:{tests}"}
         self.site()
+        self._earlier_jobs = len(self._all_jobs("%i"))  # Other tests have used this cluster.
 
     def site(self, limit="30m", more=""):
         (self.folder / "slurm/site.yaml").write_text(SITE.format(limit=limit) + more)
 
     def study(self, steps, devices, rates=(0.15,), more=""):
         text = STUDY.format(steps=steps, devices=devices, rates=list(rates))
-        write_study(self.folder, text + more)
+        write_study(self.folder, text + more + NO_NOTEBOOKS)
 
     def start(self, *command):
         """Start a command in the cluster. Its output goes to the file at the process's `.log`."""
@@ -86,16 +91,22 @@ class Cluster(Workspace):
         """Return what `maskmill status` says about the first pretraining run."""
         return json.loads(self.maskmill("status", "study.yaml", "--json"))["runs"][0]
 
-    def jobs_seen(self, fields="%k"):
-        """Return a line of squeue for each job so far, oldest first. %k is its comment."""
+    def _all_jobs(self, fields):
         listed = self.run("squeue", "--states=all", "--noheader", "--sort=i", f"--format={fields}")
         return listed.splitlines()
+
+    def jobs_seen(self, fields="%k"):
+        """Return a line of squeue for each job of this test, oldest first. %k is its comment."""
+        return self._all_jobs(fields)[self._earlier_jobs :]
+
+    def until_idle(self, seconds=300):
+        self.until(lambda: not self.run("squeue", "--noheader"), seconds)
 
     def until(self, condition, seconds=300):
         """Wait until `condition()` is true, and return its value."""
         end = time.monotonic() + seconds
         while not (found := condition()):
-            assert time.monotonic() < end, "\n".join(p.log.read_text() for p in self.started[:3])
+            assert time.monotonic() < end, "\n".join(p.log.read_text() for p in self.started[1:4])
             time.sleep(0.5)
         return found
 
@@ -137,21 +148,42 @@ class Cluster(Workspace):
         return next(self.folder.glob("results/runs/span-0.15-p0-??????????/log.txt")).read_text()
 
 
-@pytest.fixture
-def cluster(tmp_path, request):
-    """Start a cluster. The fixture's parameter may give settings for local-slurm.sh."""
-    settings = {"GPUS": "2"} | getattr(request, "param", {})
+@contextmanager
+def running_slurm(**settings):
+    """Start a cluster with these settings of local-slurm.sh, and yield its folder."""
     if "ACCOUNTING" in settings and not shutil.which("slurmdbd", path="/usr/sbin"):
         pytest.skip("limits need slurmdbd and mariadb-server")
     if os.geteuid() or not shutil.which("slurmctld", path=f"{os.environ['PATH']}:/usr/sbin"):
         pytest.skip("a test cluster needs root and Slurm: see the head of local-slurm.sh")
     with tempfile.TemporaryDirectory(dir="/tmp") as state:  # A socket's path must be short.
         subprocess.run([SCRIPT, "start", state], env=os.environ | settings, check=True)
-        running = Cluster(tmp_path, state)
         try:
-            yield running
+            yield state
         finally:
-            for process in running.started:
-                process.kill()
-                process.wait()
             subprocess.run([SCRIPT, "stop", state], check=True)
+
+
+@pytest.fixture(scope="session")
+def shared_slurm():
+    with running_slurm(GPUS="2") as state:
+        yield state
+
+
+@pytest.fixture
+def cluster(tmp_path, request):
+    """A workspace in the shared cluster. With settings as its parameter, it has one of its own."""
+    settings = getattr(request, "param", None)
+    with ExitStack() as stack:
+        if settings:
+            state = stack.enter_context(running_slurm(GPUS="2", **settings))
+        else:
+            state = request.getfixturevalue("shared_slurm")
+        running = Cluster(tmp_path, state)
+        yield running
+        for process in running.started:
+            process.kill()
+            process.wait()
+        running.run("scancel", "--user=root")
+        running.until_idle()
+        defaults = ("MaxTime=UNLIMITED", "PreemptMode=REQUEUE", "State=UP")
+        running.run("scontrol", "update", "PartitionName=main", *defaults)

@@ -13,6 +13,34 @@ from helpers import write_study
 pytestmark = pytest.mark.slow
 
 
+def test_a_run_outlasts_the_death_of_snakemake_the_time_limit_and_pre_emption(cluster):
+    cluster.study(steps=70, devices=2)
+    (cluster.folder / "brake").touch()
+    running = cluster.start(*cluster.on_slurm())
+    position = cluster.wait_for_training()
+    job = cluster.pretraining()["slurm_job"]
+    running.kill()
+    running.wait()
+    assert "Snakemake runs as job" in cluster.maskmill("submit", "study.yaml")
+    log = cluster.folder / "results/logs/study/snakemake.log"
+    cluster.until(lambda: f"still alive as SLURM job {job}" in log.read_text())
+
+    cluster.run("scancel", "--signal=USR1", job)  # what Slurm sends before the time limit
+    position = cluster.wait_for_training(position)
+    stopped = re.findall(r"stopped at step (\d+)", cluster.run_log())
+    assert stopped == re.findall(r"training from step (\d+)", cluster.run_log())[1:]
+    assert len(stopped) == 1
+
+    cluster.preempt()
+    (cluster.folder / "brake").unlink()
+    cluster.until_idle(900)
+    assert "PREEMPTED" in log.read_text()
+    assert "of 2 node(s)" in cluster.run_log()
+    cluster.snakemake(study="study.yaml", results="calm", env=cluster.env)
+    assert cluster.outcome() == cluster.outcome("calm")
+
+
+@pytest.mark.long
 def test_a_run_outlasts_every_fault(cluster):
     cluster.study(steps=499, devices=2)  # Under 500, every step reaches the brake.
     cluster.site(limit="3m")
@@ -20,12 +48,7 @@ def test_a_run_outlasts_every_fault(cluster):
     logs = cluster.folder / "results/logs/train"
     small_disk.mkdir(parents=True)
     cluster.run("mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", small_disk)
-    # The undisturbed run has the profile of the first release.
-    profile = cluster.folder / "slurm/config.yaml"
-    todays_profile = profile.read_text()
-    profile.write_text(todays_profile.replace("maskmill", "slurm"))
     cluster.run(*cluster.on_slurm("results=calm"))
-    profile.write_text(todays_profile)
     (cluster.folder / "brake").touch()
 
     def job():
@@ -87,7 +110,7 @@ def test_a_run_outlasts_every_fault(cluster):
     assert any("is damaged" in p.read_text() for p in logs.iterdir())
 
     (cluster.folder / "brake").unlink()
-    cluster.until(lambda: not cluster.run("squeue", "--noheader"), seconds=900)
+    cluster.until_idle(900)
     assert cluster.outcome() == cluster.outcome("calm")
     assert "of 2 node(s)" in cluster.run_log()
     assert cluster.pretraining()["device_hours"] > 0
@@ -107,6 +130,7 @@ def test_a_run_outlasts_every_fault(cluster):
     assert "Nothing to be done" in cluster.run(*cluster.on_slurm())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("cluster", [{"NODES": "3", "ACCOUNTING": "1"}], indirect=True)
 def test_three_configs_outlast_a_limit_of_one_job_a_hang_and_a_dead_node(cluster):
     cluster.study(steps=80, devices=2, rates=(0.15, 0.6, 0.75))
@@ -157,16 +181,23 @@ def test_a_job_without_progress_is_given_up_and_the_others_finish(cluster):
     )
 
 
-def test_cancel_ends_the_driver_and_its_jobs(cluster):
+def test_ctrl_c_ends_the_jobs_and_cancel_ends_the_driver_too(cluster):
     cluster.study(steps=499, devices=1)
     (cluster.folder / "brake").touch()
+    running = cluster.start(*cluster.on_slurm())
+    position = cluster.wait_for_training()
+    running.send_signal(signal.SIGINT)
+    running.wait(timeout=120)
+    cluster.until_idle(60)
+    assert cluster.jobs_seen("%T")[-1] == "CANCELLED"
     cluster.run(sys.executable, "-m", "maskmill", "submit", "--config", "study=study.yaml")
-    cluster.wait_for_training()
+    cluster.wait_for_training(position)
     assert "Cancelled 3 job(s)" in cluster.maskmill("cancel", "study.yaml")
-    cluster.until(lambda: not cluster.run("squeue", "--noheader"))
+    cluster.until_idle()
     assert cluster.pretraining()["state"] == "stopped"
 
 
+@pytest.mark.long
 def test_vilem_on_two_nodes_gives_the_scores_that_it_gives_without_slurm(cluster, tiny_bert):
     text = "vilem: {pretrain: {devices: 2}}\ntasks: {pairs: null, questions: null}\n"
     text += "grid: {strategies: [vilem], finetune_seeds: [0]}\ncompute: {accelerator: auto}"

@@ -11,7 +11,7 @@ from maskmill.cluster import driver, slurm
 from maskmill.cluster.attempts import SUCCESSOR_VARIABLE
 from maskmill.cluster.limits import Limits, queue_limits
 from maskmill.cluster.policy import SubmissionPolicy
-from maskmill.cluster.requests import Requests, asks_for_gpus, training_request
+from maskmill.cluster.requests import Requests, asks_for_gpus, sbatch_options, training_request
 from maskmill.planning.plan import Plan
 from maskmill.runs.launch import own_gpus
 from maskmill.settings import ComputeSettings
@@ -103,19 +103,9 @@ def test_excluded_nodes_however_they_are_typed(typed):
 
 
 @pytest.mark.parametrize("gpu_type", ["a100", "v100-32", "nvidia_a100-sxm4-80gb", "a100_3g.20gb"])
-def test_the_plugin_takes_every_gpu_type(gpu_type):
-    from types import SimpleNamespace
-
-    from snakemake_executor_plugin_slurm.utils import set_gres_string
-    from snakemake_executor_plugin_slurm.validation import validate_slurm_extra
-
-    class Resources(dict):
-        __getattr__ = dict.get
-
+def test_every_gpu_type_is_asked_for(gpu_type):
     request = training_request(Site(gpu_type=gpu_type), ComputeSettings(devices=4))
-    job = SimpleNamespace(resources=Resources(request))
-    validate_slurm_extra(job)
-    assert f"{gpu_type}:4" in set_gres_string(job) + request["slurm_extra"]
+    assert f"--gres=gpu:{gpu_type}:4" in sbatch_options(request)
     assert asks_for_gpus(request)
 
 

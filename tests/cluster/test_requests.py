@@ -167,7 +167,7 @@ def test_single_cells_are_left_out_added_or_given_more_seeds(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_profile_keeps_the_paper_study_when_other_config_is_typed(tmp_path):
+def test_the_profile_asks_for_the_paper_s_hardware(tmp_path):
     command = [
         sys.executable,
         "-m",
@@ -177,6 +177,7 @@ def test_the_profile_keeps_the_paper_study_when_other_config_is_typed(tmp_path):
         "-n",
         "--config",
         "results=r",
+        "study=paper",
     ]
     done = subprocess.run(command, cwd=Workspace(tmp_path).folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

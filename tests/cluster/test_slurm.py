@@ -38,8 +38,8 @@ def test_the_preflight_names_everything_at_once_and_queues_nothing(cluster):
     site.write_text("partition: mian\ngpus_per_node: 2\npretrain_gpus: 3\ncache: small")
     (cluster.folder / "small").mkdir()
     cluster.run("mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", "small")
-    # Without --config, the profile runs the study `paper`.
-    output = cluster.run(*cluster.on_slurm()[:5], code=2)
+    output = cluster.maskmill("submit", "paper", code=2)
+    cluster.run("umount", "small")
     for part in (
         *("The study paper cannot start", "data/nlvr2/train_img.zip", "model.safetensors"),
         *("Did you mean 'main'?", "Set pretrain_gpus in the site file to 2 or 4", "small: about"),
@@ -48,6 +48,7 @@ def test_the_preflight_names_everything_at_once_and_queues_nothing(cluster):
     cluster.study(steps=10, devices=1)
     site.write_text("gpu_type: h100")
     assert "Slurm would refuse the training jobs" in cluster.run(*cluster.on_slurm(), code=2)
+    assert "Name the study" in cluster.maskmill("submit", "--config", "results=r", code=2)
     assert cluster.jobs_seen() == []
 
 

@@ -2,13 +2,14 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, STUDIES, TINY_STUDY, Workspace, noise_image
+from helpers import ROOT, STUDIES, TINY_STUDY, Workspace, maskmill, noise_image
 
 from maskmill.study.notebooks import SHIPPED
 
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.slow
 ORDER = [
     *("index", "quickstart", "concepts", "workflow", "notebooks"),
     *("own-data", "studies", "extending"),
-    *("analysis", "statistics", "outcomes", "models", "sharing", "freshness"),
+    *("analysis", "statistics", "outcomes", "models", "sharing"),
     *("cluster", "papers", "fetching", "masking", "vilt", "vilem", "results", "performance"),
     *("data", "development"),
 ]
@@ -34,6 +35,7 @@ NOT_RUN = re.compile(
 )
 # These need a cluster, a download or minutes.
 DRY_RUN = re.compile(r"(snakemake|\./run).*(--profile|study=(?!mine|demo\b(?!-)))")
+ONLY_A_STUDY = re.compile(r"(?:snakemake --cores \w+|\./run) --config study=(\S+)")
 
 
 def commands(page):
@@ -81,16 +83,24 @@ def test_the_manual_s_commands_are_found():
 
 
 @pytest.mark.parametrize("command", CHOSEN)
-def test_each_command_works(folder, command, bert, spacy_model, tiny_bert):
+def test_each_command_works(folder, command, bert, spacy_model, tiny_bert, monkeypatch):
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     if "RUN" in command:
         (run,) = folder.glob("results/runs/uniform-0.6-p0-scene_questions-f0-*")
         command = command.replace("RUN", run.name)
-    command += " --dry-run" * bool(DRY_RUN.match(command))
+    if DRY_RUN.match(command):
+        # Planning the study shows all that a dry run would, unless more than its name is typed.
+        only_study = ONLY_A_STUDY.fullmatch(command)
+        command = f"maskmill status {only_study[1]}" if only_study else f"{command} --dry-run"
     command += f" --editor {tiny_bert}" * ("maskmill edit" in command)
-    done = subprocess.run(command, shell=True, cwd=folder, env=env, capture_output=True, text=True)
-    printed = done.stdout + done.stderr
-    assert done.returncode == 0, printed[-3000:]
+    monkeypatch.chdir(folder)
+    if command.startswith("maskmill ") and not re.search(r"[&|<>*$]", command):
+        outcome = maskmill(*shlex.split(command)[1:])  # This saves importing torch each time.
+        code, printed = outcome.code, outcome.out + outcome.err
+    else:
+        done = subprocess.run(command, shell=True, env=env, capture_output=True, text=True)
+        code, printed = done.returncode, done.stdout + done.stderr
+    assert code == 0, printed[-3000:]
     assert "Traceback" not in printed
     assert printed.strip() or command.startswith("maskmill train")  # A finished run is skipped.
     for made in re.findall(r"(?:--out |snakemake )(\S*[./]\S+)", command):

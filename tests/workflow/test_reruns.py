@@ -86,7 +86,7 @@ def test_an_archive_rebuilds_the_report_elsewhere(space, tmp_path):
     assert unzipped.jobs("--forcerun", "scores") == ANALYSIS
     for name in ("tables/cost.csv", "figures/figure2.png"):
         assert (rebuilt / name).read_bytes() == (space.out / name).read_bytes()
-    assert (rebuilt / "report.html").read_text().count('src="data:image/png') == 2
+    assert (rebuilt / "report.html").read_text().count('src="data:image/png') == 3
 
 
 def test_a_second_run_does_nothing(space):

@@ -9,6 +9,7 @@ from pathlib import Path
 import nbformat
 import pytest
 from helpers import RETRIEVAL_ONLY, STUDIES, TINY_STUDY, maskmill
+from own_data import declare, write_own
 from runs import build, copy_examples, scores_of, train
 
 from maskmill.analysis.report.page import write_report
@@ -118,7 +119,8 @@ def test_a_plug_in_s_far_helper_is_archived_and_its_file_only_when_named(here):
         "sys.path.insert(0, str(HERE.parent / 'lib'))\nfrom far_scale import SCALE\n"
         "SHIFT = float((HERE / 'shift.txt').read_text())\n"
         "def pick(captions, rate, draws):\n"
-        "    return captions.maskable & (draws < rate * SCALE + SHIFT)\n"
+        "    drawn = draws.per_unit('word', captions.word_ids)\n"
+        "    return (captions.word_ids >= 0) & (drawn < rate * SCALE + SHIFT)\n"
     )
     Path("exp/far.yaml").write_text(
         f"extends: ../bases/tiny.yaml\n{RETRIEVAL_ONLY}grid: {{strategies: [picks:pick]}}\n"
@@ -132,6 +134,24 @@ def test_a_plug_in_s_far_helper_is_archived_and_its_file_only_when_named(here):
     done = maskmill("archive", "far", "--out", "a.zip", "--include", "exp/shift.txt")
     assert done.code == 0, done.err
     assert "far/lib/far_scale.py" in zipfile.ZipFile("a.zip").namelist()
+
+
+@pytest.mark.usefixtures("bert", "spacy_model")
+def test_own_data_stays_at_home_and_its_runs_keep_their_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_own(tmp_path))
+    declare(tmp_path, path=tmp_path / "captions.csv", images=tmp_path / "photos")
+    plan = build(plan_here("own"))
+    train(*map(plan.paths.folder, plan.runs))
+    scores_of(plan)
+    write_report(plan.out, [])
+    done = maskmill("archive", "own", "--out", "a.zip")
+    assert done.code == 0, done.err
+    shutil.unpack_archive("a.zip", "elsewhere")
+    monkeypatch.chdir("elsewhere/own")
+    for path in filter(Path.is_file, Path().rglob("*")):
+        assert path.suffix != ".bmp"
+        assert str(tmp_path).encode() not in path.read_bytes(), path
+    assert plan_here("own").to_do() == []
 
 
 @pytest.mark.parametrize("change", ["setting", "redo", "enter", "cut"])

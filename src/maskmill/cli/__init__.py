@@ -22,8 +22,6 @@ app.add_typer(data.app, name="data")
 
 def main() -> None:
     """Run the command line. Errors that a user can fix are printed without a traceback."""
-    # jsonschema would spend over a second on this optional grammar, which no notebook needs.
-    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     # A user's text may have characters that the terminal's encoding lacks.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,22 +1,21 @@
-"""Snakemake's Slurm executor, extended for runs that outlast their jobs and queues with limits.
+"""Snakemake's executor for Slurm: for runs that outlast their jobs, and queues with limits.
 
-`SubmissionPolicy` decides what is submitted and when, and the executor carries that out. It reads
-the jobs' states from squeue alone. The Slurm plugin would wait for ever on a pre-empted job, on one
-that Slurm has forgotten, and on sacct where accounting is off.
-
-The executor uses private members of the plugin, so pyproject.toml caps the plugin's version.
+`SubmissionPolicy` decides what is submitted and when, and the executor carries that out. A job that
+must be repeated is submitted again from here, so Snakemake sees one long job.
 """
 
 import asyncio
+import shlex
 import threading
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import snakemake_executor_plugin_slurm as plugin
 from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
+from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
+from snakemake_interface_executor_plugins.settings import ExecutorSettingsBase
 
 from maskmill.cluster import slurm
 
@@ -28,8 +27,19 @@ _policies: "dict[int, SubmissionPolicy]" = {}
 
 
 @dataclass
-class ExecutorSettings(plugin.ExecutorSettings):
-    """The Slurm plugin's options. This class tells the workflow which executor it has."""
+class ExecutorSettings(ExecutorSettingsBase):
+    """The options that start with `--maskmill-`."""
+
+    logdir: Path = field(
+        default=Path(".snakemake/slurm_logs"),
+        metadata={"help": "The folder for Slurm's own logs. Those of failed jobs are kept."},
+    )
+    no_requeue: bool = field(
+        default=False, metadata={"help": "Have a pre-empted job end, and submit it again."}
+    )
+    pass_command_as_script: bool = field(
+        default=False, metadata={"help": "Give sbatch a script, which may be longer than --wrap."}
+    )
 
 
 def install(workflow: Any, policy: "SubmissionPolicy") -> None:
@@ -38,42 +48,33 @@ def install(workflow: Any, policy: "SubmissionPolicy") -> None:
 
 
 def comment_of(job: Any) -> str:
-    """Return the Slurm comment that the plugin gives a Snakemake job."""
-    wildcards = plugin.get_job_wildcards(job)
-    if wildcards:
-        return f"rule_{job.name}_wildcards_{wildcards}"
-    return f"rule_{job.name}"
+    """Return the Slurm comment by which a later Snakemake, and `status`, know this job."""
+    wildcards = "_".join(job.wildcards or ()).replace("/", "_")
+    return f"rule_{job.name}_wildcards_{wildcards}" if wildcards else f"rule_{job.name}"
 
 
-class Executor(plugin.Executor):
+class Executor(RemoteExecutor):
     """Holds each Snakemake job back until the policy allows it, then submits and follows it."""
 
     def __init__(self, workflow: Any, logger: Any) -> None:
         if id(workflow) not in _policies:
             raise WorkflowError("The executor maskmill needs a study: use `--profile slurm`.")
         self._policy = _policies[id(workflow)]
-        self._waiting: list[Any] = []  # Snakemake jobs that have not been submitted yet
+        self._settings: ExecutorSettings = workflow.executor_settings
+        self._waiting: list[Any] = []  # Snakemake jobs that are not in Slurm's queue
         self._submission_lock = threading.Lock()  # guards `_waiting` and the policy
         self._is_paused = False  # If True, nothing is submitted before the next poll.
-        self._sbatch_outcome: SubmittedJobInfo | str = ""  # the job, or the error message
-        # Inside an allocation the plugin would delete all of Slurm's variables, SLURM_CONF too.
         slurm.clear_job_variables()
         super().__init__(workflow, logger)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.run_uuid = self._policy.job_name_prefix  # The plugin uses this as its jobs' name.
-        # These are the nodes that the user excluded with the plugin's own flag.
-        self._excluded_by_flag: set[str] = set(self._failed_nodes)
-
     def run_job(self, job: Any) -> None:
-        try:
-            with self._submission_lock:
-                self._policy.register(job.output[0])
-                self._waiting.append(job)
-            self._submit_waiting()
-        except Exception as error:  # The plugin's thread pool would swallow it.
-            self.workflow.scheduler.executor_error_callback(error)
+        with self._submission_lock:
+            self._policy.register(job.output[0])
+            self._waiting.append(job)
+
+    def run_jobs(self, jobs: list[Any]) -> None:
+        super().run_jobs(jobs)
+        self._submit_waiting()
 
     def _submit_waiting(self) -> None:
         with self._submission_lock:
@@ -90,13 +91,14 @@ class Executor(plugin.Executor):
 
     def _dispatch(self, job: Any, queue: list[slurm.SlurmJob]) -> bool:
         """Adopt the job, give it up or submit it. Return False if it must go on waiting."""
-        comment = comment_of(job)
-        for slurm_job in queue:
-            if slurm_job.alive and slurm_job.comment == comment:
-                self._adopt(job, slurm_job.id)
-                return True
+        for alive in (each for each in queue if each.alive and each.comment == comment_of(job)):
+            self.logger.warning(
+                f"Job {job.jobid} is still alive as SLURM job {alive.id}: adopting it."
+            )
+            self._follow(job, alive.id)
+            return True
         output = job.output[0]
-        request = dict(job.resources.items())
+        request = {"cpus_per_task": job.threads} | dict(job.resources.items())
         if reason := self._policy.reason_to_give_up(output, request, queue):
             self.report_job_error(SubmittedJobInfo(job), f"{reason} ")
             return True
@@ -104,52 +106,51 @@ class Executor(plugin.Executor):
             return False
         return self._submit(job, request, queue)
 
-    def _adopt(self, job: Any, job_id: str) -> None:
-        """Follow the Slurm job that an earlier Snakemake submitted for `job`."""
-        self.logger.warning(f"Job {job.jobid} is still alive as SLURM job {job_id}: adopting it.")
-        logs = self.slurm_logdir / f"rule_{job.name}" / plugin.get_job_wildcards(job)
-        self._follow(SubmittedJobInfo(job, job_id, {"slurm_logfile": logs / f"{job_id}.log"}))
+    def _log(self, job: Any, job_id: str) -> Path:
+        return Path(self._settings.logdir, f"rule_{job.name}", f"{job_id}.log").absolute()
 
     def _submit(self, job: Any, request: dict[str, Any], queue: list[slurm.SlurmJob]) -> bool:
-        """Have the plugin run sbatch. Return False if the job was refused and is to be retried."""
+        """Run sbatch. Return False if the job was refused and is to be retried."""
+        from maskmill.cluster.requests import sbatch_options
+
         output = job.output[0]
-        # The plugin passes `_failed_nodes` to sbatch as --exclude.
-        excluded = self._policy.nodes_to_exclude(output, request)
-        self._failed_nodes: set[str] = self._excluded_by_flag | excluded
-        super().run_job(job)
-        outcome = self._sbatch_outcome
-        if isinstance(outcome, SubmittedJobInfo):
-            job_id = str(outcome.external_jobid)
-            name = self._policy.job_name_prefix
+        name = self._policy.job_name_prefix
+        logs = self._log(job, "").parent
+        logs.mkdir(parents=True, exist_ok=True)
+        log = f"{str(logs).replace('%', '%%')}/%j.log"
+        excluded = ",".join(sorted(self._policy.nodes_to_exclude(output, request)))
+        options = ["--parsable", "--export=ALL", f"--job-name={name}", f"--output={log}"]
+        options += [f"--comment={comment_of(job)}", *sbatch_options(request, excluded)]
+        if self._settings.no_requeue:
+            options.append("--no-requeue")
+        command = self.format_job_exec(job)
+        if self._settings.pass_command_as_script:
+            sbatch = slurm.run_command("sbatch", *options, stdin=f"#!/bin/sh\n{command}\n")
+        else:
+            sbatch = slurm.run_command("sbatch", *options, f"--wrap={command}")
+        if not sbatch.returncode:
+            job_id = slurm.submitted_job_id(sbatch)
             queue.append(slurm.SlurmJob(job_id, "PENDING", name, comment_of(job)))
-            self._follow(outcome)
+            self._follow(job, job_id)
             return True
-        if slurm.is_transient(outcome):
+        reason = " ".join(sbatch.stderr.split())
+        if slurm.is_transient(reason):
             self._is_paused = True
-            reason = outcome.partition("    sbatch")[0].strip()  # The rest is the command line.
             self._policy.print_once(f"Slurm takes no more jobs for now. {reason}")
             return False
-        should_retry = self._policy.record_refusal(output)
-        if should_retry:
-            self.logger.warning(f"{output}: {outcome}")
+        refusal = f"Slurm refused the job ({shlex.join(options)}): {reason} "
+        if self._policy.record_refusal(output):
+            self.logger.warning(f"{output}: {refusal}")
             return False
-        self.report_job_error(SubmittedJobInfo(job), outcome)
+        self.report_job_error(SubmittedJobInfo(job), refusal)
         return True
 
-    # The plugin's `run_job` reports its outcome through these two methods. They are overridden so
-    # that `_submit` sees the outcome before Snakemake does.
-    def _report_job_submission_threadsafe(self, job_info: SubmittedJobInfo) -> None:
-        self._sbatch_outcome = job_info
-
-    def _report_job_error_threadsafe(self, job_info: SubmittedJobInfo, msg: str) -> None:
-        self._sbatch_outcome = msg
-
-    def _follow(self, info: Any) -> None:
+    def _follow(self, job: Any, job_id: str) -> None:
         """Add a submitted job to those that `check_active_jobs` is given."""
-        self._policy.record_submission(info.job.output[0], info.external_jobid)
-        super()._report_job_submission_threadsafe(info)
+        self._policy.record_submission(job.output[0], job_id)
+        self.report_job_submission(SubmittedJobInfo(job, job_id))
 
-    async def check_active_jobs(self, active_jobs: list[Any]) -> AsyncIterator[Any]:
+    async def check_active_jobs(self, active_jobs: list[Any]) -> AsyncIterator[Any]:  # type: ignore[override]
         """Yield the jobs that are still active, report the others, and submit waiting jobs."""
         self.next_seconds_between_status_checks = self._policy.site.poll_seconds
         queue = None
@@ -170,7 +171,7 @@ class Executor(plugin.Executor):
     def _handle_ended_job(self, info: Any, state: str) -> None:
         job = info.job
         output = job.output[0]
-        log = info.aux["slurm_logfile"]
+        log = self._log(job, info.external_jobid)
         # A job writes its outputs atomically and last, so they count even if it was then killed.
         if state == "COMPLETED" or all(Path(path).exists() for path in job.output):
             log.unlink(missing_ok=True)
@@ -180,8 +181,7 @@ class Executor(plugin.Executor):
         should_retry, message = self._policy.record_failure(output, info.external_jobid, state)
         if should_retry:
             self.logger.warning(f"{output}: {message}")
-            job.attempt = 0  # This makes Snakemake's scheduler see that the job has a retry left.
-            self.workflow.scheduler.error_callback(job)
+            self._waiting.append(job)
         else:
             self.report_job_error(info, f"{message} ", aux_logs=[str(log)])
 
@@ -189,4 +189,7 @@ class Executor(plugin.Executor):
         with self._submission_lock:
             self._waiting.clear()
             self._policy.cancel_site_check()
-        super().cancel_jobs(active_jobs)
+            # A poll that is under way has taken its jobs out of `active_jobs`.
+            job_ids = self._policy.submitted_jobs()
+        if job_ids:
+            slurm.run_command("scancel", *job_ids)

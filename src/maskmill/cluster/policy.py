@@ -73,7 +73,12 @@ class SubmissionPolicy:
         self._files.write(output, self._attempts[output])
 
     def record_success(self, output: str) -> None:
+        self._attempts[output].job = None
         self._files.remove(output)
+
+    def submitted_jobs(self) -> list[str]:
+        """Return the ids of the Slurm jobs that are not known to have ended."""
+        return [attempts.job for attempts in self._attempts.values() if attempts.job]
 
     def _count_failure(self, output: str, state: str) -> bool:
         """Count a failed attempt, set the back-off, and return whether to retry the job."""

@@ -1,7 +1,5 @@
 """The resources that each rule requests from Slurm, under the names that Snakemake uses."""
 
-import os
-import re
 import shlex
 import sys
 from collections.abc import Callable, Mapping
@@ -17,10 +15,6 @@ from maskmill.study.site import Site
 _DEFINE_MODULE = """\
 if ! type module >/dev/null 2>&1 && [ -n "${MODULESHOME:-}" ]; then . "$MODULESHOME/init/bash"; fi
 """
-# Inside a job Snakemake drops SLURM_CONF, without which srun and squeue fail on some sites. So its
-# value travels under this name, and the job's shell restores it.
-CONF_VARIABLE = "MASKMILL_SLURM_CONF"
-_RESTORE_CONF = f'if [ -n "${{{CONF_VARIABLE}:-}}" ]; then export SLURM_CONF="${CONF_VARIABLE}"; fi'
 # The option of sbatch for each Snakemake resource.
 _SBATCH_FLAGS = {
     "slurm_account": "account",
@@ -31,22 +25,15 @@ _SBATCH_FLAGS = {
     "cpus_per_task": "cpus-per-task",
     "qos": "qos",
     "gres": "gres",
+    "gpu": "gpus",
     "constraint": "constraint",
     "nodes": "nodes",
     "exclude": "exclude",
 }
 
 
-def carry_slurm_conf() -> None:
-    """Copy SLURM_CONF to a variable that reaches the jobs."""
-    if "SLURM_CONF" in os.environ:
-        os.environ[CONF_VARIABLE] = os.environ["SLURM_CONF"]
-
-
 def _common_request(site: Site) -> dict[str, Any]:
-    # The key `mpi` stops the plugin from starting an srun of its own, which would run before our
-    # shell prefix. Its value is empty because the plugin refuses a real MPI job with a single task.
-    return {"slurm_account": site.account, "qos": site.qos, "runtime": site.minutes, "mpi": ""}
+    return {"slurm_account": site.account, "qos": site.qos, "runtime": site.minutes}
 
 
 def cpu_request(site: Site, memory_gb: int) -> dict[str, Any]:
@@ -80,10 +67,6 @@ def training_request(
         constraint = site.constraint
         cpus_per_task = site.cpus_per_gpu
         memory_gb_per_task = site.memory_gb_per_gpu
-        # The plugin refuses a GPU type such as v100-32 in `gres`.
-        if re.search(r"[^\w.]", site.gpu_type or ""):
-            gres = ""
-            extra = f"--gpus-per-node={site.gpu_type}:{per_node} {extra}"
     return _common_request(site) | {
         "slurm_partition": partition,
         "gres": gres,
@@ -92,14 +75,12 @@ def training_request(
         "tasks": compute.devices,
         "cpus_per_task": cpus_per_task,
         "mem_mb": 1000 * per_node * memory_gb_per_task,
-        # Otherwise the plugin turns `tasks` into --ntasks-per-gpu, which many sites refuse.
-        "tasks_per_gpu": 0,
         "slurm_extra": extra,
     }
 
 
 def asks_for_gpus(request: Mapping[str, Any]) -> bool:
-    return bool(request.get("gres")) or "--gpus-per-node" in (request.get("slurm_extra") or "")
+    return bool(request.get("gres") or request.get("gpu"))
 
 
 def sbatch_options(request: dict[str, Any], exclude: str | None = None) -> list[str]:
@@ -108,13 +89,13 @@ def sbatch_options(request: dict[str, Any], exclude: str | None = None) -> list[
     options = [
         f"--{flag}={request[key]}" for key, flag in _SBATCH_FLAGS.items() if request.get(key)
     ]
-    return options + request.get("slurm_extra", "").split()
+    return options + shlex.split(request.get("slurm_extra", ""))
 
 
 def srun(site: Site, compute: ComputeSettings) -> list[str]:
     """Return the srun command that starts one rank per device.
 
-    It repeats the job's layout, because the plugin hides that from srun.
+    It repeats the job's layout, not all of which srun inherits.
     """
     cpus_per_task = training_request(site, compute)["cpus_per_task"]
     return [
@@ -132,7 +113,7 @@ def setup_lines(site: Site) -> str:
     """Return the shell lines that a job runs before its command."""
     # This comes after the site's lines, as a module that they load may bring its own Python.
     prefer_our_python = f'export PATH={shlex.quote(str(Path(sys.executable).parent))}:"$PATH"'
-    lines = ["set -eo pipefail", _RESTORE_CONF, _DEFINE_MODULE, *site.setup, prefer_our_python]
+    lines = ["set -eo pipefail", _DEFINE_MODULE, *site.setup, prefer_our_python]
     return "\n".join([*lines, "set -u;"])
 
 

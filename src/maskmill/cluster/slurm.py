@@ -40,10 +40,12 @@ class SlurmJob:
         return self.state not in ENDED
 
 
-def run_command(*command: str) -> subprocess.CompletedProcess[str]:
+def run_command(*command: str, stdin: str | None = None) -> subprocess.CompletedProcess[str]:
     """Run a command and capture its output. A missing program or a timeout gives exit code 1."""
     try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+        return subprocess.run(
+            command, input=stdin, capture_output=True, text=True, timeout=120, check=False
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         return subprocess.CompletedProcess(command, 1, "", str(error))
 

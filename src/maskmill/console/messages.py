@@ -3,10 +3,9 @@
 import re
 import tempfile
 from collections.abc import Sequence
-from html import unescape
 from pathlib import Path
 
-from maskmill.files import DISK_FULL, nearest_existing
+from maskmill.files import DISK_FULL, nearest_existing, read_json
 from maskmill.planning.manifests import GENERATED_CAVEAT
 from maskmill.planning.plan import Plan
 
@@ -54,11 +53,11 @@ def cause_in(logs: Sequence[Path]) -> str:
 def findings(plan: Plan, is_report_outdated: bool = False) -> list[str]:
     """Return the sentences on the first screen of the study's report, and the report's path."""
     report = plan.out / "report.html"
-    if is_report_outdated or not report.exists():
+    listed = plan.out / "findings.json"
+    if is_report_outdated or not (report.exists() and listed.exists()):
         return [f"The results are in {plan.out}"]
-    answers = re.search(r'(?s)<ul class="answers">(.*?)</ul>', report.read_text("utf-8"))
-    items = re.findall(r"(?s)<li>(.*?)</li>", answers[1]) if answers else []
-    lines = [f"- {unescape(re.sub('<[^>]+>', '', item))}" for item in items[:_MOST_FINDINGS]]
+    sentences = read_json(listed, "manifest")["sentences"]
+    lines = [f"- {sentence}" for sentence in sentences[:_MOST_FINDINGS]]
     if lines:
         lines.insert(0, "Findings:")
         if any(cell.recipe.store.source.generated for cell in plan.cells):

@@ -52,7 +52,7 @@ def _say(text: str) -> None:
 
 
 class Narrator:
-    """Making one attaches it to the handler that prints Snakemake's log."""
+    """Follows a study's jobs through the records that `LogHandler` shows it."""
 
     def __init__(self, plan: Plan, is_report_outdated: bool) -> None:
         self._plan = plan
@@ -62,14 +62,7 @@ class Narrator:
         self._failed: set[int] = set()
         self._causes: Counter[str] = Counter()
         self._display: ProgressDisplay | None = None
-        self._is_brief = self._is_dry_run = False
-        for handler in logging.getLogger("snakemake.logging").handlers:
-            if handler.name == "DefaultStreamHandler":
-                asked: Any = handler.filters[0]
-                self._is_dry_run = asked.dryrun
-                wants_all = asked.verbose or asked.printshellcmds or asked.debug_dag
-                self._is_brief = not (wants_all or asked.dryrun)
-                handler.addFilter(self._shows)
+        self._is_brief = False  # The first record tells.
 
     def start(self) -> None:
         self._display = ProgressDisplay(self._plan, self._describe_jobs, self._is_brief)
@@ -83,20 +76,22 @@ class Narrator:
     def succeed(self) -> None:
         print("\n".join(findings(self._plan)), flush=True)
 
-    def fail(self) -> None:
-        if self._is_brief and self._failed:
+    def sum_up_failures(self) -> None:
+        if self._failed:
             logs = self._plan.paths.results / "logs"
             _say(
                 f"{len(self._failed)} job(s) failed. The logs are in {logs}. Finished work is "
                 "kept, so run the study again once the cause is fixed."
             )
+            self._failed.clear()
 
     def _describe_jobs(self) -> str:
         activities = dict.fromkeys(map(_activity, list(self._running.values())))
         return ": ".join(filter(None, (self._steps, ", ".join(activities))))
 
-    def _shows(self, record: logging.LogRecord) -> bool:
+    def shows(self, record: logging.LogRecord, is_brief: bool, is_dry_run: bool) -> bool:
         """Note what `record` says, and return whether Snakemake should print it itself."""
+        self._is_brief = is_brief
         facts = vars(record)
         event = str(facts.get("event"))
         message = record.getMessage()
@@ -107,11 +102,11 @@ class Narrator:
         elif event == "progress":
             self._steps = f"{facts['done']} of {facts['total']} jobs done"
 
-        if message.startswith("Nothing to be done") and not self._is_dry_run:
+        if message.startswith("Nothing to be done") and not is_dry_run:
             _say(message)
             print("\n".join(findings(self._plan, self._is_report_outdated)), flush=True)
             return False
-        if not self._is_brief:
+        if not is_brief:
             return True
         if not self._display:  # No job has started. This may be `--report` or `--lint`.
             return event not in _ROUTINE_EVENTS and not message.startswith(_ROUTINE_STARTS)

@@ -74,6 +74,10 @@ def _update_workspace(paths: Paths) -> Iterator[str]:
     if added := [str(path) for path in current if not path.exists()]:
         copy_parts(added, Path())
         yield f"Updated {len(added)} file(s) of the workspace that you had not edited."
+    local_profile = Path("profiles/default/config.yaml")
+    if not re.search(r"(?m)^logger:", local_profile.read_text()):
+        write_text(local_profile, f"{local_profile.read_text().rstrip()}\nlogger: maskmill\n")
+        yield f"{local_profile} now names the logger maskmill."
     profile = Path("slurm/config.yaml").read_text()
     if re.search(r"(?m)^executor: *slurm\b", profile):
         renamed = re.sub(r"(?m)^(executor: *)slurm\b", r"\1maskmill", profile)
