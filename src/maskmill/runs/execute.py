@@ -1,6 +1,6 @@
 """Executing runs for `maskmill train`: start the ranks, lock each folder, and write its result.
 
-torch and Lightning are imported only once a run turns out to be unfinished.
+torch is imported only once a run turns out to be unfinished.
 """
 
 import gc
@@ -29,7 +29,6 @@ from maskmill.runs.provenance import code_version, keep_ledgers, note_attempt, p
 from maskmill.runs.result import write_result
 from maskmill.settings import ComputeSettings
 from maskmill.training import stopping
-from maskmill.training.quick_import import import_lightning
 
 # A Slurm job waits at most this long for another job to leave a folder, as its GPUs stand idle.
 _QUEUED_WAIT_SECONDS = 600
@@ -107,9 +106,8 @@ def _execute_run(
 
     # Importing the libraries creates a million objects that live until the process ends, so the
     # garbage collector is kept from scanning them.
-    is_first_import = "pytorch_lightning" not in sys.modules
+    is_first_import = "maskmill.training.loop" not in sys.modules
     gc.disable()
-    import_lightning()
     from maskmill import distributed
     from maskmill.runs.finetune import Finetuner
     from maskmill.runs.pretrain import Pretrainer
