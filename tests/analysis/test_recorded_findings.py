@@ -28,7 +28,7 @@ def by_image(run):
         # The places that are left in the top k are filled at random from the tied items.
         places = [np.clip(k - ahead, 0, tied + right) for k in (1, 5, 10)]
         missed = sum(special.comb(tied, n) / special.comb(tied + right, n) for n in places)
-        credit = 100 * (1 - missed / 3)
+        credit = pd.Series(100 * (1 - missed / 3))
     # Images differ in their numbers of questions, so the score is a ratio, which is linearised.
     residuals = (credit - credit.mean()).groupby(queries["image"]).sum()
     return credit.mean() + residuals * len(residuals) / len(credit)
