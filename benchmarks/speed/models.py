@@ -167,7 +167,7 @@ def finetune(store: Store, examples: int, setup: Setup) -> Row:
             lambda: ranking_losses(ours, batch)["loss"],
             lambda: F.cross_entropy(
                 theirs(**inputs).logits.view(examples, -1).float(),
-                batch.reads["task"]["task"].targets,
+                torch.zeros(examples, dtype=torch.long, device=setup.device),  # Its own is first.
             ),
             ours.flops(batch),
         )

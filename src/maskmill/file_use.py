@@ -23,7 +23,7 @@ _written: set[Path] = set()
 
 def is_users(path: Path) -> bool:
     """Return whether a file is the user's own: not the system's, a library's or in their caches."""
-    others = [
+    others: list[str | Path] = [
         *_SYSTEM,
         _PACKAGE,
         Path(os.__file__).parent,

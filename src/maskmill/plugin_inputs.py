@@ -89,7 +89,7 @@ def _imported_file(name: str) -> Path | None:
         return None
     with suppress(ImportError, ValueError):
         spec = importlib.util.find_spec(top)
-        places = (spec.submodule_search_locations or [spec.origin]) if spec else []
+        places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
         for place in filter(None, places):
             file = file_of(name, Path(place).absolute().parent)
             if file and file_use.is_users(file):

@@ -10,6 +10,7 @@ from maskmill.planning.manifests import study_manifest
 from maskmill.planning.plan import Plan
 from maskmill.planning.recipes import FinetuneRecipe, PretrainRecipe
 from maskmill.planning.specs import read_spec, write_spec
+from maskmill.settings import plain
 
 BOTH = "grid: {strategies: [uniform, pmi]}\n"
 
@@ -138,3 +139,9 @@ def test_every_shipped_study_can_list_its_runs_for_the_analysis(tmp_path, path):
     (tmp_path / "captions.csv").write_text("image,caption\n")  # for starter
     plan = Plan.from_config({"study": path, "results": tmp_path, "data": tmp_path}, STUDIES)
     assert len(study_manifest(plan)["runs"]) == len(plan.cells)
+
+
+@pytest.mark.parametrize(("most", "is_renamed"), [(200, False), (6, False), (5, True)])
+def test_capping_embedded_patches_renames_only_the_runs_that_it_changes(tmp_path, most, is_renamed):
+    text = f"pretrain: {{max_patches: {most}, objectives: {{contrastive: 1}}}}"
+    assert ("caps_embedded" in plain(plan_of(tmp_path, text).runs[0])) == is_renamed

@@ -10,7 +10,8 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, SCENE_IMAGES, TINY, noise_image, tiny_model
+from helpers import RETRIEVAL_ONLY, ROOT, SCENE_IMAGES, TINY, noise_image, tiny_model
+from runs import result, trained
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -270,3 +271,12 @@ def test_a_race_gives_the_peer_s_time_over_ours(monkeypatch):
     assert row["ours"] == 6
     assert row["peer"] == 2
     assert row["ceiling"] == 4
+
+
+def test_a_run_records_the_flops_of_all_its_steps(tmp_path):
+    def flops(steps):
+        _, runs = trained(tmp_path, f"{RETRIEVAL_ONLY}pretrain: {{steps: {steps}}}")
+        return result(runs[0])["training"]["flops"]
+
+    assert flops(8) == pytest.approx(4 * flops(2), rel=0.15)
+    assert flops(2) > 0

@@ -281,7 +281,7 @@ class _ModuleWriter:
 
 def redefined(definition: Any) -> Any:
     """Return what the definition's name stands for now, which a later cell may have replaced."""
-    now = _namespace(definition).get(definition.__name__)
+    now: Any = _namespace(definition).get(definition.__name__)
     is_definition = inspect.isclass(now) or inspect.isfunction(now)
     return now if is_definition and definition.__qualname__ == now.__qualname__ else definition
 
