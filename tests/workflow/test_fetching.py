@@ -144,9 +144,9 @@ images: {size: 32, patch: 16}
 model: {width: 16, layers: 1, heads: 2}
 pretrain: {data: [photos], steps: 2, batch_size: 4, mlm_vocabulary: corpus, keep_out: null}
 tasks:
-  retrieval: &task {data: photos, steps: 2, batch_size: 2, negatives: 1, min_answer_count: 1}
-  asked: {<<: *task, data: asked}
-  pairs: {<<: *task, data: pairs}
+  retrieval: {data: photos, steps: 2, batch_size: 2, negatives: 1}
+  asked: {data: asked, steps: 2, batch_size: 2, min_answer_count: 1}
+  pairs: {data: pairs, steps: 2, batch_size: 2}
 grid: {rates: [0.15]}
 compute: {group_finetunes: true}
 """
