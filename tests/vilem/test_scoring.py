@@ -73,7 +73,9 @@ def test_reranking_is_a_sort_of_the_shortlist_and_then_of_the_rest(seed, k):
             is_shortlisted = (dual_row >= dual_score).sum() <= k
             keys.append((1, joint_score) if is_shortlisted else (0, dual_score))
         best = max(key for key, own in zip(keys, right, strict=True) if own)
-        return 1 + sum(key >= best and not own for key, own in zip(keys, right, strict=True))
+        tied = [own for key, own in zip(keys, right, strict=True) if key == best]
+        # In a random order, a wrong item comes before all n right ones once in n + 1 times.
+        return 1 + sum(key > best for key in keys) + (len(tied) - sum(tied)) / (sum(tied) + 1)
 
     own = image_of == np.arange(6)[:, None]
     expected = {
