@@ -40,16 +40,20 @@ def test_paired_scores_give_the_paired_t_test():
         assert (found.low, found.high) == pytest.approx(expected.confidence_interval())
 
 
-@pytest.mark.parametrize(
-    ("paired", "kept"),
-    [(None, "rate == 0.6 or pretrain_seed < 3"), (True, "(rate == 0.6) == (pretrain_seed < 3)")],
-)
-def test_unequal_seeds_that_pair_with_none_give_the_welch_test(paired, kept):
-    table = scores(8).query(f"strategy == 'span' and ({kept})")
-    expected = stats.ttest_ind(seed_means(table, 0.6), seed_means(table, 0.15), equal_var=False)
+@pytest.mark.parametrize("paired", [None, True])
+@pytest.mark.parametrize("others", [3, 5])
+def test_seeds_that_pair_with_none_give_the_welch_test_which_is_widened_if_their_numbers_differ(
+    paired, others
+):
+    table = scores(3 + others).query("strategy == 'span' and (rate == 0.6) == (pretrain_seed < 3)")
+    welch = stats.ttest_ind(seed_means(table, 0.6), seed_means(table, 0.15), equal_var=False)
     found = analysis.compare(table, HIGH, LOW, paired=paired)
-    assert found.p == pytest.approx(expected.pvalue)
-    assert (found.low, found.high) == pytest.approx(expected.confidence_interval())
+    assert found.estimate.value / found.estimate.se == pytest.approx(welch.statistic)
+    if others == 3:
+        assert found.p == pytest.approx(welch.pvalue)
+        assert (found.low, found.high) == pytest.approx(welch.confidence_interval())
+    else:
+        assert 2 <= found.estimate.df < min(4, welch.df)
     assert ("seeds differ" in str(found)) == bool(paired)
 
 

@@ -24,15 +24,15 @@ from maskmill.settings import GPUS
 
 
 def _totals_with_three_seeds(plan: Plan, timer: Timer) -> dict[str, float] | None:
-    """Return the cost that a study with one pretraining seed would have with three.
+    """Return the cost that a study with fewer pretraining seeds would have with three.
 
-    Returns None if the study has several seeds already, or does not pretrain.
+    Returns None if the study has three seeds already, or does not pretrain.
     """
     seeds = plan.study.grid.pretrain_seeds
     pretrains = any(isinstance(run, Pretraining) for run in plan.runs)
-    if len(seeds) > 1 or not pretrains:
+    if len(seeds) >= 3 or not pretrains:
         return None
-    larger = plan.with_pretrain_seeds((seeds[0], seeds[0] + 1, seeds[0] + 2))
+    larger = plan.with_pretrain_seeds((*seeds, max(seeds) + 1, max(seeds) + 2)[:3])
     # A calibrated timer knows only this study's runs. So each added run is timed as the existing
     # run that differs from it only in its pretraining seed.
     existing = {_key_without_seed(plan, run): run for run in plan.runs}

@@ -159,10 +159,11 @@ def _paired_blocks(
 def _seed_df(variances: list[tuple[float, int]], share_seeds: bool) -> float:
     """Return the seeds' degrees of freedom, given each block's variance and number of seeds.
 
-    Independent blocks get Welch's. For blocks that share some seeds, as three seeds and five do,
-    his give p < 0.005 over twice too often, so those get the harmonic mean, as in `joint_df`.
+    Independent blocks of one size get Welch's. For others, such as three seeds and five, his give
+    p < 0.005 up to four times too often, so those get the harmonic mean, as in `joint_df`.
     """
-    power = 1 if share_seeds else 2
+    is_balanced = len({count for _, count in variances}) == 1
+    power = 2 if is_balanced and not share_seeds else 1
     denominator = sum(variance**power / (count - 1) for variance, count in variances)
     return sum(variance for variance, _ in variances) ** power / denominator if denominator else 0.0
 
