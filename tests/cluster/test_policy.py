@@ -1,6 +1,7 @@
 """What is submitted and when, against a mock of Slurm's commands."""
 
 import json
+import resource
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from maskmill.cluster.attempts import SUCCESSOR_VARIABLE
 from maskmill.cluster.limits import Limits, queue_limits
 from maskmill.cluster.policy import SubmissionPolicy
 from maskmill.cluster.requests import Requests, asks_for_gpus, sbatch_options, training_request
+from maskmill.console.messages import cause_in
 from maskmill.planning.plan import Plan
 from maskmill.runs.launch import own_gpus
 from maskmill.settings import ComputeSettings
@@ -216,3 +218,34 @@ def test_the_doctor_checks_a_machine_without_slurm(tmp_path):
         ("file locks", "ok"),
         ("disk", "ok"),
     }
+
+
+@pytest.mark.parametrize(
+    ("typed", "passed"),
+    [
+        ("mine", "--config study=mine"),
+        ("mine -n --config data=d", "-n --config study=mine data=d"),
+        ("mine --config=data=d", "--config study=mine data=d"),
+        ("--config study=mine", "--config study=mine"),
+    ],
+)
+def test_submit_adds_its_study_to_the_config_that_was_typed(monkeypatch, typed, passed):
+    commands = []
+    monkeypatch.setenv(driver.SUBMIT_VARIABLE, "")
+    monkeypatch.setattr("os.execv", lambda _, command: commands.append(command))
+    assert maskmill("submit").code == 2
+    maskmill("submit", *typed.split())
+    assert [command[3:] for command in commands] == [["--profile=slurm", *passed.split()]]
+
+
+def test_a_job_without_a_message_is_blamed_on_the_disk_only_if_that_is_full(tmp_path):
+    log = tmp_path / "job.log"
+    log.touch()
+    assert "lack of memory" in cause_in([log])
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        cause = cause_in([log])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert f"the disk of {tmp_path} is full" in cause

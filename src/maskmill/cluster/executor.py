@@ -150,7 +150,7 @@ class Executor(RemoteExecutor):
         self._policy.record_submission(job.output[0], job_id)
         self.report_job_submission(SubmittedJobInfo(job, job_id))
 
-    async def check_active_jobs(self, active_jobs: list[Any]) -> AsyncIterator[Any]:  # type: ignore[override]
+    async def check_active_jobs(self, active_jobs: list[Any]) -> AsyncIterator[Any]:
         """Yield the jobs that are still active, report the others, and submit waiting jobs."""
         self.next_seconds_between_status_checks = self._policy.site.poll_seconds
         queue = None
