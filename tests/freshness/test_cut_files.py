@@ -111,13 +111,13 @@ def test_outcomes_that_are_lost_are_not_taken_for_those_of_an_older_run(plan):
     assert "it is missing. Restore it, or run `maskmill rescore" in gather_scores(plan).err
 
 
-def test_a_cut_table_is_refused_and_an_edited_one_gets_a_warning(plan, capsys):
+def test_a_cut_table_is_refused_even_if_it_ends_with_a_whole_line(plan):
     whole = cut(plan.table(), plan.table().read_bytes().index(b"image_r5,") + 10)
-    with pytest.raises(InputError, match=r"scores\.csv: it is cut off\. Run the study"):
+    with pytest.raises(InputError, match=r"scores\.csv: it was cut off or edited"):
         load_scores(plan.table())
     plan.table().write_bytes(b"".join(whole.splitlines(keepends=True)[:3]))
-    assert len(load_scores(plan.table())) == 2
-    assert "not as the workflow wrote it" in capsys.readouterr().err
+    with pytest.raises(InputError, match="Run the study"):
+        load_scores(plan.table())
 
 
 @pytest.mark.parametrize("lost", [3, 30, 10**6])

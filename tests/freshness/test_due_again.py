@@ -35,7 +35,7 @@ def begin(plan, seconds=1):
 
 
 SPAN = "extends: demo\ngrid: {strategies: [span, uniform], rates: [0.15]}\n"
-VILEM = "extends: demo\ngrid: {strategies: [vilem], rates: [0.15]}\n"
+VILEM = "extends: vilem-paper\ngrid: {strategies: [vilem], rates: [0.15], include: []}\n"
 PAPER = "extends: paper\ngrid: {strategies: [uniform], rates: [0.15]}\n"
 ONE_TASK = "extends: flickr8k\nrecord: null\ngrid: {strategies: [uniform], rates: [0.15]}\n"
 TWO_TASKS = (
