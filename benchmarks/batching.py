@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from maskmill.core.settings import FinetuneSettings, PretrainSettings
 from maskmill.data.store.corpus import Corpus
 from maskmill.models.base import Model
 from maskmill.models.packing import Batch
@@ -11,7 +12,6 @@ from maskmill.objectives.alignment import Alignment
 from maskmill.objectives.itm import Matching
 from maskmill.objectives.mlm import MaskedTokens
 from maskmill.objectives.tasks import Ranking
-from maskmill.settings import FinetuneSettings, PretrainSettings
 from maskmill.training.batches import Batches, BatchOptions
 from maskmill.training.corruption import Corruption, Masking
 from maskmill.training.learner import Learner

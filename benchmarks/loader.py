@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 from benchmarks.batching import pretraining_batches
+from maskmill.core.settings import ImageSettings, PretrainSettings
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.reading import Store
 from maskmill.data.stream import BatchSplit
-from maskmill.settings import ImageSettings, PretrainSettings
 
 if __name__ == "__main__":
     store, screen, groups = map(Path, sys.argv[1:4])

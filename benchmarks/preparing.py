@@ -16,14 +16,14 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from maskmill.core.settings import TextSettings
 from maskmill.data.fetch.hub import fetch
 from maskmill.data.text.tokenizer import TOKENIZER_FILE
 from maskmill.planning.config import WorkflowConfig
-from maskmill.planning.paths import Paths
 from maskmill.planning.plan import Plan
-from maskmill.planning.recipes import PretrainRecipe
-from maskmill.runs.starting import write_specs
-from maskmill.settings import TextSettings
+from maskmill.planning.starting import write_specs
+from maskmill.study.recipes.paths import Paths
+from maskmill.study.recipes.runs import PretrainRecipe
 from maskmill.study.schema import LoadedStudy
 
 HERE = Path(__file__).parent
@@ -77,10 +77,10 @@ def plan_in(folder: Path, tagger: str) -> Plan:
 
 def compare_with_naive_count(folder: Path) -> dict[str, Any]:
     """Time our PMI table against a plain Counter on the first captions, and check they agree."""
+    from maskmill.core.settings import PmiSettings
     from maskmill.data.text.build_pmi import build_file_table
     from maskmill.data.text.pmi_files import read_table
     from maskmill.data.text.tokenizer import TextTokenizer
-    from maskmill.settings import PmiSettings
 
     with (folder / "captions.csv").open() as file:
         texts = [

@@ -20,8 +20,8 @@ import typer
 from pydantic import BaseModel
 
 import maskmill
+from maskmill.api.inference import Predictor
 from maskmill.cli import app
-from maskmill.inference import Predictor
 from maskmill.study.schema import Study
 from maskmill.study.site import Site
 

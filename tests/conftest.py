@@ -7,8 +7,8 @@ from helpers import ROOT, SHARED, build_store
 from hypothesis import settings
 from loopback import serving
 
+from maskmill.core.errors import InputError
 from maskmill.data.fetch.hub import load_tokenizer, locate
-from maskmill.errors import InputError
 
 # Two test processes share two cores, and more threads would only wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -16,6 +16,8 @@ import numpy as np
 from PIL import Image
 
 from maskmill.cli import main
+from maskmill.core.files import write_json
+from maskmill.core.settings import ImageSettings, ModelSettings, TextSettings
 from maskmill.data.fetch.hub import load_tokenizer
 from maskmill.data.fetch.locations import locate
 from maskmill.data.sources import SOURCES
@@ -26,8 +28,6 @@ from maskmill.data.store.index import Index, write_index
 from maskmill.data.store.parts import PartWriter, PrepareJob
 from maskmill.data.store.reading import Store
 from maskmill.data.text.tags import load_tagger
-from maskmill.files import write_json
-from maskmill.settings import ImageSettings, ModelSettings, TextSettings
 from maskmill.study.notebooks import SHIPPED
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -8,7 +8,7 @@ import pandas as pd
 from helpers import ROOT, STUDIES, maskmill, write_study
 
 from maskmill.planning.plan import Plan
-from maskmill.runs.starting import write_manifests, write_specs
+from maskmill.planning.starting import write_manifests, write_specs
 
 # The command that builds each kind of cache folder.
 COMMANDS = {

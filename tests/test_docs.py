@@ -7,7 +7,7 @@ from helpers import ROOT, STUDIES
 from runs import copy_examples
 
 from docs import reference
-from maskmill import files
+from maskmill.core import files
 from maskmill.data.readers.detection import FORMATS
 from maskmill.data.sources import SOURCES
 from maskmill.objectives.registry import OBJECTIVES

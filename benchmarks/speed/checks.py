@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from maskmill.core.settings import ComputeSettings, ImageSettings, ModelSettings, PretrainSettings
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.reading import Store
 from maskmill.models.api import Heads
@@ -16,7 +17,6 @@ from maskmill.models.packing import Batch, to_device
 from maskmill.models.vilt.model import Vilt
 from maskmill.scoring import half
 from maskmill.scoring.engine import Scoring, score_split
-from maskmill.settings import ComputeSettings, ImageSettings, ModelSettings, PretrainSettings
 from maskmill.training.batches import Batches
 from maskmill.training.job import Job
 from maskmill.training.loop import train

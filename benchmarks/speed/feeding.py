@@ -16,13 +16,13 @@ import torch
 import transformers
 from PIL import Image
 
+from maskmill.core.settings import ComputeSettings, ImageSettings, PretrainSettings
 from maskmill.data.images.augment import DRAWS_PER_IMAGE
 from maskmill.data.images.decoding import decode
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.reading import Store
 from maskmill.masking import STRATEGIES, WORD_CLASSES, Captions, Draws, corrupt, select
 from maskmill.models.api import Heads
-from maskmill.settings import ComputeSettings, ImageSettings, PretrainSettings
 from maskmill.training.job import Job
 from maskmill.training.loop import train
 

@@ -10,6 +10,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from maskmill.core.errors import InputError
+from maskmill.core.files import write_json
+from maskmill.core.settings import TextSettings
 from maskmill.data.fetch.hub import load_tokenizer
 from maskmill.data.sources.base import Example, Reading, Source
 from maskmill.data.store.accounts import Tolerance
@@ -18,9 +21,6 @@ from maskmill.data.store.index import Index, write_index
 from maskmill.data.store.parts import PartWriter, PrepareJob
 from maskmill.data.store.reading import STORE_FILE, Store
 from maskmill.data.text.tokenizer import SPECIAL_TOKENS, TextTokenizer
-from maskmill.errors import InputError
-from maskmill.files import write_json
-from maskmill.settings import TextSettings
 
 EXAMPLES = 512  # so many that no loader keeps them decoded
 # Common shapes in COCO, three in four of them landscape.

@@ -14,22 +14,22 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from maskmill.data.store.corpus import Corpus
-from maskmill.data.store.reading import Store
-from maskmill.data.stream import other_examples
-from maskmill.models.api import Heads
-from maskmill.models.packing import patch_counts, to_device
-from maskmill.models.vilt.model import Vilt, ViltBlueprint
-from maskmill.planning.flops import block_flops
-from maskmill.scoring import half
-from maskmill.scoring.joint import PairScorer
-from maskmill.settings import (
+from maskmill.core.settings import (
     FinetuneSettings,
     ImageSettings,
     ModelSettings,
     PretrainSettings,
     TextSettings,
 )
+from maskmill.data.store.corpus import Corpus
+from maskmill.data.store.reading import Store
+from maskmill.data.stream import other_examples
+from maskmill.models.api import Heads
+from maskmill.models.flops import block_flops
+from maskmill.models.packing import patch_counts, to_device
+from maskmill.models.vilt.model import Vilt, ViltBlueprint
+from maskmill.scoring import half
+from maskmill.scoring.joint import PairScorer
 from maskmill.training import hardware
 from maskmill.training.optimiser import make_optimiser
 

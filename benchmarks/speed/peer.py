@@ -10,11 +10,11 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from maskmill.core.settings import ImageSettings
 from maskmill.data.images.decoding import decode
 from maskmill.data.store.reading import Store
 from maskmill.models.vilt.exporting import transformers_config, transformers_state
 from maskmill.models.vilt.model import Vilt
-from maskmill.settings import ImageSettings
 
 Inputs = dict[str, Tensor]
 

@@ -4,12 +4,12 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from maskmill.errors import InputError, MaskmillError
+from maskmill.core.errors import InputError, MaskmillError
 
 if TYPE_CHECKING:
     from maskmill.api.changes import plugin_name
+    from maskmill.api.inference import Predictor
     from maskmill.api.study import Study
-    from maskmill.inference import Predictor
 
 __all__ = ["InputError", "MaskmillError", "Study", "load", "plugin_name"]
 # These are imported when first used, so that a job which needs neither starts quickly.
@@ -32,6 +32,6 @@ def load(run: str | Path, device: str = "cpu", trust_code: bool = False) -> "Pre
     A model of your own family needs its code. `trust_code` allows the copy in the run folder.
     """
     # Imported here so that `import maskmill.analysis` loads no torch.
-    from maskmill.inference import Predictor
+    from maskmill.api.inference import Predictor
 
     return Predictor(Path(run), device, trust_code)

@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from maskmill import codebase
 from maskmill.cluster import driver, executor
 from maskmill.cluster.checks import cluster_problems
 from maskmill.cluster.policy import SubmissionPolicy
@@ -23,20 +22,20 @@ from maskmill.cluster.sharing import spare_shared_outputs
 from maskmill.console.log_handler import LogHandler
 from maskmill.console.narrator import Narrator
 from maskmill.console.progress import STATE_VARIABLE
+from maskmill.core import codebase
+from maskmill.core.errors import InputError, MaskmillError, silenced_warnings, warn
+from maskmill.core.files import WORKFLOW_FOLDER, Busy, lease
+from maskmill.core.workspace import notebooks_beside, template
 from maskmill.data.fetch.locations import known_files
-from maskmill.errors import InputError, MaskmillError, silenced_warnings, warn
-from maskmill.files import WORKFLOW_FOLDER, Busy, lease
-from maskmill.planning import budget
+from maskmill.planning import budget, origins, starting
 from maskmill.planning.config import as_typed
 from maskmill.planning.inventory import Outdated, always_due, outdated, stale_markers
+from maskmill.planning.notices import Notices
 from maskmill.planning.plan import Plan
 from maskmill.planning.preflight import preflight
 from maskmill.planning.replaced import replacements, unchosen
 from maskmill.planning.sources import SourceCheck, check_sources
-from maskmill.runs import origins, starting
-from maskmill.runs.notices import Notices
 from maskmill.study.loading import find_study
-from maskmill.workspace import notebooks_beside, template
 
 __all__ = [
     "DOWNLOADABLE",

@@ -13,7 +13,7 @@ from scipy import stats
 from maskmill import analysis
 from maskmill.analysis.report.tables import gain_table
 from maskmill.analysis.scores import describe
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 
 HEADER = "strategy,rate,pretrain_seed,finetune_seed,task,split,metric,value"
 

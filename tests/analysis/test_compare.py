@@ -13,7 +13,7 @@ from maskmill import analysis
 from maskmill.analysis.statistics.estimates import Estimate
 from maskmill.analysis.statistics.matching import with_all_columns
 from maskmill.analysis.statistics.pooling import by_run, pool
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 
 HIGH = {"rate": 0.6}
 LOW = {"rate": 0.15}

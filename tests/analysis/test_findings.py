@@ -15,7 +15,7 @@ from maskmill.analysis.claims.findings import paper_findings
 from maskmill.analysis.claims.verdicts import judge
 from maskmill.analysis.measurements import Measurements
 from maskmill.analysis.report import analyse
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 from maskmill.study.loading import load_study
 
 FIVE = planted.STRATEGIES

@@ -17,7 +17,7 @@ from PIL import Image
 from maskmill import analysis
 from maskmill.analysis.parameters.paths import find_data, find_scores
 from maskmill.analysis.parameters.values import parse_choice
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 from maskmill.study.analysis import NotebookSection
 from maskmill.study.notebooks import SHIPPED, notebooks_of
 

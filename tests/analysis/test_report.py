@@ -12,8 +12,8 @@ from helpers import ROOT
 from latex import compiles
 from runs import copy_examples, scores_of, trained
 
+from maskmill.analysis.report.notebook import run_notebook
 from maskmill.analysis.report.page import write_report
-from maskmill.runs.notebook import run_notebook
 
 pytestmark = pytest.mark.slow
 STUDY = """

@@ -8,7 +8,8 @@ from helpers import RETRIEVAL_ONLY, ROOT, Workspace, maskmill, write_study
 from runs import build, plan_of, result, train
 
 from maskmill.cluster.policy import SubmissionPolicy
-from maskmill.planning import budget, progress
+from maskmill.planning import budget
+from maskmill.planning import status as progress
 from maskmill.study.loading import load_site
 
 

@@ -8,15 +8,16 @@ import sys
 import pytest
 from helpers import STUDIES, maskmill, write_study
 
-from maskmill.cluster import driver, slurm
+from maskmill.cluster import driver
 from maskmill.cluster.attempts import SUCCESSOR_VARIABLE
 from maskmill.cluster.limits import Limits, queue_limits
 from maskmill.cluster.policy import SubmissionPolicy
 from maskmill.cluster.requests import Requests, asks_for_gpus, sbatch_options, training_request
 from maskmill.console.messages import cause_in
+from maskmill.core import slurm
+from maskmill.core.settings import ComputeSettings
 from maskmill.planning.plan import Plan
 from maskmill.runs.launch import own_gpus
-from maskmill.settings import ComputeSettings
 from maskmill.study.site import Site
 
 LIMIT = "sbatch: error: QOSMaxSubmitJobPerUserLimit"

@@ -9,10 +9,10 @@ from helpers import ROOT, STUDIES, Workspace, maskmill, write_study
 
 from maskmill.cluster.attempts import Attempts
 from maskmill.cluster.requests import sbatch_options, training_request
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 from maskmill.planning.plan import Plan
-from maskmill.planning.recipes import FinetuneRecipe, PretrainRecipe
 from maskmill.study.loading import load_site
+from maskmill.study.recipes.runs import FinetuneRecipe, PretrainRecipe
 
 
 def plan_of(tmp_path, study="paper", site="partition: gpu", slurm=True):
@@ -56,7 +56,7 @@ def test_a_machine_with_fewer_gpus_runs_the_same_study(tmp_path, monkeypatch, gp
 
 CLAIM = """
 import os, sys
-from maskmill.settings import ComputeSettings
+from maskmill.core.settings import ComputeSettings
 from maskmill.runs.launch import own_gpus
 with own_gpus(ComputeSettings(devices=2)):
     print(os.environ["CUDA_VISIBLE_DEVICES"], flush=True)

@@ -7,12 +7,12 @@ import torch
 from helpers import SCENE_IMAGES
 
 from benchmarks.batching import pretraining_batches, ranking_batches
+from maskmill.core.errors import InputError
+from maskmill.core.settings import FinetuneSettings, PretrainSettings
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.stream import BatchSplit, Stream, other_examples
-from maskmill.errors import InputError
 from maskmill.masking import Draws
 from maskmill.models.packing import pack_pairs
-from maskmill.settings import FinetuneSettings, PretrainSettings
 
 
 @pytest.fixture

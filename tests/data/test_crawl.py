@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from helpers import build_store, column, encoded, noise_image
 
+from maskmill.core.errors import InputError
 from maskmill.data.fetch import crawl
 from maskmill.data.images.decoding import decode
-from maskmill.errors import InputError
 
 pytestmark = pytest.mark.slow
 

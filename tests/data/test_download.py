@@ -10,12 +10,12 @@ from unittest.mock import patch
 
 import pytest
 
+from maskmill.core.errors import InputError
 from maskmill.data.fetch.download import download
 from maskmill.data.fetch.integrity import verify
 from maskmill.data.fetch.locations import Located, check_mirrors, locate
 from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import File
-from maskmill.errors import InputError
 
 pytestmark = pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
 

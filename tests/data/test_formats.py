@@ -12,7 +12,7 @@ import pytest
 from helpers import encoded, maskmill, noise_image
 from stand_ins import write_tar, write_zip
 
-from maskmill import limits
+from maskmill.core import limits
 
 ROWS = [
     ("007.jpg", 'A café sign: "open", at 5'),

@@ -7,7 +7,7 @@ import pytest
 from helpers import STUDIES, Workspace, build_store, column, encoded, maskmill, noise_image
 from stand_ins import write_tar
 
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 from maskmill.planning.plan import Plan
 from maskmill.planning.preflight import preflight
 

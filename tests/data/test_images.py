@@ -9,10 +9,10 @@ import transformers
 from helpers import encoded, noise_image
 from PIL import Image, ImageOps, PngImagePlugin
 
+from maskmill.core.settings import ImageSettings
 from maskmill.data.images.augment import OPERATIONS, rand_augment
 from maskmill.data.images.decoding import Unreadable, decode, resized_shape, to_rgb
 from maskmill.data.images.patches import to_patches
-from maskmill.settings import ImageSettings
 
 ORIENTATION_TAG = 274  # in EXIF
 

@@ -11,11 +11,11 @@ import pytest
 import stand_ins
 from helpers import STUDIES, build_store, column, encoded, noise_image
 
+from maskmill.core.errors import InputError
 from maskmill.data.fetch.crawl import Crawl
 from maskmill.data.fetch.locations import locate
 from maskmill.data.readers.archives import Archive
 from maskmill.data.sources import SOURCES
-from maskmill.errors import InputError
 from maskmill.planning.plan import Plan
 
 SIZES = {"vqa2": {"holdout": 1}}

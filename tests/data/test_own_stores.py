@@ -11,14 +11,14 @@ from own_data import declare, own_plan, paint, write_own
 from PIL import Image
 from runs import build
 
+from maskmill.core.errors import InputError
 from maskmill.data.store.accounts import SHARED, account
 from maskmill.data.store.leaks import HeldOut, screen
 from maskmill.data.store.reading import Store
 from maskmill.data.text.answers import answer_classes, answer_score, soft_targets
-from maskmill.errors import InputError
 from maskmill.planning.plan import Plan
 from maskmill.planning.preflight import preflight
-from maskmill.runs.starting import write_specs
+from maskmill.planning.starting import write_specs
 
 
 def photo(seed, size=(120, 90)):

@@ -8,15 +8,15 @@ import pytest
 import stand_ins
 from helpers import STUDIES, build_store, column, encoded, maskmill, noise_image
 
+from maskmill.core.errors import InputError
+from maskmill.core.files import write_json
 from maskmill.data.store import arrow, parts
 from maskmill.data.store import reading as store
 from maskmill.data.store.leaks import HeldOut, count_seen, screen, screened
 from maskmill.data.stream import Stream
-from maskmill.errors import InputError
-from maskmill.files import write_json
 from maskmill.masking.draws import shuffled
 from maskmill.planning.plan import Plan
-from maskmill.runs.starting import write_specs
+from maskmill.planning.starting import write_specs
 
 
 def table(folder, header, rows, images=30, name="a.csv"):

@@ -17,17 +17,17 @@ from safetensors.torch import load_file
 from torch.nn import functional as F
 
 import maskmill as package
+from maskmill.core.errors import InputError
+from maskmill.core.settings import BackboneSettings, ModelSettings, TextSettings
 from maskmill.data.edits.vocabulary import Editable
 from maskmill.data.fetch import hub
 from maskmill.data.images.backbone import Backbone
 from maskmill.data.text.tokenizer import TextTokenizer
-from maskmill.errors import InputError
 from maskmill.masking import Captions
 from maskmill.models.api import Heads
 from maskmill.models.packing import pack_pairs, pack_texts
 from maskmill.models.vilt.model import Vilt, ViltBlueprint
 from maskmill.models.vilt.text_init import load_text_model
-from maskmill.settings import BackboneSettings, ModelSettings, TextSettings
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 SETTINGS = ModelSettings(16, 2, 2, 2, text_init="a/b")

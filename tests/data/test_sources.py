@@ -7,9 +7,9 @@ import pytest
 import stand_ins
 from helpers import build_store, column
 
+from maskmill.core.errors import InputError
 from maskmill.data.sources import SOURCES, scene_language
 from maskmill.data.sources.base import Reading
-from maskmill.errors import InputError
 
 
 def generated(name, **sizes):

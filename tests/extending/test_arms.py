@@ -12,12 +12,12 @@ from benchmarks.batching import (
     pretraining_losses,
 )
 from maskmill import analysis
+from maskmill.core.errors import InputError
+from maskmill.core.settings import PretrainSettings
 from maskmill.data.store.corpus import Corpus
-from maskmill.errors import InputError
 from maskmill.models.api import Heads
 from maskmill.objectives.itm import matching_view
 from maskmill.planning.plan import Plan
-from maskmill.settings import PretrainSettings
 
 
 def plan_of(folder, text):

@@ -12,7 +12,7 @@ from runs import build, column, copy_examples, copy_of, plan_of, result, scores_
 
 import maskmill as package
 from maskmill.analysis import RunFacts
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 from maskmill.models.base import Model
 from maskmill.planning.manifests import study_manifest
 from maskmill.training import stopping

@@ -24,9 +24,10 @@ from runs import (
 from torch.nn import functional as F
 
 import maskmill as package
+from maskmill.core.errors import InputError
+from maskmill.core.settings import TrainSettings
 from maskmill.data.images.patches import to_patches
 from maskmill.data.store.corpus import Corpus
-from maskmill.errors import InputError
 from maskmill.models.api import Heads
 from maskmill.models.packing import (
     pack_images,
@@ -37,7 +38,6 @@ from maskmill.models.packing import (
     patch_counts,
 )
 from maskmill.objectives.contrastive import Contrastive
-from maskmill.settings import TrainSettings
 from maskmill.training.batches import Batches, BatchOptions
 from maskmill.training.learner import Learner
 

@@ -6,7 +6,7 @@ from helpers import RETRIEVAL_ONLY, STUDIES, maskmill, write_study
 from runs import copy_of, prepare, result, train
 
 from maskmill import analysis
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 from maskmill.masking import Captions, Draws, select
 from maskmill.masking.plugin import find_own_strategy
 from maskmill.planning.plan import Plan

@@ -6,10 +6,10 @@ import pytest
 from helpers import RETRIEVAL_ONLY, maskmill
 from runs import plan_of, prepare, train
 
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
+from maskmill.core.plugins import find_plugin, user_errors
+from maskmill.core.settings import plain
 from maskmill.planning.preflight import preflight
-from maskmill.plugins import find_plugin, user_errors
-from maskmill.settings import plain
 
 FILES = {
     "mine.py": "import json\nimport numpy\nfrom lib import deep\n\n\n"

@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 
 import maskmill as package
 from maskmill.analysis.measures import headline
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 
 GRID = "tasks: {pairs: null, questions: null}\n"
 GRID += "grid: {strategies: [span, vilem_baseline], finetune_seeds: [0]}\n"

@@ -7,7 +7,7 @@ import pytest
 from helpers import RETRIEVAL_ONLY, maskmill
 from runs import build, column, copy_examples, plan_of, result, train, trained
 
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 from maskmill.masking.corpus import CorpusCounts
 from maskmill.planning.preflight import preflight
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 from helpers import ROOT
 
-from maskmill.plugins import bare_code
-from maskmill.unparsing import with_stable_quotes
+from maskmill.core.plugins import bare_code
+from maskmill.core.unparsing import with_stable_quotes
 
 
 # Each is as Python 3.11 writes it.

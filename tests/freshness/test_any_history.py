@@ -19,13 +19,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 from runs import build, train
 
-from maskmill import codebase
-from maskmill.planning import seals
+from maskmill.analysis.report import notebook as notebooks
+from maskmill.core import codebase
+from maskmill.planning import starting
 from maskmill.planning.inventory import always_due, outdated
 from maskmill.planning.manifests import manifests
 from maskmill.planning.plan import Plan
-from maskmill.runs import notebook as notebooks
-from maskmill.runs import starting
+from maskmill.runs import seals
 from maskmill.runs.scores import enter_score, gather
 from maskmill.study.notebooks import SHIPPED
 

@@ -10,12 +10,12 @@ from helpers import maskmill
 from own_data import COUNT, declare, own_plan, paint, write_own
 from runs import build, train
 
+from maskmill.core.errors import InputError
 from maskmill.data.store import ledger, parts
-from maskmill.errors import InputError
 from maskmill.planning import sources
 from maskmill.planning.preflight import preflight
 from maskmill.planning.sources import check_sources
-from maskmill.runs.starting import repair, write_specs
+from maskmill.planning.starting import repair, write_specs
 
 pytestmark = pytest.mark.usefixtures("bert", "spacy_model")
 

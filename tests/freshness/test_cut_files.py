@@ -10,16 +10,16 @@ from helpers import RETRIEVAL_ONLY, maskmill
 from own_data import own_plan, write_own
 from runs import build, plan_of, result, scores_of, train, trained
 
-from maskmill import codebase
 from maskmill.analysis import load_scores
 from maskmill.analysis.scores import caveats
-from maskmill.errors import InputError
+from maskmill.core import codebase
+from maskmill.core.errors import InputError
+from maskmill.core.settings import ComputeSettings
 from maskmill.planning.inventory import stale_markers
-from maskmill.planning.progress import Meter
+from maskmill.planning.starting import repair
 from maskmill.runs import provenance
 from maskmill.runs.code_versions import code_versions
-from maskmill.runs.starting import repair
-from maskmill.settings import ComputeSettings
+from maskmill.runs.meter import Meter
 from maskmill.training.curves import CurveFile
 
 STUDY = RETRIEVAL_ONLY + "grid: {finetune_seeds: [0]}"

@@ -7,9 +7,9 @@ from helpers import STUDIES, maskmill
 
 from maskmill.planning import budget
 from maskmill.planning.plan import Plan
-from maskmill.planning.recipes import Pretraining
 from maskmill.planning.replaced import replacements, unchosen
-from maskmill.planning.specs import write_spec
+from maskmill.study.recipes.runs import Pretraining
+from maskmill.study.recipes.specs import write_spec
 
 
 def plan_of(folder, *layers, name="mine"):

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from maskmill.core.settings import PmiSettings
 from maskmill.data.text.build_pmi import Lexicon
 from maskmill.data.text.pmi_files import read_table, token_groups, write_table
 from maskmill.data.text.tokenizer import TextTokenizer
@@ -17,7 +18,6 @@ from maskmill.masking import pmi
 from maskmill.masking.grouping import Grouper, group_numbers, grouped_words
 from maskmill.masking.pmi import LENGTHS, Ngrams, PmiTable, score_ngrams
 from maskmill.masking.words import Words
-from maskmill.settings import PmiSettings
 
 CORPORA = st.lists(st.lists(st.sampled_from("abcd"), max_size=9), min_size=1, max_size=25)
 

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
+from maskmill.core.settings import CorruptionSettings
 from maskmill.masking import STRATEGIES, Captions, Draws, corrupt, select
 from maskmill.masking.captions import class_number
 from maskmill.masking.strategies import span_lengths
-from maskmill.settings import CorruptionSettings
 
 N = 20_000
 RATES = (0.15, 0.30, 0.45, 0.60, 0.75)

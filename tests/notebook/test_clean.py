@@ -6,13 +6,15 @@ import pytest
 from helpers import RETRIEVAL_ONLY, STUDIES, maskmill, write_study
 from runs import build, plan_of, trained
 
-from maskmill.cluster import driver, slurm
-from maskmill.errors import InputError
-from maskmill.files import lease, write_text
+from maskmill.cluster import driver
+from maskmill.core import slurm
+from maskmill.core.errors import InputError
+from maskmill.core.files import lease, write_text
 from maskmill.planning import budget
+from maskmill.planning.origins import register_user, require_own_folder
 from maskmill.planning.plan import Plan
-from maskmill.runs.origins import register_user, require_own_folder
-from maskmill.runs.starting import register_use
+from maskmill.planning.starting import register_use
+from maskmill.runs.ledger import Watch
 
 BOTH = RETRIEVAL_ONLY + "grid: {strategies: [uniform, pmi], finetune_seeds: [0]}"
 UNIFORM = BOTH.replace(", pmi", "")
@@ -168,7 +170,7 @@ def test_hours_stay_spent_after_an_edit_a_redo_and_a_clean(results):
     assert len(unused(results, "--yes")) == 6
     assert budget.spent(edited) == 7
     assert "has spent 7 GPU-hours" in budget.used_up(edited)
-    assert budget.Watch(edited.budget_file, edited.paths, 1, True).used_up()
+    assert Watch(edited.budget_file, edited.paths, 1, True).used_up()
     assert "Spent: 7 device-hours" in maskmill("status", "study.yaml").out
 
 

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from runs import result, trained
 
-from maskmill.errors import Stopped
+from maskmill.core.errors import Stopped
 from maskmill.models.api import Heads
 from maskmill.runs import finetune
 from maskmill.scoring import engine, half, joint

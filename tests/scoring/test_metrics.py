@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from outcomes import outcomes_of, retrieved, values_of
 
+from maskmill.core.errors import MaskmillError
 from maskmill.data.text.answers import answer_classes, answer_score, normalise, soft_targets
-from maskmill.errors import MaskmillError
 from maskmill.scoring.metrics import scores_of
 from maskmill.scoring.outcomes import Outcomes
 from maskmill.scoring.queries import wordings

@@ -13,12 +13,12 @@ from runs import plan_of, result, scores_of, trained
 
 from maskmill import analysis
 from maskmill.analysis.measures import headline
+from maskmill.core.errors import InputError
 from maskmill.data.sources import SOURCES
 from maskmill.data.store.reading import Store
-from maskmill.errors import InputError
 from maskmill.planning.inventory import outdated
 from maskmill.planning.plan import Plan
-from maskmill.runs.starting import write_manifests
+from maskmill.planning.starting import write_manifests
 from maskmill.scoring.metrics import strict_recalls
 from maskmill.scoring.outcomes import read_outcomes
 

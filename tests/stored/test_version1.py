@@ -12,24 +12,24 @@ from runs import result, train
 import maskmill as package
 from maskmill.analysis import load_scores
 from maskmill.cluster.attempts import AttemptFiles, Attempts
+from maskmill.core.errors import InputError
+from maskmill.core.files import FORMATS, WEIGHTS_FILE, read_json
+from maskmill.core.settings import BackboneSettings, ImageSettings
 from maskmill.data.edits.cache import Edits
 from maskmill.data.fetch.integrity import verify
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.ledger import Differences, Ledger
 from maskmill.data.store.reading import Store
 from maskmill.data.text.pmi_files import read_table
-from maskmill.errors import InputError
-from maskmill.files import FORMATS, WEIGHTS_FILE, read_json
 from maskmill.masking import Draws
 from maskmill.masking.editing import Editing
-from maskmill.planning.budget import Watch
-from maskmill.planning.paths import Paths
 from maskmill.planning.plan import Plan
-from maskmill.planning.seals import check_sealed
+from maskmill.runs.ledger import Watch
+from maskmill.runs.seals import check_sealed
 from maskmill.scoring.metrics import scores_of
 from maskmill.scoring.outcomes import read_outcomes
-from maskmill.settings import BackboneSettings, ImageSettings
 from maskmill.study.loading import load_site
+from maskmill.study.recipes.paths import Paths
 
 HERE = Path(__file__).with_name("version1")
 

@@ -19,10 +19,10 @@ from runs import COMMANDS, copy_examples, plan_of, train
 from safetensors.numpy import load_file
 
 from maskmill.api.changes import Changes
+from maskmill.core.errors import InputError
 from maskmill.data.sources.scene_language import PIECES
-from maskmill.errors import InputError
 from maskmill.planning.plan import Plan
-from maskmill.runs.starting import write_specs
+from maskmill.planning.starting import write_specs
 from maskmill.study import loading
 from maskmill.study.schema import Study
 

@@ -4,10 +4,10 @@ import stand_ins
 import torch
 from helpers import STUDIES, build_store, column
 
+from maskmill.core.settings import TextSettings
 from maskmill.models.vilem.model import DualEncoder, VilemBlueprint
 from maskmill.models.vilem.settings import EncoderSettings, ImageEncoderSettings, VilemSettings
 from maskmill.planning.plan import Plan
-from maskmill.settings import TextSettings
 
 
 def plan_of(study, folder, **more):

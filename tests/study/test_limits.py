@@ -10,9 +10,9 @@ from helpers import STUDIES, maskmill
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from maskmill import limits
-from maskmill.errors import InputError
-from maskmill.parsing import NestingGuard
+from maskmill.core import limits
+from maskmill.core.errors import InputError
+from maskmill.core.parsing import NestingGuard
 from maskmill.planning.config import as_typed
 from maskmill.planning.plan import Plan
 

@@ -1,7 +1,7 @@
 import pytest
 from helpers import STUDIES, write_study
 
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 from maskmill.study.loading import find_study, load_study
 
 

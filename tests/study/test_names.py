@@ -4,13 +4,13 @@ from collections import Counter
 import pytest
 from helpers import RETRIEVAL_ONLY, STUDIES, inherited, write_study
 
-from maskmill.errors import InputError
-from maskmill.files import read_json
+from maskmill.core.errors import InputError
+from maskmill.core.files import read_json
+from maskmill.core.settings import plain
 from maskmill.planning.manifests import study_manifest
 from maskmill.planning.plan import Plan
-from maskmill.planning.recipes import FinetuneRecipe, PretrainRecipe
-from maskmill.planning.specs import read_spec, write_spec
-from maskmill.settings import plain
+from maskmill.study.recipes.runs import FinetuneRecipe, PretrainRecipe
+from maskmill.study.recipes.specs import read_spec, write_spec
 
 BOTH = "grid: {strategies: [uniform, pmi]}\n"
 

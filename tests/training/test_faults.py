@@ -15,13 +15,13 @@ import torch
 from helpers import maskmill, tiny_model
 from runs import copy_of, prepare, result, train
 
-from maskmill import distributed, tensors
-from maskmill.errors import InputError, MaskmillError
-from maskmill.files import Busy, lease
+from maskmill.core import distributed, tensors
+from maskmill.core.errors import InputError, MaskmillError
+from maskmill.core.files import Busy, lease
+from maskmill.core.settings import ComputeSettings
 from maskmill.models.api import Heads
 from maskmill.runs import execute
 from maskmill.scoring import joint
-from maskmill.settings import ComputeSettings
 from maskmill.training import gpus, hardware, loading, loop, resume, stopping, watchdog
 
 STUDY = """

@@ -3,8 +3,8 @@
 import pytest
 from runs import plan_of
 
-from maskmill.planning import hardware
-from maskmill.settings import ComputeSettings
+from maskmill.core.settings import ComputeSettings
+from maskmill.study import hardware
 from maskmill.study.site import Site
 
 REQUEST = hardware.HardwareRequest("pretrain", 8, 1, None)

@@ -9,10 +9,10 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.batching import pretraining_batches, pretraining_losses
+from maskmill.core.settings import PretrainSettings
 from maskmill.data.store.corpus import Corpus
 from maskmill.models import onednn
 from maskmill.models.api import Heads
-from maskmill.settings import PretrainSettings
 
 pytestmark = pytest.mark.skipif(not onednn.can_run(torch.ones(1)), reason="torch lacks oneDNN")
 CPU = torch.device("cpu")

@@ -23,12 +23,17 @@ from benchmarks.batching import (
     ranking_losses,
 )
 from benchmarks.speed import timing
+from maskmill.core.errors import InputError
+from maskmill.core.settings import (
+    ComputeSettings,
+    FinetuneSettings,
+    ImageSettings,
+    PretrainSettings,
+)
 from maskmill.data.images.patches import to_patches
 from maskmill.data.store.corpus import Corpus
-from maskmill.errors import InputError
 from maskmill.models.api import Heads
 from maskmill.models.packing import to_device
-from maskmill.settings import ComputeSettings, FinetuneSettings, ImageSettings, PretrainSettings
 from maskmill.training.autotune import fitting_micro_batch
 from maskmill.training.job import Job
 from maskmill.training.speed import largest_micro_batch, peak_flops

@@ -9,13 +9,13 @@ import sys
 import pytest
 import torch
 
-from maskmill.files import lease
-from maskmill.tensors import load_tensors, save_tensors
+from maskmill.core.files import lease
+from maskmill.core.tensors import load_tensors, save_tensors
 
 # The system kills this script when the file that it saves passes 4 kB.
 KILLED = """
 import pathlib, resource, signal, sys, torch
-from maskmill.tensors import save_tensors
+from maskmill.core.tensors import save_tensors
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))

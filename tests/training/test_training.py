@@ -19,12 +19,12 @@ from helpers import SCENE_IMAGES, maskmill, tiny_model
 from runs import column, copy_of, curves, prepare, result, train
 from safetensors.torch import load_file
 
+from maskmill.core.files import lease
+from maskmill.core.settings import FinetuneSettings
 from maskmill.data.store.corpus import Corpus
-from maskmill.files import lease
 from maskmill.models.api import Heads
 from maskmill.models.packing import pack_examples
 from maskmill.scoring.image_use import masked_accuracy
-from maskmill.settings import FinetuneSettings
 from maskmill.training.corruption import Masking
 from maskmill.training.learner import Learner
 from maskmill.training.optimiser import lr_factor, make_optimiser

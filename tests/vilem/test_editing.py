@@ -7,15 +7,15 @@ import pytest
 import torch
 from helpers import build_store, maskmill
 
+from maskmill.core.files import write_json
+from maskmill.core.settings import CorruptionSettings
 from maskmill.data.edits.cache import EDITS_FILE, Edits, write_part
 from maskmill.data.edits.editor import Editor
 from maskmill.data.edits.synonyms import synonyms
 from maskmill.data.edits.vocabulary import Editable
 from maskmill.data.fetch.hub import load_tokenizer
-from maskmill.files import write_json
 from maskmill.masking import Draws, corrupt
 from maskmill.masking.editing import Candidates, Editing, replace_words, select_words
-from maskmill.settings import CorruptionSettings
 
 MANY = 20_000
 DRAWS = Draws.keyed(0, 0, np.arange(MANY))

@@ -10,9 +10,10 @@ import torch
 from helpers import noise_image
 from torch.nn import functional as F
 
+from maskmill.core.errors import InputError
+from maskmill.core.settings import DualTraining, TextSettings
 from maskmill.data.fetch import hub
 from maskmill.data.images.squares import to_squares
-from maskmill.errors import InputError
 from maskmill.models.api import Images, Texts
 from maskmill.models.measuring import count_flops
 from maskmill.models.packing import Batch
@@ -20,13 +21,8 @@ from maskmill.models.vilem.build import new_model
 from maskmill.models.vilem.cost import Flops, parameters
 from maskmill.models.vilem.model import DualEncoder, VilemBlueprint
 from maskmill.models.vilem.momentum import WithMomentum
-from maskmill.models.vilem.objectives import (
-    MomentumContrastive,
-    TwoPathEditDetection,
-    TwoPathMaskedWords,
-)
 from maskmill.models.vilem.settings import EncoderSettings, ImageEncoderSettings, VilemSettings
-from maskmill.settings import DualTraining, TextSettings
+from maskmill.objectives.vilem import MomentumContrastive, TwoPathEditDetection, TwoPathMaskedWords
 from maskmill.training.learner import Learner
 from maskmill.training.optimiser import lr_factor, make_optimiser
 

@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 
 import maskmill as package
 from maskmill.analysis import load_scores
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 from maskmill.models.vilem.momentum import WithMomentum
-from maskmill.planning.cost import Cost
 from maskmill.planning.plan import Plan
+from maskmill.planning.work import Cost
 from maskmill.study.loading import load_study
 from maskmill.training import stopping
 

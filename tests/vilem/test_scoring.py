@@ -7,20 +7,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from outcomes import outcomes_of, retrieved, values_of
 
+from maskmill.core.settings import TextSettings
 from maskmill.data.fetch.hub import load_tokenizer
 from maskmill.data.images.video import frames
 from maskmill.data.store.corpus import Corpus
 from maskmill.models.api import Heads
-from maskmill.models.vilem.detection import average_precision
 from maskmill.models.vilem.model import DualEncoder, VilemBlueprint
 from maskmill.models.vilem.settings import EncoderSettings, ImageEncoderSettings, VilemSettings
 from maskmill.scoring.contrasts import joint_contrasts
+from maskmill.scoring.detection import average_precision
 from maskmill.scoring.dual import embed_clips, embed_images
 from maskmill.scoring.joint import Gallery
 from maskmill.scoring.recall import retrieval_ranks
 from maskmill.scoring.shortlists import DualScores, Shortlists
 from maskmill.scoring.tasks import contrast_outcomes
-from maskmill.settings import TextSettings
 
 
 def same_ranks(one, other):

@@ -10,8 +10,8 @@ import transformers
 from helpers import maskmill, noise_image, tiny_model
 
 from maskmill import load
+from maskmill.core.errors import InputError
 from maskmill.data.fetch.hub import load_tokenizer
-from maskmill.errors import InputError
 from maskmill.models.api import Heads
 from maskmill.models.weights import load_model, save_model
 

@@ -11,6 +11,7 @@ from benchmarks.batching import (
     pretraining_batches,
     pretraining_losses,
 )
+from maskmill.core.settings import FinetuneSettings, PretrainSettings
 from maskmill.data.images.patches import to_patches
 from maskmill.data.store.corpus import Corpus
 from maskmill.models.api import Heads
@@ -18,7 +19,6 @@ from maskmill.models.base import TaskSetup
 from maskmill.models.packing import pack_examples
 from maskmill.objectives.alignment import alignment_distance, transport_plan
 from maskmill.objectives.tasks import Answering
-from maskmill.settings import FinetuneSettings, PretrainSettings
 from maskmill.training.batches import Batches, BatchOptions
 from maskmill.training.learner import Learner
 

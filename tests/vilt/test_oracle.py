@@ -7,8 +7,9 @@ import transformers
 from helpers import noise_image
 
 from benchmarks.batching import pretraining_losses
+from maskmill.core.errors import InputError
+from maskmill.core.settings import ImageSettings, ModelSettings, TextSettings
 from maskmill.data.images.patches import to_patches
-from maskmill.errors import InputError
 from maskmill.models.api import Heads
 from maskmill.models.base import HEAD_MODULES
 from maskmill.models.packing import (
@@ -23,7 +24,6 @@ from maskmill.models.packing import (
 from maskmill.models.vilt.model import Vilt, ViltBlueprint
 from maskmill.models.vilt.names import to_transformers
 from maskmill.models.vilt.vit import load_vit
-from maskmill.settings import ImageSettings, ModelSettings, TextSettings
 
 pytestmark = pytest.mark.slow
 BASE = ModelSettings()

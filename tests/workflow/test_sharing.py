@@ -12,11 +12,11 @@ from helpers import RETRIEVAL_ONLY, STUDIES, TINY_STUDY, maskmill
 from own_data import declare, write_own
 from runs import build, copy_examples, scores_of, train
 
+from maskmill.analysis.report.notebook import run_notebook
 from maskmill.analysis.report.page import write_report
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
+from maskmill.planning.origins import require_current
 from maskmill.planning.plan import Plan
-from maskmill.runs.notebook import run_notebook
-from maskmill.runs.origins import require_current
 from maskmill.study.notebooks import SHIPPED
 
 NOTEBOOKS = dict.fromkeys(SHIPPED) | {"mine": {"path": "mine.ipynb"}}

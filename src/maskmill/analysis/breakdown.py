@@ -14,7 +14,7 @@ from maskmill.analysis.measures import is_recall
 from maskmill.analysis.statistics.estimates import ALPHA, holm
 from maskmill.analysis.statistics.matching import match, with_all_columns
 from maskmill.analysis.statistics.pooling import RUN, pool
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 
 _COLUMNS = ["by", "group", "detail", "estimate", "low", "high", "p_against_rest"]
 

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from maskmill.analysis import paper
+from maskmill.core.files import read_json
 from maskmill.data.store.accounts import account
 from maskmill.data.store.leaks import SCREEN_FILE
 from maskmill.data.store.reading import STORE_FILE, Store, evenly_spaced
-from maskmill.files import read_json
 
 _MAX_SIDE = 1024  # of a sample's image, in pixels
 _MAX_ASPECT_RATIO = 4

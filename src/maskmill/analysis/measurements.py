@@ -17,7 +17,7 @@ from maskmill.analysis.statistics.matching import (
     with_all_columns,
 )
 from maskmill.analysis.statistics.pooling import by_run
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 from maskmill.runs.scores import DIVERGED
 
 

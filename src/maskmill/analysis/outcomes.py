@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from maskmill.analysis.measures import is_recall
 from maskmill.analysis.scores import facts_of, noting_if_outdated, read_measurements
 from maskmill.analysis.statistics.pooling import RUN, RUN_FACTS, deviations_of
-from maskmill.errors import InputError, suggest
-from maskmill.planning.seals import check_sealed
+from maskmill.core.errors import InputError, suggest
 from maskmill.runs.outcomes import OUTCOMES_FILE, read_study_outcomes
+from maskmill.runs.seals import check_sealed
 from maskmill.scoring.metrics import is_retrieval, per_query, ranks
 from maskmill.scoring.outcomes import Outcomes
 

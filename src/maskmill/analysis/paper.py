@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from maskmill.analysis.statistics.estimates import FINETUNING_NOISE
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 from maskmill.study.arm_kinds import PAPER_STRATEGIES
 
 FOLDER = Path(__file__).with_name("published")

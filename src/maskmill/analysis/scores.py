@@ -11,14 +11,14 @@ import pandas as pd
 
 from maskmill.analysis import paper
 from maskmill.analysis.measures import MEASURE, is_recall
+from maskmill.core.errors import InputError
+from maskmill.core.files import read_json
 from maskmill.data.readers.columns import plain_name
 from maskmill.data.readers.delimited import find_header, read_rows
 from maskmill.data.readers.documents import Document
-from maskmill.errors import InputError
-from maskmill.files import read_json
-from maskmill.planning.seals import check_sealed
-from maskmill.runs.origins import require_current
+from maskmill.planning.origins import require_current
 from maskmill.runs.scores import FROM_RANKS, STRICT
+from maskmill.runs.seals import check_sealed
 from maskmill.study.arm_kinds import masking_strategies
 
 DEFAULT_SETTINGS = {"focus": "uniform", "low": paper.LOW, "high": paper.HIGH, "margin": 0.5}

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 
 MODULE_PREFIX = "cell_"
 _LARGEST_VALUE = 1_000_000  # characters

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from ruamel.yaml import YAML
 
-from maskmill import limits
 from maskmill.api.cells import MODULE_PREFIX, is_importable, module_code, redefined
-from maskmill.errors import InputError
-from maskmill.plugins import user_modules
+from maskmill.core import limits
+from maskmill.core.errors import InputError
+from maskmill.core.plugins import user_modules
 
 # By module: what `plugin_name` was last given, and whether that was the newest of its name.
 _named: dict[str, tuple[Any, bool]] = {}

@@ -18,7 +18,7 @@ from rich.text import Text
 
 from maskmill.console.narrator import FAILURE_PREFIX
 from maskmill.console.progress import STATE_VARIABLE
-from maskmill.errors import InputError, Interrupted, MaskmillError
+from maskmill.core.errors import InputError, Interrupted, MaskmillError
 
 _POLL_SECONDS = 0.25
 _SAVING_SECONDS = 120  # for the jobs to save their checkpoints

@@ -14,17 +14,17 @@ from typing import TYPE_CHECKING, Any
 from maskmill.api.changes import Changes
 from maskmill.api.driving import run_snakemake
 from maskmill.console.summaries import Summary, plan_summary, status_summary
-from maskmill.errors import InputError, MaskmillError, warn
-from maskmill.files import WORKFLOW_FOLDER, Busy, lease, write_json, write_text
+from maskmill.core.errors import InputError, MaskmillError, warn
+from maskmill.core.files import WORKFLOW_FOLDER, Busy, lease, write_json, write_text
+from maskmill.core.workspace import nearest_workspace, template
 from maskmill.planning.inventory import outdated
 from maskmill.planning.manifests import study_manifest
+from maskmill.planning.origins import SOURCE_FOLDER, saved_study
 from maskmill.planning.plan import Plan
 from maskmill.planning.sources import check_sources
-from maskmill.runs.origins import SOURCE_FOLDER, saved_study
 from maskmill.runs.scores import gather
 from maskmill.study.keys import NAME_PATTERN
 from maskmill.study.loading import find_study, load_site, read_mapping
-from maskmill.workspace import nearest_workspace, template
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,8 +6,8 @@ import sys
 import typer
 
 from maskmill.cli import analysis, data, models, steps, studies, text, tidying
-from maskmill.errors import MaskmillError
-from maskmill.files import DISK_FULL
+from maskmill.core.errors import MaskmillError
+from maskmill.core.files import DISK_FULL
 
 app = typer.Typer(
     help="Rerun, check and extend studies of masking in vision-language pretraining.",

@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from maskmill.cli.options import Json
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 
 app = typer.Typer()
 Paired = Annotated[
@@ -60,7 +60,7 @@ def analyze(
 ) -> None:
     """Write the figures, tables and report of a table of scores, and print its answers."""
     from maskmill.analysis.report.analyse import analyse_scores
-    from maskmill.runs.origins import require_current
+    from maskmill.planning.origins import require_current
 
     require_current(scores)
     parameters = {"low": low, "high": high, "focus": focus, "margin": margin, "paired": paired}
@@ -127,7 +127,7 @@ def compare(
     """Print the difference a - b between two sets of runs, with its 95% interval and p-value."""
     from maskmill.analysis import seeds_needed
     from maskmill.analysis.measurements import Measurements, scores_file
-    from maskmill.runs.origins import require_current
+    from maskmill.planning.origins import require_current
 
     sides = (_parse_selection("--a", a), _parse_selection("--b", b))
     options = {"metric": metric, "task": task, "split": split}

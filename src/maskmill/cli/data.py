@@ -19,8 +19,8 @@ from maskmill.cli.options import (
     open_study,
     pairs,
 )
-from maskmill.errors import InputError
-from maskmill.settings import TextSettings
+from maskmill.core.errors import InputError
+from maskmill.core.settings import TextSettings
 
 app = typer.Typer(help="Check a data set, or verify fetched files.", no_args_is_help=True)
 

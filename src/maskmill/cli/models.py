@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from maskmill.cli.options import Cache, Json, Threads
-from maskmill.settings import ComputeSettings, TextSettings
+from maskmill.core.settings import ComputeSettings, TextSettings
 
 app = typer.Typer()
 Run = Annotated[Path, Argument(help="A run's folder, under results/runs.")]
@@ -68,7 +68,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a run's model and processor as a folder that transformers loads."""
-    from maskmill.models.vilt.export_run import export_run
+    from maskmill.runs.exchange import export_run
 
     classes = export_run(run, folder)
     message = f"Wrote {folder}. Load it with ViltProcessor and {' or '.join(classes)}."
@@ -92,7 +92,7 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Import the weights of another ViLT, to finetune them in a study. No pickled code is run."""
-    from maskmill.models.vilt.import_run import import_run
+    from maskmill.runs.exchange import import_run
 
     folder = Path("results/runs") / run if len(run.parts) == 1 else run
     facts = import_run(source, folder, tokenizer, heads, answers)

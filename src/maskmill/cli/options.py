@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 
 if TYPE_CHECKING:
     from maskmill.planning.plan import Plan
@@ -46,11 +46,11 @@ def open_study(
     mirrors: list[str] | None = None,
 ) -> "Plan":
     """Plan the study as Snakemake would from this folder, given the same values."""
+    from maskmill.core.workspace import shipped
     from maskmill.planning.config import read_config
+    from maskmill.planning.origins import saved_study
     from maskmill.planning.plan import Plan
-    from maskmill.runs.origins import saved_study
     from maskmill.study.loading import find_study
-    from maskmill.workspace import shipped
 
     folders = {"data": data, "results": results, "cache": cache}
     config = typed_config(study=study, site=site, mirrors=pairs("--mirror", mirrors), **folders)

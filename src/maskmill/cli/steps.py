@@ -10,11 +10,11 @@ import typer
 from typer import Argument, Option
 
 from maskmill.cli.options import Cache, Threads
-from maskmill.errors import InputError
-from maskmill.settings import ComputeSettings, LoggerSettings
+from maskmill.core.errors import InputError
+from maskmill.core.settings import ComputeSettings, LoggerSettings
 
 if TYPE_CHECKING:
-    from maskmill.planning.paths import Paths
+    from maskmill.study.recipes.paths import Paths
 
 app = typer.Typer()
 step = partial(app.command, rich_help_panel="Workflow steps")
@@ -37,7 +37,7 @@ Srun = Annotated[
 
 def _paths(folder: Path, cache: Path | None) -> "Paths":
     """Return the paths for building `folder`. By default the cache is the one that contains it."""
-    from maskmill.planning.paths import Paths
+    from maskmill.study.recipes.paths import Paths
 
     return Paths.of(cache=cache or folder.parent.parent)
 
@@ -246,7 +246,7 @@ def probe(
     srun: Srun = False,
 ) -> None:
     """Check the machines that this command runs on. `maskmill doctor` runs it as a job."""
-    from maskmill.runs.probe import probe as check
+    from maskmill.cluster.probe import probe as check
 
     check(out, folder, ComputeSettings(devices, accelerator=accelerator, nodes=nodes), srun)
 
@@ -279,8 +279,8 @@ def notebook(
     ] = None,
 ) -> None:
     """Run a notebook on a study's scores, with the parameters that the study gives it."""
-    from maskmill.files import read_json
-    from maskmill.runs.notebook import run_notebook
+    from maskmill.analysis.report.notebook import run_notebook
+    from maskmill.core.files import read_json
     from maskmill.study.notebooks import Notebook
 
     name = name or source.stem

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from maskmill.cli.options import Cache, Data, Json, Mirrors, Results, SiteFile, Study, open_study
-from maskmill.errors import InputError, MaskmillError, warn
+from maskmill.core.errors import InputError, MaskmillError, warn
 
 app = typer.Typer()
 _PASSED_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -80,7 +80,7 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Make a workspace: a Snakefile, its profiles, the studies, notebooks and examples."""
-    from maskmill.workspace import create_workspace
+    from maskmill.core.workspace import create_workspace
 
     create_workspace(folder)
     told = f"Made {folder}. In it, `snakemake --cores all` runs the demo."
@@ -96,7 +96,7 @@ def record(
     as_json: Json = False,
 ) -> None:
     """Copy a study's finished runs, without their weights, to the folder in its `record`."""
-    from maskmill.runs.record import record_runs
+    from maskmill.planning.recording import record_runs
 
     opened = open_study(study, site, data, results)
     names = record_runs(opened)

@@ -11,8 +11,8 @@ from rich.text import Text
 from typer import Argument, Option
 
 from maskmill.cli.options import Json
-from maskmill.errors import InputError, warn
-from maskmill.settings import PmiSettings, TextSettings
+from maskmill.core.errors import InputError, warn
+from maskmill.core.settings import PmiSettings, TextSettings
 
 app = typer.Typer()
 Captions = Annotated[Path, Argument(help="A text file with one caption per line, or - for stdin.")]

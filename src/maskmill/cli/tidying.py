@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from maskmill.cli.options import Cache, Data, Json, Results, SiteFile, open_study, typed_config
-from maskmill.errors import InputError, suggest
+from maskmill.core.errors import InputError, suggest
 
 app = typer.Typer()
 
@@ -74,7 +74,7 @@ def archive(
     from rich.filesize import decimal
 
     from maskmill.planning.config import read_config
-    from maskmill.runs.origins import require_own_folder, todays_plan
+    from maskmill.planning.origins import require_own_folder, todays_plan
     from maskmill.tidying.archiving import write_archive
     from maskmill.tidying.usage import study_folders
 

@@ -11,8 +11,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from maskmill.cluster import slurm
-from maskmill.files import is_invalid_json, read_json, write_json
+from maskmill.core import slurm
+from maskmill.core.files import is_invalid_json, read_json, write_json
 
 # This variable is set for a Snakemake that took over from an earlier driver. It continues that
 # driver's counts, whereas a command that the user typed starts them again from zero.

@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from maskmill.cluster import slurm
 from maskmill.cluster.requests import cpu_request, sbatch_options, training_request
-from maskmill.errors import suggest
-from maskmill.files import nearest_existing
-from maskmill.planning.cache_recipes import EditsRecipe, StoreRecipe
-from maskmill.planning.cost import Cost
-from maskmill.planning.hardware import layout_problem
+from maskmill.core import slurm
+from maskmill.core.errors import suggest
+from maskmill.core.files import nearest_existing
 from maskmill.planning.plan import Plan
+from maskmill.planning.work import Cost
+from maskmill.study.hardware import layout_problem
+from maskmill.study.recipes.caches import EditsRecipe, StoreRecipe
 
 # The disk estimate assumes that at most this many runs hold a checkpoint at the same time.
 _CONCURRENT_RUNS = 20

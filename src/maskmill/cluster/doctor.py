@@ -15,14 +15,14 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
-from maskmill.cluster import slurm
 from maskmill.cluster.findings import Finding, Verdict
 from maskmill.cluster.limits import queue_limits
 from maskmill.cluster.requests import sbatch_options, setup_lines, srun, training_request
-from maskmill.files import is_invalid_json, nearest_existing, read_json, write_json
-from maskmill.planning.hardware import visible_gpus
+from maskmill.core import slurm
+from maskmill.core.files import is_invalid_json, nearest_existing, read_json, write_json
+from maskmill.core.settings import ComputeSettings
 from maskmill.planning.plan import Plan
-from maskmill.settings import ComputeSettings
+from maskmill.study.hardware import visible_gpus
 
 # The probe takes about a minute, but a first import from a shared disk can be slow.
 _PROBE_MINUTES = 10

@@ -11,11 +11,11 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from maskmill.cluster import slurm
 from maskmill.cluster.attempts import SUCCESSOR_VARIABLE
 from maskmill.cluster.limits import queue_limits
 from maskmill.cluster.requests import cpu_request, sbatch_options
-from maskmill.errors import InputError, MaskmillError, warn
+from maskmill.core import slurm
+from maskmill.core.errors import InputError, MaskmillError, warn
 from maskmill.planning.plan import Plan
 
 # With this variable set, the workflow checks the study and then queues its own command line as a

@@ -17,7 +17,7 @@ from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
 from snakemake_interface_executor_plugins.settings import ExecutorSettingsBase
 
-from maskmill.cluster import slurm
+from maskmill.core import slurm
 
 if TYPE_CHECKING:  # Every `snakemake` command imports this module, so its imports must be quick.
     from maskmill.cluster.policy import SubmissionPolicy

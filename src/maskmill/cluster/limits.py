@@ -4,7 +4,7 @@ import getpass
 import re
 from dataclasses import dataclass
 
-from maskmill.cluster import slurm
+from maskmill.core import slurm
 from maskmill.study.site import Site
 
 

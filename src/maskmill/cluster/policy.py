@@ -15,14 +15,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from maskmill.cluster import slurm
 from maskmill.cluster.attempts import SUCCESSOR_VARIABLE, AttemptFiles, Attempts
 from maskmill.cluster.doctor import SiteCheck, SiteCheckRunner
 from maskmill.cluster.findings import Verdict
 from maskmill.cluster.requests import asks_for_gpus
+from maskmill.core import slurm
 from maskmill.planning import budget
 from maskmill.planning.plan import Plan
-from maskmill.planning.progress import progress_mark
+from maskmill.planning.status import progress_mark
 
 Request = Mapping[str, Any]
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from maskmill.planning.hardware import CPU_RANK_GB
+from maskmill.core.settings import ComputeSettings
 from maskmill.planning.plan import Plan
-from maskmill.settings import ComputeSettings
+from maskmill.study.hardware import CPU_RANK_GB
 from maskmill.study.site import Site
 
 # A job's shell may lack the function `module`, which a site's `setup` lines often call.

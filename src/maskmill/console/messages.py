@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from maskmill.files import DISK_FULL, nearest_existing, read_json
+from maskmill.core.files import DISK_FULL, nearest_existing, read_json
 from maskmill.planning.manifests import GENERATED_CAVEAT
 from maskmill.planning.plan import Plan
 

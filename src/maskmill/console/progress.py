@@ -12,9 +12,9 @@ from rich.live import Live
 from rich.text import Text
 from tabulate import tabulate
 
-from maskmill.files import write_text
+from maskmill.core.files import write_text
 from maskmill.planning.plan import Plan
-from maskmill.planning.progress import RunState, data_states, run_states
+from maskmill.planning.status import RunState, data_states, run_states
 
 # `Study.run` names a file in this variable, and shows what the workflow writes to that file.
 STATE_VARIABLE = "MASKMILL_STATE_FILE"

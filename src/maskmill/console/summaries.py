@@ -5,13 +5,13 @@ from typing import Any
 
 from tabulate import tabulate
 
-from maskmill.cluster import slurm
 from maskmill.console.progress import heading, state_table
+from maskmill.core import slurm
 from maskmill.planning import budget
+from maskmill.planning.estimate import estimate
 from maskmill.planning.plan import Plan
-from maskmill.planning.progress import data_states, run_states
 from maskmill.planning.replaced import replacements
-from maskmill.runs.estimate import estimate
+from maskmill.planning.status import data_states, run_states
 
 _COLUMNS = {"runs": "runs", "eflop": "EFLOP", "gpu_hours": "GPU-hours", "disk_gb": "GB kept"}
 

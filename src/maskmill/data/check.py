@@ -9,6 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from maskmill.core.errors import InputError, collected_warnings, suggest, warn
+from maskmill.core.parsing import check_encoding
+from maskmill.core.plugins import Plugin, find_plugin, is_plugin
+from maskmill.core.settings import TextSettings
 from maskmill.data.fetch.hub import load_tokenizer
 from maskmill.data.fetch.locations import locate
 from maskmill.data.readers.archives import outer_file
@@ -28,10 +32,6 @@ from maskmill.data.store.parts import IMAGES_PER_PART, TEXTS_PER_PART, write_ima
 from maskmill.data.store.splitting import Splitter
 from maskmill.data.text.language import ENGLISH_TAGS, UNSPACED_TEXT, language_problems
 from maskmill.data.text.tokenizer import TextTokenizer
-from maskmill.errors import InputError, collected_warnings, suggest, warn
-from maskmill.parsing import check_encoding
-from maskmill.plugins import Plugin, find_plugin, is_plugin
-from maskmill.settings import TextSettings
 
 _SHOWN = 5  # how many examples are listed, and how many rejects for each reason
 _DOUBTS = (UNQUOTED_COMMAS, LINE_BREAKS, NEW_SPLIT, UNSPACED_TEXT, ENGLISH_TAGS)

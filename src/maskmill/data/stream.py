@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 from maskmill.masking.draws import Draws, permutation, shuffled
 
 # Up to this many examples, an epoch's order is held in memory. For more, each position in the

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 
 # In the order in which `noun_verb` takes them (Uniform Masking, section 2.3).
 WORD_CLASSES = ("NOUN", "PROPN", "VERB", "ADJ", "ADV", "OTHER")

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from maskmill.core.settings import CorruptionSettings
 from maskmill.masking.draws import Draws
-from maskmill.settings import CorruptionSettings
 
 _BERT_SHARES = CorruptionSettings()
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from numpy.typing import ArrayLike
 
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
+from maskmill.core.plugin_inputs import with_inputs
+from maskmill.core.plugins import Plugin, find_plugin, user_errors
 from maskmill.masking.captions import Captions
 from maskmill.masking.draws import Draws
-from maskmill.plugin_inputs import with_inputs
-from maskmill.plugins import Plugin, find_plugin, user_errors
 
 # The keywords that maskmill fills in. A strategy's other keywords are options, set in the study.
 SUPPLIED = ("step", "steps", "corpus", "images", "model")

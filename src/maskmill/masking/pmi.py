@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from maskmill.core.settings import PmiSettings
 from maskmill.masking.words import Words, blocks, bounds
-from maskmill.settings import PmiSettings
 
 LENGTHS = (2, 3, 4, 5)  # of the n-grams, in words
 Floats = NDArray[np.float64]

@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from maskmill.errors import InputError, suggest
+from maskmill.core.errors import InputError, suggest
 from maskmill.masking.captions import Captions, per_token
 from maskmill.masking.draws import Draws
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
+from maskmill.core.plugin_inputs import only_named_files, with_option_files
+from maskmill.core.plugins import Plugin
 from maskmill.masking.captions import Captions, class_number
 from maskmill.masking.draws import Draws
 from maskmill.masking.plugin import PluginStrategy, bind
 from maskmill.masking.strategies import select
-from maskmill.plugin_inputs import only_named_files, with_option_files
-from maskmill.plugins import Plugin
 
 # Each token is written as token/tag/PMI group. The lengths differ, down to a single token.
 _CAPTIONS = (

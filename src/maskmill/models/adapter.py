@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
+from maskmill.core.plugins import Plugin, resolve
+from maskmill.core.settings import ImageSettings, TextSettings, from_plain, plain
+from maskmill.core.tensors import initialise
 from maskmill.models.api import Embeds, Family, Fuses, Heads, Images, Setup, Texts
 from maskmill.models.base import Model, Stored, TaskSetup, ranking_head
 from maskmill.models.families import load_family
 from maskmill.models.packing import PackedImages, PackedTexts, Pairs, grid_positions, pad_packed
-from maskmill.plugins import Plugin, resolve
-from maskmill.settings import ImageSettings, TextSettings, from_plain, plain
-from maskmill.tensors import initialise
 
 _HEAD_STD = 0.02
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, Protocol, TypeVar
 
-from maskmill.settings import ImageSettings, ModelSettings, TextSettings, opt_in
+from maskmill.core.settings import ImageSettings, ModelSettings, TextSettings, opt_in
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -126,9 +126,7 @@ class Family:
     image_form: ImageForm = "patches"
     schedule: Literal["linear", "cosine"] = "linear"
 
-    planner: str = "maskmill.planning.standard:PLANNER"  # turns a study's settings into recipes
     cost: str | None = None  # counts the FLOPs of a pass; None measures them
-    check: str | None = None  # finds faults in a study
     weights_format: str = "family_weights"  # the name of its weights file's format
     restore: str = "maskmill.models.adapter:restore"  # builds the model of a weights file
     # Classes that replace built-in objectives for this family, by the objective's name.

@@ -4,21 +4,17 @@ The heads that sit on fused states are the same for every family, so they are he
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
+from maskmill.core.settings import FinetuneSettings, ImageSettings, TextSettings, TrainSettings
+from maskmill.core.tensors import State
 from maskmill.models.api import Heads, ImageForm, Images, Texts
 from maskmill.models.packing import Batch, Inputs, Layout, PackedImages, PackedTexts, Pairs
-from maskmill.settings import FinetuneSettings, ImageSettings, TextSettings, TrainSettings
-from maskmill.tensors import State
-
-if TYPE_CHECKING:
-    from maskmill.data.store.corpus import Corpus
-    from maskmill.runs.result import Score
 
 BERT_EPS = 1e-12  # the epsilon of BERT's LayerNorm
 # The attribute names of the heads, which follow the original ViLT checkpoint.
@@ -275,6 +271,7 @@ class Model(nn.Module):
         """
         return False
 
-    def extra_scores(self, corpus: "Corpus") -> "list[Score]":
-        """Return scores that only this family has, on a split of captions."""
-        return []
+    @property
+    def detects_edits(self) -> bool:
+        """Whether the model has ViLEM's head for finding edited words, which is then scored too."""
+        return False

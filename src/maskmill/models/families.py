@@ -3,9 +3,9 @@
 from dataclasses import is_dataclass
 from typing import cast
 
-from maskmill.errors import InputError, suggest
+from maskmill.core.errors import InputError, suggest
+from maskmill.core.plugins import Plugin, is_plugin, resolve
 from maskmill.models.api import ABILITIES, Family
-from maskmill.plugins import Plugin, is_plugin, resolve
 
 DEFAULT_FAMILY = "vilt"
 _SHIPPED = {

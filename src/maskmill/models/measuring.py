@@ -7,12 +7,12 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from maskmill.core.plugins import Plugin, user_errors
 from maskmill.models.adapter import build_model
 from maskmill.models.api import Heads, Setup
 from maskmill.models.families import load_family
+from maskmill.models.flops import PassCosts, Shape
 from maskmill.models.packing import pack_examples, pad_images, pad_texts
-from maskmill.planning.flops import PassCosts, Shape
-from maskmill.plugins import Plugin, user_errors
 
 _EXAMPLES = 2  # Batch normalisation refuses a batch of one example.
 

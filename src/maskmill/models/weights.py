@@ -4,12 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import cast
 
+from maskmill.core.plugins import Plugin, resolve
+from maskmill.core.settings import plain
+from maskmill.core.tensors import load_strictly, load_tensors, save_tensors, stored_format
 from maskmill.data.text.tokenizer import TextTokenizer
 from maskmill.models.base import Model
 from maskmill.models.families import DEFAULT_FAMILY, load_family, shipped_families
-from maskmill.plugins import Plugin, resolve
-from maskmill.settings import plain
-from maskmill.tensors import load_strictly, load_tensors, save_tensors, stored_format
 
 
 def save_model(path: Path, model: Model, tokenizer: TextTokenizer) -> None:

@@ -6,10 +6,10 @@ from typing import cast
 
 from torch import nn
 
+from maskmill.core.plugins import Plugin, resolve
 from maskmill.models.adapter import seeded
 from maskmill.models.api import Family
 from maskmill.objectives.registry import OBJECTIVES
-from maskmill.plugins import Plugin, resolve
 
 
 def build_objective(

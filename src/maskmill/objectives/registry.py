@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import cast
 
-from maskmill.errors import InputError, suggest
+from maskmill.core.errors import InputError, suggest
+from maskmill.core.plugins import Plugin, is_plugin
 from maskmill.models.api import ABILITIES
-from maskmill.plugins import Plugin, is_plugin
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""From a study to its runs and jobs, and what of them is on disk. Planning only reads."""
+"""Which of a study's jobs are due, what they cost, and what is written when it starts."""

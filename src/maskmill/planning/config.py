@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from maskmill.core.errors import InputError, suggest, warn
 from maskmill.data.fetch.locations import check_mirrors
-from maskmill.errors import InputError, suggest, warn
-from maskmill.planning.paths import Paths
 from maskmill.study.loading import load_site
+from maskmill.study.recipes.paths import Paths
 from maskmill.study.site import Site
 
 _PATH_KEYS = ("study", "data", "results", "cache", "img2dataset", "site")

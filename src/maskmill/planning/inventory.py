@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from maskmill import codebase
+from maskmill.core import codebase
+from maskmill.core.files import json_text
+from maskmill.core.workspace import template
 from maskmill.data.fetch.integrity import is_cut
-from maskmill.files import json_text
-from maskmill.planning import seals
 from maskmill.planning.manifests import Manifest, manifests
 from maskmill.planning.plan import Plan
+from maskmill.runs import seals
 from maskmill.study.notebooks import SHIPPED, Notebook, data_notebook
-from maskmill.workspace import template
 
 
 def receipts(plan: Plan) -> dict[Path, bool]:

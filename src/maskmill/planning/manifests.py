@@ -6,14 +6,15 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from maskmill.core.settings import ImageSettings
 from maskmill.models.families import DEFAULT_FAMILY, load_family
-from maskmill.planning.cache_recipes import ScreenRecipe, StoreRecipe
 from maskmill.planning.plan import Plan
-from maskmill.planning.planner import Cell, planner_of, request_of
-from maskmill.planning.recipe_base import Recipe
-from maskmill.planning.recipes import Pretraining
-from maskmill.settings import ImageSettings
 from maskmill.study.questions import scored_tasks
+from maskmill.study.recipes.base import Recipe
+from maskmill.study.recipes.caches import ScreenRecipe, StoreRecipe
+from maskmill.study.recipes.grid import planner_of
+from maskmill.study.recipes.planner import Cell, request_of
+from maskmill.study.recipes.runs import Pretraining
 from maskmill.study.schema import Study
 
 # The paper's names for the settings of `model`.
@@ -86,7 +87,7 @@ def _caveats(plan: Plan, study: Study) -> list[str]:
     caveats = [note for note in (study.note, plan.record.note()) if note]
     if any(cell.recipe.store.source.generated for cell in plan.cells):
         caveats.append(GENERATED_CAVEAT)
-    planners = {cell.experiment.family.planner: cell.experiment for cell in plan.cells}
+    planners = {planner_of(cell.experiment): cell.experiment for cell in plan.cells}
     for _, experiment in sorted(planners.items()):
         caveats += planner_of(experiment).caveats(study)
     for name, task in study.tasks.items():

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from maskmill.planning.recipe_base import Recipe
-from maskmill.planning.recipes import FinetuneRecipe, Pretraining
+from maskmill.study.recipes.base import Recipe
+from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
 
 # The paper's main comparison is between these two.
 _FIRST_RATES = (0.15, 0.6)

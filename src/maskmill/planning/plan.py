@@ -14,26 +14,25 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from maskmill.core.errors import InputError, suggest
+from maskmill.core.files import read_json, write_json
+from maskmill.core.settings import ComputeSettings, plain
 from maskmill.data.fetch.integrity import is_cut
-from maskmill.errors import InputError, suggest
-from maskmill.files import read_json, write_json
-from maskmill.planning.cache_recipes import AuditRecipe, ScreenRecipe, StoreRecipe
-from maskmill.planning.caches import damaged_files
 from maskmill.planning.config import WorkflowConfig, check_path, read_config
-from maskmill.planning.datasets import DataSets
-from maskmill.planning.grid import expand, shortlister
-from maskmill.planning.hardware import HardwareRequest, on_the_cluster, on_this_machine
-from maskmill.planning.merging import merge
 from maskmill.planning.order import queue_positions
-from maskmill.planning.paths import ENTERED_FILE, RECEIPT_FILE
-from maskmill.planning.planner import Cell, planner_of
-from maskmill.planning.recipe_base import Recipe
-from maskmill.planning.recipes import FinetuneRecipe, Pretraining
 from maskmill.planning.record import Record
-from maskmill.settings import ComputeSettings, plain
 from maskmill.study.experiments import Experiment
+from maskmill.study.hardware import HardwareRequest, on_the_cluster, on_this_machine
 from maskmill.study.loading import find_study, load_study
 from maskmill.study.notebooks import Notebook, notebooks_of
+from maskmill.study.recipes.base import Recipe
+from maskmill.study.recipes.caches import AuditRecipe, ScreenRecipe, StoreRecipe, damaged_files
+from maskmill.study.recipes.datasets import DataSets
+from maskmill.study.recipes.grid import expand, planner_of, shortlister
+from maskmill.study.recipes.merging import merge
+from maskmill.study.recipes.paths import ENTERED_FILE, RECEIPT_FILE
+from maskmill.study.recipes.planner import Cell
+from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
 from maskmill.study.schema import LoadedStudy
 
 Run = Pretraining | FinetuneRecipe

@@ -8,6 +8,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from maskmill.core.errors import InputError, silenced_warnings, warn
+from maskmill.core.files import nearest_existing, read_json
 from maskmill.data.fetch.crawl import CRAWL_FILE
 from maskmill.data.fetch.integrity import is_unofficial, record_path, unofficial_problem, verify
 from maskmill.data.sources.own import first_texts
@@ -16,14 +18,12 @@ from maskmill.data.store.reading import Store
 from maskmill.data.text.language import BY_WORDS, language_problems
 from maskmill.data.text.pmi_files import table_problem
 from maskmill.data.text.tags import require_tagger
-from maskmill.errors import InputError, silenced_warnings, warn
-from maskmill.files import nearest_existing, read_json
 from maskmill.masking.strategies import STRATEGIES
 from maskmill.masking.trial import try_strategy
-from maskmill.planning.cache_recipes import StoreRecipe
-from maskmill.planning.datasets import DataSet, missing_files
 from maskmill.planning.plan import Plan
-from maskmill.planning.recipes import Pretraining
+from maskmill.study.recipes.caches import StoreRecipe
+from maskmill.study.recipes.datasets import DataSet, missing_files
+from maskmill.study.recipes.runs import Pretraining
 
 # A larger file is hashed by the job that prepares it, and not on a login node.
 _QUICK_TO_HASH = 2 << 30

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from maskmill.files import read_json, read_text
-from maskmill.planning.datasets import DataSets
-from maskmill.planning.paths import ENTERED_FILE, RESULT_FILE, Paths
-from maskmill.planning.planner import Cell
-from maskmill.planning.recipes import Pretraining
-from maskmill.planning.seals import content_of
+from maskmill.core.files import read_json, read_text
+from maskmill.runs.seals import content_of
+from maskmill.study.recipes.datasets import DataSets
+from maskmill.study.recipes.paths import ENTERED_FILE, RESULT_FILE, Paths
+from maskmill.study.recipes.planner import Cell
+from maskmill.study.recipes.runs import Pretraining
 
 NOTE_FILE = "note.txt"
 

@@ -7,15 +7,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from maskmill.errors import InputError
-from maskmill.files import read_json
-from maskmill.planning.ledger import read_ledger
+from maskmill.core.errors import InputError
+from maskmill.core.files import read_json
 from maskmill.planning.plan import Plan
-from maskmill.planning.progress import hours_spent
-from maskmill.planning.recipes import Pretraining
-from maskmill.planning.specs import SPEC_FILE, read_spec
+from maskmill.runs.ledger import read_ledger
+from maskmill.runs.meter import hours_spent
 from maskmill.study.arms import is_matched
 from maskmill.study.loading import read_layers
+from maskmill.study.recipes.runs import Pretraining
+from maskmill.study.recipes.specs import SPEC_FILE, read_spec
 
 # These can change though nobody edited them: with another task, or with another release.
 _FOLLOWING_DEFAULTS = {

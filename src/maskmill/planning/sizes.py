@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from maskmill.core.settings import ImageSettings
 from maskmill.data.images.decoding import resized_shape
 from maskmill.data.store.reading import Store, evenly_spaced
-from maskmill.planning.datasets import DataSet, missing_files
-from maskmill.settings import ImageSettings
+from maskmill.study.recipes.datasets import DataSet, missing_files
 
 # Each source's (images, texts) by split, and the bytes of an image. From its makers' pages and the
 # ViLEM supplement's Table 1, rounded. The bytes, and Visual Genome's distinct phrases, are guesses.

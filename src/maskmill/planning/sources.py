@@ -12,6 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from maskmill.core.errors import InputError
+from maskmill.core.files import read_json
+from maskmill.core.result import read_result
 from maskmill.data.fetch.crawl import CRAWL_FILE
 from maskmill.data.fetch.integrity import differs, is_published, record_path, verify
 from maskmill.data.readers.archives import outer_file
@@ -25,11 +28,8 @@ from maskmill.data.store.ledger import (
     roots_of,
 )
 from maskmill.data.store.reading import STORE_FILE, Store
-from maskmill.errors import InputError
-from maskmill.files import read_json
-from maskmill.planning.datasets import DataSet, file_sizes, missing_files
 from maskmill.planning.plan import Plan
-from maskmill.runs.result import read_result
+from maskmill.study.recipes.datasets import DataSet, file_sizes, missing_files
 
 # For each data set, the quick check reads at most this much of the files whose dates have changed.
 QUICK_BYTES = 2 << 30

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from maskmill.files import read_json
-from maskmill.planning.datasets import SOURCE_PATHS_FILE
-from maskmill.planning.paths import Paths
-from maskmill.planning.progress import LOG_FILE, Meter
-from maskmill.planning.recipes import Imported, Pretraining
-from maskmill.plugins import Plugin
-from maskmill.settings import ComputeSettings
+from maskmill.core.files import read_json
+from maskmill.core.plugins import Plugin
+from maskmill.core.settings import ComputeSettings
+from maskmill.runs.meter import LOG_FILE, Meter
+from maskmill.study.recipes.datasets import SOURCE_PATHS_FILE
+from maskmill.study.recipes.paths import Paths
+from maskmill.study.recipes.runs import Imported, Pretraining
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from maskmill.runs.result import CodeVersion, RunResult
+from maskmill.core.result import CodeVersion, RunResult
 
 _COMPARED_PACKAGES = ("torch", "pytorch-lightning", "numpy", "pillow")
 

@@ -14,20 +14,20 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import cast
 
-from maskmill.cluster import slurm
-from maskmill.errors import Diverged, Stopped
-from maskmill.files import Busy, lease, write_text
-from maskmill.planning import budget
-from maskmill.planning.paths import DIVERGED_FILE, OWNER_FILE, RECEIPT_FILE, RESULT_FILE, Paths
-from maskmill.planning.progress import PROGRESS_FILE, Meter, mark
-from maskmill.planning.recipes import FinetuneRecipe, Pretraining
-from maskmill.planning.specs import read_spec
-from maskmill.plugins import user_errors
+from maskmill.core import slurm
+from maskmill.core.errors import Diverged, Stopped
+from maskmill.core.files import Busy, lease, write_text
+from maskmill.core.plugins import user_errors
+from maskmill.core.result import write_result
+from maskmill.core.settings import ComputeSettings
 from maskmill.runs.attempt import Attempt
 from maskmill.runs.launch import own_gpus, start_local_ranks, take_slurm_rank
+from maskmill.runs.ledger import Watch
+from maskmill.runs.meter import PROGRESS_FILE, Meter, mark
 from maskmill.runs.provenance import code_version, keep_ledgers, note_attempt, provenance
-from maskmill.runs.result import write_result
-from maskmill.settings import ComputeSettings
+from maskmill.study.recipes.paths import DIVERGED_FILE, OWNER_FILE, RECEIPT_FILE, RESULT_FILE, Paths
+from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
+from maskmill.study.recipes.specs import read_spec
 from maskmill.training import stopping
 
 # A Slurm job waits at most this long for another job to leave a folder, as its GPUs stand idle.
@@ -108,7 +108,7 @@ def _execute_run(
     # garbage collector is kept from scanning them.
     is_first_import = "maskmill.training.loop" not in sys.modules
     gc.disable()
-    from maskmill import distributed
+    from maskmill.core import distributed
     from maskmill.runs.finetune import Finetuner
     from maskmill.runs.pretrain import Pretrainer
     from maskmill.training import hardware
@@ -127,7 +127,7 @@ def _execute_run(
         scratch = distributed.broadcast_from_rank0(scratch)
         if not scratch:
             return
-        watch = budget.Watch(budget_file, paths, compute.devices, is_leader)
+        watch = Watch(budget_file, paths, compute.devices, is_leader)
         budget_message = distributed.broadcast_from_rank0(watch.used_up() if is_leader else None)
         if budget_message:
             raise Stopped(f"{folder}: not started. {budget_message}")

@@ -6,11 +6,11 @@ import statistics
 from pathlib import Path
 from typing import Any, cast
 
+from maskmill.core.errors import warn
+from maskmill.core.files import CURVES_FILE
+from maskmill.core.result import Provenance, RunResult
 from maskmill.data.store.accounts import store_warnings
-from maskmill.errors import warn
-from maskmill.files import CURVES_FILE
 from maskmill.runs.code_versions import code_versions, mixed_code
-from maskmill.runs.result import Provenance, RunResult
 
 _CURVE_POINTS = 50
 # The columns of curves.csv that no objective wrote.

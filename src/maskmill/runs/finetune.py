@@ -6,27 +6,27 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from maskmill import distributed
+from maskmill.core import distributed
+from maskmill.core.errors import InputError
+from maskmill.core.files import WEIGHTS_FILE, checksum, weights_file
+from maskmill.core.plugin_inputs import only_named_files
+from maskmill.core.result import RunInputs, RunResult, read_result
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.reading import Store
 from maskmill.data.text.answers import answer_classes, soft_targets
-from maskmill.errors import InputError
-from maskmill.files import WEIGHTS_FILE, checksum, weights_file
 from maskmill.models.api import Heads
 from maskmill.models.base import Model, TaskSetup
 from maskmill.models.families import DEFAULT_FAMILY, load_family
 from maskmill.models.weights import load_model
 from maskmill.objectives.building import build_objective
 from maskmill.objectives.tasks import Answering, Judging, Ranking
-from maskmill.planning.recipes import FinetuneRecipe, Imported
-from maskmill.plugin_inputs import only_named_files
 from maskmill.runs.attempt import Attempt, stored_plugins
 from maskmill.runs.fit import describe_data, describe_edits, fit, folder_of
-from maskmill.runs.result import RunInputs, RunResult, read_result
 from maskmill.scoring.engine import Scoring, SplitScores, score_split
 from maskmill.scoring.outcomes import outcomes_path, write_outcomes
 from maskmill.scoring.reranked import Shortlister
 from maskmill.scoring.shortlists import DualScores
+from maskmill.study.recipes.runs import FinetuneRecipe, Imported
 from maskmill.training import hardware
 from maskmill.training.batches import Batches, BatchOptions
 from maskmill.training.corruption import Corruption

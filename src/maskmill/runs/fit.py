@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
 
-from maskmill import distributed
+from maskmill.core import distributed
+from maskmill.core.files import TRAINED_FILE, WEIGHTS_FILE, checksum
+from maskmill.core.result import DataFacts, Json, RunResult, Training, read_result, write_result
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.reading import Store
-from maskmill.files import TRAINED_FILE, WEIGHTS_FILE, checksum
 from maskmill.masking import WORD_CLASSES
 from maskmill.models.weights import save_model
-from maskmill.planning.paths import Paths
-from maskmill.planning.recipe_base import Recipe
-from maskmill.runs.result import DataFacts, Json, RunResult, Training, read_result, write_result
+from maskmill.study.recipes.base import Recipe
+from maskmill.study.recipes.paths import Paths
 from maskmill.training.job import Job
 from maskmill.training.loop import masking_shares, speeds, train
 from maskmill.training.resume import PREVIOUS_FILE, RESUME_FILE

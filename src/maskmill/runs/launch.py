@@ -10,11 +10,11 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from maskmill.cluster import slurm
-from maskmill.errors import MaskmillError
-from maskmill.files import locked
-from maskmill.planning.hardware import visible_gpus
-from maskmill.settings import ComputeSettings
+from maskmill.core import slurm
+from maskmill.core.errors import MaskmillError
+from maskmill.core.files import locked
+from maskmill.core.settings import ComputeSettings
+from maskmill.study.hardware import visible_gpus
 
 
 def take_slurm_rank(compute: ComputeSettings) -> None:

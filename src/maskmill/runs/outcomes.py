@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from maskmill.errors import InputError
-from maskmill.plugins import Plugin
+from maskmill.core.errors import InputError
+from maskmill.core.plugins import Plugin
+from maskmill.core.result import RunResult, Score
 from maskmill.runs.own_metrics import own_values
-from maskmill.runs.result import RunResult, Score
 from maskmill.scoring.metrics import FOLD_SUFFIX, scores_of, strict_recalls
 from maskmill.scoring.outcomes import (
     Outcomes,

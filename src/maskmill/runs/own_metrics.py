@@ -11,10 +11,10 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
+from maskmill.core.errors import InputError
+from maskmill.core.plugin_inputs import only_named_files
+from maskmill.core.plugins import Plugin, user_errors
 from maskmill.data.store.reading import STORE_FILE, Store
-from maskmill.errors import InputError
-from maskmill.plugin_inputs import only_named_files
-from maskmill.plugins import Plugin, user_errors
 from maskmill.scoring.metrics import is_retrieval, ranks
 from maskmill.scoring.outcomes import Outcomes
 from maskmill.study.metrics import STORE_COLUMNS

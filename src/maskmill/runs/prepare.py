@@ -10,6 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from maskmill.core.errors import InputError, silenced_warnings, suggest
+from maskmill.core.files import locked, read_json, remove_partials, write_json
+from maskmill.core.settings import ComputeSettings
 from maskmill.data.edits.cache import EDITS_FILE, write_part
 from maskmill.data.fetch.crawl import CRAWL_FILE, THREADS, Crawl, require_coverage
 from maskmill.data.fetch.download import download
@@ -32,23 +35,21 @@ from maskmill.data.store.reading import FEATURES_FILE, STORE_FILE, Store, part_p
 from maskmill.data.text.build_pmi import build_store_table
 from maskmill.data.text.language import ENGLISH_TAGS
 from maskmill.data.text.tags import load_tagger
-from maskmill.errors import InputError, silenced_warnings, suggest
-from maskmill.files import locked, read_json, remove_partials, write_json
-from maskmill.planning.cache_recipes import (
+from maskmill.runs.meter import PROGRESS_FILE, Reporter
+from maskmill.study.recipes.base import Recipe
+from maskmill.study.recipes.caches import (
     AuditRecipe,
     CachedImages,
     EditsRecipe,
     PmiRecipe,
     ScreenRecipe,
     StoreRecipe,
+    building,
+    is_built,
 )
-from maskmill.planning.caches import building, is_built
-from maskmill.planning.datasets import SOURCE_PATHS_FILE, file_sizes, measure, reading_of
-from maskmill.planning.paths import Paths
-from maskmill.planning.progress import PROGRESS_FILE, Reporter
-from maskmill.planning.recipe_base import Recipe
-from maskmill.planning.specs import SPEC_FILE, read_spec
-from maskmill.settings import ComputeSettings
+from maskmill.study.recipes.datasets import SOURCE_PATHS_FILE, file_sizes, measure, reading_of
+from maskmill.study.recipes.paths import Paths
+from maskmill.study.recipes.specs import SPEC_FILE, read_spec
 
 _INDEX_FILE = "index.sqlite"
 _INDEX_VERSION = 3

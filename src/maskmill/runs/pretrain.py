@@ -4,14 +4,17 @@ from pathlib import Path
 
 import numpy as np
 
-from maskmill import distributed
+from maskmill.core import distributed
+from maskmill.core.errors import InputError
+from maskmill.core.files import WEIGHTS_FILE, checksum, read_json, weights_file
+from maskmill.core.plugin_inputs import only_named_files
+from maskmill.core.plugins import Plugin
+from maskmill.core.result import ImageUse, RunInputs, RunResult
 from maskmill.data.store.arrow import MappedTable
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.leaks import SCREEN_FILE
 from maskmill.data.store.reading import Store
 from maskmill.data.text.pmi_files import TABLE_FILE
-from maskmill.errors import InputError
-from maskmill.files import WEIGHTS_FILE, checksum, read_json, weights_file
 from maskmill.masking.corpus import CorpusCounts
 from maskmill.masking.strategies import NO_MLM
 from maskmill.models.adapter import build_model
@@ -21,15 +24,12 @@ from maskmill.models.families import load_family
 from maskmill.models.weights import load_model, save_model
 from maskmill.objectives.building import build_objective
 from maskmill.objectives.registry import needs_of
-from maskmill.planning.cache_recipes import EditsRecipe, StoreRecipe
-from maskmill.planning.recipes import Pretraining
-from maskmill.plugin_inputs import only_named_files
-from maskmill.plugins import Plugin
 from maskmill.runs.attempt import Attempt, stored_plugins
 from maskmill.runs.fit import describe_data, describe_edits, fit, folder_of
-from maskmill.runs.result import ImageUse, RunInputs, RunResult
 from maskmill.scoring.examples import edit_examples
 from maskmill.scoring.image_use import masked_accuracy
+from maskmill.study.recipes.caches import EditsRecipe, StoreRecipe
+from maskmill.study.recipes.runs import Pretraining
 from maskmill.training import hardware
 from maskmill.training.batches import Batches, BatchOptions
 from maskmill.training.corruption import Corruption, Masking

@@ -11,13 +11,13 @@ from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 
-from maskmill import codebase
+from maskmill.core import codebase
+from maskmill.core.files import atomic, is_invalid_json, write_text
+from maskmill.core.result import CodeVersion, DataFacts, Provenance
+from maskmill.core.settings import ComputeSettings, plain
 from maskmill.data.store.ledger import LEDGER_FILE
-from maskmill.files import atomic, is_invalid_json, write_text
-from maskmill.planning.paths import Paths
-from maskmill.planning.progress import Meter
-from maskmill.runs.result import CodeVersion, DataFacts, Provenance
-from maskmill.settings import ComputeSettings, plain
+from maskmill.runs.meter import Meter
+from maskmill.study.recipes.paths import Paths
 
 _PACKAGES = (
     *("maskmill", "torch", "pytorch-lightning", "numpy", "pillow"),

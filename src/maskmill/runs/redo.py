@@ -3,14 +3,14 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from maskmill.errors import InputError, suggest
-from maskmill.files import write_text
-from maskmill.planning.ledger import save_all_ledgers
-from maskmill.planning.paths import Paths
-from maskmill.planning.recipe_base import Recipe
-from maskmill.planning.recipes import FinetuneRecipe, Pretraining
-from maskmill.planning.specs import SPEC_FILE, read_spec
+from maskmill.core.errors import InputError, suggest
+from maskmill.core.files import write_text
 from maskmill.runs.execute import lock_run
+from maskmill.runs.ledger import save_all_ledgers
+from maskmill.study.recipes.base import Recipe
+from maskmill.study.recipes.paths import Paths
+from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
+from maskmill.study.recipes.specs import SPEC_FILE, read_spec
 
 
 def no_such_run(run: Path) -> InputError:

@@ -6,20 +6,20 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from maskmill.errors import InputError
-from maskmill.planning.paths import RESULT_FILE, Paths
-from maskmill.planning.progress import Meter
-from maskmill.planning.recipe_base import Recipe
-from maskmill.planning.recipes import FinetuneRecipe, Pretraining
-from maskmill.planning.specs import SPEC_FILE, read_spec
-from maskmill.plugins import user_errors
+from maskmill.core.errors import InputError
+from maskmill.core.plugins import user_errors
+from maskmill.core.result import read_result
+from maskmill.core.settings import ComputeSettings
 from maskmill.runs.attempt import Attempt
 from maskmill.runs.execute import lock_run
+from maskmill.runs.meter import Meter
 from maskmill.runs.outcomes import largest_change
 from maskmill.runs.redo import finetunes_of, no_such_run
-from maskmill.runs.result import read_result
 from maskmill.scoring.outcomes import outcome_files, outcomes_path, write_outcomes
-from maskmill.settings import ComputeSettings
+from maskmill.study.recipes.base import Recipe
+from maskmill.study.recipes.paths import RESULT_FILE, Paths
+from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
+from maskmill.study.recipes.specs import SPEC_FILE, read_spec
 
 
 @dataclass(frozen=True)

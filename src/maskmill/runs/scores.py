@@ -6,16 +6,16 @@ import re
 import shutil
 from pathlib import Path
 
-from maskmill.errors import InputError
-from maskmill.files import read_json, write_json, write_text
-from maskmill.planning.paths import ENTERED_FILE, RESULT_FILE
-from maskmill.planning.seals import COMPANIONS, run_folders, table_inputs, write_seal
+from maskmill.core.errors import InputError
+from maskmill.core.files import read_json, write_json, write_text
+from maskmill.core.result import DataFacts, RunResult, Score, read_result
 from maskmill.runs.code_versions import code_versions
 from maskmill.runs.facts import Fields, study_facts
 from maskmill.runs.outcomes import OUTCOMES_FILE, Gatherer, write_study_outcomes
-from maskmill.runs.result import DataFacts, RunResult, Score, read_result
+from maskmill.runs.seals import COMPANIONS, run_folders, table_inputs, write_seal
 from maskmill.scoring.outcomes import outcomes_path
 from maskmill.study.keys import NAME_PATTERN
+from maskmill.study.recipes.paths import ENTERED_FILE, RESULT_FILE
 
 PARTIAL_FOLDER = "partial"  # holds a report on some runs; gathering the whole study removes it
 SCORE_COLUMNS = (

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from maskmill import distributed
+from maskmill.core import distributed
+from maskmill.core.errors import MaskmillError
 from maskmill.data.store.corpus import Corpus
-from maskmill.errors import MaskmillError
 from maskmill.models.base import Model
 from maskmill.models.packing import pack_examples, to_device
 from maskmill.scoring.joint import pairs_per_batch

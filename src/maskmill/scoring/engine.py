@@ -12,14 +12,15 @@ from typing import Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from maskmill import distributed
+from maskmill.core import distributed
+from maskmill.core.files import write_text
+from maskmill.core.result import HalfPrecision, Json, Score
 from maskmill.data.store.corpus import Corpus
-from maskmill.files import write_text
 from maskmill.models.base import Model
-from maskmill.runs.result import HalfPrecision, Json, Score
 from maskmill.scoring import dual, examples, tasks
 from maskmill.scoring.classify import predict_classes
 from maskmill.scoring.contrasts import joint_contrasts
+from maskmill.scoring.detection import detection_scores
 from maskmill.scoring.half import score_in_half
 from maskmill.scoring.joint import Gallery
 from maskmill.scoring.metrics import scores_of
@@ -230,7 +231,8 @@ def _dual_retrieval(model: Model, scoring: Scoring) -> SplitScores:
     outcomes = _retrieval_outcomes(scoring, gallery, dict.fromkeys(SIDES, scores.blocks))
     scores.save(scoring.folder, scoring.split)
     shown = {"retrieval": examples.retrieval_examples(corpus, gallery, scores)}
-    return SplitScores(outcomes, model.extra_scores(corpus), dict(shown))
+    detection = detection_scores(model, corpus) if model.detects_edits and corpus.edits else []
+    return SplitScores(outcomes, detection, dict(shown))
 
 
 def _dual_contrasts(model: Model, scoring: Scoring) -> SplitScores:

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from maskmill import distributed
+from maskmill.core import distributed
+from maskmill.core.errors import warn
+from maskmill.core.result import HalfPrecision
 from maskmill.data.store.corpus import Corpus
-from maskmill.errors import warn
 from maskmill.models.base import Model
-from maskmill.runs.result import HalfPrecision
 from maskmill.scoring.joint import Gallery, PairScorer, pairs_per_batch
 from maskmill.scoring.rechecking import Mask, RankingRule, Recheck
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from maskmill import distributed
+from maskmill.core import distributed
+from maskmill.core.errors import Stopped
+from maskmill.core.files import atomic
 from maskmill.data.images.decoding import PatchGrid
 from maskmill.data.store.corpus import Corpus
-from maskmill.errors import Stopped
-from maskmill.files import atomic
 from maskmill.models import onednn
 from maskmill.models.base import Model
 from maskmill.models.packing import (

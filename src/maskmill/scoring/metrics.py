@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from maskmill.runs.result import Score
+from maskmill.core.result import Score
 from maskmill.scoring.outcomes import Outcomes
 from maskmill.scoring.recall import KS, SIDES, Standing
 

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from maskmill.errors import InputError
-from maskmill.files import atomic, check_stamp, stamp
+from maskmill.core.errors import InputError
+from maskmill.core.files import atomic, check_stamp, stamp
 
 Columns = dict[str, NDArray]  # by name, each with a value per query
 Facts = dict[str, str | int | None]

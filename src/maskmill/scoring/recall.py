@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from maskmill.errors import MaskmillError
+from maskmill.core.errors import MaskmillError
 
 KS = (1, 5, 10)  # the k of each recall@k
 SIDES = ("image", "text")  # what is retrieved: the queries of "image" are captions

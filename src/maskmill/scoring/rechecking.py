@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from maskmill.runs.result import HalfPrecision
+from maskmill.core.result import HalfPrecision
 from maskmill.scoring.recall import KS, Ints, PairMask
 
 EXACT_RANKS = max(KS)

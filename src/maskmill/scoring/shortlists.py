@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from maskmill.core.tensors import load_tensors, save_tensors
 from maskmill.scoring.recall import SIDES, Blocks, Ints, own_pairs, standing
-from maskmill.tensors import load_tensors, save_tensors
 
 _IMAGES_PER_BLOCK = 256
 _BELOW_ANY_LOGIT = -1e6

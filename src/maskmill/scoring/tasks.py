@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from maskmill.core.errors import MaskmillError
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.text.answers import answer_score, class_of
-from maskmill.errors import MaskmillError
 from maskmill.scoring.outcomes import Columns
 from maskmill.scoring.recall import (
     Blocks,

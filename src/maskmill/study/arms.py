@@ -1,9 +1,9 @@
 """Arms: the entries of `grid.strategies`, such as uniform, span_matched or uniform+no_image."""
 
-from maskmill.errors import InputError, suggest
+from maskmill.core.errors import InputError, suggest
+from maskmill.core.plugins import is_plugin
 from maskmill.masking.strategies import MATCHED_SUFFIX, NO_MLM, STRATEGIES
 from maskmill.models.families import shipped_families
-from maskmill.plugins import is_plugin
 
 EDITED_SUFFIX = "_edited"  # with BERT's edits in place of [MASK] and random tokens
 MASKING_ARMS = tuple(

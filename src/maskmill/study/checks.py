@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
+from maskmill.core.errors import InputError, suggest
+from maskmill.core.parsing import check_encoding
+from maskmill.core.plugins import is_plugin
 from maskmill.data.readers.detection import FORMATS
 from maskmill.data.sources import SOURCES
 from maskmill.data.sources.own import NEEDS, roles_of
-from maskmill.errors import InputError, suggest
 from maskmill.masking.plugin import SUPPLIED
-from maskmill.parsing import check_encoding
-from maskmill.plugins import is_plugin
 from maskmill.study.notebooks import KNOWN_NAMES, SHIPPED
 from maskmill.study.problems import (
     Place,

@@ -9,10 +9,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from maskmill.core.plugins import is_plugin
+from maskmill.core.settings import CorruptionSettings, ModelSettings, TrainSettings
 from maskmill.data.sources import SOURCES
 from maskmill.masking.strategies import NO_MLM
-from maskmill.plugins import is_plugin
-from maskmill.settings import CorruptionSettings, ModelSettings, TrainSettings
 from maskmill.study.arms import EDITED_SUFFIX, split_arm
 from maskmill.study.experiments import CONTROL_ARM, Experiment, grid_points
 from maskmill.study.problems import Place, Problems

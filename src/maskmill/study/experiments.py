@@ -1,22 +1,23 @@
 """What an arm of the grid stands for: a family, its objectives, and a strategy."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
-from maskmill.errors import suggest
+from maskmill.core.errors import suggest
+from maskmill.core.plugins import Plugin, user_errors
+from maskmill.core.settings import ModelSettings
 from maskmill.masking.plugin import PluginStrategy
 from maskmill.masking.strategies import NO_MLM, STRATEGIES
 from maskmill.models.api import ABILITIES, Family
 from maskmill.models.families import DEFAULT_FAMILY, family_of_arm, load_family
 from maskmill.objectives.registry import Needs, needs_of, nonzero_in_order
-from maskmill.plugins import Plugin, resolve, user_errors
-from maskmill.settings import ModelSettings
 from maskmill.study.arms import EDITED_SUFFIX, is_matched, split_arm, strategy_of
+from maskmill.study.family_checks import vilem_problems, vilt_problems
 from maskmill.study.problems import Place, Problems, snapshot_problems
 from maskmill.study.schema import GridFilter, LoadedStudy, Study, settings_of
 from maskmill.study.variants import is_swept
@@ -244,10 +245,11 @@ def _family_problems(experiments: list[Experiment], helpers: list[Experiment]) -
         arms = [each.arm for each in experiments if each.family_name == name]
         family = experiment.family
         study = experiment.study
-        if family.check:
-            check = cast(Callable[[Study, list[str]], Problems], resolve(family.check))
-            yield from check(study, arms)
-        if arms and family.planner == Family.planner:
+        if name == "vilt":
+            yield from vilt_problems(study)
+        if name == "vilem":
+            yield from vilem_problems(study, arms)
+        elif arms:
             yield from snapshot_problems(study, study.pretrain.steps)
         if isinstance(experiment.family_source, Plugin):
             yield from _settings_problems(experiment)

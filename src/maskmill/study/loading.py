@@ -14,15 +14,15 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from maskmill.core.errors import InputError, suggest, warn
+from maskmill.core.files import FORMATS
+from maskmill.core.plugin_inputs import with_inputs
+from maskmill.core.plugins import Plugin, find_plugin, is_plugin
 from maskmill.data.readers.archives import outer_file
 from maskmill.data.readers.functions import check_reader
-from maskmill.errors import InputError, suggest, warn
-from maskmill.files import FORMATS
 from maskmill.masking.plugin import PluginStrategy, find_own_strategy
 from maskmill.models.families import load_family
 from maskmill.objectives.registry import check_objective_name, plugin_needs
-from maskmill.plugin_inputs import with_inputs
-from maskmill.plugins import Plugin, find_plugin, is_plugin
 from maskmill.study.arms import split_arm, strategy_of
 from maskmill.study.checks import listed_strategies, problems
 from maskmill.study.effects import unread_keys

@@ -2,8 +2,8 @@
 
 import inspect
 
-from maskmill.errors import InputError
-from maskmill.plugins import Plugin, is_plugin
+from maskmill.core.errors import InputError
+from maskmill.core.plugins import Plugin, is_plugin
 
 # The keywords that a metric can name, and the store's column that each is read from.
 STORE_COLUMNS = {"texts": "text", "answers": "answers"}

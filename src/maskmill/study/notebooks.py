@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from maskmill.core.workspace import template
 from maskmill.study.analysis import Config, NotebookSection
 from maskmill.study.arm_kinds import PAPER_STRATEGIES, is_vilem_arm, masking_strategies
-from maskmill.workspace import template
 
 
 def _figure(name: str) -> tuple[str, ...]:

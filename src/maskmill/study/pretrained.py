@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from maskmill.core.errors import InputError
 from maskmill.data.fetch.hub import name_of_folder
-from maskmill.errors import InputError
 from maskmill.study.problems import Place
 
 _KEYS = (

@@ -6,9 +6,9 @@ A check yields problems. Each is a place (the keys that lead to a value) and a m
 from collections.abc import Iterator
 from typing import Protocol
 
+from maskmill.core.errors import InputError, suggest
 from maskmill.data.sources import SOURCES
 from maskmill.data.stream import BatchSplit
-from maskmill.errors import InputError, suggest
 from maskmill.study.schema import Study
 
 Place = tuple[str | int, ...]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from maskmill.errors import suggest
+from maskmill.core.errors import suggest
 from maskmill.masking.strategies import STRATEGIES
 from maskmill.study.analysis import Claim, Contrast
 from maskmill.study.arms import split_arm, strategy_of

@@ -5,14 +5,9 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import AfterValidator, Field, JsonValue
 
-from maskmill import limits
-from maskmill.data.sources import SOURCES
-from maskmill.masking.plugin import PluginStrategy
-from maskmill.models.families import DEFAULT_FAMILY, check_family_name
-from maskmill.models.vilem.settings import VilemSection, VilemTaskSection
-from maskmill.objectives.registry import check_objective_name
-from maskmill.plugins import Plugin
-from maskmill.settings import (
+from maskmill.core import limits
+from maskmill.core.plugins import Plugin
+from maskmill.core.settings import (
     ComputeRequest,
     DatasetSettings,
     FinetuneSettings,
@@ -25,6 +20,11 @@ from maskmill.settings import (
     count,
     share,
 )
+from maskmill.data.sources import SOURCES
+from maskmill.masking.plugin import PluginStrategy
+from maskmill.models.families import DEFAULT_FAMILY, check_family_name
+from maskmill.models.vilem.settings import VilemSection, VilemTaskSection
+from maskmill.objectives.registry import check_objective_name
 from maskmill.study.analysis import Analysis, NotebookSection
 from maskmill.study.arms import check_arm, split_arm
 from maskmill.study.keys import ONE_OR_MORE, Name, Rate, Section

@@ -2,7 +2,7 @@
 
 import math
 
-from maskmill import limits
+from maskmill.core import limits
 from maskmill.study.arms import split_arm
 from maskmill.study.problems import Problems
 from maskmill.study.schema import GridFilter, Study

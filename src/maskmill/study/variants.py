@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from maskmill.errors import suggest
+from maskmill.core.errors import suggest
 from maskmill.study.arms import split_arm
 from maskmill.study.checks import listed_strategies
 from maskmill.study.problems import Place, Problems

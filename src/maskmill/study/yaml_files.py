@@ -7,10 +7,10 @@ from typing import Any
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError
 
-from maskmill import limits
-from maskmill.errors import InputError
-from maskmill.files import read_text
-from maskmill.parsing import nesting_error
+from maskmill.core import limits
+from maskmill.core.errors import InputError
+from maskmill.core.files import read_text
+from maskmill.core.parsing import nesting_error
 
 
 def _check_size(text: str, path: Path) -> None:

@@ -19,14 +19,15 @@ from pathlib import Path
 
 import nbformat
 
-from maskmill import codebase
-from maskmill.errors import InputError, warn
-from maskmill.files import WORKFLOW_FOLDER, atomic, read_text, write_json, write_text
-from maskmill.planning import seals
+from maskmill.core import codebase
+from maskmill.core.errors import InputError, warn
+from maskmill.core.files import WORKFLOW_FOLDER, atomic, read_text, write_json, write_text
+from maskmill.core.workspace import copy_parts, notebooks_beside
 from maskmill.planning.inventory import is_shipped, outdated, sealed_files, sealed_outputs
 from maskmill.planning.manifests import manifests
 from maskmill.planning.plan import Plan
 from maskmill.planning.record import NOTE_FILE
+from maskmill.runs import seals
 from maskmill.tidying.portable import (
     RECORD_FOLDER,
     copy_included,
@@ -35,7 +36,6 @@ from maskmill.tidying.portable import (
     write_study,
 )
 from maskmill.tidying.usage import is_being_written
-from maskmill.workspace import copy_parts, notebooks_beside
 
 _README = """\
 This is the maskmill study {name}. Its report is results/{name}/report.html.

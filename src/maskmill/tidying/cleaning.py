@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from maskmill.errors import InputError
-from maskmill.planning.ledger import save_all_ledgers
-from maskmill.planning.paths import Paths
-from maskmill.planning.specs import SPEC_FILE
+from maskmill.core.errors import InputError
+from maskmill.runs.ledger import save_all_ledgers
+from maskmill.study.recipes.paths import Paths
+from maskmill.study.recipes.specs import SPEC_FILE
 from maskmill.tidying.usage import is_being_written, used_folders
 
 _CACHE_KINDS = {

@@ -14,25 +14,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from maskmill.errors import InputError, silenced_warnings
-from maskmill.files import WORKFLOW_FOLDER, checksum, lease, read_json, write_json, write_text
-from maskmill.planning import budget
+from maskmill.core.errors import InputError, silenced_warnings
+from maskmill.core.files import WORKFLOW_FOLDER, checksum, lease, read_json, write_json, write_text
+from maskmill.core.result import RESULT_FILE, read_result
+from maskmill.core.settings import plain
+from maskmill.core.workspace import copy_parts, shipped, template, template_files
+from maskmill.planning import budget, origins
 from maskmill.planning.config import read_config
-from maskmill.planning.ledger import ledger_file, save_ledger
-from maskmill.planning.paths import Paths
 from maskmill.planning.plan import Plan
-from maskmill.planning.recipes import FinetuneRecipe, Pretraining
 from maskmill.planning.replaced import replacements
-from maskmill.planning.specs import SPEC_FILE, read_spec
-from maskmill.runs import origins
 from maskmill.runs.execute import lock_run
+from maskmill.runs.ledger import ledger_file, save_ledger
 from maskmill.runs.provenance import ATTEMPTS_FILE
 from maskmill.runs.redo import finetunes_of
-from maskmill.runs.result import RESULT_FILE, read_result
-from maskmill.settings import plain
 from maskmill.study.loading import find_study
+from maskmill.study.recipes.paths import Paths
+from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
+from maskmill.study.recipes.specs import SPEC_FILE, read_spec
 from maskmill.tidying.usage import study_folders
-from maskmill.workspace import copy_parts, shipped, template, template_files
 
 # The start of the checksum of each file that a release put in a workspace, and that today's
 # version may replace. A study is listed only if today's version has the same runs.

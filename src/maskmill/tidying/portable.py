@@ -10,12 +10,12 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from maskmill.errors import InputError
-from maskmill.files import write_text
+from maskmill.core.errors import InputError
+from maskmill.core.files import write_text
+from maskmill.core.workspace import nearest_workspace
 from maskmill.planning.plan import Plan
 from maskmill.study.loading import read_layers
 from maskmill.study.pretrained import name_folders
-from maskmill.workspace import nearest_workspace
 
 RECORD_FOLDER = "record"
 

@@ -9,16 +9,17 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from maskmill.cluster import driver, slurm
-from maskmill.errors import InputError, MaskmillError
-from maskmill.files import LEASE_FILE, locked, read_json
-from maskmill.planning.cache_recipes import StoreRecipe
-from maskmill.planning.ledger import read_ledger
-from maskmill.planning.paths import OWNER_FILE, Paths
-from maskmill.planning.recipe_base import Recipe
-from maskmill.planning.recipes import FinetuneRecipe, Pretraining
-from maskmill.planning.specs import SPEC_FILE, read_spec
-from maskmill.runs.origins import ORIGIN_FILE, todays_plan, users_of
+from maskmill.cluster import driver
+from maskmill.core import slurm
+from maskmill.core.errors import InputError, MaskmillError
+from maskmill.core.files import LEASE_FILE, locked, read_json
+from maskmill.planning.origins import ORIGIN_FILE, todays_plan, users_of
+from maskmill.runs.ledger import read_ledger
+from maskmill.study.recipes.base import Recipe
+from maskmill.study.recipes.caches import StoreRecipe
+from maskmill.study.recipes.paths import OWNER_FILE, Paths
+from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
+from maskmill.study.recipes.specs import SPEC_FILE, read_spec
 
 # On a file system without locks, a folder is taken to be idle after this long without a write.
 _QUIET_SECONDS = 3600

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from maskmill import distributed
+from maskmill.core import distributed
 from maskmill.models.measuring import count_flops
 from maskmill.models.packing import Batch, to_device
 from maskmill.training import hardware, speed

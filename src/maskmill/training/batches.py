@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from maskmill.core.errors import InputError
+from maskmill.core.plugins import Plugin, user_errors
+from maskmill.core.settings import TrainSettings
 from maskmill.data.images.augment import DRAWS_PER_IMAGE
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.stream import Stream, require_two_images
-from maskmill.errors import InputError
 from maskmill.masking.trial import require_repeatable
 from maskmill.models.base import Model
 from maskmill.models.packing import Batch, pad_images, pad_texts, sample_patches
 from maskmill.objectives.api import HasArrays, HasViews, PerExample, View
-from maskmill.plugins import Plugin, user_errors
-from maskmill.settings import TrainSettings
 from maskmill.training.corruption import Corruption
 from maskmill.training.step import Step, load_images
 from maskmill.training.views import check_views, pack_views

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from maskmill import distributed
+from maskmill.core import distributed
+from maskmill.core.plugins import Plugin
+from maskmill.core.settings import CorruptionSettings
 from maskmill.masking import Captions, Draws, select
 from maskmill.masking.corpus import CorpusCounts
 from maskmill.masking.editing import Editing
@@ -15,8 +17,6 @@ from maskmill.masking.plugin import BoundStrategy
 from maskmill.models.api import Images, Texts
 from maskmill.models.base import Model
 from maskmill.models.packing import pad_images, pad_texts, to_device
-from maskmill.plugins import Plugin
-from maskmill.settings import CorruptionSettings
 
 # A strategy that looks at images or at the model gets this many captions at a time. The number is
 # fixed, so that what the strategy sees does not depend on the world size or the micro-batch size.

@@ -7,9 +7,9 @@ import pkgutil
 from pathlib import Path
 from typing import Any
 
-from maskmill.errors import InputError
-from maskmill.files import CURVES_FILE, write_text
-from maskmill.settings import LoggerSettings
+from maskmill.core.errors import InputError
+from maskmill.core.files import CURVES_FILE, write_text
+from maskmill.core.settings import LoggerSettings
 from maskmill.training.job import Job
 
 _LOGGED_POINTS = 250  # The loggers get about this many steps. curves.csv gets them all.

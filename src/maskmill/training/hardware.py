@@ -8,10 +8,10 @@ from functools import cache
 
 import torch
 
-from maskmill import distributed
-from maskmill.errors import InputError, warn
+from maskmill.core import distributed
+from maskmill.core.errors import InputError, warn
+from maskmill.core.settings import ComputeSettings
 from maskmill.models.onednn import processor
-from maskmill.settings import ComputeSettings
 from maskmill.training import gpus, watchdog
 
 # Options of mallopt, from malloc.h.

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from maskmill.runs.result import RunInputs
-from maskmill.settings import ComputeSettings, TrainSettings
+from maskmill.core.result import RunInputs
+from maskmill.core.settings import ComputeSettings, TrainSettings
 from maskmill.training.batches import Batches
 from maskmill.training.learner import Learner
 

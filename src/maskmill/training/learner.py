@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from maskmill import distributed
-from maskmill.errors import InputError
+from maskmill.core import distributed
+from maskmill.core.errors import InputError
+from maskmill.core.tensors import State
 from maskmill.models import onednn
 from maskmill.models.base import Model
 from maskmill.models.packing import Batch, pad_packed
 from maskmill.objectives.api import Output, Outputs, OverEmbeddings, PerExample
-from maskmill.tensors import State
 
 _OBJECTIVES_PREFIX = "objectives."
 # The columns of curves.csv that the loop fills.

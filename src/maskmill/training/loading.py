@@ -10,7 +10,7 @@ from dataclasses import fields, is_dataclass
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from maskmill.errors import MaskmillError, warn
+from maskmill.core.errors import MaskmillError, warn
 from maskmill.training import hardware, stopping
 from maskmill.training.batches import Batches, StepBatches
 from maskmill.training.job import Job

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from maskmill import distributed
+from maskmill.core import distributed
+from maskmill.core.errors import Diverged, MaskmillError, Stopped, warn
+from maskmill.core.result import Tuning
+from maskmill.core.settings import TrainSettings
 from maskmill.data.stream import BatchSplit
-from maskmill.errors import Diverged, MaskmillError, Stopped, warn
 from maskmill.masking import Draws
 from maskmill.models.packing import Batch, to_device
-from maskmill.runs.result import Tuning
-from maskmill.settings import TrainSettings
 from maskmill.training import hardware, speed, stopping, watchdog
 from maskmill.training.autotune import accelerate_job, flop_counter, micro_batch_of
 from maskmill.training.curves import Curves

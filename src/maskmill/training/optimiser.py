@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import torch
 
-from maskmill.settings import TrainSettings
+from maskmill.core.settings import TrainSettings
 
 
 def make_optimiser(

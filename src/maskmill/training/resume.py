@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from maskmill import distributed
-from maskmill.errors import InputError, MaskmillError, warn
-from maskmill.files import STEP_FILE, check_stamp, remove_partials, write_text
-from maskmill.parsing import parse_json
-from maskmill.runs.result import RunInputs
-from maskmill.tensors import State, load_strictly, read_safetensors, save_tensors
+from maskmill.core import distributed
+from maskmill.core.errors import InputError, MaskmillError, warn
+from maskmill.core.files import STEP_FILE, check_stamp, remove_partials, write_text
+from maskmill.core.parsing import parse_json
+from maskmill.core.result import RunInputs
+from maskmill.core.tensors import State, load_strictly, read_safetensors, save_tensors
 from maskmill.training.learner import Learner
 
 RESUME_FILE = "resume.safetensors"

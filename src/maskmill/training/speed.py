@@ -7,8 +7,8 @@ from time import perf_counter
 
 import torch
 
-from maskmill.errors import InputError
-from maskmill.settings import GPUS
+from maskmill.core.errors import InputError
+from maskmill.core.settings import GPUS
 
 # Later micro-batches may have longer texts and larger images than the trial's, and the allocator
 # wastes some memory.

@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from maskmill.core.errors import InputError
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.stream import other_examples
-from maskmill.errors import InputError
 from maskmill.masking import WORD_CLASSES, Captions, Draws, corrupt
 from maskmill.masking.draws import permutation
 from maskmill.masking.editing import Edited, Editing, select_words

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 from maskmill.models.packing import Inputs, Pairs, Reads, pack, patch_counts
 from maskmill.objectives.api import View
 from maskmill.training.step import Step

@@ -19,7 +19,7 @@ from maskmill.analysis.statistics.confounds import confounds
 from maskmill.analysis.statistics.estimates import ENOUGH_SEEDS
 from maskmill.analysis.statistics.matching import Matched, match, refuse_diverged
 from maskmill.analysis.statistics.spread import spread_of
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 from maskmill.study.arm_kinds import masking_strategies
 
 

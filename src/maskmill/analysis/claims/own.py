@@ -9,7 +9,7 @@ from maskmill.analysis.claims.verdicts import Question, Result
 from maskmill.analysis.measurements import Measurements
 from maskmill.analysis.plots.style import strategy_label, task_label
 from maskmill.analysis.statistics.matching import Choice
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 from maskmill.masking.strategies import NO_MLM
 from maskmill.study.arm_kinds import BASELINE, is_vilem_arm
 from maskmill.study.arms import MASKING_ARMS, split_arm

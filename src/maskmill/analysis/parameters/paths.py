@@ -4,7 +4,7 @@ from pathlib import Path
 
 from maskmill.analysis.parameters.values import match_name, normalise_name
 from maskmill.analysis.scores import study_of
-from maskmill.errors import InputError, suggest
+from maskmill.core.errors import InputError, suggest
 
 SCORES_FILE = "scores.csv"
 DATA_FILE = "data.json"

@@ -22,7 +22,7 @@ from maskmill.analysis.scores import (
     settings_of,
     study_of,
 )
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 
 
 class NotebookStudy:

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 
-from maskmill.errors import InputError, suggest
+from maskmill.core.errors import InputError, suggest
 
 
 def parse_names(value: object) -> list[str]:

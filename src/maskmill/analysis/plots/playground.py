@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 
 from maskmill.analysis.parameters.values import parse_choice, parse_names
+from maskmill.core.errors import InputError
+from maskmill.core.files import read_json
+from maskmill.core.plugins import read_plugin
+from maskmill.core.settings import PmiSettings, TextSettings
 from maskmill.data.fetch.hub import load_tokenizer
 from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import Reading
 from maskmill.data.text.pmi_files import read_table, token_groups
 from maskmill.data.text.tags import load_tagger, token_classes
-from maskmill.errors import InputError
-from maskmill.files import read_json
 from maskmill.masking import STRATEGIES, Captions, Draws, select
 from maskmill.masking.grouping import Grouper
 from maskmill.masking.plugin import PluginStrategy, as_strategy, bind, find_own_strategy
 from maskmill.masking.pmi import build_table
 from maskmill.masking.words import Words
-from maskmill.plugins import read_plugin
-from maskmill.settings import PmiSettings, TextSettings
 
 _DRAWS = 500
 _SELECTED_CSS = "background:#222;color:#fff;border-radius:3px;padding:1px 3px"

@@ -11,18 +11,18 @@ from typing import Any
 
 from maskmill import analysis
 from maskmill.analysis.outcomes import StudyOutcomes
+from maskmill.analysis.report.notebook import run_notebook
 from maskmill.analysis.report.page import write_report
 from maskmill.analysis.scores import read_measurements, settings_of, study_of
-from maskmill.errors import InputError, suggest
-from maskmill.files import write_json, write_text
+from maskmill.core.errors import InputError, suggest
+from maskmill.core.files import write_json, write_text
+from maskmill.core.workspace import shipped
 from maskmill.planning.inventory import sealed_files
 from maskmill.planning.manifests import study_manifest
 from maskmill.planning.plan import Plan
-from maskmill.planning.seals import COMPANIONS, content_of
-from maskmill.runs.notebook import run_notebook
 from maskmill.runs.scores import PARTIAL_FOLDER, gather
+from maskmill.runs.seals import COMPANIONS, content_of
 from maskmill.study.notebooks import Notebook, notebooks_of
-from maskmill.workspace import shipped
 
 # Marks a folder that `maskmill analyze` made, and may therefore overwrite.
 _MARKER_FILE = ".analyzed"

@@ -12,7 +12,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from maskmill.analysis.plots.layout import legend
-from maskmill.files import atomic, write_text
+from maskmill.core.files import atomic, write_text
 
 _LATEX_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",

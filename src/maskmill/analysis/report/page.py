@@ -24,9 +24,9 @@ from maskmill.analysis.report.summary import what_was_run
 from maskmill.analysis.report.tables import mean_and_error_table
 from maskmill.analysis.scores import caveats, describe, facts_of, pressing, study_of
 from maskmill.analysis.statistics.summaries import cell_means, error_note
+from maskmill.core.files import write_json, write_text
 from maskmill.data.store.accounts import account
-from maskmill.files import write_json, write_text
-from maskmill.planning.seals import report_inputs, write_seal
+from maskmill.runs.seals import report_inputs, write_seal
 
 _NO_STUDY = {"title": "Masking scores"}
 _NO_FACTS: dict[str, Any] = {"data": {}, "pretraining": {}, "leaks": {}}

@@ -11,7 +11,7 @@ from maskmill.analysis.statistics.confounds import confounds
 from maskmill.analysis.statistics.estimates import Estimate
 from maskmill.analysis.statistics.matching import Choice, Matched, match_contrast, with_all_columns
 from maskmill.analysis.statistics.pooling import CELL, RUN, pool
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 from maskmill.runs.scores import STRICT
 
 Names = str | Collection[str] | None

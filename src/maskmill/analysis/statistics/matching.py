@@ -16,7 +16,7 @@ import pandas as pd
 from maskmill.analysis.measures import MEASURE, is_rank, is_vilem, main_metrics, main_tasks
 from maskmill.analysis.statistics.estimates import ENOUGH_SEEDS
 from maskmill.analysis.statistics.pooling import CELL, NO_NUMBER, RUN, by_run
-from maskmill.errors import InputError, suggest
+from maskmill.core.errors import InputError, suggest
 from maskmill.runs.scores import DIVERGED
 from maskmill.study.arm_kinds import variant_of
 

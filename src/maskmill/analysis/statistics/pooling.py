@@ -22,7 +22,7 @@ from maskmill.analysis.statistics.estimates import (
     ONE_RUN,
     Estimate,
 )
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 
 CELL = ["strategy", "rate", "task", "split", "metric"]
 RUN = [*CELL, "pretrain_seed", "finetune_seed"]

@@ -7,7 +7,7 @@ from scipy import special
 
 from maskmill.analysis.statistics.comparison import Comparison
 from maskmill.analysis.statistics.estimates import ENOUGH_SEEDS, joint_df
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 
 _MAX_SEEDS = 10_000
 _DEFAULT_IMAGES = 1000  # sets the degrees of freedom of `image_se` when there is no pilot

@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from maskmill.core.files import read_json
 from maskmill.data.edits.vocabulary import Editable
 from maskmill.data.store.arrow import MappedTable, Matrix, matrix_column, table_writer
 from maskmill.data.store.reading import Store, part_path
-from maskmill.files import read_json
 from maskmill.masking import Draws
 from maskmill.masking.editing import Candidates, Edited, Editing, replace_words, select_words
 

@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional as F
 
+from maskmill.core.files import read_text
 from maskmill.data.edits.synonyms import synonyms
 from maskmill.data.fetch import hub
 from maskmill.data.text.bert import load_bert
 from maskmill.data.text.tokenizer import SPECIAL_TOKENS, TextTokenizer
-from maskmill.files import read_text
 from maskmill.masking.editing import CANDIDATES, Candidates
 
 MaskedCaption = tuple[int, ...]  # a caption in BERT's ids, with one word masked

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from maskmill.core.settings import TextSettings
 from maskmill.data.edits.editor import Editor
 from maskmill.data.edits.vocabulary import Editable
 from maskmill.data.fetch.hub import load_tokenizer
@@ -14,7 +15,6 @@ from maskmill.data.text.preview import shown_captions
 from maskmill.masking import Draws
 from maskmill.masking.editing import Editing, replace_words, select_words
 from maskmill.masking.strategies import check_rate
-from maskmill.settings import TextSettings
 
 
 def edit_file(path: Path, editing: Editing, seed: int, editor: str) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+from maskmill.core.settings import TextSettings
 from maskmill.data.fetch.hub import load_tokenizer
-from maskmill.settings import TextSettings
 
 _TABLE = Path(__file__).with_name("synonyms.txt.gz")
 # WordNet's own rules for finding a base form (morphy): an ending, and what takes its place.

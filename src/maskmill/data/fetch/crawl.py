@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from maskmill.core.errors import InputError, MaskmillError
+from maskmill.core.files import atomic, checksum, read_json, remove_partials, write_json
 from maskmill.data.fetch.img2dataset import Crawler
 from maskmill.data.readers.columns import Wanted
 from maskmill.data.readers.delimited import UNQUOTED_COMMAS
 from maskmill.data.readers.detection import open_table
 from maskmill.data.readers.rows import as_text
-from maskmill.errors import InputError, MaskmillError
-from maskmill.files import atomic, checksum, read_json, remove_partials, write_json
 
 LIST_FILE = "links.json"
 CRAWL_FILE = "crawl.json"

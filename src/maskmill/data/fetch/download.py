@@ -11,10 +11,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from maskmill.core.errors import InputError
+from maskmill.core.files import lease
 from maskmill.data.fetch.integrity import describe_damage, is_published, write_record
 from maskmill.data.fetch.locations import UNCHECKED, Located
-from maskmill.errors import InputError
-from maskmill.files import lease
 
 # Seconds to wait after the first, second, ... attempt in a row that received nothing new.
 PAUSES = (1, 2, 4, 8, 16)

@@ -13,12 +13,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from maskmill.core.errors import InputError
+from maskmill.core.files import atomic, checksum, read_json, read_text, write_json
+from maskmill.core.parsing import parse_json
 from maskmill.data.fetch.integrity import is_cut, write_record
 from maskmill.data.sources import scene_language
 from maskmill.data.text.tokenizer import TOKENIZER_FILE, TextTokenizer
-from maskmill.errors import InputError
-from maskmill.files import atomic, checksum, read_json, read_text, write_json
-from maskmill.parsing import parse_json
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -164,7 +164,7 @@ def _convert_weights(name: str, models: Path, destination: Path) -> None:
         paths = [locate(name, shard, models) for shard in shards]
     except NoSuchFile:
         paths = [locate(name, _PICKLED_FILE, models)]
-    from maskmill.tensors import join_as_safetensors
+    from maskmill.core.tensors import join_as_safetensors
 
     join_as_safetensors(paths, destination)
 

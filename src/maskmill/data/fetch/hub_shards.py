@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from maskmill.core.errors import InputError
+from maskmill.core.files import checksum, lease, nearest_existing, read_json, write_json
 from maskmill.data.fetch.crawl import CRAWL_FILE, Crawl, require_coverage
 from maskmill.data.readers.archives import Archive, is_image
-from maskmill.errors import InputError
-from maskmill.files import checksum, lease, nearest_existing, read_json, write_json
 
 _LISTING_FILE = "copy.json"
 _PARALLEL_DOWNLOADS = 4

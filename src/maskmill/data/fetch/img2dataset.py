@@ -14,8 +14,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from maskmill import limits
-from maskmill.errors import MaskmillError
+from maskmill.core import limits
+from maskmill.core.errors import MaskmillError
 
 PAUSES = (30, 120, 480)  # seconds to wait before each retry of the links that were rate-limited
 _RATE_LIMITED = re.compile(r"HTTP Error (429|503)")

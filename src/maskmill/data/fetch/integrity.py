@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from maskmill.core.errors import InputError
+from maskmill.core.files import checksum, is_invalid_json, read_json, write_json
 from maskmill.data.fetch.locations import UNCHECKED
 from maskmill.data.readers.archives import Archive, is_archive
 from maskmill.data.readers.documents import ARCHIVE_ERRORS, Document, is_web_page
 from maskmill.data.sources.base import File
-from maskmill.errors import InputError
-from maskmill.files import checksum, is_invalid_json, read_json, write_json
 
 
 def record_path(path: Path) -> Path:

@@ -11,10 +11,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from maskmill.core.errors import InputError, suggest
 from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import File, Source
 from maskmill.data.sources.karpathy import train2017_beside
-from maskmill.errors import InputError, suggest
 
 UNCHECKED = "#unchecked"  # At the end of a mirror's URL or path, it waives the published checksum.
 _URL = re.compile(r"(https?|ftp)://")

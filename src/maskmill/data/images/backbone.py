@@ -15,11 +15,11 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from maskmill.core.errors import InputError
+from maskmill.core.settings import BackboneSettings
 from maskmill.data.fetch import hub
 from maskmill.data.store.arrow import matrix_column, table_writer
 from maskmill.data.store.reading import Store
-from maskmill.errors import InputError
-from maskmill.settings import BackboneSettings
 
 _BATCH_SIZE = 32
 

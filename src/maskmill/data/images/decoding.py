@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, PngImagePlugin
 
-from maskmill import limits
+from maskmill.core import limits
 
 # (rows, columns, values): uint8 pixels in channel, y, x order, or a backbone's float features.
 PatchGrid: TypeAlias = NDArray[np.uint8] | NDArray[np.float16]

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch.nn import functional as F
 
+from maskmill.core.settings import ImageSettings
 from maskmill.data.images.decoding import resized_shape
-from maskmill.settings import ImageSettings
 
 
 def _planes(image: Image.Image) -> NDArray[np.uint8]:

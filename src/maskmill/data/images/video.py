@@ -8,7 +8,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from maskmill import limits
+from maskmill.core import limits
 from maskmill.data.images.decoding import Unreadable
 
 

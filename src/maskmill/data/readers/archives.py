@@ -12,9 +12,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any, Protocol
 
-from maskmill import limits
+from maskmill.core import limits
+from maskmill.core.errors import InputError
 from maskmill.data.readers.documents import ARCHIVE_ERRORS, Document
-from maskmill.errors import InputError
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")

@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from maskmill.core.errors import InputError, suggest
+from maskmill.core.parsing import parse_json
 from maskmill.data.readers.rows import USE_A_READER, PlacedRow, Table
 from maskmill.data.readers.splits import split_column
-from maskmill.errors import InputError, suggest
-from maskmill.parsing import parse_json
 
 Records = Iterable[tuple[str, Mapping[str, Any]]]  # (place, cells by column name)
 _SAMPLE_RECORDS = 1000  # A table's first records show which columns it has.

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from maskmill import limits
+from maskmill.core import limits
+from maskmill.core.errors import InputError
 from maskmill.data.readers.archives import is_image
 from maskmill.data.readers.columns import (
     Records,
@@ -17,7 +18,6 @@ from maskmill.data.readers.columns import (
 )
 from maskmill.data.readers.documents import Document
 from maskmill.data.readers.rows import USE_A_READER, PlacedRow, Table
-from maskmill.errors import InputError
 
 DELIMITERS = ",\t;|"
 _HEADER_SEARCH_LINES = 30  # A title or notes may come before the header.

@@ -4,6 +4,8 @@ import itertools
 import re
 from pathlib import Path
 
+from maskmill.core.errors import InputError, suggest
+from maskmill.core.parsing import parse_json
 from maskmill.data.readers import delimited, folders, layouts, parquet, shards
 from maskmill.data.readers.archives import TAR_SUFFIXES, Archive, is_archive, is_image, outer_file
 from maskmill.data.readers.columns import (
@@ -15,8 +17,6 @@ from maskmill.data.readers.columns import (
 from maskmill.data.readers.documents import Document
 from maskmill.data.readers.rows import USE_A_READER, Table, describe_suffixes
 from maskmill.data.readers.splits import splits_of
-from maskmill.errors import InputError, suggest
-from maskmill.parsing import parse_json
 
 # Each layout's reader, and the roles that its rows have besides image and text.
 _LAYOUTS = {

@@ -15,10 +15,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from maskmill import limits
-from maskmill.errors import InputError
-from maskmill.files import read_text
-from maskmill.parsing import (
+from maskmill.core import limits
+from maskmill.core.errors import InputError
+from maskmill.core.files import read_text
+from maskmill.core.parsing import (
     ENCODING_ADVICE,
     NestingGuard,
     check_line,

@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from maskmill.core.errors import InputError
+from maskmill.core.parsing import decode, lines
 from maskmill.data.readers.archives import Archive, is_image, read_first
 from maskmill.data.readers.rows import PlacedRow, Table, as_image
 from maskmill.data.readers.shards import NO_CAPTION, NO_IMAGE
-from maskmill.errors import InputError
-from maskmill.parsing import decode, lines
 
 _METADATA = re.compile(r"(.*/)?metadata\.(jsonl|csv|parquet)", re.IGNORECASE)
 

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from maskmill.core.errors import InputError
+from maskmill.core.plugins import Plugin, user_errors
 from maskmill.data.images.decoding import is_deep, to_rgb
 from maskmill.data.readers.columns import Wanted, from_records
 from maskmill.data.readers.rows import Table
-from maskmill.errors import InputError
-from maskmill.plugins import Plugin, user_errors
 
 
 def check_reader(reader: Plugin) -> Any:

@@ -6,10 +6,10 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Any
 
+from maskmill.core.errors import InputError
 from maskmill.data.readers.archives import is_image
 from maskmill.data.readers.documents import Document, inner_records
 from maskmill.data.readers.rows import USE_A_READER, PlacedRow, as_text, as_texts
-from maskmill.errors import InputError
 
 
 def coco(document: Document) -> Iterator[PlacedRow]:

@@ -13,11 +13,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from maskmill.core.errors import InputError
 from maskmill.data.images.decoding import Unreadable, load
 from maskmill.data.readers.archives import file_key
 from maskmill.data.readers.columns import Records, Wanted, how_to_name, table_by_role
 from maskmill.data.readers.rows import Table
-from maskmill.errors import InputError
 
 SUFFIXES = (".parquet", ".arrow", ".feather")
 # The first bytes of an Arrow file, of an Arrow stream, and of a Parquet file.

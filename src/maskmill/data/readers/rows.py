@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
 
 # (place for messages, values by role). The roles are in columns.ROLES, and the values of `text`
 # and `answer` may be lists. Among the further keys, `problem` says why the row cannot be used,

@@ -12,6 +12,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from maskmill.core.errors import InputError
+from maskmill.core.parsing import decode, lines, parse_json
 from maskmill.data.readers.archives import TAR_SUFFIXES, Archive, is_image, walk
 from maskmill.data.readers.columns import Wanted, how_to_name, with_named_columns
 from maskmill.data.readers.rows import (
@@ -21,8 +23,6 @@ from maskmill.data.readers.rows import (
     describe_suffixes,
 )
 from maskmill.data.readers.splits import splits_of
-from maskmill.errors import InputError
-from maskmill.parsing import decode, lines, parse_json
 
 BY_LINES = "webdataset_lines"  # the format in which each line of a .txt file is a caption
 LINE_BREAKS = "line_breaks"  # the word in `accept` for captions that run over several lines

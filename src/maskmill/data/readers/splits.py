@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from maskmill.errors import InputError, suggest
+from maskmill.core.errors import InputError, suggest
 
 NEW_SPLIT = "new_split"  # the word in `accept` that has unclear splits ignored. Clear ones stay.
 _SPELLINGS = {

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from maskmill.core.errors import InputError
+from maskmill.core.plugins import Plugin
 from maskmill.data.readers.archives import Archive, read_first
 from maskmill.data.readers.parquet import ParquetCopy, is_parquet_copy
 from maskmill.data.readers.rows import as_text, as_texts
-from maskmill.errors import InputError
-from maskmill.plugins import Plugin
 
 Kind = Literal["captions", "questions", "statements", "contrasts", "clips"]
 # Returns an image's encoded bytes, given its name. Raises FileNotFoundError if it is not there.

@@ -4,10 +4,10 @@ import hashlib
 import re
 from collections.abc import Iterator
 
+from maskmill.core.errors import InputError
+from maskmill.core.files import read_text
+from maskmill.core.parsing import lines
 from maskmill.data.sources.base import Example, File, Reading, Source, images_in
-from maskmill.errors import InputError
-from maskmill.files import read_text
-from maskmill.parsing import lines
 
 
 def _read(reading: Reading) -> Iterator[Example]:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from maskmill.core.errors import InputError
 from maskmill.data.readers.archives import Archive
 from maskmill.data.sources.base import Example, File, Reading, Source, images_in
-from maskmill.errors import InputError
 
 _MIRROR = "https://github.com/jbrownlee/Datasets/releases/download/Flickr8k"
 _SPLITS = ("train", "dev", "test")

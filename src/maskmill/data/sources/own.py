@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from maskmill.core.errors import InputError, warn
 from maskmill.data.readers.archives import Archive, is_archive, outer_file, read_first
 from maskmill.data.readers.columns import Wanted
 from maskmill.data.readers.detection import open_table
@@ -18,7 +19,6 @@ from maskmill.data.readers.functions import open_with_reader
 from maskmill.data.readers.rows import PlacedRow, Table, as_image, as_text, as_texts
 from maskmill.data.readers.splits import SPLITS, parse_split, split_called, splits_of
 from maskmill.data.sources.base import Example, Kind, ReadImage, Reading, Source, example_of
-from maskmill.errors import InputError, warn
 
 # The roles that each source needs in a table, besides image and text.
 NEEDS = {

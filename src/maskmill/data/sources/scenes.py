@@ -13,9 +13,9 @@ from typing import TypeVar
 
 from PIL import Image, ImageDraw
 
+from maskmill.core.errors import InputError
 from maskmill.data.sources.base import Example, ReadImage, Reading, Source
 from maskmill.data.sources.scene_language import COLOURS, CORNERS, SHAPES, SIZES
-from maskmill.errors import InputError
 from maskmill.masking.draws import Draws, permutation
 
 QUADRANT_PIXELS = 16  # the side of a picture's quarter, which holds at most one shape

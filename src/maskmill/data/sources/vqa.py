@@ -3,11 +3,11 @@
 import hashlib
 from collections.abc import Iterator
 
+from maskmill.core.errors import InputError
 from maskmill.data.readers import layouts
 from maskmill.data.readers.archives import document_in
 from maskmill.data.sources.base import Example, File, Reading, Source, example_of
 from maskmill.data.sources.karpathy import coco_images, coco_images_in
-from maskmill.errors import InputError
 
 _FOLDERS = {"train": "train2014", "val": "val2014", "test": "test2015"}
 _QUESTIONS = "v2_OpenEnded_mscoco_{}_questions.json"

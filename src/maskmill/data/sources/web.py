@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from maskmill.core.errors import InputError
 from maskmill.data.readers import shards
 from maskmill.data.readers.archives import Archive, read_first
 from maskmill.data.readers.columns import Wanted
@@ -19,7 +20,6 @@ from maskmill.data.sources.base import (
     Source,
     example_of,
 )
-from maskmill.errors import InputError
 
 _VILT_LISTS = ("train_annot.json", "annot.json")
 _UNPACKED = "[0-9][0-9][0-9][0-9][0-9]"  # a shard's folder, in img2dataset's format `files`

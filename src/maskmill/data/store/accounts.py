@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from maskmill import limits
+from maskmill.core import limits
 
 # Two of the reasons for which a record is left out.
 BROKEN = "texts of missing or broken images"

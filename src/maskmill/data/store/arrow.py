@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from maskmill.errors import InputError
-from maskmill.files import atomic, check_stamp, stamp
+from maskmill.core.errors import InputError
+from maskmill.core.files import atomic, check_stamp, stamp
 
 # Files that together are larger than this have their pages released after each read.
 RESIDENT_BYTES = 256 << 20

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from maskmill.core.settings import ImageSettings
 from maskmill.data.edits.cache import Edits
 from maskmill.data.images.augment import rand_augment
 from maskmill.data.images.patches import to_patches
@@ -17,7 +18,6 @@ from maskmill.data.store.leaks import screened
 from maskmill.data.store.reading import FEATURES_FILE, Store
 from maskmill.data.text.pmi_files import read_groups
 from maskmill.masking.draws import permutation
-from maskmill.settings import ImageSettings
 
 # A corpus whose patches all fit in this much is decoded once per process.
 _CACHE_BYTES = 256 << 20

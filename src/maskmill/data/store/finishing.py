@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from maskmill.core.errors import InputError
+from maskmill.core.files import atomic, write_text
 from maskmill.data.store import parts
 from maskmill.data.store.accounts import BROKEN, SHARED, Tolerance, cut_facts
 from maskmill.data.store.arrow import MappedTable, Matrix
@@ -20,8 +22,6 @@ from maskmill.data.store.reading import REJECTED_FILE, ROW_TYPE, part_path, rows
 from maskmill.data.store.splitting import Blocks, Splitter
 from maskmill.data.text.language import NOT_ENGLISH, looks_english
 from maskmill.data.text.tokenizer import TOKENIZER_FILE, TextTokenizer
-from maskmill.errors import InputError
-from maskmill.files import atomic, write_text
 
 
 def blocks_of(text_parts: Sequence[MappedTable]) -> Blocks:

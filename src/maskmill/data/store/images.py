@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from PIL import Image
 
-from maskmill import limits
+from maskmill.core import limits
 from maskmill.data.images import decoding
 from maskmill.data.sources.base import ReadImage
 from maskmill.data.store.arrow import MappedTable

@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from maskmill import limits
+from maskmill.core import limits
+from maskmill.core.errors import InputError, collected_warnings, suggest
+from maskmill.core.files import atomic
 from maskmill.data.sources.base import Example, Reading, Source
-from maskmill.errors import InputError, collected_warnings, suggest
-from maskmill.files import atomic
 
 UNSPLIT = -1  # the split number of a text whose data names no splits
 TEXT_COLUMNS = ("id", "split", "text", "image0", "image1", "answers", "consensus", "label", "group")

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from maskmill.core.errors import InputError
+from maskmill.core.files import atomic, read_json
 from maskmill.data.store.images import Lookalikes, described
 from maskmill.data.store.reading import ExampleSelection, Store
-from maskmill.errors import InputError
-from maskmill.files import atomic, read_json
 
 SCREEN_FILE = "screen.json"
 

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from maskmill.core.errors import InputError
+from maskmill.core.files import locked, remove_partials
 from maskmill.data.sources.base import Reading, Source
 from maskmill.data.store.arrow import MappedTable, matrix_column, table_writer
 from maskmill.data.store.images import SCHEMA, inspect
@@ -21,8 +23,6 @@ from maskmill.data.store.index import Index
 from maskmill.data.store.reading import part_path
 from maskmill.data.text.tags import Tagger, token_classes
 from maskmill.data.text.tokenizer import TextTokenizer
-from maskmill.errors import InputError
-from maskmill.files import locked, remove_partials
 
 TEXTS_PER_PART = 50_000
 IMAGES_PER_PART = 5_000

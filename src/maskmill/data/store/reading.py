@@ -17,11 +17,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from maskmill.core.errors import InputError
+from maskmill.core.files import read_json, read_text
 from maskmill.data.images.decoding import decode
 from maskmill.data.store.arrow import RESIDENT_BYTES, Mapped, MappedTable, Matrix
 from maskmill.data.text.tokenizer import TOKENIZER_FILE, TextTokenizer
-from maskmill.errors import InputError
-from maskmill.files import read_json, read_text
 
 STORE_FILE = "store.json"
 FEATURES_FILE = "features.arrow"  # in a folder of its own: a frozen network's outputs

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from maskmill.core.errors import InputError
 from maskmill.data.sources.base import Source
 from maskmill.data.store.accounts import BROKEN, SHARED
 from maskmill.data.store.images import StoredImages
 from maskmill.data.store.index import UNSPLIT
-from maskmill.errors import InputError
 
 TRAIN, DEV, TEST = range(3)
 _MAX_HELD_OUT = 1000  # Caps a default split: all-pairs scoring grows with its square.

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from maskmill.core.errors import InputError
 from maskmill.data.fetch.hub import read_config
-from maskmill.errors import InputError
 
 
 def load_bert(folder: Path, key: str, needs_head: bool) -> tuple[Any, bool]:

@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from maskmill.core.errors import InputError, warn
+from maskmill.core.settings import PmiSettings, plain
 from maskmill.data.readers.documents import Document, read_captions
 from maskmill.data.store.arrow import matrix_column, table_writer
 from maskmill.data.store.reading import Store
@@ -20,11 +22,9 @@ from maskmill.data.text.pmi_files import (
     write_table,
 )
 from maskmill.data.text.tokenizer import TextTokenizer
-from maskmill.errors import InputError, warn
 from maskmill.masking.grouping import Grouper, grouped_words
 from maskmill.masking.pmi import LENGTHS, PmiTable, build_table
 from maskmill.masking.words import END, Words, WordStream, ranges, take
-from maskmill.settings import PmiSettings, plain
 
 _TOP = 20  # how many of the best n-grams of each length are reported
 

@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from maskmill.core.errors import InputError, warn
+from maskmill.core.plugins import is_plugin
+from maskmill.core.settings import TextSettings
 from maskmill.data.fetch.hub import load_tokenizer
 from maskmill.data.readers.documents import read_captions
 from maskmill.data.store.accounts import store_warnings
@@ -13,15 +16,12 @@ from maskmill.data.text.language import BY_WORDS, language_problems
 from maskmill.data.text.pmi_files import read_table, token_groups
 from maskmill.data.text.tags import load_tagger, token_classes
 from maskmill.data.text.tokenizer import Encoded, TextTokenizer
-from maskmill.errors import InputError, warn
 from maskmill.masking import Captions, Draws, corrupt, select
 from maskmill.masking.corpus import CorpusCounts
 from maskmill.masking.grouping import Grouper
 from maskmill.masking.plugin import bind, find_own_strategy
 from maskmill.masking.strategies import MATCHED_SUFFIX, check_rate, find_strategy
 from maskmill.masking.words import Words
-from maskmill.plugins import is_plugin
-from maskmill.settings import TextSettings
 
 
 def shown_captions(

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from maskmill.core.errors import InputError
 from maskmill.data.sources import scene_language
-from maskmill.errors import InputError
 from maskmill.masking.captions import class_number
 
 # For each text, its words as (first character, one past the last, universal tag).

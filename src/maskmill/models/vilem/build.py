@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 from PIL import Image
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
+from maskmill.core.errors import InputError
+from maskmill.core.settings import from_plain
+from maskmill.core.tensors import State, load_strictly
 from maskmill.data.fetch.hub import read_config
 from maskmill.data.images.squares import to_squares
 from maskmill.data.text.bert import load_bert
-from maskmill.errors import InputError
 from maskmill.models.api import Setup
 from maskmill.models.vilem.family import TEXT_OBJECTIVES
 from maskmill.models.vilem.model import DualEncoder, ImageEncoder, VilemBlueprint, resized_positions
 from maskmill.models.vilem.settings import ImageEncoderSettings, VilemSettings
 from maskmill.models.vilt.vit import read_vit
-from maskmill.settings import from_plain
-from maskmill.tensors import State, load_strictly
 
 
 def _require_heads(folder: Path, pretrained: int, configured: int, encoder: str) -> None:

@@ -1,7 +1,7 @@
 """Formulas for ViLEM's FLOPs and number of parameters."""
 
+from maskmill.models.flops import block_flops
 from maskmill.models.vilem.settings import VilemSettings
-from maskmill.planning.flops import block_flops
 
 
 class Flops:

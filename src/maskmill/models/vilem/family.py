@@ -20,14 +20,12 @@ VILEM = Family(
     offers=("embed",),
     image_form="squares",
     schedule="cosine",
-    planner="maskmill.models.vilem.planning:PLANNER",
-    check="maskmill.models.vilem.checks:problems",
     weights_format="dual_weights",
     restore="maskmill.models.vilem.build:restore",
     objective_overrides={
-        "contrastive": "maskmill.models.vilem.objectives:MomentumContrastive",
-        "edit_detection": "maskmill.models.vilem.objectives:TwoPathEditDetection",
-        "mlm": "maskmill.models.vilem.objectives:TwoPathMaskedWords",
+        "contrastive": "maskmill.objectives.vilem:MomentumContrastive",
+        "edit_detection": "maskmill.objectives.vilem:TwoPathEditDetection",
+        "mlm": "maskmill.objectives.vilem:TwoPathMaskedWords",
     },
     arms=tuple(
         name + suffix for suffix in ("", MORE_DATA_SUFFIX) for name in (*EDITING_OPTIONS, BASELINE)

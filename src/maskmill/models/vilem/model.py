@@ -10,13 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import BertConfig, BertModel
 
-from maskmill.data.store.corpus import Corpus
+from maskmill.core.settings import ImageSettings, TextSettings
+from maskmill.core.tensors import initialise
 from maskmill.models.api import Heads, Images, Texts
 from maskmill.models.base import BERT_EPS, Model, Stored, TaskSetup
 from maskmill.models.vilem.settings import ImageEncoderSettings, VilemSettings
-from maskmill.runs.result import Score
-from maskmill.settings import ImageSettings, TextSettings
-from maskmill.tensors import initialise
 
 
 @dataclass(frozen=True)
@@ -183,11 +181,9 @@ class DualEncoder(Model):
 
         return WithMomentum(self, examples, batch_size, finetuning)
 
-    def extra_scores(self, corpus: Corpus) -> list[Score]:
-        from maskmill.models.vilem.detection import detection_scores
-
-        detects = self.blueprint.edits and self.blueprint.detects
-        return detection_scores(self, corpus) if corpus.edits and detects else []
+    @property
+    def detects_edits(self) -> bool:
+        return self.blueprint.edits and self.blueprint.detects
 
     def at_size(self, size: int) -> "DualEncoder":
         """Return this model for images with a side of `size` pixels, as finetuning may ask for.

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from maskmill.distributed import all_gather
+from maskmill.core.distributed import all_gather
+from maskmill.core.settings import DualTraining, TrainSettings
 from maskmill.models.api import Images, Texts
 from maskmill.models.base import Model
 from maskmill.models.packing import Batch
 from maskmill.models.vilem.cost import Flops
 from maskmill.models.vilem.model import DualEncoder
-from maskmill.settings import DualTraining, TrainSettings
 
 TEMPERATURE_RANGE = (0.001, 0.5)  # the learned temperature is clamped to this range
 

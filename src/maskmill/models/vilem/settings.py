@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Literal
 
-from maskmill.settings import DualTraining, count, number, opt_in, share
+from maskmill.core.settings import DualTraining, count, number, opt_in, share
 
 
 @dataclass(frozen=True)

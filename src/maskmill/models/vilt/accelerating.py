@@ -14,7 +14,7 @@ import torch
 import torch._dynamo.config
 import torch._functorch.config
 
-from maskmill.errors import warn
+from maskmill.core.errors import warn
 from maskmill.models.packing import pack_pairs, to_device
 from maskmill.models.vilt.encoder import Block, Transformer
 from maskmill.models.vilt.kernels import varlen_attention

@@ -1,10 +1,10 @@
 """Build a ViLT: a new one for a run, or an empty one to load a weights file into."""
 
+from maskmill.core.settings import ModelSettings, from_plain
 from maskmill.models.api import Setup
 from maskmill.models.vilt.model import Vilt, ViltBlueprint
 from maskmill.models.vilt.text_init import load_text_model
 from maskmill.models.vilt.vit import load_vit
-from maskmill.settings import ModelSettings, from_plain
 
 
 def build(setup: Setup[ModelSettings]) -> Vilt:

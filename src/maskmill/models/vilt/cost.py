@@ -1,7 +1,7 @@
 """Formulas for ViLT's FLOPs and number of parameters."""
 
-from maskmill.planning.flops import PassCosts, Shape, block_flops
-from maskmill.settings import ModelSettings
+from maskmill.core.settings import ModelSettings
+from maskmill.models.flops import PassCosts, Shape, block_flops
 
 
 def pass_costs(model: ModelSettings, shape: Shape) -> PassCosts:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from maskmill.core.settings import ImageSettings, ModelSettings
 from maskmill.models.api import Images
 from maskmill.models.base import BERT_EPS
 from maskmill.models.packing import PackedImages, Pairs
 from maskmill.models.vilt.kernels import first_token_attention, padded_attention
-from maskmill.settings import ImageSettings, ModelSettings
 
 VIT_EPS = 1e-6  # the epsilon of a ViT's LayerNorm
 

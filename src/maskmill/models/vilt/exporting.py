@@ -4,11 +4,11 @@ from pathlib import Path
 
 import torch
 
+from maskmill.core.tensors import State, write_safetensors
 from maskmill.data.text.tokenizer import TextTokenizer
 from maskmill.models.base import ranking_head
 from maskmill.models.vilt.model import Vilt
 from maskmill.models.vilt.names import to_transformers
-from maskmill.tensors import State, write_safetensors
 
 # transformers needs a logit for every token. An MLM head that predicts only the tokens of its
 # corpus gives this one to all other tokens.

@@ -7,7 +7,6 @@ VILT = Family(
     objectives={"mlm": 1.0, "itm": 1.0, "alignment": 0.1},
     offers=("fuse", "embed", "patch_states"),
     cost="maskmill.models.vilt.cost:pass_costs",
-    check="maskmill.models.vilt.checks:problems",
     weights_format="weights",
     restore="maskmill.models.vilt.build:restore",
 )

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
+from maskmill.core.errors import InputError
+from maskmill.core.settings import ImageSettings, ModelSettings, TextSettings
+from maskmill.core.tensors import State, load_strictly, read_safetensors
 from maskmill.data.fetch.hub import read_config
-from maskmill.errors import InputError
 from maskmill.models.api import Heads
 from maskmill.models.vilt.model import Vilt, ViltBlueprint
 from maskmill.models.vilt.names import from_transformers
-from maskmill.settings import ImageSettings, ModelSettings, TextSettings
-from maskmill.tensors import State, load_strictly, read_safetensors
 
 # Tensors to ignore: buffers that are not weights, and heads of objectives that maskmill lacks.
 _UNUSED = re.compile(r"position_ids$|^transformer\.(head\.|mask_token)|^mpp_score\.")

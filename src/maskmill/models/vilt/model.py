@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from maskmill.core.settings import ImageSettings, ModelSettings, TextSettings
+from maskmill.core.tensors import initialise, load_strictly
 from maskmill.models.api import Heads, Images, Texts
 from maskmill.models.base import HEAD_MODULES, Model, Stored, TaskSetup, ranking_head
 from maskmill.models.packing import Batch, Layout, PackedImages, PackedTexts, Pairs
 from maskmill.models.vilt.accelerating import accelerate, accelerate_untried
 from maskmill.models.vilt.encoder import TextEmbeddings, Transformer
 from maskmill.models.vilt.pairing import Alone, attend_alone, attend_together
-from maskmill.settings import ImageSettings, ModelSettings, TextSettings
-from maskmill.tensors import initialise, load_strictly
 
 _LARGEST_EMBEDDING = 256
 _PROJECTIONS = ("text_projection", "image_projection")

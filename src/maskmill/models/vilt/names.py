@@ -7,8 +7,8 @@ import re
 
 import torch
 
-from maskmill.errors import InputError
-from maskmill.tensors import State
+from maskmill.core.errors import InputError
+from maskmill.core.tensors import State
 
 # Prefixes of names, as (maskmill's, transformers'). The first one that matches is used.
 _MODEL_PREFIXES = (

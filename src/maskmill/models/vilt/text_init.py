@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from maskmill.errors import InputError
+from maskmill.core.errors import InputError
+from maskmill.core.tensors import State
 from maskmill.models.packing import pack_pairs, pack_texts
 from maskmill.models.vilt.model import Vilt
-from maskmill.tensors import State
 
 _FIX = "Set model.text_init to a BERT, a RoBERTa or a DistilBERT."
 # For each part of a block, a pattern for its name in BERT or RoBERTa, and in DistilBERT.

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
+from maskmill.core.errors import InputError
+from maskmill.core.tensors import State, load_strictly, read_safetensors
 from maskmill.data.fetch.hub import read_config
-from maskmill.errors import InputError
 from maskmill.models.vilt.encoder import resize_positions
 from maskmill.models.vilt.model import Vilt
 from maskmill.models.vilt.names import from_transformers
-from maskmill.tensors import State, load_strictly, read_safetensors
 
 # Tensors to ignore: the ImageNet classifier, the pooler that feeds it, and the mask token. Any
 # other tensor that is left over is an error.

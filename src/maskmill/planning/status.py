@@ -1,0 +1,137 @@
+"""The state of each of a study's runs, from the files that their jobs write."""
+
+import json
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from maskmill.core.files import STEP_FILE, TRAINED_FILE
+from maskmill.data.fetch.download import Download
+from maskmill.planning.plan import Plan
+from maskmill.runs.meter import (
+    LOG_FILE,
+    PROGRESS_FILE,
+    hours_spent,
+    read_or_empty,
+)
+from maskmill.study.recipes.paths import OWNER_FILE, RECEIPT_FILE, RESULT_FILE
+
+# A job that has written nothing for this long is taken to be gone.
+_SILENT_SECONDS = 600
+
+
+def progress_mark(plan: Plan, output: Path) -> list[Any]:
+    """Summarise what the job with this output has saved so far.
+
+    The value changes only with real progress, so comparing two shows whether an attempt made any.
+    """
+    marks: list[Any] = []
+    for run in plan.runs_of(output):
+        folder = plan.paths.folder(run)
+        marks += [plan.done(run), (folder / TRAINED_FILE).exists()]
+        # An empty scratch folder, which an attempt makes as it starts, must count as none.
+        scratch = plan.paths.scratch(folder)
+        scored_bytes = 0
+        for shard in scratch.glob("scoring/*/*/*.npy") if scratch else ():
+            with suppress(FileNotFoundError):  # A partial shard is deleted when complete.
+                scored_bytes += shard.stat().st_size
+        marks += [read_or_empty(scratch, STEP_FILE) if scratch else {}, scored_bytes]
+    store = output.parent.parent if output.parent.name == "jobs" else output.parent
+    return marks or [len(list(store.glob("parts/*.arrow")))]
+
+
+@dataclass(frozen=True)
+class RunState:
+    """One row of the status display: a run, a download, a crawl or a store."""
+
+    name: str
+    state: str  # waiting, queued, starting, training, scoring, stopped, failed or done
+    done: int = 0  # steps, or shards while scoring
+    total: int = 0
+    seconds_left: float | None = None
+    device_hours: float = 0.0
+    log: str | None = None
+    slurm_job: str | None = None
+    variant: str | None = None  # of the run's arm, which the run's name does not show
+
+
+def _unfinished_state(
+    folder: Path, job: tuple[str, str] | None, slurm_knows: bool
+) -> dict[str, Any]:
+    """Combine a run's progress file with the (id, state) of its Slurm `job`, if it has one."""
+    known = read_or_empty(folder) or {"state": "waiting"}
+    is_working = known["state"] in ("training", "scoring")
+    if job and job[1] == "PENDING":
+        return known | {"state": "queued", "seconds_left": None}
+    if job:
+        return known if is_working else known | {"state": "starting"}
+    with suppress(OSError):
+        silent = time.time() - (folder / PROGRESS_FILE).stat().st_mtime > _SILENT_SECONDS
+        if is_working and (silent or (slurm_knows and (folder / OWNER_FILE).exists())):
+            return known | {"state": "stopped", "seconds_left": None}
+    return known
+
+
+def _slurm_job(
+    run_name: str, receipt: Path | None, alive: dict[str, tuple[str, str]]
+) -> tuple[str, str] | None:
+    """Return the (id, state) of the job whose comment names this run, or its group of runs."""
+    endings = [run_name]
+    if receipt and receipt.name != RECEIPT_FILE:
+        group_hash = receipt.name.rpartition("-")[2]
+        endings.append(f"{receipt.parent.name}_{group_hash}")
+    return next((job for comment, job in alive.items() if comment.endswith(tuple(endings))), None)
+
+
+def run_states(plan: Plan, alive: dict[str, tuple[str, str]] | None = None) -> list[RunState]:
+    """Return the state of each of the study's runs.
+
+    alive: the (id, state) of Slurm's unfinished jobs by their comment, if Slurm was asked.
+    """
+    receipts = {run.name: receipt for receipt in plan.jobs for run in plan.runs_of(receipt)}
+    states = []
+    for run in plan.runs:
+        folder = plan.paths.folder(run)
+        job = _slurm_job(run.name, receipts.get(run.name), alive or {})
+        progress: dict[str, Any]
+        if plan.done(run):
+            steps = read_or_empty(folder, RESULT_FILE).get("training", {}).get("steps", 0)
+            progress = {"state": "done", "done": steps, "total": steps}
+        else:
+            progress = _unfinished_state(folder, job, slurm_knows=alive is not None)
+        log = folder / LOG_FILE
+        state = RunState(
+            run.name,
+            **progress,
+            device_hours=hours_spent(folder),
+            log=str(log) if log.exists() else None,
+            slurm_job=job[0] if job else None,
+            variant=plan.experiment_of(run).variant or None,
+        )
+        states.append(state)
+    return states
+
+
+def data_states(plan: Plan) -> list[RunState]:
+    """Return the states of the downloads, crawls and stores that are under way."""
+    states = []
+    for data in plan.data.sets.values():
+        if plan.done(data.store):
+            continue
+        for file in data.downloads():
+            with suppress(OSError):  # The download may be finishing at this moment.
+                download = Download(file.path)
+                if received := download.received:
+                    total = download.answer.total or file.file.size or received
+                    states.append(
+                        RunState(file.key, "downloading (MB)", received >> 20, max(1, total >> 20))
+                    )
+        folders = [data.crawl.work] if data.crawl else []
+        folders.append(plan.paths.folder(data.store))
+        for folder in folders:
+            with suppress(OSError, ValueError):
+                progress = json.loads((folder / PROGRESS_FILE).read_text())
+                states.append(RunState(folder.name, **progress))
+    return list({state.name: state for state in states}.values())
