@@ -1,5 +1,6 @@
 import ast
 import re
+from types import SimpleNamespace
 
 import nbformat
 import pytest
@@ -11,6 +12,7 @@ from maskmill.core import files
 from maskmill.data.readers.detection import FORMATS
 from maskmill.data.sources import SOURCES
 from maskmill.objectives.registry import OBJECTIVES
+from maskmill.planning.inventory import is_shipped
 from maskmill.study.loading import load_study
 from maskmill.study.notebooks import SHIPPED
 from maskmill.study.schema import Study
@@ -123,3 +125,12 @@ def test_notebooks_have_parameters_and_no_outputs(path):
     cells = nbformat.read(path, 4).cells
     assert sum("parameters" in cell.metadata.get("tags", ()) for cell in cells) == 1
     assert not any(cell.get("outputs") for cell in cells)
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_shipped_notebook_is_listed_as_it_is_and_an_edited_one_is_not(tmp_path, name):
+    """docs/development.md has the command that renews the list."""
+    path = ROOT / f"notebooks/{name}.ipynb"
+    assert is_shipped(SimpleNamespace(name=name, source=path))
+    (tmp_path / "edited").write_text(path.read_text().replace("import", "import os,", 1))
+    assert not is_shipped(SimpleNamespace(name=name, source=tmp_path / "edited"))

@@ -63,8 +63,8 @@ def plan_summary(plan: Plan, gpu: str | None = None, calibrate: bool = False) ->
     three_seeds = cost["with_three_seeds"]
     if three_seeds:
         lines.append(
-            "Warning: this study has one pretraining seed, so its verdicts are about these "
-            "pretrained models only. With three in grid.pretrain_seeds it has "
+            "Warning: this study has under three pretraining seeds, so its verdicts are about "
+            "these pretrained models only. With three in grid.pretrain_seeds it has "
             f"{_amount(three_seeds['runs'])} runs, and takes {_amount(three_seeds['gpu_hours'])} "
             f"GPU-hours and {_amount(three_seeds['disk_gb'])} GB."
         )

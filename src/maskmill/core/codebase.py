@@ -48,13 +48,6 @@ def _git(*arguments: str) -> str | None:
 
 
 @cache
-def edited_notebooks() -> set[str]:
-    """Return the file names of the checkout's notebooks that differ from its commit."""
-    listed = _git("diff", "--name-only", "HEAD", "--", "../../notebooks") or ""
-    return {Path(line).name for line in listed.splitlines()}
-
-
-@cache
 def commit() -> tuple[str | None, bool | None]:
     """Return the package's git commit, and whether its files differ from that commit.
 

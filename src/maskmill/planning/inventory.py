@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from maskmill.core import codebase
 from maskmill.core.files import json_text
-from maskmill.core.workspace import template
 from maskmill.data.fetch.integrity import is_cut
 from maskmill.planning.manifests import Manifest, manifests
 from maskmill.planning.plan import Plan
 from maskmill.runs import seals
-from maskmill.study.notebooks import SHIPPED, Notebook, data_notebook
+from maskmill.study.notebooks import Notebook, data_notebook
 
 
 def receipts(plan: Plan) -> dict[Path, bool]:
@@ -157,11 +155,9 @@ def is_gathered(plan: Plan, table: Path) -> bool:
 
 def is_shipped(notebook: Notebook) -> bool:
     """Return whether the notebook is one of ours, unedited, and so reads only a study's results."""
-    ours = template() / "notebooks" / f"{notebook.name}.ipynb"
-    is_named = notebook.name in (*SHIPPED, seals.DATA_NOTEBOOK)
-    is_same = is_named and seals.content_of(ours) == seals.content_of(notebook.source)
-    # In a checkout, the shipped notebook is the very file that a user edits.
-    return is_same and ours.name not in codebase.edited_notebooks()
+    # In a checkout the shipped notebook is the very file that a user edits, so it is no yardstick.
+    line = f"{seals.content_of(notebook.source)}  notebooks/{notebook.name}.ipynb"
+    return line in Path(__file__).with_name("shipped_notebooks.txt").read_text().splitlines()
 
 
 def always_due(plan: Plan, notebooks_dir: Path) -> set[Path]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from maskmill.core.result import CodeVersion, RunResult
 
-_COMPARED_PACKAGES = ("torch", "pytorch-lightning", "numpy", "pillow")
+_COMPARED_PACKAGES = ("torch", "numpy", "pillow")
 
 
 def _describe(code: CodeVersion | None) -> str:
