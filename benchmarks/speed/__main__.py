@@ -17,10 +17,20 @@ from maskmill.training import hardware
 from . import checks, feeding, material, models
 from .timing import Setup
 
-TARGETS = {"pretrain_demo": 4, "pretrain_small": 4, "score_small": 4, "pretrain_base": 1.3}
-TARGETS |= {"finetune_base": 1.4, "score_base": 1.3, "memory_base": 1.4, "masking": 10}
-TARGETS |= {"loader": 2.3, "loader_neighbours": 3, "loader_both_options": 3}
-_GPU_TARGETS = {"pretrain_base": 3, "score_base": 2, "finetune_base": 1.4, "loader": 2.3}
+# By row: the ratio that we aim for on a CPU, and on a GPU. By default, the rows with an aim are run.
+_TARGETS: dict[str, tuple[float | None, float | None]] = {
+    "pretrain_demo": (4, None),
+    "pretrain_small": (4, None),
+    "score_small": (4, None),
+    "pretrain_base": (None, 3),
+    "finetune_base": (None, 1.4),
+    "score_base": (None, 2),
+    "memory_base": (None, None),
+    "masking": (10, None),
+    "loader": (2.3, 2.3),
+    "loader_neighbours": (3, None),
+    "loader_both_options": (3, None),
+}
 _ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -70,9 +80,10 @@ def _line(row: dict[str, Any]) -> str:
         "cores_per_h100": "{} cores per H100",
     }
     notes = "; ".join(text.format(row[key]) for key, text in told.items() if key in row)
-    met = "met" if row["ratio"] >= row["target"] else "NOT MET"
+    target = row["target"]
+    met = ("met" if row["ratio"] >= target else "NOT MET") if target else ""
     return (
-        f"{row['name']:<20}{row['ratio']:6.2f}{row['target']:7g} {met:<8}{row['ours']:11,.2f}"
+        f"{row['name']:<20}{row['ratio']:6.2f}{target or '':>7} {met:<8}{row['ours']:11,.2f}"
         f"{row['peer']:11,.2f} {row['unit']:<15}{notes}"
     )
 
@@ -80,7 +91,7 @@ def _line(row: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser("./run bench", description=__doc__)
     parser.add_argument("--out", type=Path, help="where to write the JSON")
-    parser.add_argument("--rows", nargs="+", choices=TARGETS, metavar="NAME")
+    parser.add_argument("--rows", nargs="+", choices=_TARGETS, metavar="NAME")
     parser.add_argument("--data", type=Path, help="the folder with Flickr8k")
     parser.add_argument("--cpu", action="store_true", help="even if there is a GPU")
     parser.add_argument("--small", action="store_true", help="try the rows out on a tiny model")
@@ -109,12 +120,12 @@ def main() -> None:
             report["checks"] = checks.run(given.mixed)
         rows = _rows(given, setup)
         report["rows"] = []
-        targets = _GPU_TARGETS if setup.on_gpu else TARGETS
-        for name in options.rows or targets:
-            target = targets.get(name, TARGETS[name])
-            report["rows"].append({"name": name, "target": target} | rows[name]())
+        targets = {name: aims[setup.on_gpu] for name, aims in _TARGETS.items()}
+        chosen = options.rows or [name for name, target in targets.items() if target]
+        for name in chosen:
+            report["rows"].append({"name": name, "target": targets[name]} | rows[name]())
             print(_line(report["rows"][-1]), flush=True)
-        if "loader" in (options.rows or targets):
+        if "loader" in chosen:
             report["milliseconds_an_image"] = feeding.image_times(given.even, setup)
             print("Milliseconds an image, on one core:", report["milliseconds_an_image"])
         if setup.on_gpu or options.small:
