@@ -17,7 +17,7 @@ from maskmill.training import hardware
 from . import checks, feeding, material, models
 from .timing import Setup
 
-# By row: the ratio that we aim for on a CPU, and on a GPU. By default, the rows with an aim are run.
+# By row: our aim for the ratio on a CPU, and on a GPU. By default, the rows with an aim are run.
 _TARGETS: dict[str, tuple[float | None, float | None]] = {
     "pretrain_demo": (4, None),
     "pretrain_small": (4, None),
