@@ -9,7 +9,7 @@ from runs import build, plan_of, result, train
 
 from maskmill.cluster.policy import SubmissionPolicy
 from maskmill.planning import budget
-from maskmill.planning import status as progress
+from maskmill.runs import meter
 from maskmill.study.loading import load_site
 
 
@@ -62,7 +62,7 @@ def test_spending_adds_up_over_attempts_and_stops_a_job_and_its_successors(tmp_p
     assert flag in plan.compute_flags(run / "receipt")
     budget.publish(plan)
     (run / "device-seconds.json").write_text(json.dumps({"first": 1800, "second": 1799.95}))
-    monkeypatch.setattr(progress, "_TICK_SECONDS", 0.05)
+    monkeypatch.setattr(meter, "_TICK_SECONDS", 0.05)
 
     for message in ("stopped at step", "not started"):
         outcome = maskmill("train", run, flag, "--accelerator=cpu")

@@ -157,7 +157,7 @@ def test_single_cells_are_left_out_added_or_given_more_seeds(tmp_path):
     assert labels == {
         *(
             f"{c}-p0-scenes-f{n}"
-            for c in ("uniform-0.15", "uniform-0.6", "span-0.15")
+            for c in ("uniform-0.15", "uniform-0.6", "span_matched-0.15")
             for n in (0, 1)
         ),
         *("uniform-0.6-p0-scenes-f5", "pmi-0.9-p3-scene_pairs-f0", "pmi-0.9-p3-scene_pairs-f1"),

@@ -9,7 +9,7 @@ import torch
 from helpers import SCENE_IMAGES, TINY, noise_image, tiny_model
 
 from maskmill.data.images.patches import to_patches
-from maskmill.data.store import corpus as corpus_module
+from maskmill.data.store import reading
 from maskmill.data.store.corpus import Corpus
 from maskmill.models.api import Heads
 from maskmill.models.packing import pack_examples
@@ -47,7 +47,7 @@ def test_a_score_is_the_pair_s_own_whatever_its_batch(corpus, batch, layers, tex
 def test_each_image_is_decoded_and_embedded_once(corpus, tmp_path):
     model = tiny_model(Heads(rank=True))
     with (
-        patch.object(corpus_module, "decode", wraps=corpus_module.decode) as decode,
+        patch.object(reading, "decode", wraps=reading.decode) as decode,
         patch.object(model.transformer, "embed", wraps=model.transformer.embed) as embed,
         patch("maskmill.scoring.joint.pairs_per_batch", return_value=7),
     ):

@@ -87,9 +87,8 @@ def _caveats(plan: Plan, study: Study) -> list[str]:
     caveats = [note for note in (study.note, plan.record.note()) if note]
     if any(cell.recipe.store.source.generated for cell in plan.cells):
         caveats.append(GENERATED_CAVEAT)
-    planners = {planner_of(cell.experiment): cell.experiment for cell in plan.cells}
-    for _, experiment in sorted(planners.items()):
-        caveats += planner_of(experiment).caveats(study)
+    planners = {planner_of(cell.experiment) for cell in plan.cells}
+    caveats += sorted(caveat for planner in planners for caveat in planner.caveats(study))
     for name, task in study.tasks.items():
         if task.captions_per_image:
             caveats.append(
