@@ -68,6 +68,50 @@ def test_the_splits_that_a_person_reads_are_kept(tmp_path, layout, names):
     assert check(*layout(tmp_path, names)).json["splits"] == {"train": 2, "dev": 1, "test": 1}
 
 
+@pytest.mark.parametrize(
+    ("header", "row", "told"),
+    [
+        ("image,caption", "VizWiz_{split}_{n}.jpg,x", "VizWiz_test_3.jpg against VizWiz_train_0"),
+        ("image,caption,", "{n}.jpg,x,{split}", "line 5: a column with no name holds a split"),
+        ("image,caption,split_id", "{n}.jpg,x,{flag}", "'split_id' seems to mark a split"),
+        ("image,caption,is_training_image", "{n}.jpg,x,{flag}", "seems to mark a split"),
+        ("image,caption,Test Set", "{n}.jpg,x,{flag}", "seems to mark a split"),
+        ("image,caption,group", "{n}.jpg,x,{split}", None),
+        ("image,caption,data_split", "{n}.jpg,x,{split}_set", None),
+    ],
+)
+def test_splits_under_any_spelling_are_used_or_asked_about(tmp_path, header, row, told):
+    splits = ["train", "train", "train", "test"]
+    rows = [row.format(n=n, split=s, flag=int(s == "test")) for n, s in enumerate(splits)]
+    write(tmp_path, {"a.csv": "\n".join([header, *rows])})
+    if told:
+        assert told in refusal(tmp_path / "a.csv")
+    else:
+        assert check(tmp_path / "a.csv").json["splits"] == {"train": 3, "test": 1}
+
+
+def test_splits_in_the_paths_of_embedded_images_are_asked_about(tmp_path):
+    images = [{"bytes": PHOTOS[n], "path": f"{s}/{n}.jpg"} for n, s in enumerate(["train", "test"])]
+    pd.DataFrame({"image": images, "text": "a dog"}).to_parquet(tmp_path / "a.parquet")
+    assert "test/1.jpg against train/0.jpg" in refusal(tmp_path / "a.parquet")
+    assert check(tmp_path / "a.parquet", "--accept", "new_split").code == 0
+
+
+def test_a_rare_word_in_a_name_is_no_split_and_a_late_split_is_noticed(tmp_path):
+    names = ["test_tube", "train_1", *range(1200)]
+    records = [{"image": f"{name}.jpg", "text": "x"} for name in names]
+    write(tmp_path, {"a.jsonl": "\n".join(map(json.dumps, records))})
+    assert check(tmp_path / "a.jsonl").json["splits"] == {"unsplit": 1202}
+    records[-1]["split"] = "test"
+    write(tmp_path, {"a.jsonl": "\n".join(map(json.dumps, records))})
+    assert "line 1202: 'split' is 'test' here" in refusal(tmp_path / "a.jsonl")
+
+
+def test_half_a_caption_does_not_fill_a_cell_that_other_rows_leave_out(tmp_path):
+    write(tmp_path, {"a.csv": "image,caption,source\n0.jpg,A dog, running\n1.jpg,A cat\n"})
+    assert "line 2: a cell starts with a space" in refusal(tmp_path / "a.csv")
+
+
 @pytest.mark.parametrize("layout", SPLIT_LAYOUTS)
 @pytest.mark.parametrize("odd", ["holdout", "extra"])
 def test_an_unclear_split_is_refused_until_a_new_one_is_accepted(tmp_path, layout, odd):

@@ -89,6 +89,7 @@ PICK = (
     "\ndef pick(captions, rate, draws, {options}):\n    return captions.maskable & ({scale} > 0)\n"
 )
 STUDY = RETRIEVAL_ONLY + "grid: {strategies: [user:pick], finetune_seeds: [0]}\n"
+COMPILED = "import os, pyarrow\nread = lambda file: int(pyarrow.memory_map(file).read())\n"
 ELSEWHERE = "sys.path.insert(0, str(HERE / 'elsewhere'))\n"
 
 
@@ -130,6 +131,10 @@ def user_of(tmp_path, monkeypatch):
         ("", "int((HERE / 'lists' / 'scale.txt').read_text())", "lists/scale.txt"),
         ("import numpy\nPATH = 'scale1.txt'", "numpy.loadtxt(PATH)", "scale1.txt"),
         ("", "int(open(path).read())", "lists/scale.txt"),
+        # pyarrow opens a file where Python does not see it.
+        (COMPILED, "read(os.path.join(HERE, 'lists', 'scale.txt'))", "lists/scale.txt"),
+        (COMPILED, "read(f'{HERE}/lists/scale.txt')", "lists/scale.txt"),
+        (COMPILED + "open('log.txt', 'w')", "read('scale1.txt')", "scale1.txt"),
     ],
 )
 def test_a_module_anywhere_and_a_file_that_is_read_are_part_of_the_name(
@@ -143,6 +148,14 @@ def test_a_module_anywhere_and_a_file_that_is_read_are_part_of_the_name(
     preflight(plan, set(), [])
     (tmp_path / edited).write_text((tmp_path / edited).read_text().replace("1", "2"))
     assert plan_of(tmp_path, study).runs[0].name != plan.runs[0].name
+
+
+def test_a_table_that_the_module_caches_names_its_runs_from_the_first_start(tmp_path, user_of):
+    caching = (
+        "F = HERE / f'cache{1}.txt'\nS = int(F.read_text()) if F.exists() else F.write_text('1')"
+    )
+    user_of(caching, "S")
+    assert "cache1.txt" in plan_of(tmp_path, STUDY).runs[0].helpers
 
 
 def test_a_log_that_the_strategy_writes_renames_nothing(tmp_path, user_of):

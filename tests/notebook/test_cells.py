@@ -78,6 +78,9 @@ def test_runs_are_renamed_by_what_the_strategy_uses_and_by_nothing_else(cell, tm
         "def mine(x, scale=scale):\n        return x * scale",
         "def mine(x, *, by=2 * scale):\n        return x * by / 2",
         "def mine(x, by=float(scale)):\n        return x * by",
+        "def mine(x, by=scale, same=lambda y: y):\n        return same(x) * by",
+        "import functools, operator\n"
+        "    def mine(x, times=functools.partial(operator.mul, scale)):\n        return times(x)",
         "def times(x, by=scale):\n        return x * by\n"
         "    def mine(x, helper=times):\n        return helper(x)",
         "class Times:\n        def of(self, x, by=scale):\n            return x * by\n"
@@ -87,6 +90,23 @@ def test_runs_are_renamed_by_what_the_strategy_uses_and_by_nothing_else(cell, tm
 def test_a_default_argument_keeps_the_value_that_it_was_defined_with(cell, definition):
     made = cell(f"made = []\nfor scale in (3, 5):\n    {definition}\n    made.append(mine)")["made"]
     assert [reloaded(each)(10) for each in made] == [30, 50]
+
+
+def test_a_decorator_whose_argument_has_moved_on_is_refused(cell):
+    cell("def scaled(by):\n    return lambda f: setattr(f, '_by', by) or f")
+    loop = "for scale in (3, 5):\n    @scaled(scale)\n    def mine():\n        pass\n"
+    first, last = cell(f"made = []\n{loop}    made.append(mine)")["made"]
+    assert reloaded(last)._by == 5
+    with pytest.raises(InputError, match="the value that scale had then"):
+        module_code(first)
+
+
+def test_a_value_that_a_cell_sets_in_a_module_is_saved(cell, tmp_path, monkeypatch):
+    (tmp_path / "my_config.py").write_text("SCALE = 1.0")
+    monkeypatch.syspath_prepend(tmp_path)
+    cell("import my_config\nmy_config.SCALE = 0.1")
+    code = module_code(cell("def mine():\n    return my_config.SCALE")["mine"])
+    assert "my_config.SCALE = 0.1" in code
 
 
 def test_a_default_argument_that_is_still_right_leaves_the_code_as_it_is(cell):

@@ -1,6 +1,7 @@
 """`maskmill clean`, on studies that were trained in this process."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 from helpers import RETRIEVAL_ONLY, STUDIES, maskmill, write_study
@@ -11,7 +12,7 @@ from maskmill.core import slurm
 from maskmill.core.errors import InputError
 from maskmill.core.files import lease, write_text
 from maskmill.planning import budget
-from maskmill.planning.origins import register_user, require_own_folder
+from maskmill.planning.origins import note_origin, register_user, require_own_folder
 from maskmill.planning.plan import Plan
 from maskmill.planning.starting import register_use
 from maskmill.runs.ledger import Watch
@@ -70,6 +71,27 @@ def test_yes_deletes_them_and_leaves_the_study_finished(results):
     kept = {path: size for path, size in before.items() if not is_of_pmi(path)}
     assert files_in(results) == kept
     assert plan_of(results.parent, UNIFORM).to_do() == []
+
+
+def test_a_copy_of_the_study_file_from_before_the_edit_keeps_its_runs(results):
+    write_study(results.parent, BOTH, "as_it_was")
+    (results.parent / "notes.yaml").write_text("shopping: [milk]")
+    assert unused(results) == []
+
+
+def test_two_workspaces_that_link_to_one_results_folder_cannot_share_a_name(tmp_path, monkeypatch):
+    def plan_in(name, text):
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        Path("results").symlink_to(tmp_path / "scratch")
+        return Plan.from_config({"study": write_study(Path(), text)}, STUDIES)
+
+    (tmp_path / "scratch").mkdir()
+    first = plan_in("a", BOTH)
+    note_origin(first)
+    require_own_folder(first)
+    with pytest.raises(InputError, match=r"holds the results of \S+/a/study.yaml"):
+        require_own_folder(plan_in("b", UNIFORM))
 
 
 def test_deleting_a_study_s_folder_releases_all_but_what_a_person_put_there(results):

@@ -442,6 +442,8 @@ def test_another_value_changes_the_weights_or_outcomes_or_is_refused(folder, con
             "variants: {v: {pmi: {min_count: 5}}}\ngrid: {strategies: [pmi, uniform+v]}",
             r"variants\.v\.pmi: .* no strategy reads a PMI table",
         ),
+        ("variants: {v: {pretrain: {lr: 0.1}}}", r"variants\.v: no arm uses this variant"),
+        ("datasets: {more: {path: a.csv}}", r"datasets\.more: no run reads this data set"),
         ("grid: {sweep: {vilem.queue: [1, 2]}}", r"grid\.sweep\.vilem"),
         (
             "tasks: {pairs: {lr: 0.3}}\ngrid: {exclude: [{task: pairs}]}",
@@ -464,7 +466,7 @@ def test_a_refusal_names_the_line_the_key_and_the_reason(tmp_path, text, told):
         "pretrain: {max_patches: 200, objectives: {contrastive: 0}}\nvilem: {distillation: 0.4}",
         "vilem: {queue: 5}\ngrid: {strategies: [uniform, vilem]}",
         "vilem: {queue: 5}\ntasks: {retrieval: {rerank: {k: 3}}}",
-        "variants: {unused: {vilem: {queue: 5}}}",
+        "datasets: {fetched: {source: flickr8k}}",
     ],
 )
 def test_a_default_and_a_key_that_one_arm_reads_are_no_fault(tmp_path, text):

@@ -6,6 +6,7 @@ plain values. Each plug-in gets its own module, so editing one does not rename t
 
 import ast
 import builtins
+import functools
 import inspect
 import linecache
 import re
@@ -46,13 +47,16 @@ def _functions(definition: Any) -> list[Any]:
     ]
 
 
+def _cells() -> list[str]:
+    """Return the file names of the notebook's cells that have been run, the newest first."""
+    return [name for name in reversed(linecache.cache) if re.search("ipykernel|ipython", name)]
+
+
 def _class_source(definition: type) -> str:
     """Find a class in the notebook's cells, where `inspect` does not look before Python 3.13."""
     methods = _functions(definition)
-    if methods:
-        files = [methods[0].__code__.co_filename]
-    else:  # The newest cell that defines a class of this name is taken.
-        files = [name for name in reversed(linecache.cache) if re.search("ipykernel|ipython", name)]
+    # Without a method to go by, the newest cell that defines a class of this name is taken.
+    files = [methods[0].__code__.co_filename] if methods else _cells()
     for file in files:
         lines = linecache.getlines(file)
         with suppress(SyntaxError):
@@ -103,6 +107,25 @@ def _namespace(definition: Any) -> dict[str, Any]:
     return visible
 
 
+def _require_current_arguments(definition: Any, source: str, visible: dict[str, Any]) -> None:
+    """Refuse a definition from earlier in a loop, if a call in its heading read a variable.
+
+    That call was made when the `def` ran, as in `@scaled(scale)`, and cannot be made so again.
+    """
+    top: Any = ast.parse(source).body[0]
+    defaults = (*top.args.defaults, *top.args.kw_defaults) if hasattr(top, "args") else ()
+    heading = filter(None, (*top.decorator_list, *defaults))
+    calls = [node for part in heading for node in ast.walk(part) if isinstance(node, ast.Call)]
+    names = {node.id for call in calls for node in ast.walk(call) if isinstance(node, ast.Name)}
+    for name in sorted(names & visible.keys()):
+        is_variable = not (callable(visible[name]) or isinstance(visible[name], ModuleType))
+        if is_variable and redefined(definition) is not definition:
+            raise InputError(
+                f"{definition.__name__} was defined with the value that {name} had then, which is "
+                f"no longer known. Pass it as a plain default argument, as in `{name}={name}`."
+            )
+
+
 class _ModuleWriter:
     def __init__(self, plugin: str) -> None:
         self._plugin = plugin
@@ -150,7 +173,9 @@ class _ModuleWriter:
                 raise InputError(
                     f"{name} uses {used}, which is not defined. Run the cell that defines it."
                 )
+        _require_current_arguments(definition, source, visible)
         self._import_submodules(source, visible)
+        self._set_module_values(definition, source, visible)
         self._statements.append(source)
         self._set_attributes(definition, source)
 
@@ -185,6 +210,14 @@ class _ModuleWriter:
     def _true_default(self, written: ast.expr, value: Any, visible: dict[str, Any]) -> str | None:
         """Return code for a default argument's `value`, or None if `written` still gives it."""
         text = ast.unparse(written)
+        if isinstance(written, ast.Lambda) and not (value.__defaults__ or value.__kwdefaults__):
+            return None
+        if isinstance(value, functools.partial):
+            self._imports.add("import functools")
+            arguments = [self._argument(text, each, visible) for each in (value.func, *value.args)]
+            for key, each in value.keywords.items():
+                arguments.append(f"{key}={self._argument(text, each, visible)}")
+            return f"functools.partial({', '.join(arguments)})"
         if any(isinstance(node, ast.Call) for node in ast.walk(written)):
             with suppress(TypeError):
                 return self._expression(value)
@@ -193,6 +226,10 @@ class _ModuleWriter:
             today = eval(text, dict(visible))
             if today is value or self._expression(today) == self._expression(value):
                 return None
+        return self._argument(text, value, visible)
+
+    def _argument(self, text: str, value: Any, visible: dict[str, Any]) -> str:
+        """Return code for a value that is part of the default argument `text`."""
         if callable(value) and hasattr(value, "__name__"):
             self.bind(value.__name__, value)
             visible[value.__name__] = value
@@ -218,6 +255,16 @@ class _ModuleWriter:
             except InputError:
                 if key not in in_body:  # The class's own code makes its methods and the like.
                     raise
+
+    def _set_module_values(self, definition: Any, source: str, visible: dict[str, Any]) -> None:
+        """A cell may have set a value in a module, as `config.SCALE = 0.1` does."""
+        files = [function.__code__.co_filename for function in _functions(definition)]
+        typed = "".join(line for file in (*files, *_cells()) for line in linecache.getlines(file))
+        for name, key in dict.fromkeys(re.findall(r"(?<![\w.])(\w+)\.(\w+)", source)):
+            is_set = re.search(rf"(?<![\w.]){name}\.{key}\s*[-+*/]?=(?!=)", typed)
+            if is_set and isinstance(visible.get(name), ModuleType) and hasattr(visible[name], key):
+                value = self._assignable(f"{name}.{key}", getattr(visible[name], key))
+                self._statements.append(f"{name}.{key} = {value}")
 
     def _import_submodules(self, source: str, visible: dict[str, Any]) -> None:
         """`import PIL.Image` binds only the name PIL, so `import PIL` would not be enough."""

@@ -18,7 +18,7 @@ _CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME")
 
 USER_FILES: set[str] = set()  # the file names that the plug-ins' code has in tracebacks
 _watchers: list[Callable[[Path], None]] = []
-_written: set[Path] = set()
+WRITTEN: set[Path] = set()  # by the plug-ins, in this process
 
 
 def is_users(path: Path) -> bool:
@@ -58,11 +58,11 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
         return
     path = Path(os.path.abspath(os.fsdecode(name)))  # noqa: PTH100
     if event == "open" and arguments[2] & (os.O_WRONLY | os.O_CREAT):
-        _written.add(path)
+        WRITTEN.add(path)
         return
     # A module counts when it runs. Its file is also opened to show a warning's line.
     is_used = event == "exec" or (path.suffix != ".py" and _asked_by_plugin(callers))
-    if is_used and path not in _written and is_users(path) and path.is_file():
+    if is_used and path not in WRITTEN and is_users(path) and path.is_file():
         for tell in _watchers:
             tell(path)
 

@@ -25,7 +25,9 @@ from maskmill.core.plugins import CHECKSUM, Plugin, bare_code, file_of, imported
 P = TypeVar("P", bound=Plugin)
 # The names of functions that read or write a file, in Python and in the usual libraries.
 _READS = re.compile(r".*open|read.*|load.*|.*from_?(file|txt)|memory_map|.*File|connect")
-_WRITES = re.compile(r"write.*|save.*|dump|touch|to_(csv|json|parquet|pickle|feather)|tofile")
+_WRITES = re.compile(
+    r"write_.*|save(?!_for_backward).*|dump|touch|to_(csv|json|parquet|pickle|feather)|tofile"
+)
 
 
 def _of_code(code: str) -> str:
@@ -42,14 +44,17 @@ def _checksum(path: Path) -> str:
     return _of_file(path, (path.stat().st_size, path.stat().st_ctime_ns))
 
 
+def _name_of(call: ast.Call) -> str:
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+
+
 def _calls(code: str) -> Iterator[tuple[str, list[str]]]:
     """Yield the name of each function that the code calls, and its arguments that are text."""
     for node in ast.walk(ast.parse(code)):
         if isinstance(node, ast.Call):
             given = (*node.args, *(keyword.value for keyword in node.keywords))
             texts = [each.value for each in given if isinstance(each, ast.Constant)]
-            name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
-            yield name, [text for text in texts if isinstance(text, str)]
+            yield _name_of(node), [text for text in texts if isinstance(text, str)]
 
 
 def _only_reads(code: str) -> bool:
@@ -68,6 +73,11 @@ def _spelled_path(node: ast.AST) -> str:
     """Return the text of a string, or of the strings that end a path such as HERE / "a" / "b"."""
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):
         return os.path.join(_spelled_path(node.left), _spelled_path(node.right))  # noqa: PTH118
+    if isinstance(node, ast.Call) and _name_of(node) in ("join", "joinpath", "Path"):
+        return os.path.join("", *map(_spelled_path, node.args))  # noqa: PTH118
+    if isinstance(node, ast.JoinedStr | ast.BinOp):  # f"{HERE}/a/b", or HERE + "/a/b"
+        last = node.right if isinstance(node, ast.BinOp) else [node, *node.values][-1]
+        return _spelled_path(last).lstrip("/") if last is not node else ""
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
 
 
@@ -121,9 +131,13 @@ def _named_in_code(plugin: Plugin) -> dict[Path, str]:
                 found[module] = name
                 inside = name if module.name == "__init__.py" else name.rpartition(".")[0]
                 pending.append((module, bare_code(module), inside))
-        if _only_reads(code):
-            spelled = map(_spelled_path, ast.walk(ast.parse(code)))
-            found = {path: path.name for path in _existing(spelled, file.parent)} | found
+        nodes = list(ast.walk(ast.parse(code)))
+        if not _only_reads(code):  # Then a path counts only where it is given to a reader.
+            calls = (node for node in nodes if isinstance(node, ast.Call))
+            readers = [call for call in calls if _name_of(call).startswith(("read", "load"))]
+            nodes = [node for call in readers for node in call.args]
+        spelled = map(_spelled_path, nodes)
+        found = {path: path.name for path in _existing(spelled, file.parent)} | found
     return found
 
 

@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from maskmill.core.errors import InputError, MaskmillError, suggest
-from maskmill.core.file_use import INSTALLED, USER_FILES, watching
+from maskmill.core.file_use import INSTALLED, USER_FILES, WRITTEN, watching
 from maskmill.core.unparsing import unparse
 
 _NAME = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*:[A-Za-z_]\w*", re.ASCII)
@@ -95,8 +95,14 @@ class Plugin:
 
     def read_on_import(self) -> set[Path]:
         """Run the module if it can be run, and return the user's files that it read meanwhile."""
+        written_before = set(WRITTEN)
         with suppress(InputError):
             self.load()
+            if WRITTEN - written_before:
+                # It may have cached a table, which every later start will read. So start again.
+                WRITTEN.intersection_update(written_before)
+                del _by_digest[_modules_of(self).digest]
+                self.load()
         return _modules_of(self).read
 
     def load(self, name: str | None = None) -> object:
@@ -240,7 +246,7 @@ class _Modules:
     def __init__(self, plugin: Plugin, digest: str) -> None:
         module = plugin.name.partition(":")[0]
         root = plugin.root
-        self._digest = digest
+        self.digest = digest
         self._sources = {_module_name(p): (root / p, code) for p, code in plugin.modules.items()}
         self._sources[module] = (Path(plugin.file), plugin.code)
         self.read: set[Path] = set()  # the user's files that the modules read as they ran
@@ -255,7 +261,7 @@ class _Modules:
     def get(self, name: str) -> types.ModuleType:
         """Return the module `name`, running its code on first use."""
         if name not in self._loaded:
-            module = types.ModuleType(f"{name}_{self._digest}")
+            module = types.ModuleType(f"{name}_{self.digest}")
             self._loaded[name] = module
             try:
                 if name in self._sources:  # A folder without an __init__.py has no code.

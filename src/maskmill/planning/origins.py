@@ -35,6 +35,10 @@ def note_origin(plan: Plan) -> None:
         "cache": plan.paths.cache,
     }
     origin = {"workspace": os.path.relpath(Path.cwd(), plan.out)}
+    # If the results lie behind a link, other workspaces may reach them by the same way up.
+    really = os.path.relpath(Path.cwd(), plan.out.resolve())
+    if really != origin["workspace"]:
+        origin["linked_from"] = really
     for key, path in paths.items():
         is_inside = _normal(path).is_relative_to(nearest_workspace() or Path.cwd())
         origin[key] = os.path.relpath(path) if is_inside else str(path)
@@ -47,7 +51,10 @@ def _read_origin(folder: Path) -> tuple[Path, dict[str, Any]] | None:
         return None
     origin = read_json(folder / ORIGIN_FILE, "manifest", "delete it, and run the study again")
     # Results that lie outside the workspace stay behind when it moves.
-    for workspace in (_normal(folder / origin.pop("workspace")), Path.cwd()):
+    workspaces = [_normal(folder / origin.pop("workspace")), Path.cwd()]
+    if "linked_from" in origin:
+        workspaces.insert(0, _normal(folder.resolve() / origin.pop("linked_from")))
+    for workspace in workspaces:
         file = workspace / origin["study"]
         if file.is_file() and file.stem == _normal(folder).name:
             return workspace, origin
@@ -79,9 +86,10 @@ def require_own_folder(plan: Plan) -> None:
         )
 
 
-def todays_plan(folder: Path, cache: Path | None = None) -> Plan | None:
+def todays_plan(folder: Path, cache: Path | None = None, file: Path | None = None) -> Plan | None:
     """Plan the study whose results are in `folder`, from its file as it is today.
 
+    file: plan this other study instead, with the same workspace and folders.
     Return None if that file is not known, or is no longer there.
     """
     found = _read_origin(folder)
@@ -93,6 +101,8 @@ def todays_plan(folder: Path, cache: Path | None = None) -> Plan | None:
     if not shipped_dir.is_dir():
         shipped_dir = shipped("config/studies").absolute()
     config["results"] = _normal(folder).parent
+    if file:
+        config["study"] = file.absolute()
     if cache:
         config["cache"] = cache.absolute()
     with silenced_warnings(), chdir(workspace):  # A study may name files from there.

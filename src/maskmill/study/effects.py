@@ -274,6 +274,26 @@ def _grid_problems(study: LoadedStudy, grid: dict[str, Any], uses: list[_Use]) -
             yield ("grid", key), f"these all give the same runs, as {why}. Keep one."
 
 
+def _unused_definitions(study: LoadedStudy, own: dict[str, Any], uses: list[_Use]) -> Problems:
+    """Refuse a variant, or data of the user's own, that no run uses.
+
+    A published data set may be declared only so that it is fetched and prepared.
+    """
+    for name, change in (own.get("variants") or {}).items():
+        if change is not None and name not in study.varied:
+            fix = f"Add an arm such as uniform+{name} to grid.strategies, or remove it"
+            yield ("variants", name), f"no arm uses this variant. {fix}."
+    used: set[str] = set()
+    for varied in (use.arm.study for use in uses):
+        used.update(varied.pretrain.data, varied.pretrain.keep_out or ())
+        used.update(task.data for task in varied.tasks.values())
+        used.update(varied.vilem.more_data if varied.vilem else ())
+    for name in own.get("datasets") or {}:
+        if name in study.datasets and name not in used and SOURCES[study.datasets[name].source].own:
+            fix = "Add it to pretrain.data, give it a task, or remove it"
+            yield ("datasets", name), f"no run reads this data set. {fix}."
+
+
 def unread_keys(study: LoadedStudy, own: dict[str, Any], variants: list[Variant]) -> Problems:
     """Yield each key that the study's own file sets, and that affects none of its runs.
 
@@ -285,6 +305,7 @@ def unread_keys(study: LoadedStudy, own: dict[str, Any], variants: list[Variant]
         for variant in variants
     }
     yield from _problems(own, uses, changed)
+    yield from _unused_definitions(study, own, uses)
     grid = own.get("grid") or {}
     yield from _grid_problems(study, grid, uses)
     own_variants = own.get("variants") or {}

@@ -328,7 +328,7 @@ def _own_values(layer: Layer, shipped_dir: Path) -> dict[str, Any]:
     tasks = {
         name: without(task, "vilem") for name, task in without(layer.values.get("tasks")).items()
     }
-    return without(layer.values, "vilem", "editor", "pmi") | {"tasks": tasks}
+    return without(layer.values, "vilem", "editor", "pmi", "variants") | {"tasks": tasks}
 
 
 def load_study(path: Path, shipped_dir: Path, models: Path | None = None) -> LoadedStudy:

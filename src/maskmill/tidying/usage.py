@@ -13,8 +13,11 @@ from maskmill.cluster import driver
 from maskmill.core import slurm
 from maskmill.core.errors import InputError, MaskmillError
 from maskmill.core.files import LEASE_FILE, locked, read_json
-from maskmill.planning.origins import ORIGIN_FILE, todays_plan, users_of
-from maskmill.runs.ledger import read_ledger
+from maskmill.core.workspace import template
+from maskmill.planning.origins import ORIGIN_FILE, SOURCE_FOLDER, study_file, todays_plan, users_of
+from maskmill.planning.plan import Plan
+from maskmill.runs.ledger import ledger_file, read_ledger
+from maskmill.study.loading import read_layers
 from maskmill.study.recipes.base import Recipe
 from maskmill.study.recipes.caches import StoreRecipe
 from maskmill.study.recipes.paths import OWNER_FILE, Paths
@@ -84,7 +87,8 @@ def _busy_runs(paths: Paths) -> Iterator[Path]:
 class _Usage:
     """Collects the folders that the studies and jobs of one results folder use."""
 
-    def __init__(self, paths: Paths) -> None:
+    def __init__(self, paths: Paths, started: set[Path]) -> None:
+        self._started = started  # the files of the studies in all the results folders
         self._paths = paths
         self._seen: set[str] = set()
         self.folders: set[Path] = set()
@@ -105,6 +109,25 @@ class _Usage:
         if str(folder) not in self._seen and (folder / SPEC_FILE).exists():
             self.add_recipe(read_spec(folder, *kinds))
 
+    def _add_neighbours(self, folder: Path, plan: Plan) -> None:
+        """Add what the studies beside this one's file ask for, if they have never been started.
+
+        A copy of a study file, kept before an edit, is such a study. A file that this one extends
+        is not, nor is a study that the user has released by deleting its folder.
+        """
+        file = study_file(folder)
+        if not file or file.parent.name == SOURCE_FOLDER:
+            return
+        extended = {layer.path.resolve() for layer in read_layers(file, plan.shipped_dir)}
+        for other in sorted(file.parent.glob("*.y*ml")):
+            is_ours = (template() / "config/studies" / other.name).exists()
+            was_started = ledger_file(self._paths, other.stem).exists()
+            if not (is_ours or was_started or other.resolve() in extended | self._started):
+                with suppress(InputError):  # It may be no study at all.
+                    theirs = todays_plan(folder, self._paths.cache, other)
+                    for recipe in theirs.recipes.values() if theirs else ():
+                        self.add_recipe(recipe)
+
     def add_study(self, folder: Path) -> None:
         """Add what the study used when it last ran, and what its file asks for today."""
         manifest = read_json(folder / "study.json", "manifest", _FIX)
@@ -118,6 +141,7 @@ class _Usage:
             self.folders |= set(map(Path, plan.study.folders.values()))
             for recipe in plan.recipes.values():
                 self.add_recipe(recipe)
+            self._add_neighbours(folder, plan)
         elif (folder / ORIGIN_FILE).exists():
             # Its file may only have moved, and may ask for any run that the study has had.
             for name in read_ledger(self._paths, folder.name):
@@ -137,10 +161,13 @@ def used_folders(paths: Paths) -> set[Path]:
     That includes what other results folders use of the same cache or the same runs.
     """
     folders = set()
-    for results in {paths.results.resolve(), *users_of(paths.cache), *users_of(paths.runs)}:
+    sharing = {paths.results.resolve(), *users_of(paths.cache), *users_of(paths.runs)}
+    files = (study_file(study) for results in sharing for study in study_folders(results))
+    started = {file.resolve() for file in files if file}
+    for results in sharing:
         _require_in_sight(results)
         theirs = Paths(paths.data, results, paths.cache)
-        usage = _Usage(theirs)
+        usage = _Usage(theirs, started)
         for study in study_folders(results):
             usage.add_study(study)
         for run in _busy_runs(theirs):

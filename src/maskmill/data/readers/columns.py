@@ -12,7 +12,7 @@ from typing import Any
 from maskmill.core.errors import InputError, suggest
 from maskmill.core.parsing import parse_json
 from maskmill.data.readers.rows import USE_A_READER, PlacedRow, Table
-from maskmill.data.readers.splits import split_column
+from maskmill.data.readers.splits import NEW_SPLIT, is_held_out, split_column
 
 Records = Iterable[tuple[str, Mapping[str, Any]]]  # (place, cells by column name)
 _SAMPLE_RECORDS = 1000  # A table's first records show which columns it has.
@@ -172,7 +172,9 @@ class Wanted:
                     f"{how_to_name(role)} {USE_A_READER}"
                 )
         if "split" in self.roles and "split" not in columns:
-            used = {name for role_names in columns.values() for name in role_names}
+            # A column that is only called `group` may hold the splits.
+            taken = [role for role in columns if role != "group" or role in self.named]
+            used = {name for role in taken for name in columns[role]}
             free = [name for name in names if name not in used]
             if name := split_column(free, sample, place, self.accept):
                 columns["split"] = [name]
@@ -240,6 +242,18 @@ def table_by_role(
     return Table(format_, rows(), frozenset(columns), columns, **table_fields)
 
 
+def _without_late_splits(records: Records, filled: set[str]) -> Iterator[PlacedRow]:
+    """Yield the records, refusing one that names a split under a key which was not `filled` yet."""
+    for place, record in records:
+        for name in record.keys() - filled:
+            if is_held_out(record[name]):
+                raise InputError(
+                    f"{place}: {name!r} is {record[name]!r} here, and the first records have no "
+                    "split. Give every record its split, under the key `split`."
+                )
+        yield place, dict(record)
+
+
 def from_records(
     format_: str, origin: str, records: Records, wanted: Wanted, names: Sequence[str] = ()
 ) -> Table:
@@ -256,6 +270,9 @@ def from_records(
     sample = [record for _, record in first]
     names = names or list(dict.fromkeys(name for record in sample for name in record))
     columns = wanted.columns(names, origin, sample)
+    if "split" in wanted.roles and "split" not in columns and NEW_SPLIT not in wanted.accept:
+        filled = {name for record in sample for name, cell in record.items() if cell}
+        rest = _without_late_splits(rest, filled)
     return table_by_role(format_, itertools.chain(first, rest), columns)
 
 

@@ -18,6 +18,7 @@ from maskmill.data.readers.columns import (
 )
 from maskmill.data.readers.documents import Document
 from maskmill.data.readers.rows import USE_A_READER, PlacedRow, Table
+from maskmill.data.readers.splits import is_held_out
 
 DELIMITERS = ",\t;|"
 _HEADER_SEARCH_LINES = 30  # A title or notes may come before the header.
@@ -139,11 +140,18 @@ def read_rows(
             cells.pop()
         is_ragged |= len(cells) > 1 and length != len(header.names)
         # In `a.jpg,A dog, running,` under three columns, a comma has pushed out an empty last cell.
-        is_shifted = length > len(header.names) and any(cell[:1] == " " for cell in cells[2:])
+        # Where rows leave out their last cell, the second half of a caption may fill it.
+        is_shifted = length >= len(header.names) and any(cell[:1] == " " for cell in cells[2:])
+        unnamed = (cell for name, cell in zip(header.names, cells, strict=False) if not name)
+        if "split" not in map(str.lower, names) and any(map(is_held_out, unnamed)):
+            raise InputError(f"{place}: a column with no name holds a split. Name it `split`.")
         if len(cells) > width and can_join and join:
             cells[width - 1 :] = [separator.join(cells[width - 1 :])]
         elif len(cells) > width or is_shifted:
-            first_surplus = first_surplus or (place, f"{length} cells under {width} columns")
+            problem = f"{length} cells under {width} columns"
+            if length <= width:
+                problem = "a cell starts with a space, as if it were the rest of the one before"
+            first_surplus = first_surplus or (place, problem)
         if first_surplus and is_ragged:
             raise _surplus_error(*first_surplus, header.delimiter, can_join)
         cells = [cell.strip() for cell in cells[:width]]

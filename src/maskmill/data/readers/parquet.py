@@ -18,6 +18,7 @@ from maskmill.data.images.decoding import Unreadable, load
 from maskmill.data.readers.archives import file_key
 from maskmill.data.readers.columns import Records, Wanted, how_to_name, table_by_role
 from maskmill.data.readers.rows import Table
+from maskmill.data.readers.splits import SplitsInNames
 
 SUFFIXES = (".parquet", ".arrow", ".feather")
 # The first bytes of an Arrow file, of an Arrow stream, and of a Parquet file.
@@ -168,18 +169,23 @@ def open_parquet(paths: Sequence[Path], wanted: Wanted, splits: Sequence[str] = 
     has_file_splits = bool(splits) and "split" not in columns
 
     def records() -> Records:
+        names = SplitsInNames()  # of the embedded images, whose rows get other names below
         for number, path in enumerate(paths):
             file = ColumnFile(path)
             _require_columns(file, first, columns, wanted)
             for row, record in enumerate(file.records([*itertools.chain(*columns.values())])):
                 for name in image_columns:
                     if _embedded_bytes(record[name]):
+                        if isinstance(record[name], dict):
+                            names.add(record[name].get("path") or "")
                         record[name] = f"{number}/{row}/{name}"
                     elif isinstance(record[name], dict):
                         record[name] = record[name].get("path")
                 if has_file_splits:
                     record[_SPLIT_FROM_FILE_NAME] = splits[number]
                 yield f"{path}, row {row + 1}", record
+        if "split" in wanted.roles and not (has_file_splits or "split" in columns):
+            names.require_none(paths[0], wanted.accept)
 
     def read_image(name: str) -> bytes:
         match = re.fullmatch(r"(\d+)/(\d+)/(.*)", name)

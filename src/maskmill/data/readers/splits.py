@@ -23,8 +23,10 @@ SPLITS = tuple(_SPELLINGS)
 _SPLIT_OF = {word: split for split, words in _SPELLINGS.items() for word in words.split()}
 # These name a split too, but it could be any of ours.
 _UNCLEAR = ("eval", "evaluation", "holdout", "heldout", "trainval", "testdev")
-_FLAG_COLUMN = re.compile(rf"(?:is|in)?[ _]?({'|'.join((*_SPLIT_OF, *_UNCLEAR))})", re.IGNORECASE)
-_FLAGS = ("true", "false", "1", "0", "yes", "no", "x")
+_SPLIT_IN_NAME = re.compile(rf"split|partition|^(is|in)({'|'.join(_SPLIT_OF)})", re.IGNORECASE)
+_FLAG = re.compile(r"true|false|yes|no|[xyn]|\d(\.0)?", re.IGNORECASE)
+# Fewer images than this share may have such a word in their names by chance, as test_tube.jpg has.
+_LEAST_HELD_OUT = 0.01
 _TO_SPLIT_ANEW = (
     f"If these are no splits, set `accept: [{NEW_SPLIT}]` on the data set (or --accept "
     f"{NEW_SPLIT}), and it is split anew."
@@ -32,7 +34,8 @@ _TO_SPLIT_ANEW = (
 
 
 def _word(value: object) -> str:
-    return str(value).strip().lower().rstrip("0123456789")
+    word = str(value).strip().lower().rstrip("0123456789")
+    return re.sub(r"(?<=.)[ _-](set|split|data)$", "", word)
 
 
 def split_called(value: object) -> str:
@@ -83,6 +86,43 @@ def splits_of(paths: Collection[str], where: object, accept: Collection[str]) ->
     return splits if len(set(splits.values())) > 1 else {}
 
 
+class SplitsInNames:
+    """Notices images whose own names give their splits, as VizWiz_test_00000020.jpg does."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[frozenset[str]]()  # by the splits that a name has
+        self._example: dict[frozenset[str], str] = {}
+
+    def add(self, name: str) -> None:
+        words = frozenset(_splits_in(name))
+        self._counts[words] += 1
+        self._example.setdefault(words, name)
+
+    def require_none(self, where: object, accept: Collection[str]) -> None:
+        """Refuse the names so far if some mark held-out images, unless `accept` has NEW_SPLIT."""
+        if len(self._counts) < 2 or NEW_SPLIT in accept:
+            return
+        in_all = frozenset.intersection(*self._counts)
+        held_out = [words for words in self._counts if words - in_all - {"train"}]
+        if sum(self._counts[words] for words in held_out) > _LEAST_HELD_OUT * self._counts.total():
+            other = next(name for words, name in self._example.items() if words != held_out[0])
+            raise InputError(
+                f"{where}: its images' names seem to give their splits, as in "
+                f"{self._example[held_out[0]]} against {other}. Add a `split` column. "
+                f"{_TO_SPLIT_ANEW}"
+            )
+
+
+def is_held_out(cell: object) -> bool:
+    """Return whether a cell is the name of the dev or the test split."""
+    return isinstance(cell, str) and len(cell) < 20 and split_called(cell) in ("dev", "test")
+
+
+def _are_flags(cells: Sequence[object]) -> bool:
+    filled = [str(cell) for cell in cells if cell not in (None, "")]
+    return bool(filled) and all(map(_FLAG.fullmatch, filled))
+
+
 def split_column(
     names: Sequence[str], sample: Sequence[Mapping[str, Any]], place: str, accept: Collection[str]
 ) -> str | None:
@@ -99,7 +139,7 @@ def split_column(
             return name
         if sum(word in _SPLIT_OF or word in _UNCLEAR for word in words) > len(words) / 2:
             doubts.append(f"{name!r} seems to hold the splits. Set `columns: {{split: {name}}}`.")
-        elif _FLAG_COLUMN.fullmatch(name) and any(str(cell).lower() in _FLAGS for cell in cells):
+        elif (_splits_in(name) or _SPLIT_IN_NAME.search(name)) and _are_flags(cells):
             doubts.append(f"{name!r} seems to mark a split. Add a `split` column instead.")
     if doubts and NEW_SPLIT not in accept:
         raise InputError(f"{place}: the column {doubts[0]} {_TO_SPLIT_ANEW}")

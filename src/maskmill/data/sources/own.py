@@ -17,7 +17,7 @@ from maskmill.data.readers.columns import Wanted
 from maskmill.data.readers.detection import open_table
 from maskmill.data.readers.functions import open_with_reader
 from maskmill.data.readers.rows import PlacedRow, Table, as_image, as_text, as_texts
-from maskmill.data.readers.splits import SPLITS, parse_split, split_called, splits_of
+from maskmill.data.readers.splits import SPLITS, SplitsInNames, parse_split, split_called, splits_of
 from maskmill.data.sources.base import Example, Kind, ReadImage, Reading, Source, example_of
 
 # The roles that each source needs in a table, besides image and text.
@@ -120,10 +120,15 @@ def _with_folder_splits(
         found = find(given) if given and row.get("text") and "://" not in given else None
         return found.rpartition("/")[0] if found else None
 
-    folders = {folder_of(place, row) for place, row in table_of(name, reading).rows}
+    folders = set()
+    names = SplitsInNames()
+    for place, row in table_of(name, reading).rows:
+        folders.add(folder_of(place, row))
+        names.add(as_image(row.get("image"), "image", place))
     present = [folder for folder in folders if folder is not None]
     split_of = splits_of(present, reading.paths["table"], reading.accept)
     if not split_of:
+        names.require_none(reading.paths["table"], reading.accept)
         return table
 
     def rows() -> Iterator[PlacedRow]:

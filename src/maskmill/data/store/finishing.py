@@ -142,6 +142,10 @@ def finish(job: PrepareJob, index: Index, tolerance: Tolerance) -> dict[str, Any
     blocks = blocks_of(text_parts)
     splitter = Splitter(source, blocks, images, index.image_count, job.reading.sizes, where)
     _require_usable(splitter, images, index, where)
+    if source.own and job.reading.sizes and not splitter.is_unsplit:
+        raise InputError(
+            f"{where}: it names its own splits, so the data set's `sizes` has no effect. Remove it."
+        )
     with atomic(folder / REJECTED_FILE) as partial, partial.open("w", encoding="utf-8") as file:
         for reject in rejects(splitter, images, index):
             print(json.dumps(reject, ensure_ascii=False), file=file)
