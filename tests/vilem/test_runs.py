@@ -38,7 +38,7 @@ tasks:
   swaps: {data: swaps}
   clips: {data: clips}
 grid: {strategies: [vilem, uniform_edited], finetune_seeds: [0]}
-notebooks: {vilem_table2: {}, vilem_figure1: {}}
+notebooks: {vilem_tables: {}, vilem_examples: {}}
 """
 
 

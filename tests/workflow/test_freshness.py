@@ -177,7 +177,7 @@ def test_a_thin_image_is_shown_rejects_are_reported_and_their_return_stops_the_s
     arguments = ["prepare", "--cores=1", "--config", "study=own.yaml"]
     done = subprocess.run([*capped, *arguments], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "1 of its 30 records are left out: 1 texts of missing" in done.stderr
+    assert "Rejected: 1 of 30 records (1 texts of missing" in done.stderr
     paint(tmp_path, 5)
     refused = space.snakemake(study="own.yaml", check=False)
     assert refused.returncode == 2
