@@ -41,6 +41,11 @@ class Experiment:
         """The study, with this variant's changes applied."""
         return self.loaded.variant(self.variant)
 
+    @property
+    def name(self) -> str:
+        """The arm with its variant, such as uniform+no_image."""
+        return f"{self.arm}+{self.variant}" if self.variant else self.arm
+
     @cached_property
     def family_name(self) -> str:
         return family_of_arm(self.arm, DEFAULT_FAMILY if self.is_helper else self.study.family)

@@ -33,8 +33,7 @@ class Cell:
         """The arm as the results list it, such as uniform+no_image."""
         if isinstance(self.recipe.parent, Imported):
             return self.recipe.parent.name
-        arm, variant = self.experiment.arm, self.experiment.variant
-        return f"{arm}+{variant}" if variant else arm
+        return self.experiment.name
 
     @property
     def config(self) -> str:

@@ -67,11 +67,10 @@ def _zero_shot_scorer(experiment: Experiment, name: str, parent: Pretraining | I
     if experiment.trains_embeddings if scorer == "dual" else has_matching:
         return scorer
     objective = "contrastive" if scorer == "dual" else "itm"
-    arm = "+".join(filter(None, (experiment.arm, experiment.variant)))
     raise InputError(
-        f"tasks.{name}: {arm} cannot be scored without finetuning, as it is not pretrained with "
-        f"the objective {objective}. Add that objective, change the task's `scorer`, `zero_shot` "
-        "or `finetune`, or leave this cell out with grid.exclude."
+        f"tasks.{name}: {experiment.name} cannot be scored without finetuning, as it is not "
+        f"pretrained with the objective {objective}. Add that objective, change the task's "
+        "`scorer`, `zero_shot` or `finetune`, or leave this cell out with grid.exclude."
     )
 
 
