@@ -197,6 +197,7 @@ dependencies:
       - "safetensors==0.8.0"
       - "scipy==1.17.1"
       - "send2trash==2.2.0"
+      - "sentencepiece==0.2.3"
       - "setuptools==84.2.1"
       - "shellingham==1.5.4"
       - "six==1.17.0"
