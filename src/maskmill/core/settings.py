@@ -4,7 +4,7 @@ A field's metadata holds its bounds, which pydantic enforces. Defaults are the p
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import KW_ONLY, dataclass, field, fields, is_dataclass
 from typing import Any, Literal, TypeVar, cast, get_args, get_type_hints
 
 T = TypeVar("T")
@@ -215,8 +215,28 @@ class CorruptionSettings:
 
 
 @dataclass(frozen=True)
+class ImageMasking:
+    """Which patches are left out of the model's input in pretraining."""
+
+    strategy: str = "random"
+    """`random`, `block`, or your own as `module:name`. See docs/image-masking.md."""
+    rate: float = number(0.5, ge=0, lt=1)
+    """The share of an image's patches to leave out. With 0, images stay whole."""
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    """An optimiser: its class's dotted path, and its arguments."""
+
+    path: str
+    """The dotted path of an installed optimiser's class, such as `torch.optim.SGD`."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """The class's arguments, other than `lr` and `weight_decay`, which have their own keys."""
+
+
+@dataclass(frozen=True)
 class TrainSettings:
-    """The length of training and AdamW's settings, shared by pretraining and finetuning."""
+    """The length of training and the optimiser's settings, for pretraining and finetuning."""
 
     batch_size: int = count(4096)
     """The number of examples in one optimiser step, over all devices."""
@@ -227,14 +247,24 @@ class TrainSettings:
     lr: float = number(1e-4, gt=0)
     """The peak learning rate."""
     warmup: float = share(0.1)
-    """The share of the steps in which the learning rate rises to its peak. It then falls to 0:
-    linearly for ViLT, and along a cosine for ViLEM."""
+    """The share of the steps in which the learning rate rises to its peak."""
     weight_decay: float = number(0.01, ge=0)
-    """AdamW's weight decay."""
+    """The optimiser's weight decay. Biases and the gains of norms have none."""
     beta1: float = number(0.9, ge=0, lt=1)
-    """AdamW's first beta."""
+    """The optimiser's first beta."""
     beta2: float = number(0.98, ge=0, lt=1)
-    """AdamW's second beta."""
+    """The optimiser's second beta."""
+    _: KW_ONLY
+    schedule: Literal["linear", "cosine", "constant"] | None = opt_in(None)
+    """The learning rate after the warm-up. It falls to 0 along a line or a cosine, or it stays
+    constant. Null means the family's own: `linear` for ViLT, and `cosine` for ViLEM."""
+    clip_norm: float | None = opt_in(None, strict=True, allow_inf_nan=False, gt=0)
+    """If set, a step's gradient is scaled down so that its norm is at most this."""
+    optimizer: OptimizerSettings | None = opt_in(None)
+    """The optimiser. Null means AdamW. See docs/training.md#another-optimiser."""
+    freeze: tuple[str, ...] = opt_in(())
+    """Patterns for the names of parameters that are not trained, such as `transformer.blocks.0` or
+    `*.bias`. See docs/training.md#freezing-parameters."""
 
     def total_steps(self, examples: int) -> int:
         """Return the optimiser steps of a run over this many examples, rounded up."""
