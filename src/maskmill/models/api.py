@@ -5,6 +5,7 @@ Importing this module loads no torch.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,7 @@ ABILITIES = {
     "fuse": "reads a text and an image together (`fuse`)",
     "embed": "embeds a text and an image apart (`embed_texts` and `embed_images`)",
     "patch_states": "gives the state of each patch too (`fuse`, with `patch_states = True`)",
+    "encode_patches": "gives its patches' states (`encode_patches`, or `patch_states = True`)",
 }
 ImageForm = Literal["patches", "squares"]
 S = TypeVar("S")
@@ -37,11 +39,12 @@ class Texts(NamedTuple):
 class Images(NamedTuple):
     """A batch of images as patches, padded to the largest, or as squares of pixels.
 
-    The family's `image_form` decides which.
+    The family's `image_form` decides which. Patches that image masking hides are not among them.
     """
 
     # (images, patches, patch_width): uint8 pixels, or a frozen backbone's features.
-    # As squares: (images, size, size, 3), and the two fields below are empty.
+    # As squares: (images, size, size, 3). The two fields below then list the patches that image
+    # masking leaves visible, and are empty if images are whole.
     values: Tensor
     mask: Tensor  # (images, patches): False at padding
     positions: Tensor  # (images, patches, 2): row and column, from 0 at the first to 1 at the last
@@ -50,6 +53,17 @@ class Images(NamedTuple):
         """Return the values in fp32, with pixels scaled to run from -1 to 1."""
         values = self.values
         return values.float() if values.is_floating_point() else values / 127.5 - 1
+
+    def visible(self, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
+        """For squares: drop the hidden patches from `tokens` (images, all patches, width).
+
+        Return the rest, and their mask, which is False at padding, or None if images are whole.
+        """
+        if not self.mask.shape[1]:
+            return tokens, None
+        side = math.isqrt(tokens.shape[1])
+        rows, columns = (self.positions * (side - 1)).round().long().unbind(dim=2)
+        return tokens.take_along_dim((rows * side + columns)[:, :, None], dim=1), self.mask
 
 
 class Fuses(Protocol):
@@ -136,11 +150,12 @@ class Family:
     @property
     def abilities(self) -> frozenset[str]:
         """The names in `offers`, or else the abilities that the `build` class has."""
-        if self.offers is not None:
-            return frozenset(self.offers)
         detected = {
             "fuse": hasattr(self.build, "fuse"),
             "embed": hasattr(self.build, "embed_texts") and hasattr(self.build, "embed_images"),
             "patch_states": getattr(self.build, "patch_states", False),
+            "encode_patches": hasattr(self.build, "encode_patches"),
         }
-        return frozenset(name for name, present in detected.items() if present)
+        names = {name for name in detected if detected[name]}
+        names = names if self.offers is None else set(self.offers)
+        return frozenset(names | {"encode_patches"} if "patch_states" in names else names)
