@@ -110,17 +110,22 @@ def restore(blueprint: dict[str, object], _family: object) -> DualEncoder:
 
 
 def frozen_encoder(
-    image: ImageEncoderSettings, depths: tuple[int, ...], models: Path, raw: bool = False
+    image: ImageEncoderSettings,
+    depths: tuple[int, ...],
+    models: Path,
+    raw: bool = False,
+    device: str = "cpu",
 ) -> Callable[[Sequence[Image.Image]], NDArray]:
     """Return the function that fills the cache of a frozen image encoder's states.
 
     The function maps images to (images, tokens, width) in fp16, as `ImageEncoder.forward` lays them
     out.
     """
-    encoder, _ = pretrained_image_encoder(image, depths, models, raw)
+    encoder = pretrained_image_encoder(image, depths, models, raw)[0].to(device)
 
     @torch.inference_mode()
     def states(images: Sequence[Image.Image]) -> NDArray:
-        return encoder(torch.from_numpy(to_squares(images, image.size))).half().numpy()
+        squares = torch.from_numpy(to_squares(images, image.size)).to(device)
+        return encoder(squares).half().cpu().numpy()
 
     return states
