@@ -6,12 +6,13 @@ with all of them.
 """
 
 import copy
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from maskmill.core.distributed import all_gather
+from maskmill.core.distributed import all_gather, world_size
 from maskmill.core.settings import DualTraining, TrainSettings
 from maskmill.models.api import Images, Texts
 from maskmill.models.base import Model
@@ -103,25 +104,25 @@ class WithMomentum(Model):
         return batch.size * per_example.training(self._examples)
 
     @torch.no_grad()
-    def begin_step(self, batches: list[Batch], alone: bool = False) -> None:
+    def begin_step(self, batches: Iterable[Batch], alone: bool = False) -> None:
         """Embed this rank's examples with the momentum copy, and gather the step's `keys`."""
         momentum = self.momentum
-        first = batches[0]
-        keep_states = len(batches) == 1 and momentum.blueprint.edits
         local_keys = []
         for batch in batches:
             assert batch.images is not None and batch.texts is not None
+            is_whole_share = batch.size * world_size() >= len(batch.step_images)
+            keep_states = is_whole_share and momentum.blueprint.edits
             states = momentum.encode_images(batch.images.values, patches=keep_states)
             image_keys = momentum.project_images(states)
             text_keys = momentum.embed_texts(batch.texts)
             local_keys.append(torch.stack([image_keys, text_keys]))
-        self._step_size = len(first.step_images)
+        self._step_size = len(batch.step_images)
         # The number of keys that all earlier steps gave. It may exceed the queue's size.
-        self._keys_so_far = first.step * self._step_size
+        self._keys_so_far = batch.step * self._step_size
         step_keys = all_gather(torch.cat(local_keys, dim=1), self._step_size, alone)
         self.keys = Keys(
             torch.cat([step_keys, self.queue[:, : self._keys_so_far]], dim=1),
-            torch.cat([first.step_images, self.queued_images[: self._keys_so_far]]),
+            torch.cat([batch.step_images, self.queued_images[: self._keys_so_far]]),
             states if keep_states else None,
         )
 
