@@ -23,7 +23,7 @@ from maskmill.planning.config import WorkflowConfig
 from maskmill.planning.plan import Plan
 from maskmill.planning.starting import write_specs
 from maskmill.study.recipes.paths import Paths
-from maskmill.study.recipes.runs import PretrainRecipe
+from maskmill.study.recipes.runs import Pretraining
 from maskmill.study.schema import LoadedStudy
 
 HERE = Path(__file__).parent
@@ -129,7 +129,7 @@ def main() -> None:
     shutil.rmtree(folder / "results", ignore_errors=True)
     plan = plan_in(folder, args.tagger)
     run = plan.runs[0]
-    assert isinstance(run, PretrainRecipe)
+    assert isinstance(run, Pretraining)
     assert run.screen
     assert run.pmi
     store, screen, pmi = map(plan.paths.folder, (run.stores[0], run.screen, run.pmi))

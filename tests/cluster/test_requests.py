@@ -12,7 +12,7 @@ from maskmill.cluster.requests import sbatch_options, training_request
 from maskmill.core.errors import InputError
 from maskmill.planning.plan import Plan
 from maskmill.study.loading import load_site
-from maskmill.study.recipes.runs import FinetuneRecipe, PretrainRecipe
+from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
 
 
 def plan_of(tmp_path, study="paper", site="partition: gpu", slurm=True):
@@ -121,7 +121,7 @@ def test_whole_comparisons_come_first(tmp_path):
     assert set(rates[:150]) == {0.15, 0.6}
     assert set(rates[150:225]) == {0.3}
     assert set(rates[-75:]) == {0.75}
-    assert all(isinstance(run, PretrainRecipe) for run in order[:10])
+    assert all(isinstance(run, Pretraining) for run in order[:10])
 
 
 def test_paper_lite_is_a_part_of_paper_for_about_1100_hours(tmp_path):

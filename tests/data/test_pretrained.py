@@ -125,7 +125,7 @@ def test_text_init_gives_the_source_model_s_logits_for_a_text_alone(tmp_path, ki
     pairs = pack_pairs(np.array([12]), first, first, first, class_token=False)
     expected = source(torch.from_numpy(ids)).logits[0][:, [7, 9, 30]]
     torch.testing.assert_close(
-        model.mlm_score(model.fuse(text, text[:0], pairs, None)), expected, atol=1e-3, rtol=0
+        model.mlm_score(model.fuse_packed(text, text[:0], pairs, None)), expected, atol=1e-3, rtol=0
     )
 
 

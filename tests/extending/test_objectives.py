@@ -127,12 +127,12 @@ def test_vilt_embeds_a_text_or_an_image_alone_as_its_packed_pass_does():
     image = model.image_tokens(pack_images(images))
 
     texts_alone = pack_pairs(lengths, zeros, both, both, class_token=False)
-    states = model.fuse(text, image[:0], texts_alone, None).split(lengths.tolist())
+    states = model.fuse_packed(text, image[:0], texts_alone, None).split(lengths.tolist())
     expected = model.text_projection(torch.stack([each.mean(0) for each in states]))
     torch.testing.assert_close(model.embed_texts(pad_texts(ids, lengths)), F.normalize(expected))
 
     images_alone = pack_pairs(zeros, patch_counts(images), both, both)
-    states = model.fuse(text[:0], image, images_alone, None).split(
+    states = model.fuse_packed(text[:0], image, images_alone, None).split(
         (patch_counts(images) + 1).tolist()
     )
     expected = model.image_projection(torch.stack([each.mean(0) for each in states]))

@@ -9,7 +9,7 @@ from maskmill.core.files import read_json
 from maskmill.core.settings import plain
 from maskmill.planning.manifests import study_manifest
 from maskmill.planning.plan import Plan
-from maskmill.study.recipes.runs import FinetuneRecipe, PretrainRecipe
+from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
 from maskmill.study.recipes.specs import read_spec, write_spec
 
 BOTH = "grid: {strategies: [uniform, pmi]}\n"
@@ -81,7 +81,7 @@ def test_the_paper_study_has_the_paper_s_grid_and_tables():
     plan = Plan.from_config({"study": "paper"}, STUDIES)
     study = plan.study
     finetuned = Counter(c.task for c in plan.cells if c.recipe.seed is not None)
-    assert sum(isinstance(run, PretrainRecipe) for run in plan.runs) == 25
+    assert sum(isinstance(run, Pretraining) for run in plan.runs) == 25
     assert finetuned == dict.fromkeys(["vqa", "nlvr2", "flickr30k", "coco"], 75)
     batches = {name: (task.micro_batch, task.batch_size) for name, task in study.tasks.items()}
     assert batches == {
@@ -101,7 +101,7 @@ def test_pretraining_seeds_and_matched_forms_are_axes(tmp_path):
     grid = "grid: {strategies: [span, span_matched], pretrain_seeds: [0, 7]}"
     study = write_study(tmp_path, grid + "\npretrain: {literal_rates: true}")
     runs = Plan.from_config({"study": study}, STUDIES).runs
-    found = {(r.strategy, r.matched, r.seed) for r in runs if isinstance(r, PretrainRecipe)}
+    found = {(r.strategy, r.matched, r.seed) for r in runs if isinstance(r, Pretraining)}
     assert found == {("span", matched, seed) for matched in (False, True) for seed in (0, 7)}
 
 
@@ -123,7 +123,7 @@ def test_a_spec_reads_back_as_its_recipe_and_an_edited_one_is_refused(tmp_path):
     for recipe in plan_of(tmp_path, "").runs:
         folder = tmp_path / recipe.name
         write_spec(folder, recipe)
-        assert read_spec(folder, PretrainRecipe, FinetuneRecipe) == recipe
+        assert read_spec(folder, Pretraining, FinetuneRecipe) == recipe
     spec = json.loads((folder / "spec.json").read_text())
     spec["recipe"]["seed"] = 99
     (folder / "spec.json").write_text(json.dumps(spec))

@@ -50,7 +50,10 @@ def opt_in(off: Any, **bounds: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """Convert settings to JSON values, leaving out the opt-in fields that are off."""
+    """Convert settings to JSON values, leaving out the opt-in fields that are off.
+
+    A dataclass that is stored under other names than its fields have defines `as_stored`.
+    """
     if is_dataclass(value):
         content = {}
         for declared in fields(value):
@@ -58,7 +61,7 @@ def plain(value: Any) -> Any:
             is_off = declared.metadata.get("opt_in") and current == declared.default
             if declared.metadata.get("hashed", True) and not is_off:
                 content[declared.name] = plain(current)
-        return content
+        return value.as_stored(content) if hasattr(value, "as_stored") else content
     if isinstance(value, tuple | list):
         return [plain(item) for item in value]
     if isinstance(value, dict):
@@ -184,6 +187,11 @@ class ModelSettings:
     text_init: str | None = opt_in(None)
     """A pretrained BERT, RoBERTa or DistilBERT to start from, instead of a ViT."""
 
+    @property
+    def pretrained(self) -> tuple[str | None, ...]:
+        """The names of the networks that the model starts from."""
+        return self.init, self.text_init
+
 
 @dataclass(frozen=True)
 class PmiSettings:
@@ -295,6 +303,10 @@ class PretrainSettings(TrainSettings):
     final_rate: float | None = opt_in(None, strict=True, ge=0, le=1)
     """If set, the masking rate moves linearly from the grid's rate to this one during training. The
     run's curves show the realised rate."""
+    augment: bool = opt_in(False)
+    """Apply ViLT's RandAugment to the training images."""
+    image_lr_factor: float = opt_in(1.0, strict=True, gt=0, allow_inf_nan=False)
+    """Multiplies the learning rate of the image encoder, in a CLIP or a SigLIP."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from maskmill.core.tensors import initialise
 from maskmill.models.api import Embeds, Family, Fuses, Heads, Images, Setup, Texts
 from maskmill.models.base import Model, Stored, TaskSetup, ranking_head
 from maskmill.models.families import load_family
-from maskmill.models.packing import PackedImages, PackedTexts, Pairs, grid_positions, pad_packed
 
 _HEAD_STD = 0.02
 
@@ -47,11 +46,7 @@ class FamilyBlueprint:
 
 
 class Adapter(Model):
-    """A user's module with maskmill's heads on top.
-
-    Training and scoring pass packed tokens. The adapter pads them for the user's module, and checks
-    the shapes that the module returns.
-    """
+    """A plain module with maskmill's heads on top. It checks the shapes that the module returns."""
 
     def __init__(self, module: nn.Module, family: Family, blueprint: FamilyBlueprint) -> None:
         fuses = "fuse" in family.abilities
@@ -104,41 +99,12 @@ class Adapter(Model):
             )
         return cast(Tensor, returned)
 
-    def text_tokens(self, texts: PackedTexts) -> Tensor:
-        """Return (tokens,) of token ids. The user's module embeds them itself, in `fuse`."""
-        return texts.ids
-
-    def image_tokens(self, images: PackedImages) -> Tensor:
-        """Return (1 + patches, patch_width + 2): each patch's values, then its row and column.
-
-        The first row stands in for the class token, and is all zeros.
-        """
-        values = Images(images.patches, images.cells, images.cells).floats()
-        grids = [torch.from_numpy(grid_positions(*grid)) for grid in images.grids]
-        positions = torch.cat([torch.zeros(0, 2), *grids]).to(values.device)[images.cells]
-        return F.pad(torch.cat([values, positions], dim=1), (0, 0, 1, 0))
-
-    def fuse(self, text: Tensor, image: Tensor, pairs: Pairs, read: Tensor | None) -> Tensor:
-        """Pad the pairs, run the user's `fuse`, and pack its states to (tokens read, width)."""
-        sources = pad_packed(pairs.sources[:, None], pairs.slots, pairs.occupied)[:, :, 0]
-        pair_count, columns = sources.shape
-        # A row has the text's columns, one column for the class token, and then the patches.
-        text_width = pairs.text_width
-        text_mask = pairs.occupied[:, :text_width]
-        image_mask = pairs.occupied[:, text_width + 1 :]
-        patches = image[(sources[:, text_width + 1 :] - len(text)).clamp(min=0)]
-        texts = Texts(text[sources[:, :text_width]] * text_mask, text_mask)
-        images = Images(patches[:, :, :-2], image_mask, patches[:, :, -2:])
-
-        length = columns - 1 if "patch_states" in self._family.abilities else text_width
+    def fuse(self, texts: Texts, images: Images) -> Tensor:
+        pairs, length = texts.ids.shape
+        if "patch_states" in self._family.abilities:
+            length += images.mask.shape[1]
         returned = cast(Fuses, self.module).fuse(texts, images)
-        states = self._check_shape("fuse", returned, (pair_count, length, self.width))
-
-        # The slots of the class token, and of patches that have no state, get zeros.
-        zeros = states.new_zeros(pair_count, columns - length, self.width)
-        padded = torch.cat([states[:, :text_width], zeros, states[:, text_width:]], dim=1)
-        slots = pairs.slots if read is None else pairs.slots.index_select(0, read)
-        return padded.flatten(0, 1).index_select(0, slots)
+        return self._check_shape("fuse", returned, (pairs, length, self.width))
 
     def embed_texts(self, texts: Texts) -> Tensor:
         returned = cast(Embeds, self.module).embed_texts(texts)
@@ -205,6 +171,16 @@ def build_model(source: str | Plugin, setup: Setup) -> Model:
         setup.objectives,
     )
     return Adapter(built, family, blueprint).initialise_heads(setup.seed)
+
+
+def for_training(
+    model: Model, family: Family, examples: int, batch_size: int, finetuning: bool = False
+) -> Model:
+    """Return the model with any state that its family adds in training, such as a momentum copy."""
+    if not family.in_training:
+        return model
+    wrap = cast(Callable[..., Model], resolve(family.in_training))
+    return wrap(model, examples, batch_size, finetuning)
 
 
 def restore(stored: dict[str, Any], plugin: Plugin) -> Model:

@@ -6,7 +6,7 @@ Importing this module loads no torch.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, Protocol, TypeVar
@@ -26,6 +26,9 @@ ABILITIES = {
     "encode_patches": "gives its patches' states (`encode_patches`, or `patch_states = True`)",
 }
 ImageForm = Literal["patches", "squares"]
+Faults = Iterator[tuple[tuple[str, ...], str]]  # the keys that lead to a value, and what is wrong
+TEXT_OBJECTIVES = ("mlm", "edit_detection")  # the built-in objectives that read a corrupted text
+MORE_DATA_SUFFIX = "_more_data"  # marks an arm that also pretrains on its section's `more_data`
 S = TypeVar("S")
 
 
@@ -145,7 +148,17 @@ class Family:
     restore: str = "maskmill.models.adapter:restore"  # builds the model of a weights file
     # Classes that replace built-in objectives for this family, by the objective's name.
     objective_overrides: Mapping[str, str] = field(default_factory=dict)
-    arms: tuple[str, ...] = ()  # names in `grid.strategies` that stand for this family
+    check: str | None = None  # takes its settings, `images` and `text`, and yields `Faults`
+    # Wraps the model in state that only training needs. It takes the model, the sizes of the
+    # training set and of the batch, and whether the run finetunes.
+    in_training: str | None = None
+    # The key, in a study and in its tasks, of a section that configures this family. That section
+    # then takes the place of `model`, `images` and the keys that say how to train.
+    section: str | None = None
+    # Names in `grid.strategies` that stand for this family, with their options for `Editing`. A
+    # family with arms edits words in place of masking them. A masking strategy takes the first
+    # arm's options, and the arm with None edits nothing.
+    arms: Mapping[str, Mapping[str, bool] | None] = field(default_factory=dict)
 
     @property
     def abilities(self) -> frozenset[str]:

@@ -1,8 +1,10 @@
-"""The interface that training and scoring use. Every model is a `Model`, or is wrapped in one.
+"""The base of every model, with the heads that sit on fused states.
 
-The heads that sit on fused states are the same for every family, so they are here.
+Our models and a user's have the same methods: those of `Fuses` and `Embeds` in `api`. Everything
+else here is built on those, and a model may replace it with something faster.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +16,16 @@ from maskmill.core.errors import InputError
 from maskmill.core.settings import FinetuneSettings, ImageSettings, TextSettings, TrainSettings
 from maskmill.core.tensors import State
 from maskmill.models.api import Heads, ImageForm, Images, Texts
-from maskmill.models.packing import Batch, Inputs, Layout, PackedImages, PackedTexts, Pairs
+from maskmill.models.packing import (
+    Batch,
+    Inputs,
+    Layout,
+    PackedImages,
+    PackedTexts,
+    Pairs,
+    grid_positions,
+    pad_packed,
+)
 
 BERT_EPS = 1e-12  # the epsilon of BERT's LayerNorm
 # The attribute names of the heads, which follow the original ViLT checkpoint.
@@ -90,8 +101,8 @@ def ranking_head(state: State) -> State:
 class Model(nn.Module):
     """The base class of all models.
 
-    A subclass implements the methods for fusing (reading a text and an image together), those for
-    embedding (mapping each to a vector on its own), or both.
+    A subclass implements `fuse`, which reads a text and an image together, or the two `embed_`
+    methods, which map each to a vector on its own, or all three.
     """
 
     def __init__(
@@ -112,29 +123,77 @@ class Model(nn.Module):
         self.image_form = image_form
 
     @property
+    def image_width(self) -> int:
+        """The size of the states that `encode_patches` returns."""
+        return self.width
+
+    @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    # Fusing. The three stages let scoring prepare each image and text once for all their pairs.
+    def fuse(self, texts: Texts, images: Images) -> Tensor:
+        """Return (pairs, tokens, width), and with `patch_states` the patches' states too."""
+        raise NotImplementedError
+
+    def embed_texts(self, texts: Texts) -> Tensor:
+        """Return (texts, embedding): unit vectors in fp32."""
+        raise NotImplementedError
+
+    def embed_images(self, images: Images) -> Tensor:
+        """Return (images, embedding): unit vectors in fp32."""
+        raise NotImplementedError
+
+    def encode_patches(self, texts: Texts, images: Images) -> Tensor:
+        """Return (images, visible patches, image_width): each patch's final state.
+
+        A model that fuses reads the text too.
+        """
+        return self.fuse(texts, images)[:, texts.ids.shape[1] :]
+
+    def attention(self, texts: Texts, images: Images) -> Tensor:
+        """Return (texts, tokens): how much [CLS] attends to each token in the last layer."""
+        raise InputError("This model has no `attention(texts, images)`. Give it that method.")
+
+    # Training and scoring pass packed tokens, in three stages, so that a text or an image is
+    # prepared once for all its pairs. By default, the last stage pads them and calls `fuse`.
 
     def text_tokens(self, texts: PackedTexts) -> Tensor:
-        """Prepare the texts for `fuse`. Return a row for each token."""
-        raise NotImplementedError
+        """Prepare the texts for `fuse_packed`. Return a row for each token: by default, its id."""
+        return texts.ids
 
     def image_tokens(self, images: PackedImages) -> Tensor:
-        """Prepare the images for `fuse`. Return a row for the class token, then one per patch."""
-        raise NotImplementedError
+        """Prepare the images for `fuse_packed`. Return the class token's row, then the patches'.
 
-    def fuse(self, text: Tensor, image: Tensor, pairs: Pairs, read: Tensor | None) -> Tensor:
+        By default, a patch's row has its values and its position, and the class token's is zero.
+        """
+        values = Images(images.patches, images.cells, images.cells).floats()
+        grids = [torch.from_numpy(grid_positions(*grid)) for grid in images.grids]
+        positions = torch.cat([torch.zeros(0, 2), *grids]).to(values.device)[images.cells]
+        return F.pad(torch.cat([values, positions], dim=1), (0, 0, 1, 0))
+
+    def fuse_packed(self, text: Tensor, image: Tensor, pairs: Pairs, read: Tensor | None) -> Tensor:
         """Return (tokens, width): the final states of the pairs' packed tokens.
 
         text, image: the results of `text_tokens` and `image_tokens`.
         read: indices of packed tokens. If given, only those tokens' states are returned.
         """
-        raise NotImplementedError
+        sources = pad_packed(pairs.sources[:, None], pairs.slots, pairs.occupied)[:, :, 0]
+        # A row has the text's columns, one column for the class token, and then the patches.
+        text_width = pairs.text_width
+        text_mask = pairs.occupied[:, :text_width]
+        image_mask = pairs.occupied[:, text_width + 1 :]
+        patches = image[(sources[:, text_width + 1 :] - len(text)).clamp(min=0)]
+        texts = Texts(text[sources[:, :text_width]] * text_mask, text_mask)
+        states = self.fuse(texts, Images(patches[:, :, :-2], image_mask, patches[:, :, -2:]))
+
+        # The slots of the class token, and of patches that have no state, get zeros.
+        zeros = states.new_zeros(len(sources), sources.shape[1] - states.shape[1], self.width)
+        padded = torch.cat([states[:, :text_width], zeros, states[:, text_width:]], dim=1)
+        slots = pairs.slots if read is None else pairs.slots.index_select(0, read)
+        return padded.flatten(0, 1).index_select(0, slots)
 
     def before_pairing(self, tokens: Tensor, layout: Layout, is_image: bool) -> Any:
-        """For scoring: do the part of `fuse` that depends on only some texts or only an image.
+        """For scoring: do the part of the work that depends on only some texts or only an image.
 
         `tokens` is the result of `text_tokens`, or of `image_tokens` for one image.
         """
@@ -145,13 +204,13 @@ class Model(nn.Module):
 
         `text` and `image` are the results of `before_pairing`.
         """
-        return self.fuse(text, image, pairs, pairs.starts)
+        return self.fuse_packed(text, image, pairs, pairs.starts)
 
     def forward(self, inputs: Inputs, read: Tensor | None = None) -> Tensor:
-        """Run all three stages, and return the states that `fuse` gives."""
+        """Run all three stages, and return the states that `fuse_packed` gives."""
         text = self.text_tokens(inputs.texts)
         image = self.image_tokens(inputs.images)
-        return self.fuse(text, image, inputs.pairs, read)
+        return self.fuse_packed(text, image, inputs.pairs, read)
 
     def add_heads(self, vocabulary: int) -> None:
         """Create the heads of a model that fuses. Their order decides their initial weights."""
@@ -195,20 +254,6 @@ class Model(nn.Module):
         """Fuse the pairs and classify them. Return (examples, classes) of logits."""
         return self.classify(self.pooled(inputs))
 
-    # Embedding.
-
-    def embed_texts(self, texts: Texts) -> Tensor:
-        """Return (texts, embedding): unit vectors in fp32."""
-        raise NotImplementedError
-
-    def embed_images(self, images: Images) -> Tensor:
-        """Return (images, embedding): unit vectors in fp32."""
-        raise NotImplementedError
-
-    def attention(self, texts: Texts, images: Images) -> Tensor:
-        """Return (texts, tokens): how much [CLS] attends to each token in the last layer."""
-        raise InputError("This model has no `attention(texts, images)`. Give it that method.")
-
     # Training.
 
     def stored(self) -> Stored:
@@ -219,19 +264,11 @@ class Model(nn.Module):
         """Return this pretrained model adapted to `task`. The result may share its weights."""
         raise NotImplementedError
 
-    def for_training(self, examples: int, batch_size: int, finetuning: bool) -> "Model":
-        """Return the model with any extra state that training needs, such as a momentum copy.
-
-        examples: the size of the training set.
-        batch_size: the size of the global batch.
-        """
-        return self
-
     def trained(self) -> "Model":
-        """Return the model without the extra state that `for_training` added."""
+        """Return the model without the extra state that its family's `in_training` added."""
         return self
 
-    def begin_step(self, batches: list[Batch], alone: bool = False) -> None:
+    def begin_step(self, batches: Iterable[Batch], alone: bool = False) -> None:
         """Prepare for a step, given all of this rank's micro-batches, before any loss is computed.
 
         alone: if true, do not exchange anything with other ranks.
@@ -244,7 +281,7 @@ class Model(nn.Module):
         """Return the multiplier of the learning rate for the parameter with this name."""
         if isinstance(settings, FinetuneSettings) and parameter.startswith(HEAD_MODULES):
             return settings.head_lr_factor
-        return 1.0
+        return getattr(settings, "image_lr_factor", 1.0) if "image_encoder." in parameter else 1.0
 
     @property
     def counts_flops(self) -> bool:

@@ -10,10 +10,10 @@ from maskmill.core.settings import ImageSettings
 from maskmill.models.families import DEFAULT_FAMILY, load_family
 from maskmill.planning.plan import Plan
 from maskmill.study.questions import scored_tasks
+from maskmill.study.recipes import planner
 from maskmill.study.recipes.base import Recipe
 from maskmill.study.recipes.caches import ScreenRecipe, StoreRecipe
-from maskmill.study.recipes.grid import planner_of
-from maskmill.study.recipes.planner import Cell, request_of
+from maskmill.study.recipes.planner import Cell
 from maskmill.study.recipes.runs import Pretraining
 from maskmill.study.schema import Study
 
@@ -87,8 +87,7 @@ def _caveats(plan: Plan, study: Study) -> list[str]:
     caveats = [note for note in (study.note, plan.record.note()) if note]
     if any(cell.recipe.store.source.generated for cell in plan.cells):
         caveats.append(GENERATED_CAVEAT)
-    planners = {planner_of(cell.experiment) for cell in plan.cells}
-    caveats += sorted(caveat for planner in planners for caveat in planner.caveats(study))
+    caveats += sorted({each for cell in plan.cells for each in planner.caveats(cell.experiment)})
     for name, task in study.tasks.items():
         if task.captions_per_image:
             caveats.append(
@@ -132,17 +131,16 @@ def _paper_settings(plan: Plan) -> dict[str, Any]:
     """Return the study's settings under the names of the paper's Tables 1 and 3."""
 
     def batches(section: Any) -> dict[str, Any]:
-        request = request_of(study, "", section)
-        share = request.batch_size // request.devices
-        per_gpu = min(share, request.micro_batch or share)
-        return {"effective_batch_size": request.batch_size, "per_gpu_batch_size": per_gpu}
+        share = section.batch_size // (section.devices or study.compute.devices)
+        per_gpu = min(share, section.micro_batch or study.compute.micro_batch or share)
+        return {"effective_batch_size": section.batch_size, "per_gpu_batch_size": per_gpu}
 
     study = plan.study
     model = study.model
     images = study.images
     pretrain = study.pretrain
     backbone = images.backbone
-    devices = request_of(study, "", pretrain).devices
+    devices = pretrain.devices or study.compute.devices
     warmup = int(pretrain.warmup * pretrain.steps) if pretrain.steps else f"{pretrain.warmup:.0%}"
     pretraining = batches(pretrain) | {
         "num_gpus_per_node": f"{devices} in all",

@@ -28,10 +28,10 @@ from maskmill.study.notebooks import Notebook, notebooks_of
 from maskmill.study.recipes.base import Recipe
 from maskmill.study.recipes.caches import AuditRecipe, ScreenRecipe, StoreRecipe, damaged_files
 from maskmill.study.recipes.datasets import DataSets
-from maskmill.study.recipes.grid import expand, planner_of, shortlister
+from maskmill.study.recipes.grid import expand, shortlister
 from maskmill.study.recipes.merging import merge
 from maskmill.study.recipes.paths import ENTERED_FILE, RECEIPT_FILE
-from maskmill.study.recipes.planner import Cell
+from maskmill.study.recipes.planner import Cell, request_of
 from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
 from maskmill.study.schema import LoadedStudy
 
@@ -196,8 +196,7 @@ class Plan:
         """Return the hardware that the study asks for the job with this output."""
         if cells := self._cells_of(receipt):
             return cells[0].request
-        experiment = self._experiments[receipt.parent.name]
-        return planner_of(experiment).pretraining_request(experiment.study)
+        return request_of(self._experiments[receipt.parent.name])
 
     def experiment_of(self, run: Recipe) -> Experiment:
         """Return the arm that this run is for, with the settings of its variant."""

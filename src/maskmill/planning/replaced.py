@@ -9,6 +9,7 @@ from typing import Any
 
 from maskmill.core.errors import InputError
 from maskmill.core.files import read_json
+from maskmill.models.families import load_family
 from maskmill.planning.plan import Plan
 from maskmill.runs.ledger import read_ledger
 from maskmill.runs.meter import hours_spent
@@ -48,7 +49,10 @@ def _flat(prefix: str, values: Mapping[str, Any]) -> Iterator[tuple[str, object]
 def _study_keys(run: Pretraining, plan: Plan) -> dict[str, object]:
     """Return what names a run, under the keys that a study gives it."""
     fields = asdict(run)
-    is_vilem = "variant" in fields
+    own = f"{run.family}." if run.variant else ""  # A family with arms has a section of its own.
+    if own:
+        del fields["images"], fields["family_settings"]
+        fields["model"] = asdict(run.model_settings(load_family(run.family)))
     names = {store.name: name for name, store in reversed(plan.data.stores.items())}
     held_out = [names.get(store.name) for store in run.held_out]
     keys: dict[str, object] = {
@@ -60,8 +64,8 @@ def _study_keys(run: Pretraining, plan: Plan) -> dict[str, object]:
         "pretrain.snapshots": run.snapshots,
     }
     sections = {
-        "settings": "vilem.pretrain." if is_vilem else "pretrain.",
-        "model": "vilem." if is_vilem else "model.",
+        "settings": f"{own}pretrain.",
+        "model": own or "model.",
         "images": "images.",
         "strategy_options": "pretrain.strategy_options.",
     }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 from maskmill.core.plugins import resolve
 from maskmill.core.settings import DualTraining, ImageSettings
@@ -13,7 +13,7 @@ from maskmill.planning.sizes import Size, size_of
 from maskmill.study.experiments import Experiment
 from maskmill.study.recipes.base import Recipe
 from maskmill.study.recipes.caches import StoreRecipe
-from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining, PretrainRecipe, VilemRecipe
+from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
 
 CLIP_FRAMES = 8
 # The milliseconds that one core takes for an image of 384 pixels, and more for RandAugment.
@@ -123,7 +123,7 @@ class Cost:
             return _vilem_work(run, self)
         if isinstance(run, FinetuneRecipe):
             return _task_work(run, self)
-        return _pretraining_work(cast(PretrainRecipe, run), self)
+        return _pretraining_work(run, self)
 
     def store_bytes(self, store: StoreRecipe) -> float:
         size = self.size(None, store)
@@ -163,7 +163,7 @@ _CHECKPOINT_BYTES = 24  # per parameter: two checkpoints, each with AdamW's two 
 _TRAINING_PASSES = 3  # The backward pass costs about twice the forward pass.
 
 
-def _pretraining_work(run: PretrainRecipe, cost: Cost) -> Work:
+def _pretraining_work(run: Pretraining, cost: Cost) -> Work:
     """Estimate a pretraining run. A user's objective counts as one more pass of each example."""
     experiment = cost.experiment(run)
     settings = run.settings
@@ -192,7 +192,7 @@ def _pretraining_work(run: PretrainRecipe, cost: Cost) -> Work:
 
     examples = settings.total_steps(texts) * settings.batch_size
     parameters = passes.parameters + (vocabulary * passes.width if "mlm" in weights else 0)
-    seconds_per_image = seconds_to_load(run.image_settings, augment=False)
+    seconds_per_image = seconds_to_load(run.images, augment=False)
     return Work(
         items=examples,
         training_flop=_TRAINING_PASSES * examples * flops_per_example,
@@ -268,22 +268,22 @@ def _vilem_work(run: Pretraining | FinetuneRecipe, cost: Cost) -> Work:
     """Estimate the examples, FLOPs, disk space and loading time of a run of ViLEM."""
     settings: DualTraining | None  # None for a run that only scores
     if isinstance(run, FinetuneRecipe):
-        pretraining = cast(VilemRecipe, run.parent)
+        pretraining = cast(Pretraining, run.parent)
         data = [(run.store, run.settings.train_splits)]
         side = run.images.size
-        settings = run.dual
+        settings: Any = run.dual
         weights_files = 1 if run.dual and cost.plan.site.keep_finetuned_weights else 0
     else:
-        pretraining = cast(VilemRecipe, run)
+        pretraining = run
         data = [(store, store.source.train_splits) for store in pretraining.stores]
-        side = pretraining.model.image.size
+        side = run.images.size
         settings = pretraining.settings
         weights_files = 1 + len(pretraining.snapshots)
 
-    model = pretraining.model
+    model = pretraining.model_settings(cost.experiment(run).family)
     texts, tokens, _ = cost.average(run, data)
     vocabulary = cost.vocabulary(run)
-    edits = bool(pretraining.editing)
+    edits = bool(pretraining.editor)
     flops = Flops(model, side, tokens, vocabulary, pretraining.rate, edits)
     examples = settings.total_steps(texts) * settings.batch_size if settings else 0
 

@@ -14,9 +14,10 @@ from maskmill.core.result import RunInputs, RunResult, read_result
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.reading import Store
 from maskmill.data.text.answers import answer_classes, soft_targets
+from maskmill.models.adapter import for_training
 from maskmill.models.api import Heads
 from maskmill.models.base import Model, TaskSetup
-from maskmill.models.families import DEFAULT_FAMILY, load_family
+from maskmill.models.families import load_family
 from maskmill.models.weights import load_model
 from maskmill.objectives.building import build_objective
 from maskmill.objectives.tasks import Answering, Judging, Ranking
@@ -44,7 +45,7 @@ class Finetuner:
         self._recipe = recipe
         self._paths = attempt.paths
         parent = recipe.parent
-        name = DEFAULT_FAMILY if isinstance(parent, Imported) else parent.family_name
+        name = parent.family_name
         self._plugin = stored_plugins(parent, attempt.folder).get(name)
         self._family = load_family(self._plugin or name)
         self._store = Store(self._paths.folder(recipe.store))
@@ -159,7 +160,9 @@ class Finetuner:
         heads, objectives, weights, options = self._task(training)
         model = parent.for_task(TaskSetup(recipe.images, heads, recipe.seed, recipe.dropout))
         batches = Batches([training], objectives, settings, recipe.seed, options)
-        trainable = model.for_training(batches.stream.size, settings.batch_size, finetuning=True)
+        trainable = for_training(
+            model, self._family, batches.stream.size, settings.batch_size, finetuning=True
+        )
         return Job(
             attempt.folder,
             attempt.scratch,

@@ -17,7 +17,7 @@ from maskmill.data.store.reading import Store
 from maskmill.data.text.pmi_files import TABLE_FILE
 from maskmill.masking.corpus import CorpusCounts
 from maskmill.masking.strategies import NO_MLM
-from maskmill.models.adapter import build_model
+from maskmill.models.adapter import build_model, for_training
 from maskmill.models.api import Family, Heads, Setup
 from maskmill.models.base import Model
 from maskmill.models.families import load_family
@@ -54,7 +54,7 @@ class Pretrainer:
         self._corpora = [self._training_corpus(store) for store in recipe.stores]
         self._tokenizer = self._corpora[0].store.tokenizer
         self._counts = None
-        if recipe.feeding.corpus_vocabulary or "corpus" in recipe.keywords:
+        if recipe.settings.mlm_vocabulary == "corpus" or "corpus" in recipe.keywords:
             blocks = (block for corpus in self._corpora for block in corpus.token_blocks())
             self._counts = CorpusCounts.of(blocks, self._tokenizer.size)
 
@@ -67,7 +67,7 @@ class Pretrainer:
     ) -> Corpus:
         recipe = self._recipe
         paths = self._paths
-        images = self._recipe.image_settings
+        images = self._recipe.images
         return Corpus(
             Store(paths.folder(store)),
             splits,
@@ -85,14 +85,14 @@ class Pretrainer:
 
     def _masking(self) -> Masking | None:
         recipe = self._recipe
-        strategy = self._recipe.feeding.strategy
+        strategy = "uniform" if recipe.strategy == NO_MLM else recipe.strategy  # Its rate is 0.
         if strategy is None:
             return None
         return Masking(
             self._plugins.get(strategy, strategy),
             recipe.rate,
             recipe.matched,
-            recipe.feeding.final_rate,
+            recipe.settings.final_rate,
             recipe.keywords,
             recipe.strategy_options or {},
             self._counts,
@@ -102,7 +102,7 @@ class Pretrainer:
         """Return the heads that the recipe's objectives need."""
         weights = self._recipe.weights
         mlm_tokens: tuple[int, ...] = ()  # Empty stands for the whole vocabulary.
-        if self._counts and self._recipe.feeding.corpus_vocabulary:
+        if self._counts and self._recipe.settings.mlm_vocabulary == "corpus":
             mlm_tokens = tuple(np.flatnonzero(self._counts.token_counts).tolist())
         needed = {
             ability for name in weights for ability in needs_of(name, self._plugins).abilities
@@ -117,7 +117,6 @@ class Pretrainer:
         """
         recipe = self._recipe
         attempt = self._attempt
-        feeding = self._recipe.feeding
         weights = recipe.weights
         heads = self._heads()
         settings = recipe.settings
@@ -126,7 +125,7 @@ class Pretrainer:
             self._tokenizer.size,
             self._corpora[0].patch_width,
             recipe.stores[0].text,
-            recipe.image_settings,
+            recipe.images,
             heads,
             tuple(weights),
             recipe.seed,
@@ -136,7 +135,7 @@ class Pretrainer:
         objective_arguments = {
             "width": model.width,
             "vocabulary": setup.vocabulary,
-            "mlm_image": feeding.mlm_image,
+            "mlm_image": settings.mlm_image,
             "mask_id": self._tokenizer.mask_id,
         }
         objectives = {
@@ -146,19 +145,21 @@ class Pretrainer:
             for name in weights
         }
         options = BatchOptions(
-            Corruption(self._masking(), feeding.corruption, feeding.editing),
+            Corruption(
+                self._masking(), None if recipe.editing else settings.corruption, recipe.editing
+            ),
             heads.embed,
-            feeding.augment,
-            feeding.max_patches,
-            feeding.caps_embedded,
-            feeding.neighbour_negatives,
+            settings.augment,
+            settings.max_patches,
+            recipe.caps_embedded,
+            settings.neighbour_negatives,
         )
         batches = Batches(self._corpora, objectives, settings, recipe.seed, options)
         inputs = RunInputs(data=describe_data(*(corpus.store for corpus in self._corpora)))
         screen = self._screen
         if screen:
             inputs["screen"] = {screen.name: read_json(screen / SCREEN_FILE, "screen")["stores"]}
-        trainable = model.for_training(batches.stream.size, settings.batch_size, finetuning=False)
+        trainable = for_training(model, self._family, batches.stream.size, settings.batch_size)
 
         def keep_snapshot(step: int) -> None:
             if step in recipe.snapshots:
@@ -256,7 +257,7 @@ class Pretrainer:
         if recipe.pmi:
             facts = MappedTable(self._paths.folder(recipe.pmi) / TABLE_FILE, "pmi").facts
             result["pmi"] = {"coverage": facts["coverage"], "caveat": facts["caveat"]}
-        if recipe.feeding.only_edits:  # That is ViLEM's dual encoder.
+        if recipe.editing:
             result["dual"] = True
             result["examples"] = {}
             if corpus.edits:

@@ -11,6 +11,7 @@ from maskmill.data.readers.detection import FORMATS
 from maskmill.data.sources import SOURCES
 from maskmill.data.sources.own import NEEDS, roles_of
 from maskmill.masking.plugin import SUPPLIED
+from maskmill.models.shapes import size_faults
 from maskmill.study.notebooks import KNOWN_NAMES, SHIPPED
 from maskmill.study.problems import (
     Place,
@@ -18,7 +19,6 @@ from maskmill.study.problems import (
     caption_problems,
     caption_sets,
     repeats,
-    size_problems,
     training_problems,
     within,
 )
@@ -29,6 +29,7 @@ from maskmill.study.schema import (
 )
 
 ZERO_SHOT_SUFFIX = "_zero_shot"
+_FROZEN_AUGMENT = "a frozen backbone's features are computed once. Set it to false."
 
 
 def problems(study: Study) -> Problems:
@@ -126,7 +127,7 @@ def _own_dataset_problems(dataset: DatasetSection) -> Problems:
 
 def _input_problems(study: Study) -> Problems:
     if not study.images.backbone:
-        yield from size_problems(("images",), study.images.size, study.images.patch)
+        yield from size_faults(("images",), study.images.size, study.images.patch)
     used = {task.data for task in study.tasks.values()} | set(study.pretrain.data)
     sources = [dataset.source for name, dataset in study.datasets.items() if name in used]
     real = [source for source in sources if not SOURCES[source].generated]
@@ -212,6 +213,8 @@ def _pretrain_problems(study: Study) -> Problems:
     total = sum(vars(pretrain.corruption).values())
     if not math.isclose(total, 1):
         yield ("pretrain", "corruption"), f"its shares add up to {total:g}. Make it 1."
+    if pretrain.augment and study.images.backbone:
+        yield ("pretrain", "augment"), _FROZEN_AUGMENT
     yield from repeats(("pretrain", "snapshots"), pretrain.snapshots)
     for name in pretrain.strategy_options.keys() & {*SUPPLIED, "captions", "rate", "draws"}:
         yield ("pretrain", "strategy_options", name), "maskmill supplies this. Use another name."
@@ -245,7 +248,7 @@ def _task_problems(study: Study, task: TaskSection) -> Problems:
             if getattr(task, key):
                 yield (key,), f"this is for retrieval, and {name} holds {source.kind}. Remove it."
     if task.augment and study.images.backbone:
-        yield ("augment",), "a frozen backbone's features are computed once. Set it to false."
+        yield ("augment",), _FROZEN_AUGMENT
     if not task.finetune and source.kind in ("questions", "statements"):
         yield ("finetune",), f"{source.kind} need a new head, so they need finetuning. Remove this."
     if task.zero_shot and not task.finetune:

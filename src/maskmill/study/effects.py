@@ -14,7 +14,7 @@ from maskmill.core.settings import CorruptionSettings, ModelSettings, TrainSetti
 from maskmill.data.sources import SOURCES
 from maskmill.masking.strategies import NO_MLM
 from maskmill.study.arms import EDITED_SUFFIX, split_arm
-from maskmill.study.experiments import CONTROL_ARM, Experiment, grid_points
+from maskmill.study.experiments import CONTROL_ARM, NOT_FOR_EDITING, Experiment, grid_points
 from maskmill.study.problems import Place, Problems
 from maskmill.study.schema import LoadedStudy, Study, TaskSection
 from maskmill.study.variants import SECTIONS, Variant, is_swept
@@ -26,11 +26,6 @@ Unread = Iterator[tuple[tuple[str, ...], str]]
 _FIX = "Remove it. To keep the names of finished runs, move it to a file that this one extends."
 _TRAINING = (*(each.name for each in fields(TrainSettings)), "devices", "micro_batch")
 _FINETUNING = (*_TRAINING, "head_lr_factor", "augment", "negatives", "min_answer_count")
-# The keys of `pretrain` that ViLEM does not take from `vilem.pretrain`, and does not have at all.
-_NOT_OF_VILEM = (
-    *("max_patches", "mlm_vocabulary", "corruption"),
-    *("neighbour_negatives", "mlm_image", "final_rate"),
-)
 
 
 def _under(section: str, *keys: str) -> tuple[str, ...]:
@@ -73,8 +68,11 @@ def _vilem_pretraining(arm: Experiment) -> Unread:
     vilem = arm.study.vilem
     assert vilem is not None
     yield ("model", "images"), "ViLEM takes its model and its images from `vilem`"
-    yield _under("pretrain", *_TRAINING), "ViLEM is trained as `vilem.pretrain` says"
-    yield _under("pretrain", *_NOT_OF_VILEM), "ViLEM has no such setting"
+    yield (
+        _under("pretrain", *_TRAINING, "augment", "image_lr_factor"),
+        "ViLEM is trained as `vilem.pretrain` says",
+    )
+    yield _under("pretrain", *NOT_FOR_EDITING), "ViLEM has no such setting"
     yield from _length("vilem.pretrain", vilem.pretrain)
     if vilem.image.frozen:
         yield ("vilem.pretrain.image_lr_factor",), "the image encoder is frozen"
@@ -96,6 +94,7 @@ def _standard_pretraining(arm: Experiment) -> Unread:
     has_own = any(is_plugin(name) and arm.needs(name).masks for name in losses)
     yield ("vilem",), "no arm is ViLEM's"
     yield from _length("pretrain", study.pretrain)
+    yield ("pretrain.image_lr_factor",), "only a CLIP or a SigLIP has an image encoder of its own"
     if family.settings is ModelSettings:
         yield ("model.options",), "only a family of your own, with its own settings, has options"
     else:
@@ -136,7 +135,7 @@ def _task(arm: Experiment, name: str, task: TaskSection) -> Unread:
         yield (f"{at}.scorer",), f"this model can be scored only with `{scorer}`"
     if scorer == "dual":
         yield (f"{at}.rerank",), "only a model that fuses can rerank"
-    if arm.family_name == "vilem":
+    if arm.section:
         yield _under(at, *_FINETUNING), f"ViLEM is finetuned as {at}.vilem says"
         if task.vilem:
             yield from _length(f"{at}.vilem", task.vilem)
@@ -178,8 +177,7 @@ class _Use:
             keys = _under("pretrain", "objectives", "alignment_weight", "snapshots")
             yield keys, "a shortlister is trained with its family's defaults"
         yield from _masking(arm)
-        is_vilem = arm.family_name == "vilem"
-        yield from (_vilem_pretraining if is_vilem else _standard_pretraining)(arm)
+        yield from (_vilem_pretraining if arm.section else _standard_pretraining)(arm)
 
 
 def _uses(study: LoadedStudy) -> list[_Use]:

@@ -1,28 +1,39 @@
 """What an arm of the grid stands for: a family, its objectives, and a strategy."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from pydantic import TypeAdapter, ValidationError
 
 from maskmill.core.errors import suggest
-from maskmill.core.plugins import Plugin, user_errors
-from maskmill.core.settings import ModelSettings
+from maskmill.core.plugins import Plugin, resolve, user_errors
+from maskmill.core.settings import ImageSettings, ModelSettings
 from maskmill.masking.plugin import PluginStrategy
 from maskmill.masking.strategies import NO_MLM, STRATEGIES
-from maskmill.models.api import ABILITIES, Family
+from maskmill.models.api import ABILITIES, MORE_DATA_SUFFIX, Family
 from maskmill.models.families import DEFAULT_FAMILY, family_of_arm, load_family
+from maskmill.models.shapes import size_faults
 from maskmill.objectives.registry import Needs, needs_of, nonzero_in_order
 from maskmill.study.arms import EDITED_SUFFIX, is_matched, split_arm, strategy_of
-from maskmill.study.family_checks import vilem_problems, vilt_problems
-from maskmill.study.problems import Place, Problems, snapshot_problems
+from maskmill.study.problems import (
+    Place,
+    Problems,
+    caption_problems,
+    snapshot_problems,
+    training_problems,
+)
 from maskmill.study.schema import GridFilter, LoadedStudy, Study, settings_of
 from maskmill.study.variants import is_swept
 
 CONTROL_ARM = "uniform"
+# The keys of `pretrain` that a family which edits words in place of masking them does not have.
+NOT_FOR_EDITING = (
+    *("max_patches", "mlm_vocabulary", "corruption"),
+    *("neighbour_negatives", "mlm_image", "final_rate"),
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,48 @@ class Experiment:
     @cached_property
     def family(self) -> Family:
         return load_family(self.family_source)
+
+    @property
+    def section(self) -> Any:
+        """The study's section for this family, or None if the family or the study has none."""
+        return getattr(self.study, self.family.section) if self.family.section else None
+
+    def place(self, *keys: str) -> tuple[str, ...]:
+        """Return the place of the keys that train this family: in `pretrain`, or in a task."""
+        if not self.family.section:
+            return keys
+        return (
+            (self.family.section, *keys) if keys == ("pretrain",) else (*keys, self.family.section)
+        )
+
+    @property
+    def pretraining(self) -> Any:
+        """The section that says how long and on what hardware this family is pretrained."""
+        return (self.section or self.study).pretrain
+
+    def finetuning(self, task: str) -> Any:
+        """Return the section that says how this family is finetuned on a task, or None."""
+        section = self.study.tasks[task]
+        return getattr(section, self.family.section) if self.family.section else section
+
+    @property
+    def images(self) -> ImageSettings:
+        """How images are prepared. With a backbone, the pixel settings must rename no run."""
+        if self.section:
+            return self.section.images
+        images = self.study.images
+        return ImageSettings(backbone=images.backbone) if images.backbone else images
+
+    @property
+    def has_frozen_images(self) -> bool:
+        """Whether a frozen network encodes each image once, before training."""
+        return bool(self.section.image.frozen if self.section else self.study.images.backbone)
+
+    @property
+    def data(self) -> tuple[str, ...]:
+        """The names of the data sets that this arm is pretrained on."""
+        has_more = self.arm in self.family.arms and self.arm.endswith(MORE_DATA_SUFFIX)
+        return self.study.pretrain.data + (self.section.more_data if has_more else ())
 
     @property
     def strategy(self) -> PluginStrategy | None:
@@ -102,7 +155,7 @@ class Experiment:
     @property
     def selects_words(self) -> bool:
         """Whether this arm selects words at all, and some objective reads them."""
-        is_baseline = self.arm == NO_MLM or self.arm.startswith("vilem_baseline")
+        is_baseline = self.arm == NO_MLM or self.family.arms.get(self.arm, {}) is None
         return self.uses_masks and not is_baseline
 
     @property
@@ -115,15 +168,13 @@ class Experiment:
     def needs_editor(self) -> bool:
         """Whether this arm replaces words with the editor's."""
         edits = self.arm.endswith(EDITED_SUFFIX) or self.study.pretrain.corruption.edit > 0
-        edits |= self.family_name == "vilem" or any(self.needs(n).edits for n in self.objectives)
+        edits |= bool(self.family.arms) or any(self.needs(n).edits for n in self.objectives)
         return edits and self.selects_words
 
     def is_finetuned(self, task: str) -> bool:
         """Return whether this arm's model is trained on a task before it is scored."""
-        section = self.study.tasks[task]
-        if self.family_name == "vilem" and not section.vilem:
-            return False
-        return section.finetune and self.study.kind_of(task) not in ("contrasts", "clips")
+        can_train = self.finetuning(task) and self.study.kind_of(task) not in ("contrasts", "clips")
+        return bool(can_train) and self.study.tasks[task].finetune
 
     def scorer(self, task: str, finetuned: bool) -> Literal["joint", "dual"]:
         """Return how this arm's model is scored on a task, with or without finetuning."""
@@ -154,7 +205,9 @@ class Experiment:
 
     @property
     def model_settings(self) -> object:
-        """An instance of the family's `settings`, from the study's `model` and `model.options`."""
+        """An instance of the family's `settings`, from its section or from the study's `model`."""
+        if self.section:
+            return self.section.model
         kind = self.family.settings
         model = self.study.model
         if kind is ModelSettings:
@@ -244,22 +297,52 @@ def _settings_problems(experiment: Experiment) -> Problems:
             yield ("model", "options", *error["loc"]), f"for {experiment.family_name}: {message}."
 
 
-def _family_problems(experiments: list[Experiment], helpers: list[Experiment]) -> Problems:
-    by_family = {each.family_name: each for each in (*helpers, *experiments)}
-    for name, experiment in by_family.items():
-        arms = [each.arm for each in experiments if each.family_name == name]
-        family = experiment.family
-        study = experiment.study
-        if name == "vilt":
-            yield from vilt_problems(study)
-        if name == "vilem":
-            yield from vilem_problems(study, arms)
-        elif arms:
-            yield from snapshot_problems(study, study.pretrain.steps)
-        if isinstance(experiment.family_source, Plugin):
-            yield from _settings_problems(experiment)
-            if family.image_form == "squares" and study.images.backbone:
-                yield ("images", "backbone"), f"{name} takes pixels. Set this to null."
+def _section_problems(experiment: Experiment) -> Problems:
+    """Check how a family with a section of its own is trained, and on what data."""
+    study = experiment.study
+    section = experiment.section
+    images = experiment.images
+    trainings = {experiment.place("pretrain"): experiment.pretraining}
+    trainings |= {experiment.place("tasks", n): experiment.finetuning(n) for n in study.tasks}
+    for place, training in trainings.items():
+        if not training:
+            continue
+        yield from training_problems(place, training, study)
+        size = getattr(training, "size", None) or images.size
+        if size != images.size:
+            yield from size_faults(place, size, images.patch)
+        if experiment.has_frozen_images and size != images.size:
+            yield (*place, "size"), "a frozen image encoder keeps its image size. Remove `size`."
+        if experiment.has_frozen_images and training.augment:
+            message = "a frozen image encoder sees each image only once. Set `augment` to false."
+            yield (*place, "augment"), message
+    place = (str(experiment.family.section), "more_data")
+    if experiment.arm.endswith(MORE_DATA_SUFFIX) and not section.more_data:
+        yield place, "the grid has an arm with more data. Name that data here."
+    yield from caption_problems(place, section.more_data, study)
+    for n, name in enumerate(section.more_data):
+        if name in study.pretrain.data:
+            yield (*place, n), f"{name} is in pretrain.data already. Remove one."
+
+
+def _family_problems(experiment: Experiment) -> Problems:
+    family = experiment.family
+    study = experiment.study
+    if family.section and not experiment.section:
+        user = "`rerank`" if experiment.is_helper else f"the arm {experiment.arm}"
+        yield (family.section,), f"{user} needs this section. Extend a shipped study, or add it."
+        return
+    if family.section:
+        yield from _section_problems(experiment)
+    elif family.image_form == "squares" and study.images.backbone:
+        yield ("images", "backbone"), f"{experiment.family_name} takes pixels. Set this to null."
+    if not experiment.is_helper:
+        yield from snapshot_problems(study, experiment.pretraining.steps)
+    if isinstance(experiment.family_source, Plugin):
+        yield from _settings_problems(experiment)
+    if family.check:
+        check = cast(Callable[..., Problems], resolve(family.check))
+        yield from check(experiment.model_settings, study.images, study.text)
 
 
 def variant_experiment_problems(study: LoadedStudy, variant: str) -> Problems:
@@ -270,7 +353,9 @@ def variant_experiment_problems(study: LoadedStudy, variant: str) -> Problems:
     if study.grid.imported and not variant:
         helper_arms.append(CONTROL_ARM)
     helpers = [Experiment(study, arm, variant, is_helper=True) for arm in helper_arms]
-    yield from _family_problems(experiments, helpers)
+    if found := [each for arm in (*helpers, *experiments) for each in _family_problems(arm)]:
+        yield from found  # The other checks read the family's settings.
+        return
     for experiment in experiments:
         yield from _objective_problems(experiment)
         strategy = experiment.strategy

@@ -47,21 +47,6 @@ def repeats(place: Place, values: tuple) -> Problems:
             yield (*place, n), f"{value} is listed twice. Remove one."
 
 
-def heads_problems(place: Place, width: int, heads: int) -> Problems:
-    """Check that the number of attention heads divides the width."""
-    if width % heads:
-        fitting = [n for n in range(1, width + 1) if width % n == 0]
-        nearest = min(fitting, key=lambda n: abs(n - heads))
-        yield (*place, "heads"), f"{heads} does not divide width {width}. Use {nearest}."
-
-
-def size_problems(place: Place, size: int, patch: int) -> Problems:
-    """Check that an image's size is a multiple of the patch size."""
-    if size % patch:
-        nearest = max(1, round(size / patch)) * patch
-        yield (*place, "size"), f"{size} is no multiple of the patch size. Use {nearest}."
-
-
 def training_problems(place: Place, settings: TrainingSection, study: Study) -> Problems:
     """Check that training has a length, and that its batch divides among the devices."""
     if settings.steps is None and settings.epochs is None:

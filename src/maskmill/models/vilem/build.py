@@ -16,8 +16,7 @@ from maskmill.core.tensors import State, load_strictly
 from maskmill.data.fetch.hub import read_config
 from maskmill.data.images.squares import to_squares
 from maskmill.data.text.bert import load_bert
-from maskmill.models.api import Setup
-from maskmill.models.vilem.family import TEXT_OBJECTIVES
+from maskmill.models.api import TEXT_OBJECTIVES, Setup
 from maskmill.models.vilem.model import DualEncoder, ImageEncoder, VilemBlueprint, resized_positions
 from maskmill.models.vilem.settings import ImageEncoderSettings, VilemSettings
 from maskmill.models.vilt.vit import read_vit

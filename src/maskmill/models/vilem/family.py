@@ -1,17 +1,16 @@
-"""The `Family` that describes ViLEM, and the names of its arms. This module loads no torch."""
+"""The `Family` that describes ViLEM, and its arms. This module loads no torch."""
 
-from maskmill.models.api import Family
+from maskmill.core.settings import ImageSettings, TextSettings
+from maskmill.models.api import MORE_DATA_SUFFIX, Family, Faults
+from maskmill.models.shapes import heads_faults, size_faults, tokenizer_faults
 from maskmill.models.vilem.settings import VilemSettings
 
-BASELINE = "vilem_baseline"  # the arm that edits no words
-MORE_DATA_SUFFIX = "_more_data"  # marks an arm that is also pretrained on vilem.more_data
-# The arms that edit words, each with the keywords that it passes to `Editing`.
-EDITING_OPTIONS: dict[str, dict[str, bool]] = {
+_ARMS = {
     "vilem": {},
     "vilem_no_function_words": {"function_words": False},
     "vilem_no_synonyms": {"synonyms": False},
+    "vilem_baseline": None,
 }
-TEXT_OBJECTIVES = ("mlm", "edit_detection")  # the objectives that read a corrupted text
 
 VILEM = Family(
     build="maskmill.models.vilem.build:build",
@@ -27,7 +26,27 @@ VILEM = Family(
         "edit_detection": "maskmill.objectives.vilem:TwoPathEditDetection",
         "mlm": "maskmill.objectives.vilem:TwoPathMaskedWords",
     },
-    arms=tuple(
-        name + suffix for suffix in ("", MORE_DATA_SUFFIX) for name in (*EDITING_OPTIONS, BASELINE)
-    ),
+    check="maskmill.models.vilem.family:check",
+    in_training="maskmill.models.vilem.momentum:WithMomentum",
+    section="vilem",
+    arms=_ARMS | {name + MORE_DATA_SUFFIX: options for name, options in _ARMS.items()},
 )
+
+
+def check(settings: VilemSettings, _images: ImageSettings, text: TextSettings) -> Faults:
+    """Yield the faults of a study's `vilem` section."""
+    image = settings.image
+    layers = settings.text.layers
+    yield from heads_faults(("vilem", "image"), image.width, image.heads)
+    yield from heads_faults(("vilem", "text"), settings.text.width, settings.text.heads)
+    yield from size_faults(("vilem", "image"), image.size, image.patch)
+    yield from tokenizer_faults(("vilem", "text", "init"), settings.text.init, text)
+    if len(settings.depths) > layers:
+        message = f"the text encoder has {layers} layers. Use {layers} or fewer."
+        yield ("vilem", "fusion_layers"), message
+    if settings.raw_states and image.width != settings.text.width:
+        message = "the two encoders differ in width. Set `raw_states` to false."
+        yield ("vilem", "raw_states"), message
+    if image.frozen and not image.init:
+        message = "a frozen encoder without `init` would stay random. Name its weights in `init`."
+        yield ("vilem", "image", "frozen"), message

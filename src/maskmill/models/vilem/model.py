@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import BertConfig, BertModel
 
-from maskmill.core.settings import ImageSettings, TextSettings
+from maskmill.core.settings import TextSettings
 from maskmill.core.tensors import initialise
 from maskmill.models.api import Heads, Images, Texts
 from maskmill.models.base import BERT_EPS, Model, Stored, TaskSetup
@@ -140,8 +140,9 @@ class DualEncoder(Model):
     def __init__(self, blueprint: VilemBlueprint) -> None:
         settings = blueprint.model
         text = settings.text
-        images = ImageSettings(settings.image.size, settings.image.patch)
-        super().__init__(Heads(embed=True), blueprint.text, images, text.width, 3, "squares")
+        super().__init__(
+            Heads(embed=True), blueprint.text, settings.images, text.width, 3, "squares"
+        )
         self.blueprint = blueprint
         self.temperature = nn.Parameter(torch.tensor(settings.temperature))
         self.image_encoder: nn.Module = ImageEncoder(
@@ -175,11 +176,6 @@ class DualEncoder(Model):
 
     def for_task(self, task: TaskSetup) -> "DualEncoder":
         return self.at_size(task.images.size)
-
-    def for_training(self, examples: int, batch_size: int, finetuning: bool) -> Model:
-        from maskmill.models.vilem.momentum import WithMomentum
-
-        return WithMomentum(self, examples, batch_size, finetuning)
 
     @property
     def detects_edits(self) -> bool:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from maskmill.core.distributed import all_gather, world_size
-from maskmill.core.settings import DualTraining, TrainSettings
 from maskmill.models.api import Images, Texts
 from maskmill.models.base import Model
 from maskmill.models.packing import Batch
@@ -53,13 +53,13 @@ class WithMomentum(Model):
         self.finetuning = finetuning
         self.steps_per_epoch = examples / batch_size
         self._examples = examples
-        self._full_model = [
-            model
-        ]  # The list keeps torch from registering the model as a submodule.
+        # The list keeps torch from registering the model as a submodule.
+        self._full_model = [model]
         self.online = model
         if self.settings.image.frozen:
-            self.online = copy.copy(model)
-            self.online._modules = model._modules | {"image_encoder": nn.Identity()}
+            # deepcopy takes what it finds in its memo as it is.
+            shared = {id(part): part for part in (*model.children(), model.temperature)}
+            self.online = copy.deepcopy(model, shared | {id(model.image_encoder): nn.Identity()})
         self.momentum = copy.deepcopy(self.online).requires_grad_(False).eval()
         size = max(0, min(self.settings.queue, examples - batch_size))
         self.register_buffer("queue", torch.zeros(2, size, self.settings.embedding))
@@ -82,11 +82,6 @@ class WithMomentum(Model):
 
     def attention(self, texts: Texts, images: Images) -> Tensor:
         return self.online.attention(texts, images)
-
-    def lr_factor(self, parameter: str, settings: TrainSettings) -> float:
-        if isinstance(settings, DualTraining) and "image_encoder." in parameter:
-            return settings.image_lr_factor
-        return 1.0
 
     def flops(self, batch: Batch) -> float:
         assert batch.texts is not None
@@ -132,7 +127,7 @@ class WithMomentum(Model):
         self.online.temperature.clamp_(*TEMPERATURE_RANGE)
         momentum = list(self.momentum.parameters())
         online = list(self.online.parameters())
-        torch._foreach_lerp_(momentum, online, 1 - self.settings.momentum)  # type: ignore[arg-type]
+        get_ema_multi_avg_fn(self.settings.momentum)(momentum, online, None)
         capacity = len(self.queued_images)
         if capacity:
             # If the step has more keys than the queue holds, only its last ones are kept.

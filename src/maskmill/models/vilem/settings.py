@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Literal
 
-from maskmill.core.settings import DualTraining, count, number, opt_in, share
+from maskmill.core.settings import DualTraining, ImageSettings, count, number, opt_in, share
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,16 @@ class VilemSettings:
     # `VilemSection` describes these two. A stored recipe that lacks them means these values.
     fusion_blocks: Literal["last", "first"] = opt_in("last")
     raw_states: bool = opt_in(False)
+
+    @property
+    def images(self) -> ImageSettings:
+        """The size of the input, in the form that a study's `images` has."""
+        return ImageSettings(self.image.size, self.image.patch)
+
+    @property
+    def pretrained(self) -> tuple[str | None, ...]:
+        """The names of the networks that the model starts from."""
+        return self.image.init, self.text.init
 
     @property
     def depths(self) -> tuple[int, ...]:

@@ -175,10 +175,14 @@ class Transformer(nn.Module):
             x = block.forward_padded(x, mask)
         return x
 
+    def padded_states(self, x: Tensor, mask: Tensor) -> Tensor:
+        """Map padded (sequences, tokens, width) to their final states."""
+        x = self.blocks[-1].forward_padded(self._before_last_block(x, mask), mask)
+        return x if self._post_norm else self.norm(x)
+
     def mean_states(self, x: Tensor, mask: Tensor) -> Tensor:
         """Return (sequences, width): the mean of each padded sequence's final states."""
-        x = self.blocks[-1].forward_padded(self._before_last_block(x, mask), mask)
-        x = x if self._post_norm else self.norm(x)
+        x = self.padded_states(x, mask)
         return (x * mask[:, :, None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
 
     def first_attention(self, x: Tensor, mask: Tensor) -> Tensor:

@@ -62,13 +62,15 @@ class Vilt(Model):
                 nn.init.eye_(self.get_parameter(f"{name}.weight"))
         return self
 
+    # The packed methods give the same states as `fuse`, and spend no work on padding.
+
     def text_tokens(self, texts: PackedTexts) -> Tensor:
         return self.text_embeddings(texts.ids, texts.positions)
 
     def image_tokens(self, images: PackedImages) -> Tensor:
         return self.transformer.embed(images)
 
-    def fuse(self, text: Tensor, image: Tensor, pairs: Pairs, read: Tensor | None) -> Tensor:
+    def fuse_packed(self, text: Tensor, image: Tensor, pairs: Pairs, read: Tensor | None) -> Tensor:
         x = self.drop(torch.cat([text, image]).index_select(0, pairs.sources))
         return self.transformer(x + self.token_type_embeddings(pairs.modality), pairs, read)
 
@@ -92,6 +94,13 @@ class Vilt(Model):
         """Return the transformer's input (images, 1 + patches, width), and its padding mask."""
         x = self.drop(self.transformer.embed_padded(images)) + self.token_type_embeddings.weight[1]
         return x, F.pad(images.mask, (1, 0), value=True)
+
+    def fuse(self, texts: Texts, images: Images) -> Tensor:
+        image, image_mask = self._padded_image(images)
+        x = torch.cat([self._padded_text(texts), image], dim=1)
+        states = self.transformer.padded_states(x, torch.cat([texts.mask, image_mask], dim=1))
+        tokens = texts.ids.shape[1]
+        return torch.cat([states[:, :tokens], states[:, tokens + 1 :]], dim=1)  # no class token
 
     def embed_texts(self, texts: Texts) -> Tensor:
         """Run the transformer on the text alone, and project the mean of its states."""

@@ -124,7 +124,7 @@ def _agrees(model: Vilt, encoder: Any) -> bool:
     pairs = pack_pairs(lengths, counts=zero, text_of=zero, image_of=zero, class_token=False)
     was_training = model.training
     text = model.eval().text_tokens(pack_texts(ids, lengths))
-    actual = model.fuse(text, text[:0], pairs, None)
+    actual = model.fuse_packed(text, text[:0], pairs, None)
     model.train(was_training)
     expected = encoder(torch.from_numpy(ids)).last_hidden_state[0]
     return bool((actual - expected).norm() <= _TOLERANCE * expected.norm())

@@ -9,11 +9,10 @@ from maskmill.core.result import RESULT_FILE
 from maskmill.core.settings import plain
 from maskmill.study.arms import split_arm
 from maskmill.study.experiments import CONTROL_ARM, Experiment, grid_points
+from maskmill.study.recipes import planner
 from maskmill.study.recipes.paths import Paths
-from maskmill.study.recipes.planner import Cell, Planner, Stores
+from maskmill.study.recipes.planner import Cell, Stores
 from maskmill.study.recipes.runs import Imported, Pretraining, Reranking
-from maskmill.study.recipes.standard import StandardPlanner
-from maskmill.study.recipes.vilem import VilemPlanner
 from maskmill.study.schema import LoadedStudy, Study
 
 Varied = dict[str, Stores]  # by variant; the study's own are under ""
@@ -21,12 +20,6 @@ Varied = dict[str, Stores]  # by variant; the study's own are under ""
 Scored = tuple[Experiment, Pretraining | Imported, str, list[int]]
 _CONTROL_RATE = 0.15  # Fixed, so that editing the grid never retrains the control.
 _SHORTLISTER_RATE = 0.15
-_STANDARD = StandardPlanner()
-_VILEM = VilemPlanner()
-
-
-def planner_of(experiment: Experiment) -> Planner:
-    return _VILEM if experiment.family_name == "vilem" else _STANDARD
 
 
 def _imported_model(study: Study, name: str, paths: Paths) -> Imported:
@@ -67,9 +60,7 @@ def _grid_runs(study: LoadedStudy, varied: Varied) -> Iterator[Scored]:
             by_task.setdefault(task, {})[finetune_seed] = None
     for (name, rate, seed), by_task in seeds.items():
         experiment = experiments[name]
-        parent = planner_of(experiment).pretraining(
-            experiment, varied[experiment.variant], rate, seed
-        )
+        parent = planner.pretraining(experiment, varied[experiment.variant], rate, seed)
         for task, finetune_seeds in by_task.items():
             yield experiment, parent, task, list(finetune_seeds)
 
@@ -82,7 +73,7 @@ def _control_and_imported_runs(
     stores = varied[""]
     if study.grid.shuffled_control:
         experiment = Experiment(study, CONTROL_ARM)
-        control = planner_of(experiment).pretraining(experiment, stores, _CONTROL_RATE, 0)
+        control = planner.pretraining(experiment, stores, _CONTROL_RATE, 0)
         for name, task in study.tasks.items():
             if stores[task.data].source.kind == "captions":
                 yield experiment, replace(control, shuffled=True, snapshots=()), name, seeds
@@ -102,7 +93,6 @@ def shortlister(study: LoadedStudy, variant: str, stores: Stores, task: str) -> 
     if not rerank:
         return None
     experiment = Experiment(study, rerank.by, variant, is_helper=True)
-    planner = planner_of(experiment)
     parent = planner.pretraining(experiment, stores, _SHORTLISTER_RATE, 0)
     return planner.cells(experiment, stores, parent, task, [0])[0]
 
@@ -144,7 +134,7 @@ def expand(study: LoadedStudy, varied: Varied, paths: Paths) -> list[Cell]:
         *_control_and_imported_runs(study, varied, paths),
     ):
         stores = varied[experiment.variant]
-        found = planner_of(experiment).cells(experiment, stores, parent, task, seeds)
+        found = planner.cells(experiment, stores, parent, task, seeds)
         cells += _with_snapshots(_with_reranking(found, stores, task))
     if all(cell.recipe.shuffled for cell in cells):
         raise InputError("grid.exclude: it leaves nothing to run. Remove an entry.")

@@ -1,22 +1,34 @@
-"""The interface of a family's planner, and the functions that all planners share."""
+"""From an arm to its recipes: its pretraining run, and the runs that score it on a task."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Protocol, TypeVar
+from dataclasses import dataclass, fields, replace
+from typing import cast
 
+from maskmill.core.errors import InputError
 from maskmill.core.plugin_inputs import with_option_files
-from maskmill.core.settings import FinetuneSettings
-from maskmill.study.experiments import Experiment
-from maskmill.study.hardware import HardwareRequest
-from maskmill.study.problems import TrainingSection
-from maskmill.study.recipes.caches import PmiRecipe, StoreRecipe
-from maskmill.study.recipes.runs import FinetuneRecipe, Imported, Pretraining, config_name
+from maskmill.core.settings import (
+    CorruptionSettings,
+    DualTraining,
+    FinetuneSettings,
+    ModelSettings,
+    PretrainSettings,
+    plain,
+)
+from maskmill.masking.strategies import NO_MLM
+from maskmill.models.api import MORE_DATA_SUFFIX, TEXT_OBJECTIVES
+from maskmill.objectives.registry import nonzero_in_order
+from maskmill.study.arms import EDITED_SUFFIX, strategy_of
+from maskmill.study.checks import ZERO_SHOT_SUFFIX
+from maskmill.study.experiments import NOT_FOR_EDITING, Experiment
+from maskmill.study.hardware import SCORING_ALONE, HardwareRequest
+from maskmill.study.recipes.caches import FeaturesRecipe, PmiRecipe, StatesRecipe, StoreRecipe
+from maskmill.study.recipes.runs import FinetuneRecipe, Imported, Pretraining, Scorer, config_name
 from maskmill.study.schema import Study, TaskSection, settings_of
 
 Stores = dict[str, StoreRecipe]  # by the study's names for them
-P = TypeVar("P", bound=Pretraining)
 # The settings that only one kind of task reads.
 _TASK_KIND_BY_SETTING = {"negatives": "captions", "min_answer_count": "questions"}
+_MASKING_SETTINGS = ("corruption", "mlm_image", "final_rate")
 
 
 @dataclass(frozen=True)
@@ -45,39 +57,17 @@ class Cell:
         return f"shuffled-{name}" if parent.shuffled else name
 
 
-class Planner(Protocol):
-    """Turns a study's settings into the recipes of one family of models."""
-
-    def pretraining(
-        self, experiment: Experiment, stores: Stores, rate: float, seed: int
-    ) -> Pretraining:
-        """Return the pretraining run of an arm at one masking rate and seed."""
-
-    def pretraining_request(self, study: Study) -> HardwareRequest:
-        """Return the hardware that the study asks for each pretraining run."""
-
-    def cells(
-        self,
-        experiment: Experiment,
-        stores: Stores,
-        parent: Pretraining | Imported,
-        task: str,
-        seeds: list[int],
-    ) -> list[Cell]:
-        """Return the runs that score `parent` on one of the study's tasks."""
-
-    def caveats(self, study: Study) -> list[str]:
-        """Return what a reader of this family's scores must be told."""
+def request_of(experiment: Experiment, task: str | None = None) -> HardwareRequest:
+    """Return the hardware that the study asks for an arm's pretraining, or for one of its tasks."""
+    section = experiment.finetuning(task) if task else experiment.pretraining
+    place = experiment.place("tasks", task) if task else experiment.place("pretrain")
+    compute = experiment.study.compute
+    devices = section.devices or compute.devices
+    micro_batch = section.micro_batch or compute.micro_batch
+    return HardwareRequest(".".join(place), section.batch_size, devices, micro_batch)
 
 
-def request_of(study: Study, stage: str, section: TrainingSection) -> HardwareRequest:
-    """Return the hardware that a section asks for, with the study's `compute` as the default."""
-    devices = section.devices or study.compute.devices
-    micro_batch = section.micro_batch or study.compute.micro_batch
-    return HardwareRequest(stage, section.batch_size, devices, micro_batch)
-
-
-def held_out(
+def _held_out(
     study: Study, stores: Stores, trained: Sequence[StoreRecipe]
 ) -> tuple[StoreRecipe, ...]:
     """Return the other data sets whose evaluation images pretraining must not see."""
@@ -93,15 +83,12 @@ def held_out(
     return tuple(others[name] for name in sorted(others))
 
 
-def completed(recipe: P, experiment: Experiment, weights: dict[str, float]) -> P:
-    """Add what all families' recipes share: the PMI table, user code, objectives and snapshots.
-
-    `weights` has each objective's weight in the loss.
-    """
+def _with_user_code(
+    recipe: Pretraining, experiment: Experiment, weights: dict[str, float]
+) -> Pretraining:
+    """Add the user's strategy, objectives and family. `weights` has the objectives' weights."""
     study = experiment.study
     own = experiment.loaded.own.get(recipe.strategy or "")
-    if experiment.selects_words and experiment.needs_pmi:
-        recipe = replace(recipe, pmi=PmiRecipe(recipe.stores, study.pmi))
     if own:
         given = study.pretrain.strategy_options
         options = {key: value for key, value in given.items() if own.takes(key)}
@@ -120,11 +107,94 @@ def completed(recipe: P, experiment: Experiment, weights: dict[str, float]) -> P
         recipe = replace(recipe, plugins=plugins)
     if plugins or weights != recipe.weights:
         recipe = replace(recipe, objectives=weights)
-    snapshots = () if experiment.is_helper else tuple(sorted(study.pretrain.snapshots))
-    return replace(recipe, snapshots=snapshots)
+    return recipe
 
 
-def finetune_settings(task: TaskSection, store: StoreRecipe) -> FinetuneSettings:
+def _weights(experiment: Experiment) -> dict[str, float]:
+    """Return the objectives' weights. All the runs that select no token share one recipe."""
+    if experiment.selects_words:
+        return experiment.objectives
+    weights = experiment.objectives | dict.fromkeys(TEXT_OBJECTIVES, 0.0)
+    if not nonzero_in_order(weights):
+        raise InputError(
+            f"grid: {experiment.arm} leaves {experiment.family_name} no objective. Remove this arm."
+        )
+    # A family that has MLM by default keeps that head, and its loss is 0.
+    return nonzero_in_order(weights | {"mlm": experiment.family.objectives.get("mlm", 0.0)})
+
+
+def _pretrain_settings(experiment: Experiment, weights: dict[str, float]) -> PretrainSettings:
+    """Return an arm's settings. Those that it never reads are reset, so they rename no run."""
+    settings = settings_of(experiment.study.pretrain, PretrainSettings)
+    if experiment.section:
+        own = settings_of(experiment.pretraining, DualTraining)
+        settings = replace(settings, **{each.name: getattr(own, each.name) for each in fields(own)})
+    unread: tuple[str, ...] = () if experiment.selects_words else _MASKING_SETTINGS
+    if experiment.family.arms:
+        unread = (*NOT_FOR_EDITING, "alignment_weight")
+    else:
+        settings = replace(settings, alignment_weight=weights.get("alignment", 0.0))
+    if experiment.arm.endswith(EDITED_SUFFIX):
+        keep = settings.corruption.keep
+        settings = replace(settings, corruption=CorruptionSettings(0.0, 0.0, keep, 1 - keep))
+    return replace(settings, **{key: getattr(PretrainSettings, key) for key in unread})
+
+
+def _selection(experiment: Experiment) -> tuple[str | None, str | None]:
+    """Return an arm's masking strategy, and which of its family's own arms it is."""
+    arms = experiment.family.arms
+    strategy = strategy_of(experiment.arm)
+    if not arms:
+        return strategy if experiment.selects_words else NO_MLM, None
+    if not experiment.selects_words:
+        return None, next(name for name, editing in arms.items() if editing is None)
+    if experiment.arm in arms:
+        return None, experiment.arm.removesuffix(MORE_DATA_SUFFIX)
+    # Plain uniform masking needs no strategy, since that is how editing itself picks words.
+    return strategy if strategy != "uniform" or experiment.matched else None, next(iter(arms))
+
+
+def _features_version(experiment: Experiment) -> int | None:
+    cache = StatesRecipe if experiment.section else FeaturesRecipe
+    return cache.recipe_version if experiment.has_frozen_images else None
+
+
+def pretraining(experiment: Experiment, stores: Stores, rate: float, seed: int) -> Pretraining:
+    """Return the pretraining run of an arm at one masking rate and seed."""
+    study = experiment.study
+    selects = experiment.selects_words
+    weights = _weights(experiment)
+    settings = _pretrain_settings(experiment, weights)
+    strategy, variant = _selection(experiment)
+    trained = tuple(stores[name] for name in experiment.data)
+    edits = settings.corruption.edit or any(experiment.needs(name).edits for name in weights)
+    model = experiment.model_settings
+    has_own_settings = experiment.family.settings is not ModelSettings
+    recipe = Pretraining(
+        family=experiment.family_name,
+        model=ModelSettings() if has_own_settings else cast(ModelSettings, model),
+        family_settings=plain(model) if has_own_settings else None,
+        images=experiment.images,
+        features_version=_features_version(experiment),
+        stores=trained,
+        held_out=_held_out(study, stores, trained),
+        settings=settings,
+        caps_embedded=experiment.trains_embeddings and experiment.drops_patches,
+        snapshots=() if experiment.is_helper else tuple(sorted(study.pretrain.snapshots)),
+        seed=seed,
+        strategy=strategy,
+        rate=rate if selects else 0.0,
+        matched=selects and bool(strategy) and experiment.matched,
+        pmi=PmiRecipe(trained, study.pmi) if selects and experiment.needs_pmi else None,
+        edited=selects and not variant and experiment.arm.endswith(EDITED_SUFFIX),
+        editor=study.editor if (selects if variant else edits) else None,
+        variant=variant,
+        more_data=experiment.data != study.pretrain.data,
+    )
+    return _with_user_code(recipe, experiment, weights)
+
+
+def _finetune_settings(task: TaskSection, store: StoreRecipe) -> FinetuneSettings:
     """Return a task's settings as a recipe holds them.
 
     Settings that this kind of task never reads are reset, so that changing them renames no run.
@@ -139,7 +209,100 @@ def finetune_settings(task: TaskSection, store: StoreRecipe) -> FinetuneSettings
     return replace(settings, train_splits=train_splits, splits=tuple(sorted(task.splits)), **unread)
 
 
-def scoring_only(settings: FinetuneSettings) -> FinetuneSettings:
+def _scoring_only(settings: FinetuneSettings) -> FinetuneSettings:
     """Reset the settings that only training reads, for a run that is not finetuned."""
     kept = ("splits", "captions_per_image", "text_only")
     return FinetuneSettings(**{key: getattr(settings, key) for key in kept})
+
+
+def _zero_shot_scorer(experiment: Experiment, name: str, parent: Pretraining | Imported) -> Scorer:
+    """Choose the scorer for zero-shot scores, refusing one that pretraining did not train."""
+    scorer = experiment.scorer(name, finetuned=False)
+    has_matching = isinstance(parent, Imported) or "itm" in parent.weights
+    has_embeddings = experiment.trains_embeddings or parent.scorer == "dual"
+    if has_embeddings if scorer == "dual" else has_matching:
+        return scorer
+    objective = "contrastive" if scorer == "dual" else "itm"
+    raise InputError(
+        f"tasks.{name}: {experiment.name} cannot be scored without finetuning, as it is not "
+        f"pretrained with the objective {objective}. Add that objective, change the task's "
+        "`scorer`, `zero_shot` or `finetune`, or leave this cell out with grid.exclude."
+    )
+
+
+def _finetuned_scorer(experiment: Experiment, name: str) -> Scorer:
+    scorer = experiment.scorer(name, finetuned=True)
+    if scorer == "dual" and "embed" not in experiment.family.abilities:
+        raise InputError(f"tasks.{name}.scorer: {experiment.family_name} has no embeddings.")
+    return scorer
+
+
+def _finetuned(experiment: Experiment, task: str, recipe: FinetuneRecipe) -> FinetuneRecipe:
+    """Return `recipe` as this arm finetunes it, without the settings that it does not read."""
+    settings = recipe.settings
+    if experiment.section:
+        own = experiment.finetuning(task)
+        return replace(
+            recipe,
+            images=replace(recipe.images, size=own.size or recipe.images.size),
+            settings=replace(_scoring_only(settings), train_splits=settings.train_splits),
+            dual=settings_of(own, DualTraining),
+        )
+    if _finetuned_scorer(experiment, task) == "joint":
+        return recipe
+    settings = replace(settings, negatives=FinetuneSettings.negatives, text_only=False)
+    return replace(recipe, settings=settings, scorer="dual")
+
+
+def cells(
+    experiment: Experiment,
+    stores: Stores,
+    parent: Pretraining | Imported,
+    task: str,
+    seeds: list[int],
+) -> list[Cell]:
+    """Return the runs that score `parent` on one of the study's tasks."""
+    study = experiment.study
+    section = study.tasks[task]
+    store = stores[section.data]
+    settings = _finetune_settings(section, store)
+    # Any other family with settings of its own keeps the dropout of its pretraining.
+    dropout = study.model.dropout if experiment.family.settings is ModelSettings else 0.0
+    recipe = FinetuneRecipe(parent, store, experiment.images, dropout, settings, None)
+    if experiment.section:
+        settings = replace(settings, text_only=False)
+        recipe = replace(recipe, dropout=experiment.section.dropout, settings=settings)
+    else:
+        version = _features_version(experiment)
+        recipe = replace(recipe, features_version=version, recipe_version=store.task_version)
+
+    def as_pretrained(name: str) -> Cell:
+        scorer = _zero_shot_scorer(experiment, task, parent)
+        named = None if scorer == parent.scorer else scorer
+        scored = replace(recipe, settings=_scoring_only(settings), scorer=named)
+        # Only joint retrieval, which scores every pair, is worth several devices.
+        if store.source.kind == "captions" and scorer == "joint":
+            return Cell(name, scored, request_of(experiment, task), experiment)
+        return Cell(name, scored, SCORING_ALONE, experiment)
+
+    if not experiment.is_finetuned(task):
+        # If the task does not say how to finetune this family, its name must not say it was.
+        only_others_train = section.finetune and store.source.kind == "captions"
+        return [as_pretrained(task + ZERO_SHOT_SUFFIX if only_others_train else task)]
+    finetuned = _finetuned(experiment, task, recipe)
+    request = request_of(experiment, task)
+    found = [Cell(task, replace(finetuned, seed=seed), request, experiment) for seed in seeds]
+    return [*found, as_pretrained(task + ZERO_SHOT_SUFFIX)] if section.zero_shot else found
+
+
+def caveats(experiment: Experiment) -> list[str]:
+    """Return what a reader of this arm's scores must be told."""
+    backbone = experiment.images.backbone
+    if backbone:
+        return [
+            f"Frozen backbone: the {backbone.grid} x {backbone.grid} feature grid of "
+            f"{backbone.name} stands in for image patches, unlike in the paper's ViLT."
+        ]
+    if experiment.has_frozen_images:
+        return [f"Frozen image encoder: ViLEM does not train its {experiment.section.image.init}."]
+    return []

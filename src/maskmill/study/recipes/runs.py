@@ -1,39 +1,30 @@
-"""The recipes of runs: pretraining, finetuning and scoring. `recipe_base` explains recipes."""
+"""The recipes of runs: pretraining, finetuning and scoring. `base` explains recipes."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, ClassVar, Literal
+from typing import Any, Literal
 
-from pydantic import JsonValue, PlainValidator
+from pydantic import JsonValue, model_validator
 
 from maskmill.core.plugins import Code
 from maskmill.core.settings import (
-    CorruptionSettings,
     DualTraining,
     FinetuneSettings,
     ImageSettings,
     ModelSettings,
     PretrainSettings,
-    TrainSettings,
     from_plain,
     opt_in,
+    plain,
 )
 from maskmill.masking.editing import Editing
-from maskmill.masking.strategies import MATCHED_SUFFIX, NO_MLM
-from maskmill.models.api import Family
-from maskmill.models.families import DEFAULT_FAMILY, load_family
-from maskmill.models.vilem.family import (
-    BASELINE,
-    EDITING_OPTIONS,
-    MORE_DATA_SUFFIX,
-    TEXT_OBJECTIVES,
-    VILEM,
-)
-from maskmill.models.vilem.settings import VilemSettings
+from maskmill.masking.strategies import MATCHED_SUFFIX
+from maskmill.models.api import MORE_DATA_SUFFIX, TEXT_OBJECTIVES, Family
+from maskmill.models.families import DEFAULT_FAMILY, family_of_arm, load_family
 from maskmill.objectives.registry import nonzero_in_order
 from maskmill.study.arms import EDITED_SUFFIX
-from maskmill.study.recipes.base import Recipe, network_files, parse_as, present
+from maskmill.study.recipes.base import Recipe, network_files, present
 from maskmill.study.recipes.caches import (
     AuditRecipe,
     CachedImages,
@@ -53,32 +44,17 @@ def config_name(strategy: str, rate: float) -> str:
     return re.sub(r"[^\w+=-]", ".", f"{strategy}-{str(rate).removesuffix('.0')}")
 
 
-@dataclass(frozen=True)
-class Feeding:
-    """How a run's batches are made, as far as its family decides that."""
-
-    strategy: str | None = None  # None: no token is selected, or `editing` picks words itself
-    final_rate: float | None = None
-    # How often a selected token is masked, replaced or kept. None: the run only edits.
-    corruption: CorruptionSettings | None = None
-    editing: Editing | None = None
-    augment: bool = False
-    max_patches: int | None = None
-    caps_embedded: bool = False
-    neighbour_negatives: bool = False
-    mlm_image: bool = True
-    corpus_vocabulary: bool = False
+class Parent:
+    """What a scored run can start from: a pretraining run, or a model from elsewhere."""
 
     @property
-    def only_edits(self) -> bool:
-        """Whether the run replaces words with the editor's, and never writes [MASK]."""
-        return self.corruption is None
+    def family_name(self) -> str:
+        return DEFAULT_FAMILY
 
-
-class Parent:
-    """What a scored run can start from: a pretraining run, or an imported model."""
-
-    scorer: ClassVar[Scorer] = "joint"  # unless the scored run names the other
+    @property
+    def scorer(self) -> Scorer:
+        """The scorer of this model's scored runs, unless their recipes name the other."""
+        return "joint"
 
     def cached_images(self, store: StoreRecipe, images: ImageSettings) -> CachedImages | None:
         return FeaturesRecipe(store, images.backbone) if images.backbone else None
@@ -94,57 +70,147 @@ class Parent:
 
 @dataclass(frozen=True, kw_only=True)
 class Pretraining(Recipe, Parent):
-    """The base of every family's pretraining recipe."""
+    """One pretraining run, of any family."""
 
-    rate: float
-    seed: int
+    family: str = opt_in(DEFAULT_FAMILY)
+    model: ModelSettings
+    family_settings: dict[str, JsonValue] | None = opt_in(None)  # in place of `model`
+    images: ImageSettings
+    features_version: int | None = opt_in(None)  # that of a frozen encoder's cache
     stores: tuple[StoreRecipe, ...]
-    settings: TrainSettings
-    strategy: str | None = opt_in(None)
-    matched: bool = opt_in(False)
-    pmi: PmiRecipe | None = opt_in(None)
-    editor: str | None = opt_in(None)
-    shuffled: bool = opt_in(False)
     held_out: tuple[StoreRecipe, ...] = opt_in(())
+    shuffled: bool = opt_in(False)
+    settings: PretrainSettings
+    objectives: dict[str, float] | None = opt_in(None)  # if they are not the family's defaults
+    plugins: dict[str, Code] | None = opt_in(None)  # the user's objectives and family
+    caps_embedded: bool = opt_in(False)  # `max_patches` takes patches from embedded images too
+    snapshots: tuple[int, ...] = opt_in(())
+    seed: int
+
+    strategy: str | None  # None: `editing` selects each word that it can with probability `rate`
+    rate: float
+    matched: bool
+    pmi: PmiRecipe | None = opt_in(None)
+    edited: bool = opt_in(False)
+    editor: str | None = opt_in(None)
+    # One of the family's own arms, and whether `stores` includes its section's `more_data`.
+    variant: str | None = opt_in(None)
+    more_data: bool = opt_in(False)
     # The next four describe a user's own strategy: its module's source, the modules that it
     # imports, and its arguments.
     code: str | None = opt_in(None)
     helpers: dict[str, str] | None = opt_in(None)
     keywords: tuple[str, ...] = opt_in(())
     strategy_options: dict[str, JsonValue] | None = opt_in(None)
-    objectives: dict[str, float] | None = opt_in(None)  # if they are not the family's defaults
-    plugins: dict[str, Code] | None = opt_in(None)  # the user's objectives and family
-    snapshots: tuple[int, ...] = opt_in(())
+    recipe_version: int = 1
+
+    def as_stored(self, content: dict[str, Any]) -> dict[str, Any]:
+        """Spell the run of a family's own arm as spec.json does, and as its name was hashed.
+
+        That spelling leaves out what follows from the arm, and has a `DualTraining` as `settings`.
+        """
+        if not self.variant:
+            return content
+        unused = plain(PretrainSettings()).keys() - plain(DualTraining()).keys()
+        settings = {key: value for key, value in content["settings"].items() if key not in unused}
+        settings |= {key: getattr(self.settings, key) for key in ("image_lr_factor", "augment")}
+        renamed = {"family_settings": "model", "features_version": "states_version"}
+        stored = {
+            renamed.get(key, key): value
+            for key, value in content.items()
+            if key not in ("family", "model", "images")
+            and (value or key not in ("strategy", "matched"))
+        }
+        return stored | {"settings": settings, "editor": self.editor, "more_data": self.more_data}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_stored(cls, content: Any) -> Any:
+        """Undo `as_stored`."""
+        if not isinstance(content, dict) or not isinstance(content.get("variant"), str):
+            return content
+        family = family_of_arm(content["variant"], DEFAULT_FAMILY)
+        try:
+            settings: Any = from_plain(load_family(family).settings, content["model"])
+            images = settings.images
+        except (AttributeError, KeyError, TypeError):
+            raise ValueError("not the settings of this family") from None
+        return {"strategy": None, "matched": False, **content} | {
+            "family": family,
+            "model": ModelSettings(),
+            "family_settings": content["model"],
+            "images": images,
+            "features_version": content.get("states_version"),
+        }
 
     @property
     def arm(self) -> str:
         """The name of this run's entry in `grid.strategies`, without any variant."""
-        raise NotImplementedError
+        name = "_".join(filter(None, (self.variant, self.strategy)))
+        name += MATCHED_SUFFIX if self.matched else ""
+        name += EDITED_SUFFIX if self.edited else ""
+        return name + MORE_DATA_SUFFIX if self.more_data else name
 
     @property
     def family_name(self) -> str:
-        raise NotImplementedError
+        return self.family
+
+    @property
+    def scorer(self) -> Scorer:
+        return "dual" if self.variant else "joint"
 
     @property
     def weights(self) -> dict[str, float]:
         """Each objective's weight in the loss, in the order in which they are computed."""
-        raise NotImplementedError
+        if self.objectives:
+            return nonzero_in_order(self.objectives)
+        if self.variant:
+            return self.dual_finetuning()[0]
+        defaults = load_family(self.family).objectives
+        return nonzero_in_order({**defaults, "alignment": self.settings.alignment_weight})
 
     @property
-    def image_settings(self) -> ImageSettings:
-        raise NotImplementedError
+    def editing(self) -> Editing | None:
+        """How a family's own arm edits words. It is None for the families that mask them."""
+        if not self.variant:
+            return None
+        return Editing(self.rate, **load_family(self.family).arms[self.variant] or {})
 
-    @property
-    def feeding(self) -> Feeding:
-        raise NotImplementedError
-
-    def model_settings(self, family: Family) -> object:
+    def model_settings(self, family: Family) -> Any:
         """Return the settings from which `family` builds this run's model."""
-        raise NotImplementedError
+        if self.family_settings is None:
+            return self.model
+        return from_plain(family.settings, self.family_settings)
+
+    @cached_property
+    def _shipped_settings(self) -> Any:
+        """The result of `model_settings`, as far as it can be had without a user's code."""
+        is_own = self.family in (self.plugins or {})
+        return self.model if is_own else self.model_settings(load_family(self.family))
+
+    def model_files(self) -> list[str]:
+        return network_files(*self._shipped_settings.pretrained)
+
+    def cached_images(self, store: StoreRecipe, images: ImageSettings) -> CachedImages | None:
+        if self.features_version and not images.backbone and store.source.kind == "captions":
+            model = self._shipped_settings  # Its own image encoder is frozen.
+            return StatesRecipe(store, model.image, model.depths, raw=model.raw_states)
+        return super().cached_images(store, images)
 
     @property
     def edits(self) -> list[EditsRecipe]:
         return [EditsRecipe(store, self.editor) for store in self.stores] if self.editor else []
+
+    def task_edits(self, store: StoreRecipe) -> EditsRecipe | None:
+        editor = self.editor if self.variant and store.tagged else None
+        return EditsRecipe(store, editor) if editor else None
+
+    def dual_finetuning(self) -> tuple[dict[str, float], Editing | None]:
+        if not self.variant:
+            return super().dual_finetuning()
+        pretrained_with = self.objectives or load_family(self.family).objectives
+        on_text = [name for name in TEXT_OBJECTIVES if self.editor and name in pretrained_with]
+        return dict.fromkeys(["contrastive", *on_text], 1.0), self.editing
 
     @cached_property
     def screen(self) -> ScreenRecipe | None:
@@ -163,69 +229,8 @@ class Pretraining(Recipe, Parent):
         return f"{self.config}-p{self.seed}"
 
     def parts(self) -> list[Recipe]:
-        cached = [self.cached_images(store, self.image_settings) for store in self.stores]
+        cached = [self.cached_images(store, self.images) for store in self.stores]
         return present(*self.stores, *cached, self.pmi, self.screen, *self.edits)
-
-
-@dataclass(frozen=True, kw_only=True)
-class PretrainRecipe(Pretraining):
-    """Pretraining of a family that the study's `model`, `images` and `pretrain` configure."""
-
-    # These two are redeclared without `opt_in`, so that they are hashed whatever their value.
-    strategy: str = field()
-    matched: bool = field()
-    images: ImageSettings
-    model: ModelSettings
-    settings: PretrainSettings
-    features_version: int | None = opt_in(None)
-    edited: bool = opt_in(False)
-    family: str = opt_in(DEFAULT_FAMILY)
-    family_settings: dict[str, JsonValue] | None = opt_in(None)  # in place of `model`
-    caps_embedded: bool = opt_in(False)  # `max_patches` takes patches from embedded images too
-    recipe_version: int = 1
-
-    @property
-    def arm(self) -> str:
-        matched = MATCHED_SUFFIX if self.matched else ""
-        edited = EDITED_SUFFIX if self.edited else ""
-        return self.strategy + matched + edited
-
-    @property
-    def family_name(self) -> str:
-        return self.family
-
-    @property
-    def weights(self) -> dict[str, float]:
-        if self.objectives:
-            return nonzero_in_order(self.objectives)
-        defaults = load_family(self.family).objectives
-        return nonzero_in_order({**defaults, "alignment": self.settings.alignment_weight})
-
-    @property
-    def image_settings(self) -> ImageSettings:
-        return self.images
-
-    @property
-    def feeding(self) -> Feeding:
-        settings = self.settings
-        return Feeding(
-            "uniform" if self.strategy == NO_MLM else self.strategy,  # Its rate is 0.
-            settings.final_rate,
-            settings.corruption,
-            max_patches=settings.max_patches,
-            caps_embedded=self.caps_embedded,
-            neighbour_negatives=settings.neighbour_negatives,
-            mlm_image=settings.mlm_image,
-            corpus_vocabulary=settings.mlm_vocabulary == "corpus",
-        )
-
-    def model_settings(self, family: Family) -> object:
-        if self.family_settings is None:
-            return self.model
-        return from_plain(family.settings, self.family_settings)
-
-    def model_files(self) -> list[str]:
-        return network_files(self.model.init, self.model.text_init)
 
 
 @dataclass(frozen=True)
@@ -244,14 +249,6 @@ class Imported(Parent):
         return self.name
 
 
-def _parse_parent(content: object) -> Parent:
-    """Rebuild a pretraining recipe of any family, or an imported model, from its JSON values."""
-    parent = parse_as(content, Parent)
-    if parent is None:
-        raise ValueError("not a pretraining recipe")
-    return parent
-
-
 @dataclass(frozen=True)
 class Reranking:
     """Scoring in which the joint model only reorders a dual encoder's best `k` candidates."""
@@ -268,7 +265,7 @@ class FinetuneRecipe(Recipe):
     If `seed` is None, the parent is scored as it is (zero-shot).
     """
 
-    parent: Annotated[Pretraining | Imported, PlainValidator(_parse_parent)]
+    parent: Pretraining | Imported
     store: StoreRecipe
     images: ImageSettings
     dropout: float
@@ -315,72 +312,3 @@ class FinetuneRecipe(Recipe):
         edits = self.parent.task_edits(self.store)
         shortlister = self.rerank.by if self.rerank else None
         return present(self.parent, self.store, images, edits, self.audit, shortlister)
-
-
-@dataclass(frozen=True, kw_only=True)
-class VilemRecipe(Pretraining):
-    """One pretraining run of ViLEM.
-
-    Without a `strategy`, each word that can be edited is selected with probability `rate`.
-    """
-
-    scorer = "dual"
-
-    variant: str  # BASELINE, or a key of EDITING_OPTIONS; not one of a study's `variants`
-    more_data: bool  # whether `stores` includes the study's vilem.more_data
-    model: VilemSettings
-    settings: DualTraining
-    editor: str | None = field()  # Unlike the base class's field, this is always in the run's name.
-    states_version: int | None = opt_in(None)  # StatesRecipe's, if the image encoder is frozen
-    recipe_version: int = 1
-
-    @property
-    def arm(self) -> str:
-        if self.strategy:
-            name = f"{self.variant}_{self.strategy}"
-            return name + MATCHED_SUFFIX if self.matched else name
-        return self.variant + MORE_DATA_SUFFIX if self.more_data else self.variant
-
-    @property
-    def family_name(self) -> str:
-        return "vilem"
-
-    @property
-    def editing(self) -> Editing | None:
-        """How this run edits words, or None for the baseline."""
-        if self.variant == BASELINE:
-            return None
-        return Editing(self.rate, **EDITING_OPTIONS[self.variant])
-
-    @property
-    def weights(self) -> dict[str, float]:
-        return nonzero_in_order(self.objectives or self.dual_finetuning()[0])
-
-    @property
-    def image_settings(self) -> ImageSettings:
-        return ImageSettings(self.model.image.size, self.model.image.patch)
-
-    @property
-    def feeding(self) -> Feeding:
-        return Feeding(
-            self.strategy, editing=self.editing or Editing(0), augment=self.settings.augment
-        )
-
-    def model_settings(self, family: Family) -> object:
-        return self.model
-
-    def model_files(self) -> list[str]:
-        return network_files(self.model.image.init, self.model.text.init)
-
-    def cached_images(self, store: StoreRecipe, images: ImageSettings) -> CachedImages | None:
-        is_cached = self.model.image.frozen and store.source.kind == "captions"
-        states = StatesRecipe(store, self.model.image, self.model.depths, raw=self.model.raw_states)
-        return states if is_cached else None
-
-    def task_edits(self, store: StoreRecipe) -> EditsRecipe | None:
-        return EditsRecipe(store, self.editor) if self.editor and store.tagged else None
-
-    def dual_finetuning(self) -> tuple[dict[str, float], Editing | None]:
-        pretrained_with = self.objectives or VILEM.objectives
-        on_text = [name for name in TEXT_OBJECTIVES if self.editing and name in pretrained_with]
-        return dict.fromkeys(["contrastive", *on_text], 1.0), self.editing or Editing(0)
