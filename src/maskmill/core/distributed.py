@@ -6,10 +6,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from maskmill.core import watchdog
+
 T = TypeVar("T")
 
 # One rank may wait hours for another's share of the scoring. Such waits use a separate process
-# group with a long timeout, so that the collectives of training can give up after minutes.
+# group with a long timeout, so that the collectives of training can give up after minutes. They
+# pause the watchdog too: a rank that hangs is ended by its own, and that ends the others.
 _LONG_TIMEOUT = timedelta(days=1)
 _long_timeout_group: Any = None  # the process group with the long timeout
 
@@ -34,14 +37,16 @@ def rank() -> int:
 def barrier() -> None:
     """Wait until every rank has got here, for up to a day."""
     if world_size() > 1:
-        torch.distributed.barrier(_long_timeout_group)
+        with watchdog.paused():
+            torch.distributed.barrier(_long_timeout_group)
 
 
 def broadcast_from_rank0(value: T) -> T:
     """Return rank 0's `value` on every rank."""
     values = [value]
     if world_size() > 1:
-        torch.distributed.broadcast_object_list(values, group=_long_timeout_group)
+        with watchdog.paused():
+            torch.distributed.broadcast_object_list(values, group=_long_timeout_group)
     return values[0]
 
 
@@ -49,7 +54,8 @@ def all_gather_objects(value: T) -> list[T]:
     """Return every rank's `value`, in the order of the ranks."""
     values = [value] * world_size()
     if len(values) > 1:
-        torch.distributed.all_gather_object(values, value, _long_timeout_group)
+        with watchdog.paused():
+            torch.distributed.all_gather_object(values, value, _long_timeout_group)
     return values
 
 

@@ -1,6 +1,8 @@
 """A folder in which Snakemake runs studies, made from the installed package."""
 
+import shlex
 import shutil
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -25,6 +27,15 @@ def template() -> Path:
     """Return the folder with the shipped studies and notebooks: in the wheel, or the checkout."""
     package = Path(__file__).parents[1]
     return package / "template" if (package / "template").is_dir() else package.parents[1]
+
+
+def setup_command() -> str | None:
+    """Return the `run setup` that built this environment, or None if pip or conda did."""
+    environment = Path(sys.prefix)
+    script = environment.with_name("run") if environment.name == ".venv" else None
+    if not (script and script.is_file() and (environment / "maskmill-pins").exists()):
+        return None
+    return "./run setup" if script.parent == Path.cwd() else f"{shlex.quote(str(script))} setup"
 
 
 def shipped(part: str) -> Path:

@@ -1,13 +1,34 @@
-"""Checks of whether the installed torch can run on this machine's GPUs."""
+"""Whether the installed torch can run on this machine's GPUs, and how much of one it takes."""
 
 import re
+import shlex
 import shutil
 import subprocess
+import sys
 
 import torch
 
+from maskmill.core.workspace import setup_command
+
 _MIN_DRIVER = {12: 525, 13: 580}  # by CUDA's major version, from NVIDIA's release notes
-_OLDER_BUILD_ADVICE = "or install torch's CUDA 12.6 build with `./run setup cu126`"
+_CONTEXT_BYTES = 1e9  # what CUDA itself takes in each process, outside torch's allocator
+_HEADROOM = 1.25  # for the allocator's gaps, and for a later batch with longer texts
+
+
+def _install_command(build: str) -> str:
+    """Return the command that installs a build of torch, "default" or "cu126", where we run."""
+    if setup := setup_command():
+        return f"{setup} {build}"
+    version = torch.__version__.partition("+")[0]
+    pip = f"{shlex.quote(sys.executable)} -m pip install --force-reinstall"
+    index = "" if build == "default" else f" --index-url https://download.pytorch.org/whl/{build}"
+    return f"{pip} torch=={version} torchvision{index}"
+
+
+def _other_build_advice() -> str:
+    """Return the end of a sentence that names the other build of torch, and how to get it."""
+    build, version = ("default", "13") if str(torch.version.cuda) < "13" else ("cu126", "12.6")
+    return f"or install torch's CUDA {version} build with `{_install_command(build)}`."
 
 
 def driver_version() -> str | None:
@@ -28,15 +49,16 @@ def driver_problem() -> str | None:
     if torch.cuda.is_available():
         return None
     if not torch.version.cuda:
-        return f"torch {torch.__version__} was built without CUDA. Run `./run setup`."
+        return f"torch {torch.__version__} was built without CUDA. Run `{_install_command('default')}`."
     driver = driver_version()
     if not driver:
         return "no NVIDIA driver answers on this machine. Check `nvidia-smi` there."
     min_driver = _MIN_DRIVER.get(int(torch.version.cuda.partition(".")[0]), 0)
     if int(driver.partition(".")[0]) < min_driver:
+        other_build = f", {_other_build_advice()}" if min_driver > _MIN_DRIVER[12] else "."
         return (
             f"torch {torch.__version__} needs NVIDIA driver {min_driver} or later, and this "
-            f"machine has {driver}. Have the driver updated, {_OLDER_BUILD_ADVICE}."
+            f"machine has {driver}. Have the driver updated{other_build}"
         )
     return f"CUDA does not start, though driver {driver} is there. Check CUDA_VISIBLE_DEVICES."
 
@@ -61,5 +83,23 @@ def architecture_problem(index: int) -> str | None:
     return (
         f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)} "
         f"(sm_{capability[0]}{capability[1]}), only for {', '.join(architectures)}. Ask for "
-        f"another GPU with gpu_type in the site file, {_OLDER_BUILD_ADVICE}."
+        f"another GPU with gpu_type in the site file, {_other_build_advice()}"
     )
+
+
+def limit_memory(runs: int) -> None:
+    """Keep this process to 1 / `runs` of its GPU, so that it fails and not its neighbours."""
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction(max(0.0, 1 / runs - _CONTEXT_BYTES / total), 0)
+
+
+def memory_needed() -> tuple[str, float]:
+    """Return the model of this process's GPU, and the part of its memory needed so far."""
+    gpu = torch.cuda.get_device_properties(0)
+    needed = _HEADROOM * torch.cuda.max_memory_allocated(0) + _CONTEXT_BYTES
+    return gpu.name, needed / gpu.total_memory
+
+
+def has_run_out() -> bool:
+    """Return whether an allocation has failed in this process, even if that error was caught."""
+    return torch.cuda.memory_stats(0).get("num_ooms", 0) > 0
