@@ -260,7 +260,7 @@ NOT_IN_NAMES = (
     *("version", "title", "note", "record", "compute", "budget", "analysis", "labels", "notebooks"),
     # These choose among runs, or set the other keys.
     *("variants", "grid.exclude", "grid.include", "grid.sweep", "grid.imported"),
-    "grid.shuffled_control",
+    *("grid.shuffled_control", "tune"),
     *(f"datasets.*.{key}" for key in ("path", "images", "jobs", "threads", "min_coverage")),
     *(f"datasets.*.{key}" for key in ("max_rejected", "max_unknown", "max_cut", "accept")),
     "tasks.*.metrics",

@@ -28,7 +28,11 @@ def _entries(values: dict[str, Any]) -> Iterator[tuple[Place, Any, str | int]]:
     roots: dict[Place, Any] = {(): values}
     if isinstance(variants, dict):
         roots |= {("variants", name): change for name, change in variants.items()}
-    sweep = grid.get("sweep") if isinstance(grid, dict) else None
+    tune = values.get("tune")
+    listings: dict[Place, Any] = {
+        ("grid", "sweep"): grid.get("sweep") if isinstance(grid, dict) else None,
+        ("tune", "over"): tune.get("over") if isinstance(tune, dict) else None,
+    }
     for key in _KEYS:
         *sections, last = key.split(".")
         for start, node in roots.items():
@@ -36,9 +40,10 @@ def _entries(values: dict[str, Any]) -> Iterator[tuple[Place, Any, str | int]]:
                 node = node.get(section) if isinstance(node, dict) else None
             if isinstance(node, dict) and last in node:
                 yield (*start, *sections, last), node, last
-        if isinstance(sweep, dict) and isinstance(sweep.get(key), list):
-            for n in range(len(sweep[key])):
-                yield ("grid", "sweep", key, n), sweep[key], n
+        for start, listed in listings.items():
+            if isinstance(listed, dict) and isinstance(listed.get(key), list):
+                for n in range(len(listed[key])):
+                    yield (*start, key, n), listed[key], n
 
 
 def name_folders(
