@@ -406,3 +406,4 @@ class ComputeSettings(ComputeRequest):
     hang_minutes: float | None = opt_in(None)  # a step that takes longer ends the job
     # For each rank. None means the rank's share of the machine's memory.
     memory_gb: int | None = opt_in(None)
+    runs_per_gpu: int | None = opt_in(None)  # None follows the measured memory and the CPUs.
