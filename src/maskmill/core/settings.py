@@ -91,7 +91,8 @@ class DatasetSettings:
 
     source: str = "captions"
     """The name of a published data set, or the kind of your own data: `captions`, `questions`,
-    `statements` or `statement_pairs`. See docs/data.md#sources and docs/own-data.md#columns."""
+    `statements`, `statement_pairs`, `choices` or `classes`. See docs/data.md#sources and
+    docs/own-data.md#columns."""
     revision: int = count(1)
     """Raise this number when the source's files change, so that new runs are made."""
     sizes: dict[str, int] = field(default_factory=dict)
@@ -323,7 +324,7 @@ class FinetuneSettings(TrainSettings):
     augment: bool = False
     """Apply ViLT's RandAugment to the training images."""
     negatives: int = count(15)
-    """Retrieval: the number of wrong captions for each training image."""
+    """Retrieval, choices and classes: the number of wrong texts for each training image."""
     min_answer_count: int = count(9)
     """Questions: how often an answer must occur in training to become a class."""
     captions_per_image: int | None = opt_in(None, strict=True, ge=1)
@@ -331,6 +332,11 @@ class FinetuneSettings(TrainSettings):
     so. Null scores all of them."""
     text_only: bool = opt_in(False)
     """Finetune and score without any image patches, as a baseline."""
+    prompts: tuple[str, ...] = opt_in(())
+    """Classes: the texts that stand for a class, each with `{}` in place of its name. If empty,
+    `a photo of a {}.` is used."""
+    wrong_captions: tuple[Literal["replace", "swap"], ...] = opt_in(())
+    """Captions: make this a `choices` task, whose wrong captions these rules make."""
 
 
 @dataclass(frozen=True)
