@@ -1,6 +1,5 @@
 """Why a study is about to pretrain again: how its due runs differ from those that they replace."""
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -17,6 +16,7 @@ from maskmill.study.arms import is_matched
 from maskmill.study.loading import read_layers
 from maskmill.study.recipes.runs import Pretraining
 from maskmill.study.recipes.specs import SPEC_FILE, read_spec
+from maskmill.study.variants import as_text, flattened
 
 # These can change though nobody edited them: with another task, or with another release.
 _FOLLOWING_DEFAULTS = {
@@ -38,14 +38,6 @@ class _Unwritten:
     value: object
 
 
-def _flat(prefix: str, values: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _flat(f"{prefix}{key}.", value)
-        else:
-            yield f"{prefix}{key}", value
-
-
 def _study_keys(run: Pretraining, plan: Plan) -> dict[str, object]:
     """Return what names a run, under the keys that a study gives it."""
     fields = asdict(run)
@@ -64,14 +56,14 @@ def _study_keys(run: Pretraining, plan: Plan) -> dict[str, object]:
         "pretrain.snapshots": run.snapshots,
     }
     sections = {
-        "settings": f"{own}pretrain.",
-        "model": own or "model.",
-        "images": "images.",
-        "strategy_options": "pretrain.strategy_options.",
+        "settings": f"{own}pretrain",
+        "model": own.removesuffix(".") or "model",
+        "images": "images",
+        "strategy_options": "pretrain.strategy_options",
     }
     for field, prefix in sections.items():
-        keys.update(_flat(prefix, fields.pop(field, None) or {}))
-    keys.update(_flat("pmi.", (fields.pop("pmi") or {}).get("settings", {})))
+        keys.update(flattened(fields.pop(field, None) or {}, prefix))
+    keys.update(flattened((fields.pop("pmi") or {}).get("settings", {}), "pmi"))
     told = ("held_out", "matched", "objectives", "stores", "snapshots")
     return keys | {key: _Unwritten(value) for key, value in fields.items() if key not in told}
 
@@ -123,7 +115,7 @@ def _yaml(values: Mapping[str, object]) -> str:
             return f"{{{', '.join(f'{key}: {inline(item)}' for key, item in value.items())}}}"
         if isinstance(value, list | tuple):
             return f"[{', '.join(map(inline, value))}]"
-        return value if isinstance(value, str) else json.dumps(value)
+        return as_text(value)
 
     return " and ".join(f"`{key}: {inline(value)}`" for key, value in nested.items())
 
@@ -190,7 +182,7 @@ def unchosen(plan: Plan) -> Iterator[str]:
     ]
     layers = read_layers(plan.file, plan.shipped_dir) if costly else []
     stated = {
-        key for layer in layers[:1] for key, value in _flat("", layer.values) if value is not None
+        key for layer in layers[:1] for key, value in flattened(layer.values) if value is not None
     }
     for each in costly:
         if not each.old.keys() <= stated:

@@ -95,6 +95,12 @@ class Analysis(Section):
     docs/statistics.md#asking-your-own-questions."""
     claims: dict[Name, Claim | None] = Field(default_factory=dict)
     """Contrasts with an expected result, on which the report gives a verdict."""
+    looks: tuple[Annotated[int, Field(strict=True, ge=3, le=1000)], ...] = ()
+    """The numbers of pretraining seeds at which the claims are judged, such as [3, 5, 8]. Further
+    seeds are trained only for open claims. See docs/rounds.md#adding-seeds-until-it-is-settled."""
+    variance: Literal["own", "moderated"] = "own"
+    """With `moderated`, a contrast also learns about the seeds' noise from the study's other arms.
+    See docs/statistics.md#borrowing-noise-from-other-arms."""
     headline: tuple[str, ...] = ()
     """The findings, contrasts and claims on the report's first screen and in its main figure. If
     empty, those are your own questions, or else the findings."""
@@ -103,11 +109,14 @@ class Analysis(Section):
     them."""
 
     def asked_of(self, configs: Collection[Config]) -> "Analysis":
-        """Return this section without the optional claims that a study of `configs` cannot test."""
+        """Return this section without the optional claims that a study of `configs` cannot test.
+
+        A study with looks asks none of them, since it trains further seeds for each of its claims.
+        """
         claims = {
             name: claim
             for name, claim in self.claims.items()
-            if claim and (not claim.optional or claim.has_runs(configs))
+            if claim and (not claim.optional or (claim.has_runs(configs) and not self.looks))
         }
         return self.model_copy(update={"claims": claims})
 

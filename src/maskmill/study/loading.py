@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass
 from functools import reduce
@@ -31,10 +31,11 @@ from maskmill.study.metrics import check_metric
 from maskmill.study.pretrained import name_folders
 from maskmill.study.problems import Place
 from maskmill.study.questions import question_problems
-from maskmill.study.schema import LoadedStudy, Study
+from maskmill.study.rounds import combinations, looked_at_seeds, round_problems, tuned_arm_problems
+from maskmill.study.schema import Candidate, LoadedStudy, Study
 from maskmill.study.site import Site
 from maskmill.study.size import size_problems
-from maskmill.study.variants import Variant, variant_problems, variants_of, with_sweep
+from maskmill.study.variants import nested, variant_problems, variants_of, with_sweep
 from maskmill.study.yaml_files import read_yaml
 
 # In these sections, a null removes an inherited entry.
@@ -109,7 +110,7 @@ def read_layers(path: Path, shipped_dir: Path) -> list[Layer]:
 
 def _merge(base: Any, change: Any, place: Place = ()) -> Any:
     """Apply `change` to `base`. Mappings merge by key. Lists, sweeps and the rest are replaced."""
-    if not isinstance(change, dict) or place == ("grid", "sweep"):
+    if not isinstance(change, dict) or place in (("grid", "sweep"), ("tune", "over")):
         return change
     merged = dict(base) if isinstance(base, dict) else {}
     if "epochs" in change and "steps" not in change:
@@ -234,16 +235,15 @@ def _validated(
         raise _error_for(layers, found) from None
 
 
-def _apply_variant(
-    study: Study, values: dict[str, Any], variant: Variant, layers: list[Layer]
+def _changed(
+    study: Study, values: dict[str, Any], at: Callable[[Place], Place], layers: list[Layer]
 ) -> Study:
-    """Return the study that a variant's changes make, after checking it."""
-    varied = _validated(Study, reduce(_merge, variant.changes, values), layers, variant.place)
+    """Check and return the study that a variant or a search makes of `study`, with these values."""
+    varied = _validated(Study, values, layers, at)
     found = list(problems(varied))
     for name in varied.tasks.keys() ^ study.tasks.keys():
         found.append((("tasks", name), "a variant cannot add or remove a task. Use grid.exclude."))
-    if found:
-        raise _error_for(layers, [(variant.place(place), text) for place, text in found])
+    _raise_if_any(layers, found, at)
     return varied
 
 
@@ -309,9 +309,40 @@ def _load_plugins(
     return found
 
 
-def _raise_if_any(layers: list[Layer], found: list[tuple[Place, str]]) -> None:
-    if found:
-        raise _error_for(layers, list(dict.fromkeys(found)))
+def _raise_if_any(
+    layers: list[Layer], found: Iterable[tuple[Place, str]], at: Callable[[Place], Place] = tuple
+) -> None:
+    if placed := list(dict.fromkeys((at(place), text) for place, text in found)):
+        raise _error_for(layers, placed)
+
+
+def _add_candidates(
+    study: LoadedStudy, values: dict[str, dict[str, Any]], layers: list[Layer]
+) -> None:
+    """Check each setting that `tune` may give an arm, as a variant is checked, and add it.
+
+    values: those of each variant of the study, and its own under "".
+    """
+    assert study.tune
+    offered: list[tuple[Place, dict]] = [(("tune", "over"), each) for each in combinations(study)]
+    for n, winner in enumerate(study.tune.winners):
+        offered.append((("tune", "winners", n, "settings"), winner.settings))
+    for start, settings in offered:
+
+        def at(place: Place, start: Place = start) -> Place:
+            return *start, ".".join(map(str, place))
+
+        changes = [nested(key, value) for key, value in settings.items()]
+        studies = {
+            variant: _changed(study, reduce(_merge, changes, each), at, layers)
+            for variant, each in values.items()
+        }
+        study.candidates.append(Candidate(settings=settings, studies=studies))
+        study.plugins.update(_load_plugins(studies[""], at, layers))
+        tuned = study.tuned(settings)
+        for variant in studies:
+            _raise_if_any(layers, variant_experiment_problems(tuned, variant), at)
+        _raise_if_any(layers, unread_keys(tuned, reduce(_merge, changes, {}), []), at)
 
 
 def _own_values(layer: Layer, shipped_dir: Path) -> dict[str, Any]:
@@ -346,11 +377,17 @@ def load_study(path: Path, shipped_dir: Path, models: Path | None = None) -> Loa
     _raise_if_any(layers, list(size_problems(study)))
     _raise_if_any(layers, [*problems(study), *variant_problems(study)])
     variants = variants_of(study)
-    varied = {variant.name: _apply_variant(study, merged, variant, layers) for variant in variants}
+    _raise_if_any(layers, round_problems(study, variants))
+    values = {variant.name: reduce(_merge, variant.changes, merged) for variant in variants}
+    varied = {
+        each.name: _changed(study, values[each.name], each.place, layers) for each in variants
+    }
     plugins = _load_plugins(study, tuple, layers)
     for variant in variants:
         plugins |= _load_plugins(varied[variant.name], variant.place, layers)
-    sections: dict[str, Any] = dict(study) | {"grid": with_sweep(study.grid)}
+    seeds = looked_at_seeds(study)
+    grid = with_sweep(study.grid).model_copy(update={"pretrain_seeds": seeds})
+    sections: dict[str, Any] = dict(study) | {"grid": grid}
     loaded = LoadedStudy.model_construct(
         **sections,
         varied=varied,
@@ -360,10 +397,18 @@ def load_study(path: Path, shipped_dir: Path, models: Path | None = None) -> Loa
     )
     _raise_if_any(layers, list(variant_experiment_problems(loaded, "")))
     for variant in variants:
-        found = variant_experiment_problems(loaded, variant.name)
-        _raise_if_any(layers, [(variant.place(place), text) for place, text in found])
-    _raise_if_any(layers, [*task_problems(loaded), *question_problems(loaded)])
+        _raise_if_any(layers, variant_experiment_problems(loaded, variant.name), variant.place)
+    _raise_if_any(
+        layers, [*task_problems(loaded), *question_problems(loaded), *tuned_arm_problems(loaded)]
+    )
     _raise_if_any(layers, list(unread_keys(loaded, _own_values(layers[0], shipped_dir), variants)))
+    if study.tune:
+        _add_candidates(loaded, {"": merged} | values, layers)
+    if seeds[: len(study.grid.pretrain_seeds)] != study.grid.pretrain_seeds[: len(seeds)]:
+        loaded.notes.append(
+            f"grid.pretrain_seeds lists fewer seeds than the last look takes, so the looks use 0 "
+            f"to {seeds[-1]} instead."
+        )
     return loaded
 
 

@@ -101,6 +101,32 @@ class Grid(Section):
         return list(dict.fromkeys(split_arm(name)[0] for name in self.names))
 
 
+class Winner(Section):
+    """The settings that an earlier search chose for one arm at one rate."""
+
+    strategy: str
+    """The arm, as the scores name it."""
+    rate: Rate | None = None
+    """The masking rate. Null means all of the arm's."""
+    settings: dict[str, JsonValue] = Field(min_length=1)
+    """Maps dotted keys to their values."""
+
+
+class Tune(Section):
+    over: dict[str, Annotated[tuple[JsonValue, ...], Field(min_length=1)]] = Field(
+        default_factory=dict
+    )
+    """Maps dotted keys to lists of values. Every arm and rate tries each combination on dev, and
+    keeps its best. See docs/rounds.md#tuning-every-arm."""
+    task: str | None = None
+    """The task whose dev score decides. Null means the study's only task."""
+    seeds: tuple[Seed, ...] = Field(default=(1000,), min_length=1)
+    """Each combination is trained once with each of these seeds. The winners get other seeds."""
+    winners: tuple[Winner, ...] = ()
+    """Arms and rates that are not searched, with their settings, as an earlier search printed
+    them. See docs/rounds.md#using-the-winners-in-another-study."""
+
+
 @dataclass(frozen=True)
 class DatasetSection(DatasetSettings):
     path: str | None = None
@@ -250,6 +276,8 @@ class Study(Section):
     docs/studies.md#variants-and-ablations."""
     grid: Grid = Grid()
     """Which combinations of arm, rate and seed are run."""
+    tune: Tune | None = None
+    """A search for each arm's best settings, which comes before the grid is run."""
     record: str | None = None
     """A folder of finished runs without their weights, which are used instead of training. See
     docs/sharing.md#committing-results-without-the-weights."""
@@ -271,16 +299,33 @@ class Study(Section):
         return SOURCES[self.datasets[self.tasks[task].data].source].kind
 
 
+class Candidate(Section):
+    """Values that `tune` may give an arm, and what they make of the study."""
+
+    settings: dict[str, JsonValue]  # by dotted key
+    studies: dict[str, Study]  # by variant, and the study itself under ""
+
+
 class LoadedStudy(Study):
     """A checked study, with its variants applied and its plug-ins loaded.
 
-    Its grid lists the arms of its sweep too.
+    Its grid lists the arms of its sweep too, and the pretraining seeds of its last look.
     """
 
     varied: dict[str, Study] = Field(default_factory=dict)  # by variant
     own: dict[str, PluginStrategy] = Field(default_factory=dict)  # the user's strategies
     plugins: dict[str, Plugin] = Field(default_factory=dict)  # objectives, families and metrics
     folders: dict[str, str] = Field(default_factory=dict)  # of pretrained models, by their names
+    candidates: list[Candidate] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)  # on keys that were read in an unexpected way
+
+    def tuned(self, settings: dict[str, JsonValue]) -> "LoadedStudy":
+        """Return this study with the values of one of its candidates, or as it is for none."""
+        if not settings:
+            return self
+        varied = dict(next(c.studies for c in self.candidates if c.settings == settings))
+        sections = dict(varied.pop(""))
+        return self.model_copy(update=sections | {"grid": self.grid, "varied": varied})
 
     def variant(self, name: str) -> Study:
         """Return the study with the variant `name` applied, or as it is for ""."""

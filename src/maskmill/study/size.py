@@ -5,6 +5,7 @@ import math
 from maskmill.core import limits
 from maskmill.study.arms import split_arm
 from maskmill.study.problems import Problems
+from maskmill.study.rounds import looked_at_seeds
 from maskmill.study.schema import GridFilter, Study
 
 
@@ -19,13 +20,16 @@ def size_problems(study: Study) -> Problems:
     def count(cells: GridFilter) -> int:
         axes = (
             cells.rate or grid.rates,
-            cells.pretrain_seed or grid.pretrain_seeds,
+            cells.pretrain_seed or looked_at_seeds(study),
             cells.finetune_seed or grid.finetune_seeds,
             cells.task or study.tasks,
         )
         return (len(cells.strategy or ()) or arms) * math.prod(map(len, axes))
 
     runs = sum(map(count, (GridFilter(), *grid.include))) * (1 + len(study.pretrain.snapshots))
+    if study.tune:
+        searched = math.prod(map(len, study.tune.over.values())) * len(study.tune.seeds)
+        runs += arms * len(grid.rates) * searched
     if sweep > limits.SWEEP:
         message = (
             f"its {sweep:,} combinations make {runs:,} runs, and the limit is {limits.SWEEP:,} "

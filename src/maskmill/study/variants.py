@@ -47,12 +47,26 @@ def is_swept(variant: str) -> bool:
     return "=" in variant
 
 
-def _nested(key: str, value: Any) -> Any:
+def nested(key: str, value: Any) -> Any:
     """Turn the dotted key a.b and a value into {"a": {"b": value}}."""
     # An objective's name may have dots of its own, as in pretrain.objectives.lib.losses:Mine.
     for step in reversed(key.split(".", 2 if key.startswith("pretrain.objectives.") else -1)):
         value = {step: value}
     return value
+
+
+def flattened(values: object, place: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield (dotted key, value) for each leaf of nested dictionaries."""
+    if isinstance(values, dict):
+        for key, value in values.items():
+            yield from flattened(value, f"{place}.{key}" if place else key)
+    else:
+        yield place, values
+
+
+def as_text(value: object) -> str:
+    """Write a setting's value as an arm's name and the table of scores have it."""
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _swept(grid: Grid) -> Iterator[Variant]:
@@ -63,8 +77,8 @@ def _swept(grid: Grid) -> Iterator[Variant]:
         parts = []
         changes = []
         for key, value in zip(grid.sweep, values, strict=True):
-            parts.append(f"{key}={value if isinstance(value, str) else json.dumps(value)}")
-            changes.append(_nested(key, value))
+            parts.append(f"{key}={as_text(value)}")
+            changes.append(nested(key, value))
         yield Variant("+".join(parts), changes)
 
 

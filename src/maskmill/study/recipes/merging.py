@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from maskmill.masking.strategies import NO_MLM
 from maskmill.study.experiments import Experiment
 from maskmill.study.recipes.planner import Cell
-from maskmill.study.variants import SECTIONS
+from maskmill.study.variants import SECTIONS, flattened
 
 
 @dataclass(frozen=True)
@@ -18,17 +18,8 @@ class Merged:
     notes: list[str]
 
 
-def _flatten(values: object, place: str = "") -> Iterator[tuple[str, object]]:
-    """Yield (dotted key, value) for each leaf of nested dictionaries."""
-    if isinstance(values, dict):
-        for key, value in values.items():
-            yield from _flatten(value, f"{place}.{key}" if place else key)
-    else:
-        yield place, values
-
-
 def _settings(experiment: Experiment) -> dict[str, object]:
-    return dict(_flatten(experiment.study.model_dump(include=set(SECTIONS))))
+    return dict(flattened(experiment.study.model_dump(include=set(SECTIONS))))
 
 
 def _why_identical(dropped: Experiment, kept: Experiment) -> str:
@@ -43,7 +34,7 @@ def _why_identical(dropped: Experiment, kept: Experiment) -> str:
     if causes:
         return f"{' and '.join(causes)} {'has' if len(causes) == 1 else 'have'} no effect on it"
     given = dropped.loaded.variants.get(dropped.variant)
-    keys = [key for key, _ in _flatten(given)] if given else []
+    keys = [key for key, _ in flattened(given)] if given else []
     keys = keys or [part.partition("=")[0] for part in dropped.variant.split("+")]
     return f"setting {' and '.join(keys)} has no effect, as the study has that value already"
 
