@@ -97,7 +97,7 @@ def take_step(job, half=False):
                 block.attend = varlen_attention
         batches = to_device(batches, GPU)
         # The contrastive loss takes a gradient here, and autograd's engine needs a real GPU.
-        with patch("torch.autograd.grad", lambda _, inputs: [torch.zeros_like(inputs)]):
+        with patch("torch.autograd.grad", lambda _, wrt, **__: [*map(torch.zeros_like, wrt)]):
             learner.train().begin_step(batches, [0, 1])
         losses = [learner.losses(batch)["loss"] for batch in batches]
         learner.model.end_step()

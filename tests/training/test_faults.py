@@ -200,7 +200,7 @@ def test_many_micro_batches_fit_under_a_low_limit_on_open_files(runs, hard, warn
     assert ("0 of 2 loader workers" in process.stderr) == warns, process.stderr
 
 
-def test_loaded_steps_are_bounded_in_bytes(runs, monkeypatch):
+def test_loaded_micro_batches_are_bounded_in_bytes(runs, monkeypatch):
     monkeypatch.setattr(loading, "_MEMORY_SHARE", 1e-9)
     with patch.object(loading, "DataLoader", wraps=loading.DataLoader) as loader:
         train(runs[0], "--workers=3", "--memory-gb=1")

@@ -91,9 +91,10 @@ class Batch(NamedTuple):
     texts: Texts | None
     images: Images | None
     arrays: dict[str, dict[str, Tensor]]  # by objective: the result of its `arrays` method
-    # The last two fields describe the whole global batch.
+    # The next three fields describe the whole global batch.
     step_images: Tensor  # (examples,): image numbers, equal for the captions of one image
     counts: dict[str, int]  # by objective: what its summed loss is divided by
+    token_counts: dict[str, int] | None = None  # for the log, from `Step.logged_counts`
 
 
 def _packed_indices(lengths: Ints) -> Ints:

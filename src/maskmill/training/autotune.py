@@ -42,7 +42,8 @@ def _trial(job: Job, batch: Batch) -> None:
         with hardware.autocast(job.compute):
             learner.begin_step([batch], [0], alone=True)
             loss = learner.losses(batch)["loss"]
-        loss.backward()
+        if loss.requires_grad:  # If it does not, the first step says why.
+            loss.backward()
     finally:
         learner.zero_grad()
         for buffer, before in zip(learner.buffers(), buffers, strict=True):
@@ -52,13 +53,16 @@ def _trial(job: Job, batch: Batch) -> None:
 def flop_counter(job: Job, micro_batch: int) -> Callable[[Batch], float]:
     """Return a function that gives the FLOPs of a forward and backward pass over a micro-batch.
 
-    If the model does not count its own FLOPs, one pass is measured and scaled by the batch's size.
+    Where the model has no formula for this training, one pass is measured and scaled by its size.
     """
     model = job.learner.model
-    if model.counts_flops:
+    if model.counts_flops and not job.settings.freeze:
         return model.flops
     size = math.gcd(micro_batch, _MAX_MEASURED_EXAMPLES)
-    flops_per_example = count_flops(partial(_trial, job, _first_examples(job, size))) / size
+    sample = _first_examples(job, size)
+    # As a whole step, the sample is not embedded twice, so the count is that of any split.
+    sample = sample._replace(step_images=sample.step_images[:size])
+    flops_per_example = count_flops(partial(_trial, job, sample)) / size
     return lambda batch: flops_per_example * batch.size
 
 

@@ -22,8 +22,6 @@ from maskmill.training.step import Step, load_images
 from maskmill.training.views import check_views, pack_views
 
 _STEPS_TRIED = 500  # spread over a run, in search of a token that a user's strategy selects
-# One rank's micro-batches, and the token counts to log, which cover the whole global batch.
-StepBatches = tuple[list[Batch], dict[str, int]]
 
 
 @dataclass(frozen=True)
@@ -149,59 +147,63 @@ class Batches:
 
     def step(
         self, step: int, parts: list[slice], model: Model | None = None, alone: bool = False
-    ) -> StepBatches:
-        """Return a micro-batch for each of `parts`, and the step's token counts for the log.
+    ) -> tuple[list[Batch], dict[str, int]]:
+        """Return a micro-batch for each slice in `parts`, and the step's token counts."""
+        whole = StepBatches(self, step, model, alone)
+        return [whole.micro_batch(part) for part in parts], whole.token_counts
 
-        parts: slices of the global batch.
-        model: for a masking strategy that looks at the model or at images.
-        alone: the other ranks take no part in this call, as in a trial pass.
 
-        Every rank masks the whole global batch, which is cheap and saves exchanging the counts.
-        """
-        global_batch = self.draw(step, model, alone)
-        logged_counts = global_batch.logged_counts()
-        views: dict[str, list[View]] = {}
-        loss_divisors: dict[str, int] = {}
-        for name, objective in self._objectives.items():
+class StepBatches:
+    """Builds the micro-batches of one step. An image is read only when a micro-batch shows it.
+
+    model: for a masking strategy that looks at the model or at images.
+    alone: the other ranks take no part, as in a trial pass.
+
+    Every rank masks the whole global batch, which is cheap and saves exchanging the counts.
+    """
+
+    def __init__(
+        self, batches: Batches, step: int, model: Model | None = None, alone: bool = False
+    ) -> None:
+        self._batches = batches
+        self.step = batches.draw(step, model, alone)
+        self.token_counts = self.step.logged_counts()
+        self._views: dict[str, list[View]] = {}
+        self._loss_divisors: dict[str, int] = {}
+        for name, objective in batches._objectives.items():
             with user_errors(name):
                 if isinstance(objective, HasViews):
-                    views[name] = objective.views(global_batch, global_batch.draws)
+                    self._views[name] = objective.views(self.step, self.step.draws)
                 if isinstance(objective, PerExample):
-                    loss_divisors[name] = _checked_count(name, objective.count(global_batch))
-        check_views(views, global_batch)
-        batches = [
-            self._micro_batch(
-                global_batch, slice(*part.indices(global_batch.size)), views, loss_divisors
-            )
-            for part in parts
-        ]
-        for corpus in self.corpora:
-            corpus.selection.release()
-        return batches, logged_counts
+                    self._loss_divisors[name] = _checked_count(name, objective.count(self.step))
+        check_views(self._views, self.step)
 
-    def _micro_batch(
-        self, step: Step, rows: slice, views: dict[str, list[View]], loss_divisors: dict[str, int]
-    ) -> Batch:
+    def micro_batch(self, rows: slice, with_pairs: bool = True) -> Batch:
+        """Return these `rows` of the step. Without its pairs, the batch can only be embedded."""
+        step = self.step
+        options = self._batches._options
+        rows = slice(*rows.indices(step.size))
         size = rows.stop - rows.start
-        images = _ImageLoader(step, rows, self._options.augment)
+        images = _ImageLoader(step, rows, options.augment)
+        views = self._views if with_pairs else {}
         inputs, read, reads = pack_views(
-            views, step, rows, images.load, images.loaded, self._options.max_patches
+            views, step, rows, images.load, images.loaded, options.max_patches
         )
         texts = own_images = None
-        if self._options.embeds:
+        if options.embeds:
             texts = pad_texts(step.token_ids[rows], step.lengths[rows])
             indices = images.load(step.images[rows], size)[:, 0]
-            own_images = pad_images([images.loaded[n] for n in indices], self.corpora[0].form)
-            if self._options.caps_embedded and self._options.max_patches:
+            own_images = pad_images([images.loaded[n] for n in indices], step.corpora[0].form)
+            if options.caps_embedded and options.max_patches:
                 draws = step.draws[rows].uniform("embedded patches", own_images.mask.shape[1])
-                own_images = sample_patches(own_images, self._options.max_patches, draws)
+                own_images = sample_patches(own_images, options.max_patches, draws)
         arrays = {
-            name: {
-                key: torch.from_numpy(value) for key, value in objective.arrays(step, rows).items()
-            }
-            for name, objective in self._objectives.items()
+            name: {key: torch.tensor(value) for key, value in objective.arrays(step, rows).items()}
+            for name, objective in self._batches._objectives.items()
             if isinstance(objective, HasArrays)
         }
+        for corpus in step.corpora:
+            corpus.selection.release()
         return Batch(
             step.step,
             rows.start,
@@ -212,8 +214,9 @@ class Batches:
             texts,
             own_images,
             arrays,
-            torch.from_numpy(step.images),
-            loss_divisors,
+            torch.from_numpy(step.images.copy()),
+            self._loss_divisors,
+            self.token_counts,
         )
 
 

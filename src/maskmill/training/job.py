@@ -27,7 +27,7 @@ class Job:
     # A checkpoint is resumed only if it has the same fingerprints of the data and the parent.
     inputs: RunInputs = field(default_factory=lambda: RunInputs(data={}))
     report: Callable[[int, int], None] = _do_nothing  # called with (steps taken, total steps)
-    schedule: str = "linear"  # how the learning rate falls: "linear" or "cosine"
+    schedule: str = "linear"  # the family's, which holds unless `settings` names another
     after_step: Callable[[int], None] = _do_nothing  # called on rank 0 with the steps taken
     # The model or the objectives are the user's choice, so some weights may get no gradient.
     is_custom: bool = False

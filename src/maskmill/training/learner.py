@@ -1,6 +1,7 @@
 """A model together with its objectives, which turns a micro-batch into losses."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from maskmill.models import onednn
 from maskmill.models.base import Model
 from maskmill.models.packing import Batch, pad_packed
 from maskmill.objectives.api import Output, Outputs, OverEmbeddings, PerExample
+from maskmill.training.optimiser import frozen_names
 
 _OBJECTIVES_PREFIX = "objectives."
 # The columns of curves.csv that the loop fills.
@@ -24,6 +26,14 @@ _RESERVED_COLUMNS = {
     "realised_rate",
     "empty_share",
 }
+
+
+class _CachedStep(NamedTuple):
+    """The losses over all of a step's embeddings, and the gradients of their weighted sum."""
+
+    losses: dict[str, Tensor]
+    embedding_gradients: Tensor  # of the shape that `Learner._embed` gives, for the whole step
+    weight_gradients: list[tuple[Tensor, Tensor]]  # each weight of an objective, and its gradient
 
 
 class Learner(nn.Module):
@@ -45,9 +55,8 @@ class Learner(nn.Module):
         self.objectives = nn.ModuleList(objectives.values())
         self._by_name = dict(objectives)
         self._weights = dict(weights)
-        self._seeds: dict[int, int] = {}  # dropout seeds, by each micro-batch's first example
-        # The step's embeddings and their gradients, each of shape (2, examples, embedding).
-        self._cached: tuple[Tensor, Tensor] | None = None
+        self._seeds: Sequence[int] = ()  # of dropout, for each of this rank's micro-batches
+        self._cached: _CachedStep | None = None
 
     @property
     def _embedding_objectives(self) -> dict[str, OverEmbeddings]:
@@ -56,6 +65,24 @@ class Learner(nn.Module):
             for name, objective in self._by_name.items()
             if isinstance(objective, OverEmbeddings)
         }
+
+    @property
+    def look_aheads(self) -> int:
+        """How many passes `begin_step` makes over a step of several micro-batches."""
+        model_looks = type(self.model).begin_step is not Model.begin_step
+        return model_looks + bool(self._embedding_objectives)
+
+    def freeze(self, patterns: Collection[str]) -> None:
+        """Stop training the parameters that `patterns` name.
+
+        The model's are named as in its own `named_parameters`, and an objective's follow its name.
+        """
+        named = self.model.trained().named_parameters(remove_duplicate=False)
+        parameters = {name.removeprefix("module."): parameter for name, parameter in named}
+        for name, objective in self._by_name.items():
+            parameters |= dict(objective.named_parameters(name))
+        for name in frozen_names(parameters, patterns):
+            parameters[name].requires_grad_(False)
 
     def checkpoint(self) -> State:
         """Return the model's tensors under their own names, and the objectives' with a prefix."""
@@ -73,36 +100,47 @@ class Learner(nn.Module):
         yield self.model, model_state
         yield self.objectives, objectives_state
 
-    def begin_step(self, batches: list[Batch], seeds: Sequence[int], alone: bool = False) -> None:
+    def begin_step(
+        self, batches: Iterable[Batch], seeds: Sequence[int], alone: bool = False
+    ) -> None:
         """Prepare a step, before `losses` is called on any of its micro-batches.
 
-        batches: all of this rank's micro-batches.
+        batches: all of this rank's micro-batches. They are gone through `look_aheads` times.
         seeds: the dropout seed of each micro-batch.
         alone: do not wait for the other ranks, as in a trial pass.
         """
-        self._seeds = {batch.first: seed for batch, seed in zip(batches, seeds, strict=True)}
+        self._seeds = seeds
         with onednn.linear_layers(self.model.device, self.model.width):
             self.model.begin_step(batches, alone)
-            self._cache_embeddings(batches, alone)
+            self._cached = self._cache_step(batches, alone) if self._embedding_objectives else None
 
-    def _cache_embeddings(self, batches: list[Batch], alone: bool) -> None:
-        self._cached = None
-        global_size = len(batches[0].step_images)
-        if self._embedding_objectives and batches[0].size < global_size:
+    def _cache_step(self, batches: Iterable[Batch], alone: bool) -> _CachedStep | None:
+        """Embed the whole step and take its losses, unless it is all in one micro-batch."""
+        local = []
+        for batch in batches:
+            global_size = len(batch.step_images)
+            if batch.size == global_size:
+                return None
             # Gradients stay enabled, so that the model takes the same code path, and drops the
             # same units, as it will in `losses`.
-            local = torch.cat([self._embed(batch).detach() for batch in batches], dim=1)
-            embeddings = distributed.all_gather(local, global_size, alone).requires_grad_()
-            losses = self._step_losses(embeddings, batches[0])
-            weighted = torch.stack([self._weights[n] * loss for n, loss in losses.items()]).sum()
-            self._cached = embeddings.detach(), torch.autograd.grad(weighted, embeddings)[0]
+            local.append(self._embed(batch).detach())
+        embeddings = distributed.all_gather(torch.cat(local, dim=1), global_size, alone)
+        losses = self._step_losses(embeddings.requires_grad_(), batch)
+        weighted = torch.stack([self._weights[name] * loss for name, loss in losses.items()]).sum()
+        weights = [weight for weight in self.objectives.parameters() if weight.requires_grad]
+        first, *others = torch.autograd.grad(weighted, [embeddings, *weights], allow_unused=True)
+        return _CachedStep(
+            {name: loss.detach() for name, loss in losses.items()},
+            first,
+            [pair for pair in zip(weights, others, strict=True) if pair[1] is not None],
+        )
 
     def _seed_dropout(self, batch: Batch, offset: int) -> None:
         """Seed this micro-batch's dropout. `offset` is 0 for fusing, and 1 for embedding."""
-        if batch.first in self._seeds:
+        if self._seeds:
             on_gpu = self.model.device.type == "cuda"
             set_seed = torch.cuda.manual_seed if on_gpu else torch.default_generator.manual_seed
-            set_seed(self._seeds[batch.first] + offset)
+            set_seed(self._seeds[batch.first // batch.size % len(self._seeds)] + offset)
 
     def _embed(self, batch: Batch) -> Tensor:
         """Return (2, examples, embedding): the images' embeddings, and then the texts'."""
@@ -131,18 +169,18 @@ class Learner(nn.Module):
     def _embedding_losses(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor | None]:
         """Return this micro-batch's share of each loss over embeddings, and a surrogate term.
 
-        The surrogate's value is 0, and its gradient with respect to this micro-batch's embeddings
-        is the one that `begin_step` cached for the whole step. It is None if the step has only
-        one micro-batch, for which nothing is cached.
+        The surrogate's value is 0, and its gradient is this micro-batch's share of those that
+        `begin_step` cached. It is None if the step has only one micro-batch, for which nothing is
+        cached.
         """
         local = self._embed(batch)
         if self._cached is None:
             return self._step_losses(local, batch), None
-        embeddings, gradients = self._cached
-        surrogate = (local * gradients[:, batch.first : batch.first + batch.size]).sum()
+        losses, gradients, weight_gradients = self._cached
         share = batch.size / len(batch.step_images)
-        # The cached embeddings are detached, so these losses train only the objectives' weights.
-        losses = self._step_losses(embeddings, batch)
+        surrogate = (local * gradients[:, batch.first : batch.first + batch.size]).sum()
+        for weight, gradient in weight_gradients:
+            surrogate = surrogate + share * (weight * gradient).sum()
         shares = {name: share * loss for name, loss in losses.items()}
         return shares, surrogate - surrogate.detach()
 

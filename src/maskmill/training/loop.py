@@ -2,24 +2,23 @@
 
 import math
 import time
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from maskmill.core import distributed
-from maskmill.core.errors import Diverged, MaskmillError, Stopped, warn
+from maskmill.core.errors import Diverged, InputError, Stopped, warn
 from maskmill.core.result import Tuning
 from maskmill.core.settings import TrainSettings
 from maskmill.data.stream import BatchSplit
 from maskmill.masking import Draws
-from maskmill.models.packing import Batch, to_device
 from maskmill.training import hardware, speed, stopping, watchdog
 from maskmill.training.autotune import accelerate_job, flop_counter, micro_batch_of
 from maskmill.training.curves import Curves
 from maskmill.training.job import Job
-from maskmill.training.loading import Loaded, make_loader
+from maskmill.training.loading import Loader
 from maskmill.training.optimiser import lr_factor, make_optimiser
 from maskmill.training.resume import RESUME_FILE, Progress, load_resume, save_resume
 
@@ -43,20 +42,20 @@ class _Loop:
         compute = job.compute
         self.job = job
         self.learner = job.learner.train()
+        self.learner.freeze(job.settings.freeze)
         self.progress, optimiser_state = load_resume(job.scratch, job.learner, job.inputs)
         self.tuning = Tuning(accelerations=accelerate_job(job), micro_batch=micro_batch_of(job))
         split = BatchSplit(job.settings.batch_size, compute.devices, self.tuning["micro_batch"])
         self._parts = split.micro_batches(distributed.rank())  # this rank's slices of a batch
         self._flops = flop_counter(job, self._parts[0].stop - self._parts[0].start)
-        self._device = hardware.device(compute)
-        self._peak_flops = speed.peak_flops(self._device, hardware.is_half(compute))
+        self._peak_flops = speed.peak_flops(hardware.device(compute), hardware.is_half(compute))
         self._is_leader = distributed.rank() == 0
 
         def factor_of(name: str, settings: TrainSettings) -> float:
             return self.learner.model.lr_factor(name.removeprefix("model."), settings)
 
         self._optimiser = make_optimiser(self.learner, job.settings, factor_of)
-        self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": optimiser_state})
+        self._optimiser.load_state_dict(self._optimiser.state_dict() | optimiser_state)
         self._ddp = None
         if compute.devices > 1:
             self._ddp = DistributedDataParallel(
@@ -69,61 +68,68 @@ class _Loop:
     def run(self) -> None:
         """Take the remaining steps. Only rank 0 writes the curves."""
         job = self.job
-        loader = make_loader(job, self._parts, self._step)
+        loader = Loader(job, self._parts, self._step)
         curves = Curves(job, self._step) if self._is_leader else nullcontext()
-        with stopping.on_termination(), curves as self._curves:
+        with closing(loader), stopping.on_termination(), curves as self._curves:
             self._step_ended_at = self._saved_at = time.monotonic()
-            for loaded in loader:
-                self._take_step(loaded)
+            while self._step < job.steps:
+                self._take_step(loader)
             self._log_previous_step()
 
     def _exchanging(self, is_last: bool) -> AbstractContextManager[None]:
         """Return the context of a micro-batch. The ranks exchange gradients after the last."""
         return self._ddp.no_sync() if self._ddp and not is_last else nullcontext()
 
-    def _accumulate(self, micro_batches: list[Batch]) -> speed.DeviceValues:
-        """Accumulate the gradients of the global batch, and return the step's values.
+    def _accumulate(self, loader: Loader) -> tuple[speed.DeviceValues, dict[str, int], float]:
+        """Accumulate the global batch's gradient. Return the step's values, tokens and FLOPs.
 
         The values are the same on every rank: the losses, `gradient_norm`, and `stop`, which is the
         number of ranks that have been asked to stop.
         """
-        first = distributed.rank() * len(micro_batches)
-        indices = range(first, first + len(micro_batches))  # among the micro-batches of all ranks
+        count = len(self._parts)
+        first = distributed.rank() * count
+        indices = range(first, first + count)  # among the micro-batches of all ranks
         draws = Draws.keyed(self.job.batches.stream.seed, self._step, indices)
         seeds = draws.below("dropout", 2**31)
         shares = []
+        flops = 0.0
+        loader.begin_step()
         with hardware.autocast(self.job.compute):
-            self.learner.begin_step(micro_batches, seeds[:, 0].tolist())
-        for batch in micro_batches:
-            with self._exchanging(batch is micro_batches[-1]):
+            self.learner.begin_step(loader, seeds[:, 0].tolist())
+        for number, batch in enumerate(loader, start=1):
+            assert batch.step == self._step, "`begin_step` made another number of passes"
+            with self._exchanging(number == count):
                 with hardware.autocast(self.job.compute):
                     losses = (self._ddp or self.learner)(batch)
+                if not losses["loss"].requires_grad:
+                    raise InputError(
+                        f"{self.job.folder}: the loss depends on no parameter that is trained. "
+                        "Name fewer in `freeze`."
+                    )
                 # DDP averages the ranks' gradients, but these shares must be summed.
                 (losses["loss"] * distributed.world_size()).backward()
             shares.append(torch.stack([value.detach().float() for value in losses.values()]))
+            flops += self._flops(batch)
+            watchdog.feed()
         sums = torch.stack(shares).sum(dim=0)
         stop_flag = sums.new_full((1,), stopping.requested.is_set())
         totals = distributed.all_reduce_sum(torch.cat([sums, stop_flag]))
         gradients = [p.grad for p in self.learner.parameters() if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
-        return speed.DeviceValues(
-            [*losses, "stop", "gradient_norm"], torch.cat([totals, norm[None]])
-        )
+        if limit := self.job.settings.clip_norm:
+            torch.nn.utils.clip_grads_with_norm_(self.learner.parameters(), limit, norm)
+        names = [*losses, "stop", "gradient_norm"]
+        values = speed.DeviceValues(names, torch.cat([totals, norm[None]]))
+        return values, batch.token_counts or {}, flops
 
-    def _take_step(self, loaded: Loaded) -> None:
+    def _take_step(self, loader: Loader) -> None:
         """Take one optimiser step. Save a checkpoint first if one is due, or a stop was requested.
 
         A step's losses are read during the next step, so the device never runs out of work while
         the host waits for them. Only a step that saves a checkpoint waits for its own losses.
         """
         job = self.job
-        if isinstance(loaded, MaskmillError):
-            raise loaded
-        if loaded is None:  # The masking strategy needs the model, so the loader built nothing.
-            loaded = job.batches.step(self._step, self._parts, self.learner.model)
-        micro_batches, counts = to_device(loaded[0], self._device), loaded[1]
-        waited = time.monotonic() - self._step_ended_at
-        values = self._accumulate(micro_batches)
+        values, counts, flops = self._accumulate(loader)
         stop = self._log_previous_step()
         if stop or time.monotonic() - self._saved_at >= 60 * job.compute.checkpoint_minutes:
             self._require_finite(values.get())  # Only weights with a finite loss are saved.
@@ -131,7 +137,8 @@ class _Loop:
         if stop:
             distributed.barrier()  # The first rank to exit ends the others.
             raise Stopped(f"{job.folder}: stopped at step {self._step}. {stopping.resume_advice()}")
-        factor = lr_factor(self._step, job.steps, job.settings.warmup, job.schedule)
+        schedule = job.settings.schedule or job.schedule
+        factor = lr_factor(self._step, job.steps, job.settings.warmup, schedule)
         for group in self._optimiser.param_groups:
             group["lr"] = group["peak_lr"] * factor
         self._optimiser.step()
@@ -139,14 +146,12 @@ class _Loop:
         self.learner.model.end_step()
         if self._is_leader:
             job.after_step(self._step + 1)
-        watchdog.feed()
-        flops = sum(map(self._flops, micro_batches))
         self._step += 1
         now = time.monotonic()
         seconds = now - self._step_ended_at
         self._step_ended_at = now
         self._pending = _PendingStep(
-            values, counts, job.settings.lr * factor, flops, seconds, waited
+            values, counts, job.settings.lr * factor, flops, seconds, loader.waited
         )
 
     def _save(self) -> None:

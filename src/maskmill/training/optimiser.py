@@ -1,11 +1,19 @@
-"""The optimiser, and the learning rate's schedule."""
+"""The optimiser, the parameters that it trains, and the learning rate's schedule."""
 
+import difflib
+import io
 import math
-from collections.abc import Callable
+import pkgutil
+import re
+from collections.abc import Callable, Collection, Iterable
+from fnmatch import fnmatchcase
 from fractions import Fraction
+from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
+from maskmill.core.errors import InputError
 from maskmill.core.settings import TrainSettings
 
 
@@ -13,37 +21,88 @@ def make_optimiser(
     module: torch.nn.Module,
     settings: TrainSettings,
     factor_of: Callable[[str, TrainSettings], float] = lambda name, settings: 1.0,
-) -> torch.optim.AdamW:
-    """Return AdamW, with no weight decay on biases and LayerNorm gains.
+) -> Optimizer:
+    """Return the study's optimiser, or AdamW, with no weight decay on biases and LayerNorm gains.
 
     Each parameter group has a `peak_lr`, which the loop multiplies by the schedule's factor. It is
     `settings.lr` times `factor_of(the parameter's name, settings)`.
     """
-    groups: dict[tuple[float, float], list[torch.nn.Parameter]] = {}
+    by_rates: dict[tuple[float, float], list[torch.nn.Parameter]] = {}
     for name, parameter in module.named_parameters():
         if parameter.requires_grad:
             decay = settings.weight_decay if parameter.ndim > 1 else 0.0
             peak_lr = settings.lr * factor_of(name, settings)
-            groups.setdefault((peak_lr, decay), []).append(parameter)
-    return torch.optim.AdamW(
-        [
-            {"params": parameters, "peak_lr": peak_lr, "weight_decay": decay}
-            for (peak_lr, decay), parameters in groups.items()
-        ],
-        betas=(settings.beta1, settings.beta2),
-        eps=1e-8,
-        fused=True,
-    )
+            by_rates.setdefault((peak_lr, decay), []).append(parameter)
+    groups: list[dict[str, Any]] = [
+        {"params": parameters, "peak_lr": peak_lr, "weight_decay": decay}
+        for (peak_lr, decay), parameters in by_rates.items()
+    ]
+    betas = settings.beta1, settings.beta2
+    named = settings.optimizer
+    if named is None:
+        return torch.optim.AdamW(groups, betas=betas, eps=1e-8, fused=True)
+    optimiser = pkgutil.resolve_name(named.path)(groups, lr=settings.lr, **named.arguments)
+    if _has_two_betas(optimiser) and "betas" not in named.arguments:
+        for group in optimiser.param_groups:
+            group["betas"] = betas
+    return optimiser
+
+
+def _has_two_betas(optimiser: Optimizer) -> bool:
+    return len(optimiser.defaults.get("betas", ())) == 2
+
+
+def try_optimiser(settings: TrainSettings) -> list[str]:
+    """Take a step with the study's optimiser, and return the keys of `settings` that it ignores."""
+    named = settings.optimizer
+    assert named is not None
+    layer = torch.nn.Linear(2, 2)
+    layer(torch.ones(2)).sum().backward()
+    try:
+        optimiser = make_optimiser(layer, settings)
+        optimiser.step()
+        saved = io.BytesIO()  # as in a checkpoint
+        torch.save(optimiser.state_dict(), saved)
+        optimiser.load_state_dict(torch.load(io.BytesIO(saved.getvalue()), weights_only=True))
+    except Exception as error:  # Each library fails in its own way.
+        raise InputError(
+            f"{named.path} cannot take a step and save its state ({error}). Name an installed "
+            "optimiser that takes matrices and vectors without a closure, and check its arguments."
+        ) from None
+    ignored = [] if "weight_decay" in optimiser.defaults else ["weight_decay"]
+    takes_betas = _has_two_betas(optimiser) and "betas" not in named.arguments
+    return ignored if takes_betas else [*ignored, "beta1", "beta2"]
+
+
+def frozen_names(names: Collection[str], patterns: Iterable[str]) -> set[str]:
+    """Return the `names` that a pattern matches, or that lie in a module that it matches.
+
+    Raise InputError if a pattern matches nothing, or if nothing is left to train.
+    """
+    frozen: set[str] = set()
+    for pattern in patterns:
+        found = {n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")}
+        if not found:
+            modules = {name[: dot.start()] for name in names for dot in re.finditer(r"\.|$", name)}
+            near = difflib.get_close_matches(pattern, sorted(modules), n=1)
+            hint = f"Did you mean {near[0]!r}? " if near else ""
+            tops = ", ".join(dict.fromkeys(name.partition(".")[0] for name in names))
+            raise InputError(f"{pattern!r} matches no parameter. {hint}Names begin with {tops}.")
+        frozen |= found
+    if len(frozen) == len(names):
+        raise InputError("no parameter is left to train. Freeze fewer.")
+    return frozen
 
 
 def lr_factor(step: int, steps: int, warmup: float, schedule: str = "linear") -> float:
     """Return the learning rate at `step` as a share of its peak.
 
-    It rises linearly from 0 over the first `warmup` share of the steps. It then falls to 0, along
-    a line or, if `schedule` is "cosine", along half a cosine.
+    It rises linearly from 0 over the first `warmup` share of the steps. It then falls to 0 along a
+    line ("linear") or half a cosine ("cosine"), or it stays at the peak ("constant").
     """
     warmup_steps = math.floor(steps * Fraction(str(warmup)))
     if step < warmup_steps:
         return step / warmup_steps
     remaining = (steps - step) / (steps - warmup_steps)
-    return (1 - math.cos(math.pi * remaining)) / 2 if schedule == "cosine" else remaining
+    cosine = (1 - math.cos(math.pi * remaining)) / 2
+    return {"linear": remaining, "cosine": cosine, "constant": 1.0}[schedule]

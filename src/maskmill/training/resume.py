@@ -1,5 +1,6 @@
 """Checkpoints for resuming an unfinished run. The newest one and the one before it are kept."""
 
+import io
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,7 @@ from maskmill.training.learner import Learner
 
 RESUME_FILE = "resume.safetensors"
 PREVIOUS_FILE = "resume-previous.safetensors"
+_OTHER_STATE = "optimiser/other"  # the bytes of all of the optimiser's state that is not a tensor
 
 
 @dataclass
@@ -35,7 +37,7 @@ class Progress:
 def _crc(tensors: State) -> int:
     crc = 0
     for name in sorted(tensors):
-        crc = zlib.crc32(tensors[name].numpy().tobytes(), crc)
+        crc = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, crc)
     return crc
 
 
@@ -48,8 +50,17 @@ def save_resume(
 ) -> None:
     """Write a checkpoint to `folder`, and keep the one that it replaces as a fallback."""
     tensors = {f"model/{name}": tensor for name, tensor in learner.checkpoint().items()}
-    for number, state in optimiser.state_dict()["state"].items():
-        tensors |= {f"optimiser/{number}/{name}": tensor for name, tensor in state.items()}
+    other = optimiser.state_dict()
+    by_parameter, other["state"] = other["state"], {}
+    for number, state in by_parameter.items():
+        for name, value in state.items():
+            if isinstance(value, torch.Tensor):
+                tensors[f"optimiser/{number}/{name}"] = value
+            else:
+                other["state"].setdefault(number, {})[name] = value
+    content = io.BytesIO()
+    torch.save(other, content)
+    tensors[_OTHER_STATE] = torch.frombuffer(content.getbuffer(), dtype=torch.uint8)
     tensors = {
         name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
     }
@@ -109,11 +120,11 @@ def _newest_intact(folder: Path) -> tuple[str | None, Checkpoint | None]:
 
 def load_resume(
     folder: Path, learner: Learner, inputs: RunInputs
-) -> tuple[Progress, dict[int, State]]:
+) -> tuple[Progress, dict[str, Any]]:
     """Load the newest undamaged checkpoint's weights into `learner`.
 
-    Return the progress, and the optimiser's state by parameter number. Without a checkpoint, these
-    are step 0 and an empty state.
+    Return the progress, and what was saved of the optimiser's `state_dict`. Without a checkpoint,
+    these are step 0 and nothing.
 
     Rank 0 picks the file for all ranks. DDP copies only weights, so it would not notice a rank that
     had another step or optimiser state.
@@ -138,13 +149,16 @@ def load_resume(
             f"Restore those, or remove {folder} to train from the start."
         )
     weights: State = {}
-    optimiser: dict[int, State] = {}
+    optimiser: dict[str, Any] = {"state": {}}
+    if _OTHER_STATE in tensors:
+        content = io.BytesIO(tensors.pop(_OTHER_STATE).numpy().data)
+        optimiser = torch.load(content, map_location="cpu", weights_only=True)
     for name, tensor in tensors.items():
         owner, *number, key = name.split("/")
         if owner == "model":
             weights[key] = tensor
         else:
-            optimiser.setdefault(int(number[0]), {})[key] = tensor
+            optimiser["state"].setdefault(int(number[0]), {})[key] = tensor
     for module, state in learner.split_checkpoint(weights):
         load_strictly(module, state, path)
     return Progress(**facts["progress"]), optimiser
