@@ -41,6 +41,7 @@ def execute(
     srun: bool,
     wait: bool,
     budget_file: Path | None = None,
+    may_diverge: bool = False,
 ) -> None:
     """Train the unfinished runs among `folders` in turn, then touch every folder's receipt.
 
@@ -48,6 +49,7 @@ def execute(
         several devices, it starts one copy of itself for each.
     wait: whether to wait for another job that is using a folder, instead of failing.
     budget_file: the study's budget.json. Training stops when that budget is used up.
+    may_diverge: whether these are runs of a search, in which a run that diverges has only lost.
     """
     stopping.heed_warning()
     folders = [folder.absolute() for folder in folders]
@@ -62,7 +64,10 @@ def execute(
         else:
             for folder in unfinished:
                 paths = Paths.of(results=folder.parent.parent, cache=cache)
-                _execute_run(folder, paths, compute, wait, budget_file)
+                if may_diverge and paths.diverged(read_spec(folder, Pretraining, FinetuneRecipe)):
+                    continue
+                with suppress(Diverged) if may_diverge else nullcontext():
+                    _execute_run(folder, paths, compute, wait, budget_file)
     if os.environ.get("RANK", "0") == "0":
         for folder in folders:
             (folder / RECEIPT_FILE).touch()
