@@ -7,7 +7,7 @@ import pandas as pd
 
 from maskmill.scoring.metrics import scores_of
 from maskmill.scoring.outcomes import Outcomes
-from maskmill.scoring.tasks import retrieval_outcomes
+from maskmill.scoring.recall import retrieval_outcomes
 
 
 def outcomes_of(data, scorer="joint", fold_size=None, **by_kind):

@@ -21,7 +21,7 @@ from maskmill.core.errors import InputError
 from maskmill.core.settings import BackboneSettings, ModelSettings, TextSettings
 from maskmill.data.edits.vocabulary import Editable
 from maskmill.data.fetch import hub
-from maskmill.data.images.backbone import Backbone
+from maskmill.data.images.backbone import Backbone, in_half_precision
 from maskmill.data.text.tokenizer import TextTokenizer
 from maskmill.masking import Captions
 from maskmill.models.api import Heads
@@ -86,6 +86,45 @@ def test_any_image_model_gives_a_grid_that_depends_on_the_image(tmp_path, save, 
     assert features.shape == (2, 2, 2, width)
     assert not np.array_equal(features[0], features[1])
     assert not np.array_equal(features[0, 0, 0], features[0, 1, 1])
+
+
+def test_a_backbone_computes_on_its_device(tmp_path):
+    from_timm("test_vit")(tmp_path)
+    devices = []
+
+    def record(module, inputs):
+        devices.extend(x.device.type for x in (*inputs, *module.parameters(recurse=False)))
+
+    # The device "meta" stands in for a GPU. Its tensors have no values to bring to the host.
+    with (
+        torch.nn.modules.module.register_module_forward_pre_hook(record),
+        patch.object(torch.Tensor, "cpu", lambda x: torch.zeros(x.shape, dtype=x.dtype)),
+    ):
+        assert Backbone(BackboneSettings(str(tmp_path), 64, 2), device="meta").width == 128
+    assert set(devices) == {"meta"}
+
+
+@pytest.mark.parametrize(
+    ("scales", "precisions"),
+    [
+        ((1, 1, 1), "16 32 16 16"),
+        ((1, 1e6, 1), "16 32 16 32 16"),  # Only the batch that overflows is computed again.
+        ((1e-9, 1, 1), "16 32 32 32"),  # fp16 rounds the first batch to 0.
+    ],
+)
+def test_features_are_computed_in_half_only_where_that_changes_nothing(scales, precisions):
+    weights = torch.randn(8, 8, generator=torch.Generator().manual_seed(0))
+    used = []
+
+    def encode(batch):
+        hidden = F.linear(torch.tensor(batch), weights)
+        used.append(str(torch.finfo(hidden.dtype).bits))
+        return F.normalize(hidden.float(), eps=1e-30).half().numpy()
+
+    in_half = in_half_precision(encode, "cpu")
+    features = [in_half([[float(scale)] * 8]) for scale in scales]
+    assert " ".join(used) == precisions
+    np.testing.assert_allclose(features, [encode([[1.0] * 8])] * 3, atol=2e-3)
 
 
 def test_a_text_model_is_no_backbone(tmp_path):

@@ -19,9 +19,8 @@ from maskmill.core.errors import Stopped
 from maskmill.models.api import Heads
 from maskmill.runs import finetune
 from maskmill.scoring import engine, half, joint
-from maskmill.scoring.recall import own_pairs, pairs_by_wording, within_folds
-from maskmill.scoring.rechecking import RankingRule, Recheck
-from maskmill.scoring.tasks import retrieval_outcomes
+from maskmill.scoring.half import RankingRule, Recheck
+from maskmill.scoring.recall import own_pairs, pairs_by_wording, retrieval_outcomes, within_folds
 from maskmill.training import stopping
 
 STUDY = """

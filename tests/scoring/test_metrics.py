@@ -10,11 +10,11 @@ from outcomes import outcomes_of, retrieved, values_of
 
 from maskmill.core.errors import MaskmillError
 from maskmill.data.text.answers import answer_classes, answer_score, normalise, soft_targets
+from maskmill.scoring.classify import statement_outcomes
 from maskmill.scoring.metrics import scores_of
 from maskmill.scoring.outcomes import Outcomes
 from maskmill.scoring.queries import wordings
 from maskmill.scoring.recall import retrieval_ranks
-from maskmill.scoring.tasks import statement_outcomes
 
 
 def ranks(scores, image_of, blocks=1):

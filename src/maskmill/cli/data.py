@@ -39,7 +39,8 @@ def _print_check(report: dict[str, Any]) -> None:
     print("Examples:")
     for example in report["examples"]:
         target = "".join(f" -> {example[key]!r}" for key in ("answer", "label") if key in example)
-        print(f"  {' + '.join(example['images'])}: {example['text']!r}{target}")
+        wrong = "".join(f", not {text!r}" for text in example.get("wrong", ()))
+        print(f"  {' + '.join(example['images'])}: {example['text']!r}{target}{wrong}")
 
 
 def _print_files(files: list[dict[str, Any]]) -> None:
@@ -66,7 +67,7 @@ def check(
     ] = None,
     source: Annotated[
         str | None,
-        Option(help="The kind of data: captions, questions, statements or statement_pairs."),
+        Option(help="The kind of your own data, such as captions, questions, choices or classes."),
     ] = None,
     column: Annotated[
         list[str] | None,

@@ -1,9 +1,11 @@
 """Reading a data set as preparing would, without writing a store."""
 
 import itertools
+import json
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -34,7 +36,7 @@ from maskmill.data.text.language import ENGLISH_TAGS, UNSPACED_TEXT, language_pr
 from maskmill.data.text.tokenizer import TextTokenizer
 
 _SHOWN = 5  # how many examples are listed, and how many rejects for each reason
-_DOUBTS = (UNQUOTED_COMMAS, LINE_BREAKS, NEW_SPLIT, UNSPACED_TEXT, ENGLISH_TAGS)
+_DOUBTS = (UNQUOTED_COMMAS, LINE_BREAKS, NEW_SPLIT, UNSPACED_TEXT, ENGLISH_TAGS, own.NUMERIC_LABELS)
 _PUBLISHED = [name for name, source in SOURCES.items() if source.files]
 
 
@@ -151,6 +153,9 @@ def _check(path: Path, options: Options) -> dict[str, Any]:
 
 def _guess_source(reading: Reading) -> str:
     """Guess the kind of own data from the table's columns and its first labels."""
+    with suppress(InputError):
+        own.table_of("choices", reading)
+        return "choices"
     table = own.open_own(reading, Wanted())
     if "label" in table.roles:  # A label may also be an image's class, so look at the values.
         labels = {str(row["label"]).lower() for _, row in itertools.islice(table.rows, 1000)}
@@ -181,6 +186,8 @@ def _examples(index: Index, source: Source, splitter: Splitter) -> Iterator[dict
             example = {"images": names, "text": record["text"]}
             if source.kind == "questions":
                 example["answer"] = record["consensus"]
+            if source.kind == "choices":
+                example["wrong"] = json.loads(record["answers"])
             if source.kind == "statements":
                 example["label"] = bool(record["label"])
             yield example

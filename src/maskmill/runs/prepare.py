@@ -4,12 +4,14 @@ Only the steps that run a network import torch.
 """
 
 import json
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from maskmill.core import watchdog
 from maskmill.core.errors import InputError, silenced_warnings, suggest
 from maskmill.core.files import locked, read_json, remove_partials, write_json
 from maskmill.core.settings import ComputeSettings
@@ -267,19 +269,32 @@ def _audit(recipe: AuditRecipe, paths: Paths) -> None:
         )
 
 
-def build_features(folder: Path, paths: Paths, threads: int) -> None:
-    """Write the features that the spec in `folder` describes, unless they exist already."""
-    import torch
+@contextmanager
+def _on_device(recipe: Recipe, folder: Path, compute: ComputeSettings) -> Iterator[str | None]:
+    """Lock `folder` and take a GPU, if there is one. Yield the device, or None if all is built."""
+    from maskmill.runs.launch import own_gpus
+    from maskmill.training import hardware
 
+    with building(recipe, folder) as is_needed:
+        if not is_needed:
+            yield None
+            return
+        with own_gpus(compute), watchdog.watching():
+            hardware.join_ranks(compute)
+            yield hardware.accelerator(compute)
+
+
+def build_features(folder: Path, paths: Paths, threads: int, accelerator: Any = "auto") -> None:
+    """Write the features that the spec in `folder` describes, unless they exist already."""
     from maskmill.data.images.backbone import write_features
 
     recipe = read_spec(folder, CachedImages)
-    torch.set_num_threads(threads)
-    with building(recipe, folder) as is_needed:
-        if is_needed:
+    compute = ComputeSettings(threads=threads, accelerator=accelerator)
+    with _on_device(recipe, folder, compute) as device:
+        if device:
             store = Store(paths.folder(recipe.store))
-            encode = recipe.encoder(paths.models)
-            write_features(folder / FEATURES_FILE, store, encode)
+            encode = recipe.encoder(paths.models, device)
+            write_features(folder / FEATURES_FILE, store, encode, device)
 
 
 def build_study_table(folder: Path, paths: Paths) -> None:
@@ -296,16 +311,14 @@ def build_study_table(folder: Path, paths: Paths) -> None:
 def build_edits(folder: Path, paths: Paths, compute: ComputeSettings) -> None:
     """Cache the candidates of every editable word of a store, as `folder`'s spec asks."""
     from maskmill.data.edits.editor import Editor
-    from maskmill.runs.launch import own_gpus
     from maskmill.training import hardware
 
     recipe = read_spec(folder, EditsRecipe)
     store = Store(paths.folder(recipe.store))
-    with building(recipe, folder) as is_needed, own_gpus(compute):
-        if not is_needed:
+    with _on_device(recipe, folder, compute) as device:
+        if not device:
             return
-        hardware.join_ranks(compute)
-        editor = Editor(recipe.editor, store.tokenizer, paths.models, hardware.accelerator(compute))
+        editor = Editor(recipe.editor, store.tokenizer, paths.models, device)
         parts = range(len(store.text_parts))
         facts = {
             "editor": recipe.editor,

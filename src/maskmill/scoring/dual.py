@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn import functional as F
 
+from maskmill.core import watchdog
 from maskmill.models.base import Model
 from maskmill.models.packing import pad_images, pad_texts, to_device
 
@@ -17,7 +17,14 @@ Vectors = NDArray[np.float32]  # (items, embedding), each of unit length
 
 def batches(items: NDArray) -> Iterator[NDArray]:
     """Yield consecutive slices of at most BATCH items."""
-    return (items[start : start + BATCH] for start in range(0, len(items), BATCH))
+    for start in range(0, len(items), BATCH):
+        watchdog.feed()
+        yield items[start : start + BATCH]
+
+
+def normalised(vectors: NDArray[np.float32]) -> Vectors:
+    """Scale each row to unit length."""
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
 
 
 @torch.inference_mode()
@@ -29,8 +36,7 @@ def embed_images(model: Model, images: Iterable[Sequence[NDArray]]) -> Vectors:
 
 def embed_clips(model: Model, clips: Iterable[Sequence[NDArray]]) -> Vectors:
     """Return (clips, embedding): the mean of each clip's frame embeddings, normalised again."""
-    means = np.stack([embed_images(model, [frames]).mean(axis=0) for frames in clips])
-    return F.normalize(torch.from_numpy(means), dim=1).numpy()
+    return normalised(np.stack([embed_images(model, [frames]).mean(axis=0) for frames in clips]))
 
 
 @torch.inference_mode()

@@ -12,22 +12,28 @@ from typing import Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from maskmill.core import distributed
+from maskmill.core import distributed, watchdog
 from maskmill.core.files import write_text
 from maskmill.core.result import HalfPrecision, Json, Score
+from maskmill.core.settings import FinetuneSettings
+from maskmill.data.store.choices import choices_of
 from maskmill.data.store.corpus import Corpus
 from maskmill.models.base import Model
-from maskmill.scoring import dual, examples, tasks
-from maskmill.scoring.classify import predict_classes
-from maskmill.scoring.contrasts import joint_contrasts
+from maskmill.scoring import choosing, classify, dual, examples
 from maskmill.scoring.detection import detection_scores
-from maskmill.scoring.half import score_in_half
+from maskmill.scoring.half import RankingRule, score_in_half
 from maskmill.scoring.joint import Gallery
 from maskmill.scoring.metrics import scores_of
 from maskmill.scoring.outcomes import Columns, Outcomes
 from maskmill.scoring.queries import describe_images, describe_texts, wordings
-from maskmill.scoring.recall import SIDES, Blocks, own_pairs, pairs_by_wording, within_folds
-from maskmill.scoring.rechecking import RankingRule
+from maskmill.scoring.recall import (
+    SIDES,
+    Blocks,
+    own_pairs,
+    pairs_by_wording,
+    retrieval_outcomes,
+    within_folds,
+)
 from maskmill.scoring.reranked import Shortlister, compare_methods, reranked_scores
 from maskmill.scoring.shortlists import DualScores
 
@@ -51,6 +57,7 @@ class Scoring:
     fold_size: int | None = None  # Also score folds of this many images, as for COCO 1K.
     half: bool = False  # Score all pairs in fp16, and recheck the close ones in fp32.
     may_compile: bool = True  # Scoring in fp16 may use torch.compile.
+    task: FinetuneSettings = field(default_factory=FinetuneSettings)  # its prompts, or its rules
 
 
 @dataclass(frozen=True)
@@ -71,24 +78,27 @@ class SplitScores:
 
 def score_split(model: Model, scoring: Scoring) -> SplitScores:
     """Score `model` on one split. Every process must call this. Only process 0 gets the scores."""
-    kind = scoring.corpus.store.facts["kind"]
-    if scoring.scorer == "dual":  # Embedding a gallery takes minutes, so one process does it.
-        return _DUAL[kind](model, scoring) if distributed.rank() == 0 else SplitScores()
-    return _JOINT[kind](model, scoring)
+    kind = "choices" if scoring.task.wrong_captions else scoring.corpus.store.facts["kind"]
+    if scoring.scorer == "joint" and kind in _ON_ALL_PROCESSES:
+        return _ON_ALL_PROCESSES[kind](model, scoring)
+    return _ON_ONE_PROCESS[kind](model, scoring) if distributed.rank() == 0 else SplitScores()
 
 
-def _make_outcomes(scoring: Scoring, by_kind: dict[str, Columns], **facts: int | None) -> Outcomes:
+def _make_outcomes(
+    scoring: Scoring, by_kind: dict[str, Columns], **facts: int | str | None
+) -> Outcomes:
     store = scoring.corpus.store
     origin = {"store": store.folder.name, "fingerprint": store.facts["fingerprint"]}
     method = {"data": store.facts["kind"], "scorer": scoring.scorer}
     return Outcomes.of(by_kind, {**origin, **method, **facts})
 
 
-def _text_query_outcomes(scoring: Scoring, kind: str, columns: Columns, every: int = 1) -> Outcomes:
-    """Return outcomes in which every `every`-th text of the split is a query of this `kind`."""
-    examples = np.arange(0, len(scoring.corpus), every)
+def _text_query_outcomes(
+    scoring: Scoring, kind: str, columns: Columns, examples: NDArray, **facts: str
+) -> Outcomes:
+    """Return outcomes in which the texts of these `examples` are queries of this `kind`."""
     described = describe_texts(scoring.corpus, examples, scoring.training_splits)
-    return _make_outcomes(scoring, {kind: described | columns})
+    return _make_outcomes(scoring, {kind: described | columns}, **facts)
 
 
 def _fold_size(scoring: Scoring, gallery: Gallery) -> int | None:
@@ -109,7 +119,7 @@ def _retrieval_outcomes(
     corpus = scoring.corpus
     fold_size = _fold_size(scoring, gallery)
     wording_of = wordings(corpus.values("text", gallery.captions))
-    by_side = tasks.retrieval_outcomes(blocks, gallery.image_of, wording_of, fold_size)
+    by_side = retrieval_outcomes(blocks, gallery.image_of, wording_of, fold_size)
     captions = describe_texts(corpus, gallery.captions, scoring.training_splits)
     by_kind = {
         "image": captions | by_side["image"],
@@ -133,7 +143,7 @@ def _joint_retrieval(model: Model, scoring: Scoring) -> SplitScores:
 def _half_retrieval(model: Model, scoring: Scoring, gallery: Gallery) -> SplitScores:
     corpus = scoring.corpus
     right = pairs_by_wording(gallery.image_of, wordings(corpus.values("text", gallery.captions)))
-    # These must cover every ranking that `tasks.retrieval_outcomes` makes.
+    # These must cover every ranking that `retrieval_outcomes` makes.
     rules = [RankingRule(own_pairs(gallery.image_of)), RankingRule(right)]
     fold_size = _fold_size(scoring, gallery)
     if fold_size:
@@ -170,14 +180,40 @@ def _reranked_retrieval(model: Model, scoring: Scoring, shortlister: Shortlister
     return replace(scored, methods=methods)
 
 
-def _contrast_scores(scoring: Scoring, scores: NDArray[np.floating]) -> SplitScores:
-    outcomes = _text_query_outcomes(scoring, "case", tasks.contrast_outcomes(scores), every=2)
-    shown = examples.contrast_examples(scoring.corpus, scores)
-    return SplitScores(outcomes, examples={"contrasts": shown})
+def _option_scores(
+    model: Model, scoring: Scoring, texts: Sequence[NDArray], images: NDArray, options: NDArray
+) -> NDArray[np.float32]:
+    make = choosing.dual_scorer if scoring.scorer == "dual" else choosing.joint_scorer
+    scorer = make(model, *texts)
+    return choosing.option_scores(scorer, scoring.corpus, images, options, scoring.report)
 
 
-def _joint_contrasts(model: Model, scoring: Scoring) -> SplitScores:
-    return _contrast_scores(scoring, joint_contrasts(model, scoring.corpus))
+def _contrasts(model: Model, scoring: Scoring) -> SplitScores:
+    corpus = scoring.corpus
+    captions = np.arange(len(corpus))
+    texts = [array[:, None] for array in corpus.texts(captions)]
+    pairs = corpus.image_rows.ravel(), captions.repeat(2)[:, None]
+    scores = _option_scores(model, scoring, texts, *pairs).reshape(-1, 2)
+    columns = choosing.contrast_outcomes(scores)
+    outcomes = _text_query_outcomes(scoring, "case", columns, captions[::2])
+    return SplitScores(outcomes, examples={"contrasts": examples.contrast_examples(corpus, scores)})
+
+
+def _choices(model: Model, scoring: Scoring) -> SplitScores:
+    """Score choices or classes. The baseline is what can be had without the image."""
+    corpus = scoring.corpus
+    choices = choices_of(corpus, scoring.task)
+    images = corpus.image_rows[choices.examples, 0]
+    texts = choices.token_ids, choices.lengths
+    scores = _option_scores(model, scoring, texts, images, choices.options)
+    columns = choosing.choice_outcomes(choices, scores)
+    if corpus.store.facts["kind"] == "classes":
+        columns["prediction"] = np.array(choices.names)[scores.argmax(axis=1)]
+        columns["baseline"] = (choices.right == np.bincount(choices.right).argmax()).astype(float)
+        return SplitScores(_text_query_outcomes(scoring, "class", columns, choices.examples))
+    columns["baseline"] = choosing.text_only_credit(choices, images)
+    outcomes = _text_query_outcomes(scoring, "choice", columns, choices.examples, data="choices")
+    return SplitScores(outcomes)
 
 
 def _classification(model: Model, scoring: Scoring) -> SplitScores:
@@ -185,7 +221,8 @@ def _classification(model: Model, scoring: Scoring) -> SplitScores:
     corpus = scoring.corpus
     training = scoring.training
     assert training is not None
-    classes = predict_classes(model, corpus, distributed.rank(), distributed.world_size()).tolist()
+    ranks = distributed.rank(), distributed.world_size()
+    classes = classify.predict_classes(model, corpus, *ranks).tolist()
     if distributed.rank():
         return SplitScores()
     ids = [int(id_) if re.fullmatch("0|[1-9][0-9]*", id_) else id_ for id_ in corpus.values("id")]
@@ -197,7 +234,7 @@ def _classification(model: Model, scoring: Scoring) -> SplitScores:
             {"question_id": id_, "answer": answer} for id_, answer in zip(ids, answers, strict=True)
         ]
         kind = "question"
-        columns = tasks.question_outcomes(answers, corpus, training)
+        columns = classify.question_outcomes(answers, corpus, training)
     else:
         predictions = [
             {"identifier": id_, "label": bool(label)}
@@ -207,40 +244,31 @@ def _classification(model: Model, scoring: Scoring) -> SplitScores:
         labels = corpus.values("label")
         groups = corpus.values("group")
         kind = "statement"
-        columns = tasks.statement_outcomes(classes, labels, groups, commonest)
+        columns = classify.statement_outcomes(classes, labels, groups, commonest)
     write_text(scoring.folder / f"predictions-{scoring.split}.json", json.dumps(predictions))
-    return SplitScores(_text_query_outcomes(scoring, kind, columns) if columns else None)
+    if not columns:
+        return SplitScores()
+    return SplitScores(_text_query_outcomes(scoring, kind, columns, np.arange(len(corpus))))
 
 
 def _with_progress(items: Sequence[T], scoring: Scoring) -> Iterator[T]:
     for done, item in enumerate(items):
+        watchdog.feed()
         scoring.report(done, len(items))
         yield item
-
-
-def _embed_images(model: Model, scoring: Scoring, numbers: NDArray) -> dual.Vectors:
-    parts = _with_progress(list(dual.batches(numbers)), scoring)
-    return dual.embed_images(model, map(scoring.corpus.images, parts))
 
 
 def _dual_retrieval(model: Model, scoring: Scoring) -> SplitScores:
     corpus = scoring.corpus
     gallery = Gallery(corpus, scoring.shards, scoring.captions_per_image)
     texts = dual.embed_texts(model, *corpus.texts(gallery.captions))
-    scores = DualScores(_embed_images(model, scoring, gallery.images), texts)
+    parts = _with_progress(list(dual.batches(gallery.images)), scoring)
+    scores = DualScores(dual.embed_images(model, map(corpus.images, parts)), texts)
     outcomes = _retrieval_outcomes(scoring, gallery, dict.fromkeys(SIDES, scores.blocks))
     scores.save(scoring.folder, scoring.split)
     shown = {"retrieval": examples.retrieval_examples(corpus, gallery, scores)}
     detection = detection_scores(model, corpus) if model.detects_edits and corpus.edits else []
     return SplitScores(outcomes, detection, dict(shown))
-
-
-def _dual_contrasts(model: Model, scoring: Scoring) -> SplitScores:
-    corpus = scoring.corpus
-    numbers, index_of = np.unique(corpus.image_rows, return_inverse=True)
-    images = _embed_images(model, scoring, numbers)[index_of.reshape(-1, 2)]
-    texts = dual.embed_texts(model, *corpus.texts(np.arange(len(corpus))))
-    return _contrast_scores(scoring, (images * texts[:, None]).sum(axis=2))
 
 
 def _dual_clips(model: Model, scoring: Scoring) -> SplitScores:
@@ -257,11 +285,16 @@ def _dual_clips(model: Model, scoring: Scoring) -> SplitScores:
     return SplitScores(_retrieval_outcomes(scoring, gallery, dict.fromkeys(SIDES, scores.blocks)))
 
 
-# Each scorer's functions, by the kind of the task's data.
-_JOINT = {
+# The functions that score each kind of task. Only the joint scorer's longest tasks are shared out.
+_ON_ALL_PROCESSES = {
     "captions": _joint_retrieval,
-    "contrasts": _joint_contrasts,
     "questions": _classification,
     "statements": _classification,
 }
-_DUAL = {"captions": _dual_retrieval, "contrasts": _dual_contrasts, "clips": _dual_clips}
+_ON_ONE_PROCESS = {
+    "captions": _dual_retrieval,
+    "clips": _dual_clips,
+    "contrasts": _contrasts,
+    "choices": _choices,
+    "classes": _choices,
+}

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from maskmill.core import watchdog
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.reading import evenly_spaced
 from maskmill.data.stream import other_examples
@@ -49,6 +50,7 @@ def masked_accuracy(
     correct = dict.fromkeys(image_sources, 0)
     batch_size = min(64, pairs_per_batch(model))
     for start in range(0, len(examples), batch_size):
+        watchdog.feed()
         part = slice(start, start + batch_size)
         positions = np.nonzero(selected[part])
         true_ids = torch.from_numpy(clean[part][positions]).long().to(device)

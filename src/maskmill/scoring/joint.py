@@ -148,11 +148,7 @@ class Gallery:
         self._folder = folder
         self._half = half
         self.images, image_of = np.unique(corpus.image_rows[:, 0], return_inverse=True)
-        by_image = np.argsort(image_of, kind="stable")
-        sorted_images = image_of[by_image]
-        # Each caption's position among the captions of its image.
-        position = np.arange(len(by_image)) - np.searchsorted(sorted_images, sorted_images)
-        self.captions = by_image[position < (captions_per_image or len(position))]
+        self.captions = corpus.first_captions(captions_per_image)
         self.image_of = image_of[self.captions].astype(np.int64)
         size = images_per_shard or min(64, max(1, _PAIRS_PER_SHARD // len(self.captions)))
         self._shards = {

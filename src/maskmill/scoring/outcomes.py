@@ -25,7 +25,7 @@ class Outcomes:
     """One run's outcomes on one split.
 
     table: a row per query. Its `kind` is "image" or "text" for what a retrieval query looks for,
-        or else "question", "statement" or "case".
+        or else "question", "statement", "choice", "class" or "case".
     facts: the `data` kind and the `scorer`, the `store` and its `fingerprint`, and the `fold_size`.
     """
 

@@ -22,7 +22,7 @@ _TAGS_BY_COLUMN = {
 }
 
 
-def _words(text: str) -> list[str]:
+def words_of(text: str) -> list[str]:
     """Split a text without a tokenizer, so that all arms' queries are grouped alike."""
     return re.findall(r"\w+", text.casefold())
 
@@ -38,7 +38,9 @@ def wordings(texts: Sequence[str]) -> NDArray[np.int64]:
 def _word_counts(folder: Path, fingerprint: str, splits: tuple[str, ...]) -> Counter[str]:
     """Count the words in these splits of a store. `fingerprint` is only part of the cache's key."""
     store = Store(folder)
-    return Counter(word for text in store.each("text", store.rows(splits)) for word in _words(text))
+    return Counter(
+        word for text in store.each("text", store.rows(splits)) for word in words_of(text)
+    )
 
 
 def _class_counts(store: Store, rows: NDArray) -> Columns:
@@ -66,7 +68,7 @@ def describe_texts(corpus: Corpus, examples: NDArray, training_splits: Sequence[
     """
     store = corpus.store
     rows = corpus.rows[examples]
-    words_by_text = [_words(text) for text in corpus.values("text", examples)]
+    words_by_text = [words_of(text) for text in corpus.values("text", examples)]
     columns = describe_images(corpus, corpus.image_rows[examples, 0])
     columns["row"] = rows.astype(np.int64)
     columns["words"] = np.array([len(words) for words in words_by_text])

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from maskmill.core.errors import MaskmillError
+from maskmill.core.errors import Diverged
 
 KS = (1, 5, 10)  # the k of each recall@k
 SIDES = ("image", "text")  # what is retrieved: the queries of "image" are captions
@@ -92,9 +92,7 @@ def standing(blocks: Blocks, side: str, right: PairMask, among: PairMask | None 
         start = 0
         for block in blocks():
             if not np.isfinite(block).all():
-                raise MaskmillError(
-                    "The model gave a score that is not finite, so it has no recall."
-                )
+                raise Diverged("The model gave a score that is not finite, so it has no recall.")
             images = np.arange(start, start + len(block))
             start += len(block)
             is_candidate = among(images) if among else True
@@ -128,3 +126,31 @@ def recalls(blocks: Mapping[str, Blocks], right: PairMask) -> dict[str, float]:
     return {
         f"{side}_r{k}": 100 * float(standings[side].hit(k).mean()) for side in standings for k in KS
     }
+
+
+def retrieval_outcomes(
+    blocks: Mapping[str, Blocks], image_of: Ints, wording_of: Ints, fold_size: int | None = None
+) -> dict[str, dict[str, Ints]]:
+    """Return each side's columns of outcomes.
+
+    blocks: by side, the scores that order its items.
+    image_of, wording_of: (captions,), each caption's image and the id of its wording.
+    fold_size: also rank within folds of this many images.
+
+    The recalls come from the `fair_` columns, for which a caption is right for every image that
+    has one of its wording. The columns without a prefix count only its own image.
+    """
+    by_side = {}
+    right = pairs_by_wording(image_of, wording_of)
+    for side, scores in blocks.items():
+        strict = standing(scores, side, own_pairs(image_of))
+        fair = standing(scores, side, right)
+        columns = {"higher": strict.higher, "tied": strict.tied, "right": strict.right}
+        columns |= {f"fair_{name}": counts for name, counts in vars(fair).items()}
+        if fold_size:
+            folded = standing(scores, side, right, within_folds(image_of, fold_size))
+            images = image_of if side == "image" else np.arange(len(strict.higher))
+            columns |= {"fold": images // fold_size}
+            columns |= {f"fold_{name}": counts for name, counts in vars(folded).items()}
+        by_side[side] = columns
+    return by_side

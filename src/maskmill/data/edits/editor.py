@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional as F
 
+from maskmill.core import watchdog
 from maskmill.core.files import read_text
 from maskmill.data.edits.synonyms import synonyms
 from maskmill.data.fetch import hub
@@ -132,6 +133,7 @@ class Editor:
             same_length = np.flatnonzero(lengths == length)
             batch_count = -(-len(same_length) * length // tokens_per_batch)
             for batch in np.array_split(same_length, batch_count):
+                watchdog.feed()
                 best_ids, best_logits = self._best_words([captions[n] for n in batch])
                 ids[batch, : best_ids.shape[1]] = best_ids
                 logits[batch, : best_ids.shape[1]] = best_logits

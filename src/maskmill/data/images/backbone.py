@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,13 +16,18 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from maskmill.core.errors import InputError
+from maskmill.core import watchdog
+from maskmill.core.errors import InputError, warn
 from maskmill.core.settings import BackboneSettings
 from maskmill.data.fetch import hub
+from maskmill.data.images.squares import to_squares
 from maskmill.data.store.arrow import matrix_column, table_writer
 from maskmill.data.store.reading import Store
 
 _BATCH_SIZE = 32
+# Features from fp16 may be this far from those of fp32, as a share of their length.
+_HALF_TOLERANCE = 0.01
+Encoder = Callable[[Sequence[Image.Image]], NDArray[np.float16]]
 
 
 @dataclass(frozen=True)
@@ -37,12 +43,13 @@ class _Network:
     std: Sequence[float]
 
 
-def _from_timm(folder: Path, size: int) -> _Network:
+def _from_timm(folder: Path, size: int, device: str) -> _Network:
     import timm
 
     network = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     if hasattr(network, "patch_embed") and hasattr(network, "set_input_size"):
         network.set_input_size(img_size=(size, size))
+    network.to(device)
 
     def forward(pixels: Tensor) -> Tensor:
         features = network.forward_features(pixels)
@@ -52,7 +59,7 @@ def _from_timm(folder: Path, size: int) -> _Network:
     return _Network(forward, network.pretrained_cfg["mean"], network.pretrained_cfg["std"])
 
 
-def _from_transformers(folder: Path) -> _Network:
+def _from_transformers(folder: Path, device: str) -> _Network:
     from transformers import AutoModel, logging
 
     logging.set_verbosity_error()
@@ -61,7 +68,7 @@ def _from_transformers(folder: Path) -> _Network:
     if missing := sorted(name for name in loading_info["missing_keys"] if "pooler." not in name):
         raise ValueError(f"its weights lack {missing[0]}")
     # Of a model with two towers, such as CLIP, only the image tower is used.
-    network = getattr(model, "vision_model", model).float().eval()
+    network = getattr(model, "vision_model", model).float().eval().to(device)
     accepted = inspect.signature(network.forward).parameters
     if "pixel_values" not in accepted:
         raise ValueError("it takes no images")
@@ -84,7 +91,9 @@ def _from_transformers(folder: Path) -> _Network:
 class Backbone:
     """A frozen image network. `models` is the folder in which downloaded models are kept."""
 
-    def __init__(self, settings: BackboneSettings, models: Path | None = None) -> None:
+    def __init__(
+        self, settings: BackboneSettings, models: Path | None = None, device: str = "cpu"
+    ) -> None:
         folder = hub.network_folder(settings.name, models)
         is_timm = "architecture" in hub.read_config(folder)
         if not (is_timm or (models and folder.is_relative_to(models))):
@@ -92,10 +101,12 @@ class Backbone:
             with suppress(hub.NoSuchFile):
                 hub.locate(settings.name, hub.PROCESSOR_FILE, models)
         self.settings = settings
+        self._device = device
         try:
-            self._network = (
-                _from_timm(folder, settings.size) if is_timm else _from_transformers(folder)
-            )
+            if is_timm:
+                self._network = _from_timm(folder, settings.size, device)
+            else:
+                self._network = _from_transformers(folder, device)
             self.width: int = self.features([Image.new("RGB", (1, 1))]).shape[3]
         except InputError:
             raise
@@ -116,11 +127,9 @@ class Backbone:
         """
         side = self.settings.size
         network = self._network
-        pixels = np.stack(
-            [np.asarray(image.resize((side, side), Image.Resampling.BICUBIC)) for image in images]
-        )
-        scaled = ((pixels / 255 - network.mean) / network.std).astype(np.float32)
-        maps = network.forward(torch.from_numpy(scaled).permute(0, 3, 1, 2))
+        pixels = torch.from_numpy(to_squares(images, side)).to(self._device).double()
+        mean, std = (pixels.new_tensor(values) for values in (network.mean, network.std))
+        maps = network.forward(((pixels / 255 - mean) / std).float().permute(0, 3, 1, 2)).float()
         class_token = None
         if maps.ndim == 3:
             # The tokens end with a square of patches. A class token and registers may come first.
@@ -132,36 +141,64 @@ class Backbone:
         if class_token is not None:
             parts.append(class_token[:, None, None].expand_as(parts[0]))
         standardised = [F.layer_norm(part, part.shape[3:]) for part in parts]
-        return torch.cat(standardised, dim=3).half().numpy()
+        return torch.cat(standardised, dim=3).half().cpu().numpy()
 
 
-def backbone_encoder(
-    settings: BackboneSettings, models: Path
-) -> Callable[[Sequence[Image.Image]], NDArray[np.float16]]:
-    """Load a backbone, and return its function from images to features."""
-    return Backbone(settings, models).features
+def in_half_precision(encode: Encoder, device: str) -> Encoder:
+    """Return a version of `encode` that computes in fp16, wherever that gives the same features.
+
+    The first batch is compared with fp32, which is used throughout if they differ. A later batch
+    that overflows is computed again in fp32.
+    """
+    is_safe = None
+
+    def encode_in_half(images: Sequence[Image.Image]) -> NDArray[np.float16]:
+        nonlocal is_safe
+        if is_safe is False:
+            return encode(images)
+        with torch.autocast(device, torch.float16):
+            features = encode(images)
+        if is_safe and np.isfinite(features).all():
+            return features
+        exact = encode(images)
+        if is_safe is None:
+            rows = exact.astype(float).reshape(len(images), -1)
+            errors = np.linalg.norm(features.reshape(rows.shape) - rows, axis=1)
+            is_safe = bool((errors <= _HALF_TOLERANCE * np.linalg.norm(rows, axis=1)).all())
+            if not is_safe:
+                warn("this network gives other features in fp16, so they are computed in fp32.")
+        return exact
+
+    return encode_in_half
 
 
-def write_features(
-    path: Path, store: Store, encode: Callable[[Sequence[Image.Image]], NDArray[np.float16]]
-) -> None:
-    """Write an Arrow file with one row for each image of `store`: its flattened features."""
+def write_features(path: Path, store: Store, encode: Encoder, device: str = "cpu") -> None:
+    """Write an Arrow file with one row for each image of `store`: its flattened features.
+
+    `device` is where `encode` computes. A GPU does so in half precision.
+    """
     sample = encode([Image.new("RGB", (1, 1))])[0]
     schema = pa.schema({"cells": pa.list_(pa.float16(), sample.size)})
     facts = {"fingerprint": store.facts["fingerprint"], "shape": sample.shape}
     # A chunk is held in memory until it is written. 2**27 values in fp16 take 256 MiB.
     chunk_size = max(_BATCH_SIZE, min(4096, 2**27 // sample.size))
-    with table_writer(path, "features", schema, **facts) as writer:
+    encode = encode if device == "cpu" else in_half_precision(encode, device)
+
+    def decode(number: int) -> Image.Image:
+        """A broken image, which no example uses, keeps its row as a blank."""
+        return store.decoded(number) if store.image(number) else Image.new("RGB", (1, 1))
+
+    with (
+        table_writer(path, "features", schema, **facts) as writer,
+        ThreadPoolExecutor(torch.get_num_threads()) as pool,  # Or a GPU would wait for Pillow.
+    ):
         for chunk in _split_range(range(store.image_count), chunk_size):
-            batches = _split_range(chunk, _BATCH_SIZE)
-            features = [encode(_decode_images(store, batch)) for batch in batches]
+            features = []
+            for batch in _split_range(chunk, _BATCH_SIZE):
+                watchdog.feed()
+                features.append(encode(list(pool.map(decode, batch))))
             flat = np.concatenate(features).reshape(len(chunk), -1)
             writer.write_batch(pa.record_batch([matrix_column(flat)], schema=schema))
-
-
-def _decode_images(store: Store, numbers: range) -> list[Image.Image]:
-    """Decode a store's images. A broken one, which no example uses, keeps its row as a blank."""
-    return [store.decoded(n) if store.image(n) else Image.new("RGB", (1, 1)) for n in numbers]
 
 
 def _split_range(rows: range, size: int) -> list[range]:

@@ -47,9 +47,11 @@ _NAME_PATTERNS = {
         "comment|title",
         "conversations?|messages",
         "annotations?",
+        "(true|right|correct|pos|positive)(_(caption|text))?",
     ),
+    "wrong": (r"(wrong|false|foil|neg|negative|hard_negative)s?(_?(caption|text)s?)?(_?\d+)?",),
     "answer": ("answers", "answer|multiple_choice_answer"),
-    "label": ("label|truth|is_true",),
+    "label": ("label|truth|is_true", "class_?name|label_?name", "class", "category"),
     "split": ("split|partition", "subset|set"),
     "id": ("question_id|identifier", "id"),
     "group": ("group",),
@@ -81,30 +83,14 @@ def _columns_called(given: str, names: Sequence[str]) -> list[str]:
     return [name for name in names if plain and plain_name(name) == plain]
 
 
-def count_basic_columns(names: Sequence[str], named: Mapping[str, str]) -> int:
-    """Return how many of the two roles that every table needs, image and text, `names` can fill.
-
-    This tells a header from other lines. `named` maps roles to the columns that the user chose.
-    """
-    count = 0
-    for role in ("image", "text"):
-        if role in named:
-            matches = _columns_called(named[role], names)
-        else:
-            matches = _guess_columns(role, names)
-        if matches:
-            count += 1
-    return count
-
-
 def _assign_columns(
     names: Sequence[str], named: Mapping[str, str], roles: Sequence[str], place: str
 ) -> dict[str, list[str]]:
     """Return the column names of each role that has any.
 
     named: maps roles to the columns that the user chose. The other `roles` are guessed, in order.
-    Only numbered captions, such as caption_1 and caption_2, may share a role. Otherwise several
-    candidates raise InputError.
+    Only wrong captions and numbered ones, such as caption_1 and caption_2, may share a role.
+    Otherwise several candidates raise InputError.
     """
     columns: dict[str, list[str]] = {}
     for role, given in named.items():
@@ -129,7 +115,7 @@ def _assign_columns(
         are_numbered_captions = role == "text" and all(name[-1].isdigit() for name in matches)
         if len(set(matches)) < len(matches):
             raise InputError(f"{place}: two columns are named {matches[0]!r}. Rename one.")
-        if len(matches) > 1 and not are_numbered_captions:
+        if len(matches) > 1 and not (are_numbered_captions or role == "wrong"):
             raise InputError(
                 f"{place}: the {role} may be in {matches[0]!r} or in {matches[1]!r}. "
                 f"{how_to_name(role, matches[0])}"
@@ -150,11 +136,21 @@ class Wanted:
     """The roles to look for in a table, and what the user has said about the file."""
 
     roles: Sequence[str] = ROLES
-    required: Sequence[str] = ("image", "text")  # the roles that must have a column
+    # The roles that must have a column. The first two are the image, and its text or its label.
+    required: Sequence[str] = ("image", "text")
     named: Mapping[str, str] = field(default_factory=dict)  # role -> the user's choice of column
     encoding: str | None = None
     accept: Sequence[str] = ()  # the doubts that the user has settled
     has_images: bool = False  # The user has said where the image files are.
+
+    def count_basic(self, names: Sequence[str]) -> int:
+        """Return how many of the first two required roles `names` can fill. A header fills both."""
+        return sum(
+            bool(_columns_called(self.named[role], names))
+            if role in self.named
+            else bool(_guess_columns(role, names))
+            for role in self.required[:2]
+        )
 
     def columns(
         self, names: Sequence[str], place: str, sample: Sequence[Mapping[str, Any]] = ()
@@ -211,7 +207,7 @@ def _require_same_keys(
     """Refuse a record that has its image or its text under another key than the others have."""
     used = {name for names in columns.values() for name in names}
     filled = [name for name, cell in record.items() if cell and name not in used]
-    for role in ("image", "text"):
+    for role in columns.keys() & {"image", "text"}:
         is_absent = all(record.get(name) is None for name in columns[role])
         if is_absent and (others := _guess_columns(role, filled)):
             raise InputError(
@@ -231,12 +227,13 @@ def table_by_role(
     def rows() -> Iterator[PlacedRow]:
         for place, record in records:
             row = {role: record.get(names[0]) for role, names in columns.items()}
-            if row["image"] is None or row["text"] is None:
+            if row["image"] is None or row.get("text", "") is None:
                 _require_same_keys(record, columns, place)
-            for role in row.keys() & {"image", "text", "answer"}:
+            for role in row.keys() & {"image", "text", "answer", "wrong"}:
                 row[role] = _parse_list_cell(row[role], place)
-            if len(columns["text"]) > 1:
-                row["text"] = [record[name] for name in columns["text"] if record.get(name)]
+            for role, names in columns.items():
+                if len(names) > 1:
+                    row[role] = [record[name] for name in names if record.get(name)]
             yield place, row
 
     return Table(format_, rows(), frozenset(columns), columns, **table_fields)

@@ -13,7 +13,6 @@ from maskmill.data.readers.archives import is_image
 from maskmill.data.readers.columns import (
     Records,
     Wanted,
-    count_basic_columns,
     from_records,
 )
 from maskmill.data.readers.documents import Document
@@ -246,7 +245,7 @@ def _open_without_header(document: Document, wanted: Wanted) -> Table | None:
     for delimiter in sorted(delimiters, key=line.index):
         first_cell, _, rest = line.partition(delimiter)
         if _is_image_or_url(first_cell) and _has_two_columns(document, delimiter):
-            header = Header(["image", "text"], 0, delimiter, padded=rest.startswith(" "))
+            header = Header(list(wanted.required), 0, delimiter, padded=rest.startswith(" "))
             return _open_with_header(document, header, wanted)
     if _ID_KEY.match(line):
         return open_token_file(document, wanted)
@@ -258,7 +257,7 @@ def _open_without_header(document: Document, wanted: Wanted) -> Table | None:
 def _open_with_header(document: Document, header: Header, wanted: Wanted) -> Table:
     names = [name for name in header.names if name]
     origin = f"{document.name}, line {header.line}"
-    ends_in_text = wanted.columns(names, origin)["text"] == names[-1:]
+    ends_in_text = wanted.columns(names, origin)[wanted.required[1]] == names[-1:]
     row_in_cell = re.compile(rf"\n[^\n]*\.(jpe?g|png|webp){re.escape(header.delimiter)}", re.I)
 
     def records() -> Records:
@@ -278,7 +277,7 @@ def _open_with_header(document: Document, header: Header, wanted: Wanted) -> Tab
 def _header_score(names: list[str], wanted: Wanted) -> int:
     """Return 2 if the cells name an image column and a text column, 1 for one of them, else 0."""
     is_data = any(map(_is_image_or_url, names))
-    return 0 if is_data or len(names) < 2 else count_basic_columns(names, wanted.named)
+    return 0 if is_data or len(names) < 2 else wanted.count_basic(names)
 
 
 def _any_header_score(names: list[str]) -> int:

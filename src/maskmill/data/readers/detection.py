@@ -1,7 +1,7 @@
 """Detect the format of a file or folder from its content, and open it as a table."""
 
-import itertools
 import re
+from functools import partial
 from pathlib import Path
 
 from maskmill.core.errors import InputError, suggest
@@ -10,7 +10,6 @@ from maskmill.data.readers import delimited, folders, layouts, parquet, shards
 from maskmill.data.readers.archives import TAR_SUFFIXES, Archive, is_archive, is_image, outer_file
 from maskmill.data.readers.columns import (
     Wanted,
-    count_basic_columns,
     from_records,
     with_named_columns,
 )
@@ -41,6 +40,7 @@ _LAYOUT_OF_PREFIX = {
     "image_urls": "sbu",
 }
 _CACHE_FILE = re.compile(r"(^|/)cache-[0-9a-f]+[^/]*\.arrow$")
+_README = re.compile("readme", re.IGNORECASE)
 _DIGIT = re.compile(r"\d")
 _MAX_SECTIONS = 100  # A JSON object with more keys than this is taken to be keyed by id.
 # A file may keep such an object under one of these keys.
@@ -67,7 +67,7 @@ def _json_lines_format(document: Document) -> str | None:
         return "winoground"
     # A lone line is either one record or a whole JSON file. Whole columns would all be nested.
     has_scalar = any(not isinstance(value, dict | list) for value in first.values())
-    is_one_record = count_basic_columns(list(first), {}) == 2 and has_scalar
+    is_one_record = Wanted().count_basic(list(first)) == 2 and has_scalar
     if len(top_lines) > 1 or is_one_record or document.name.endswith("l"):  # as .jsonl does
         return "jsonl"
     return None
@@ -110,7 +110,7 @@ def _json_layout(document: Document, wanted: Wanted) -> tuple[str, str]:
         return "json", ""
     if {"images", "annotations"} <= keys_of_lists.keys() and "text" in wanted.named:
         return "coco", ""
-    if not keys_of_lists and (lists_images or count_basic_columns(top_keys, wanted.named) == 2):
+    if not keys_of_lists and (lists_images or wanted.count_basic(top_keys) == 2):
         return "by_column", ""
     keyed_layout = "by_id" if has_objects else "by_image"
     keys_are_ids = bool(top_keys) and all(_DIGIT.search(key) or is_image(key) for key in top_keys)
@@ -197,7 +197,7 @@ def _open_document(document: Document, path: Path, format_: str | None, wanted: 
     return with_named_columns(table, wanted, document.name)
 
 
-def _open_member(archive: Archive, name: str, format_: str | None, wanted: Wanted) -> Table:
+def _open_member(archive: Archive, format_: str | None, wanted: Wanted, name: str) -> Table:
     if name.lower().endswith(".parquet") and archive.path.is_dir():
         return parquet.open_parquet([archive.path / name], wanted)
     return _open_document(archive.document(name, wanted.encoding), archive.path, format_, wanted)
@@ -207,8 +207,10 @@ def _open_archive(path: Path, format_: str | None, wanted: Wanted) -> Table:
     """Open a folder, zip or tar.
 
     The layouts are tried in this order: webdataset shards, images with .txt files, images with
-    metadata files, Parquet or Arrow files, and one table.
+    metadata files, Parquet or Arrow files, and one table. Choices may lie in several tables, and
+    classes in a folder each.
     """
+    has_classes = wanted.required[1] == "label"
     if format_ in (None, *_SHARDS) and path.is_dir():
         shard_paths = shards.shards_in(path)
         if shard_paths:
@@ -220,15 +222,15 @@ def _open_archive(path: Path, format_: str | None, wanted: Wanted) -> Table:
     if format_ in _SHARDS:
         raise InputError(f"{path}: holds no .tar file. Name the folder with the shards.")
 
-    if format_ == "folder" or (not format_ and folders.has_sidecars(archive)):
+    if has_classes and format_ == "folder":
+        return folders.open_by_class(archive, wanted)
+    if format_ == "folder" or (not (format_ or has_classes) and folders.has_sidecars(archive)):
         return with_named_columns(
             folders.open_with_sidecars(archive, wanted.encoding), wanted, path
         )
-    metadata_names = folders.metadata_files(archive)
-    if metadata_names:
-        return folders.open_with_metadata(
-            archive, metadata_names, lambda name: _open_member(archive, name, format_, wanted)
-        )
+    open_member = partial(_open_member, archive, format_, wanted)
+    if metadata_names := folders.metadata_files(archive):
+        return folders.open_with_metadata(archive, metadata_names, open_member)
     if path.is_dir():
         # Hugging Face's `datasets` keeps the results of its own steps beside a saved data set.
         names = [n for n in archive if n.endswith(parquet.SUFFIXES) and not _CACHE_FILE.search(n)]
@@ -237,19 +239,20 @@ def _open_archive(path: Path, format_: str | None, wanted: Wanted) -> Table:
             paths = [path / name for name in names]
             return parquet.open_parquet(paths, wanted, [splits[n] for n in names if splits])
 
-    table_names = (
-        name
-        for name in archive
-        if name.lower().endswith(_TABLE_SUFFIXES) and "readme" not in name.lower()
-    )
-    tables = list(itertools.islice(table_names, 12))
+    tables = [n for n in archive if n.lower().endswith(_TABLE_SUFFIXES) and not _README.search(n)]
+    if has_classes or "wrong" in wanted.required:  # A .txt beside those is a note, or a list.
+        tables = [name for name in tables if not name.lower().endswith(".txt")]
+    if has_classes and not tables:
+        return folders.open_by_class(archive, wanted)
+    if "wrong" in wanted.required and tables:
+        return folders.open_by_group(archive, tables, open_member, wanted)
     if len(tables) == 1:
-        return _open_member(archive, tables[0], format_, wanted)
+        return open_member(tables[0])
     contents = describe_suffixes(Path(name).suffix[1:] for name in archive)
     if tables:
         raise InputError(
-            f"{path}: holds several tables ({', '.join(tables)}). Name one, as {path / tables[0]}. "
-            f"In all it holds {contents}. {USE_A_READER}"
+            f"{path}: holds several tables ({', '.join(tables[:12])}). Name one, as "
+            f"{path / tables[0]}. In all it holds {contents}. {USE_A_READER}"
         )
     raise InputError(
         f"{path}: holds no table, no .tar shard, and no image with a .txt file of its name. It "

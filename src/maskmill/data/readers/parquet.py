@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -78,6 +79,12 @@ class ColumnFile:
     def records(self, columns: list[str] | None = None) -> Iterator[dict[str, Any]]:
         """Yield each row's cells in these columns, or in all."""
         return (record for batch in self.batches(columns) for record in batch.to_pylist())
+
+    def class_names(self, column: str) -> dict[int, str]:
+        """Return the names that Hugging Face's `datasets` has saved for a column's numbers."""
+        saved = json.loads((self.schema.metadata or {}).get(b"huggingface", "{}"))
+        features = saved.get("info", {}).get("features", {})
+        return dict(enumerate(features.get(column, {}).get("names", ())))
 
     def file_columns(self) -> list[str]:
         """Return the columns that hold files: as bytes, or as Hugging Face's `bytes` and `path`."""
@@ -173,7 +180,11 @@ def open_parquet(paths: Sequence[Path], wanted: Wanted, splits: Sequence[str] = 
         for number, path in enumerate(paths):
             file = ColumnFile(path)
             _require_columns(file, first, columns, wanted)
+            label = columns["label"][0] if wanted.required[1] == "label" else ""
+            class_names = file.class_names(label)
             for row, record in enumerate(file.records([*itertools.chain(*columns.values())])):
+                if class_names:
+                    record[label] = class_names.get(record[label])
                 for name in image_columns:
                     if _embedded_bytes(record[name]):
                         if isinstance(record[name], dict):

@@ -16,10 +16,7 @@ from maskmill.data.sources import (
 from maskmill.data.sources.base import Source
 
 SOURCES: dict[str, Source] = {
-    "captions": own.CAPTIONS,
-    "questions": own.QUESTIONS,
-    "statements": own.STATEMENTS,
-    "statement_pairs": own.STATEMENT_PAIRS,
+    **own.SOURCES,
     "scenes": scenes.CAPTIONS,
     "scene_questions": scenes.QUESTIONS,
     "scene_pairs": scenes.PAIRS,

@@ -11,7 +11,9 @@ from maskmill.data.readers.archives import Archive, read_first
 from maskmill.data.readers.parquet import ParquetCopy, is_parquet_copy
 from maskmill.data.readers.rows import as_text, as_texts
 
-Kind = Literal["captions", "questions", "statements", "contrasts", "clips"]
+Kind = Literal["captions", "questions", "statements", "choices", "classes", "contrasts", "clips"]
+CHOOSING = ("choices", "classes")  # the kinds in which an image picks one of several texts
+PLACEHOLDER = r"\{c?\}"  # for a class's name in a prompt. CLIP_benchmark writes {c}.
 # Returns an image's encoded bytes, given its name. Raises FileNotFoundError if it is not there.
 ReadImage = Callable[[str], bytes]
 PARQUET_COPY = ("*.parquet", "data/*.parquet")  # the `File.other_paths` of a copy saved as Parquet
@@ -27,6 +29,7 @@ class Example:
     text: str
     pictures: tuple[str, ...]  # the images' names; within a source, each image has only one name
     # For a question: every answer given, and the one that counts towards the answer classes.
+    # For a choice, `answers` has the wrong captions. For a class, `text` has its name.
     answers: tuple[str, ...] = ()
     consensus: str = ""
     # For a statement: 1 if it is true and 0 if not. A model is consistent on a group if it gets

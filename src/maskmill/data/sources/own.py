@@ -6,32 +6,44 @@ In this module `name` is the name of one of those sources, which are the keys of
 import functools
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from maskmill.core.errors import InputError, warn
-from maskmill.data.readers.archives import Archive, is_archive, outer_file, read_first
+from maskmill.data.readers.archives import Archive, is_archive, is_image, outer_file, read_first
 from maskmill.data.readers.columns import Wanted
 from maskmill.data.readers.detection import open_table
 from maskmill.data.readers.functions import open_with_reader
 from maskmill.data.readers.rows import PlacedRow, Table, as_image, as_text, as_texts
 from maskmill.data.readers.splits import SPLITS, SplitsInNames, parse_split, split_called, splits_of
-from maskmill.data.sources.base import Example, Kind, ReadImage, Reading, Source, example_of
+from maskmill.data.sources.base import (
+    CHOOSING,
+    Example,
+    Kind,
+    ReadImage,
+    Reading,
+    Source,
+    example_of,
+)
 
-# The roles that each source needs in a table, besides image and text.
+# The roles that each source needs in a table.
 NEEDS = {
-    "captions": (),
-    "questions": ("answer",),
-    "statements": ("label",),
-    "statement_pairs": ("image2", "label"),
+    "captions": ("image", "text"),
+    "questions": ("image", "text", "answer"),
+    "statements": ("image", "text", "label"),
+    "statement_pairs": ("image", "text", "image2", "label"),
+    "choices": ("image", "text", "wrong"),
+    "classes": ("image", "label"),
 }
+NUMERIC_LABELS = "numeric_labels"  # the word in `accept` for classes whose names are numbers
 
 
 def roles_of(name: str) -> tuple[str, ...]:
     """Return every role that the source reads from a table, whether required or optional."""
-    return ("image", "text", *NEEDS[name], "split", "id", "group")
+    return (*NEEDS[name], "split", "id", "group")
 
 
 def open_own(reading: Reading, wanted: Wanted) -> Table:
@@ -53,7 +65,7 @@ def open_own(reading: Reading, wanted: Wanted) -> Table:
 
 def table_of(name: str, reading: Reading) -> Table:
     """Open the user's table, and check that it has every role that the source needs."""
-    required = ("image", "text", *NEEDS[name])
+    required = NEEDS[name]
     path = reading.paths["table"]
     table = open_own(reading, Wanted(roles_of(name), required))
     missing = [role for role in required if role not in table.roles]
@@ -115,16 +127,21 @@ def _with_folder_splits(
     if "split" in table.roles or table.numbers_images:
         return table
 
+    def without_class(path: str, row: dict[str, object]) -> str:
+        """A class may be called "train" or "test tube", and its folder is then no split."""
+        label = _class_name(str(row["label"])).casefold() if name == "classes" else None
+        return "/".join(part for part in path.split("/") if _class_name(part).casefold() != label)
+
     def folder_of(place: str, row: dict[str, object]) -> str | None:
         given = as_image(row.get("image"), "image", place)
-        found = find(given) if given and row.get("text") and "://" not in given else None
-        return found.rpartition("/")[0] if found else None
+        found = find(given) if given and row.get(NEEDS[name][1]) and "://" not in given else None
+        return without_class(found, row).rpartition("/")[0] if found else None
 
     folders = set()
     names = SplitsInNames()
     for place, row in table_of(name, reading).rows:
         folders.add(folder_of(place, row))
-        names.add(as_image(row.get("image"), "image", place))
+        names.add(without_class(as_image(row.get("image"), "image", place), row))
     present = [folder for folder in folders if folder is not None]
     split_of = splits_of(present, reading.paths["table"], reading.accept)
     if not split_of:
@@ -151,17 +168,23 @@ def _read(name: str, reading: Reading) -> Iterator[Example]:
     find = _image_finder(table, reading)
     table = _with_folder_splits(table, name, reading, find)
     image_roles = ("image", "image2") if "image2" in NEEDS[name] else ("image",)
-    unused_roles = {"image", "image2"} | {"answer", "label"}.difference(NEEDS[name])
+    text_role = NEEDS[name][1]
+    unused_roles = {"image", "image2"} | {"answer", "label"}.difference(NEEDS[name][2:])
+    # A benchmark that names no splits is scored whole, unless the study gives it `sizes`.
+    only_split = "test" if name in CHOOSING and not reading.sizes else ""
     split_has_answers: dict[str, bool] = {}
     count = 0
     for place, row in table.rows:
         image_names = [as_image(row.get(role), role, place) for role in image_roles]
-        texts = as_texts(row.get("text"), "text", place)
-        split = ""
+        texts = as_texts(row.get(text_role), text_role, place)
+        if name == "classes" and len(texts) > 1:
+            raise InputError(f"{place}: this image has {len(texts)} labels. Give it one.")
+        split = only_split
         if "problem" not in row:
             if not (all(image_names) and any(texts)):
                 # An unknown split is no error here: a note under a table fills only one cell.
-                split = split_called(row.get("split"))
+                if "split" in table.roles or not (any(texts) or is_image(image_names[0])):
+                    split = split_called(row.get("split"))
                 row["problem"] = "empty texts" if all(image_names) else "rows that name no image"
             elif "split" in table.roles:
                 split = parse_split(as_text(row["split"], "split", place), place)
@@ -185,11 +208,46 @@ def _read(name: str, reading: Reading) -> Iterator[Example]:
             example = example_of(
                 place, row, split, id=example_id, text=text, pictures=pictures, group=group
             )
+            if name == "choices":
+                example = _as_choice(example, as_texts(row["wrong"], "wrong", place))
             count += 1
             if name != "questions" or _is_usable_question(example, split_has_answers):
                 yield example
             else:
                 reading.reject("questions without an answer", place)
+
+
+def _as_choice(example: Example, wrong: list[str]) -> Example:
+    """Give an example its wrong captions and, if its image is named as COCO's are, its id."""
+    if not any(wrong):
+        raise InputError(f"{example.place}: there is no wrong caption. Add one, or remove the row.")
+    if example.text in wrong:
+        warn(f"{example.place}: a wrong caption equals the right one, so every model fails here.")
+    coco_ids = re.findall(r"(?:^|/)(?=\d{12}\.jpg$)0*(\d+)", example.pictures[0])
+    aliases = (*example.aliases, *(f"coco:{number}" for number in coco_ids))
+    return replace(example, answers=tuple(filter(None, wrong)), aliases=aliases)
+
+
+def _class_name(label: str) -> str:
+    return " ".join(label.replace("_", " ").split())
+
+
+def _read_classes(reading: Reading) -> Iterator[Example]:
+    """Yield each image with its class's name as the text. Case does not set two classes apart."""
+    names: dict[str, str] = {}
+    for example in _read("classes", reading):
+        name = _class_name(example.text)
+        yield replace(example, text=names.setdefault(name.casefold(), name))
+    where = reading.paths["table"]
+    if len(names) == 1:
+        raise InputError(f"{where}: its only class is {name!r}. Check the column of labels.")
+    are_numbers = names and all(re.fullmatch(r"-?\d+|n\d{8}", each) for each in names)
+    if are_numbers and NUMERIC_LABELS not in reading.accept:
+        raise InputError(
+            f"{where}: its labels are numbers, such as {name}, and a prompt needs a class's name. "
+            f"Give the names. If these are the names, set `accept: [{NUMERIC_LABELS}]` on the data "
+            f"set (or --accept {NUMERIC_LABELS})."
+        )
 
 
 def _is_usable_question(example: Example, split_has_answers: dict[str, bool]) -> bool:
@@ -217,12 +275,16 @@ def _is_usable_question(example: Example, split_has_answers: dict[str, bool]) ->
 
 
 def _source(name: str, kind: Kind, pictures: int = 1) -> Source:
-    read = partial(_read, name)
+    read = _read_classes if name == "classes" else partial(_read, name)
     images = partial(_open_images, name)
     return Source(kind, read, images, SPLITS, pictures=pictures, own=True)
 
 
-CAPTIONS = _source("captions", "captions")
-QUESTIONS = _source("questions", "questions")
-STATEMENTS = _source("statements", "statements")
-STATEMENT_PAIRS = _source("statement_pairs", "statements", pictures=2)
+SOURCES = {
+    "captions": _source("captions", "captions"),
+    "questions": _source("questions", "questions"),
+    "statements": _source("statements", "statements"),
+    "statement_pairs": _source("statement_pairs", "statements", pictures=2),
+    "choices": _source("choices", "choices"),
+    "classes": _source("classes", "classes"),
+}

@@ -95,6 +95,13 @@ class Corpus:
         """Yield the value of a text column for every example, without holding them all."""
         return self.store.each(column, self.rows)
 
+    def first_captions(self, count: int | None) -> NDArray[np.int64]:
+        """Return the examples, ordered by image, with at most the first `count` of each image."""
+        by_image = np.argsort(self.image_rows[:, 0], kind="stable")
+        images = self.image_rows[by_image, 0]
+        position = np.arange(len(images)) - np.searchsorted(images, images)
+        return by_image[position < (count or len(images))]
+
     def token_blocks(self) -> Iterator[tuple[NDArray, NDArray]]:
         """Yield the token ids and word numbers of all examples, some at a time."""
         for rows in np.array_split(self.rows, len(self) // 100_000 + 1):

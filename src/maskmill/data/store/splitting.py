@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskmill.core.errors import InputError
-from maskmill.data.sources.base import Source
+from maskmill.data.sources.base import CHOOSING, Source
 from maskmill.data.store.accounts import BROKEN, SHARED
 from maskmill.data.store.images import StoredImages
 from maskmill.data.store.index import UNSPLIT
@@ -97,8 +97,9 @@ class Sorted:
 class Splitter:
     """Sorts a data set's texts into its splits, and leaves out those that cannot be used.
 
-    In a user's own captions, equal images are one image, and the training split loses every copy of
-    a held-out image. A published data set stays as it is, so that its scores are comparable.
+    In a user's own captions, choices and classes, equal images are one image, and the training
+    split loses every copy of a held-out image. A published data set stays as it is, so that
+    its scores are comparable.
 
     images: None if they were not read. All are then taken to be sound and distinct, and data that
         names no splits counts as training data.
@@ -132,9 +133,13 @@ class Splitter:
             # Copies with other metadata all get the lowest of their files' hashes.
             hashes = images.file_hashes.copy()
             np.minimum.at(hashes, originals, images.file_hashes)
+            is_all_scored = source.kind in CHOOSING and "test" not in sizes
+            sizes = sizes | {"test": 0} if is_all_scored else sizes
             self._assigned = _split_images(hashes[originals], self.used, pairs, sizes, where)
+            if is_all_scored:
+                self._assigned[self._assigned == TRAIN] = TEST
             is_held_out = self.used & (self._assigned != TRAIN)
-        if source.kind == "captions":
+        if source.kind in ("captions", *CHOOSING):
             self._original = originals
             is_held_out &= ~self._broken
             self._shared = np.isin(originals, originals[is_held_out])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from numpy.typing import NDArray
 from PIL import Image
@@ -90,7 +90,7 @@ class CachedImages(Recipe):
     def parts(self) -> list[Recipe]:
         return [self.store]
 
-    def encoder(self, models: Path) -> Encoder:
+    def encoder(self, models: Path, device: str) -> Encoder:
         """Load the network from the folder `models`. Only the building job calls this."""
         raise NotImplementedError
 
@@ -110,11 +110,9 @@ class FeaturesRecipe(CachedImages):
     def model_files(self) -> list[str]:
         return network_files(self.backbone.name)
 
-    def encoder(self, models: Path) -> Encoder:
-        load = cast(
-            Callable[..., Encoder], resolve("maskmill.data.images.backbone:backbone_encoder")
-        )
-        return load(self.backbone, models)
+    def encoder(self, models: Path, device: str) -> Encoder:
+        load = cast(Callable[..., Any], resolve("maskmill.data.images.backbone:Backbone"))
+        return load(self.backbone, models, device).features
 
 
 @dataclass(frozen=True)
@@ -237,9 +235,9 @@ class StatesRecipe(CachedImages):
     def model_files(self) -> list[str]:
         return network_files(self.image.init)
 
-    def encoder(self, models: Path) -> Encoder:
+    def encoder(self, models: Path, device: str) -> Encoder:
         load = cast(Callable[..., Encoder], resolve("maskmill.models.vilem.build:frozen_encoder"))
-        return load(self.image, self.depths, models, self.raw)
+        return load(self.image, self.depths, models, self.raw, device)
 
 
 _ARROW_END = b"ARROW1"
