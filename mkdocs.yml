@@ -26,7 +26,7 @@ validation:
 nav:
   - index.md
   - Try it: [quickstart.md, concepts.md, workflow.md, notebooks.md]
-  - Use your data: [own-data.md, data.md]
+  - Use your data: [own-data.md, zero-shot.md, data.md]
   - Test your idea: [studies.md, extending.md]
   - Read the results: [analysis.md, statistics.md, outcomes.md, models.md, sharing.md]
   - Run on a cluster: [cluster.md]

@@ -14,13 +14,12 @@ from maskmill.data.store.corpus import Corpus
 from maskmill.models.api import Heads
 from maskmill.models.vilem.model import DualEncoder, VilemBlueprint
 from maskmill.models.vilem.settings import EncoderSettings, ImageEncoderSettings, VilemSettings
-from maskmill.scoring.contrasts import joint_contrasts
+from maskmill.scoring.choosing import contrast_outcomes, joint_scorer, option_scores
 from maskmill.scoring.detection import average_precision
 from maskmill.scoring.dual import embed_clips, embed_images
 from maskmill.scoring.joint import Gallery
 from maskmill.scoring.recall import retrieval_ranks
 from maskmill.scoring.shortlists import DualScores, Shortlists
-from maskmill.scoring.tasks import contrast_outcomes
 
 
 def same_ranks(one, other):
@@ -114,9 +113,10 @@ def test_swapped_scenes_have_the_same_words_and_vilt_scores_each_with_both_image
     grid = PairScorer(model, *corpus.texts(np.arange(2))).scores(
         corpus.images(corpus.image_rows[0])
     )
-    np.testing.assert_allclose(
-        joint_contrasts(model, corpus), [grid[:, 0], grid[::-1, 1]], atol=1e-5
-    )
+    scorer = joint_scorer(model, *(array[:, None] for array in corpus.texts(np.arange(2))))
+    captions = np.array([[0], [0], [1], [1]])
+    scores = option_scores(scorer, corpus, corpus.image_rows.ravel(), captions, lambda *_: None)
+    np.testing.assert_allclose(scores.reshape(2, 2), [grid[:, 0], grid[::-1, 1]], atol=1e-5)
 
 
 def test_a_clip_is_a_video_file_and_one_frame_equals_image_retrieval(tmp_path):

@@ -1,6 +1,7 @@
 """Rules that span several keys of a study."""
 
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from maskmill.core.parsing import check_encoding
 from maskmill.core.plugins import is_plugin
 from maskmill.data.readers.detection import FORMATS
 from maskmill.data.sources import SOURCES
+from maskmill.data.sources.base import CHOOSING, PLACEHOLDER
 from maskmill.data.sources.own import NEEDS, roles_of
 from maskmill.masking.plugin import SUPPLIED
 from maskmill.models.shapes import size_faults
@@ -243,10 +245,23 @@ def _task_problems(study: Study, task: TaskSection) -> Problems:
         if split in trained:
             held_out = suggest("", (s for s in source.splits if s not in trained))
             yield ("splits", n), f"{split!r} is training data, so it cannot be scored. {held_out}"
-    if source.kind != "captions":
-        for key in ("zero_shot", "captions_per_image", "vilem", "rerank"):
-            if getattr(task, key):
-                yield (key,), f"this is for retrieval, and {name} holds {source.kind}. Remove it."
+    kind = "choices" if task.wrong_captions else source.kind
+    for key, is_read, use in (
+        ("zero_shot", kind in ("captions", *CHOOSING), "retrieval, choices and classes"),
+        ("vilem", kind == "captions", "retrieval"),
+        ("rerank", kind == "captions", "retrieval"),
+        ("captions_per_image", source.kind == "captions", "a data set of captions"),
+        ("wrong_captions", source.kind == "captions", "a data set of captions"),
+        ("prompts", kind == "classes", "classes"),
+    ):
+        if getattr(task, key) and not is_read:
+            held = kind if source.kind == "captions" else source.kind
+            yield (key,), f"this is for {use}, and this task has {held}. Remove it."
+    for key in ("prompts", "wrong_captions"):
+        yield from repeats((key,), getattr(task, key))
+    for n, prompt in enumerate(task.prompts):
+        if not re.search(PLACEHOLDER, prompt):
+            yield ("prompts", n), f"{prompt!r} has no place for a class's name. Put {{}} there."
     if task.augment and study.images.backbone:
         yield ("augment",), _FROZEN_AUGMENT
     if not task.finetune and source.kind in ("questions", "statements"):

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from maskmill.core.plugins import is_plugin
 from maskmill.core.settings import CorruptionSettings, ModelSettings, TrainSettings
 from maskmill.data.sources import SOURCES
+from maskmill.data.sources.base import CHOOSING
 from maskmill.masking.strategies import NO_MLM
 from maskmill.study.arms import EDITED_SUFFIX, split_arm
 from maskmill.study.experiments import CONTROL_ARM, NOT_FOR_EDITING, Experiment, grid_points
@@ -130,6 +131,9 @@ def _task(arm: Experiment, name: str, task: TaskSection) -> Unread:
         why = "this task is not finetuned"
         if task.finetune and kind == "captions":
             why = f"ViLEM is finetuned only as a section {at}.vilem says"
+        if task.finetune and kind in CHOOSING:
+            why = "ViLEM is finetuned only for retrieval"
+            yield (f"{at}.finetune",), why
         yield _under(at, *_FINETUNING, "train_splits", "vilem"), why
     if task.scorer not in ("auto", scorer):
         yield (f"{at}.scorer",), f"this model can be scored only with `{scorer}`"
@@ -146,8 +150,8 @@ def _task(arm: Experiment, name: str, task: TaskSection) -> Unread:
     yield from _length(at, task)
     if scorer == "dual":
         yield _under(at, "negatives", "head_lr_factor"), "embeddings are finetuned without a head"
-    if kind != "captions":
-        yield (f"{at}.negatives",), "it is for retrieval"
+    if kind not in ("captions", *CHOOSING):
+        yield (f"{at}.negatives",), "it is for retrieval, choices and classes"
     if kind != "questions":
         yield (f"{at}.min_answer_count",), "it is for questions"
     if task.text_only:

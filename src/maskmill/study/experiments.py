@@ -174,7 +174,7 @@ class Experiment:
     def is_finetuned(self, task: str) -> bool:
         """Return whether this arm's model is trained on a task before it is scored."""
         can_train = self.finetuning(task) and self.study.kind_of(task) not in ("contrasts", "clips")
-        return bool(can_train) and self.study.tasks[task].finetune
+        return bool(can_train and self.study.tasks[task].finetune)
 
     def scorer(self, task: str, finetuned: bool) -> Literal["joint", "dual"]:
         """Return how this arm's model is scored on a task, with or without finetuning."""
@@ -197,7 +197,7 @@ class Experiment:
     @cached_property
     def kinds(self) -> set[str]:
         """The kinds of task that this arm's model can be scored on."""
-        kinds = {"captions", "contrasts"}
+        kinds = {"captions", "contrasts", "choices", "classes"}
         if "fuse" in self.family.abilities:
             kinds |= {"questions", "statements"}
         reads_pixels = self.family.image_form == "squares" or not self.study.images.backbone

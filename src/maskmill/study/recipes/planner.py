@@ -14,6 +14,7 @@ from maskmill.core.settings import (
     PretrainSettings,
     plain,
 )
+from maskmill.data.sources.base import CHOOSING
 from maskmill.masking.strategies import NO_MLM
 from maskmill.models.api import MORE_DATA_SUFFIX, TEXT_OBJECTIVES
 from maskmill.objectives.registry import nonzero_in_order
@@ -26,8 +27,8 @@ from maskmill.study.recipes.runs import FinetuneRecipe, Imported, Pretraining, S
 from maskmill.study.schema import Study, TaskSection, settings_of
 
 Stores = dict[str, StoreRecipe]  # by the study's names for them
-# The settings that only one kind of task reads.
-_TASK_KIND_BY_SETTING = {"negatives": "captions", "min_answer_count": "questions"}
+# The settings that only some kinds of task read.
+_TASK_KINDS_BY_SETTING = {"negatives": ("captions", *CHOOSING), "min_answer_count": ("questions",)}
 _MASKING_SETTINGS = ("corruption", "mlm_image", "final_rate")
 
 
@@ -201,8 +202,8 @@ def _finetune_settings(task: TaskSection, store: StoreRecipe) -> FinetuneSetting
     """
     unread = {
         name: getattr(FinetuneSettings, name)
-        for name, kind in _TASK_KIND_BY_SETTING.items()
-        if kind != store.source.kind
+        for name, kinds in _TASK_KINDS_BY_SETTING.items()
+        if store.source.kind not in kinds
     }
     train_splits = tuple(sorted(task.train_splits or store.source.train_splits))
     settings = settings_of(task, FinetuneSettings)
@@ -211,7 +212,7 @@ def _finetune_settings(task: TaskSection, store: StoreRecipe) -> FinetuneSetting
 
 def _scoring_only(settings: FinetuneSettings) -> FinetuneSettings:
     """Reset the settings that only training reads, for a run that is not finetuned."""
-    kept = ("splits", "captions_per_image", "text_only")
+    kept = ("splits", "captions_per_image", "text_only", "prompts", "wrong_captions")
     return FinetuneSettings(**{key: getattr(settings, key) for key in kept})
 
 
@@ -281,13 +282,13 @@ def cells(
         named = None if scorer == parent.scorer else scorer
         scored = replace(recipe, settings=_scoring_only(settings), scorer=named)
         # Only joint retrieval, which scores every pair, is worth several devices.
-        if store.source.kind == "captions" and scorer == "joint":
+        if recipe.kind == "captions" and scorer == "joint":
             return Cell(name, scored, request_of(experiment, task), experiment)
         return Cell(name, scored, SCORING_ALONE, experiment)
 
     if not experiment.is_finetuned(task):
         # If the task does not say how to finetune this family, its name must not say it was.
-        only_others_train = section.finetune and store.source.kind == "captions"
+        only_others_train = section.finetune and recipe.kind in ("captions", *CHOOSING)
         return [as_pretrained(task + ZERO_SHOT_SUFFIX if only_others_train else task)]
     finetuned = _finetuned(experiment, task, recipe)
     request = request_of(experiment, task)

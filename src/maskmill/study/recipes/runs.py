@@ -283,6 +283,11 @@ class FinetuneRecipe(Recipe):
         return self.dual or self.settings
 
     @property
+    def kind(self) -> str:
+        """The kind of task, such as "captions" for retrieval."""
+        return "choices" if self.settings.wrong_captions else self.store.source.kind
+
+    @property
     def used_scorer(self) -> Scorer:
         return self.scorer or self.parent.scorer
 
