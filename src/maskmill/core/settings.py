@@ -139,6 +139,9 @@ class BackboneSettings:
     """The side of the backbone's input, in pixels."""
     grid: int = count(2)
     """The backbone's feature map is averaged down to this many cells a side."""
+    crops: bool = opt_in(False)
+    """Encode each cell from its own crop of the image, as image masking needs. An image then takes
+    `grid` x `grid` passes."""
 
 
 @dataclass(frozen=True)
@@ -304,6 +307,11 @@ class PretrainSettings(TrainSettings):
     final_rate: float | None = opt_in(None, strict=True, ge=0, le=1)
     """If set, the masking rate moves linearly from the grid's rate to this one during training. The
     run's curves show the realised rate."""
+    image_masking: ImageMasking | None = opt_in(None)
+    """Which patches are left out of the input of every objective. Null leaves images whole."""
+    masked_inputs: tuple[str, ...] = opt_in(())
+    """The objectives that get the corrupted caption in place of the clean one, such as
+    `[contrastive]`. See docs/masking.md#masked-captions-in-other-losses."""
     augment: bool = opt_in(False)
     """Apply ViLT's RandAugment to the training images."""
     image_lr_factor: float = opt_in(1.0, strict=True, gt=0, allow_inf_nan=False)

@@ -50,11 +50,12 @@ class Adapter(Model):
 
     def __init__(self, module: nn.Module, family: Family, blueprint: FamilyBlueprint) -> None:
         fuses = "fuse" in family.abilities
-        width = getattr(module, "width", None) if fuses else 0
+        has_patches = "encode_patches" in family.abilities
+        width = getattr(module, "width", None) if fuses or has_patches else 0
         if not isinstance(width, int):
             raise InputError(
                 f"{blueprint.family}: the model has no `width`. In __init__, set self.width to the "
-                "size of the states that `fuse` returns."
+                "size of the states that `fuse` or `encode_patches` returns."
             )
         super().__init__(
             blueprint.heads,
@@ -115,6 +116,14 @@ class Adapter(Model):
         returned = cast(Embeds, self.module).embed_images(images)
         embeddings = self._check_shape("embed_images", returned, (len(images.mask), None))
         return F.normalize(embeddings.float())
+
+    def encode_patches(self, texts: Texts, images: Images) -> Tensor:
+        method = getattr(self.module, "encode_patches", None)
+        if method is None:
+            return super().encode_patches(texts, images)
+        patches = images.mask.shape[1] or None
+        shape = (len(images.values), patches, self.width)
+        return self._check_shape("encode_patches", method(images), shape)
 
     def attention(self, texts: Texts, images: Images) -> Tensor:
         method = getattr(self.module, "attention", None)
