@@ -57,6 +57,7 @@ class Size:
     patches: float  # per image
     image_bytes: float  # of all its images
     measured: bool
+    options: float = 2  # the captions or classes among which an image chooses, if it does
 
     def images(self, splits: tuple[str, ...]) -> int:
         return sum(self.splits.get(split, (0, 0))[0] for split in splits)
@@ -85,7 +86,12 @@ def _measure_store(store: Store, images: ImageSettings) -> Size:
     if facts["kind"] != "clips":
         shapes = [store.decoded(number).size for number in sample[:, 1].tolist()]
     patches = float(np.mean([_patches(*shape, images) for shape in shapes]))
-    return Size(splits, tokens, patches, store.layout["image_bytes"], measured=True)
+    options = 2.0
+    if facts["kind"] == "classes":
+        options = len(set(store.each("text", examples[:, 0])))
+    elif facts["kind"] == "choices":
+        options = 1 + float(np.mean([len(wrong) for wrong in store.each("answers", sample[:, 0])]))
+    return Size(splits, tokens, patches, store.layout["image_bytes"], True, options)
 
 
 def _count_source(data: DataSet) -> dict[str, tuple[int, int]]:
