@@ -78,6 +78,9 @@ class Grid(Section):
     imported: tuple[Name, ...] = ()
     """Imported models to finetune beside the grid. See
     docs/models.md#importing-a-vilt-checkpoint."""
+    baselines: dict[Name, str] = Field(default_factory=dict)
+    """Public checkpoints to score as they are, each a Hugging Face name or a folder, under a name
+    of your choice. See docs/checkpoints.md#scoring-a-baseline."""
     exclude: tuple[GridFilter, ...] = ()
     """A list of combinations to take out of the grid. See
     docs/studies.md#running-part-of-a-grid."""
@@ -257,7 +260,7 @@ class Study(Section):
     """How images are resized and cut into patches."""
     family: Annotated[str, AfterValidator(check_family_name)] = DEFAULT_FAMILY
     """The model that the grid's strategies train: `vilt`, `vilem`, or your own as `module:name`.
-    See docs/extending.md#your-own-model."""
+    `model.checkpoint` brings its own. See docs/extending.md#your-own-model."""
     model: ModelSection = ModelSection()
     """The size and initial weights of ViLT, or of your own model."""
     vilem: VilemSection | None = None
