@@ -1,4 +1,4 @@
-"""Groups of queries by their text: its length, its word classes, and its rarest word."""
+"""Groups of queries: their data's own, and by a text's length, word classes and rarest word."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,21 +8,27 @@ import pandas as pd
 
 _WORD_CLASSES = ("nouns", "verbs", "adjectives", "adverbs")
 _MIN_SHARE = 0.05  # of the queries, on each side of a split by word class
+_MAX_NAMED = 30  # Of the data's own groups, only the largest are compared.
 
 
 @dataclass(frozen=True)
 class Group:
-    """The queries whose value in `column` is from `minimum` to `maximum`, inclusive."""
+    """The queries whose value in `column` is from `minimum` to `maximum`, inclusive.
+
+    In the column "group", it is those whose value is `name`.
+    """
 
     by: str  # what the queries are grouped by, such as "length"
     name: str
     detail: str
     column: str
-    minimum: float
-    maximum: float
+    minimum: float = 0
+    maximum: float = 0
 
     def contains(self, outcomes: pd.DataFrame) -> pd.Series:
         """Return a boolean mask of the rows that are in this group."""
+        if self.column == "group":
+            return outcomes["group"] == self.name
         return outcomes[self.column].between(self.minimum, self.maximum)
 
 
@@ -64,7 +70,10 @@ def query_groups(outcomes: pd.DataFrame) -> list[Group]:
         return []
     complete_columns = [name for name in texts if texts[name].notna().all()]
     lengths = ("short texts", "medium texts", "long texts")
-    groups = list(_terciles(texts["words"], "length", lengths, "{} words"))
+    sizes = texts["group"].value_counts() if "group" in texts else pd.Series()
+    named = sorted(str(name) for name, size in sizes[:_MAX_NAMED].items() if name and size)
+    groups = [Group("group", name, "", "group") for name in named]
+    groups += _terciles(texts["words"], "length", lengths, "{} words")
     for word_class in _WORD_CLASSES:
         if word_class in complete_columns and (group := _word_class_group(texts[word_class])):
             groups.append(group)

@@ -42,6 +42,8 @@ def _query_columns(outcomes: Outcomes) -> pa.Table:
     table = outcomes.table
     columns = {"image": table["image"].dictionary_encode(), "query": table["query"]}
     columns |= {name: table[name] for name in ("row", *FEATURES) if name in table.column_names}
+    if "group_name" in table.column_names:
+        columns["group"] = table["group_name"].dictionary_encode()
     return pa.table(columns | {"rank": ranks(outcomes)} if is_retrieval(outcomes) else columns)
 
 

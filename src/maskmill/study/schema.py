@@ -1,9 +1,10 @@
 """What a study file may say. docs/study-keys.md is generated from the fields' docstrings."""
 
-from dataclasses import dataclass, field, fields
-from typing import Annotated, Literal, TypeVar
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
+from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, Field, JsonValue
+from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from maskmill.core import limits
 from maskmill.core.plugins import Plugin
@@ -21,6 +22,7 @@ from maskmill.core.settings import (
     share,
 )
 from maskmill.data.sources import SOURCES
+from maskmill.data.sources.base import CHOOSING
 from maskmill.masking.plugin import PluginStrategy
 from maskmill.models.families import DEFAULT_FAMILY, check_family_name
 from maskmill.models.vilem.settings import VilemSection, VilemTaskSection
@@ -34,7 +36,13 @@ Seed = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 ObjectiveName = Annotated[str, AfterValidator(check_objective_name)]
 Weight = Annotated[float, Field(strict=True, allow_inf_nan=False, ge=0)]
 Doubt = Literal[
-    "unquoted_commas", "line_breaks", "new_split", "unspaced_text", "english_tags", "missing_files"
+    "unquoted_commas",
+    "line_breaks",
+    "new_split",
+    "numeric_labels",
+    "unspaced_text",
+    "english_tags",
+    "missing_files",
 ]
 S = TypeVar("S")
 
@@ -208,12 +216,18 @@ class TaskSection(FinetuneSettings):
     """The name of the task's data set. Its source decides the kind of task."""
     zero_shot: bool = False
     """Retrieval: also score the pretrained model, as the task `NAME_zero_shot`."""
-    finetune: bool = True
-    """Retrieval: if false, score only the pretrained model, as the task `NAME`. The report then
-    says so."""
+    finetune: bool | None = None
+    """If false, score only the pretrained model, as the task `NAME`. The report then says so. Null
+    means false for choices and classes, and otherwise true."""
+    prompts: Annotated[tuple[str, ...], ONE_OR_MORE] = ()
+    """Classes: one text or a list, each with `{}` in place of a class's name. If empty,
+    `a photo of a {}.` is used. See docs/zero-shot.md#classes."""
+    wrong_captions: Annotated[tuple[Literal["replace", "swap"], ...], ONE_OR_MORE] = ()
+    """Captions: one rule or a list. Each makes a wrong caption from a right one, and so this
+    becomes a task of choices. See docs/zero-shot.md#making-wrong-captions."""
     scorer: Literal["auto", "joint", "dual"] = "auto"
-    """Retrieval and contrast sets: `joint` runs the model on every image-text pair. `dual` compares
-    embeddings, and finetunes with the contrastive loss. `auto` is `dual` for a model that only
+    """Retrieval, choices, classes and contrast sets: `joint` runs the model on every image-text
+    pair. `dual` compares embeddings, and finetunes them. `auto` is `dual` for a model that only
     embeds, and for one that has trained embeddings and is not finetuned. Otherwise it is
     `joint`."""
     metrics: tuple[Annotated[str, AfterValidator(check_metric_name)], ...] = ()
@@ -298,8 +312,18 @@ class Study(Section):
     docs/analysis.md#choosing-the-notebooks-of-a-report."""
 
     def kind_of(self, task: str) -> str:
-        """Return the kind of a task's data, such as "captions" or "questions"."""
-        return SOURCES[self.datasets[self.tasks[task].data].source].kind
+        """Return the kind of a task, such as "captions" or "questions"."""
+        section = self.tasks[task]
+        source = SOURCES[self.datasets[section.data].source]
+        return "choices" if section.wrong_captions else source.kind
+
+    @model_validator(mode="after")
+    def _settle_finetuning(self) -> Self:
+        for name, task in self.tasks.items():
+            if task.finetune is None:
+                with suppress(KeyError):  # The checks name an unknown data set or source.
+                    self.tasks[name] = replace(task, finetune=self.kind_of(name) not in CHOOSING)
+        return self
 
 
 class Candidate(Section):

@@ -82,7 +82,7 @@ def _score_table(scores: pd.DataFrame, means: pd.DataFrame) -> str:
     shown = [by_label[label] for label in table.index]
     if "baseline" in scores:
         baselines = ["" if pd.isna(row["baseline"]) else f"{row['baseline']:.2f}" for row in shown]
-        table.insert(0, "By chance or majority", baselines)
+        table.insert(0, "Without the image", baselines)
     return table.T.set_axis([metric_label(row["metric"]) for row in shown], axis=1).to_html()
 
 
