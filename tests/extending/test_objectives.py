@@ -38,7 +38,7 @@ from maskmill.models.packing import (
     patch_counts,
 )
 from maskmill.objectives.contrastive import Contrastive
-from maskmill.training.batches import Batches, BatchOptions
+from maskmill.training.batches import Batches
 from maskmill.training.learner import Learner
 
 ALL = (
@@ -93,7 +93,7 @@ def test_cached_gradients_are_those_of_the_whole_batch_even_with_dropout(scene_s
     model = tiny_model(Heads(embed=True), replace(TINY, dropout=0.3))
     objectives = {"contrastive": Contrastive()}
     corpus = Corpus(scene_stores["scenes"], ["dev"], SCENE_IMAGES)
-    batches = Batches([corpus], objectives, TrainSettings(12), 0, BatchOptions(embeds=True))
+    batches = Batches([corpus], objectives, TrainSettings(12), 0)
     parts = batches.step(0, [slice(0, 6), slice(6, 12)])[0]
     learner = Learner(model, objectives, {"contrastive": 2})
     learner.begin_step(parts, [10, 20])

@@ -1,4 +1,4 @@
-"""Trying a user's strategy on a few captions, before any run depends on it."""
+"""Trying a user's strategy on a few captions or images, before any run depends on it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,6 +11,7 @@ from maskmill.core.plugin_inputs import only_named_files, with_option_files
 from maskmill.core.plugins import Plugin
 from maskmill.masking.captions import Captions, class_number
 from maskmill.masking.draws import Draws
+from maskmill.masking.patches import select_patches
 from maskmill.masking.plugin import PluginStrategy, bind
 from maskmill.masking.strategies import select
 
@@ -66,3 +67,17 @@ def try_strategy(
     draws = Draws.keyed(0, 0, np.arange(len(captions.word_ids)))
     with only_named_files([with_option_files(strategy, (options or {}).values())]):
         require_repeatable(strategy, lambda: select(captions, bound, rate, draws))
+
+
+def try_image_strategy(
+    strategy: Plugin, rate: float, images: list[NDArray], patch: int | None = None
+) -> bool:
+    """Return whether a user's strategy hides any patch of `images`. Raise if it has a fault."""
+    draws = Draws.keyed(0, 0, np.arange(len(images)))
+    first, second = (select_patches(images, strategy, rate, draws, patch) for _ in range(2))
+    if not all(map(np.array_equal, first, second)):
+        raise InputError(
+            f"{strategy.file}: {strategy} selects other patches each time it is asked, so its runs "
+            "could be neither repeated nor resumed exactly. Take random numbers from `draws`."
+        )
+    return any(hidden.any() for hidden in first)

@@ -5,7 +5,7 @@ end, and index arrays pair them. Texts and images that are embedded separately a
 indices are computed here, in the loader, so the model never waits for a device to report a shape.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -17,6 +17,8 @@ from maskmill.data.images.decoding import PatchGrid
 from maskmill.models.api import ImageForm, Images, Texts
 
 Ints = NDArray[np.integer]
+# For each image, (rows, columns) with True at the patches to keep. None keeps them all.
+Kept = Sequence[NDArray[np.bool_]] | None
 
 
 class PackedTexts(NamedTuple):
@@ -87,7 +89,8 @@ class Batch(NamedTuple):
     inputs: Inputs | None
     read: Tensor | None  # the tokens whose states are needed; None for each pair's first
     reads: dict[str, dict[str, Reads]]  # by objective, and then by view
-    # Each example's clean caption and its own image. None if no objective embeds.
+    # Each example's clean caption, and the visible part of its own image. None if every objective
+    # reads only pairs.
     texts: Texts | None
     images: Images | None
     arrays: dict[str, dict[str, Tensor]]  # by objective: the result of its `arrays` method
@@ -95,6 +98,17 @@ class Batch(NamedTuple):
     step_images: Tensor  # (examples,): image numbers, equal for the captions of one image
     counts: dict[str, int]  # by objective: what its summed loss is divided by
     token_counts: dict[str, int] | None = None  # for the log, from `Step.logged_counts`
+    masked_inputs: Collection[str] = ()  # the objectives that read `corrupted` in place of `texts`
+    corrupted: Texts | None = None
+    hidden: Images | None = None  # the patches hidden from `images`, if an objective needs them
+    # With image masking, (2,): how many patches this micro-batch's images hide, and have in all.
+    patch_counts: Tensor | None = None
+
+    def texts_for(self, objective: str) -> Texts:
+        """Return the captions that this objective reads: the clean ones, or the corrupted."""
+        texts = self.corrupted if objective in self.masked_inputs else self.texts
+        assert texts is not None
+        return texts
 
 
 def _packed_indices(lengths: Ints) -> Ints:
@@ -120,9 +134,18 @@ def pad_packed(tokens: Tensor, slots: Tensor, occupied: Tensor) -> Tensor:
     return tokens.view(*occupied.shape, -1)
 
 
-def patch_counts(images: Sequence[PatchGrid]) -> Ints:
-    """Return (images,): the number of patches in each image."""
+def patch_counts(images: Sequence[PatchGrid], kept: Kept = None) -> Ints:
+    """Return (images,): the number of patches that each image keeps."""
+    if kept is not None:
+        return np.array([np.count_nonzero(each) for each in kept])
     return np.array([image.shape[0] * image.shape[1] for image in images])
+
+
+def _end_to_end(images: Sequence[NDArray], kept: Kept) -> NDArray:
+    """Return (patches, values): the kept patches of images of shape (rows, columns, values)."""
+    if kept is None:
+        return np.concatenate([image.reshape(-1, image.shape[2]) for image in images])
+    return np.concatenate([image[keep] for image, keep in zip(images, kept, strict=True)])
 
 
 def pack_texts(token_ids: Ints, lengths: Ints) -> PackedTexts:
@@ -132,16 +155,18 @@ def pack_texts(token_ids: Ints, lengths: Ints) -> PackedTexts:
     return PackedTexts(torch.from_numpy(ids), torch.from_numpy(np.ascontiguousarray(positions)))
 
 
-def pack_images(images: Sequence[PatchGrid]) -> PackedImages:
+def pack_images(images: Sequence[PatchGrid], kept: Kept = None) -> PackedImages:
     """Lay the patches of these images end to end. Each image is (rows, columns, patch_width)."""
     # Images of one shape share their positions, so a model resizes its embeddings once per shape.
     indices_by_grid = {}
     total = 0
     for rows, columns in dict.fromkeys(image.shape[:2] for image in images):
-        indices_by_grid[rows, columns] = np.arange(total, total + rows * columns)
+        indices_by_grid[rows, columns] = np.arange(total, total + rows * columns).reshape(
+            rows, columns, 1
+        )
         total += rows * columns
-    patches = np.concatenate([image.reshape(-1, image.shape[2]) for image in images])
-    indices = np.concatenate([indices_by_grid[image.shape[:2]] for image in images])
+    patches = _end_to_end(images, kept)
+    indices = _end_to_end([indices_by_grid[image.shape[:2]] for image in images], kept)[:, 0]
     grids = tuple(grid for grid in indices_by_grid if grid[0])
     return PackedImages(torch.from_numpy(patches), grids, torch.from_numpy(indices))
 
@@ -202,10 +227,11 @@ def pack(
     image_of: Ints,
     modality: ArrayLike = 1,
     sample: tuple[int, NDArray[np.float64]] | None = None,
+    kept: Kept = None,
 ) -> Inputs:
     """Pack the texts and the images, and pair them as `pack_pairs` does."""
-    pairs = pack_pairs(lengths, patch_counts(images), text_of, image_of, modality, sample)
-    return Inputs(pack_texts(token_ids, lengths), pack_images(images), pairs)
+    pairs = pack_pairs(lengths, patch_counts(images, kept), text_of, image_of, modality, sample)
+    return Inputs(pack_texts(token_ids, lengths), pack_images(images, kept), pairs)
 
 
 def pack_examples(token_ids: Ints, lengths: Ints, images: Sequence[PatchGrid]) -> Inputs:
@@ -234,18 +260,22 @@ def grid_positions(rows: int, columns: int) -> NDArray[np.float32]:
     return np.stack(axes, axis=2).reshape(-1, 2).astype(np.float32)
 
 
-def pad_images(images: Sequence[NDArray], form: ImageForm) -> Images:
-    """Stack squares of pixels, or pad grids of patches to the largest, as `form` says."""
-    if form == "squares":
+def pad_images(images: Sequence[NDArray], form: ImageForm, kept: Kept = None) -> Images:
+    """Stack squares of pixels, or pad the kept patches to the largest number, as `form` says."""
+    if form == "squares" and kept is None:
         empty = torch.zeros(len(images), 0, 2)
         return Images(torch.from_numpy(np.stack(images)), empty[:, :, 0].bool(), empty)
-    counts = patch_counts(images)
+    counts = patch_counts(images, kept)
     mask = np.arange(counts.max()) < counts[:, None]
-    values = np.zeros((*mask.shape, images[0].shape[2]), images[0].dtype)
-    values[mask] = np.concatenate([image.reshape(-1, image.shape[2]) for image in images])
-    by_grid = {grid: grid_positions(*grid) for grid in {image.shape[:2] for image in images}}
+    grids = [each.shape[:2] for each in kept or images]
+    by_grid = {grid: grid_positions(*grid).reshape(*grid, 2) for grid in set(grids)}
     positions = np.zeros((*mask.shape, 2), np.float32)
-    positions[mask] = np.concatenate([by_grid[image.shape[:2]] for image in images])
+    positions[mask] = _end_to_end([by_grid[grid] for grid in grids], kept)
+    if form == "squares":
+        values = np.stack(images)
+    else:
+        values = np.zeros((*mask.shape, images[0].shape[2]), images[0].dtype)
+        values[mask] = _end_to_end(images, kept)
     return Images(*map(torch.from_numpy, (values, mask, positions)))
 
 

@@ -2,7 +2,8 @@
 
 An objective is an nn.Module, so that it can own a head. It is of one of two kinds:
 
-- `PerExample`: its loss is a sum over examples, on pairs that the model fuses.
+- `PerExample`: its loss is a sum over examples, on pairs that the model fuses, or on the states of
+  an image's patches.
 - `OverEmbeddings`: its loss compares all the embeddings of a step, as a contrastive loss does.
 """
 
@@ -133,10 +134,15 @@ class Output:
 
 @dataclass(frozen=True)
 class Outputs:
-    """The output of each of an objective's views, as in `outputs["mine"].states`, and the model."""
+    """The output of each of an objective's views, as in `outputs["mine"].states`, and the model.
+
+    patch_states: call it for (images, patches, image_width), the final state of each patch that
+        `batch.images` lists. The objective's `needs` must have "encode_patches".
+    """
 
     model: Model
     views: Mapping[str, Output]
+    patch_states: Callable[[], Tensor]
     shared: dict[str, object] = field(default_factory=dict)  # the cache that `once` fills
 
     def __getitem__(self, name: str) -> Output:
@@ -153,7 +159,8 @@ class Outputs:
 class PerExample(Protocol):
     """An objective whose loss is a sum over examples.
 
-    A user's objective must also have `views` (see `HasViews`). `arrays` is optional.
+    A user's objective must also have `views` (see `HasViews`), or need "encode_patches". `arrays`
+    is optional.
     """
 
     def count(self, step: StepData) -> int:

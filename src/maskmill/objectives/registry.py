@@ -12,6 +12,10 @@ from maskmill.core.errors import InputError, suggest
 from maskmill.core.plugins import Plugin, is_plugin
 from maskmill.models.api import ABILITIES
 
+# The arguments that the constructor of a user's objective can ask for.
+SUPPLIED = ("width", "vocabulary", "image_width", "patch_width")
+_INPUTS = ("edits", "hidden_patches")  # what `needs` may list, besides abilities
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -20,6 +24,7 @@ class Needs:
     abilities: frozenset[str]  # keys of ABILITIES
     masks: bool = False  # whether it reads the tokens that the masking strategy selected
     edits: bool = False  # whether it reads the editor's wrong words
+    hidden_patches: bool = False  # whether it reads the patches that image masking hides
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,10 @@ OBJECTIVES = {
         "maskmill.objectives.edit_detection:EditDetection",
         Needs(frozenset({"fuse"}), masks=True, edits=True),
     ),
+    "patch_reconstruction": BuiltinObjective(
+        "maskmill.objectives.patch_reconstruction:PatchReconstruction",
+        Needs(frozenset({"encode_patches"}), hidden_patches=True),
+    ),
 }
 
 
@@ -70,19 +79,25 @@ def _check_constructor(plugin: Plugin, objective_class: type) -> None:
     for parameter in inspect.signature(objective_class).parameters.values():
         is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         is_required = parameter.default is parameter.empty and not is_variadic
-        if is_required and parameter.name not in ("width", "vocabulary"):
+        if is_required and parameter.name not in SUPPLIED:
             raise InputError(
                 f"{plugin.file}: {plugin.name} takes {parameter.name!r}, which maskmill does not "
-                "supply. Give it a default. The constructor can take `width` and `vocabulary`."
+                f"supply. Give it a default. The constructor can take {', '.join(SUPPLIED)}."
             )
+
+
+def declared_needs(objective: object) -> set[str]:
+    """Return the names in the attribute `needs` of an objective, or of its class."""
+    declared: Iterable[str] = getattr(objective, "needs", ())
+    return {declared} if isinstance(declared, str) else set(declared)
 
 
 def plugin_needs(plugin: Plugin) -> Needs:
     """Check the class of a user's objective, and return what the objective needs."""
     objective_class = plugin.load()
-    missing = [
-        method for method in ("views", "count", "loss") if not hasattr(objective_class, method)
-    ]
+    declared = declared_needs(objective_class)
+    methods = ("count", "loss") if "encode_patches" in declared else ("views", "count", "loss")
+    missing = [method for method in methods if not hasattr(objective_class, method)]
     per_example = not missing
     is_module = any(base.__name__ == "Module" for base in getattr(objective_class, "__mro__", ()))
     if not is_module or not (per_example or hasattr(objective_class, "step_loss")):
@@ -99,16 +114,15 @@ def plugin_needs(plugin: Plugin) -> Needs:
             "classes, and give each a weight in pretrain.objectives."
         )
     _check_constructor(plugin, cast(type, objective_class))
-    declared: Iterable[str] = getattr(objective_class, "needs", ())
-    abilities = {declared} if isinstance(declared, str) else set(declared)
-    edits = "edits" in abilities
-    abilities -= {"edits"}
-    unknown = sorted(abilities - set(ABILITIES))
-    if unknown:
-        hint = suggest(unknown[0], (*ABILITIES, "edits"))
+    abilities = declared - set(_INPUTS)
+    if unknown := sorted(abilities - set(ABILITIES)):
+        hint = suggest(unknown[0], (*ABILITIES, *_INPUTS))
         raise InputError(f"{plugin.file}: {plugin.name} needs {unknown[0]!r}. {hint}")
-    abilities.add("embed" if hasattr(objective_class, "step_loss") else "fuse")
-    return Needs(frozenset(abilities), masks=per_example, edits=edits)
+    has_views = per_example and hasattr(objective_class, "views")
+    if has_views or not per_example:
+        abilities.add("fuse" if has_views else "embed")
+    masks = has_views or hasattr(objective_class, "arrays")
+    return Needs(frozenset(abilities), masks, *(name in declared for name in _INPUTS))
 
 
 def needs_of(name: str, plugins: Mapping[str, Plugin]) -> Needs:

@@ -24,7 +24,7 @@ def _online_states(outputs: Outputs, batch: Batch) -> Tensor:
     images = batch.images
     assert images is not None
     return outputs.once(
-        "image states", lambda: online.encode_images(images.values, online.blueprint.edits)
+        "image states", lambda: online.encode_images(images.values, online.blueprint.edits, images)
     )
 
 
@@ -40,9 +40,9 @@ class MomentumContrastive(nn.Module):
         model = cast(WithMomentum, outputs.model)
         online = model.online
         keys = model.keys
-        assert batch.texts is not None
         images = online.project_images(_online_states(outputs, batch))
-        queries = torch.stack([images, online.embed_texts(batch.texts)])  # (2, examples, embedding)
+        texts = online.embed_texts(batch.texts_for("contrastive"))
+        queries = torch.stack([images, texts])  # (2, examples, embedding)
 
         # A query's positive is its own example's key. In finetuning, it is any key of its image.
         rows = torch.arange(batch.first, batch.first + batch.size, device=queries.device)
@@ -75,7 +75,7 @@ def _fused_tokens(
     assert batch.images is not None and batch.texts is not None
     momentum_states = model.keys.states
     if momentum_states is None:
-        momentum_states = model.momentum.encode_images(batch.images.values)
+        momentum_states = model.momentum.encode_images(batch.images.values, kept=batch.images)
     # A pass is the model that reads the text, and the image states that it reads.
     passes = [(model.online, momentum_states)]
     if not model.settings.image.frozen:
@@ -83,7 +83,7 @@ def _fused_tokens(
         passes.append((model.momentum, _online_states(outputs, batch)))
     for path, weight in PATH_WEIGHTS.items():
         for reader, states in passes:
-            tokens = reader.fuse_text(ids, batch.texts.mask, states, local=path == "local")
+            tokens = reader.fuse_text(ids, batch.texts.mask, states, path == "local", batch.images)
             yield weight / len(passes), reader, tokens.flatten(0, 1)
 
 

@@ -19,7 +19,7 @@ from maskmill.models.api import Heads
 from maskmill.models.base import Model, TaskSetup
 from maskmill.models.families import load_family
 from maskmill.models.weights import load_model
-from maskmill.objectives.building import build_objective
+from maskmill.objectives.building import build_objectives
 from maskmill.objectives.tasks import Answering, Judging, Ranking
 from maskmill.runs.attempt import Attempt, stored_plugins
 from maskmill.runs.fit import describe_data, describe_edits, fit, folder_of
@@ -29,12 +29,9 @@ from maskmill.scoring.reranked import Shortlister
 from maskmill.scoring.shortlists import DualScores
 from maskmill.study.recipes.runs import FinetuneRecipe, Imported
 from maskmill.training import hardware
-from maskmill.training.batches import Batches, BatchOptions
-from maskmill.training.corruption import Corruption
+from maskmill.training.batches import Batches
 from maskmill.training.job import Job
 from maskmill.training.learner import Learner
-
-_Task = tuple[Heads, dict[str, nn.Module], dict[str, float], BatchOptions]
 
 
 class Finetuner:
@@ -104,20 +101,21 @@ class Finetuner:
             )
         return model, final
 
-    def _task(self, training: Corpus) -> _Task:
-        """Return the task's heads, its objectives, their weights, and its options for batches."""
+    def _task(self, parent: Model, batches: Batches) -> tuple[Heads, Batches]:
+        """Return the task's heads, and `batches` with the task's objectives."""
         recipe = self._recipe
         source = self._recipe.store.source
-        options = BatchOptions(augment=recipe.training.augment)
+        (training,) = batches.corpora
         objective: nn.Module
         if recipe.used_scorer == "dual":
             weights, editing = recipe.parent.dual_finetuning()
-            arguments = {"mask_id": training.store.tokenizer.mask_id}
-            objectives = {
-                name: build_objective(name, self._family, {}, arguments, 0) for name in weights
-            }
-            options = replace(options, corruption=Corruption(editing=editing), embeds=True)
-            return Heads(embed=True), objectives, weights, options
+            tokenizer = training.store.tokenizer
+            objectives = build_objectives(
+                weights, self._family, {}, parent, tokenizer.size, mask_id=tokenizer.mask_id
+            )
+            if editing and not training.edits:  # Its parent was pretrained on masks alone.
+                editing = replace(editing, rate=0.0)
+            return Heads(embed=True), replace(batches, objectives=objectives, editing=editing)
         if source.kind == "captions":
             heads = Heads(rank=True)
             objective = Ranking(recipe.settings.negatives)
@@ -133,9 +131,9 @@ class Finetuner:
                 bool(soft_targets(answers, answering.classes, own))
                 for answers in training.each("answers")
             ]
-            options = replace(options, usable=np.flatnonzero(has_class))
+            batches = replace(batches, usable=np.flatnonzero(has_class))
         heads = replace(heads, text_only=recipe.settings.text_only)
-        return heads, {"task": objective}, {"task": 1.0}, options
+        return heads, replace(batches, objectives={"task": objective})
 
     def _answers(self, training: Corpus) -> tuple[str, ...]:
         """Return the answers that are frequent enough in training to become classes."""
@@ -157,16 +155,15 @@ class Finetuner:
         settings = self._recipe.training
         assert recipe.seed is not None
         training = self.corpus(recipe.settings.train_splits, recipe.shuffled)
-        heads, objectives, weights, options = self._task(training)
+        heads, batches = self._task(parent, Batches([training], {}, settings, recipe.seed))
         model = parent.for_task(TaskSetup(recipe.images, heads, recipe.seed, recipe.dropout))
-        batches = Batches([training], objectives, settings, recipe.seed, options)
         trainable = for_training(
             model, self._family, batches.stream.size, settings.batch_size, finetuning=True
         )
         return Job(
             attempt.folder,
             attempt.scratch,
-            Learner(trainable, objectives, weights),
+            Learner(trainable, batches.objectives, dict.fromkeys(batches.objectives, 1.0)),
             batches,
             settings,
             attempt.compute,

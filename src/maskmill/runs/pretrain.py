@@ -10,6 +10,7 @@ from maskmill.core.files import WEIGHTS_FILE, checksum, read_json, weights_file
 from maskmill.core.plugin_inputs import only_named_files
 from maskmill.core.plugins import Plugin
 from maskmill.core.result import ImageUse, RunInputs, RunResult
+from maskmill.core.settings import CorruptionSettings
 from maskmill.data.store.arrow import MappedTable
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.leaks import SCREEN_FILE
@@ -22,7 +23,7 @@ from maskmill.models.api import Family, Heads, Setup
 from maskmill.models.base import Model
 from maskmill.models.families import load_family
 from maskmill.models.weights import load_model, save_model
-from maskmill.objectives.building import build_objective
+from maskmill.objectives.building import build_objectives
 from maskmill.objectives.registry import needs_of
 from maskmill.runs.attempt import Attempt, stored_plugins
 from maskmill.runs.fit import describe_data, describe_edits, fit, folder_of
@@ -31,13 +32,24 @@ from maskmill.scoring.image_use import masked_accuracy
 from maskmill.study.recipes.caches import EditsRecipe, StoreRecipe
 from maskmill.study.recipes.runs import Pretraining
 from maskmill.training import hardware
-from maskmill.training.batches import Batches, BatchOptions
-from maskmill.training.corruption import Corruption, Masking
+from maskmill.training.batches import Batches
+from maskmill.training.corruption import Masking
 from maskmill.training.job import Job
 from maskmill.training.learner import Learner
 
 # Every model is also probed under these same masks, so that models can be compared.
 _COMMON_MASKING = Masking("uniform", 0.15)
+
+
+def _require_no_mask_token(recipe: Pretraining) -> None:
+    """Refuse the settings that a tokenizer without a mask token cannot carry out."""
+    has_mlm = "mlm" in recipe.weights and recipe.strategy != NO_MLM
+    if has_mlm or recipe.settings.corruption != CorruptionSettings():
+        raise InputError(
+            f"text.tokenizer: {recipe.stores[0].text.tokenizer} has no mask token, so the selected "
+            "tokens can only be dropped, for `masked_inputs`. Use another tokenizer, or do without "
+            "`mlm`, `pretrain.corruption` and an _edited arm."
+        )
 
 
 class Pretrainer:
@@ -53,6 +65,8 @@ class Pretrainer:
         self._screen = folder_of(self._paths, recipe.screen)
         self._corpora = [self._training_corpus(store) for store in recipe.stores]
         self._tokenizer = self._corpora[0].store.tokenizer
+        if self._tokenizer.mask_id is None:
+            _require_no_mask_token(recipe)
         self._counts = None
         if recipe.settings.mlm_vocabulary == "corpus" or "corpus" in recipe.keywords:
             blocks = (block for corpus in self._corpora for block in corpus.token_blocks())
@@ -132,29 +146,26 @@ class Pretrainer:
             self._paths.models if pretrained else None,
         )
         model = build_model(self._source, setup)
-        objective_arguments = {
-            "width": model.width,
-            "vocabulary": setup.vocabulary,
-            "mlm_image": settings.mlm_image,
-            "mask_id": self._tokenizer.mask_id,
-        }
-        objectives = {
-            name: build_objective(
-                name, self._family, self._plugins, objective_arguments, recipe.seed
-            )
-            for name in weights
-        }
-        options = BatchOptions(
-            Corruption(
-                self._masking(), None if recipe.editing else settings.corruption, recipe.editing
-            ),
-            heads.embed,
-            settings.augment,
-            settings.max_patches,
-            recipe.caps_embedded,
-            settings.neighbour_negatives,
+        objectives = build_objectives(
+            weights,
+            self._family,
+            self._plugins,
+            model,
+            setup.vocabulary,
+            recipe.seed,
+            mlm_image=settings.mlm_image,
+            mask_id=self._tokenizer.mask_id,
         )
-        batches = Batches(self._corpora, objectives, settings, recipe.seed, options)
+        batches = Batches(
+            self._corpora,
+            objectives,
+            settings,
+            recipe.seed,
+            self._masking(),
+            recipe.editing,
+            settings.image_masking and self._plugins.get(settings.image_masking.strategy),
+            recipe.caps_embedded,
+        )
         inputs = RunInputs(data=describe_data(*(corpus.store for corpus in self._corpora)))
         screen = self._screen
         if screen:
@@ -242,6 +253,7 @@ class Pretrainer:
         needs_training = "model" in recipe.keywords
         if not needs_training:
             job.batches.check_own_strategy(job.learner.model)
+        job.batches.check_own_image_strategy()
         result = fit(job, attempt.folder)
         if needs_training:
             job.batches.check_own_strategy(self._trained_model())

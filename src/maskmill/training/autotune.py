@@ -56,7 +56,9 @@ def flop_counter(job: Job, micro_batch: int) -> Callable[[Batch], float]:
     Where the model has no formula for this training, one pass is measured and scaled by its size.
     """
     model = job.learner.model
-    if model.counts_flops and not job.settings.freeze:
+    hides_squares = job.batches.pretraining.image_masking and model.image_form == "squares"
+    has_other_passes = job.settings.freeze or hides_squares or "encode_patches" in job.batches.needs
+    if model.counts_flops and not has_other_passes:
         return model.flops
     size = math.gcd(micro_batch, _MAX_MEASURED_EXAMPLES)
     sample = _first_examples(job, size)

@@ -1,7 +1,8 @@
 """The batch builder: given a step's number, it builds the micro-batches for the objectives."""
 
+import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,114 +10,81 @@ from numpy.typing import NDArray
 
 from maskmill.core.errors import InputError
 from maskmill.core.plugins import Plugin, user_errors
-from maskmill.core.settings import TrainSettings
-from maskmill.data.images.augment import DRAWS_PER_IMAGE
+from maskmill.core.settings import PretrainSettings, TrainSettings
 from maskmill.data.store.corpus import Corpus
+from maskmill.data.store.reading import evenly_spaced
 from maskmill.data.stream import Stream, require_two_images
-from maskmill.masking.trial import require_repeatable
+from maskmill.masking.editing import Editing
+from maskmill.masking.trial import require_repeatable, try_image_strategy
 from maskmill.models.base import Model
-from maskmill.models.packing import Batch, pad_images, pad_texts, sample_patches
-from maskmill.objectives.api import HasArrays, HasViews, PerExample, View
-from maskmill.training.corruption import Corruption
-from maskmill.training.step import Step, load_images
-from maskmill.training.views import check_views, pack_views
+from maskmill.models.packing import Batch, pad_texts, sample_patches
+from maskmill.objectives.api import HasArrays, HasViews, OverEmbeddings, PerExample, View
+from maskmill.objectives.registry import declared_needs
+from maskmill.training.corruption import Masking
+from maskmill.training.images import ImageLoader, square_patch
+from maskmill.training.step import Step
+from maskmill.training.views import check_views, pack_views, with_corrupted_texts
 
-_STEPS_TRIED = 500  # spread over a run, in search of a token that a user's strategy selects
-
-
-@dataclass(frozen=True)
-class BatchOptions:
-    """How a run's examples are chosen, corrupted and paired."""
-
-    corruption: Corruption = field(default_factory=Corruption)
-    embeds: bool = False  # An objective embeds each clean caption and its image separately.
-    augment: bool = False  # Each example gets its own random augmentation of its image.
-    max_patches: int | None = None  # A pair with more patches keeps a random sample of this many.
-    caps_embedded: bool = False  # `max_patches` also holds for the images that are embedded.
-    neighbour_negatives: bool = False  # Wrong images come from the adjacent example in the batch.
-    usable: NDArray[np.int64] | None = None  # the examples to train on; None means all
+# Both are spread over a run, in search of something that a user's strategy selects.
+_STEPS_TRIED = 500
+_IMAGES_TRIED = 100
+_FINETUNING = PretrainSettings(max_patches=sys.maxsize)  # It shows every patch of an image.
 
 
-class _ImageLoader:
-    """Loads the images of one micro-batch, each once however many pairs show it."""
-
-    def __init__(self, step: Step, rows: slice, augment: bool) -> None:
-        self._step = step
-        self._rows = rows
-        self._augment = augment
-        self._index_of: dict[tuple[int, ...], int] = {}
-        self.loaded: list[NDArray] = []
-
-    def load(self, numbers: NDArray[np.integer] | None, count: int) -> NDArray[np.int64]:
-        """Load the images of `count` examples, and return their indices in `self.loaded`.
-
-        numbers: (count,) or (count, images per example) image numbers. None gives every example
-            an empty image, which has no patches.
-        Returns (count, images per example).
-        """
-        if numbers is None:
-            if () not in self._index_of:  # The empty tuple is the key of the empty image.
-                any_image = load_images(self._step.corpora, self._step.images[:1].ravel())[0]
-                self._index_of[()] = len(self.loaded)
-                self.loaded.append(any_image[:0, :0])
-            return np.full((count, 1), self._index_of[()])
-        numbers = numbers.reshape(count, -1)
-        flat = numbers.ravel()
-        draws = None
-        keys: list[tuple[int, ...]] = [(number,) for number in flat.tolist()]
-        if self._augment:  # Each example then has its own version of an image, under its own key.
-            draws_per_example = DRAWS_PER_IMAGE * numbers.shape[1]
-            draws = self._step.draws[self._rows].uniform("augment", draws_per_example)
-            draws = draws.reshape(len(flat), -1)
-            keys = [(*key, n) for n, key in enumerate(keys)]
-        missing = {key: n for n, key in enumerate(keys) if key not in self._index_of}
-        to_load = np.array(list(missing.values()), np.int64)  # positions in `flat`
-        self._index_of |= {key: len(self.loaded) + n for n, key in enumerate(missing)}
-        augment = None if draws is None else draws[to_load]
-        self.loaded += load_images(self._step.corpora, flat[to_load].astype(np.int64), augment)
-        return np.array([self._index_of[key] for key in keys]).reshape(numbers.shape)
+def BatchOptions(masking: Masking | None = None, **_: object) -> Masking | None:
+    return masking
 
 
+@dataclass
 class Batches:
     """Builds the batches of any step from the corpora, concatenated and shuffled every epoch."""
 
-    def __init__(
-        self,
-        corpora: Sequence[Corpus],
-        objectives: Mapping[str, object],
-        settings: TrainSettings,
-        seed: int,
-        options: BatchOptions,
-    ) -> None:
-        for corpus in corpora:
+    corpora: Sequence[Corpus]
+    objectives: Mapping[str, torch.nn.Module]
+    settings: TrainSettings
+    seed: int
+    masking: Masking | None = None  # `Step` describes this field and the next two.
+    editing: Editing | None = None
+    image_strategy: Plugin | None = None
+    caps_embedded: bool = False  # `max_patches` also holds for the images outside of pairs.
+    usable: NDArray[np.int64] | None = None  # the examples to train on; None means all
+
+    def __post_init__(self) -> None:
+        for corpus in self.corpora:
             if corpus.store.facts["kind"] == "captions":
                 require_two_images(corpus.image_rows[:, 0], corpus.store.folder)
-        self.corpora = corpora
-        self._objectives = dict(objectives)
-        self._options = options
-        size = sum(map(len, corpora)) if options.usable is None else len(options.usable)
-        self.stream = Stream(size, settings.batch_size, seed)
+        settings = self.settings
+        size = sum(map(len, self.corpora)) if self.usable is None else len(self.usable)
+        self.stream = Stream(size, settings.batch_size, self.seed)
         self.steps = settings.total_steps(size)
+        self.pretraining = settings if isinstance(settings, PretrainSettings) else _FINETUNING
+        self.needs = {name for each in self.objectives.values() for name in declared_needs(each)}
+        if any(isinstance(each, OverEmbeddings) for each in self.objectives.values()):
+            self.needs.add("embed")
 
     @property
-    def needs_model(self) -> bool:
-        """Whether the strategy needs the model, so that no loader worker can build batches."""
-        masking = self._options.corruption.masking
-        return bool(masking and masking.runs_beside_model)
+    def in_process(self) -> bool:
+        """Whether the strategy needs the model or keeps a state, so that no worker can run it."""
+        masking = self.masking
+        if not (masking and isinstance(masking.strategy, Plugin)):
+            return False
+        has_state = getattr(masking.strategy.load(), "repeatable", True) is False
+        return masking.runs_beside_model or has_state
 
     def draw(self, step: int, model: Model | None = None, alone: bool = False) -> Step:
         """Return the global batch of this step. No image is read yet."""
-        options = self._options
         positions, draws = self.stream.step(step)
         return Step(
             self.corpora,
-            options.corruption,
-            positions if options.usable is None else options.usable[positions],
+            self.masking,
+            positions if self.usable is None else self.usable[positions],
             draws,
-            self.stream.seed,
+            self.seed,
             step,
             self.steps,
-            options.neighbour_negatives,
+            self.pretraining,
+            self.editing,
+            self.image_strategy,
             model,
             alone,
         )
@@ -126,14 +94,13 @@ class Batches:
 
         Its rate-matched form would mask at random, under the name of an idea that never applied.
         """
-        corruption = self._options.corruption
-        masking = corruption.masking
+        masking = self.masking
         if not (masking and masking.has_masks and isinstance(masking.strategy, Plugin)):
             return
-        unmatched = replace(corruption, masking=replace(masking, matched=False))
+        unmatched = replace(masking, matched=False)
 
         def selected(step: int) -> NDArray[np.bool_]:
-            return replace(self.draw(step, model, alone=True), corruption=unmatched).selected
+            return replace(self.draw(step, model, alone=True), masking=unmatched).selected
 
         tried = np.unique(np.linspace(0, self.steps - 1, _STEPS_TRIED).astype(int)).tolist()
         selecting = next((step for step in tried if selected(step).any()), None)
@@ -144,6 +111,20 @@ class Batches:
                 "what it selects. To train without masks, use the arm no_mlm."
             )
         require_repeatable(masking.strategy, lambda: selected(selecting))
+
+    def check_own_image_strategy(self) -> None:
+        """Refuse a user's strategy that hides no patch of these images, or is not repeatable."""
+        strategy = self.image_strategy
+        masking = self.pretraining.image_masking
+        if not (strategy and masking):
+            return
+        corpus = self.corpora[0]
+        images = corpus.images(corpus.image_rows[evenly_spaced(len(corpus), _IMAGES_TRIED), 0])
+        if not try_image_strategy(strategy, masking.rate, images, square_patch(corpus)):
+            raise InputError(
+                f"{strategy.file}: {strategy} hides no patch of {len(images)} of these images, at "
+                f"the rate {masking.rate:g}. To train on whole images, set that rate to 0."
+            )
 
     def step(
         self, step: int, parts: list[slice], model: Model | None = None, alone: bool = False
@@ -159,7 +140,7 @@ class StepBatches:
     model: for a masking strategy that looks at the model or at images.
     alone: the other ranks take no part, as in a trial pass.
 
-    Every rank masks the whole global batch, which is cheap and saves exchanging the counts.
+    Every rank masks all the step's captions, which is cheap and saves exchanging the counts.
     """
 
     def __init__(
@@ -170,36 +151,38 @@ class StepBatches:
         self.token_counts = self.step.logged_counts()
         self._views: dict[str, list[View]] = {}
         self._loss_divisors: dict[str, int] = {}
-        for name, objective in batches._objectives.items():
+        for name, objective in batches.objectives.items():
             with user_errors(name):
                 if isinstance(objective, HasViews):
                     self._views[name] = objective.views(self.step, self.step.draws)
                 if isinstance(objective, PerExample):
                     self._loss_divisors[name] = _checked_count(name, objective.count(self.step))
         check_views(self._views, self.step)
+        for name in self._views.keys() & self.step.settings.masked_inputs:
+            self._views[name] = with_corrupted_texts(name, self._views[name], self.step)
 
     def micro_batch(self, rows: slice, with_pairs: bool = True) -> Batch:
         """Return these `rows` of the step. Without its pairs, the batch can only be embedded."""
+        batches = self._batches
         step = self.step
-        options = self._batches._options
+        settings = step.settings
         rows = slice(*rows.indices(step.size))
-        size = rows.stop - rows.start
-        images = _ImageLoader(step, rows, options.augment)
-        views = self._views if with_pairs else {}
-        inputs, read, reads = pack_views(
-            views, step, rows, images.load, images.loaded, options.max_patches
-        )
-        texts = own_images = None
-        if options.embeds:
+        images = ImageLoader(step, rows, getattr(batches.settings, "augment", False))
+        inputs, read, reads = pack_views(self._views if with_pairs else {}, step, rows, images)
+        texts = corrupted = visible = hidden = None
+        if batches.needs & {"embed", "encode_patches", "hidden_patches"}:
             texts = pad_texts(step.token_ids[rows], step.lengths[rows])
-            indices = images.load(step.images[rows], size)[:, 0]
-            own_images = pad_images([images.loaded[n] for n in indices], step.corpora[0].form)
-            if options.caps_embedded and options.max_patches:
-                draws = step.draws[rows].uniform("embedded patches", own_images.mask.shape[1])
-                own_images = sample_patches(own_images, options.max_patches, draws)
+            if settings.masked_inputs:
+                corrupted = pad_texts(*(part[rows] for part in step.masked_texts))
+            own = images.load(step.images[rows])[:, 0]
+            visible = images.visible(own)
+            if batches.caps_embedded:
+                draws = step.draws[rows].uniform("embedded patches", visible.mask.shape[1])
+                visible = sample_patches(visible, settings.max_patches, draws)
+            hidden = images.hidden(own) if "hidden_patches" in batches.needs else None
         arrays = {
             name: {key: torch.tensor(value) for key, value in objective.arrays(step, rows).items()}
-            for name, objective in self._batches._objectives.items()
+            for name, objective in batches.objectives.items()
             if isinstance(objective, HasArrays)
         }
         for corpus in step.corpora:
@@ -207,16 +190,20 @@ class StepBatches:
         return Batch(
             step.step,
             rows.start,
-            size,
+            rows.stop - rows.start,
             inputs,
             read,
             reads,
             texts,
-            own_images,
+            visible,
             arrays,
-            torch.from_numpy(step.images.copy()),
+            torch.tensor(step.images),
             self._loss_divisors,
             self.token_counts,
+            settings.masked_inputs,
+            corrupted,
+            hidden,
+            images.patch_counts(),
         )
 
 

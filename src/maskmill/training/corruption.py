@@ -9,10 +9,8 @@ from numpy.typing import NDArray
 
 from maskmill.core import distributed
 from maskmill.core.plugins import Plugin
-from maskmill.core.settings import CorruptionSettings
 from maskmill.masking import Captions, Draws, select
 from maskmill.masking.corpus import CorpusCounts
-from maskmill.masking.editing import Editing
 from maskmill.masking.plugin import BoundStrategy
 from maskmill.models.api import Images, Texts
 from maskmill.models.base import Model
@@ -133,16 +131,5 @@ def _current_model(model: Model, captions: Captions, images: list[NDArray]) -> C
     return CurrentModel(model, to_device(texts, model.device), to_device(padded, model.device))
 
 
-@dataclass(frozen=True)
-class Corruption:
-    """How a run's texts are corrupted.
-
-    masking: selects the tokens. If None, `editing` picks words at its own rate, as ViLEM does.
-    shares: the shares of the selected tokens that are masked, replaced, kept or edited. If None,
-        the run only edits, and logs its edits.
-    editing: which words may be edited, and into what.
-    """
-
-    masking: Masking | None = None
-    shares: CorruptionSettings | None = None
-    editing: Editing | None = None
+def Corruption(masking: Masking, *_: object) -> Masking:
+    return masking

@@ -1,6 +1,7 @@
 """A model together with its objectives, which turns a micro-batch into losses."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ _RESERVED_COLUMNS = {
     "lr",
     "seconds",
     "realised_rate",
+    "realised_image_rate",
     "empty_share",
 }
 
@@ -142,29 +144,41 @@ class Learner(nn.Module):
             set_seed = torch.cuda.manual_seed if on_gpu else torch.default_generator.manual_seed
             set_seed(self._seeds[batch.first // batch.size % len(self._seeds)] + offset)
 
+    def _text_readers(self, batch: Batch) -> dict[bool, str]:
+        """Return an objective that reads each kind of caption, by whether it is the corrupted."""
+        return {name in batch.masked_inputs: name for name in self._embedding_objectives}
+
     def _embed(self, batch: Batch) -> Tensor:
-        """Return (2, examples, embedding): the images' embeddings, and then the texts'."""
-        assert batch.images is not None and batch.texts is not None
+        """Return (2 or 3, examples, embedding): of the images, and then of each kind of caption."""
+        assert batch.images is not None
         self._seed_dropout(batch, 1)
         images = self.model.embed_images(batch.images)
-        texts = self.model.embed_texts(batch.texts)
-        if images.shape != texts.shape:
+        readers = self._text_readers(batch).values()
+        texts = [self.model.embed_texts(batch.texts_for(name)) for name in readers]
+        if images.shape != texts[0].shape:
             raise InputError(
                 f"The model embeds an image in {images.shape[1]} values and a text in "
-                f"{texts.shape[1]}. Project both to one size."
+                f"{texts[0].shape[1]}. Project both to one size."
             )
-        return torch.stack([images, texts])
+        return torch.stack([images, *texts])
 
     def _step_losses(self, embeddings: Tensor, batch: Batch) -> dict[str, Tensor]:
         """Return each embedding objective's loss on the whole global batch, without autocast."""
         same_image = batch.step_images[:, None] == batch.step_images
+        texts = dict(zip(self._text_readers(batch), embeddings[1:], strict=True))
+        losses = {}
         with torch.autocast(embeddings.device.type, enabled=False):
-            return {
-                name: _checked_scalar(
-                    name, objective.step_loss(embeddings[0], embeddings[1], same_image)
+            for name, objective in self._embedding_objectives.items():
+                loss = objective.step_loss(
+                    embeddings[0], texts[name in batch.masked_inputs], same_image
                 )
-                for name, objective in self._embedding_objectives.items()
-            }
+                losses[name] = _checked_scalar(name, loss)
+        return losses
+
+    def _patch_states(self, objective: str, batch: Batch) -> Tensor:
+        if batch.images is None:
+            raise InputError(f'{objective}: `patch_states()` needs `needs = ["encode_patches"]`.')
+        return self.model.encode_patches(batch.texts_for(objective), batch.images)
 
     def _embedding_losses(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor | None]:
         """Return this micro-batch's share of each loss over embeddings, and a surrogate term.
@@ -223,7 +237,9 @@ class Learner(nn.Module):
         shared: dict[str, object] = {}
         for name, objective in self._by_name.items():
             if isinstance(objective, PerExample):
-                sums = objective.loss(Outputs(self.model, outputs.get(name, {}), shared), batch)
+                patch_states = partial(self._patch_states, name, batch)
+                own = Outputs(self.model, outputs.get(name, {}), patch_states, shared)
+                sums = objective.loss(own, batch)
                 for column, value in _logged_columns(name, sums, {*values, *self._by_name}).items():
                     values[column] = value / max(1, batch.counts[name])
         terms = []

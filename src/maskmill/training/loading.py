@@ -89,7 +89,7 @@ def _max_prefetched(job: Job, rows: slice, step: int) -> int:
 
 
 def _requested_workers(job: Job) -> int:
-    if job.batches.needs_model:
+    if job.batches.in_process:
         return 0
     if job.is_custom and multiprocessing.get_start_method() != "fork":
         return 0  # A worker that starts afresh could not import a plug-in's stored code.

@@ -22,6 +22,8 @@ from maskmill.training.loading import Loader
 from maskmill.training.optimiser import lr_factor, make_optimiser
 from maskmill.training.resume import RESUME_FILE, Progress, load_resume, save_resume
 
+_PATCH_COUNTS = ("hidden patches", "all patches")
+
 
 @dataclass(frozen=True)
 class _PendingStep:
@@ -83,8 +85,8 @@ class _Loop:
     def _accumulate(self, loader: Loader) -> tuple[speed.DeviceValues, dict[str, int], float]:
         """Accumulate the global batch's gradient. Return the step's values, tokens and FLOPs.
 
-        The values are the same on every rank: the losses, `gradient_norm`, and `stop`, which is the
-        number of ranks that have been asked to stop.
+        The values are the same on every rank: the losses, any `_PATCH_COUNTS`, `gradient_norm`, and
+        `stop`, which is the number of ranks that have been asked to stop.
         """
         count = len(self._parts)
         first = distributed.rank() * count
@@ -108,6 +110,8 @@ class _Loop:
                     )
                 # DDP averages the ranks' gradients, but these shares must be summed.
                 (losses["loss"] * distributed.world_size()).backward()
+            if batch.patch_counts is not None:
+                losses |= zip(_PATCH_COUNTS, batch.patch_counts, strict=True)
             shares.append(torch.stack([value.detach().float() for value in losses.values()]))
             flops += self._flops(batch)
             watchdog.feed()
@@ -197,10 +201,12 @@ class _Loop:
         progress.peak_seconds += pending.flops / self._peak_flops
         progress.flops += pending.flops * self.job.compute.devices
         progress.counted_steps += 1
-        for name, count in pending.counts.items():
+        counts = pending.counts | {
+            name: round(row.pop(name)) for name in _PATCH_COUNTS if name in row
+        }
+        for name, count in counts.items():
             progress.counts[name] = progress.counts.get(name, 0) + count
-        if pending.counts:
-            row |= masking_shares(pending.counts, batch_size)
+        row |= masking_shares(counts, batch_size)
         row |= speeds(batch_size, pending.flops / self._peak_flops, pending.waited, pending.seconds)
         if self._curves:
             self._curves.add(progress.step, row, progress.seconds)
@@ -209,11 +215,14 @@ class _Loop:
 
 
 def masking_shares(counts: dict[str, int], captions: int) -> dict[str, float]:
-    """Return the share of maskable tokens that were selected, and of captions with none."""
-    return {
-        "realised_rate": counts["selected"] / max(1, counts["maskable"]),
-        "empty_share": counts["unmasked_captions"] / captions,
-    }
+    """Return the shares of selected tokens, of captions with none, and of hidden patches."""
+    shares = {}
+    if "selected" in counts:
+        shares["realised_rate"] = counts["selected"] / max(1, counts["maskable"])
+        shares["empty_share"] = counts["unmasked_captions"] / captions
+    if "all patches" in counts:
+        shares["realised_image_rate"] = counts["hidden patches"] / max(1, counts["all patches"])
+    return shares
 
 
 def speeds(examples: int, peak_seconds: float, waited: float, seconds: float) -> dict[str, float]:

@@ -1,7 +1,6 @@
 """The optimiser, the parameters that it trains, and the learning rate's schedule."""
 
 import difflib
-import io
 import math
 import pkgutil
 import re
@@ -14,7 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 from maskmill.core.errors import InputError
-from maskmill.core.settings import TrainSettings
+from maskmill.core.settings import OptimizerSettings, TrainSettings
 
 
 def make_optimiser(
@@ -42,36 +41,15 @@ def make_optimiser(
     if named is None:
         return torch.optim.AdamW(groups, betas=betas, eps=1e-8, fused=True)
     optimiser = pkgutil.resolve_name(named.path)(groups, lr=settings.lr, **named.arguments)
-    if _has_two_betas(optimiser) and "betas" not in named.arguments:
+    if takes_betas(optimiser, named):
         for group in optimiser.param_groups:
             group["betas"] = betas
     return optimiser
 
 
-def _has_two_betas(optimiser: Optimizer) -> bool:
-    return len(optimiser.defaults.get("betas", ())) == 2
-
-
-def try_optimiser(settings: TrainSettings) -> list[str]:
-    """Take a step with the study's optimiser, and return the keys of `settings` that it ignores."""
-    named = settings.optimizer
-    assert named is not None
-    layer = torch.nn.Linear(2, 2)
-    layer(torch.ones(2)).sum().backward()
-    try:
-        optimiser = make_optimiser(layer, settings)
-        optimiser.step()
-        saved = io.BytesIO()  # as in a checkpoint
-        torch.save(optimiser.state_dict(), saved)
-        optimiser.load_state_dict(torch.load(io.BytesIO(saved.getvalue()), weights_only=True))
-    except Exception as error:  # Each library fails in its own way.
-        raise InputError(
-            f"{named.path} cannot take a step and save its state ({error}). Name an installed "
-            "optimiser that takes matrices and vectors without a closure, and check its arguments."
-        ) from None
-    ignored = [] if "weight_decay" in optimiser.defaults else ["weight_decay"]
-    takes_betas = _has_two_betas(optimiser) and "betas" not in named.arguments
-    return ignored if takes_betas else [*ignored, "beta1", "beta2"]
+def takes_betas(optimiser: Optimizer, named: OptimizerSettings) -> bool:
+    """Return whether a study's optimiser gets its betas from the keys `beta1` and `beta2`."""
+    return len(optimiser.defaults.get("betas", ())) == 2 and "betas" not in named.arguments
 
 
 def frozen_names(names: Collection[str], patterns: Iterable[str]) -> set[str]:

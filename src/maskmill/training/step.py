@@ -1,20 +1,22 @@
 """One global batch as objectives see it. Each part is computed only when it is first used."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from maskmill.core.errors import InputError
+from maskmill.core.plugins import Plugin
+from maskmill.core.settings import PretrainSettings
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.stream import other_examples
 from maskmill.masking import WORD_CLASSES, Captions, Draws, corrupt
 from maskmill.masking.draws import permutation
 from maskmill.masking.editing import Edited, Editing, select_words
 from maskmill.models.base import Model
-from maskmill.training.corruption import Corruption
+from maskmill.training.corruption import Masking
 
 Ints = NDArray[np.int64]
 
@@ -41,20 +43,25 @@ def load_images(
 class Step:
     """One global batch. It implements `objectives.StepData`, which documents the properties.
 
+    masking: selects the tokens. If None, `editing` picks words at its own rate, as ViLEM does.
     examples: (examples,) indices into the concatenated corpora.
     step, steps: the number of this step, and how many steps the run has.
+    editing: for a run that edits words in place of masking them: which words, and into what.
+    image_strategy: the user's code, if `settings.image_masking` names some.
     model: for a masking strategy that looks at the model or at images.
     alone: this rank draws the step without the other ranks, as in a trial pass.
     """
 
     corpora: Sequence[Corpus]
-    corruption: Corruption
+    masking: Masking | None
     examples: Ints
     draws: Draws
     seed: int = 0
     step: int = 0
     steps: int = 1
-    neighbour_negatives: bool = False
+    settings: PretrainSettings = field(default_factory=PretrainSettings)
+    editing: Editing | None = None
+    image_strategy: Plugin | None = None
     model: Model | None = None
     alone: bool = False
 
@@ -125,7 +132,7 @@ class Step:
             image_of = corpus.image_rows[:, 0]
             others = other_examples(image_of, local, self.draws[in_corpus], 1)[:, 0]
             wrong[in_corpus] = image_of[others].astype(np.int64) * len(self.corpora) + index
-        if not self.neighbour_negatives:
+        if not self.settings.neighbour_negatives:
             return wrong
         # The stream is shuffled, so a neighbour's image is random too. `^ 1` pairs 0 with 1, 2 with
         # 3, and so on.
@@ -155,14 +162,12 @@ class Step:
 
     @property
     def has_masks(self) -> bool:
-        masking = self.corruption.masking
-        editing = self.corruption.editing
-        return masking.has_masks if masking else bool(editing and editing.rate)
+        return self.masking.has_masks if self.masking else bool(self.editing and self.editing.rate)
 
     @cached_property
     def selected(self) -> NDArray[np.bool_]:
-        masking = self.corruption.masking
-        editing = self.corruption.editing
+        masking = self.masking
+        editing = self.editing
         if masking:
             # Spelling every token costs time, and only a user's strategy reads the text.
             captions = self._trimmed if isinstance(masking.strategy, str) else self.captions
@@ -179,7 +184,7 @@ class Step:
 
     @cached_property
     def edited(self) -> Edited:
-        editing = self.corruption.editing or Editing(0)
+        editing = self.editing or Editing(0)
         width = self.token_ids.shape[1]
         padding = self._full_width.word_ids.shape[1] - width
         selected = np.pad(self.selected, ((0, 0), (0, padding)))
@@ -199,9 +204,10 @@ class Step:
 
     @cached_property
     def corrupted(self) -> Ints:
-        shares = self.corruption.shares
+        shares = self.settings.corruption
         tokenizer = self.corpora[0].store.tokenizer
-        assert shares is not None
+        if tokenizer.mask_id is None:
+            raise InputError("step.corrupted needs a tokenizer with a mask token. Use another one.")
         edited = self.edited.token_ids if shares.edit else None
         return corrupt(
             self.token_ids,
@@ -213,16 +219,29 @@ class Step:
             edited,
         )
 
+    @cached_property
+    def masked_texts(self) -> tuple[Ints, Ints]:
+        """The captions that `masked_inputs` get, and their lengths.
+
+        They are `corrupted` or, if the tokenizer has no mask token, without the selected tokens.
+        """
+        tokenizer = self.corpora[0].store.tokenizer
+        if tokenizer.mask_id is not None:
+            return self.corrupted, self.lengths
+        lengths = self.lengths - self.selected.sum(axis=1)
+        closed_up = np.take_along_axis(self.token_ids, self.selected.argsort(1, kind="stable"), 1)
+        is_token = np.arange(closed_up.shape[1]) < lengths[:, None]
+        return np.where(is_token, closed_up, tokenizer.pad_id), lengths
+
     def logged_counts(self) -> dict[str, int]:
         """Return this batch's token counts for the log, or none if the run corrupts nothing.
 
         "selected" counts the selected tokens or, in a run that only edits, the changed ones. A run
         that masks also gets "all CLASS" and "selected CLASS" for each word class.
         """
-        corruption = self.corruption
-        if corruption == Corruption():  # as in finetuning a model that fuses
+        if not (self.masking or self.editing):  # as in finetuning a model that fuses
             return {}
-        only_edits = corruption.shares is None
+        only_edits = self.editing and not self.settings.masked_inputs
         affected = self.edited.changed if only_edits and self.has_masks else self.selected
         counts = {
             "selected": int(affected.sum()),

@@ -1,6 +1,6 @@
 """Packing the views of all objectives into one pass through the model."""
 
-from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,12 +10,10 @@ from torch import Tensor
 from maskmill.core.errors import InputError
 from maskmill.models.packing import Inputs, Pairs, Reads, pack, patch_counts
 from maskmill.objectives.api import View
+from maskmill.training.images import ImageLoader
 from maskmill.training.step import Step
 
 Views = dict[str, list[View]]  # by objective
-# Given image numbers (or None) and a count of examples, it loads the images, and returns their
-# indices among the images loaded so far.
-LoadAndIndex = Callable[[NDArray[np.integer] | None, int], NDArray[np.int64]]
 
 
 def _pairs_name(view: View) -> str:
@@ -71,13 +69,27 @@ def check_views(views: Views, step: Step) -> None:
                 raise InputError(f"{objective}: its view {view.name!r} {problem}.")
 
 
+def with_corrupted_texts(objective: str, views: list[View], step: Step) -> list[View]:
+    """Return the objective's views, with the corrupted captions in place of the clean ones."""
+    ids, lengths = step.masked_texts
+    is_clean = [np.array_equal(view.token_ids, step.token_ids) for view in views]
+    reads_tokens = any(not isinstance(view.read, str) for view in views)
+    if (views and not any(is_clean)) or (reads_tokens and (lengths != step.lengths).any()):
+        raise InputError(
+            f"pretrain.masked_inputs: {objective} builds texts of its own, or reads tokens that "
+            "are dropped. Take it off that list, and build its views from `step.corrupted`."
+        )
+    return [
+        replace(view, token_ids=ids, lengths=lengths) if clean else view
+        for view, clean in zip(views, is_clean, strict=True)
+    ]
+
+
 def _pack(
     distinct: dict[str, View],
     step: Step,
     rows: slice,
-    load_and_index: LoadAndIndex,
-    images: list[NDArray],
-    max_patches: int | None,
+    images: ImageLoader,
 ) -> tuple[Inputs, dict[str, slice]]:
     """Pack the pairs of all views, for the examples in `rows`.
 
@@ -95,7 +107,7 @@ def _pack(
         view_images = None if view.images is None else view.images[rows]
         # Broadcasting (examples, texts, 1) with (examples, 1, images) gives each example's pairs.
         text_indices = sum(map(len, ids)) + np.arange(len(view_ids)).reshape(size, -1, 1)
-        image_indices = load_and_index(view_images, size)[:, None]
+        image_indices = images.load(view_images)[:, None]
         # A text's second image gets a modality of its own (ViLT's pair method).
         modalities = 1 + np.arange(image_indices.shape[2])
         pair_texts, pair_images, pair_modalities = np.broadcast_arrays(
@@ -109,23 +121,23 @@ def _pack(
         image_of.append(pair_images.ravel())
         modality.append(pair_modalities.ravel())
     sample = None
-    if max_patches:
-        most_patches = int(patch_counts(images).max())
-        if most_patches > max_patches:
-            # Within a view, all the pairs of one example use the same draws to pick patches.
-            patch_draws = []
-            for name, span in spans.items():
-                per_example = step.draws[rows].uniform(f"{name} patches", most_patches)
-                patch_draws.append(per_example.repeat((span.stop - span.start) // size, axis=0))
-            sample = max_patches, np.concatenate(patch_draws)
+    most_patches = int(patch_counts(images.loaded, images.kept).max())
+    if most_patches > step.settings.max_patches:
+        # Within a view, all the pairs of one example use the same draws to pick patches.
+        patch_draws = []
+        for name, span in spans.items():
+            per_example = step.draws[rows].uniform(f"{name} patches", most_patches)
+            patch_draws.append(per_example.repeat((span.stop - span.start) // size, axis=0))
+        sample = step.settings.max_patches, np.concatenate(patch_draws)
     inputs = pack(
         np.concatenate(ids),
         np.concatenate(lengths),
-        images,
+        images.loaded,
         np.concatenate(text_of),
         np.concatenate(image_of),
         np.concatenate(modality),
         sample,
+        images.kept,
     )
     return inputs, spans
 
@@ -165,33 +177,31 @@ def pack_views(
     views: Views,
     step: Step,
     rows: slice,
-    load_and_index: LoadAndIndex,
-    images: list[NDArray],
-    max_patches: int | None,
+    images: ImageLoader,
 ) -> tuple[Inputs | None, Tensor | None, dict[str, dict[str, Reads]]]:
     """Pack the views' pairs for the examples in `rows`, as one input of the model.
 
-    `images` is the list that `load_and_index` appends to. The result has three parts:
+    The result has three parts:
     - the model's inputs, or None if there are no views;
     - the indices of the tokens whose states are needed, or None for just each pair's first token;
     - by objective and then by view, which of those states the view gets.
     """
-    all_views = [view for objective_views in views.values() for view in objective_views]
-    distinct = {_pairs_name(view): view for view in all_views}
-    if not distinct:
+    # A view of the corrupted captions shares no pairs with a view of the clean ones.
+    masked = step.settings.masked_inputs
+    named = [
+        (_pairs_name(view) + (" masked" if objective in masked else ""), objective, view)
+        for objective, objective_views in views.items()
+        for view in objective_views
+    ]
+    if not named:
         return None, None, {}
-    inputs, spans = _pack(distinct, step, rows, load_and_index, images, max_patches)
+    inputs, spans = _pack({name: view for name, _, view in named}, step, rows, images)
     pairs = inputs.pairs
-    tokens_of = {
-        id(view): _tokens_read(view, pairs, spans[_pairs_name(view)], rows) for view in all_views
-    }
-    read = np.unique(np.concatenate(list(tokens_of.values())))
-    reads: dict[str, dict[str, Reads]] = {}
-    for objective, objective_views in views.items():
-        reads[objective] = {}
-        for view in objective_views:
-            state_rows = np.searchsorted(read, tokens_of[id(view)])
-            span = spans[_pairs_name(view)]
-            reads[objective][view.name] = _reads(view, state_rows, pairs, span, rows)
+    tokens_of = [_tokens_read(view, pairs, spans[name], rows) for name, _, view in named]
+    read = np.unique(np.concatenate(tokens_of))
+    reads: dict[str, dict[str, Reads]] = {objective: {} for objective in views}
+    for (name, objective, view), tokens in zip(named, tokens_of, strict=True):
+        state_rows = np.searchsorted(read, tokens)
+        reads[objective][view.name] = _reads(view, state_rows, pairs, spans[name], rows)
     only_first_tokens = np.array_equal(read, pairs.starts.numpy())
     return inputs, None if only_first_tokens else torch.from_numpy(read), reads

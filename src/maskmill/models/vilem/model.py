@@ -1,7 +1,9 @@
 """ViLEM's image and text encoders, and the layers that detect and correct edited words."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from timm.layers import resample_abs_pos_embed
@@ -68,26 +70,38 @@ class ImageEncoder(nn.Module):
         self.register_buffer("mean", torch.full((3,), 0.5))
         self.register_buffer("std", torch.full((3,), 0.5))
 
-    def forward(self, squares: Tensor, patches: bool = True) -> Tensor:
+    def block_states(self, squares: Tensor, kept: Images | None = None) -> Iterator[Tensor]:
+        """Yield (images, 1 + patches, width) after each block, without the final norm.
+
+        kept: the same images, with a list of the patches that image masking leaves visible.
+        """
+        vit = self.vit
+        pixels = ((squares / 255 - self.mean) / self.std).permute(0, 3, 1, 2)
+        tokens = vit.patch_embed(pixels) + vit.pos_embed[:, 1:]
+        tokens, mask = kept.visible(tokens) if kept else (tokens, None)
+        class_token = vit.cls_token + vit.pos_embed[:, :1]
+        x = torch.cat([class_token.expand(len(tokens), -1, -1), tokens], dim=1)
+        keys = None if mask is None else F.pad(mask, (1, 0), value=True)[:, None, None]
+        for block in vit.blocks:
+            x = block(x, keys)
+            yield x
+
+    def forward(self, squares: Tensor, patches: bool = True, kept: Images | None = None) -> Tensor:
         """Encode uint8 `squares` of shape (images, size, size, 3) to (images, tokens, width).
 
         The first token is the final [CLS]. If `patches` is true, the patch states for each fusion
         layer follow, layer by layer. In a `raw` encoder, those states skip the final norm, and the
         final [CLS] without its norm comes just before them.
         """
-        pixels = ((squares / 255 - self.mean) / self.std).permute(0, 3, 1, 2)
-        if not patches:
-            return self.vit.forward_features(pixels)[:, :1]
-        blocks = sorted({depth - 1 for depth in self._depths} | {len(self.vit.blocks) - 1})
-        # `intermediates` has the patch states and the [CLS] state of each of `blocks`.
-        final, intermediates = self.vit.forward_intermediates(
-            pixels, blocks, return_prefix_tokens=True, norm=not self._raw, output_fmt="NLC"
-        )
-        class_states = [final[:, :1]]
-        if self._raw:
-            class_states.append(intermediates[-1][1])
-        patch_states = [intermediates[blocks.index(depth - 1)][0] for depth in self._depths]
-        return torch.cat([*class_states, *patch_states], dim=1)
+        by_depth = {}
+        for depth, x in enumerate(self.block_states(squares, kept), start=1):
+            if patches and depth in self._depths:
+                by_depth[depth] = x[:, 1:] if self._raw else self.vit.norm(x[:, 1:])
+        states = [self.vit.norm(x[:, :1])]
+        if patches:
+            states += [x[:, :1]] if self._raw else []
+            states += [by_depth[depth] for depth in self._depths]
+        return torch.cat(states, dim=1)
 
 
 class CrossAttention(nn.Module):
@@ -103,11 +117,15 @@ class CrossAttention(nn.Module):
         self.drop = nn.Dropout(settings.dropout)
         self.norm = nn.LayerNorm(width, eps=BERT_EPS)
 
-    def forward(self, text: Tensor, patches: Tensor) -> Tensor:
-        """Update `text` (texts, tokens, width) from `patches` (texts, patches, image width)."""
+    def forward(self, text: Tensor, patches: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Update `text` (texts, tokens, width) from `patches` (texts, patches, image width).
+
+        mask: (texts, patches), False at padding.
+        """
+        keys = None if mask is None else mask[:, None, None]
         projected = (self.query(text), *self.key_value(patches).chunk(2, dim=2))
         q, k, v = (part.unflatten(2, (self._heads, -1)).transpose(1, 2) for part in projected)
-        attended = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        attended = F.scaled_dot_product_attention(q, k, v, keys).transpose(1, 2).flatten(2)
         return self.norm(text + self.drop(self.output(attended)))
 
 
@@ -196,14 +214,16 @@ class DualEncoder(Model):
         model.load_state_dict(state | {key: resized_positions(state[key], settings.image.grid)})
         return model.train(self.training)
 
-    def encode_images(self, images: Tensor, patches: bool = True) -> Tensor:
+    def encode_images(
+        self, images: Tensor, patches: bool = True, kept: Images | None = None
+    ) -> Tensor:
         """Return (images, tokens, width), laid out as `ImageEncoder.forward` describes.
 
         `images` holds either uint8 pixels, or the cached states of a frozen encoder, which are
         only cast to fp32.
         """
         if images.dtype == torch.uint8:
-            return self.image_encoder(images, patches)
+            return self.image_encoder(images, patches, kept)
         return images.float()
 
     def project_images(self, states: Tensor) -> Tensor:
@@ -211,7 +231,16 @@ class DualEncoder(Model):
         return F.normalize(self.image_projection(states[:, 0]).float(), dim=1)
 
     def embed_images(self, images: Images) -> Tensor:
-        return self.project_images(self.encode_images(images.values, patches=False))
+        return self.project_images(self.encode_images(images.values, False, images))
+
+    @property
+    def image_width(self) -> int:
+        return self.blueprint.model.image.width
+
+    def encode_patches(self, texts: Texts, images: Images) -> Tensor:
+        encoder = cast(ImageEncoder, self.image_encoder)
+        *_, last = encoder.block_states(images.values, images)
+        return encoder.vit.norm(last[:, 1:])
 
     def _text_states(self, texts: Texts, layers: int) -> Tensor:
         """Return (texts, tokens, width): the states after the text encoder's first `layers`."""
@@ -237,14 +266,18 @@ class DualEncoder(Model):
         scores = torch.einsum("nhd,nthd->nht", query, keys) / math.sqrt(query.shape[2])
         return scores.masked_fill(~texts.mask[:, None], -math.inf).softmax(dim=2).mean(dim=1)
 
-    def fuse_text(self, ids: Tensor, mask: Tensor, states: Tensor, local: bool) -> Tensor:
+    def fuse_text(
+        self, ids: Tensor, mask: Tensor, states: Tensor, local: bool, kept: Images | None = None
+    ) -> Tensor:
         """Return (texts, tokens, width): the text's states after the fusion layers.
 
         ids, mask: (texts, tokens). The mask is False at padding.
         states: the result of `encode_images` for each text's image.
         local: on the local path, each fusion layer attends to the patches. On the global path,
             the image's [CLS] is added to every token's embedding instead.
+        kept: as `encode_images` was given it.
         """
+        patch_mask = kept.mask if kept and kept.mask.shape[1] else None
         x = self.bert.embeddings(ids)
         cross = self.errors.cross
         # Raw states have a second [CLS], without the norm, and that is the one to use here.
@@ -254,7 +287,7 @@ class DualEncoder(Model):
         by_depth = states[:, class_index + 1 :].chunk(len(cross), dim=1)
         for layer, attend, patches in zip(self.bert.encoder.layer, cross, by_depth, strict=False):
             x = layer.attention(x, mask[:, None, None])[0]
-            x = layer.feed_forward_chunk(attend(x, patches) if local else x)
+            x = layer.feed_forward_chunk(attend(x, patches, patch_mask) if local else x)
         return x
 
     def detect(self, tokens: Tensor) -> Tensor:

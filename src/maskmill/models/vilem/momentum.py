@@ -80,6 +80,9 @@ class WithMomentum(Model):
     def embed_images(self, images: Images) -> Tensor:
         return self.online.embed_images(images)
 
+    def encode_patches(self, texts: Texts, images: Images) -> Tensor:
+        return self.online.encode_patches(texts, images)
+
     def attention(self, texts: Texts, images: Images) -> Tensor:
         return self.online.attention(texts, images)
 
@@ -104,12 +107,12 @@ class WithMomentum(Model):
         momentum = self.momentum
         local_keys = []
         for batch in batches:
-            assert batch.images is not None and batch.texts is not None
+            assert batch.images is not None
             is_whole_share = batch.size * world_size() >= len(batch.step_images)
             keep_states = is_whole_share and momentum.blueprint.edits
-            states = momentum.encode_images(batch.images.values, patches=keep_states)
+            states = momentum.encode_images(batch.images.values, keep_states, batch.images)
             image_keys = momentum.project_images(states)
-            text_keys = momentum.embed_texts(batch.texts)
+            text_keys = momentum.embed_texts(batch.texts_for("contrastive"))
             local_keys.append(torch.stack([image_keys, text_keys]))
         self._step_size = len(batch.step_images)
         # The number of keys that all earlier steps gave. It may exceed the queue's size.
