@@ -157,6 +157,11 @@ class ImageSettings:
     fast_resize: bool = opt_in(False)
     """Resize with torch, which is faster than Pillow, which ViLT used. A few pixels then differ by
     1 or 2 in 255. See docs/performance.md."""
+    crop: bool = opt_in(False)
+    """For a family that takes squares: resize the short side and cut out the middle, as CLIP does.
+    If false, the whole image is stretched to a square."""
+    resample: Literal["bicubic", "bilinear"] = opt_in("bicubic")
+    """For a family that takes squares: how an image is resized."""
 
     @property
     def grid(self) -> int:
@@ -190,11 +195,14 @@ class ModelSettings:
     docs/extending.md#starting-from-pretrained-models."""
     text_init: str | None = opt_in(None)
     """A pretrained BERT, RoBERTa or DistilBERT to start from, instead of a ViT."""
+    checkpoint: str | None = opt_in(None)
+    """A ViLT, CLIP or SigLIP whose pretraining is continued, as a Hugging Face name or a folder.
+    Its family, shape, tokenizer and preprocessing come with it. See docs/checkpoints.md."""
 
     @property
     def pretrained(self) -> tuple[str | None, ...]:
         """The names of the networks that the model starts from."""
-        return self.init, self.text_init
+        return self.init, self.text_init, self.checkpoint
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Build the model of any family, and wrap a user's plain nn.Module so that it is a `Model`."""
+"""Build the model of any family, and wrap a plain nn.Module so that it is a `Model`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from maskmill.core.errors import InputError
-from maskmill.core.plugins import Plugin, resolve
+from maskmill.core.plugins import Plugin, is_plugin, resolve
 from maskmill.core.settings import ImageSettings, TextSettings, from_plain, plain
 from maskmill.core.tensors import initialise
 from maskmill.models.api import Embeds, Family, Fuses, Heads, Images, Setup, Texts
@@ -192,10 +192,13 @@ def for_training(
     return wrap(model, examples, batch_size, finetuning)
 
 
-def restore(stored: dict[str, Any], plugin: Plugin) -> Model:
-    """Rebuild a user's model from the blueprint in a weights file. The caller loads the weights."""
+def restore(stored: dict[str, Any], plugin: Plugin | None) -> Model:
+    """Rebuild a model from the blueprint in a weights file. The caller loads the weights."""
     blueprint = from_plain(FamilyBlueprint, stored)
-    settings: object = from_plain(load_family(plugin).settings, blueprint.settings)
+    if is_plugin(blueprint.family) and not plugin:
+        raise InputError(f"This model needs the code of {blueprint.family}. Use `maskmill.load`.")
+    source = plugin or blueprint.family
+    settings: object = from_plain(load_family(source).settings, blueprint.settings)
     setup = Setup(
         settings,
         blueprint.vocabulary,
@@ -205,4 +208,4 @@ def restore(stored: dict[str, Any], plugin: Plugin) -> Model:
         blueprint.heads,
         blueprint.objectives,
     )
-    return build_model(plugin, setup)
+    return build_model(source, setup)

@@ -281,7 +281,8 @@ class Model(nn.Module):
         """Return the multiplier of the learning rate for the parameter with this name."""
         if isinstance(settings, FinetuneSettings) and parameter.startswith(HEAD_MODULES):
             return settings.head_lr_factor
-        return getattr(settings, "image_lr_factor", 1.0) if "image_encoder." in parameter else 1.0
+        is_for_images = {"image_encoder", "vision_model"} & {*parameter.split(".")}
+        return getattr(settings, "image_lr_factor", 1.0) if is_for_images else 1.0
 
     @property
     def counts_flops(self) -> bool:

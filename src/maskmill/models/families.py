@@ -11,6 +11,7 @@ DEFAULT_FAMILY = "vilt"
 _SHIPPED = {
     "vilt": "maskmill.models.vilt.family:VILT",
     "vilem": "maskmill.models.vilem.family:VILEM",
+    "clip": "maskmill.models.clip.family:CLIP",
 }
 
 

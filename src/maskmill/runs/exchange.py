@@ -69,11 +69,11 @@ def export_run(run: Path, folder: Path) -> list[str]:
     """Write the run's model to `folder`. Return the transformers classes that load it, by name."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder}: exists already. Name a new folder, so nothing is overwritten.")
-    other_families = {"dual_weights": "ViLEM", "family_weights": "your own family"}
+    other_families = {"dual_weights": "ViLEM", "family_weights": "this family"}
     other_family = other_families.get(stored_format(run / WEIGHTS_FILE))
     if other_family:
         raise InputError(
-            f"{run}: transformers has no class for {other_family}. "
+            f"{run}: only a ViLT can be exported, and not {other_family}. "
             "Use this run with `maskmill.load`."
         )
     model, tokenizer = load_model(run / WEIGHTS_FILE)

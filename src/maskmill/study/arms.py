@@ -6,6 +6,7 @@ from maskmill.masking.strategies import MATCHED_SUFFIX, NO_MLM, STRATEGIES
 from maskmill.models.families import shipped_families
 
 EDITED_SUFFIX = "_edited"  # with BERT's edits in place of [MASK] and random tokens
+BASELINE_PREFIX = "baseline "  # begins the name of the variant that a baseline is scored under
 MASKING_ARMS = tuple(
     name + matched + edited
     for edited in ("", EDITED_SUFFIX)

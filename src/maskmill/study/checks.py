@@ -13,7 +13,10 @@ from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import CHOOSING, PLACEHOLDER
 from maskmill.data.sources.own import NEEDS, roles_of
 from maskmill.masking.plugin import SUPPLIED
+from maskmill.masking.strategies import NO_MLM
 from maskmill.models.shapes import size_faults
+from maskmill.study.arm_kinds import is_vilem_arm
+from maskmill.study.arms import MASKING_ARMS
 from maskmill.study.notebooks import KNOWN_NAMES, SHIPPED
 from maskmill.study.problems import (
     Place,
@@ -145,8 +148,11 @@ def _grid_problems(study: Study) -> Problems:
     grid = study.grid
     for key in ("strategies", "rates", "pretrain_seeds", "finetune_seeds", "imported"):
         yield from repeats(("grid", key), getattr(grid, key))
-    if not (grid.strategies or grid.imported or grid.include):
+    if not (grid.strategies or grid.imported or grid.baselines or grid.include):
         yield ("grid", "strategies"), "there is nothing to run. Name a strategy, such as uniform."
+    for name in grid.baselines:
+        if name in (*grid.arms, *grid.imported, *MASKING_ARMS, NO_MLM) or is_vilem_arm(name):
+            yield ("grid", "baselines", name), "an arm has such a name. Choose another."
     yield from _grid_filter_problems(study)
     sources = [
         study.datasets[task.data].source

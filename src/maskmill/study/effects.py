@@ -15,7 +15,13 @@ from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import CHOOSING
 from maskmill.masking.strategies import NO_MLM
 from maskmill.study.arms import EDITED_SUFFIX, split_arm
-from maskmill.study.experiments import CONTROL_ARM, NOT_FOR_EDITING, Experiment, grid_points
+from maskmill.study.experiments import (
+    CONTROL_ARM,
+    NOT_FOR_EDITING,
+    Experiment,
+    baselines_of,
+    grid_points,
+)
 from maskmill.study.problems import Place, Problems
 from maskmill.study.schema import LoadedStudy, Study, TaskSection
 from maskmill.study.variants import SECTIONS, Variant, is_swept
@@ -95,7 +101,10 @@ def _standard_pretraining(arm: Experiment) -> Unread:
     has_own = any(is_plugin(name) and arm.needs(name).masks for name in losses)
     yield ("vilem",), "no arm is ViLEM's"
     yield from _length("pretrain", study.pretrain)
-    yield ("pretrain.image_lr_factor",), "only a CLIP or a SigLIP has an image encoder of its own"
+    if arm.family_name != "clip":
+        yield ("pretrain.image_lr_factor",), "only a CLIP or a SigLIP has an image tower"
+    if family.image_form != "squares":
+        yield _under("images", "crop", "resample"), "this family takes patches, and no squares"
     if family.settings is ModelSettings:
         yield ("model.options",), "only a family of your own, with its own settings, has options"
     else:
@@ -139,6 +148,8 @@ def _task(arm: Experiment, name: str, task: TaskSection) -> Unread:
         yield (f"{at}.scorer",), f"this model can be scored only with `{scorer}`"
     if scorer == "dual":
         yield (f"{at}.rerank",), "only a model that fuses can rerank"
+    if arm.baseline:
+        yield (f"{at}.rerank",), "a baseline scores all pairs"
     if arm.section:
         yield _under(at, *_FINETUNING), f"ViLEM is finetuned as {at}.vilem says"
         if task.vilem:
@@ -173,9 +184,16 @@ class _Use:
                 yield from _task(arm, name, task)
             else:
                 yield (f"tasks.{name}",), "the grid scores no model on this task"
+        if arm.baseline:
+            yield tuple({*SECTIONS} - {"datasets", "tasks", "text"}), "a baseline is not trained"
+            yield _under("text", "tokenizer", "max_tokens"), "a baseline has its own tokenizer"
+            return
         if self.is_imported:
             yield ("pretrain", "pmi", "editor", "vilem", "family"), "nothing is pretrained"
-            yield _under("model", "init", "text_init", "options"), "the model is imported"
+            yield (
+                _under("model", "init", "text_init", "checkpoint", "options"),
+                "the model is imported",
+            )
             return
         if arm.is_helper:
             keys = _under("pretrain", "objectives", "alignment_weight", "snapshots")
@@ -203,7 +221,9 @@ def _uses(study: LoadedStudy) -> list[_Use]:
             if rerank := use.arm.study.tasks[name].rerank:
                 by = Experiment(study, rerank.by, use.arm.variant, is_helper=True)
                 uses.append(_Use(by, frozenset([name])))
-    return uses
+    return uses + [
+        _Use(arm, frozenset(filter(arm.takes, study.tasks))) for arm in baselines_of(study)
+    ]
 
 
 def _leaves(values: Any, place: Place = ()) -> Iterator[Place]:

@@ -17,7 +17,7 @@ from maskmill.models.api import ABILITIES, MORE_DATA_SUFFIX, Family
 from maskmill.models.families import DEFAULT_FAMILY, family_of_arm, load_family
 from maskmill.models.shapes import size_faults
 from maskmill.objectives.registry import Needs, needs_of, nonzero_in_order
-from maskmill.study.arms import EDITED_SUFFIX, is_matched, split_arm, strategy_of
+from maskmill.study.arms import BASELINE_PREFIX, EDITED_SUFFIX, is_matched, split_arm, strategy_of
 from maskmill.study.problems import (
     Place,
     Problems,
@@ -43,8 +43,8 @@ class Experiment:
     loaded: LoadedStudy
     arm: str
     variant: str = ""
-    # A helper is an imported model or a shortlister. It is no arm of the grid, and it takes its
-    # family's default objectives.
+    # A helper is an imported model, a baseline or a shortlister. It is no arm of the grid, and it
+    # takes its family's default objectives.
     is_helper: bool = False
 
     @property
@@ -53,13 +53,20 @@ class Experiment:
         return self.loaded.variant(self.variant)
 
     @property
+    def baseline(self) -> str | None:
+        """The name in `grid.baselines`, if this stands for a public checkpoint."""
+        name = self.variant.removeprefix(BASELINE_PREFIX)
+        return name if name != self.variant else None
+
+    @property
     def name(self) -> str:
-        """The arm with its variant, such as uniform+no_image."""
-        return f"{self.arm}+{self.variant}" if self.variant else self.arm
+        """The arm with its variant, such as uniform+no_image, or a baseline's name."""
+        return self.baseline or (f"{self.arm}+{self.variant}" if self.variant else self.arm)
 
     @cached_property
     def family_name(self) -> str:
-        return family_of_arm(self.arm, DEFAULT_FAMILY if self.is_helper else self.study.family)
+        is_imported = self.is_helper and not self.baseline
+        return family_of_arm(self.arm, DEFAULT_FAMILY if is_imported else self.study.family)
 
     @property
     def family_source(self) -> str | Plugin:
@@ -173,12 +180,16 @@ class Experiment:
 
     def is_finetuned(self, task: str) -> bool:
         """Return whether this arm's model is trained on a task before it is scored."""
+        if self.baseline:
+            return False
         can_train = self.finetuning(task) and self.study.kind_of(task) not in ("contrasts", "clips")
         return bool(can_train and self.study.tasks[task].finetune)
 
     def scorer(self, task: str, finetuned: bool) -> Literal["joint", "dual"]:
         """Return how this arm's model is scored on a task, with or without finetuning."""
         section = self.study.tasks[task]
+        if self.baseline:
+            return "joint" if "fuse" in self.family.abilities else "dual"
         if "fuse" not in self.family.abilities or section.scorer == "dual":
             return "dual"
         needs_joint = section.scorer == "joint" or section.rerank or section.text_only
@@ -202,6 +213,12 @@ class Experiment:
             kinds |= {"questions", "statements"}
         reads_pixels = self.family.image_form == "squares" or not self.study.images.backbone
         return kinds | {"clips"} if self.trains_embeddings and reads_pixels else kinds
+
+    def takes(self, task: str) -> bool:
+        """Return whether this arm's model can be scored on a task."""
+        kind = self.study.kind_of(task)
+        needs_training = kind in ("questions", "statements") or self.study.tasks[task].text_only
+        return kind in self.kinds and not (self.baseline and needs_training)
 
     @property
     def model_settings(self) -> object:
@@ -261,6 +278,12 @@ def experiments_of(study: LoadedStudy) -> list[Experiment]:
     if study.grid.shuffled_control:
         names.append(CONTROL_ARM)
     return [Experiment(study, *split_arm(name)) for name in dict.fromkeys(names)]
+
+
+def baselines_of(study: LoadedStudy) -> list[Experiment]:
+    """Return an experiment for each of `grid.baselines`."""
+    variants = (BASELINE_PREFIX + name for name in study.grid.baselines)
+    return [Experiment(study, CONTROL_ARM, variant, is_helper=True) for variant in variants]
 
 
 def _objective_problems(experiment: Experiment) -> Problems:
@@ -338,7 +361,7 @@ def _family_problems(experiment: Experiment) -> Problems:
         yield ("images", "backbone"), f"{experiment.family_name} takes pixels. Set this to null."
     if not experiment.is_helper:
         yield from snapshot_problems(study, experiment.pretraining.steps)
-    if isinstance(experiment.family_source, Plugin):
+    if isinstance(experiment.family_source, Plugin) or experiment.family_name == "clip":
         yield from _settings_problems(experiment)
     if family.check:
         check = cast(Callable[..., Problems], resolve(family.check))
@@ -377,9 +400,14 @@ def task_problems(study: LoadedStudy) -> Problems:
     experiments = experiments_of(study)
     if study.grid.imported:
         experiments.append(Experiment(study, CONTROL_ARM, is_helper=True))
+    for each in baselines_of(study):
+        experiments.append(each)
+        if not any(map(each.takes, study.tasks)):
+            message = "no task can be scored without finetuning. Add one, such as retrieval."
+            yield ("grid", "baselines", each.name), message
     for name in study.tasks:
         kind = study.kind_of(name)
-        if experiments and not any(kind in each.kinds for each in experiments):
+        if experiments and not any(each.takes(name) for each in experiments):
             fix = "Add an arm whose model " + ABILITIES["embed" if kind == "clips" else "fuse"]
             example = "vilem" if kind == "clips" else "uniform in the family vilt"
             yield (

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import string
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from maskmill.core.errors import InputError
 
@@ -30,10 +31,35 @@ class Encoded:
     lengths: NDArray[np.int64]  # (texts,): the number of tokens, with [CLS] and [SEP]
 
 
+def definition_of(tokenizer: Any) -> str | None:
+    """Return the tokenizer.json of one of transformers' tokenizers, or None if it can have none."""
+    if type(tokenizer).__name__ == "SiglipTokenizer":  # transformers has no fast form of it.
+        from transformers.convert_slow_tokenizer import SpmConverter
+
+        class Converter(SpmConverter):
+            handle_byte_fallback = True
+
+        fast = Converter(tokenizer).converted()
+        lower_case = [normalizers.Lowercase()] if tokenizer.do_lower_case else []
+        punctuation = normalizers.Replace(Regex(f"[{re.escape(string.punctuation)}]"), "")
+        spaces = [normalizers.Replace(Regex(r"\s+"), " "), normalizers.Strip()]
+        fast.normalizer = normalizers.Sequence([*lower_case, punctuation, *spaces, fast.normalizer])
+        end = (tokenizer.eos_token, tokenizer.eos_token_id)
+        fast.post_processor = processors.TemplateProcessing(f"$A {end[0]}", special_tokens=[end])
+    elif hasattr(tokenizer, "backend_tokenizer"):
+        fast = tokenizer.backend_tokenizer
+    else:
+        return None
+    if tokenizer.pad_token:
+        fast.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
+    return fast.to_str() if len(tokenizer) > len(tokenizer.all_special_ids) else None
+
+
 class TextTokenizer:
-    """Wraps any Hugging Face fast tokenizer that has a mask token.
+    """Wraps any Hugging Face fast tokenizer that has a token to end a text.
 
     Every text gets one special token before it and one after, which the code calls [CLS] and [SEP].
+    A tokenizer that puts none before a text, as SigLIP's, gets its last token there too.
     Special tokens that are typed in a text count as ordinary text.
 
     definition: the content of a tokenizer.json.
@@ -55,21 +81,23 @@ class TextTokenizer:
             if number is not None:
                 self._special_ids[token] = number
         mask = self._special_named("mask")
-        cls_token = self._special_named("cls", "s", "bos")
-        sep_token = self._special_named("sep", "/s", "eos")
-        if not (mask and cls_token and sep_token):
-            lacking = "no tokens to begin and end a text" if mask else "no mask token"
+        added_ends = self._tokenizer.encode("").tokens
+        self._special_ids |= {token: self._tokenizer.token_to_id(token) for token in added_ends}
+        sep_token = self._special_named("sep", "/s", "eos") or next(reversed(added_ends), None)
+        if not sep_token:
             raise InputError(
-                f"{origin}: this tokenizer has {lacking}. Set text.tokenizer to that of a masked "
-                "language model, such as google-bert/bert-base-uncased or FacebookAI/roberta-base."
+                f"{origin}: this tokenizer has no token to end a text. Set text.tokenizer to that "
+                "of a text encoder, such as google-bert/bert-base-uncased or "
+                "FacebookAI/roberta-base."
             )
+        cls_token = self._special_named("cls", "s", "bos") or next(iter(added_ends), sep_token)
         end_ids = [self._special_ids[cls_token], self._special_ids[sep_token]]
         if self._tokenizer.encode("").ids != end_ids:
             self._tokenizer.post_processor = processors.BertProcessing(
                 (sep_token, end_ids[1]), (cls_token, end_ids[0])
             )
-        self.mask_token: str = mask
-        self.mask_id: int = self._special_ids[mask]
+        self.mask_token = mask
+        self.mask_id = self._special_ids[mask] if mask else None
         self.pad_id: int = self._special_ids[self._special_named("pad") or sep_token]
         self.unknown_id: int = self._special_ids.get(self._special_named("unk") or "", -1)
         self.size: int = self._tokenizer.get_vocab_size()
@@ -123,7 +151,8 @@ class TextTokenizer:
         wordpieces = []
         for number, piece in enumerate(pieces):
             # Byte-level BPE marks the start of a word with Ġ, and SentencePiece with ▁.
-            begins_word = self._tokenizer.id_to_token(number).startswith(("Ġ", "▁"))
+            # CLIP's marks only the end, so a token with that mark is taken for a whole word.
+            begins_word = re.search("^[Ġ▁]|</w>$", self._tokenizer.id_to_token(number))
             wordpieces.append(piece if begins_word else f"##{piece}")
         return wordpieces
 
@@ -133,7 +162,7 @@ class TextTokenizer:
         With `keep_masks`, a typed [MASK] becomes the mask token.
         """
         self._tokenizer.encode_special_tokens = not keep_masks
-        if keep_masks:
+        if keep_masks and self.mask_token:
             texts = [text.replace("[MASK]", self.mask_token) for text in texts]
         self._tokenizer.enable_truncation(max_tokens)
         shape = (len(texts), max_tokens)
@@ -221,4 +250,4 @@ class TextTokenizer:
             return [self._tokenizer.id_to_token(int(number)) for number in ids]
         single_tokens = [[int(number)] for number in ids]
         decoded = self._tokenizer.decode_batch(single_tokens, skip_special_tokens=False)
-        return [piece.strip() for piece in decoded]
+        return [piece.removesuffix("</w>").strip() for piece in decoded]

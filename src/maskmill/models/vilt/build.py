@@ -2,13 +2,14 @@
 
 from maskmill.core.settings import ModelSettings, from_plain
 from maskmill.models.api import Setup
+from maskmill.models.vilt.importing import load_checkpoint
 from maskmill.models.vilt.model import Vilt, ViltBlueprint
 from maskmill.models.vilt.text_init import load_text_model
 from maskmill.models.vilt.vit import load_vit
 
 
 def build(setup: Setup[ModelSettings]) -> Vilt:
-    """Build a new model, and load the pretrained ViT or text model that its settings name."""
+    """Build a new model, and load any pretrained model that its settings name."""
     settings = setup.settings
     blueprint = ViltBlueprint(
         settings, setup.images, setup.text, setup.vocabulary, setup.patch_width, setup.heads
@@ -18,6 +19,8 @@ def build(setup: Setup[ModelSettings]) -> Vilt:
         load_vit(model, setup.models / settings.init)
     if setup.models and settings.text_init:
         load_text_model(model, setup.models / settings.text_init)
+    if setup.models and settings.checkpoint:
+        load_checkpoint(model, setup.models / settings.checkpoint)
     return model
 
 

@@ -15,6 +15,7 @@ from maskmill.core.settings import ImageSettings, ModelSettings, TextSettings
 from maskmill.core.tensors import State, load_strictly, read_safetensors
 from maskmill.data.fetch.hub import read_config
 from maskmill.models.api import Heads
+from maskmill.models.base import HEAD_MODULES, ranking_head
 from maskmill.models.vilt.model import Vilt, ViltBlueprint
 from maskmill.models.vilt.names import from_transformers
 
@@ -141,3 +142,26 @@ def read_vilt(
     model = Vilt(blueprint)
     load_strictly(model, state, source)
     return model.eval()
+
+
+def load_checkpoint(model: Vilt, folder: Path) -> None:
+    """Fill `model` from a transformers folder. A head that the folder lacks stays as it is."""
+    source = read_vilt(folder, model.text)
+    if source.blueprint.vocabulary != model.blueprint.vocabulary:
+        raise InputError(
+            f"{folder}: the model has {source.blueprint.vocabulary} tokens, and its tokenizer has "
+            f"{model.blueprint.vocabulary}. Save the model with its own tokenizer."
+        )
+    state = source.state_dict()
+    state |= ranking_head(state)
+    # A checkpoint for NLVR2 has a third modality, for its second image.
+    state["token_type_embeddings.weight"] = state["token_type_embeddings.weight"][:2]
+    for kind in ("weight", "bias"):
+        if (score := state.get(f"rank_output.{kind}")) is not None:
+            # transformers keeps only the row for "match". Beside zeros, it is that class's logit.
+            state.setdefault(f"itm_score.fc.{kind}", torch.cat([torch.zeros_like(score), score]))
+    if model.heads.mlm and source.heads.mlm:
+        for name in ("mlm_score.decoder.weight", "mlm_score.bias"):
+            state[name] = state[name][model.mlm_score.tokens]
+    used = {name: state[name] for name in model.state_dict().keys() & state.keys()}
+    load_strictly(model, used, folder, may_lack=(*HEAD_MODULES, "text_proj", "image_proj"))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import cast
+from typing import Any
 
 from maskmill.core.errors import InputError
 from maskmill.core.plugin_inputs import with_option_files
@@ -23,7 +23,15 @@ from maskmill.study.checks import ZERO_SHOT_SUFFIX
 from maskmill.study.experiments import NOT_FOR_EDITING, Experiment
 from maskmill.study.hardware import SCORING_ALONE, HardwareRequest
 from maskmill.study.recipes.caches import FeaturesRecipe, PmiRecipe, StatesRecipe, StoreRecipe
-from maskmill.study.recipes.runs import FinetuneRecipe, Imported, Pretraining, Scorer, config_name
+from maskmill.study.recipes.runs import (
+    AnyParent,
+    Baseline,
+    FinetuneRecipe,
+    Imported,
+    Pretraining,
+    Scorer,
+    config_name,
+)
 from maskmill.study.schema import Study, TaskSection, settings_of
 
 Stores = dict[str, StoreRecipe]  # by the study's names for them
@@ -52,8 +60,8 @@ class Cell:
     def config(self) -> str:
         """The arm and its rate as a file name, such as uniform-0.6."""
         parent = self.recipe.parent
-        if isinstance(parent, Imported):
-            return parent.config
+        if not isinstance(parent, Pretraining):
+            return self.strategy
         name = config_name(self.strategy, parent.rate)
         return f"shuffled-{name}" if parent.shuffled else name
 
@@ -160,6 +168,33 @@ def _features_version(experiment: Experiment) -> int | None:
     return cache.recipe_version if experiment.has_frozen_images else None
 
 
+def _model(experiment: Experiment) -> dict[str, Any]:
+    """Return the fields of `Built` that describe this arm's model."""
+    settings = experiment.model_settings
+    has_own_settings = experiment.family.settings is not ModelSettings
+    return {
+        "family": experiment.family_name,
+        "model": ModelSettings() if has_own_settings else settings,
+        "family_settings": plain(settings) if has_own_settings else None,
+        "images": experiment.images,
+    }
+
+
+def baseline_cells(experiment: Experiment, stores: Stores) -> list[Cell]:
+    """Return the runs that score a public checkpoint as it is, on each task that allows it."""
+    parent = Baseline(**_model(experiment))
+    # Settings that only training reads must not rename these runs.
+    model = replace(parent.model, dropout=0.0, init_std=ModelSettings.init_std)
+    parent = replace(parent, model=model, images=replace(parent.images, fast_resize=False))
+    found = []
+    for task in filter(experiment.takes, experiment.study.tasks):
+        (cell,) = cells(experiment, stores, parent, task, [])
+        recipe = replace(cell.recipe, dropout=0.0, images=parent.images)
+        suffixes = ("", ZERO_SHOT_SUFFIX) if experiment.study.tasks[task].zero_shot else ("",)
+        found += [replace(cell, task=task + suffix, recipe=recipe) for suffix in suffixes]
+    return found
+
+
 def pretraining(experiment: Experiment, stores: Stores, rate: float, seed: int) -> Pretraining:
     """Return the pretraining run of an arm at one masking rate and seed."""
     study = experiment.study
@@ -169,13 +204,8 @@ def pretraining(experiment: Experiment, stores: Stores, rate: float, seed: int) 
     strategy, variant = _selection(experiment)
     trained = tuple(stores[name] for name in experiment.data)
     edits = settings.corruption.edit or any(experiment.needs(name).edits for name in weights)
-    model = experiment.model_settings
-    has_own_settings = experiment.family.settings is not ModelSettings
     recipe = Pretraining(
-        family=experiment.family_name,
-        model=ModelSettings() if has_own_settings else cast(ModelSettings, model),
-        family_settings=plain(model) if has_own_settings else None,
-        images=experiment.images,
+        **_model(experiment),
         features_version=_features_version(experiment),
         stores=trained,
         held_out=_held_out(study, stores, trained),
@@ -216,10 +246,10 @@ def _scoring_only(settings: FinetuneSettings) -> FinetuneSettings:
     return FinetuneSettings(**{key: getattr(settings, key) for key in kept})
 
 
-def _zero_shot_scorer(experiment: Experiment, name: str, parent: Pretraining | Imported) -> Scorer:
+def _zero_shot_scorer(experiment: Experiment, name: str, parent: AnyParent) -> Scorer:
     """Choose the scorer for zero-shot scores, refusing one that pretraining did not train."""
     scorer = experiment.scorer(name, finetuned=False)
-    has_matching = isinstance(parent, Imported) or "itm" in parent.weights
+    has_matching = not isinstance(parent, Pretraining) or "itm" in parent.weights
     has_embeddings = experiment.trains_embeddings or parent.scorer == "dual"
     if has_embeddings if scorer == "dual" else has_matching:
         return scorer
@@ -258,7 +288,7 @@ def _finetuned(experiment: Experiment, task: str, recipe: FinetuneRecipe) -> Fin
 def cells(
     experiment: Experiment,
     stores: Stores,
-    parent: Pretraining | Imported,
+    parent: AnyParent,
     task: str,
     seeds: list[int],
 ) -> list[Cell]:
@@ -298,6 +328,11 @@ def cells(
 
 def caveats(experiment: Experiment) -> list[str]:
     """Return what a reader of this arm's scores must be told."""
+    if experiment.baseline:
+        return [
+            f"{experiment.baseline} is a public checkpoint, scored with no finetuning. It was "
+            "trained on other data, which may include these images."
+        ]
     backbone = experiment.images.backbone
     if backbone:
         return [

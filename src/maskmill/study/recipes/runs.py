@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import JsonValue, model_validator
+from pydantic import Field, JsonValue, model_validator
 
-from maskmill.core.plugins import Code
+from maskmill.core.plugins import Code, is_plugin
 from maskmill.core.settings import (
     DualTraining,
     FinetuneSettings,
@@ -69,13 +69,50 @@ class Parent:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pretraining(Recipe, Parent):
-    """One pretraining run, of any family."""
+class Built(Parent):
+    """A model that its family builds from these settings."""
 
     family: str = opt_in(DEFAULT_FAMILY)
     model: ModelSettings
     family_settings: dict[str, JsonValue] | None = opt_in(None)  # in place of `model`
     images: ImageSettings
+
+    @property
+    def family_name(self) -> str:
+        return self.family
+
+    def model_settings(self, family: Family) -> Any:
+        """Return the settings from which `family` builds this run's model."""
+        if self.family_settings is None:
+            return self.model
+        return from_plain(family.settings, self.family_settings)
+
+    @cached_property
+    def _shipped_settings(self) -> Any:
+        """The result of `model_settings`, as far as it can be had without a user's code."""
+        return (
+            self.model if is_plugin(self.family) else self.model_settings(load_family(self.family))
+        )
+
+    def model_files(self) -> list[str]:
+        return network_files(*self._shipped_settings.pretrained)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Baseline(Built):
+    """A public checkpoint, which is scored as it is. It has no folder among the runs."""
+
+    label = "baseline"
+
+    @property
+    def name(self) -> str:
+        return str(self._shipped_settings.checkpoint)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pretraining(Built, Recipe):
+    """One pretraining run, of any family."""
+
     features_version: int | None = opt_in(None)  # that of a frozen encoder's cache
     stores: tuple[StoreRecipe, ...]
     held_out: tuple[StoreRecipe, ...] = opt_in(())
@@ -152,10 +189,6 @@ class Pretraining(Recipe, Parent):
         return name + MORE_DATA_SUFFIX if self.more_data else name
 
     @property
-    def family_name(self) -> str:
-        return self.family
-
-    @property
     def scorer(self) -> Scorer:
         return "dual" if self.variant else "joint"
 
@@ -175,21 +208,6 @@ class Pretraining(Recipe, Parent):
         if not self.variant:
             return None
         return Editing(self.rate, **load_family(self.family).arms[self.variant] or {})
-
-    def model_settings(self, family: Family) -> Any:
-        """Return the settings from which `family` builds this run's model."""
-        if self.family_settings is None:
-            return self.model
-        return from_plain(family.settings, self.family_settings)
-
-    @cached_property
-    def _shipped_settings(self) -> Any:
-        """The result of `model_settings`, as far as it can be had without a user's code."""
-        is_own = self.family in (self.plugins or {})
-        return self.model if is_own else self.model_settings(load_family(self.family))
-
-    def model_files(self) -> list[str]:
-        return network_files(*self._shipped_settings.pretrained)
 
     def cached_images(self, store: StoreRecipe, images: ImageSettings) -> CachedImages | None:
         if self.features_version and not images.backbone and store.source.kind == "captions":
@@ -241,12 +259,11 @@ class Imported(Parent):
     weights_sha256: str
 
     @property
-    def config(self) -> str:
-        return self.name
-
-    @property
     def label(self) -> str:
         return self.name
+
+
+AnyParent = Pretraining | Imported | Baseline
 
 
 @dataclass(frozen=True)
@@ -265,7 +282,7 @@ class FinetuneRecipe(Recipe):
     If `seed` is None, the parent is scored as it is (zero-shot).
     """
 
-    parent: Pretraining | Imported
+    parent: Annotated[AnyParent, Field(union_mode="left_to_right")]
     store: StoreRecipe
     images: ImageSettings
     dropout: float
@@ -311,6 +328,9 @@ class FinetuneRecipe(Recipe):
         task = f"{self.store.label}_text_only" if self.settings.text_only else self.store.label
         step = "" if self.snapshot is None else f"_step{self.snapshot}"
         return f"{self.parent.label}-{task}{step}-{how}"
+
+    def model_files(self) -> list[str]:
+        return self.parent.model_files() if isinstance(self.parent, Baseline) else []
 
     def parts(self) -> list[Recipe]:
         images = self.parent.cached_images(self.store, self.images)

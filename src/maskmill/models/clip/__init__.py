@@ -1,0 +1,1 @@
+"""CLIP and SigLIP, as transformers has them."""
