@@ -24,7 +24,7 @@ from maskmill.study.arm_kinds import masking_strategies
 DEFAULT_SETTINGS = {"focus": "uniform", "low": paper.LOW, "high": paper.HIGH, "margin": 0.5}
 _SEEDS = ["pretrain_seed", "finetune_seed"]
 _REQUIRED = ("strategy", "rate", *_SEEDS, "task", "metric", "value")
-_DECIMALS = ("rate", "value", "baseline", "realised_rate")
+_DECIMALS = ("rate", "value", "baseline", "realised_rate", "realised_image_rate")
 _NUMBERS = (*_DECIMALS, *_SEEDS, "queries", "flops", "examples")
 # The built-in names, which are recognised in other spellings too.
 _BUILT_IN_NAME = re.compile(

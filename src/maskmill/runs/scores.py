@@ -21,7 +21,7 @@ PARTIAL_FOLDER = "partial"  # holds a report on some runs; gathering the whole s
 SCORE_COLUMNS = (
     *("strategy", "rate", "pretrain_seed", "finetune_seed", "task", "split", "metric", "value"),
     *("baseline", "queries", "realised_rate", "run", "pretrain_run", "family"),
-    *("scorer", "recall", "flops", "examples", "code", "status"),
+    *("scorer", "recall", "flops", "examples", "code", "status", "realised_image_rate"),
 )
 STRICT = "strict"  # the `recall` of a score that counts a tie or an identical caption as a miss
 # The `status` of a score whose arm has a run with a loss that was not finite, and of one whose
@@ -93,7 +93,7 @@ def _training_of(entry: Fields, parent: RunResult, result: RunResult) -> Fields:
         for key in ("flops", "examples")
         if all(stage.get(key) for _, stage in stages)
     }
-    return amounts | {"realised_rate": pretraining.get("realised_rate")}
+    return amounts | {key: pretraining.get(key) for key in ("realised_rate", "realised_image_rate")}
 
 
 def _status(entry: Fields, missing: list[Fields]) -> str:

@@ -296,6 +296,11 @@ def _load_plugins(
             with _errors_at(layers, at(place)):
                 found[name] = with_inputs(find_plugin(name, folders))
                 plugin_needs(found[name])
+    masking = study.pretrain.image_masking
+    if masking and is_plugin(masking.strategy):
+        with _errors_at(layers, at(("pretrain", "image_masking", "strategy"))):
+            found[masking.strategy] = with_inputs(find_plugin(masking.strategy, folders))
+            found[masking.strategy].load()
     for task, section in study.tasks.items():
         for n, name in enumerate(section.metrics):
             with _errors_at(layers, at(("tasks", task, "metrics", n))):

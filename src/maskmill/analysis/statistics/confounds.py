@@ -42,6 +42,9 @@ def _differences(sides: list[pd.DataFrame]) -> Iterator[str]:
     # A difference that the nominal rates already state is the question, and no confound.
     if real and np.ptp(np.subtract(real, _means(sides, "rate"))) > _RATE_TOLERANCE:
         yield f"real masking rate ({_against(real, '{:.1%}'.format)})"
+    hidden = _means(sides, "realised_image_rate")
+    if hidden and np.ptp(hidden) > _RATE_TOLERANCE:
+        yield f"real image masking rate ({_against(hidden, '{:.1%}'.format)})"
     flops = _means(sides, "flops")
     examples = _means(sides, "examples")
     if flops and max(flops) > _COMPUTE_TOLERANCE * min(flops):

@@ -29,7 +29,7 @@ RUN = [*CELL, "pretrain_seed", "finetune_seed"]
 NO_NUMBER = -1.0  # for the rate of an imported model, and the finetuning seed of a zero-shot run
 # The columns that say how a run was made. Any table may have them.
 RUN_FACTS = ["family", "pretrain_run", "realised_rate", "scorer", "flops", "examples", "code"]
-RUN_FACTS += ["status"]
+RUN_FACTS += ["status", "realised_image_rate"]
 
 
 def _refuse_duplicates(table: pd.DataFrame, is_duplicate: NDArray[np.bool_]) -> None:

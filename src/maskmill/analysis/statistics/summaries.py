@@ -42,12 +42,13 @@ def cell_means(scores: pd.DataFrame) -> pd.DataFrame:
     table holds outcomes or is the `scores` of `open_study`.
     """
     keys = [*MEASURE, "strategy", "rate"]
+    rates = ["realised_rate", "realised_image_rate"]
     rows = []
     for cell, runs in _runs(scores).groupby(keys, sort=False):
         row = dict(zip(keys, cell, strict=True))
-        row["realised_rate"] = runs["realised_rate"].mean() if "realised_rate" in runs else math.nan
+        row |= {name: runs[name].mean() if name in runs else math.nan for name in rates}
         rows.append(row | _summary(runs.assign(weight=1, term=""), False, "mean"))
-    means = pd.DataFrame(rows, columns=[*keys, "mean", *_ERROR_COLUMNS, "realised_rate"])
+    means = pd.DataFrame(rows, columns=[*keys, "mean", *_ERROR_COLUMNS, *rates])
     return means.assign(rate=means["rate"].mask(means["rate"] == NO_NUMBER))
 
 
