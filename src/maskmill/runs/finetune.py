@@ -11,11 +11,12 @@ from maskmill.core.errors import InputError
 from maskmill.core.files import WEIGHTS_FILE, checksum, weights_file
 from maskmill.core.plugin_inputs import only_named_files
 from maskmill.core.result import RunInputs, RunResult, read_result
+from maskmill.data.fetch import hub
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.reading import Store
 from maskmill.data.text.answers import answer_classes, soft_targets
-from maskmill.models.adapter import for_training
-from maskmill.models.api import Heads
+from maskmill.models.adapter import build_model, for_training
+from maskmill.models.api import Heads, Setup
 from maskmill.models.base import Model, TaskSetup
 from maskmill.models.families import load_family
 from maskmill.models.weights import load_model
@@ -27,7 +28,7 @@ from maskmill.scoring.engine import Scoring, SplitScores, score_split
 from maskmill.scoring.outcomes import outcomes_path, write_outcomes
 from maskmill.scoring.reranked import Shortlister
 from maskmill.scoring.shortlists import DualScores
-from maskmill.study.recipes.runs import FinetuneRecipe, Imported
+from maskmill.study.recipes.runs import Baseline, FinetuneRecipe, Imported
 from maskmill.training import hardware
 from maskmill.training.batches import Batches
 from maskmill.training.job import Job
@@ -76,12 +77,29 @@ class Finetuner:
                 "the data, or raise this data set's `revision` in the study, which makes new runs."
             )
 
+    def baseline(self, parent: Baseline, pretrained: bool = True) -> Model:
+        """Build a public checkpoint's model. Unless `pretrained`, its weights are random."""
+        fuses = "fuse" in self._family.abilities
+        setup = Setup(
+            parent.model_settings(self._family),
+            self._store.tokenizer.size,
+            3 * parent.images.patch**2,
+            self._recipe.store.text,
+            parent.images,
+            Heads(rank=fuses, embed=not fuses),
+            models=self._paths.models if pretrained else None,
+        )
+        return build_model(parent.family, setup).eval()
+
     def _open_parent(self) -> tuple[Model, str]:
         """Return the model to start from, and the checksum of its run's final weights.
 
         Raise InputError if the weights, the data or the vocabulary are not those of that run.
         """
         parent = self._recipe.parent
+        if isinstance(parent, Baseline):
+            path = self._paths.models / parent.name / hub.WEIGHTS_FILE
+            return self.baseline(parent), checksum(path)
         snapshot = self._recipe.snapshot
         folder = self._paths.folder(parent)
         result = read_result(folder)
@@ -291,6 +309,8 @@ class Finetuner:
             model = load_model(weights_folder / WEIGHTS_FILE, self._plugin)[0]
         elif recipe.used_scorer == "joint" and not (model.heads.itm or model.heads.rank):
             raise InputError(f"{recipe.parent.name} has no matching head. Set zero_shot to false.")
+        if isinstance(recipe.parent, Baseline):
+            result["weights_sha256"] = parent_sha256
         sha256 = result.get("weights_sha256", parent_sha256)
         with attempt.meter.scoring():
             result |= self._record_scores(self._score(model, sha256, training, attempt.folder))
