@@ -4,7 +4,7 @@ rule finetune:
         STALE,
         lambda w: plan.needs(paths.runs / w.name),
     output:
-        paths.runs / "{name}/receipt",
+        update(paths.runs / "{name}/receipt"),
     log:
         LOGS / "train/{name}.log",
     wildcard_constraints:
@@ -30,7 +30,7 @@ rule finetune_group:
         STALE,
         lambda w: plan.needs(*plan.job_folders(group_receipt_of(w))),
     output:
-        touch(paths.runs / "{name}/finetunes-{job,[0-9a-f]+}"),
+        update(touch(paths.runs / "{name}/finetunes-{job,[0-9a-f]+}")),
     log:
         LOGS / "train/{name}-finetunes-{job}.log",
     priority: lambda wildcards: -plan.queue_position(group_receipt_of(wildcards))

@@ -5,8 +5,9 @@ rule pretrain:
         lambda w: plan.needs(paths.runs / w.name),
     output:
         # The output is an empty receipt and not the weights, because Snakemake deletes the outputs
-        # of a job that it thinks has failed.
-        paths.runs / "{name}/receipt",
+        # of a job that it thinks has failed. Without `update` it would also delete, as a job starts,
+        # an output that another study has made meanwhile and is using.
+        update(paths.runs / "{name}/receipt"),
     log:
         LOGS / "train/{name}.log",
     wildcard_constraints:

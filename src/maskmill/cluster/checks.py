@@ -2,20 +2,23 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from maskmill.cluster.requests import cpu_request, sbatch_options, training_request
 from maskmill.core import slurm
-from maskmill.core.errors import suggest
+from maskmill.core.errors import suggest, warn
 from maskmill.core.files import nearest_existing
+from maskmill.planning import budget
 from maskmill.planning.plan import Plan
 from maskmill.planning.work import Cost
 from maskmill.study.hardware import layout_problem
-from maskmill.study.recipes.caches import EditsRecipe, StoreRecipe
+from maskmill.study.recipes.caches import EditsRecipe, PmiRecipe, ScreenRecipe, StoreRecipe
 
 # The disk estimate assumes that at most this many runs hold a checkpoint at the same time.
 _CONCURRENT_RUNS = 20
+_ON_CPUS = StoreRecipe | ScreenRecipe | PmiRecipe
+_TRIAL = ("--job-name=maskmill-trial", "--output=/dev/null")
 
 
 def _download_problems(plan: Plan, outputs: set[Path]) -> Iterator[str]:
@@ -37,35 +40,46 @@ def _partition_problems(plan: Plan, partitions: list[str]) -> Iterator[str]:
                 yield f"{plan.site_file}: {key}: there is no {name!r}. {suggest(name, partitions)}"
 
 
-def _request_problems(plan: Plan, receipts: list[Path]) -> Iterator[str]:
-    """Yield the reasons why the jobs with these receipts could not be submitted.
+def _refusal(options: Sequence[str]) -> slurm.Refused | None:
+    """Return why Slurm would never take a job with these options, or None if it may."""
+    trial = slurm.run_command("sbatch", "--test-only", *options, "--wrap=true")
+    refusal = slurm.Refused(trial.stderr) if trial.returncode else None
+    if refusal and "node configuration is not available" in str(refusal):
+        # The trial leaves out nodes that are down or drained, for which a real job would wait.
+        try:
+            slurm.run_command("scancel", slurm.submit([*options, *_TRIAL], "true"))
+        except slurm.Refused as real:
+            return None if real.is_transient else real
+        warn("some nodes that the jobs need are down or drained. The jobs will wait for them.")
+        return None
+    return None if not refusal or refusal.is_transient else refusal
 
-    Each distinct request is tried once with `sbatch --test-only`, which queues nothing.
-    """
+
+def _request_problems(plan: Plan, outputs: set[Path], receipts: list[Path]) -> Iterator[str]:
+    """Yield the reasons why the jobs could not be submitted. Each request is tried once."""
     site = plan.site
-    hardware_requests = dict.fromkeys(plan.request(receipt) for receipt in receipts)
-    layout_problems = {request: layout_problem(request, site) for request in hardware_requests}
+    layout_problems = {receipt: layout_problem(plan.request(receipt), site) for receipt in receipts}
     yield from filter(None, layout_problems.values())
-
-    sinfo = slurm.run_command("sinfo", "--noheader", "--format=%R")
-    if sinfo.returncode:
-        yield f"Slurm does not answer ({sinfo.stderr.strip()}). Run this on a login node."
+    try:
+        partitions = [name for (name,) in slurm.listing("sinfo", "--all", fields="%R")]
+    except slurm.Refused as refusal:
+        if refusal.is_transient:
+            warn(f"Slurm is slow to answer ({refusal}), so the jobs' requests are not tried first.")
+        else:
+            yield f"Slurm does not answer ({refusal}). Run this on a login node."
         return
-    partitions = list(dict.fromkeys(sinfo.stdout.split()))
     if partition_problems := list(_partition_problems(plan, partitions)):
         yield from partition_problems
         return
 
-    kind_by_options = {tuple(sbatch_options(cpu_request(site, 4), site.exclude)): "CPU jobs"}
-    for receipt in receipts:
-        if not layout_problems[plan.request(receipt)]:
-            request = training_request(site, plan.compute(receipt))
-            kind_by_options[tuple(sbatch_options(request, site.exclude))] = "training jobs"
-    for options, kind in kind_by_options.items():
-        trial = slurm.run_command("sbatch", "--test-only", *options, "--wrap=true")
-        if trial.returncode and not slurm.is_transient(trial.stderr):
+    fitting = (receipt for receipt, problem in layout_problems.items() if not problem)
+    requests = [("training jobs", training_request(site, plan.compute(each))) for each in fitting]
+    if any(isinstance(r, _ON_CPUS) and plan.output(r) in outputs for r in plan.recipes.values()):
+        requests.append(("CPU jobs", cpu_request(site)))
+    kinds = {tuple(sbatch_options(request, site.exclude)): kind for kind, request in requests}
+    for options, kind in kinds.items():
+        if reason := _refusal(options):
             shown = " ".join(o for o in options if not o.startswith(("--signal", "--nice")))
-            reason = " ".join(trial.stderr.split())
             yield f"Slurm would refuse the {kind} ({shown}): {reason}. Change {plan.site_file}."
 
 
@@ -111,16 +125,18 @@ def _disk_problems(plan: Plan, outputs: set[Path], receipts: list[Path]) -> Iter
             )
 
 
-def cluster_problems(plan: Plan, outputs: set[Path], queues: bool) -> Iterator[str]:
-    """Yield a message for each problem that would stop the study's jobs on the cluster.
+def cluster_problems(plan: Plan, outputs: set[Path], queues: bool) -> list[str]:
+    """Return a message for each problem that would stop the study's jobs on the cluster.
 
+    A study that is under way has passed these checks, and is only warned: nobody is there to start
+    it again, and the nodes or the disk may well recover.
     outputs: the files that Snakemake is about to make.
     queues: whether any of those jobs would go to Slurm. If none would, nothing is checked.
     """
     if not queues:
-        return
+        return []
     receipts = [path for path in sorted(outputs) if plan.runs_of(path)]
-    yield from _download_problems(plan, outputs)
-    yield from _request_problems(plan, receipts)
+    problems = [*_download_problems(plan, outputs), *_request_problems(plan, outputs, receipts)]
     if plan.site.check_disk:
-        yield from _disk_problems(plan, outputs, receipts)
+        problems += _disk_problems(plan, outputs, receipts)
+    return budget.unless_under_way(problems)

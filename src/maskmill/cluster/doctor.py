@@ -12,10 +12,11 @@ import sys
 import time
 import uuid
 from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any, Literal
 
-from maskmill.cluster.findings import Finding, Verdict
 from maskmill.cluster.limits import queue_limits
 from maskmill.cluster.requests import sbatch_options, setup_lines, srun, training_request
 from maskmill.core import slurm
@@ -28,6 +29,32 @@ from maskmill.study.hardware import visible_gpus
 _PROBE_MINUTES = 10
 _MIN_FREE_GB = 1
 _SEVERITY = {"ok": 0, "warning": 1, "failed": 2}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The result of one check, such as "disk space", with a sentence for the user."""
+
+    check: str
+    status: Literal["ok", "warning", "failed"]
+    detail: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """All findings about a site. The site has passed if none of them failed."""
+
+    findings: tuple[Finding, ...]
+
+    @property
+    def passed(self) -> bool:
+        return all(finding.status != "failed" for finding in self.findings)
+
+    def as_json(self) -> dict[str, Any]:
+        return {"passed": self.passed, "findings": [asdict(finding) for finding in self.findings]}
+
+    def __str__(self) -> str:
+        return "\n".join(f"{f.status:<8}{f.check:<14}{f.detail}" for f in self.findings)
 
 
 def _queue_findings(plan: Plan) -> Iterator[Finding]:
@@ -111,11 +138,11 @@ class SiteCheck:
 
     def __init__(self, plan: Plan, nodes: int, devices: int) -> None:
         self._plan = plan
+        self.job_id: str | None = None
         self._compute = ComputeSettings(devices, devices, accelerator="cuda", nodes=nodes)
         # A verdict holds until torch's version or one of these settings changes.
-        settings = plan.site.model_dump_json(
-            include={"partition", "gpu_type", "constraint", "setup"}
-        )
+        keys = {"partition", "gpu_type", "constraint", "sbatch", "setup"}
+        settings = plan.site.model_dump_json(include=keys)
         digest = hashlib.sha256(f"{settings} {version('torch')}".encode()).hexdigest()[:10]
         self._folder = (plan.paths.results / "logs" / "doctor").absolute()
         self._verdict_file = self._folder / f"site-{digest}.json"
@@ -144,59 +171,25 @@ class SiteCheck:
         saved = read_json(self._verdict_file, "doctor")
         return saved["passed"] and saved["layout"] >= [self._compute.nodes, self._compute.devices]
 
-    def find_job(self, jobs: list[slurm.SlurmJob]) -> str | None:
-        """Return the id of this check's job, if an earlier command has queued it."""
-        return next((job.id for job in jobs if job.alive and job.name == self._job_name), None)
-
-    def submit(self) -> subprocess.CompletedProcess[str]:
-        """Queue the job, and return the outcome of sbatch."""
+    def _submit(self) -> str:
         site = self._plan.site
         self._folder.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(self._probe_folder, ignore_errors=True)
         request = training_request(site, self._compute)
         request["runtime"] = min(site.minutes, _PROBE_MINUTES)
         options = [o for o in sbatch_options(request, site.exclude) if not o.startswith("--signal")]
+        options += [f"--job-name={self._job_name}", "--comment=doctor", "--no-requeue"]
+        options.append(f"--output={self._folder}/%j.log")
         probe = _probe_command(self._plan, self._probe_folder, self._compute)
-        command = [*srun(site, self._compute), *probe, "--srun"]
-        shutil.rmtree(self._probe_folder, ignore_errors=True)
-        script = f"{setup_lines(site)}\n{shlex.join(command)}"
-        return slurm.run_command(
-            "sbatch",
-            "--parsable",
-            *options,
-            f"--job-name={self._job_name}",
-            "--comment=doctor",
-            f"--output={self._folder}/%j.log",
-            "--no-requeue",
-            "--export=ALL",
-            f"--wrap=exec bash -c {shlex.quote(script)}",
-        )
+        command = shlex.join([*srun(site, self._compute), *probe, "--srun"])
+        script = f"{setup_lines(site)}\n{command}"
+        return slurm.submit(options, f"exec bash -c {shlex.quote(script)}")
 
-    def _save_verdict(self, *job_findings: Finding) -> Verdict:
-        verdict = Verdict(
-            (*job_findings, *_disk_findings(self._plan), *_queue_findings(self._plan))
-        )
+    def _save_verdict(self, *of_job: Finding) -> Verdict:
+        verdict = Verdict((*of_job, *_disk_findings(self._plan), *_queue_findings(self._plan)))
         layout = [self._compute.nodes, self._compute.devices]
         write_json(self._verdict_file, "doctor", verdict.as_json() | {"layout": layout})
         return verdict
-
-    def record_refusal(self, refusal: str) -> Verdict:
-        """Save and return the verdict for a job that sbatch refused with the message `refusal`."""
-        detail = f"Slurm refused it: {' '.join(refusal.split())}. Change {self._plan.site_file}."
-        return self._save_verdict(Finding("job", "failed", detail))
-
-    def record_end(self, job_id: str, state: str) -> Verdict:
-        """Save and return the verdict for a job that has ended in the Slurm `state`."""
-        advice = f"Slurm job {job_id} ended as {state}. See {self._folder / job_id}.log."
-        findings = _collect_probe_findings(self._probe_folder, self._compute.devices, advice)
-        return self._save_verdict(*findings)
-
-
-class SiteCheckRunner:
-    """Takes a `SiteCheck` from submission to verdict, without ever waiting for Slurm."""
-
-    def __init__(self, check: SiteCheck) -> None:
-        self._check = check
-        self.job_id: str | None = None
 
     def advance(self, queue: list[slurm.SlurmJob], has_room: bool = True) -> Verdict | None:
         """Submit the job or look at its state. Return the verdict, or None if there is none yet.
@@ -204,20 +197,26 @@ class SiteCheckRunner:
         queue: the jobs that Slurm lists now. A job that is submitted here is appended to it.
         has_room: whether the site's `max_jobs` allows one more job.
         """
-        self.job_id = self.job_id or self._check.find_job(queue)
+        queued_earlier = (job.id for job in queue if job.alive and job.name == self._job_name)
+        self.job_id = self.job_id or next(queued_earlier, None)
         if self.job_id:
-            state = slurm.state_in(queue, self.job_id)
-            if state in slurm.INFRASTRUCTURE_FAILURES:
+            job = slurm.find(queue, self.job_id)
+            if job.state in slurm.INFRASTRUCTURE_FAILURES:
                 self.job_id = None  # The next call submits it again.
-            elif state in (*slurm.ENDED, slurm.FORGOTTEN):
-                return self._check.record_end(self.job_id, state)
+            elif not job.alive:
+                advice = (
+                    f"Slurm job {job.id} ended as {job.state}. See {self._folder / job.id}.log."
+                )
+                found = _collect_probe_findings(self._probe_folder, self._compute.devices, advice)
+                return self._save_verdict(*found)
         elif has_room:
-            sbatch = self._check.submit()
-            if sbatch.returncode == 0:
-                self.job_id = slurm.submitted_job_id(sbatch)
-                queue.append(slurm.SlurmJob(self.job_id, "PENDING", "", "doctor"))
-            elif not slurm.is_transient(sbatch.stderr):
-                return self._check.record_refusal(sbatch.stderr)
+            try:
+                self.job_id = self._submit()
+                queue.append(slurm.SlurmJob(self.job_id, "PENDING"))
+            except slurm.Refused as refusal:
+                if not refusal.is_transient:
+                    detail = f"Slurm refused it: {refusal}. Change {self._plan.site_file}."
+                    return self._save_verdict(Finding("job", "failed", detail))
         return None
 
 
@@ -238,7 +237,7 @@ def examine(plan: Plan, here: bool) -> Verdict:
     """Check the site and wait for the verdict. With `here` or without Slurm, check this machine."""
     if here or not shutil.which("sbatch"):
         return _examine_this_machine(plan)
-    runner = SiteCheckRunner(SiteCheck.for_site(plan))
+    check = SiteCheck.for_site(plan)
     prefix = slurm.job_name_prefix(plan.paths.results)
     queue = slurm.jobs(prefix)
     if queue is None:
@@ -247,10 +246,11 @@ def examine(plan: Plan, here: bool) -> Verdict:
 
     last_message = None
     while True:
-        if queue is not None and (verdict := runner.advance(queue)):
+        if queue is not None and (verdict := check.advance(queue)):
             return verdict
-        awaited = f"Slurm job {runner.job_id}" if runner.job_id else "the queue"
-        message = f"Waiting for {awaited}."
+        job = slurm.find(queue or [], check.job_id or "")
+        awaited = f"Slurm job {job.id}" if job.id else "the queue"
+        message = f"Waiting for {awaited}{f' ({job.reason})' if job.reason else ''}."
         if message != last_message:
             print(message, file=sys.stderr)
             last_message = message

@@ -5,6 +5,7 @@ one ends without having cancelled it: at its time limit, when pre-empted, or whe
 """
 
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -16,6 +17,7 @@ from maskmill.cluster.limits import queue_limits
 from maskmill.cluster.requests import cpu_request, sbatch_options
 from maskmill.core import slurm
 from maskmill.core.errors import InputError, MaskmillError, warn
+from maskmill.planning.budget import UNDER_WAY_VARIABLE
 from maskmill.planning.plan import Plan
 
 # With this variable set, the workflow checks the study and then queues its own command line as a
@@ -31,7 +33,7 @@ def _driver_name(plan: Plan) -> str:
 
 
 def is_driver(job: slurm.SlurmJob) -> bool:
-    return "-driver-" in job.name
+    return bool(re.match(r"maskmill-\w+-driver-", job.name))
 
 
 def _queue_driver(
@@ -43,12 +45,10 @@ def _queue_driver(
     """
     flags = [f"--generation={generation}", *(f"--sbatch={option}" for option in options)]
     command = shlex.join([sys.executable, "-m", "maskmill", "drive", *flags, "--", *arguments])
-    sbatch = slurm.run_command(
-        "sbatch", "--parsable", *options, *own_options, f"--wrap=exec {command}"
-    )
-    if sbatch.returncode:
-        raise MaskmillError(f"Slurm refused the job that runs Snakemake: {sbatch.stderr.strip()}")
-    return slurm.submitted_job_id(sbatch)
+    try:
+        return slurm.submit([*options, *own_options], f"exec {command}")
+    except slurm.Refused as refusal:
+        raise MaskmillError(f"Slurm refused the job that runs Snakemake: {refusal}") from None
 
 
 def submit(plan: Plan, arguments: Sequence[str]) -> str:
@@ -70,14 +70,13 @@ def submit(plan: Plan, arguments: Sequence[str]) -> str:
     log = plan.paths.results / "logs" / plan.name / "snakemake.log"
     log.parent.mkdir(parents=True, exist_ok=True)
     log.touch()  # It tells `maskmill clean` to look in the queue.
-    request = cpu_request(plan.site, 4) | {"tasks": 1, "cpus_per_task": 2}
+    request = cpu_request(plan.site) | {"tasks": 1, "cpus_per_task": 2}
     options = [
         *sbatch_options(request, plan.site.exclude),
         f"--job-name={name}",
         f"--output={log.absolute()}",
         "--open-mode=append",
         "--no-requeue",
-        "--export=ALL",
     ]
     del os.environ[SUBMIT_VARIABLE]  # Otherwise the driver would inherit it and submit again.
     job_id = _queue_driver(options, 1, arguments)
@@ -93,6 +92,7 @@ def drive(options: Sequence[str], generation: int, arguments: Sequence[str]) -> 
     """
     own_id = os.environ["SLURM_JOB_ID"]
     slurm.clear_job_variables()
+    os.environ[UNDER_WAY_VARIABLE] = "1"
     if generation > 1:
         os.environ[SUCCESSOR_VARIABLE] = "1"
 
@@ -141,6 +141,7 @@ def cancel(plan: Plan, labels: set[str]) -> int:
         workers += site_checks
     # A pending successor goes first, or it would start as soon as the running driver ends.
     drivers.sort(key=lambda job: job.state != "PENDING")
-    for job in [*drivers, *workers]:
-        slurm.run_command("scancel", job.id)
-    return len(drivers) + len(workers)
+    job_ids = dict.fromkeys(job.id for job in (*drivers, *workers))
+    for job_id in job_ids:
+        slurm.run_command("scancel", job_id)
+    return len(job_ids)

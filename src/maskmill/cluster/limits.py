@@ -1,7 +1,6 @@
 """Reading from Slurm the limits that a cluster sets on this user's jobs."""
 
 import getpass
-import re
 from dataclasses import dataclass
 
 from maskmill.core import slurm
@@ -16,26 +15,11 @@ class Limits:
     minutes: int | None  # the longest time that one GPU job may take
 
 
-def _parse_minutes(text: str) -> int | None:
-    """Convert Slurm's [days-][hours:]minutes:seconds to minutes. Other text gives None."""
-    match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):\d\d", text.strip())
-    if not match:
-        return None
-    days, hours, minutes = (int(group or 0) for group in match.groups())
-    return 1440 * days + 60 * hours + minutes
-
-
-def _query_accounting(*query: str) -> list[list[str]]:
+def _query_accounting(*query: str, fields: str) -> list[list[str]]:
     """Return the rows of `sacctmgr show`. There are none where accounting is off."""
-    sacctmgr = slurm.run_command("sacctmgr", "--noheader", "--parsable2", "show", *query)
-    if sacctmgr.returncode:
-        return []
-    return [line.split("|") for line in sacctmgr.stdout.splitlines()]
-
-
-def _default_account(user: str) -> str:
-    rows = _query_accounting("user", user, "format=DefaultAccount")
-    return "".join(rows[0]) if rows else ""
+    command = ("sacctmgr", "--noheader", "--parsable2", "show", *query, f"format={fields}")
+    rows = [line.split("|") for line in slurm.run_command(*command).stdout.splitlines()]
+    return [row for row in rows if len(row) == len(fields.split(","))]
 
 
 def _account_limits(site: Site) -> tuple[str, str]:
@@ -44,38 +28,29 @@ def _account_limits(site: Site) -> tuple[str, str]:
     A limit that is not set is an empty string. The limits of a QOS override those of the account.
     """
     user = getpass.getuser()
-    account = site.account or _default_account(user)
-    fields = "format=Partition,MaxSubmit,MaxWall,DefaultQOS"
-    rows = _query_accounting("association", f"user={user}", f"account={account}", fields)
-    applicable = [row for row in rows if len(row) == 4 and row[0] in ("", site.partition)]
+    defaults = dict(_query_accounting("user", user, fields="User,DefaultAccount"))
+    account = f"account={site.account or defaults.get(user, '')}"
+    fields = "Partition,MaxSubmit,MaxWall,DefaultQOS"
+    rows = _query_accounting("association", f"user={user}", account, fields=fields)
+    applicable = [row for row in rows if row[0] in ("", site.partition)]
     # `max` prefers the row that names the partition to the one that applies to all partitions.
     _, max_jobs, max_time, default_qos = max(applicable, default=[""] * 4)
     if qos := site.qos or default_qos:
-        for row in _query_accounting("qos", qos, "format=MaxSubmitPU,MaxWall"):
+        for row in _query_accounting("qos", qos, fields="MaxSubmitPU,MaxWall"):
             max_jobs = row[0] or max_jobs
             max_time = row[1] or max_time
     return max_jobs, max_time
 
 
-def _partition_minutes(site: Site) -> int | None:
-    """Return the longest time limit among the site's partitions, or None if one has no limit."""
-    options = [f"--partition={site.partition}"] if site.partition else []
-    listing = slurm.run_command("sinfo", "--noheader", "--format=%P %l", *options).stdout
-    limits = []
-    for line in listing.splitlines():
-        name, limit = line.split()
-        if site.partition or name.endswith("*"):  # A star marks the default partition.
-            limits.append(_parse_minutes(limit))
-    if not all(limits):
-        return None
-    return max(filter(None, limits), default=None)
-
-
 def queue_limits(site: Site) -> Limits:
     """Return the limits that the account, its QOS and the partition set together."""
     max_jobs, max_time = _account_limits(site)
-    time_limits = (_partition_minutes(site), _parse_minutes(max_time))
+    # A job may go to any of the site's partitions, so the longest limit counts. 0 is no limit.
+    offered = [
+        slurm.parse_seconds(limit) for (limit,) in slurm.partition_rows(site.partition, "%l")
+    ]
+    limits = (max(offered, default=0) if all(offered) else 0, slurm.parse_seconds(max_time))
     return Limits(
         jobs=int(max_jobs) if max_jobs.isdigit() else None,
-        minutes=min(filter(None, time_limits), default=None),
+        minutes=min((seconds // 60 for seconds in limits if seconds), default=None),
     )

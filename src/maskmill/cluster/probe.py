@@ -11,13 +11,13 @@ from pathlib import Path
 import torch
 from filelock import Timeout
 
-from maskmill.cluster.findings import Finding, Verdict
-from maskmill.core import distributed
+from maskmill.cluster.doctor import Finding, Verdict
+from maskmill.core import distributed, watchdog
 from maskmill.core.errors import MaskmillError
 from maskmill.core.files import locked, write_json, write_text
 from maskmill.core.settings import ComputeSettings
 from maskmill.runs.launch import start_local_ranks, take_slurm_rank
-from maskmill.training import gpus, hardware, watchdog
+from maskmill.training import gpus, hardware
 from maskmill.training.loading import raise_open_files_limit
 
 _MINUTES = 2  # for the ranks to connect and finish an all-reduce
@@ -134,7 +134,6 @@ def probe(out: Path, folders: Sequence[Path], compute: ComputeSettings, srun: bo
     write(*local_findings, Finding("all-reduce", "failed", _NO_ALL_REDUCE))
     watchdog.set_limit(_MINUTES)
     with watchdog.watching():
-        watchdog.feed()
         hardware.join_ranks(replace(compute, hang_minutes=_MINUTES))
         write(*local_findings, _check_all_reduce(compute), _check_locks(out / ".lock"))
         distributed.barrier()

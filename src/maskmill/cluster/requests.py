@@ -32,15 +32,16 @@ _SBATCH_FLAGS = {
 }
 
 
-def _common_request(site: Site) -> dict[str, Any]:
-    return {"slurm_account": site.account, "qos": site.qos, "runtime": site.minutes}
-
-
-def cpu_request(site: Site, memory_gb: int) -> dict[str, Any]:
+def cpu_request(site: Site, memory_gb: int = CPU_RANK_GB) -> dict[str, Any]:
     """Return the resources of a job that needs no GPU."""
-    return _common_request(site) | {
+    return {
+        "slurm_account": site.cpu_account or site.account,
         "slurm_partition": site.cpu_partition,
-        "mem_mb": 1000 * memory_gb,
+        "qos": site.cpu_qos or site.qos,
+        "constraint": site.cpu_constraint,
+        "runtime": site.minutes,
+        "mem_mb": 1000 * (site.cpu_memory_gb or memory_gb),
+        "slurm_extra": shlex.join(site.cpu_sbatch),
     }
 
 
@@ -52,31 +53,23 @@ def training_request(
     queue_position: the job's place in the study's order. A later job gets a lower priority.
     """
     per_node = compute.devices // compute.nodes
-    extra = (
-        f"--ntasks-per-node={per_node} --signal=USR1@{site.warning} --nice={10 * queue_position}"
-    )
-    if compute.accelerator == "cpu":
-        partition = site.cpu_partition
-        gres = ""
-        constraint = None
-        cpus_per_task = compute.threads // compute.devices + compute.workers
-        memory_gb_per_task = CPU_RANK_GB
-    else:
-        partition = site.partition
-        gres = ":".join(filter(None, ("gpu", site.gpu_type, str(per_node))))
-        constraint = site.constraint
-        cpus_per_task = site.cpus_per_gpu
-        memory_gb_per_task = site.memory_gb_per_gpu
-    return _common_request(site) | {
-        "slurm_partition": partition,
-        "gres": gres,
-        "constraint": constraint,
-        "nodes": compute.nodes,
-        "tasks": compute.devices,
-        "cpus_per_task": cpus_per_task,
-        "mem_mb": 1000 * per_node * memory_gb_per_task,
-        "slurm_extra": extra,
-    }
+    request = cpu_request(site)
+    request |= {"gres": "", "cpus_per_task": compute.threads // compute.devices + compute.workers}
+    if compute.accelerator != "cpu":
+        request |= {
+            "slurm_account": site.account,
+            "slurm_partition": site.partition,
+            "qos": site.qos,
+            "constraint": site.constraint,
+            "gres": ":".join(filter(None, ("gpu", site.gpu_type, str(per_node)))),
+            "cpus_per_task": site.cpus_per_gpu,
+            "mem_mb": 1000 * site.memory_gb_per_gpu,
+            "slurm_extra": shlex.join(site.sbatch),
+        }
+    ours = f"--ntasks-per-node={per_node} --signal=USR1@{site.warning} --nice={10 * queue_position}"
+    request["mem_mb"] *= per_node
+    request["slurm_extra"] = f"{ours} {request['slurm_extra']}"
+    return request | {"nodes": compute.nodes, "tasks": compute.devices}
 
 
 def asks_for_gpus(request: Mapping[str, Any]) -> bool:
@@ -85,11 +78,14 @@ def asks_for_gpus(request: Mapping[str, Any]) -> bool:
 
 def sbatch_options(request: dict[str, Any], exclude: str | None = None) -> list[str]:
     """Convert Snakemake resources to options of sbatch. `exclude` lists the nodes to avoid."""
+    extra = shlex.split(request.get("slurm_extra", ""))
     request = request | {"exclude": exclude}
+    if any(option.startswith("--mem-per-") for option in extra):  # sbatch refuses both at once.
+        request["mem_mb"] = None
     options = [
         f"--{flag}={request[key]}" for key, flag in _SBATCH_FLAGS.items() if request.get(key)
     ]
-    return options + shlex.split(request.get("slurm_extra", ""))
+    return options + extra
 
 
 def srun(site: Site, compute: ComputeSettings) -> list[str]:

@@ -1,7 +1,9 @@
 """A study's cap on GPU-hours. The hours spent come from its ledger, so they stay spent."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
 
+from maskmill.core.errors import warn
 from maskmill.core.files import write_json
 from maskmill.planning.cost import data_sheet_timer, with_loading
 from maskmill.planning.plan import Plan, Run
@@ -15,15 +17,27 @@ from maskmill.runs.ledger import (
 )
 from maskmill.runs.meter import hours_spent
 
+# This is set for a Snakemake that carries on a study which has started, with no user to answer it.
+UNDER_WAY_VARIABLE = "MASKMILL_UNDER_WAY"
+
+
+def unless_under_way(problems: list[str]) -> list[str]:
+    """Return the problems that a forecast has found. A study under way is only warned of them."""
+    if UNDER_WAY_VARIABLE not in os.environ:
+        return problems
+    for problem in problems:
+        warn(f"the study goes on, but: {problem}")
+    return []
+
 
 def spent(plan: Plan) -> float:
     """Return the GPU-hours that the study has taken, failed attempts and former runs included."""
     return hours_in(read_ledger(plan.paths, plan.name, (run.name for run in plan.runs)))
 
 
-def keep_account(plan: Plan) -> None:
-    """Save what the study's runs have spent so far in its ledger."""
-    save_ledger(plan.paths, plan.name, (run.name for run in plan.runs))
+def keep_account(plan: Plan, charged: Mapping[str, float] | None = None) -> None:
+    """Save what the study has spent in its ledger. `charged` has Slurm's GPU-seconds, by job."""
+    save_ledger(plan.paths, plan.name, (run.name for run in plan.runs), charged)
 
 
 def used_up(plan: Plan) -> str | None:
@@ -49,11 +63,12 @@ def excess(
     hours = spent(plan)
     if hours >= cap or hours + hours_needed <= cap:
         return used_up_message(hours, cap)
-    return (
+    problem = (
         f"budget.gpu_hours is {cap:,g}, but {hours:,.4g} GPU-hours are spent and about "
         f"{hours_needed:,.4g} more are needed. Raise it, or make the grid smaller. "
         "`maskmill plan` gives the hours by stage."
     )
+    return problem if unless_under_way([problem]) else None
 
 
 def publish(plan: Plan) -> None:

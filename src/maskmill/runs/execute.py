@@ -9,22 +9,25 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import cast
 
-from maskmill.core import slurm
+from maskmill.core import slurm, watchdog
 from maskmill.core.errors import Diverged, Stopped
 from maskmill.core.files import Busy, lease, write_text
 from maskmill.core.plugins import user_errors
 from maskmill.core.result import write_result
 from maskmill.core.settings import ComputeSettings
 from maskmill.runs.attempt import Attempt
-from maskmill.runs.launch import own_gpus, start_local_ranks, take_slurm_rank
+from maskmill.runs.launch import restart_alone, start_local_ranks, take_slurm_rank
 from maskmill.runs.ledger import Watch
 from maskmill.runs.meter import PROGRESS_FILE, Meter, mark
 from maskmill.runs.provenance import code_version, keep_ledgers, note_attempt, provenance
+from maskmill.runs.seats import Seat, own_gpus
+from maskmill.runs.sharing import Sharing, is_out_of_memory
+from maskmill.study.hardware import host_per_gpu, visible_gpus
 from maskmill.study.recipes.paths import DIVERGED_FILE, OWNER_FILE, RECEIPT_FILE, RESULT_FILE, Paths
 from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
 from maskmill.study.recipes.specs import read_spec
@@ -56,21 +59,52 @@ def execute(
     unfinished = [folder for folder in folders if not (folder / RESULT_FILE).exists()]
     if srun:
         take_slurm_rank(compute)
-    is_rank = "RANK" in os.environ
-    is_launcher = bool(unfinished) and not is_rank
-    with own_gpus(compute) if is_launcher else nullcontext():
-        if is_launcher and compute.devices > 1:
+    if unfinished and compute.devices > 1 and "RANK" not in os.environ:
+        with own_gpus(compute):
             start_local_ranks(compute.devices)
-        else:
+    elif unfinished:
+        recipes = {folder: _read_run(folder) for folder in folders}
+        results = folders[0].parent.parent
+        sharing = Sharing(results, [*recipes.values()], compute, *host_per_gpu(compute))
+        with _seated(compute, sharing) as seat, _watched(compute):
             for folder in unfinished:
                 paths = Paths.of(results=folder.parent.parent, cache=cache)
-                if may_diverge and paths.diverged(read_spec(folder, Pretraining, FinetuneRecipe)):
+                if may_diverge and paths.diverged(recipes[folder]):
                     continue
                 with suppress(Diverged) if may_diverge else nullcontext():
-                    _execute_run(folder, paths, compute, wait, budget_file)
+                    _execute_run(folder, recipes[folder], paths, sharing, seat, wait, budget_file)
     if os.environ.get("RANK", "0") == "0":
         for folder in folders:
             (folder / RECEIPT_FILE).touch()
+
+
+def _read_run(folder: Path) -> Pretraining | FinetuneRecipe:
+    return cast(Pretraining | FinetuneRecipe, read_spec(folder, Pretraining, FinetuneRecipe))
+
+
+@contextmanager
+def _seated(compute: ComputeSettings, sharing: Sharing) -> Iterator[Seat]:
+    """Take a seat on a GPU. If the block runs out of a shared GPU's memory, start again alone."""
+    seat = Seat()  # The ranks of a job on several GPUs have been given theirs.
+    try:
+        with ExitStack() as held:
+            if compute.devices == 1:
+                seat = held.enter_context(own_gpus(compute, sharing.runs_here))
+            yield seat
+    except Exception as error:
+        if seat.runs == 1 or not is_out_of_memory(error):
+            raise
+        print(f"1/{seat.runs} of the GPU's memory was too little. Waiting to run alone.")
+        restart_alone()
+
+
+@contextmanager
+def _watched(compute: ComputeSettings) -> Iterator[None]:
+    """Watch for a hang from before torch is imported, which then says if a GPU is really used."""
+    has_gpus = compute.accelerator != "cpu" and visible_gpus()
+    watchdog.set_limit(compute.hang_minutes or (watchdog.GPU_MINUTES if has_gpus else None))
+    with watchdog.watching():
+        yield
 
 
 @contextmanager
@@ -83,16 +117,18 @@ def lock_run(folder: Path, wait: bool = False) -> Iterator[None]:
     own_job = os.environ.get("SLURM_JOB_ID", "")
     seconds = _QUEUED_WAIT_SECONDS if own_job else math.inf
     deadline = time.monotonic() + seconds
-    with lease(folder, wait, seconds):
-        while owner_file.exists():
-            owner = owner_file.read_text()
-            if owner == own_job or not slurm.may_be_running(owner):
-                break
-            if not wait or time.monotonic() >= deadline:
-                raise Busy(
-                    f"{folder}: Slurm job {owner} is writing here. Wait for it, or cancel it."
-                )
-            time.sleep(5)
+    with ExitStack() as held:
+        with watchdog.paused():
+            held.enter_context(lease(folder, wait, seconds))
+            while owner_file.exists():
+                owner = owner_file.read_text()
+                if owner == own_job or not slurm.may_be_running(owner):
+                    break
+                if not wait or time.monotonic() >= deadline:
+                    raise Busy(
+                        f"{folder}: Slurm job {owner} is writing here. Wait for it, or cancel it."
+                    )
+                time.sleep(5)
         if own_job:
             write_text(owner_file, own_job)
         try:
@@ -101,12 +137,40 @@ def lock_run(folder: Path, wait: bool = False) -> Iterator[None]:
             owner_file.unlink(missing_ok=True)
 
 
+def _memory_watch(sharing: Sharing, seat: Seat) -> Callable[[], None]:
+    """Keep a run to its seat's memory, and return the function to call as it makes progress."""
+    from maskmill.training import gpus
+
+    if seat.runs > 1:
+        gpus.limit_memory(seat.runs)
+    most = 0.0
+
+    def check() -> None:
+        nonlocal most
+        gpu, part = gpus.memory_needed()
+        if part > most:
+            most = part
+            sharing.record(gpu, part)
+        # A trial of a faster kernel takes any error for a no, which alone might have been a yes.
+        if seat.runs > 1 and gpus.has_run_out():
+            raise MemoryError("A trial ran out of memory.")
+
+    return check
+
+
 def _execute_run(
-    folder: Path, paths: Paths, compute: ComputeSettings, wait: bool, budget_file: Path | None
+    folder: Path,
+    recipe: Pretraining | FinetuneRecipe,
+    paths: Paths,
+    sharing: Sharing,
+    seat: Seat,
+    wait: bool,
+    budget_file: Path | None,
 ) -> None:
     """Pretrain or finetune one run. Every rank calls this, and rank 0 writes the result."""
-    recipe = read_spec(folder, Pretraining, FinetuneRecipe)
-    meter = Meter(folder, compute.devices)
+    settings = recipe.settings if isinstance(recipe, Pretraining) else recipe.training
+    compute = sharing.divided(seat.runs, settings.batch_size)
+    meter = Meter(folder, compute.devices, seat.sharers)
     code_version()  # This is cached now, as the code on disk may change while the run trains.
 
     # Importing the libraries creates a million objects that live until the process ends, so the
@@ -123,6 +187,8 @@ def _execute_run(
     gc.enable()
 
     hardware.join_ranks(compute)
+    if compute.devices == 1 and hardware.accelerator(compute) == "cuda":
+        meter.on_progress = _memory_watch(sharing, seat)
     is_leader = distributed.rank() == 0
     with lock_run(folder, wait) if is_leader else nullcontext():
         # Another job may have finished the run while this one waited for the lock.
@@ -133,9 +199,9 @@ def _execute_run(
         if not scratch:
             return
         watch = Watch(budget_file, paths, compute.devices, is_leader)
-        budget_message = distributed.broadcast_from_rank0(watch.used_up() if is_leader else None)
-        if budget_message:
-            raise Stopped(f"{folder}: not started. {budget_message}")
+        reason = watch.used_up() or (stopping.requested.is_set() and stopping.resume_advice())
+        if reason := distributed.broadcast_from_rank0(reason):
+            raise Stopped(f"{folder}: not started. {reason}")
 
         def stop_if_over_budget() -> None:
             if message := watch.used_up():
@@ -143,14 +209,16 @@ def _execute_run(
 
         meter.writes = is_leader
         attempt = Attempt(folder, scratch, paths, compute, meter)
-        attempt.note(f"started on {compute.devices} device(s) of {compute.nodes} node(s)")
+        shared = f", with 1/{seat.runs} of the GPU" if seat.runs > 1 else ""
+        attempt.note(f"started on {compute.devices} device(s) of {compute.nodes} node(s){shared}")
         earlier_code = note_attempt(scratch) if is_leader else []
         try:
             with meter.running(stop_if_over_budget), user_errors():
                 if isinstance(recipe, Pretraining):
                     result = Pretrainer(attempt, recipe).run()
                 else:
-                    result = Finetuner(attempt, cast(FinetuneRecipe, recipe)).run()
+                    result = Finetuner(attempt, recipe).run()
+                meter.on_progress()
         except BaseException as error:
             state = "stopped" if isinstance(error, Stopped | KeyboardInterrupt) else "failed"
             attempt.note(f"{state}: {str(error) or type(error).__name__}")

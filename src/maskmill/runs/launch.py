@@ -1,20 +1,17 @@
-"""Starting a job's ranks from one command, and giving each its own device."""
+"""Starting a job's processes from one command."""
 
+import multiprocessing
 import os
+import signal
 import sys
-import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
-
-from filelock import Timeout
+from typing import NoReturn
 
 from maskmill.core import slurm
 from maskmill.core.errors import MaskmillError
-from maskmill.core.files import locked
 from maskmill.core.settings import ComputeSettings
-from maskmill.study.hardware import visible_gpus
+from maskmill.runs.seats import own_gpus
+
+__all__ = ["own_gpus", "restart_alone", "start_local_ranks", "take_slurm_rank"]
 
 
 def take_slurm_rank(compute: ComputeSettings) -> None:
@@ -22,12 +19,13 @@ def take_slurm_rank(compute: ComputeSettings) -> None:
     env = os.environ
     # Slurm's step id differs with each attempt, which avoids a port that an earlier attempt holds.
     port = 15000 + (int(env["SLURM_JOB_ID"]) * 7 + int(env["SLURM_STEP_ID"])) % 15000
+    address = slurm.first_address(env["SLURM_STEP_NODELIST"]) if compute.nodes > 1 else "127.0.0.1"
     os.environ |= {
         "RANK": env["SLURM_PROCID"],
         "LOCAL_RANK": env["SLURM_LOCALID"],
         "GROUP_RANK": env["SLURM_NODEID"],
         "WORLD_SIZE": str(compute.devices),
-        "MASTER_ADDR": slurm.first_address(env["SLURM_STEP_NODELIST"]),
+        "MASTER_ADDR": address,
         "MASTER_PORT": str(port),
     }
 
@@ -44,39 +42,14 @@ def start_local_ranks(devices: int) -> None:
         raise MaskmillError("One of this job's processes failed. Its message is above.") from None
 
 
-@contextmanager
-def own_gpus(compute: ComputeSettings) -> Iterator[None]:
-    """Reserve enough of this machine's GPUs, and make only those visible within the block.
+def restart_alone() -> NoReturn:
+    """Replace this process with the same command, on a GPU of its own.
 
-    It waits while this user's other maskmill jobs hold them. Snakemake can count GPUs, but does not
-    tell a job which ones to use.
+    Only a new process holds none of the GPU's memory, and so chooses its micro-batch as if alone.
     """
-    gpus = () if compute.accelerator == "cpu" else visible_gpus()
-    if compute.devices > len(gpus):
-        yield  # There are no GPUs, or too few. If that is a problem, training reports it.
-        return
-    # Each Slurm job gets its own locks. Jobs have different GPUs, yet each may call its first "0".
-    slurm_job = os.environ.get("SLURM_JOB_ID")
-    suffix = f"-{slurm_job}" if slurm_job else ""
-    folder = Path(tempfile.gettempdir(), f"maskmill-gpus-{os.getuid()}{suffix}")
-    folder.mkdir(exist_ok=True)
-    previous = os.environ.get("CUDA_VISIBLE_DEVICES")
-    reserved = list[str]()
-    with ExitStack() as locks:
-        # One job reserves at a time, so two jobs never wait for ever with half of the GPUs each.
-        with locked(folder / "queue"):
-            while len(reserved) < compute.devices:
-                for gpu in [gpu for gpu in gpus if gpu not in reserved]:
-                    with suppress(Timeout):
-                        if len(reserved) < compute.devices:
-                            locks.enter_context(locked(folder / gpu.replace("/", "-"), 0))
-                            reserved.append(gpu)
-                if len(reserved) < compute.devices:
-                    time.sleep(0.5)
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(reserved)
-        try:
-            yield
-        finally:
-            os.environ.pop("CUDA_VISIBLE_DEVICES")
-            if previous is not None:
-                os.environ["CUDA_VISIBLE_DEVICES"] = previous
+    for worker in multiprocessing.active_children():
+        worker.kill()
+    sys.stdout.flush()
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # It would end a process that is still starting.
+    command = [sys.executable, "-m", "maskmill", *sys.argv[1:]]
+    os.execve(sys.executable, command, os.environ | {slurm.RUNS_VARIABLE: "1"})

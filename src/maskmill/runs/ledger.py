@@ -4,7 +4,8 @@ It lies outside the runs' folders, so an edit, `redo` or `clean` gives no hours 
 """
 
 import time
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +16,9 @@ from maskmill.study.recipes.paths import Paths
 
 Ledger = dict[str, dict[str, float]]  # by run, and then by attempt
 _FOLDER = ".spent"
+# Under this name, as if it were a run, is what each Slurm job took beyond its runs' own counts: to
+# start, to wait and to end, or all of a job that died early or trained nothing.
+_UNMETERED = "slurm"
 
 
 def ledger_file(paths: Paths, study: str) -> Path:
@@ -36,14 +40,25 @@ def hours_in(ledger: Ledger) -> float:
     return sum(sum(attempts.values()) for attempts in ledger.values()) / 3600
 
 
-def save_ledger(paths: Paths, study: str, runs: Iterable[str]) -> None:
-    """Save the ledger of a study that now has `runs`. Earlier runs that never began are dropped."""
+def save_ledger(
+    paths: Paths, study: str, runs: Iterable[str], charged: Mapping[str, float] | None = None
+) -> None:
+    """Save the ledger of a study that now has `runs`. Earlier runs that never began are dropped.
+
+    charged: by job, the GPU-seconds that Slurm has counted so far.
+    """
     names = dict.fromkeys(runs)
     kept = {
         name: attempts
         for name, attempts in read_ledger(paths, study, names).items()
         if name in names or attempts or paths.has_begun(paths.runs / name)
     }
+    metered: dict[str, float] = defaultdict(float)
+    for name in kept.keys() - {_UNMETERED}:
+        for attempt, seconds in kept[name].items():
+            metered[attempt.partition(".")[0]] += seconds
+    for job, seconds in (charged or {}).items():
+        kept.setdefault(_UNMETERED, {})[job] = round(max(0, seconds - metered[job]), 1)
     write_json(ledger_file(paths, study), "budget", {"runs": kept})
 
 

@@ -1,6 +1,8 @@
 """What a job writes as it runs: its progress, and the device time that it has spent."""
 
+import itertools
 import json
+import os
 import threading
 import time
 import uuid
@@ -15,6 +17,7 @@ PROGRESS_FILE = "progress.json"
 LOG_FILE = "log.txt"
 _SPENT_FILE = "device-seconds.json"
 _TICK_SECONDS = 10
+_COUNTS_PER_TICK = 20  # of the jobs that share the GPU
 
 
 class Reporter:
@@ -59,21 +62,31 @@ class Meter:
     """Counts the device time of one attempt at a run, saving it as it goes.
 
     An attempt that is killed is thus counted too. Nothing is saved until `writes` is set.
+    sharers: returns how many jobs share the device now. Each counts its part of the time.
     """
 
-    def __init__(self, folder: Path, devices: int) -> None:
+    def __init__(self, folder: Path, devices: int, sharers: Callable[[], int] = lambda: 1) -> None:
         self._folder = folder
         self._devices = devices
         self.writes = False
         self.scoring_seconds = 0.0
-        self._attempt = uuid.uuid4().hex[:8]
-        self._started = time.monotonic()
+        self.on_progress: Callable[[], None] = lambda: None
+        self._sharers = sharers
+        # The ledger finds a Slurm job's attempts by this prefix.
+        self._attempt = f"{os.environ.get('SLURM_JOB_ID', '')}.{uuid.uuid4().hex[:8]}"
+        self._seconds = 0.0
+        self._counted_at = time.monotonic()
+
+    def _count(self) -> None:
+        now = time.monotonic()
+        self._seconds += self._devices * (now - self._counted_at) / self._sharers()
+        self._counted_at = now
 
     def tick(self) -> None:
         """Save this attempt's device-seconds so far."""
+        self._count()
         if self.writes:
-            seconds = {self._attempt: round(self._devices * (time.monotonic() - self._started), 1)}
-            spent = seconds_by_attempt(self._folder) | seconds
+            spent = seconds_by_attempt(self._folder) | {self._attempt: round(self._seconds, 1)}
             with suppress(OSError):
                 write_text(self._folder / _SPENT_FILE, json.dumps(spent))
 
@@ -83,9 +96,13 @@ class Meter:
         ended = threading.Event()
 
         def count() -> None:
-            while not ended.wait(_TICK_SECONDS):
-                self.tick()
-                after_tick()
+            for number in itertools.count(1):
+                if ended.wait(_TICK_SECONDS / _COUNTS_PER_TICK):
+                    return
+                self._count()
+                if number % _COUNTS_PER_TICK == 0:
+                    self.tick()
+                    after_tick()
 
         thread = threading.Thread(target=count, daemon=True)
         thread.start()
@@ -112,6 +129,7 @@ class Meter:
         reporter = Reporter(self._folder, phase)
 
         def report(done: int, total: int) -> None:
+            self.on_progress()
             if self.writes:
                 reporter(done, total)
 

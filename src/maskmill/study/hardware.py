@@ -13,7 +13,7 @@ from maskmill.data.stream import BatchSplit
 from maskmill.study.site import Site
 
 SCORING_STAGE = "scoring"  # This stage runs on one device, whatever the site offers.
-CPU_RANK_GB = 4  # the memory of a rank that trains on a cluster's CPUs
+CPU_RANK_GB = 4  # the host memory of a small run's process
 
 
 @cache
@@ -70,6 +70,15 @@ def _cpus() -> int:
     return len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
 
 
+def host_per_gpu(compute: ComputeSettings) -> tuple[int, int]:
+    """Return the CPUs, and the GB of memory, that go with each GPU that this process may use."""
+    gpus = max(1, len(visible_gpus()))
+    if compute.memory_gb and "SLURM_CPUS_PER_TASK" in os.environ:
+        return int(os.environ["SLURM_CPUS_PER_TASK"]), compute.memory_gb
+    machine_gb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 10**9
+    return _cpus() // gpus, compute.memory_gb or machine_gb // gpus
+
+
 def cluster_workers(asked: int | None, site: Site, on_gpu: bool = True) -> int:
     """Return the loader's workers for each device of a job on the cluster."""
     return min(loader_workers(asked, site.cpus_per_gpu, on_gpu), site.cpus_per_gpu - 1)
@@ -117,7 +126,7 @@ def on_the_cluster(
         threads=threads * devices,
         workers=cluster_workers(compute.workers, site, on_gpus),
         accelerator="cuda" if on_gpus else "cpu",
-        memory_gb=site.memory_gb_per_gpu if on_gpus else CPU_RANK_GB,
+        memory_gb=site.memory_gb_per_gpu if on_gpus else site.cpu_memory_gb or CPU_RANK_GB,
         micro_batch=request.micro_batch,
     )
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -39,6 +40,41 @@ def _join_nodes(value: Any) -> Any:
     return (re.sub(r"[,\s]+", ",", text.strip()) or None) if isinstance(text, str) else text
 
 
+# maskmill sets these options of sbatch itself, or could not follow a job that has them.
+_OUR_OPTIONS = (
+    *("job-name", "comment", "output", "error", "wrap", "export", "chdir", "signal", "dependency"),
+    *("time", "nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "gres", "gpus"),
+    *("gpus-per-node", "gpus-per-task", "array", "wait", "test-only", "quiet"),
+)
+
+
+def _split_options(value: Any) -> Any:
+    """Return options of sbatch as `--name=value`. They may come as a list, or as one text."""
+    if not isinstance(value, str | list | tuple):
+        return value or ()
+    options: list[str] = []
+    for text in [value] if isinstance(value, str) else value:
+        for word in shlex.split(str(text)):
+            if re.match(r"--\w", word):
+                options.append(word)
+            elif options and "=" not in options[-1] and not word.startswith("-"):
+                options[-1] += f"={word}"
+            else:
+                raise ValueError(f"{word}: write each option in full, as in --reservation=NAME.")
+    for name in (option[2:].partition("=")[0] for option in options):
+        if "clusters".startswith(name):
+            raise ValueError(
+                "with --clusters, the other commands of Slurm would not see the jobs. Put "
+                "`export SLURM_CLUSTERS=NAME` in your shell's profile, which they all follow."
+            )
+        if any(ours.startswith(name) for ours in _OUR_OPTIONS):  # sbatch takes abbreviations.
+            raise ValueError(
+                f"--{name} is maskmill's to set, by this file's other keys. Remove it."
+            )
+    return options
+
+
+Options = Annotated[tuple[str, ...], BeforeValidator(_split_options)]
 Nodes = Annotated[str, Field(pattern=r"^[\w.,\[\]-]+$")]
 Word = Annotated[Annotated[str, Field(pattern=r"^[\w.,@+-]+$")], BeforeValidator(_number_as_text)]
 Count = Annotated[int, Field(strict=True, ge=1)]
@@ -54,14 +90,27 @@ class Site(BaseModel):
     """The Slurm account. Null leaves it to Slurm."""
     partition: Word | None = None
     """The partition for GPU jobs. Null leaves it to Slurm."""
-    cpu_partition: Word | None = None
-    """The partition for jobs without a GPU. Null leaves it to Slurm."""
     qos: Word | None = None
     """The Slurm quality of service. Null leaves it to Slurm."""
     gpu_type: Word | None = None
     """The type of GPU to ask for, such as `a100`."""
     constraint: str | None = None
     """A Slurm constraint for GPU jobs."""
+    sbatch: Options = ()
+    """Further options of `sbatch` for GPU jobs, such as `[--reservation=ours]`."""
+    cpu_account: Word | None = None
+    """The account for jobs without a GPU. Null takes `account`."""
+    cpu_partition: Word | None = None
+    """The partition for jobs without a GPU. Null leaves it to Slurm."""
+    cpu_qos: Word | None = None
+    """The quality of service for jobs without a GPU. Null takes `qos`."""
+    cpu_constraint: str | None = None
+    """A Slurm constraint for jobs without a GPU."""
+    cpu_sbatch: Options = ()
+    """Further options of `sbatch` for jobs without a GPU."""
+    cpu_memory_gb: Count | None = None
+    """The memory of a job without a GPU, or of each of its training processes, in GB. Null means 4,
+    and 16 for a PMI table."""
     gpus_per_node: Count = 8
     """The GPUs in one node. A job runs one process per GPU."""
     cpus_per_gpu: Count = 8
@@ -83,8 +132,8 @@ class Site(BaseModel):
     """How many attempts in a row a job may make without progress, before the workflow gives up on
     it."""
     hang_minutes: Annotated[float, Field(strict=True, gt=0, le=10_000)] | None = None
-    """A step that takes longer than this ends the job. The first step gets at least 30 minutes.
-    Null means 10 on a GPU, and no limit on a CPU. This also applies without Slurm."""
+    """A training job that makes no progress for this long, in any phase, is ended. Null means 10
+    on a GPU, and no limit on a CPU. This also applies without Slurm."""
     max_jobs: Count | None = None
     """The most jobs of this results folder in the queue at once, counting the two of `maskmill
     submit`. Null means no limit."""

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 
 import torch
 
@@ -19,16 +20,17 @@ def _install_command(build: str) -> str:
     """Return the command that installs a build of torch, "default" or "cu126", where we run."""
     if setup := setup_command():
         return f"{setup} {build}"
-    version = torch.__version__.partition("+")[0]
-    pip = f"{shlex.quote(sys.executable)} -m pip install --force-reinstall"
-    index = "" if build == "default" else f" --index-url https://download.pytorch.org/whl/{build}"
-    return f"{pip} torch=={version} torchvision{index}"
+    tag = "" if build == "default" else f"+{build}"
+    # With two equals signs, pip would keep any build of the same version.
+    pins = [f"{name}==={version(name).partition('+')[0]}{tag}" for name in ("torch", "torchvision")]
+    index = [f"--extra-index-url=https://download.pytorch.org/whl/{build}"] if tag else []
+    return shlex.join([sys.executable, "-m", "pip", "install", *pins, *index])
 
 
 def _other_build_advice() -> str:
     """Return the end of a sentence that names the other build of torch, and how to get it."""
-    build, version = ("default", "13") if str(torch.version.cuda) < "13" else ("cu126", "12.6")
-    return f"or install torch's CUDA {version} build with `{_install_command(build)}`."
+    build, cuda = ("default", "13") if str(torch.version.cuda) < "13" else ("cu126", "12.6")
+    return f"or install torch's CUDA {cuda} build with `{_install_command(build)}`."
 
 
 def driver_version() -> str | None:
@@ -37,8 +39,8 @@ def driver_version() -> str | None:
         return None
     query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
     process = subprocess.run(query, capture_output=True, text=True, check=False)
-    version = re.match(r"\d+[.\d]*", process.stdout)
-    return version[0] if version and not process.returncode else None
+    number = re.match(r"\d+[.\d]*", process.stdout)
+    return number[0] if number and not process.returncode else None
 
 
 def driver_problem() -> str | None:
@@ -49,7 +51,7 @@ def driver_problem() -> str | None:
     if torch.cuda.is_available():
         return None
     if not torch.version.cuda:
-        return f"torch {torch.__version__} was built without CUDA. Run `{_install_command('default')}`."
+        return f"torch {torch.__version__} has no CUDA. Run `{_install_command('default')}`."
     driver = driver_version()
     if not driver:
         return "no NVIDIA driver answers on this machine. Check `nvidia-smi` there."
