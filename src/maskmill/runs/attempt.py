@@ -12,7 +12,7 @@ from maskmill.core.settings import ComputeSettings
 from maskmill.runs.meter import LOG_FILE, Meter
 from maskmill.study.recipes.datasets import SOURCE_PATHS_FILE
 from maskmill.study.recipes.paths import Paths
-from maskmill.study.recipes.runs import Imported, Pretraining
+from maskmill.study.recipes.runs import AnyParent, Pretraining
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,13 @@ class Attempt:
         return report
 
 
-def stored_plugins(recipe: Pretraining | Imported, folder: Path) -> dict[str, Plugin]:
+def stored_plugins(recipe: AnyParent, folder: Path) -> dict[str, Plugin]:
     """Return the user's strategy, objectives and family by name, with the recipe's stored code.
 
     The run's `folder` records where their files were. That matters for the files that the code
     reads, and for the line numbers in error messages.
     """
-    if isinstance(recipe, Imported) or not (recipe.code or recipe.plugins):
+    if not isinstance(recipe, Pretraining) or not (recipe.code or recipe.plugins):
         return {}
     path = folder / SOURCE_PATHS_FILE
     files = read_json(path, "manifest")["paths"] if path.exists() else {}
