@@ -66,6 +66,7 @@ class Training(Tuning, total=False):
     flop_utilisation: float  # share of the device's peak FLOP/s
     data_wait_share: float  # share of the time that was spent waiting for data
     realised_rate: float  # share of the maskable tokens that were selected
+    realised_image_rate: float  # with image masking: share of the patches that were hidden
     empty_share: float  # share of the captions with no selected token
     word_classes: dict[str, dict[str, int]]  # by class: "all" its tokens, and those "selected"
     # Only in a run that edits and does not mask.

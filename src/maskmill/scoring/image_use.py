@@ -11,7 +11,7 @@ from maskmill.masking import Draws
 from maskmill.models.base import Model
 from maskmill.models.packing import pack_examples, to_device
 from maskmill.scoring.joint import pairs_per_batch
-from maskmill.training.corruption import Corruption, Masking
+from maskmill.training.corruption import Masking
 from maskmill.training.step import Step
 
 _CAPTIONS = 1000
@@ -33,8 +33,8 @@ def masked_accuracy(
     store = corpus.store
     image_of = corpus.image_rows[:, 0]
     draws = Draws.keyed(0, 0, examples)
-    corruption = Corruption(masking.without_schedule())
-    step = Step([corpus], corruption, examples, draws, 0, steps - 1, steps, model=model, alone=True)
+    masking = masking.without_schedule()
+    step = Step([corpus], masking, examples, draws, 0, steps - 1, steps, model=model, alone=True)
     clean = step.token_ids
     lengths = step.lengths
     selected = step.selected

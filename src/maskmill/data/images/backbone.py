@@ -88,6 +88,13 @@ def _from_transformers(folder: Path, device: str) -> _Network:
     return _Network(forward, processor["image_mean"], processor["image_std"])
 
 
+def _crop(image: Image.Image, row: int, column: int, grid: int) -> Image.Image:
+    """Return one cell of the image. It has at least one pixel."""
+    left, right = (n * image.width // grid for n in (column, column + 1))
+    top, bottom = (n * image.height // grid for n in (row, row + 1))
+    return image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
+
+
 class Backbone:
     """A frozen image network. `models` is the folder in which downloaded models are kept."""
 
@@ -118,8 +125,19 @@ class Backbone:
                 "facebook/dinov2-small, and a `size` that it takes."
             ) from None
 
-    @torch.inference_mode()
     def features(self, images: Sequence[Image.Image]) -> NDArray[np.float16]:
+        """Return (images, grid, grid, width): from one pass, or with `crops` from one per cell."""
+        grid = self.settings.grid
+        if not self.settings.crops:
+            return self._cells(images, grid)
+        cells = [
+            self._cells([_crop(image, row, column, grid) for image in images], 1)
+            for row, column in np.ndindex(grid, grid)
+        ]
+        return np.concatenate(cells, axis=1).reshape(len(images), grid, grid, -1)
+
+    @torch.inference_mode()
+    def _cells(self, images: Sequence[Image.Image], grid: int) -> NDArray[np.float16]:
         """Return the features of each image, resized to a square, as (images, grid, grid, width).
 
         The network's last feature map is averaged down to the grid, and each cell is
@@ -137,7 +155,7 @@ class Backbone:
             if maps.shape[1] > rows**2:
                 class_token = maps[:, 0]
             maps = maps[:, -(rows**2) :].transpose(1, 2).unflatten(2, (rows, rows))
-        parts = [F.adaptive_avg_pool2d(maps, self.settings.grid).permute(0, 2, 3, 1)]
+        parts = [F.adaptive_avg_pool2d(maps, grid).permute(0, 2, 3, 1)]
         if class_token is not None:
             parts.append(class_token[:, None, None].expand_as(parts[0]))
         standardised = [F.layer_norm(part, part.shape[3:]) for part in parts]
