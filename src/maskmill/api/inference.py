@@ -63,8 +63,9 @@ def _family_plugin(weights: Path, trust_code: bool) -> Plugin | None:
     run = weights.parent
     recipe = read_spec(run, Pretraining, FinetuneRecipe)
     parent = recipe.parent if isinstance(recipe, FinetuneRecipe) else recipe
-    assert isinstance(parent, Pretraining)
-    stored = stored_plugins(parent, run)[parent.family_name]
+    stored = stored_plugins(parent, run).get(parent.family_name)
+    if stored is None:
+        return None
     with suppress(InputError):
         local = find_plugin(stored.name, [Path(), Path("..")])
         if (local.code, local.modules) == (stored.code, stored.modules):
@@ -114,7 +115,7 @@ class Predictor:
         if self._backbone:
             return list(self._backbone.features(opened))
         if self._model.image_form == "squares":
-            return [to_square(image, settings.size) for image in opened]
+            return [to_square(image, settings) for image in opened]
         return [to_patches(image, settings) for image in opened]
 
     def _encode(self, texts: Sequence[str], keep_masks: bool = False) -> Encoded:

@@ -18,7 +18,7 @@ from maskmill.core.files import atomic, checksum, read_json, read_text, write_js
 from maskmill.core.parsing import parse_json
 from maskmill.data.fetch.integrity import is_cut, write_record
 from maskmill.data.sources import scene_language
-from maskmill.data.text.tokenizer import TOKENIZER_FILE, TextTokenizer
+from maskmill.data.text.tokenizer import TOKENIZER_FILE, TextTokenizer, definition_of
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -35,6 +35,7 @@ REVISIONS = {
     "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
     "google-bert/bert-base-uncased": "86b5e0934494bd15c9632b12f734a8a67f723594",
     "google/bert_uncased_L-2_H-128_A-2": "30b0a37ccaaa32f332884b96992754e246e48c5f",
+    "google/siglip-base-patch16-224": "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed",
     "timm/deit_base_patch16_224.fb_in1k": "b78cc5532a69df6bcad9c3a8d76653fd20b31ac6",
     "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
     "timm/vit_base_patch16_224.augreg2_in21k_ft_in1k": "063c6c38a5d8510b2e57df480445e94b231dad2c",
@@ -51,10 +52,15 @@ def _cached_checksum(path: Path, _size_and_ctime: tuple[int, int]) -> str:
     return checksum(path)
 
 
+def holds_model(folder: Path) -> bool:
+    """Return whether a folder has a network's config, or a tokenizer."""
+    return any((folder / file).exists() for file in (CONFIG_FILE, TOKENIZER_FILE, VOCABULARY_FILE))
+
+
 def name_of_folder(folder: Path) -> str:
     """Name a user's model by its content, so that moving it renames no run and editing it does."""
     files = [path for path in sorted(folder.iterdir()) if path.suffix in _MODEL_SUFFIXES]
-    if not {CONFIG_FILE, TOKENIZER_FILE, VOCABULARY_FILE} & {path.name for path in files}:
+    if not holds_model(folder):
         raise InputError(
             f"{folder} has no {CONFIG_FILE} or {TOKENIZER_FILE}. Name a folder that "
             "`save_pretrained` wrote."
@@ -86,11 +92,30 @@ def _user_folder(name: str, models: Path | None) -> Path | None:
     return path if not models and path.is_dir() else None
 
 
+def _repository(name: str) -> tuple[str, str | None]:
+    """Return a model's name on the hub, and its commit if that is fixed."""
+    repository, _, commit = name.partition("@")
+    return repository, commit or REVISIONS.get(repository)
+
+
+def pinned(name: str, models: Path | None) -> str:
+    """Return a hub model's name as NAME@COMMIT, which stands for its content.
+
+    A model that is in `models` already keeps its commit, whatever the hub has by now.
+    """
+    repository, commit = _repository(name)
+    fetched = sorted(models.glob(f"{repository}@*")) if models and not commit else []
+    if len(fetched) == 1:
+        commit = fetched[0].name.partition("@")[2]
+    # Hugging Face's cache keeps a file in a folder that has its commit's name.
+    return f"{repository}@{commit or _download(name, CONFIG_FILE).parent.name}"
+
+
 def _download(name: str, file: str) -> Path:
     """Return a model's file in Hugging Face's own cache, downloading it if it is not there."""
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
-    revision = REVISIONS.get(name)
+    name, revision = _repository(name)
     absent = NoSuchFile(f"{name}: this model has no {file}. Name one that has this file.")
     try:
         cached = try_to_load_from_cache(name, file, revision=revision)
@@ -144,9 +169,9 @@ def network_folder(name: str, models: Path | None = None) -> Path:
     return config.parent
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    """Return the content of config.json in a model's folder."""
-    path = folder / CONFIG_FILE
+def read_config(folder: Path, file: str = CONFIG_FILE) -> dict[str, Any]:
+    """Return the content of config.json, or of another JSON file, in a model's folder."""
+    path = folder / file
     return parse_json(read_text(path, "utf-8"), str(path))
 
 
@@ -177,17 +202,30 @@ def _convert_tokenizer(name: str, models: Path | None) -> str:
         locate(name, CONFIG_FILE, models)
     from transformers import AutoTokenizer
 
+    repository, revision = _repository(name)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder or name, revision=REVISIONS.get(name))
+        tokenizer = AutoTokenizer.from_pretrained(folder or repository, revision=revision)
     except Exception as error:  # Each class of tokenizer raises errors of its own.
         reason = str(error).strip().partition("\n")[0]
         raise InputError(
             f"{name}: it has no {TOKENIZER_FILE}, and none can be made ({reason})."
         ) from None
-    is_fast = hasattr(tokenizer, "backend_tokenizer")
-    if not is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
+    definition = definition_of(tokenizer)
+    if not definition:
         raise InputError(f"{name}: it has no {TOKENIZER_FILE}. Name a model with a fast tokenizer.")
-    return tokenizer.backend_tokenizer.to_str()
+    return definition
+
+
+def _usable(name: str, file: str, models: Path | None) -> Path:
+    """Return a model's file as `locate` does, but for a tokenizer that must be converted."""
+    path = locate(name, file, models)
+    config = {}
+    if file == TOKENIZER_FILE and not (models and path.is_relative_to(models)):
+        with suppress(NoSuchFile):
+            config = read_config(locate(name, CONFIG_FILE, models).parent)
+    if config.get("model_type") == "siglip":  # Its file keeps punctuation that its class removes.
+        raise NoSuchFile(f"{name}: its {file} is not the tokenizer that transformers uses.")
+    return path
 
 
 def _copy_to_cache(name: str, file: str, models: Path) -> None:
@@ -201,7 +239,7 @@ def _copy_to_cache(name: str, file: str, models: Path) -> None:
     destination.unlink(missing_ok=True)
     with atomic(destination) as partial:
         try:
-            shutil.copyfile(locate(name, file, models), partial)
+            shutil.copyfile(_usable(name, file, models), partial)
         except NoSuchFile as missing:
             try:
                 if file == WEIGHTS_FILE:
@@ -212,7 +250,9 @@ def _copy_to_cache(name: str, file: str, models: Path) -> None:
                     raise
             except NoSuchFile:
                 raise missing from None
-        write_record(destination, partial, f"Hugging Face: {name}@{REVISIONS.get(name, 'main')}")
+        write_record(
+            destination, partial, f"Hugging Face: {'@'.join(filter(None, _repository(name)))}"
+        )
 
 
 def _takes_pixels(config: dict[str, Any]) -> bool:
@@ -234,7 +274,7 @@ def load_tokenizer(name: str, models: Path | None = None) -> TextTokenizer:
     if name == "scenes":
         return TextTokenizer.from_pieces(scene_language.PIECES)
     try:
-        path = locate(name, TOKENIZER_FILE, models)
+        path = _usable(name, TOKENIZER_FILE, models)
     except NoSuchFile:
         return TextTokenizer(_convert_tokenizer(name, models), name)
     return TextTokenizer(read_text(path, "utf-8"), str(path))

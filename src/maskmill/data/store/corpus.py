@@ -135,7 +135,7 @@ class Corpus:
     def prepare(self, image: Image.Image) -> NDArray:
         """Resize a decoded image to a square, or resize it and cut it into patches."""
         if self.form == "squares":
-            return to_square(image, self._settings.size)
+            return to_square(image, self._settings)
         return to_patches(image, self._settings)
 
     def _unaugmented(self, row: int) -> NDArray:
