@@ -1,5 +1,6 @@
 """Pretrained parts, by name or by folder: backbones, text models and tokenizers."""
 
+import hashlib
 import json
 import shutil
 from dataclasses import replace
@@ -28,6 +29,8 @@ from maskmill.models.api import Heads
 from maskmill.models.packing import pack_pairs, pack_texts
 from maskmill.models.vilt.model import Vilt, ViltBlueprint
 from maskmill.models.vilt.text_init import load_text_model
+from maskmill.runs.pins import pinned_weights
+from maskmill.study.recipes.paths import Paths
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 SETTINGS = ModelSettings(16, 2, 2, 2, text_init="a/b")
@@ -309,3 +312,21 @@ def test_a_backbone_that_does_not_say_how_to_scale_pixels_is_refused(tmp_path):
     transformers.ResNetModel(config).save_pretrained(tmp_path)
     with pytest.raises(InputError, match="does not say how its pixels are scaled"):
         Backbone(BackboneSettings(str(tmp_path)))
+
+
+def test_other_weights_under_a_name_that_earlier_runs_read_are_refused(tmp_path):
+    paths = Paths.of(results=tmp_path)
+    recipe = Mock(parts=list, model_files=lambda: ["a/b/config.json", "a/b/model.safetensors"])
+
+    def download(content):
+        shutil.rmtree(paths.cache, ignore_errors=True)
+        (tmp_path / "served").write_bytes(content)
+        with patch("huggingface_hub.hf_hub_download", return_value=str(tmp_path / "served")):
+            hub.fetch("a/b", hub.WEIGHTS_FILE, paths.models)
+
+    for _ in range(2):
+        download(b"first")
+        assert pinned_weights(recipe, paths) == {"a/b": hashlib.sha256(b"first").hexdigest()}
+    download(b"later")
+    with pytest.raises(InputError, match="not the weights that the earlier runs"):
+        pinned_weights(recipe, paths)

@@ -10,7 +10,7 @@ rule index:
         STALE,
         lambda w: plan.needs(paths.cache / "stores" / w.name),
     output:
-        touch(paths.cache / "stores/{name}/jobs/indexed"),
+        update(touch(paths.cache / "stores/{name}/jobs/indexed")),
     log:
         LOGS / "store/{name}-index.log",
     conda:
@@ -29,7 +29,7 @@ rule store_parts:
         STALE,
         rules.index.output,
     output:
-        touch(paths.cache / "stores/{name}/jobs/{job}"),
+        update(touch(paths.cache / "stores/{name}/jobs/{job}")),
     log:
         LOGS / "store/{name}-{job}.log",
     wildcard_constraints:
@@ -50,7 +50,7 @@ rule store:
         STALE,
         lambda w: plan.store_inputs(paths.cache / "stores" / w.name),
     output:
-        paths.cache / "stores/{name}/store.json",
+        update(paths.cache / "stores/{name}/store.json"),
     log:
         LOGS / "store/{name}.log",
     conda:
@@ -69,7 +69,7 @@ rule screen:
         STALE,
         lambda w: plan.needs(paths.cache / "screens" / w.name),
     output:
-        paths.cache / "screens/{name}/screen.json",
+        update(paths.cache / "screens/{name}/screen.json"),
     log:
         LOGS / "store/{name}.log",
     conda:
@@ -109,7 +109,7 @@ rule features:
         STALE,
         lambda w: plan.needs(paths.cache / "features" / w.name),
     output:
-        paths.cache / "features/{name}/features.arrow",
+        update(paths.cache / "features/{name}/features.arrow"),
     log:
         LOGS / "features/{name}.log",
     conda:
@@ -131,7 +131,7 @@ rule edits:
         STALE,
         lambda w: plan.needs(paths.cache / "edits" / w.name),
     output:
-        paths.cache / "edits/{name}/edits.json",
+        update(paths.cache / "edits/{name}/edits.json"),
     log:
         LOGS / "edits/{name}.log",
     conda:
@@ -154,7 +154,7 @@ rule pmi:
         STALE,
         lambda w: plan.needs(paths.cache / "pmi" / w.name),
     output:
-        paths.cache / "pmi/{name}/table.arrow",
+        update(paths.cache / "pmi/{name}/table.arrow"),
     log:
         LOGS / "pmi/{name}.log",
     conda:

@@ -32,7 +32,7 @@ rule verify:
 rule download:
     """Download one file of a data source."""
     output:
-        paths.data / "{file}",
+        update(paths.data / "{file}"),
     log:
         LOGS / "download/{file}.log",
     wildcard_constraints:
@@ -49,7 +49,7 @@ rule download:
 rule download_model:
     """Download one file of a tokenizer or a pretrained network."""
     output:
-        paths.models / "{model}" / "{name}",
+        update(paths.models / "{model}" / "{name}"),
     log:
         LOGS / "download/{model}/{name}.log",
     localrule: True
@@ -82,7 +82,7 @@ rule link_list:
     input:
         lambda w: [file.path for file in plan.data.crawling(w.source).downloads()],
     output:
-        paths.data / "{source}/{source}-links/links.json",
+        update(paths.data / "{source}/{source}-links/links.json"),
     log:
         LOGS / "download/{source}/links.log",
     localrule: True
@@ -101,7 +101,7 @@ rule crawl:
         rules.link_list.output,
         [] if config.get("img2dataset") else rules.install_img2dataset.output,
     output:
-        touch(paths.data / "{source}/{source}-links/{job}"),
+        update(touch(paths.data / "{source}/{source}-links/{job}")),
     log:
         LOGS / "download/{source}/crawl-{job}.log",
     wildcard_constraints:
@@ -120,7 +120,7 @@ rule shards:
     input:
         lambda w: plan.data.crawling(w.source).crawl_receipts(),
     output:
-        paths.data / "{source}/{source}-shards/crawl.json",
+        update(paths.data / "{source}/{source}-shards/crawl.json"),
     log:
         LOGS / "download/{source}/coverage.log",
     localrule: True

@@ -45,6 +45,7 @@ class RunInputs(TypedDict):
 
     data: dict[str, DataFacts]  # by store
     screen: NotRequired[dict[str, dict[str, Json]]]  # by screen, and then by store
+    models: NotRequired[dict[str, str]]  # the SHA-256 of each pretrained model's weights
     parent_sha256: NotRequired[str]  # of the pretraining run's final weights
 
 

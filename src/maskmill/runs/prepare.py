@@ -19,7 +19,6 @@ from maskmill.data.edits.cache import EDITS_FILE, write_part
 from maskmill.data.fetch.crawl import CRAWL_FILE, THREADS, Crawl, require_coverage
 from maskmill.data.fetch.download import download
 from maskmill.data.fetch.hub import load_tokenizer
-from maskmill.data.fetch.hub_shards import fetch_copy
 from maskmill.data.fetch.integrity import is_unofficial, unofficial_problem
 from maskmill.data.fetch.locations import Located, known_files
 from maskmill.data.readers.archives import outer_file
@@ -343,19 +342,6 @@ def fetch_file(path: Path, url: str) -> None:
         download(Located(key, files[key], path, url))
 
 
-def _published_url_count(shards: Path) -> int:
-    """Return the length of the published list of URLs that the folder `shards` stands for."""
-    links_by_folder = {
-        f"{name}-shards": source.links for name, source in SOURCES.items() if source.links
-    }
-    links = links_by_folder.get(shards.name)
-    if not links:
-        raise InputError(
-            f"{shards}: no source has such shards. {suggest(shards.name, links_by_folder)}"
-        )
-    return links.listed
-
-
 def crawl_list(
     shards: Path,
     program: str,
@@ -376,7 +362,10 @@ def crawl_list(
         return
     if copy:
         report = Reporter(crawl.work, "downloading (shards)")
-        summary = fetch_copy(crawl, copy, _published_url_count(shards), min_coverage, report)
+        source = SOURCES.get(shards.name.removesuffix("-shards"))
+        if not (source and source.links):
+            raise InputError(f"{shards}: no source has such shards. Name one such as cc3m-shards.")
+        summary = crawl.fetch_copy(copy, source.links.listed, min_coverage, report)
     elif share:
         job, jobs = share
         report = Reporter(crawl.work, "crawling (shards)")

@@ -1,6 +1,7 @@
-"""Turn a list of URLs into webdataset shards, one shard at a time.
+"""Get the webdataset shards of a list of URLs: by crawling it, or as a copy from Hugging Face.
 
 SOURCE-links/    holds the list, cut into one piece per shard, and the shards finished so far
+                 For a ready-made copy, it has copy.json (its revision and files) and copy/.
 SOURCE-shards/   appears only when the crawl is complete, with all shards and crawl.json
 """
 
@@ -10,12 +11,26 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from maskmill.core.errors import InputError, MaskmillError
-from maskmill.core.files import atomic, checksum, read_json, remove_partials, write_json
+from maskmill.core.files import (
+    atomic,
+    checksum,
+    lease,
+    nearest_existing,
+    read_json,
+    remove_partials,
+    write_json,
+)
 from maskmill.data.fetch.img2dataset import Crawler
+from maskmill.data.readers.archives import Archive, is_image
 from maskmill.data.readers.columns import Wanted
 from maskmill.data.readers.delimited import UNQUOTED_COMMAS
 from maskmill.data.readers.detection import open_table
@@ -27,6 +42,7 @@ ROWS_PER_SHARD = 10_000
 THREADS = 16  # the default, for a crawl that is started by hand
 # A crawl stops once its coverage is under this fraction of min_coverage: it would not recover.
 _GIVE_UP_FRACTION = 0.5
+_PARALLEL_DOWNLOADS = 4
 
 
 def _format_failures(failures: Mapping[str, int]) -> str:
@@ -60,7 +76,8 @@ def require_coverage(
 class Crawl:
     """The files of one source's crawl, which several jobs can share and resume.
 
-    Call `split_list` once, then `fetch_shards` in each job, and then `finish` once.
+    Call `split_list` once, then `fetch_shards` in each job, and then `finish` once. Or else call
+    `fetch_copy`.
     """
 
     def __init__(self, shards: Path) -> None:
@@ -70,9 +87,6 @@ class Crawl:
 
     def split_list(self, path: Path) -> None:
         """Cut the list of URLs and captions at `path` into one Parquet file per shard."""
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-
         listed = 0
         shard_count = 0
 
@@ -126,7 +140,7 @@ class Crawl:
         report: is called after each shard with (shards finished by all jobs, shards in total).
         """
         shard_count = self.listing["shards"]
-        crawler = Crawler(program, threads, ROWS_PER_SHARD)
+        crawler = Crawler(program, threads)
         images = 0
         rows = 0
         failures = Counter[str]()
@@ -153,12 +167,11 @@ class Crawl:
 
     def _fetch_shard(self, shard: int, crawler: Crawler, images_to_beat: int) -> None:
         """Crawl one shard's links, and keep the result if it has over `images_to_beat` images."""
-        import pyarrow.parquet as pq
-
         links = pq.read_table(self.work / f"{shard:05d}.parquet").to_pylist()
         with tempfile.TemporaryDirectory() as scratch:
+            tar = Path(scratch, "shard.tar")
             try:
-                tar, failures = crawler.fetch(links, Path(scratch))
+                failures = crawler.fetch(links, tar)
             except MaskmillError as error:
                 raise MaskmillError(
                     f"{self.work}: {error} shard {shard}. Its message is above. Run the same "
@@ -173,42 +186,125 @@ class Crawl:
                 remove_partials(self._finished_shards, f"{shard_path.stem}.*")
                 with atomic(shard_path) as partial:
                     shutil.copyfile(tar, partial)
-                record = {
+                counts = {
                     "rows": len(links),
                     "images": images,
-                    "bytes": tar.stat().st_size,
-                    "sha256": checksum(tar),
                     "dead": dict(failures.most_common(100)),
                 }
-                write_json(record_path, "crawl", record)
+                content = {"bytes": tar.stat().st_size, "sha256": checksum(tar)}
+                write_json(record_path, "crawl", counts | content)
 
     def finish(self, program: str, min_coverage: float, threads: int = THREADS) -> dict[str, Any]:
-        """Retry missing and empty shards, check the coverage, and move all to SOURCE-shards.
-
-        Returns the numbers of `listed` rows and of `images`, and under `dead` the number of
-        failed links for each of the ten commonest reasons.
-        """
-        self.fetch_shards(
-            job=1, jobs=1, program=program, min_coverage=0, report=lambda *_: None, threads=threads
-        )
+        """Retry missing and empty shards, and `_publish` them all."""
+        self.fetch_shards(1, 1, program, 0, lambda *_: None, threads)
         listing = self.listing
         records = {f"{n:05d}.tar": self._shard_record(n) or {} for n in range(listing["shards"])}
-        failures = Counter[str]()
-        for record in records.values():
-            failures.update(record.pop("dead"))
-        images = sum(record["images"] for record in records.values())
         try:
-            require_coverage(self.shards, images, listing["listed"], min_coverage, failures)
+            return self._publish(
+                self._finished_shards, records, listing["listed"], min_coverage, {}
+            )
         except InputError:
             # Without their receipts, the workflow runs the crawling jobs again.
             for receipt in self.work.glob("*-of-*"):
                 receipt.unlink()
             raise
-        summary = {
-            "listed": listing["listed"],
-            "images": images,
-            "dead": dict(failures.most_common(10)),
+
+    def _publish(
+        self, folder: Path, records: dict[str, Any], listed: int, min_coverage: float, origin: dict
+    ) -> dict[str, Any]:
+        """Check the coverage of the shards in `folder`, and rename it to SOURCE-shards.
+
+        Return the numbers of `listed` rows and of `images`, and under `dead` the number of failed
+        links for each of the ten commonest reasons.
+        """
+        failures = Counter[str]()
+        for record in records.values():
+            failures.update(record.pop("dead", ()))
+        images = sum(record["images"] for record in records.values())
+        require_coverage(self.shards, images, listed, min_coverage, failures)
+        summary = {"listed": listed, "images": images, "dead": dict(failures.most_common(10))}
+        write_json(folder / CRAWL_FILE, "crawl", summary | origin | {"shards": records})
+        folder.replace(self.shards)
+        return summary
+
+    @contextmanager
+    def _explain_hub_errors(self, dataset: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # huggingface_hub's errors and its HTTP client's share no base.
+            reason = str(error).strip().partition("\n")[0]
+            raise InputError(
+                f"{self.shards}: cannot get {dataset} from Hugging Face ({reason}). Run the same "
+                "command to resume. If the data set is gated, log in with `hf auth login`. You can "
+                "also name a folder of shards, or another copy, as "
+                f"`{self.shards.parent.name}/{self.shards.name}` in `mirrors`."
+            ) from None
+
+    def _list_copy(self, dataset: str) -> dict[str, Any]:
+        """Return the data set's revision, and the size and checksum of each training shard.
+
+        Only the first call asks Hugging Face, so that a resumed download keeps to one revision.
+        """
+        from huggingface_hub import HfApi
+
+        path = self.work / "copy.json"
+        if path.exists() and (saved := read_json(path, "crawl"))["asked"] == dataset:
+            return saved
+        name, _, revision = dataset.partition("@")
+        with self._explain_hub_errors(dataset):
+            info = HfApi().dataset_info(name, revision=revision or None, files_metadata=True)
+        files = {
+            file.rfilename: {"bytes": file.size, "sha256": file.lfs.sha256 if file.lfs else None}
+            for file in info.siblings or ()
+            if file.rfilename.endswith(".tar") and "validation" not in file.rfilename
         }
-        write_json(self._finished_shards / CRAWL_FILE, "crawl", summary | {"shards": records})
-        self._finished_shards.replace(self.shards)
+        if not files:
+            raise InputError(
+                f"{dataset}: it has no .tar file. Name a data set of webdataset shards."
+            )
+        shutil.rmtree(self.work / "copy", ignore_errors=True)
+        listing = {"asked": dataset, "from": name, "revision": info.sha, "files": files}
+        write_json(path, "crawl", listing)
+        return listing
+
+    def fetch_copy(
+        self, dataset: str, listed: int, min_coverage: float, report: Callable[[int, int], None]
+    ) -> dict[str, Any]:
+        """Download ready-made shards in place of a crawl. Return a summary, as `finish` does.
+
+        dataset: OWNER/NAME or OWNER/NAME@REVISION on Hugging Face.
+        listed: the number of URLs in the published list, against which coverage is measured.
+        """
+        from huggingface_hub import hf_hub_download
+
+        folder = self.work / "copy"
+
+        def fetch(name: str) -> dict[str, Any]:
+            with self._explain_hub_errors(dataset):  # The library resumes, and skips a whole file.
+                where = {"repo_type": "dataset", "revision": copy["revision"], "local_dir": folder}
+                hf_hub_download(copy["from"], name, **where)
+            record = {"bytes": (folder / name).stat().st_size, "sha256": checksum(folder / name)}
+            if files[name]["sha256"] not in (None, record["sha256"]):
+                (folder / name).unlink()
+                raise InputError(f"{folder / name}: the shard arrived damaged. Run this again.")
+            return record | {"images": sum(map(is_image, Archive(folder / name)))}
+
+        with lease(self.work), ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            copy = self._list_copy(dataset)
+            files = copy["files"]
+            needed = sum(
+                files[name]["bytes"] or 0 for name in files if not (folder / name).exists()
+            )
+            if needed > (free := shutil.disk_usage(nearest_existing(folder)).free):
+                raise InputError(
+                    f"{folder}: the shards need {needed / 1e9:,.1f} GB more, and {free / 1e9:,.1f} "
+                    "GB are free. Make room, or give data=DIR another folder."
+                )
+            records = {}
+            for name, record in zip(files, pool.map(fetch, files), strict=True):
+                records[name] = record
+                report(len(records), len(files))
+            origin = {key: copy[key] for key in ("from", "revision")}
+            summary = self._publish(folder, records, listed, min_coverage, origin)
+        shutil.rmtree(self.shards / ".cache", ignore_errors=True)
         return summary

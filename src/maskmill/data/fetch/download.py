@@ -8,7 +8,8 @@ import shutil
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from email import message_from_string
+from email.message import Message
 from pathlib import Path
 
 from maskmill.core.errors import InputError
@@ -30,44 +31,6 @@ _CURL = (
 )
 
 
-@dataclass(frozen=True)
-class _Response:
-    """The status and headers of an HTTP response."""
-
-    status: int  # 0 if there was no response
-    headers: dict[str, str]  # by lower-case name
-    http_version: str
-
-    @classmethod
-    def read(cls, path: Path) -> "_Response":
-        """Return the last response in curl's dump of headers, which also has one per redirect."""
-        dump = path.read_text("latin-1") if path.exists() else ""
-        responses = re.findall(r"^HTTP/(\S+) (\d+).*\n((?:.+\n)*)", dump, re.MULTILINE)
-        if not responses:
-            return cls(status=0, headers={}, http_version="")
-        http_version, status, header_lines = responses[-1]
-        fields = re.findall(r"(?m)^([\w-]+):(.*)", header_lines)
-        headers = {name.lower(): value.strip() for name, value in fields}
-        return cls(int(status), headers, http_version)
-
-    @property
-    def total(self) -> int | None:
-        """Return the whole file's size in bytes, or None if the server did not state it."""
-        header = "content-range" if self.status == 206 else "content-length"
-        size = self.headers.get(header, "").rpartition("/")[2]
-        return int(size) if size.isdigit() else None
-
-    @property
-    def marks_end(self) -> bool:
-        """Return whether the response marks where its body ends, so that curl notices a cut."""
-        is_chunked = "chunked" in self.headers.get("transfer-encoding", "")
-        return self.total is not None or is_chunked or not self.http_version.startswith("1")
-
-    @property
-    def is_web_page(self) -> bool:
-        return "html" in self.headers.get("content-type", "")
-
-
 class Download:
     """A resumable download, kept in the folder DESTINATION.download until it has been checked."""
 
@@ -83,10 +46,31 @@ class Download:
         """Return the number of bytes downloaded so far."""
         return self.partial.stat().st_size if self.partial.exists() else 0
 
+    def _response(self) -> tuple[int, Message]:
+        """Return the status (or 0) and headers of the latest response, after any redirects."""
+        dump = self._headers_path.read_text("latin-1") if self._headers_path.exists() else ""
+        *_, status, headers = "0", "", *re.split(r"(?m)^HTTP/\S+ (\d+).*\n", dump)[1:]
+        return int(status), message_from_string(headers)
+
     @property
-    def answer(self) -> _Response:
-        """Return the server's response to the latest attempt."""
-        return _Response.read(self._headers_path)
+    def total(self) -> int | None:
+        """Return the whole file's size in bytes, or None if the server did not state it."""
+        status, headers = self._response()
+        size = headers.get("content-range" if status == 206 else "content-length", "")
+        return int(match[0]) if (match := re.search(r"\d+$", size)) else None
+
+    @property
+    def answer(self) -> "Download":
+        return self
+
+    @property
+    def notices_cuts(self) -> bool:
+        """Return whether the response marked where its body ends, so that curl noticed any cut."""
+        if not self._response()[0]:
+            return False
+        marks = r"(?mi)^(HTTP/[23]|transfer-encoding:.*chunked)"
+        last = self._headers_path.read_text("latin-1").rstrip().rpartition("\n\n")[2]
+        return self.total is not None or bool(re.search(marks, last))
 
     def _attempt(self, url: str) -> int:
         """Run curl once, resuming after the bytes already received. Return its exit code."""
@@ -103,7 +87,7 @@ class Download:
 
     def _save_version(self) -> None:
         """Save the strong ETag, or else the date, of the file whose start has been received."""
-        headers = self.answer.headers
+        _, headers = self._response()
         etag = headers.get("etag", "")
         version = etag if etag.startswith('"') else headers.get("last-modified")
         if version and self.received and not self._version_path.exists():
@@ -116,36 +100,30 @@ class Download:
         while True:
             self._save_version()
             exit_code = self._attempt(url)
-            response = self.answer
-            if response.status == 416:  # The partial file is as long as the server's, or longer.
-                if response.headers.get("content-range") == f"bytes */{self.received}":
+            status, headers = self._response()
+            if status == 416:  # The partial file is as long as the server's, or longer.
+                if headers.get("content-range") == f"bytes */{self.received}":
                     return None
                 exit_code = _CANNOT_RESUME
             if exit_code == 0:
                 return None
 
-            if exit_code == _HTTP_ERROR:
-                reason = f"HTTP {response.status}"
-            else:
-                reason = f"curl's exit code {exit_code}"
-            is_transient = (
-                exit_code in _TRANSIENT_EXIT_CODES or response.status in _TRANSIENT_HTTP_STATUSES
+            reason = (
+                f"HTTP {status}" if exit_code == _HTTP_ERROR else f"curl's exit code {exit_code}"
             )
+            is_transient = exit_code in _TRANSIENT_EXIT_CODES or status in _TRANSIENT_HTTP_STATUSES
             if exit_code == _CANNOT_RESUME:
-                if response.is_web_page and response.status != 416:
+                if "html" in headers.get_content_type() and status != 416:
                     return "the server sent a web page"
                 self.partial.unlink(missing_ok=True)
             elif not is_transient:
                 return reason
 
-            if self.received > most_received:
-                stalls = 0
-                most_received = self.received
-            else:
-                stalls += 1
+            stalls = 0 if self.received > most_received else stalls + 1
+            most_received = max(most_received, self.received)
             if stalls > len(PAUSES):
                 return reason
-            retry_after = response.headers.get("retry-after", "")
+            retry_after = headers.get("retry-after", "")
             if retry_after.isdigit():
                 pause = min(int(retry_after), _MAX_RETRY_AFTER_SECONDS)
             else:
@@ -179,7 +157,7 @@ def download(located: Located) -> None:
                 f"where it stopped, {alternatives}."
             )
         if not (needs_checksum and is_published(located.file, pending.partial)):
-            damage = describe_damage(pending.partial, pending.answer.marks_end)
+            damage = describe_damage(pending.partial, pending.notices_cuts)
             if damage:
                 pending.partial.unlink(missing_ok=True)
                 raise InputError(
