@@ -128,6 +128,10 @@ def under(prefix, cases):
 def training(prefix):
     values = {"batch_size": 6, "steps": 4, "lr": 0.1, "warmup": 0.7, "weight_decay": 0.5}
     cases = {key: (value, {}) for key, value in (values | {"beta1": 0.1, "beta2": 0.1}).items()}
+    sgd = {f"{prefix}.optimizer.path": "torch.optim.SGD"}
+    cases |= {"schedule": ("constant", {}), "clip_norm": (1e-6, {}), "freeze": (["*.bias"], {})}
+    cases["optimizer.path"] = ("torch.optim.SGD", {})
+    cases["optimizer.arguments"] = ({"momentum": 0.9}, sgd)
     return under(prefix, cases | {"epochs": (2, {f"{prefix}.steps": None, f"{prefix}.epochs": 1})})
 
 
@@ -163,6 +167,7 @@ CASES = {
     "images.backbone.name": ("other_vit", BACKBONE),
     "images.backbone.size": (48, BACKBONE),
     "images.backbone.grid": (1, BACKBONE),
+    "images.backbone.crops": (True, BACKBONE),
     "family": ("plugs:BAG", {}),
     **shape("model"),
     "model.dropout": (0.5, {}),
@@ -198,6 +203,9 @@ CASES = {
     "pmi.keep_fraction": (0.05, PMI),
     "pmi.max_per_length": (1, PMI),
     **training("pretrain"),
+    "pretrain.image_masking.strategy": ("block", {"pretrain.image_masking.rate": 0.5}),
+    "pretrain.image_masking.rate": (0.25, {}),
+    "pretrain.masked_inputs": (["itm"], {}),
     "pretrain.data": (["more"], {}),
     "pretrain.max_patches": (1, {}),
     "pretrain.alignment_weight": (5.0, {}),
