@@ -2,6 +2,8 @@
 
 import importlib.util
 import re
+import shlex
+import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 
@@ -9,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskmill.core.errors import InputError
+from maskmill.core.workspace import setup_command
 from maskmill.data.sources import scene_language
 from maskmill.masking.captions import class_number
 
@@ -22,11 +25,13 @@ _CONTEXT = 400
 def require_tagger(name: str) -> None:
     """Raise an InputError that says how to install the spaCy model `name`, if it is missing."""
     if name != "scenes" and not (name.isidentifier() and importlib.util.find_spec(name)):
+        without_github = f"install conda-forge's spacy-model-{name}, or a copy of its wheel"
+        if setup := setup_command():
+            without_github = f"put micromamba or conda on the PATH and run `{setup}`"
         raise InputError(
             f"spaCy's {name} is not installed, and no other tags stand in for it. Run "
-            f"`python -m spacy download {name}` in this environment. If that cannot reach GitHub, "
-            "put micromamba or conda on the PATH and run `./run setup`, or in a conda "
-            f"environment install conda-forge's spacy-model-{name}."
+            f"`{shlex.quote(sys.executable)} -m spacy download {name}`. If that cannot reach "
+            f"GitHub, {without_github}."
         )
 
 
