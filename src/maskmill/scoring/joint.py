@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from maskmill.core import distributed
+from maskmill.core import distributed, watchdog
 from maskmill.core.errors import Stopped
 from maskmill.core.files import atomic
 from maskmill.data.images.decoding import PatchGrid
@@ -26,7 +26,7 @@ from maskmill.models.packing import (
     patch_counts,
     to_device,
 )
-from maskmill.training import stopping, watchdog
+from maskmill.training import stopping
 
 _PAIRS_PER_SHARD = 500_000
 # A request to stop is noticed after this many pairs. They take an A100 under 3 minutes, which is
@@ -218,10 +218,7 @@ class Gallery:
 
         Every process must call this. It raises Stopped if any of them was asked to stop.
         """
-        with watchdog.watching():
-            finished = self.score(
-                model, distributed.rank(), distributed.world_size(), report, wanted
-            )
+        finished = self.score(model, distributed.rank(), distributed.world_size(), report, wanted)
         # The first process to exit ends the others, so each waits until all have saved.
         if not all(distributed.all_gather_objects(finished)):
             raise Stopped(f"{self._folder}: stopped while scoring. {stopping.resume_advice()}")
