@@ -19,7 +19,7 @@ from maskmill.models.base import TaskSetup
 from maskmill.models.packing import pack_examples
 from maskmill.objectives.alignment import alignment_distance, transport_plan
 from maskmill.objectives.tasks import Answering
-from maskmill.training.batches import Batches, BatchOptions
+from maskmill.training.batches import Batches
 from maskmill.training.learner import Learner
 
 PRETRAINING = Heads(mlm=True, itm=True)
@@ -122,7 +122,7 @@ def test_the_question_loss_sums_over_answers_and_averages_over_questions(scene_s
     usable = np.flatnonzero([given[0] in answers for given in corpus.each("answers")])
     objectives = {"task": Answering(answers)}
     settings = FinetuneSettings(batch_size=4)
-    batches = Batches([corpus], objectives, settings, 0, BatchOptions(usable=usable))
+    batches = Batches([corpus], objectives, settings, 0, usable=usable)
     (batch,) = batches.step(0, [slice(0, 4)])[0]
     model = tiny_model(Heads(answers=answers))
     targets = batch.reads["task"]["task"].targets

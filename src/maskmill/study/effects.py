@@ -24,6 +24,7 @@ from maskmill.study.experiments import (
 )
 from maskmill.study.problems import Place, Problems
 from maskmill.study.schema import LoadedStudy, Study, TaskSection
+from maskmill.study.training import unread_training_keys
 from maskmill.study.variants import SECTIONS, Variant, is_swept
 
 # Each rule yields, for an arm, the dotted keys that it does not read, with the reason. A key stands
@@ -116,13 +117,14 @@ def _standard_pretraining(arm: Experiment) -> Unread:
     if family.image_form == "squares":
         yield ("images.fast_resize", "pretrain.max_patches"), "this family takes whole squares"
     elif not arm.drops_patches:
-        most = study.images.most_patches
-        yield ("pretrain.max_patches",), f"no image has more than {most} patches"
+        most = f"{study.images.most_patches} patches"
+        most += ", of which image masking leaves fewer" if arm.image_masking else ""
+        yield ("pretrain.max_patches",), f"no image has more than {most}"
     if not (has_own or losses & {"itm", "alignment"}):
         yield ("pretrain.neighbour_negatives",), "no loss is shown a wrong image"
     if not has_mlm:
         yield _under("pretrain", "mlm_image", "mlm_vocabulary"), "MLM is not trained"
-    if not (has_mlm or (has_own and arm.selects_words)):
+    if not (has_mlm or ((has_own or arm.masked_inputs) and arm.selects_words)):
         yield ("pretrain.corruption",), "no loss reads a masked caption"
     if (
         arm.arm.endswith(EDITED_SUFFIX)
@@ -197,8 +199,10 @@ class _Use:
             return
         if arm.is_helper:
             keys = _under("pretrain", "objectives", "alignment_weight", "snapshots")
+            keys += _under("pretrain", "image_masking", "masked_inputs")
             yield keys, "a shortlister is trained with its family's defaults"
         yield from _masking(arm)
+        yield from unread_training_keys(arm)
         yield from (_vilem_pretraining if arm.section else _standard_pretraining)(arm)
 
 

@@ -10,10 +10,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from maskmill.core.errors import suggest
 from maskmill.core.plugins import Plugin, resolve, user_errors
-from maskmill.core.settings import ImageSettings, ModelSettings
+from maskmill.core.settings import ImageMasking, ImageSettings, ModelSettings
+from maskmill.masking.patches import IMAGE_STRATEGIES
 from maskmill.masking.plugin import PluginStrategy
 from maskmill.masking.strategies import NO_MLM, STRATEGIES
-from maskmill.models.api import ABILITIES, MORE_DATA_SUFFIX, Family
+from maskmill.models.api import ABILITIES, MORE_DATA_SUFFIX, TEXT_OBJECTIVES, Family
 from maskmill.models.families import DEFAULT_FAMILY, family_of_arm, load_family
 from maskmill.models.shapes import size_faults
 from maskmill.objectives.registry import Needs, needs_of, nonzero_in_order
@@ -26,6 +27,7 @@ from maskmill.study.problems import (
     training_problems,
 )
 from maskmill.study.schema import GridFilter, LoadedStudy, Study, settings_of
+from maskmill.study.training import training_key_problems
 from maskmill.study.variants import is_swept
 
 CONTROL_ARM = "uniform"
@@ -156,8 +158,18 @@ class Experiment:
         return needs
 
     @property
+    def masked_inputs(self) -> tuple[str, ...]:
+        return () if self.is_helper else tuple(sorted(set(self.study.pretrain.masked_inputs)))
+
+    @property
+    def image_masking(self) -> ImageMasking | None:
+        """Which patches are hidden from this arm, or None if none is."""
+        masking = self.study.pretrain.image_masking
+        return masking if masking and masking.rate and not self.is_helper else None
+
+    @property
     def uses_masks(self) -> bool:
-        return any(self.needs(name).masks for name in self.objectives)
+        return bool(self.masked_inputs) or any(self.needs(name).masks for name in self.objectives)
 
     @property
     def selects_words(self) -> bool:
@@ -175,7 +187,9 @@ class Experiment:
     def needs_editor(self) -> bool:
         """Whether this arm replaces words with the editor's."""
         edits = self.arm.endswith(EDITED_SUFFIX) or self.study.pretrain.corruption.edit > 0
-        edits |= bool(self.family.arms) or any(self.needs(n).edits for n in self.objectives)
+        if self.family.arms:  # Its own losses on the text read edits, and `masked_inputs` do not.
+            edits = not self.masked_inputs or any(n in self.objectives for n in TEXT_OBJECTIVES)
+        edits |= any(self.needs(name).edits for name in self.objectives)
         return edits and self.selects_words
 
     def is_finetuned(self, task: str) -> bool:
@@ -201,9 +215,12 @@ class Experiment:
 
     @property
     def drops_patches(self) -> bool:
-        """Whether an image can have more patches than `pretrain.max_patches` keeps."""
-        is_capped = self.study.pretrain.max_patches < self.study.images.most_patches
-        return is_capped and self.family.image_form == "patches"
+        """Whether an image can have more visible patches than `pretrain.max_patches` keeps."""
+        most = self.study.images.most_patches
+        masking = self.image_masking
+        if masking and masking.strategy in IMAGE_STRATEGIES:
+            most -= int(masking.rate * most)
+        return self.study.pretrain.max_patches < most and self.family.image_form == "patches"
 
     @cached_property
     def kinds(self) -> set[str]:
@@ -380,7 +397,7 @@ def variant_experiment_problems(study: LoadedStudy, variant: str) -> Problems:
         yield from found  # The other checks read the family's settings.
         return
     for experiment in experiments:
-        yield from _objective_problems(experiment)
+        yield from list(_objective_problems(experiment)) or training_key_problems(experiment)
         strategy = experiment.strategy
         if not strategy:
             continue

@@ -33,6 +33,7 @@ from maskmill.study.recipes.runs import (
     config_name,
 )
 from maskmill.study.schema import Study, TaskSection, settings_of
+from maskmill.study.training import canonical
 
 Stores = dict[str, StoreRecipe]  # by the study's names for them
 # The settings that only some kinds of task read.
@@ -109,7 +110,8 @@ def _with_user_code(
             strategy_options=options or None,
         )
     loaded = experiment.loaded.plugins
-    plugins = {name: loaded[name].hashed for name in weights if name in loaded}
+    names = [*weights, experiment.image_masking.strategy] if experiment.image_masking else weights
+    plugins = {name: loaded[name].hashed for name in names if name in loaded}
     if family := loaded.get(experiment.family_name):
         plugins[family.name] = with_option_files(family, study.model.options.values()).hashed
     if plugins:
@@ -138,6 +140,11 @@ def _pretrain_settings(experiment: Experiment, weights: dict[str, float]) -> Pre
     if experiment.section:
         own = settings_of(experiment.pretraining, DualTraining)
         settings = replace(settings, **{each.name: getattr(own, each.name) for each in fields(own)})
+    settings = replace(
+        canonical(settings, experiment.family),
+        image_masking=experiment.image_masking,
+        masked_inputs=experiment.masked_inputs if experiment.selects_words else (),
+    )
     unread: tuple[str, ...] = () if experiment.selects_words else _MASKING_SETTINGS
     if experiment.family.arms:
         unread = (*NOT_FOR_EDITING, "alignment_weight")
@@ -204,13 +211,14 @@ def pretraining(experiment: Experiment, stores: Stores, rate: float, seed: int) 
     strategy, variant = _selection(experiment)
     trained = tuple(stores[name] for name in experiment.data)
     edits = settings.corruption.edit or any(experiment.needs(name).edits for name in weights)
+    unpaired = any(experiment.needs(n).abilities & {"embed", "encode_patches"} for n in weights)
     recipe = Pretraining(
         **_model(experiment),
         features_version=_features_version(experiment),
         stores=trained,
         held_out=_held_out(study, stores, trained),
         settings=settings,
-        caps_embedded=experiment.trains_embeddings and experiment.drops_patches,
+        caps_embedded=unpaired and experiment.drops_patches,
         snapshots=() if experiment.is_helper else tuple(sorted(study.pretrain.snapshots)),
         seed=seed,
         strategy=strategy,
@@ -218,7 +226,7 @@ def pretraining(experiment: Experiment, stores: Stores, rate: float, seed: int) 
         matched=selects and bool(strategy) and experiment.matched,
         pmi=PmiRecipe(trained, study.pmi) if selects and experiment.needs_pmi else None,
         edited=selects and not variant and experiment.arm.endswith(EDITED_SUFFIX),
-        editor=study.editor if (selects if variant else edits) else None,
+        editor=study.editor if (experiment.needs_editor if variant else edits) else None,
         variant=variant,
         more_data=experiment.data != study.pretrain.data,
     )
@@ -277,7 +285,7 @@ def _finetuned(experiment: Experiment, task: str, recipe: FinetuneRecipe) -> Fin
             recipe,
             images=replace(recipe.images, size=own.size or recipe.images.size),
             settings=replace(_scoring_only(settings), train_splits=settings.train_splits),
-            dual=settings_of(own, DualTraining),
+            dual=canonical(settings_of(own, DualTraining), experiment.family),
         )
     if _finetuned_scorer(experiment, task) == "joint":
         return recipe
@@ -296,7 +304,7 @@ def cells(
     study = experiment.study
     section = study.tasks[task]
     store = stores[section.data]
-    settings = _finetune_settings(section, store)
+    settings = canonical(_finetune_settings(section, store), experiment.family)
     # Any other family with settings of its own keeps the dropout of its pretraining.
     dropout = study.model.dropout if experiment.family.settings is ModelSettings else 0.0
     recipe = FinetuneRecipe(parent, store, experiment.images, dropout, settings, None)
