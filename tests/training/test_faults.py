@@ -15,14 +15,14 @@ import torch
 from helpers import maskmill, tiny_model
 from runs import copy_of, prepare, result, train
 
-from maskmill.core import distributed, tensors
+from maskmill.core import distributed, tensors, watchdog
 from maskmill.core.errors import InputError, MaskmillError
 from maskmill.core.files import Busy, lease
 from maskmill.core.settings import ComputeSettings
 from maskmill.models.api import Heads
 from maskmill.runs import execute
 from maskmill.scoring import joint
-from maskmill.training import gpus, hardware, loading, loop, resume, stopping, watchdog
+from maskmill.training import gpus, hardware, loading, loop, resume, stopping
 
 STUDY = """
 pretrain: {steps: 5}
@@ -108,7 +108,7 @@ def test_nccl_gives_up_after_ten_minutes_and_only_gloo_waits_for_scoring(gpu, mo
 
 HANG = """
 import time
-from maskmill.training import watchdog
+from maskmill.core import watchdog
 watchdog.set_limit(0.01)
 with watchdog.watching():
     watchdog.feed()

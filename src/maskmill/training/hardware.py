@@ -8,11 +8,11 @@ from functools import cache
 
 import torch
 
-from maskmill.core import distributed
+from maskmill.core import distributed, watchdog
 from maskmill.core.errors import InputError, warn
 from maskmill.core.settings import ComputeSettings
 from maskmill.models.onednn import processor
-from maskmill.training import gpus, watchdog
+from maskmill.training import gpus
 
 # Options of mallopt, from malloc.h.
 _M_TRIM_THRESHOLD = -1

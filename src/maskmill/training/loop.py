@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from maskmill.core import distributed
+from maskmill.core import distributed, watchdog
 from maskmill.core.errors import Diverged, InputError, Stopped, warn
 from maskmill.core.result import Tuning
 from maskmill.core.settings import TrainSettings
 from maskmill.data.stream import BatchSplit
 from maskmill.masking import Draws
-from maskmill.training import hardware, speed, stopping, watchdog
+from maskmill.training import hardware, speed, stopping
 from maskmill.training.autotune import accelerate_job, flop_counter, micro_batch_of
 from maskmill.training.curves import Curves
 from maskmill.training.job import Job
@@ -238,7 +238,6 @@ def speeds(examples: int, peak_seconds: float, waited: float, seconds: float) ->
     }
 
 
-@watchdog.watching()
 def train(job: Job) -> tuple[Progress, Tuning]:
     """Train `job.learner` in place, resuming from a checkpoint in `job.scratch` if there is one.
 
