@@ -60,9 +60,7 @@ def test_the_committed_reference_is_what_the_generator_writes(name):
 
 
 def test_the_manual_quotes_the_examples_as_they_are():
-    quoted = [
-        block for block in blocks(ROOT / "docs/extending.md", "python") if "# examples/" in block
-    ]
+    quoted = [block for page in PAGES for block in blocks(page, "python") if "# examples/" in block]
     assert len(quoted) >= 4
     for block in quoted:
         name, _, code = block.removeprefix("# ").partition("\n")
@@ -75,7 +73,7 @@ def test_the_manual_quotes_the_examples_as_they_are():
         (SOURCES, ["data", "own-data"]),
         (FORMATS, ["own-data"]),
         (SHIPPED, ["analysis"]),
-        (OBJECTIVES, ["extending"]),
+        (OBJECTIVES, ["losses"]),
         (files.FORMATS, ["development"]),
         ([path.stem for path in STUDIES.glob("*.yaml") if "-v1" not in path.stem], ["studies"]),
     ],

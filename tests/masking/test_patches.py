@@ -1,9 +1,15 @@
 """Which patches the image strategies hide."""
 
+import base64
+import io
+import re
+
 import numpy as np
 import pytest
 from helpers import noise_image
+from PIL import Image
 
+from maskmill import analysis
 from maskmill.core.errors import InputError
 from maskmill.core.plugins import find_plugin
 from maskmill.core.settings import ImageSettings
@@ -74,3 +80,15 @@ def test_a_square_is_cut_into_the_patches_that_other_families_get():
 def test_a_fault_of_a_user_s_strategy_is_named(tmp_path, body, message):
     with pytest.raises(InputError, match=message):
         try_image_strategy(own(tmp_path, body), 0.5, [np.zeros((4, 4, 3), np.uint8)] * 4)
+
+
+def test_the_playground_greys_the_patches_that_training_hides(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    own(tmp_path, "patches[..., 0] > 200")
+    page = analysis.Playground(image_strategies="hiding:hide").image_html(0.25)
+    shown = [Image.open(io.BytesIO(base64.b64decode(x))) for x in re.findall(',(.*?)" alt', page)]
+    grey = [(cut(np.array(image), 16) == 128).all(axis=2) for image in shown]
+    np.testing.assert_array_equal(grey[1], masks("block", 0.25, count=1)[0])
+    assert f"hiding:hide: {grey[2].mean():.0%} hidden" in page
+    with pytest.raises(InputError, match=r"hiding\.py: not a readable image"):
+        analysis.Playground(image="hiding.py")

@@ -1,29 +1,38 @@
-"""Show what every strategy masks in one caption. No trained model is needed."""
+"""Show what every strategy masks in one caption or photograph. No trained model is needed."""
 
+import base64
 import html
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import cbook
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
 
 from maskmill.analysis.parameters.values import parse_choice, parse_names
 from maskmill.core.errors import InputError
 from maskmill.core.files import read_json
-from maskmill.core.plugins import read_plugin
+from maskmill.core.plugins import Plugin, find_plugin, read_plugin
 from maskmill.core.settings import PmiSettings, TextSettings
 from maskmill.data.fetch.hub import load_tokenizer
+from maskmill.data.images.decoding import Unreadable, decode
 from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import Reading
 from maskmill.data.text.pmi_files import read_table, token_groups
 from maskmill.data.text.tags import load_tagger, token_classes
 from maskmill.masking import STRATEGIES, Captions, Draws, select
 from maskmill.masking.grouping import Grouper
+from maskmill.masking.patches import IMAGE_STRATEGIES, select_patches
 from maskmill.masking.plugin import PluginStrategy, as_strategy, bind, find_own_strategy
 from maskmill.masking.pmi import build_table
 from maskmill.masking.words import Words
 
 _DRAWS = 500
+_SIZE = 224  # of a photograph, in pixels
+_PATCH = 16
 _SELECTED_CSS = "background:#222;color:#fff;border-radius:3px;padding:1px 3px"
 
 
@@ -37,11 +46,23 @@ def _strategies_of_studies(results: Path) -> dict[str, PluginStrategy]:
     }
 
 
+def _photograph(path: str | Path | None) -> NDArray[np.uint8]:
+    """Return the central square of an image file, or of a photograph that matplotlib ships."""
+    path = path or str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
+    try:
+        image = decode(Path(path).expanduser().read_bytes())
+    except (OSError, Unreadable) as error:
+        raise InputError(f"{path}: not a readable image ({error}). Name a photograph.") from None
+    return np.array(ImageOps.fit(image, (_SIZE, _SIZE)))
+
+
 class Playground:
     """Masks a caption with each built-in strategy, and with the user's own.
 
     The user's own are `strategies`, each written as `module:function`, and those of the studies in
     `results`. `notes` says where the tokenizer, the tags and the PMI table come from.
+
+    It also hides patches of the file `image`, with the built-in and the user's `image_strategies`.
     """
 
     def __init__(
@@ -49,7 +70,16 @@ class Playground:
         pmi_path: str | Path | None = None,
         strategies: str | Sequence[str] | None = (),
         results: str | Path | None = None,
+        image: str | Path | None = None,
+        image_strategies: str | Sequence[str] | None = (),
     ) -> None:
+        self._photograph = _photograph(image)
+        self._image_strategies: list[str | Plugin] = [*IMAGE_STRATEGIES]
+        for name in parse_names(image_strategies):
+            if ":" in name:
+                self._image_strategies.append(find_plugin(name, [Path(), Path("..")]))
+            else:
+                parse_choice(name, [*IMAGE_STRATEGIES, "module:function"], "image_strategies")
         own = _strategies_of_studies(Path(results)) if results else {}
         for name in parse_names(strategies):
             if ":" in name:
@@ -125,3 +155,22 @@ class Playground:
             )
         style = "<style>.masks :is(td, th) {text-align: left !important; padding: 2px 10px}</style>"
         return f'{style}<table class="masks">{"".join(rows)}</table>'
+
+    def image_html(self, rate: float, seed: int = 0) -> str:
+        """Return HTML that shows the photograph under each image strategy, grey where hidden."""
+        figures = []
+        for strategy in self._image_strategies:
+            draws = Draws.keyed(seed, 0, [0])
+            (hidden,) = select_patches([self._photograph], strategy, rate, draws, _PATCH)
+            pixels = self._photograph.copy()
+            pixels[hidden.repeat(_PATCH, axis=0).repeat(_PATCH, axis=1)] = 128
+            file = io.BytesIO()
+            Image.fromarray(pixels).save(file, "PNG")
+            content = base64.b64encode(file.getvalue()).decode()
+            label = html.escape(f"{strategy}: {hidden.mean():.0%} hidden")
+            figures.append(
+                '<figure style="display:inline-block;margin:4px">'
+                f'<img src="data:image/png;base64,{content}" alt="{label}">'
+                f"<figcaption>{label}</figcaption></figure>"
+            )
+        return "".join(figures)
