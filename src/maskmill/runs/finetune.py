@@ -12,6 +12,8 @@ from maskmill.core.files import WEIGHTS_FILE, checksum, weights_file
 from maskmill.core.plugin_inputs import only_named_files
 from maskmill.core.result import RunInputs, RunResult, read_result
 from maskmill.data.fetch import hub
+from maskmill.data.sources.base import CHOOSING
+from maskmill.data.store.choices import choices_of
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.reading import Store
 from maskmill.data.text.answers import answer_classes, soft_targets
@@ -21,6 +23,7 @@ from maskmill.models.base import Model, TaskSetup
 from maskmill.models.families import load_family
 from maskmill.models.weights import load_model
 from maskmill.objectives.building import build_objectives
+from maskmill.objectives.choosing import DualChoosing, JointChoosing
 from maskmill.objectives.tasks import Answering, Judging, Ranking
 from maskmill.runs.attempt import Attempt, stored_plugins
 from maskmill.runs.fit import describe_data, describe_edits, fit, folder_of
@@ -125,7 +128,14 @@ class Finetuner:
         source = self._recipe.store.source
         (training,) = batches.corpora
         objective: nn.Module
-        if recipe.used_scorer == "dual":
+        if recipe.kind in CHOOSING:
+            choices = choices_of(training, recipe.settings)
+            embeds = recipe.used_scorer == "dual"
+            heads = Heads(embed=embeds, rank=not embeds)
+            choosing = DualChoosing if embeds else JointChoosing
+            objective = choosing(choices, recipe.settings.negatives)
+            batches = replace(batches, usable=np.unique(choices.examples))
+        elif recipe.used_scorer == "dual":
             weights, editing = recipe.parent.dual_finetuning()
             tokenizer = training.store.tokenizer
             objectives = build_objectives(
@@ -134,7 +144,7 @@ class Finetuner:
             if editing and not training.edits:  # Its parent was pretrained on masks alone.
                 editing = replace(editing, rate=0.0)
             return Heads(embed=True), replace(batches, objectives=objectives, editing=editing)
-        if source.kind == "captions":
+        elif source.kind == "captions":
             heads = Heads(rank=True)
             objective = Ranking(recipe.settings.negatives)
         elif source.kind == "statements":
@@ -237,6 +247,7 @@ class Finetuner:
                 source.fold_size,
                 hardware.scores_in_half(attempt.compute),
                 may_compile=attempt.compute.compile != "off",
+                task=recipe.settings,
             )
             by_split[split] = score_split(model, scoring)
         return by_split

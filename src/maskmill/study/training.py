@@ -69,7 +69,8 @@ def _freeze_problems(
     setup = Setup(arm.model_settings, _ANY_VOCABULARY, patch_width, text, images, heads, objectives)
     task_heads = None
     if task and arm.scorer(task, finetuned=True) == "dual":
-        task_heads, objectives = Heads(embed=True), ("contrastive",)
+        task_heads = Heads(embed=True)
+        objectives = ("contrastive",) if arm.study.kind_of(task) == "captions" else ()
     elif task:
         task_heads, objectives = _TASK_HEADS.get(arm.study.kind_of(task), Heads(rank=True)), ()
     plugins = {n: arm.loaded.plugins[n] for n in (arm.family_name, *objectives) if is_plugin(n)}

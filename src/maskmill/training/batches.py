@@ -18,7 +18,7 @@ from maskmill.masking.editing import Editing
 from maskmill.masking.trial import require_repeatable, try_image_strategy
 from maskmill.models.base import Model
 from maskmill.models.packing import Batch, pad_texts, sample_patches
-from maskmill.objectives.api import HasArrays, HasViews, OverEmbeddings, PerExample, View
+from maskmill.objectives.api import HasArrays, HasViews, PerExample, View
 from maskmill.objectives.registry import declared_needs
 from maskmill.training.corruption import Masking
 from maskmill.training.images import ImageLoader, square_patch
@@ -28,6 +28,7 @@ from maskmill.training.views import check_views, pack_views, with_corrupted_text
 # Both are spread over a run, in search of something that a user's strategy selects.
 _STEPS_TRIED = 500
 _IMAGES_TRIED = 100
+_UNPAIRED = {"embed", "encode_patches", "hidden_patches"}
 _FINETUNING = PretrainSettings(max_patches=sys.maxsize)  # It shows every patch of an image.
 
 
@@ -59,8 +60,9 @@ class Batches:
         self.steps = settings.total_steps(size)
         self.pretraining = settings if isinstance(settings, PretrainSettings) else _FINETUNING
         self.needs = {name for each in self.objectives.values() for name in declared_needs(each)}
-        if any(isinstance(each, OverEmbeddings) for each in self.objectives.values()):
-            self.needs.add("embed")
+        has_only_views = all(isinstance(each, HasViews) for each in self.objectives.values())
+        # Whether an objective reads each example's own caption and image, outside of any pair.
+        self.reads_unpaired = not has_only_views or bool(self.needs & _UNPAIRED)
 
     @property
     def in_process(self) -> bool:
@@ -170,7 +172,7 @@ class StepBatches:
         images = ImageLoader(step, rows, getattr(batches.settings, "augment", False))
         inputs, read, reads = pack_views(self._views if with_pairs else {}, step, rows, images)
         texts = corrupted = visible = hidden = None
-        if batches.needs & {"embed", "encode_patches", "hidden_patches"}:
+        if batches.reads_unpaired:
             texts = pad_texts(step.token_ids[rows], step.lengths[rows])
             if settings.masked_inputs:
                 corrupted = pad_texts(*(part[rows] for part in step.masked_texts))
