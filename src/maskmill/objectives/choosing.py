@@ -71,6 +71,8 @@ class JointChoosing(_Choosing):
 class DualChoosing(_Choosing):
     """The options are scored by the similarity of their embeddings to the image's."""
 
+    needs = ("embed",)
+
     def arrays(self, step: _Step, rows: slice) -> dict[str, NDArray]:
         ids, lengths, is_real = self._draw(step.examples[rows], step.draws[rows])
         texts = pad_texts(np.concatenate(ids), lengths.ravel())

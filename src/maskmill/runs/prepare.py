@@ -271,7 +271,7 @@ def _audit(recipe: AuditRecipe, paths: Paths) -> None:
 @contextmanager
 def _on_device(recipe: Recipe, folder: Path, compute: ComputeSettings) -> Iterator[str | None]:
     """Lock `folder` and take a GPU, if there is one. Yield the device, or None if all is built."""
-    from maskmill.runs.launch import own_gpus
+    from maskmill.runs.seats import own_gpus
     from maskmill.training import hardware
 
     with building(recipe, folder) as is_needed:
