@@ -1,7 +1,10 @@
 # The ViLEM supplement's studies at full size. Model and training are in paper.yaml, under `vilem`.
 extends: paper
 title: ViLEM at the supplement's scale
-note: The model is our reading of ViLEM, whose main paper we did not have.
+note: >-
+  The model is our reading of ViLEM, whose main paper we did not have. The ViLT arms are not those
+  of the study `paper`: they see about half the pairs twice as often, and finetune without
+  Flickr30k's val.
 
 datasets:
   visual_genome: {largest_regions: 769000} # Table 1
@@ -29,7 +32,8 @@ grid:
   include:
     - {strategy: [vilem_no_function_words, vilem_no_synonyms], rate: 0.15} # Table 4
     - {strategy: [vilem_more_data, vilem_baseline_more_data], rate: 0.15} # Table 1
-    # Our ViLT, as the joint encoder of Table 2, and for the bridge between the papers.
+    # Our ViLT, as the joint encoder of Table 2, and for the bridge between the papers. It gets
+    # ViLEM's data, so docs/vilem.md lists how it differs from the same arms of `paper`.
     - {strategy: uniform, rate: 0.15, task: [coco, winoground]}
     - {strategy: [uniform, uniform_edited], rate: [0.15, 0.45, 0.8], task: flickr30k}
 
