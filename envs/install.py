@@ -7,6 +7,7 @@ python envs/install.py img2dataset   .venv-img2dataset
 
 import hashlib
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -26,7 +27,18 @@ MODEL_WHEEL = (
 # `auto` is not offered: on a login node with no GPU, it would install the CPU build for the jobs.
 TORCH_BUILDS = ("default", "cpu", "cu126")
 _GPU_LIBRARIES = re.compile(r"nvidia-|cuda-|triton==")
-_FAILED = "Error: the install failed, for the reason above. Run ./run again to go on."
+_MIN_GLIBC = (2, 28)  # torch has no wheels for an older one
+# pip's settings for reaching packages, and the variable that tells each to uv.
+_UV_VARIABLES = {
+    "index-url": "UV_DEFAULT_INDEX",
+    "extra-index-url": "UV_INDEX",
+    "find-links": "UV_FIND_LINKS",
+    "cert": "SSL_CERT_FILE",
+}
+
+
+class InstallError(Exception):
+    """A command has failed, and has printed why."""
 
 
 def succeeds(*command: str | Path, quiet: bool = False) -> bool:
@@ -35,7 +47,7 @@ def succeeds(*command: str | Path, quiet: bool = False) -> bool:
 
 def require(*command: str | Path) -> None:
     if not succeeds(*command):
-        sys.exit(_FAILED)
+        raise InstallError
 
 
 def find_uv() -> Path:
@@ -48,14 +60,21 @@ def find_uv() -> Path:
     return folder / "bin/uv"
 
 
-def use_pip_index() -> None:
-    """Give uv the package index that pip is set to use. Many clusters reach only a mirror."""
+def use_pip_settings() -> None:
+    """Have uv reach packages as pip is set to. Many clusters reach only a mirror."""
     command = (sys.executable, "-m", "pip", "config", "list")
     settings = subprocess.run(command, capture_output=True, text=True, check=False).stdout
-    # The environment's value comes first in this list, as it does for pip.
-    index = re.search(r"(?m)^[^=]*\.index-url='(.+)'$", settings)
-    if index:
-        os.environ.setdefault("UV_DEFAULT_INDEX", index[1])
+    for key, variable in _UV_VARIABLES.items():
+        values = dict(re.findall(rf"(?m)^(:env:|install|global)\.{key}='(.+)'$", settings))
+        value = values.get(":env:") or values.get("install") or values.get("global") or ""
+        words = value.replace("\\n", " ").split()
+        if key == "find-links":  # pip passes over a folder that is missing, and uv would fail.
+            value = ",".join(word for word in words if "://" in word or Path(word).exists())
+        elif key == "extra-index-url" and words:
+            value = " ".join(words)
+            os.environ.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")  # as pip does
+        if value:
+            os.environ.setdefault(variable, value)
 
 
 def pins_for(build: str, pins: Path, venv: Path) -> Path:
@@ -68,9 +87,37 @@ def pins_for(build: str, pins: Path, venv: Path) -> Path:
     return reduced
 
 
+def _install(uv: Path, venv: Path, pins: Path, project: tuple[Path, ...], build: str) -> None:
+    """Install into `venv`. uv fetches every package before it changes any."""
+    install = (uv, "pip", "install", "--quiet", "--compile-bytecode", f"--python={venv}/bin/python")
+    # The default pins are complete. Another build of torch must be free to add its libraries.
+    source = "--no-deps" if build == "default" else f"--torch-backend={build}"
+    editable = [f"--editable={folder}" for folder in project]
+    require(*install, source, f"--requirements={pins_for(build, pins, venv)}", *editable)
+    (venv / "maskmill-torch").write_text(build)
+
+
+def _replace(uv: Path, venv: Path, pins: Path, project: tuple[Path, ...], build: str) -> None:
+    """Build a new environment beside `venv`, and put it in its place only once it is complete."""
+    # On NFS, the old files that a running job has open cannot be deleted.
+    beside = tempfile.TemporaryDirectory(
+        "", f"{venv.name}-", venv.parent, ignore_cleanup_errors=True
+    )
+    with beside as scratch:
+        new = Path(scratch, venv.name)
+        require(uv, "venv", "--quiet", "--relocatable", "--seed", f"--python={sys.executable}", new)
+        _install(uv, new, pins, project, build)
+        for kept in venv.glob(f"lib/python*/site-packages/{MODEL}*"):  # It is hard to get again.
+            for site_packages in new.glob("lib/python*/site-packages"):
+                shutil.copytree(kept, site_packages / kept.name)
+        if venv.exists():
+            venv.rename(Path(scratch, "old"))
+        new.rename(venv)
+
+
 def install_packages(venv: Path, pins: Path, *project: Path, build: str | None = None) -> None:
     """Install again whenever the pins change or the folder moves. The last `build` is kept."""
-    python = venv / "bin/python"
+    exists = (venv / "bin/python").exists()
     stamp = venv / "maskmill-pins"
     choice = venv / "maskmill-torch"
     earlier_build = choice.read_text() if choice.exists() else "default"
@@ -79,22 +126,31 @@ def install_packages(venv: Path, pins: Path, *project: Path, build: str | None =
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in described))
     wanted = f"{ROOT}\n{digest.hexdigest()}\n"
     found = stamp.read_text() if stamp.exists() else ""
-    if found == wanted and python.exists() and build == earlier_build:
+    if found == wanted and exists and build == earlier_build:
         return
 
     print(f"Installing into {venv}. The first time, this takes a few minutes.", flush=True)
-    uv = find_uv()
-    use_pip_index()
     has_moved = bool(found) and not found.startswith(f"{ROOT}\n")
     # Two builds of torch would overwrite each other's libraries.
-    if has_moved or build != earlier_build or not python.exists():
-        require(uv, "venv", "--quiet", "--clear", "--seed", f"--python={sys.executable}", venv)
-    choice.write_text(build)
-    install = (uv, "pip", "install", "--quiet", "--compile-bytecode", f"--python={python}")
-    # The default pins are complete. Another build of torch must be free to add its libraries.
-    source = "--no-deps" if build == "default" else f"--torch-backend={build}"
-    editable = [f"--editable={folder}" for folder in project]
-    require(*install, source, f"--requirements={pins_for(build, pins, venv)}", *editable)
+    starts_afresh = has_moved or build != earlier_build or not exists
+    try:
+        uv = find_uv()
+        use_pip_settings()
+        (_replace if starts_afresh else _install)(uv, venv.resolve(), pins, project, build)
+    except (InstallError, OSError) as error:
+        reason = str(error) or "the reason is above"
+        kept = (
+            f" {venv} is as it was, with torch's {earlier_build} build."
+            if found and project
+            else ""
+        )
+        advice = "Run the same command to try again."
+        if build != "default":
+            advice += (
+                f" The {build} build comes from PyTorch's own index. If that is out of reach, run "
+                "`./run setup default`."
+            )
+        sys.exit(f"Error: the install failed ({reason}).{kept} {advice}")
     stamp.write_text(wanted)
 
 
@@ -135,6 +191,12 @@ def install_model(venv: Path) -> None:
 
 
 def main(arguments: list[str]) -> None:
+    library, version = platform.libc_ver()
+    if library == "glibc" and tuple(map(int, version.split(".")[:2])) < _MIN_GLIBC:
+        sys.exit(
+            f"Error: this system has glibc {version}, and torch needs 2.28 or later. Use a newer "
+            "login node, or a container of a newer Linux."
+        )
     if arguments == ["img2dataset"]:
         install_packages(ROOT / ".venv-img2dataset", ROOT / "envs/img2dataset.txt")
         return

@@ -1,34 +1,46 @@
 import os
 import shutil
+import subprocess
+import tomllib
 from pathlib import Path
 
 import install
 import pins
 import pytest
 from helpers import ROOT
+from packaging.requirements import Requirement
 
 
 @pytest.fixture
-def uv_install(tmp_path, monkeypatch):
+def venv(tmp_path):
+    return tmp_path / ".venv"
+
+
+@pytest.fixture
+def uv_install(venv, monkeypatch):
     """Install into a pretended environment. Return the commands, and the pins that uv is given."""
-    commands = []
 
-    def succeeds(*command):
-        commands.append(list(map(str, command)))
-        (tmp_path / "bin").mkdir(exist_ok=True)
-        (tmp_path / "bin/python").touch()
-        return True
+    def run(build, fails=False):
+        words = []
+        pinned = []
 
-    def run(build):
-        commands.clear()
-        install.install_packages(tmp_path, install.PINS, ROOT, build=build)
-        words = [word for command in commands for word in command]
-        files = [word.partition("=")[2] for word in words if word.startswith("--requirements=")]
-        return words, "".join(Path(file).read_text() for file in files)
+        def succeeds(*command):
+            words.extend(map(str, command))
+            if command[1] == "venv":
+                (command[-1] / "lib/python3/site-packages").mkdir(parents=True)
+                (command[-1] / "bin").mkdir()
+                (command[-1] / "bin/python").touch()
+                return True
+            files = [word.partition("=")[2] for word in words if word.startswith("--requirements=")]
+            pinned.extend(Path(file).read_text() for file in files)
+            return not fails
 
-    monkeypatch.setattr(install, "succeeds", succeeds)
+        monkeypatch.setattr(install, "succeeds", succeeds)
+        install.install_packages(venv, install.PINS, ROOT, build=build)
+        return words, "".join(pinned)
+
     monkeypatch.setattr(install, "find_uv", lambda: "uv")
-    monkeypatch.setattr(install, "use_pip_index", lambda: None)
+    monkeypatch.setattr(install, "use_pip_settings", lambda: None)
     return run
 
 
@@ -48,14 +60,43 @@ def test_another_build_of_torch_leaves_out_the_pinned_cuda_libraries(uv_install,
     assert "nvidia" not in pinned
 
 
-def test_the_choice_of_torch_is_kept_and_a_new_one_starts_afresh(uv_install, tmp_path):
+def test_the_choice_of_torch_is_kept_and_a_new_one_starts_afresh(uv_install, venv):
     uv_install("cpu")
     assert uv_install(None) == ([], "")
-    (tmp_path / "maskmill-pins").write_text(f"{ROOT}\nof older pins\n")
+    (venv / "maskmill-pins").write_text(f"{ROOT}\nof older pins\n")
     words, _ = uv_install(None)
     assert "--torch-backend=cpu" in words
-    assert "--clear" not in words
-    assert "--clear" in uv_install("default")[0]
+    assert "venv" not in words
+    (venv / "lib/python3/site-packages/en_core_web_sm").mkdir()
+    (venv / "lib/python3/site-packages/nvidia").mkdir()
+    uv_install("default")
+    assert [path.name for path in venv.glob("lib/*/site-packages/*")] == ["en_core_web_sm"]
+
+
+def test_a_failed_install_leaves_the_environment_and_its_choice_of_torch(uv_install, venv):
+    def files():
+        return {path: path.is_file() and path.read_bytes() for path in venv.parent.rglob("*")}
+
+    uv_install(None)
+    before = files()
+    with pytest.raises(SystemExit, match=r"as it was.*`./run setup default`"):
+        uv_install("cu126", fails=True)
+    assert files() == before
+    assert uv_install(None) == ([], "")
+
+
+def test_the_package_takes_any_torch_from_2_11_and_the_pins_name_one():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = {each.name: each.specifier for each in map(Requirement, project["dependencies"])}
+    assert all(version in wanted["torch"] for version in ("2.11.0+cu126", "2.14.1", "2.15.0"))
+    assert "0.26.0+cu126" in wanted["torchvision"]
+    assert "\ntorch==" in install.PINS.read_text()
+
+
+def test_a_system_that_is_too_old_for_torch_is_told_so(monkeypatch):
+    monkeypatch.setattr("platform.libc_ver", lambda: ("glibc", "2.17"))
+    with pytest.raises(SystemExit, match=r"glibc 2\.17, and torch needs 2\.28"):
+        install.main([])
 
 
 def test_an_unknown_build_is_refused_with_the_known_ones():
@@ -63,12 +104,23 @@ def test_an_unknown_build_is_refused_with_the_known_ones():
         install.main(["auto"])
 
 
-def test_uv_is_given_the_mirror_that_pip_uses(monkeypatch):
-    monkeypatch.setenv("PIP_INDEX_URL", "file:///mirror/simple")
-    monkeypatch.setenv("UV_DEFAULT_INDEX", "")
-    monkeypatch.delenv("UV_DEFAULT_INDEX")
-    install.use_pip_index()
-    assert os.environ["UV_DEFAULT_INDEX"] == "file:///mirror/simple"
+def test_uv_is_given_the_mirrors_and_the_certificate_that_pip_uses(monkeypatch, tmp_path):
+    (tmp_path / "pip.conf").write_text(
+        "[global]\nindex-url = file:///overridden\ncert = /site.pem\n"
+        f"extra-index-url =\n  file:///a\n  file:///b\nfind-links = {tmp_path} {tmp_path}/gone\n"
+    )
+    own = {"PIP_CONFIG_FILE": str(tmp_path / "pip.conf"), "PIP_INDEX_URL": "file:///mirror"}
+    run = subprocess.run
+    monkeypatch.setattr("subprocess.run", lambda *words, **keys: run(*words, env=own, **keys))
+    monkeypatch.setattr("os.environ", {})
+    install.use_pip_settings()
+    assert os.environ == {
+        "UV_DEFAULT_INDEX": "file:///mirror",
+        "UV_INDEX": "file:///a file:///b",
+        "UV_INDEX_STRATEGY": "unsafe-best-match",
+        "UV_FIND_LINKS": str(tmp_path),
+        "SSL_CERT_FILE": "/site.pem",
+    }
 
 
 @pytest.mark.slow  # uv asks the package index.
