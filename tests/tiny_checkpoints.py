@@ -64,10 +64,10 @@ def _vilt(_folder):
 def save_checkpoint(kind, folder, seed=0):
     """Save a checkpoint of this kind in `folder`. Return its model and its processor."""
     folder.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(seed)
     model, processor = {"clip": _clip, "siglip": _siglip, "vilt": _vilt}[kind](folder)
-    generator = torch.Generator().manual_seed(seed)
     for parameter in model.parameters():
-        parameter.data += 0.2 * torch.randn(parameter.shape, generator=generator)
+        parameter.data += 0.2 * torch.randn(parameter.shape)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return model.eval(), processor

@@ -1,12 +1,11 @@
 """Switch on fused attention and compiled blocks, each only after it has passed a trial.
 
 Both depend on the GPU, its driver and a compiler. If one of them fails on a machine, the run must
-go on without it. If one is slower there than the plain code, it must stay off.
+go on without it. Time plays no part in the choice, since a busy GPU would then change results.
 """
 
 import copy
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,10 +19,6 @@ from maskmill.models.vilt.encoder import Block, Transformer
 from maskmill.models.vilt.kernels import varlen_attention
 
 _TOLERANCE = 0.05  # relative; bf16 keeps under three digits
-_MAX_SLOWDOWN = 1.1  # a ratio of times up to this is within the noise of a short timing
-# The timed batch has the size of a micro-batch in the paper's setting.
-_TIMED_SEQUENCES = 64
-_TIMED_PATCHES = 200
 
 
 def _fuse_attention(block: Block) -> None:
@@ -49,21 +44,11 @@ def _compiler(backend: str) -> Callable[[Block], None]:
     return apply
 
 
-def _trial(
-    block: Block,
-    half: bool,
-    texts: Sequence[int] = (5, 12, 9),
-    patches: Sequence[int] = (40, 7, 150),
-) -> list[torch.Tensor]:
-    """Run a block on seeded random input. Return what it adds to the input, and the gradient.
-
-    texts, patches: the number of text tokens, and of patches, in each sequence.
-    """
+def _trial(block: Block, half: bool) -> list[torch.Tensor]:
+    """Run a block on seeded random input. Return what it adds to the input, and the gradient."""
     weight = block.norm1.weight
-    indices = np.arange(len(texts))
-    pairs = to_device(
-        pack_pairs(np.array(texts), np.array(patches), indices, indices), weight.device
-    )
+    tokens, patches, indices = np.array([(5, 12, 9), (40, 7, 150), (0, 1, 2)])
+    pairs = to_device(pack_pairs(tokens, patches, indices, indices), weight.device)
     generator = torch.Generator(weight.device).manual_seed(0)
     x = torch.randn(len(pairs.slots), len(weight), generator=generator, device=weight.device)
     x.requires_grad_()
@@ -71,28 +56,6 @@ def _trial(
     with torch.autocast(weight.device.type, torch.bfloat16, half, cache_enabled=not half):
         added = block(x, pairs) - x
     return [added.detach(), *torch.autograd.grad(added.square().sum(), x)]
-
-
-def _seconds(block: Block, half: bool) -> float:
-    """Return the median seconds of a forward and backward pass, after two passes to warm up.
-
-    Each pass has a total of tokens that the block has not met before, as most real batches will.
-    """
-    end_times = []
-    for extra_tokens in range(8):
-        texts = [15 + extra_tokens, *[15] * (_TIMED_SEQUENCES - 1)]
-        patches = [_TIMED_PATCHES] * _TIMED_SEQUENCES
-        _trial(block.train(), half, texts, patches)[1].sum().item()  # `item` waits for the GPU.
-        end_times.append(time.perf_counter())
-    return float(np.median(np.diff(end_times[1:])))
-
-
-def _is_timed(block: Block) -> bool:
-    """Return whether a change must also prove its speed.
-
-    On a CPU it need not, because blocks are compiled there only if the user asked for it.
-    """
-    return block.norm1.weight.is_cuda
 
 
 def _fault(before: Block, changed: Block, half: bool) -> str | None:
@@ -105,10 +68,6 @@ def _fault(before: Block, changed: Block, half: bool) -> str | None:
         return "its results differ"
     if not all(tensor.isfinite().all() for tensor in with_dropout):
         return "its results are not finite"
-    if _is_timed(before):
-        slowdown = _seconds(changed, half) / _seconds(before, half)
-        if slowdown > _MAX_SLOWDOWN:
-            return f"it takes {slowdown:.1f} times as long"
     return None
 
 

@@ -47,10 +47,6 @@ def padded_attention(qkv: Tensor, heads: int, pairs: Pairs, read: Tensor | None)
     return attended.index_select(0, slots)
 
 
-def _never_use_cudnn(_device: int) -> bool:
-    return False
-
-
 def varlen_attention(qkv: Tensor, heads: int, pairs: Pairs, read: Tensor | None) -> Tensor:
     """Compute what `padded_attention` does, with FlashAttention and no padding.
 
@@ -58,11 +54,12 @@ def varlen_attention(qkv: Tensor, heads: int, pairs: Pairs, read: Tensor | None)
     """
     from torch.nn.attention import varlen
 
-    # From the H100 on, torch would hand this to cuDNN, which takes some 50 ms to build a graph for
-    # each new total of tokens. Nearly every batch has a new total, and there is no public switch.
-    varlen._should_use_cudnn = _never_use_cudnn  # type: ignore[assignment]
     q, k, v = qkv.unflatten(1, (3, heads, -1)).unbind(1)
     longest = pairs.occupied.shape[1]
-    attended = varlen.varlen_attn(q, k, v, pairs.bounds, pairs.bounds, longest, longest)
+    # A window as wide as the longest sequence hides nothing, but it keeps torch from using cuDNN.
+    # On an H100, that would build a graph for each new total of tokens, which most batches have.
+    attended = varlen.varlen_attn(
+        q, k, v, pairs.bounds, pairs.bounds, longest, longest, window_size=(longest, longest)
+    )
     assert isinstance(attended, Tensor)
     return attended.flatten(1) if read is None else attended.flatten(1).index_select(0, read)
