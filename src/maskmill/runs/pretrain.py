@@ -163,7 +163,7 @@ class Pretrainer:
             recipe.seed,
             self._masking(),
             recipe.editing,
-            settings.image_masking and self._plugins.get(settings.image_masking.strategy),
+            self._plugins.get(settings.image_masking.strategy) if settings.image_masking else None,
             recipe.caps_embedded,
         )
         inputs = RunInputs(data=describe_data(*(corpus.store for corpus in self._corpora)))
