@@ -132,12 +132,13 @@ def test_a_planted_fault_is_caught(recorded, fault, message):
         take_step(recorded[0][0])
 
 
-def test_attention_is_never_handed_to_cudnn(recorded, monkeypatch):
+def test_attention_asks_for_a_window_which_cudnn_lacks_and_which_hides_nothing(recorded):
     from torch.nn.attention import varlen
 
-    monkeypatch.setattr(varlen, "_should_use_cudnn", lambda _: True)  # as on an H100
-    take_step(recorded[0][0], half=True)
-    assert not varlen._should_use_cudnn(0)
+    with patch.object(varlen, "varlen_attn", wraps=varlen.varlen_attn) as attend:
+        take_step(recorded[0][0], half=True)
+    assert attend.call_args_list
+    assert all(min(call.kwargs["window_size"]) >= call.args[-1] for call in attend.call_args_list)
 
 
 def test_every_scorer_brings_its_results_to_the_host(recorded, tmp_path):

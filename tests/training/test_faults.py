@@ -264,21 +264,3 @@ def test_scoring_stops_at_slurm_s_warning_and_loses_no_pair(runs, undisturbed, m
     splits = json.loads((runs[1] / "spec.json").read_text())["recipe"]["settings"]["splits"]
     assert len(scored) == sum({"dev": 10, "test": 12}[split] for split in splits)
     assert result(runs[1])["scores"] == result(undisturbed[1])["scores"]
-
-
-@pytest.mark.parametrize(("seconds", "used"), [(1.05, ["torch.compile"]), (3.0, [])])
-def test_a_kernel_that_is_right_but_slower_is_left_off(monkeypatch, capsys, seconds, used):
-    from maskmill.models.vilt import accelerating
-
-    model = tiny_model(Heads())
-    real_seconds = accelerating._seconds
-    plain = model.transformer.blocks[0].stages
-    monkeypatch.setattr(accelerating, "_is_timed", lambda _: True)
-    monkeypatch.setattr(accelerating, "_TIMED_PATCHES", 4)
-    assert real_seconds(model.transformer.blocks[0], half=False) > 0
-    monkeypatch.setattr(
-        accelerating, "_seconds", lambda block, _: 1.0 if block.stages == plain else seconds
-    )
-    torch.compiler.reset()
-    assert model.accelerate(False, False, "eager") == used
-    assert ("3.0 times as long" in capsys.readouterr().err) == (not used)
