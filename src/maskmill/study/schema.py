@@ -177,7 +177,7 @@ class PretrainSection(PretrainSettings):
     """The names of the data sets to pretrain on."""
     objectives: dict[ObjectiveName, Weight] = field(default_factory=dict)
     """The weight of each loss, by its name. These override the family's defaults. See
-    docs/extending.md#choosing-the-losses."""
+    docs/losses.md#choosing-the-losses."""
     alignment_weight: Weight | None = None  # type: ignore[assignment]
     """The weight of word-patch alignment, in those families that have this loss by default. Null
     keeps the family's weight. `objectives.alignment` overrides it."""
