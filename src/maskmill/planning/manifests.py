@@ -14,7 +14,7 @@ from maskmill.study.recipes import planner
 from maskmill.study.recipes.base import Recipe
 from maskmill.study.recipes.caches import ScreenRecipe, StoreRecipe
 from maskmill.study.recipes.planner import Cell
-from maskmill.study.recipes.runs import Pretraining
+from maskmill.study.recipes.runs import Baseline, Pretraining
 from maskmill.study.schema import Study
 
 # The paper's names for the settings of `model`.
@@ -41,7 +41,8 @@ def _run_entry(plan: Plan, cell: Cell) -> dict[str, Any]:
         "finetune_seed": recipe.seed,
         "task": cell.task,
         "run": recipe.name,
-        "pretrain_run": parent.name,
+        # A baseline has no run before this one, so its own result says which weights it had.
+        "pretrain_run": recipe.name if isinstance(parent, Baseline) else parent.name,
         "control": recipe.shuffled,
         "recorded": recipe.name in plan.record.names,
         "family": cell.experiment.family_name,

@@ -143,8 +143,9 @@ class Plan:
         groups: dict[tuple[Any, ...], list[Cell]] = {}
         jobs = {}
         for cell in self.cells:
-            # A shortlister gets a job of its own, as other runs wait for it.
-            if any(cell.recipe == each.recipe for each in self._shortlisters):
+            # Other runs wait for a shortlister, and a baseline has no folder for a group's receipt.
+            is_shortlister = any(cell.recipe == each.recipe for each in self._shortlisters)
+            if is_shortlister or cell.experiment.baseline:
                 jobs[self.paths.receipt(cell.recipe)] = [cell]
                 continue
             # With several devices, the batch size decides how many of them can be used.

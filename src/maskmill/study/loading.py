@@ -28,7 +28,7 @@ from maskmill.study.checks import listed_strategies, problems
 from maskmill.study.effects import unread_keys
 from maskmill.study.experiments import task_problems, variant_experiment_problems
 from maskmill.study.metrics import check_metric
-from maskmill.study.pretrained import name_folders
+from maskmill.study.pretrained import Pretrained
 from maskmill.study.problems import Place
 from maskmill.study.questions import question_problems
 from maskmill.study.rounds import combinations, looked_at_seeds, round_problems, tuned_arm_problems
@@ -39,7 +39,7 @@ from maskmill.study.variants import nested, variant_problems, variants_of, with_
 from maskmill.study.yaml_files import read_yaml
 
 # In these sections, a null removes an inherited entry.
-_REMOVABLE_ENTRIES = ("datasets", "tasks", "variants")
+_REMOVABLE_ENTRIES = (("datasets",), ("tasks",), ("variants",), ("grid", "baselines"))
 M = typing.TypeVar("M", bound=BaseModel)
 
 
@@ -116,11 +116,18 @@ def _merge(base: Any, change: Any, place: Place = ()) -> Any:
     if "epochs" in change and "steps" not in change:
         merged.pop("steps", None)  # An inherited step count would silently win.
     for key, value in change.items():
-        if value is None and len(place) == 1 and place[0] in _REMOVABLE_ENTRIES and key in merged:
+        if value is None and place in _REMOVABLE_ENTRIES and key in merged:
             del merged[key]
         else:
             merged[key] = _merge(merged.get(key), value, (*place, key))
     return merged
+
+
+def _applied(values: dict[str, Any], changes: list[dict], pretrained: Pretrained) -> dict[str, Any]:
+    """Merge each change into `values`, after the keys that the models which it names decide."""
+    for change in changes:
+        values = reduce(_merge, [*pretrained.implied(change), change], values)
+    return values
 
 
 def _describe_place(layers: list[Layer], place: Place) -> str:
@@ -236,11 +243,15 @@ def _validated(
 
 
 def _changed(
-    study: Study, values: dict[str, Any], at: Callable[[Place], Place], layers: list[Layer]
+    study: Study,
+    values: dict[str, Any],
+    at: Callable[[Place], Place],
+    layers: list[Layer],
+    pretrained: Pretrained,
 ) -> Study:
     """Check and return the study that a variant or a search makes of `study`, with these values."""
     varied = _validated(Study, values, layers, at)
-    found = list(problems(varied))
+    found = [*problems(varied), *pretrained.problems(varied)]
     for name in varied.tasks.keys() ^ study.tasks.keys():
         found.append((("tasks", name), "a variant cannot add or remove a task. Use grid.exclude."))
     _raise_if_any(layers, found, at)
@@ -322,7 +333,10 @@ def _raise_if_any(
 
 
 def _add_candidates(
-    study: LoadedStudy, values: dict[str, dict[str, Any]], layers: list[Layer]
+    study: LoadedStudy,
+    values: dict[str, dict[str, Any]],
+    layers: list[Layer],
+    pretrained: Pretrained,
 ) -> None:
     """Check each setting that `tune` may give an arm, as a variant is checked, and add it.
 
@@ -339,7 +353,7 @@ def _add_candidates(
 
         changes = [nested(key, value) for key, value in settings.items()]
         studies = {
-            variant: _changed(study, reduce(_merge, changes, each), at, layers)
+            variant: _changed(study, _applied(each, changes, pretrained), at, layers, pretrained)
             for variant, each in values.items()
         }
         study.candidates.append(Candidate(settings=settings, studies=studies))
@@ -350,12 +364,16 @@ def _add_candidates(
         _raise_if_any(layers, unread_keys(tuned, reduce(_merge, changes, {}), []), at)
 
 
+def _is_shipped(layer: Layer, shipped_dir: Path) -> bool:
+    return layer.path.absolute().parent.resolve() == shipped_dir.resolve()
+
+
 def _own_values(layer: Layer, shipped_dir: Path) -> dict[str, Any]:
     """Return the values with which a study's own file means to change its runs.
 
     A shipped study also holds the settings of arms that only the studies extending it have.
     """
-    if layer.path.absolute().parent.resolve() != shipped_dir.resolve():
+    if not _is_shipped(layer, shipped_dir):
         return layer.values
 
     def without(values: Any, *keys: str) -> Any:
@@ -373,19 +391,21 @@ def load_study(path: Path, shipped_dir: Path, models: Path | None = None) -> Loa
     `models` is the cache's folder of pretrained models.
     """
     layers = read_layers(path, shipped_dir)
-    folders: dict[str, str] = {}
+    pretrained = Pretrained(models)
     merged: dict[str, Any] = {}
     for layer in reversed(layers):
-        _raise_if_any([layer], list(name_folders(layer.values, layer.path.parent, models, folders)))
-        merged = _merge(merged, layer.values)
+        is_shipped = _is_shipped(layer, shipped_dir)
+        _raise_if_any([layer], pretrained.read(layer.values, layer.path.parent, is_shipped))
+        merged = _applied(merged, [layer.values], pretrained)
     study = _validated(Study, merged, layers)
     _raise_if_any(layers, list(size_problems(study)))
-    _raise_if_any(layers, [*problems(study), *variant_problems(study)])
+    _raise_if_any(layers, [*problems(study), *variant_problems(study), *pretrained.problems(study)])
     variants = variants_of(study)
     _raise_if_any(layers, round_problems(study, variants))
-    values = {variant.name: reduce(_merge, variant.changes, merged) for variant in variants}
+    values = {variant.name: _applied(merged, variant.changes, pretrained) for variant in variants}
     varied = {
-        each.name: _changed(study, values[each.name], each.place, layers) for each in variants
+        each.name: _changed(study, values[each.name], each.place, layers, pretrained)
+        for each in variants
     }
     plugins = _load_plugins(study, tuple, layers)
     for variant in variants:
@@ -398,7 +418,7 @@ def load_study(path: Path, shipped_dir: Path, models: Path | None = None) -> Loa
         varied=varied,
         own=_own_strategies(study, layers),
         plugins=plugins,
-        folders=folders,
+        folders=pretrained.folders,
     )
     _raise_if_any(layers, list(variant_experiment_problems(loaded, "")))
     for variant in variants:
@@ -408,7 +428,7 @@ def load_study(path: Path, shipped_dir: Path, models: Path | None = None) -> Loa
     )
     _raise_if_any(layers, list(unread_keys(loaded, _own_values(layers[0], shipped_dir), variants)))
     if study.tune:
-        _add_candidates(loaded, {"": merged} | values, layers)
+        _add_candidates(loaded, {"": merged} | values, layers, pretrained)
     if seeds[: len(study.grid.pretrain_seeds)] != study.grid.pretrain_seeds[: len(seeds)]:
         loaded.notes.append(
             f"grid.pretrain_seeds lists fewer seeds than the last look takes, so the looks use 0 "

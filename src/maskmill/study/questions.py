@@ -41,7 +41,7 @@ def _own_metrics(study: LoadedStudy) -> list[str]:
 def _contrast_problems(study: LoadedStudy, contrast: Contrast) -> Problems:
     grid = study.grid
     valid: dict[str, Sequence[object]] = {
-        "strategy": [*grid.names, *grid.imported],
+        "strategy": [*grid.names, *grid.imported, *grid.baselines],
         "rate": [0.0, *grid.rates, *(rate for cells in grid.include for rate in cells.rate or ())],
         "family": [each.family_name for each in experiments_of(study)],
         "task": list(scored_tasks(study)),
@@ -77,6 +77,7 @@ def _contrast_problems(study: LoadedStudy, contrast: Contrast) -> Problems:
 def _label_problems(study: LoadedStudy) -> Problems:
     parts = [part for name in study.grid.names for part in split_arm(name) if part]
     known = [*study.grid.names, *parts, *map(strategy_of, parts), *study.grid.imported]
+    known += study.grid.baselines
     known += [*STRATEGIES, *study.variants, *scored_tasks(study), *_own_metrics(study)]
     first_with: dict[str, str] = {}
     for name, label in study.labels.items():

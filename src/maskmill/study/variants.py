@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from maskmill.core.errors import suggest
-from maskmill.study.arms import split_arm
+from maskmill.study.arms import BASELINE_PREFIX, split_arm
 from maskmill.study.checks import listed_strategies
 from maskmill.study.problems import Place, Problems
 from maskmill.study.schema import Grid, Study
 
 _SHIPPED: dict[str, Any] = {"no_image": {"pretrain": {"mlm_image": False}}}
+CHECKPOINT = "model.checkpoint"
 # The sections of a study that a variant may change.
 SECTIONS = (
     "datasets",
@@ -37,6 +38,8 @@ class Variant:
 
     def place(self, within: Place) -> Place:
         """Map a place in the varied study to the place in the study file that sets it."""
+        if self.name.startswith(BASELINE_PREFIX):
+            return "grid", "baselines", self.name.removeprefix(BASELINE_PREFIX)
         if is_swept(self.name):
             return "grid", "sweep", ".".join(map(str, within))
         return within if self.name in _SHIPPED else ("variants", self.name, *within)
@@ -104,10 +107,15 @@ def variant_problems(study: Study) -> Problems:
 
 
 def variants_of(study: Study) -> list[Variant]:
-    """Return the variants that the grid uses, those of its sweep included."""
+    """Return the variants that the grid uses, those of its sweep and its baselines included."""
     used = dict.fromkeys(split_arm(name)[1] for name in study.grid.names)
     changes = _SHIPPED | study.variants
-    return [*(Variant(name, [changes[name]]) for name in used if name), *_swept(study.grid)]
+    named = [Variant(name, [changes[name]]) for name in used if name]
+    baselines = [
+        Variant(BASELINE_PREFIX + name, [nested(CHECKPOINT, checkpoint)])
+        for name, checkpoint in study.grid.baselines.items()
+    ]
+    return [*named, *_swept(study.grid), *baselines]
 
 
 def with_sweep(grid: Grid) -> Grid:

@@ -8,7 +8,7 @@ from maskmill.core.files import read_json
 from maskmill.core.result import RESULT_FILE
 from maskmill.core.settings import plain
 from maskmill.study.arms import split_arm
-from maskmill.study.experiments import CONTROL_ARM, Experiment, grid_points
+from maskmill.study.experiments import CONTROL_ARM, Experiment, baselines_of, grid_points
 from maskmill.study.recipes import planner
 from maskmill.study.recipes.paths import Paths
 from maskmill.study.recipes.planner import Cell, Stores
@@ -136,6 +136,8 @@ def expand(study: LoadedStudy, varied: Varied, paths: Paths) -> list[Cell]:
         stores = varied[experiment.variant]
         found = planner.cells(experiment, stores, parent, task, seeds)
         cells += _with_snapshots(_with_reranking(found, stores, task))
+    for baseline in baselines_of(study):
+        cells += planner.baseline_cells(baseline, varied[baseline.variant])
     if all(cell.recipe.shuffled for cell in cells):
         raise InputError("grid.exclude: it leaves nothing to run. Remove an entry.")
     return cells
