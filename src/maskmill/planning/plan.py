@@ -209,6 +209,8 @@ class Plan:
         settings["loggers"] = self.study.compute.loggers  # `asdict` turns them into dictionaries.
         del settings["group_finetunes"], settings["group_pretraining"]
         settings |= self.site.model_dump(include={"keep_finetuned_weights", "hang_minutes"})
+        if settings["runs_per_gpu"] == "auto":
+            settings["runs_per_gpu"] = None
         compute = ComputeSettings(**settings)
         if self.on_slurm:
             return on_the_cluster(self.request(receipt), compute, self.site)

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from maskmill.core import limits
 from maskmill.core.plugins import Plugin
@@ -244,8 +244,17 @@ class TaskSection(FinetuneSettings):
     """Overrides `compute.micro_batch` for these runs."""
 
 
+def _auto_or_count(value: object) -> object:
+    if value != "auto" and (type(value) is not int or value < 1):
+        raise ValueError(f"{value!r} is not a number of runs. Give auto, or 1 or more.")
+    return value
+
+
 @dataclass(frozen=True)
 class ComputeSection(ComputeRequest):
+    runs_per_gpu: Annotated[Literal["auto"] | int, BeforeValidator(_auto_or_count)] = "auto"
+    """How many runs share a GPU, of those that take only one. `auto` follows their measured memory
+    and the CPUs. See docs/cluster.md#sharing-a-gpu."""
     group_finetunes: bool = False
     """Run all the finetunes of a pretrained model in one job, which saves start-up time."""
     group_pretraining: bool = False
