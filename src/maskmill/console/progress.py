@@ -47,7 +47,8 @@ def state_table(states: Sequence[RunState], detailed: bool = False) -> str:
         row = [name, run.state, progress]
         if detailed:
             row.append(f"{run.device_hours:.2f} h" if run.device_hours else "")
-            row.append(f"job {run.slurm_job}" if run.slurm_job else "")
+            reason = f" ({run.slurm_reason})" if run.slurm_reason else ""
+            row.append(f"job {run.slurm_job}{reason}" if run.slurm_job else "")
             row.append(run.log or "")
         rows.append(row)
     return tabulate(rows, tablefmt="plain", disable_numparse=True) if rows else ""

@@ -73,9 +73,7 @@ def plan_summary(plan: Plan, gpu: str | None = None, calibrate: bool = False) ->
 
 def status_summary(plan: Plan) -> Summary:
     jobs = slurm.jobs_for(plan.paths.results)
-    alive = None
-    if jobs is not None:
-        alive = {job.comment: (job.id, job.state) for job in jobs if job.alive}
+    alive = None if jobs is None else [job for job in jobs if job.alive]
     runs = run_states(plan, alive)
     hours = budget.spent(plan)
     cap = plan.study.budget.gpu_hours
@@ -83,5 +81,11 @@ def status_summary(plan: Plan) -> Summary:
     if cap:
         spent += f" The budget is {cap:,g}, so {_amount(max(0, cap - hours))} are left."
     table = state_table(data_states(plan) + runs, detailed=True)
+    # Jobs that are no run's, such as that of `maskmill submit`. Its successor always waits for it.
+    shown = {run.slurm_job for run in runs}
+    others = {job.id: job.reason for job in alive or () if job.id not in shown}
+    for job_id, reason in others.items():
+        if reason not in ("", "Dependency"):
+            table += f"\nSlurm job {job_id} waits ({reason})."
     values = {"runs": list(map(asdict, runs)), "device_hours": hours, "budget_gpu_hours": cap}
     return Summary(values, "\n".join([heading(plan.name, runs), table, spent]))

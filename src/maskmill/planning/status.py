@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from maskmill.core.files import STEP_FILE, TRAINED_FILE
+from maskmill.core.slurm import SlurmJob
 from maskmill.data.fetch.download import Download
 from maskmill.planning.plan import Plan
 from maskmill.runs.meter import (
@@ -54,16 +55,15 @@ class RunState:
     device_hours: float = 0.0
     log: str | None = None
     slurm_job: str | None = None
+    slurm_reason: str | None = None  # why that job waits
     variant: str | None = None  # of the run's arm, which the run's name does not show
 
 
-def _unfinished_state(
-    folder: Path, job: tuple[str, str] | None, slurm_knows: bool
-) -> dict[str, Any]:
-    """Combine a run's progress file with the (id, state) of its Slurm `job`, if it has one."""
+def _unfinished_state(folder: Path, job: SlurmJob | None, slurm_knows: bool) -> dict[str, Any]:
+    """Combine a run's progress file with the state of its Slurm `job`, if it has one."""
     known = read_or_empty(folder) or {"state": "waiting"}
     is_working = known["state"] in ("training", "scoring")
-    if job and job[1] == "PENDING":
+    if job and job.state == "PENDING":
         return known | {"state": "queued", "seconds_left": None}
     if job:
         return known if is_working else known | {"state": "starting"}
@@ -74,27 +74,25 @@ def _unfinished_state(
     return known
 
 
-def _slurm_job(
-    run_name: str, receipt: Path | None, alive: dict[str, tuple[str, str]]
-) -> tuple[str, str] | None:
-    """Return the (id, state) of the job whose comment names this run, or its group of runs."""
+def _slurm_job(run_name: str, receipt: Path | None, alive: list[SlurmJob]) -> SlurmJob | None:
+    """Return the job whose comment names this run, or its group of runs."""
     endings = [run_name]
     if receipt and receipt.name != RECEIPT_FILE:
         group_hash = receipt.name.rpartition("-")[2]
         endings.append(f"{receipt.parent.name}_{group_hash}")
-    return next((job for comment, job in alive.items() if comment.endswith(tuple(endings))), None)
+    return next((job for job in alive if job.comment.endswith(tuple(endings))), None)
 
 
-def run_states(plan: Plan, alive: dict[str, tuple[str, str]] | None = None) -> list[RunState]:
+def run_states(plan: Plan, alive: list[SlurmJob] | None = None) -> list[RunState]:
     """Return the state of each of the study's runs.
 
-    alive: the (id, state) of Slurm's unfinished jobs by their comment, if Slurm was asked.
+    alive: Slurm's unfinished jobs, if Slurm was asked.
     """
     receipts = {run.name: receipt for receipt in plan.jobs for run in plan.runs_of(receipt)}
     states = []
     for run in plan.runs:
         folder = plan.paths.folder(run)
-        job = _slurm_job(run.name, receipts.get(run.name), alive or {})
+        job = _slurm_job(run.name, receipts.get(run.name), alive or [])
         progress: dict[str, Any]
         if plan.done(run):
             steps = read_or_empty(folder, RESULT_FILE).get("training", {}).get("steps", 0)
@@ -107,7 +105,8 @@ def run_states(plan: Plan, alive: dict[str, tuple[str, str]] | None = None) -> l
             **progress,
             device_hours=hours_spent(folder),
             log=str(log) if log.exists() else None,
-            slurm_job=job[0] if job else None,
+            slurm_job=job.id if job else None,
+            slurm_reason=job.reason if job and job.reason else None,
             variant=plan.experiment_of(run).variant or None,
         )
         states.append(state)
