@@ -123,7 +123,7 @@ def data_states(plan: Plan) -> list[RunState]:
             with suppress(OSError):  # The download may be finishing at this moment.
                 download = Download(file.path)
                 if received := download.received:
-                    total = download.answer.total or file.file.size or received
+                    total = download.total or file.file.size or received
                     states.append(
                         RunState(file.key, "downloading (MB)", received >> 20, max(1, total >> 20))
                     )
