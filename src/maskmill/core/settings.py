@@ -134,7 +134,7 @@ class BackboneSettings:
 
     name: str
     """An image model of timm or transformers. See
-    docs/extending.md#starting-from-pretrained-models."""
+    docs/checkpoints.md#starting-from-pretrained-parts."""
     size: int = count(224, least=32)
     """The side of the backbone's input, in pixels."""
     grid: int = count(2)
@@ -192,7 +192,7 @@ class ModelSettings:
     """The standard deviation of newly initialised weights."""
     init: str | None = opt_in(None)
     """A pretrained ViT to start from, in timm's or transformers' layout. See
-    docs/extending.md#starting-from-pretrained-models."""
+    docs/checkpoints.md#starting-from-pretrained-parts."""
     text_init: str | None = opt_in(None)
     """A pretrained BERT, RoBERTa or DistilBERT to start from, instead of a ViT."""
     checkpoint: str | None = opt_in(None)

@@ -12,7 +12,7 @@ class EncoderSettings:
 
     init: str | None = None
     """The pretrained model to start from: a ViT or DINOv2 for images, and a BERT for text. Null
-    starts from random weights. See docs/extending.md#starting-from-pretrained-models."""
+    starts from random weights. See docs/checkpoints.md#starting-from-pretrained-parts."""
     width: int = count(768)
     """The encoder's hidden size."""
     layers: int = count(12)
