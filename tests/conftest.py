@@ -16,6 +16,25 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--only-allowed-skips",
+        action="store_true",
+        help="fail a test that is skipped for a reason which tests/allowed_skips.txt does not list",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("only_allowed_skips"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if reason not in (ROOT / "tests/allowed_skips.txt").read_text().splitlines():
+            report.outcome = "failed"
+            report.longrepr = f"skipped, for a reason that is not allowed: {reason}"
+    return report
+
+
 def pytest_collection_modifyitems(config, items):
     if "long" not in config.option.markexpr:
         items[:] = [item for item in items if not item.get_closest_marker("long")]

@@ -17,6 +17,7 @@ from helpers import STUDIES, maskmill, noise_image
 from pydantic import BaseModel
 from runs import COMMANDS, copy_examples, plan_of, train
 from safetensors.numpy import load_file
+from tiny_checkpoints import save_checkpoint
 
 from maskmill.api.changes import Changes
 from maskmill.core.errors import InputError
@@ -65,6 +66,7 @@ CONTEXTS = {
     "vilem": {"family": "vilem"},
     "vilem, masks": {"family": "vilem", "pretrain.objectives": {"mlm": 1, "edit_detection": 0}},
     "vilem, baseline": {"grid.strategies": ["vilem_baseline"]},
+    "clip": {"model.checkpoint": "clip"},
     "own, fuses": {"family": "cross_attention:FAMILY"},
     "own, embeds": {"family": "plugs:BAG", "pretrain.objectives": {"sigmoid:Sigmoid": 1}},
 }
@@ -118,6 +120,7 @@ OWN = WORDS | {
     "tasks.t.data": "own",
 }
 ASKED = {"tasks.t": {"data": "asked", "min_answer_count": 1, "vilem": None, "scorer": "auto"}}
+OBLONG = OWN | {"datasets.own": OWN["datasets.own"] | {"path": "oblong.csv"}}
 RERANK = {"tasks.t.rerank.k": 4}
 
 
@@ -168,6 +171,8 @@ CASES = {
     "images.backbone.size": (48, BACKBONE),
     "images.backbone.grid": (1, BACKBONE),
     "images.backbone.crops": (True, BACKBONE),
+    "images.crop": (True, OBLONG),
+    "images.resample": ("bilinear", {}),
     "family": ("plugs:BAG", {}),
     **shape("model"),
     "model.dropout": (0.5, {}),
@@ -203,6 +208,8 @@ CASES = {
     "pmi.keep_fraction": (0.05, PMI),
     "pmi.max_per_length": (1, PMI),
     **training("pretrain"),
+    "pretrain.augment": (True, {}),
+    "pretrain.image_lr_factor": (3, {}),
     "pretrain.image_masking.strategy": ("block", {"pretrain.image_masking.rate": 0.5}),
     "pretrain.image_masking.rate": (0.25, {}),
     "pretrain.masked_inputs": (["itm"], {}),
@@ -252,7 +259,7 @@ KNOWN = {
         "It is refused. It would only resize a head that no loss trains.",
     ),
     "tasks.*.scorer": (
-        ("vilem", "vilem, masks", "vilem, baseline", "own, embeds"),
+        ("vilem", "vilem, masks", "vilem, baseline", "own, embeds", "clip"),
         "`dual` is the scorer that these models get anyway.",
     ),
     "editor": (("vilem, masks",), "Two editors with one vocabulary can edit the same words."),
@@ -260,6 +267,7 @@ KNOWN = {
     "family": (("own, embeds",), "The case's value is this context's own."),
 }
 WITHOUT_A_CASE = {
+    "model.checkpoint": "tests/extending/test_checkpoints.py shows its effect for each kind.",
     "datasets.*.revision": "It is there to rename the runs of changed files, and does no more.",
     "datasets.*.leave_out": "tests/data/test_sources.py shows its effect on VQA2's store.",
     "datasets.*.largest_regions": "tests/data/test_sources.py shows it for Visual Genome.",
@@ -268,6 +276,7 @@ NOT_IN_NAMES = (
     *("version", "title", "note", "record", "compute", "budget", "analysis", "labels", "notebooks"),
     # These choose among runs, or set the other keys.
     *("variants", "grid.exclude", "grid.include", "grid.sweep", "grid.imported"),
+    "grid.baselines",
     *("grid.shuffled_control", "tune"),
     *(f"datasets.*.{key}" for key in ("path", "images", "jobs", "threads", "min_coverage")),
     *(f"datasets.*.{key}" for key in ("max_rejected", "max_unknown", "max_cut", "accept")),
@@ -333,6 +342,12 @@ def folder(tmp_path_factory):
     for n in range(14):
         noise_image(8, 8, n).save(folder / f"{n}.png")
     (folder / "own.csv").write_text("\n".join(["image,caption,other", *rows]))
+    for n in range(12):
+        noise_image(12, 8, n).save(folder / f"wide{n}.png")
+    (folder / "oblong.csv").write_text(
+        "\n".join(["image,caption,other", *(f"wide{r}" for r in rows)])
+    )
+    save_checkpoint("clip", folder / "clip")
     leaks = [f"{n}.png,a ring,{'test' if n < 6 else 'train'}" for n in (*range(6), 12, 13)]
     (folder / "leaky.csv").write_text("\n".join(["image,caption,split", *leaks]))
     return folder
@@ -395,7 +410,10 @@ def home_of(key):
     """Return the context in which a key must have its effect, so that no case is only refused."""
     if key.startswith(("vilem.", "tasks.*.vilem.", "editor")):
         return "vilem"
-    return "own, fuses" if key == "model.options" else "vilt"
+    homes = dict.fromkeys(("images.crop", "images.resample"), "own, embeds")
+    return (homes | {"model.options": "own, fuses", "pretrain.image_lr_factor": "clip"}).get(
+        key, "vilt"
+    )
 
 
 def fault(folder, name, key, value, needs):
