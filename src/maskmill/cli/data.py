@@ -8,18 +8,9 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from maskmill.cli.options import (
-    Cache,
-    Data,
-    Json,
-    Mirrors,
-    Results,
-    SiteFile,
-    Study,
-    open_study,
-    pairs,
-)
-from maskmill.core.errors import InputError
+from maskmill.cli import options
+from maskmill.cli.options import Cache, Data, Json, Mirrors, Results, SiteFile, Study
+from maskmill.core.errors import InputError, collected_warnings
 from maskmill.core.settings import TextSettings
 
 app = typer.Typer(help="Check a data set, or verify fetched files.", no_args_is_help=True)
@@ -93,21 +84,22 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Read a data set as a study would. Print its format, its account and first examples."""
-    from maskmill.data.check import Options, check_data
+    from maskmill.data.check import check_data
 
-    columns = pairs("--column", column)
-    options = Options(
-        images,
-        format_,
-        source,
-        columns,
-        encoding,
-        reader,
-        tokenizer,
-        max_tokens,
-        tuple(accept or ()),
-    )
-    report = check_data(path, options)
+    with collected_warnings() as warnings:
+        report = check_data(
+            path,
+            images=images,
+            format_=format_,
+            name=source,
+            columns=options.pairs("--column", column),
+            encoding=encoding,
+            function=reader,
+            tokenizer=tokenizer,
+            max_tokens=max_tokens,
+            accept=tuple(accept or ()),
+        )
+    report["warnings"] = warnings
     if as_json:
         print(json.dumps(report))
     else:
@@ -132,7 +124,7 @@ def verify(
     """Check by their content that a study's source files and images are there and unchanged."""
     from maskmill.planning.sources import verify_study
 
-    report = verify_study(open_study(study, site, data, results, cache, mirror), quick)
+    report = verify_study(options.open_study(study, site, data, results, cache, mirror), quick)
     if as_json:
         print(json.dumps(report))
     else:

@@ -108,7 +108,7 @@ def edit(
     as_json: Json = False,
 ) -> None:
     """Show the wrong words that ViLEM would be given, and how many are synonyms."""
-    from maskmill.data.edits.preview import edit_file
+    from maskmill.data.text.preview import edit_file
     from maskmill.masking.editing import Editing
 
     result = edit_file(captions, Editing(rate, function_words, synonyms), seed, editor)

@@ -4,14 +4,13 @@ import itertools
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from maskmill.core.errors import InputError, collected_warnings, suggest, warn
+from maskmill.core.errors import InputError, suggest, warn
 from maskmill.core.parsing import check_encoding
 from maskmill.core.plugins import Plugin, find_plugin, is_plugin
 from maskmill.core.settings import TextSettings
@@ -26,11 +25,10 @@ from maskmill.data.readers.shards import LINE_BREAKS
 from maskmill.data.readers.splits import NEW_SPLIT
 from maskmill.data.sources import SOURCES, own
 from maskmill.data.sources.base import Reading, Source
-from maskmill.data.store.accounts import Tolerance, account, cut_facts, store_warnings
-from maskmill.data.store.finishing import rejects
-from maskmill.data.store.images import StoredImages, inspect
+from maskmill.data.store.accounts import Tolerance, account, store_warnings
+from maskmill.data.store.finishing import rejects, token_facts
 from maskmill.data.store.index import Index, write_index
-from maskmill.data.store.parts import IMAGES_PER_PART, TEXTS_PER_PART, write_image_part
+from maskmill.data.store.parts import TEXTS_PER_PART, PartWriter, PrepareJob, layout_of
 from maskmill.data.store.splitting import Splitter
 from maskmill.data.text.language import ENGLISH_TAGS, UNSPACED_TEXT, language_problems
 from maskmill.data.text.tokenizer import TextTokenizer
@@ -69,21 +67,6 @@ def _find_published(path: Path, format_: str | None) -> tuple[str, dict[str, Pat
     return None
 
 
-@dataclass(frozen=True)
-class Options:
-    """The options of `maskmill data check`."""
-
-    images: Path | None = None  # the folder or archive with the images
-    format: str | None = None  # a table format, or the name of a published source
-    source: str | None = None  # a kind of own data, such as "captions"
-    columns: dict[str, str] = field(default_factory=dict)  # each role's column name
-    encoding: str | None = None
-    reader: str | None = None  # a user's function, as module:function
-    tokenizer: str | None = None  # a tokenizer's name, to count [UNK] tokens and cut texts
-    max_tokens: int = TextSettings.max_tokens
-    accept: tuple[str, ...] = ()
-
-
 def _find_reader(name: str | None, path: Path) -> Plugin | None:
     if not name:
         return None
@@ -94,36 +77,36 @@ def _find_reader(name: str | None, path: Path) -> Plugin | None:
     return find_plugin(name, [Path(), path.parent])
 
 
-def check_data(path: Path, options: Options) -> dict[str, Any]:
-    """Read the data at `path`, and return a report for `maskmill data check`.
+def _require_known(option: str, given: Iterable[str | None], valid: Iterable[str]) -> None:
+    for value in given:
+        if value and value not in valid:
+            hint = suggest(value, dict.fromkeys(valid))
+            raise InputError(f"--{option} {value}: this is not known. {hint}")
 
-    The report has the format and columns, counts, examples, rejects, problems and warnings.
+
+def check_data(
+    path: Path,
+    *,
+    images: Path | None,
+    format_: str | None,
+    name: str | None,
+    columns: dict[str, str],
+    encoding: str | None,
+    function: str | None,
+    tokenizer: str | None,
+    max_tokens: int,
+    accept: tuple[str, ...],
+) -> dict[str, Any]:
+    """Read the data at `path`, and return the report of `maskmill data check`.
+
+    The keywords are that command's options. `name` is its --source, and `function` its --reader.
     """
-    with collected_warnings() as warnings:
-        report = _check(path, options)
-    return report | {"warnings": warnings}
-
-
-def _check(path: Path, options: Options) -> dict[str, Any]:
-    images = options.images
-    format_ = options.format
-    name = options.source
-    columns = options.columns
-    encoding = options.encoding and check_encoding(options.encoding)
-    reader = _find_reader(options.reader, path)
-    valid_formats = dict.fromkeys((*FORMATS, *_PUBLISHED))
-    if format_ and format_ not in valid_formats:
-        raise InputError(
-            f"--format {format_}: there is no such format. {suggest(format_, valid_formats)}"
-        )
-    if name and name not in own.NEEDS:
-        raise InputError(f"--source {name}: not a kind of own data. {suggest(name, own.NEEDS)}")
-    for role in columns:
-        if role not in ROLES:
-            raise InputError(f"--column {role}: there is no such role. {suggest(role, ROLES)}")
-    for doubt in options.accept:
-        if doubt not in _DOUBTS:
-            raise InputError(f"--accept {doubt}: there is no such doubt. {suggest(doubt, _DOUBTS)}")
+    encoding = encoding and check_encoding(encoding)
+    reader = _find_reader(function, path)
+    _require_known("format", [format_], (*FORMATS, *_PUBLISHED))
+    _require_known("source", [name], own.NEEDS)
+    _require_known("column", columns, ROLES)
+    _require_known("accept", accept, _DOUBTS)
     if images and not images.exists():
         raise InputError(f"--images {images}: no such folder or archive. Check the path.")
     if path.suffix.lower() in (".yaml", ".yml") and not (reader or format_):
@@ -138,17 +121,19 @@ def _check(path: Path, options: Options) -> dict[str, Any]:
         facts: dict[str, Any] = {"format": name, "columns": {}}
         reading = Reading(paths, SOURCES[name].sizes, text_only=not images)
     else:
-        paths = {"table": path}
-        if images:
-            paths["images"] = images
+        paths = {"table": path} | ({"images": images} if images else {})
         reading = Reading(
-            paths, {}, format_, columns, encoding=encoding, reader=reader, accept=options.accept
+            paths, {}, format_, columns, encoding=encoding, reader=reader, accept=accept
         )
         name = name or _guess_source(reading)
         table = own.table_of(name, reading)
         facts = {"format": table.format, "columns": table.columns}
         reading = replace(reading, text_only=not (images or table.own_images))
-    return facts | {"source": name} | _count_records(SOURCES[name], reading, options)
+    # Without a tokenizer, each word counts as one token, which is the least that it can take.
+    loaded = load_tokenizer(tokenizer) if tokenizer else TextTokenizer.from_pieces(())
+    with tempfile.TemporaryDirectory() as scratch:
+        job = PrepareJob(Path(scratch), SOURCES[name], reading, loaded, None, max_tokens)
+        return facts | {"source": name} | _count_records(job, counts_tokens=bool(tokenizer))
 
 
 def _guess_source(reading: Reading) -> str:
@@ -162,18 +147,6 @@ def _guess_source(reading: Reading) -> str:
         if labels <= {"true", "false", "0", "1", "yes", "no"} or labels >= {"true", "false"}:
             return "statement_pairs" if "image2" in table.roles else "statements"
     return "questions" if "answer" in table.roles else "captions"
-
-
-def _inspect_images(index: Index, source: Source, reading: Reading, folder: Path) -> StoredImages:
-    """Decode every image, and write what a store would know of it to `folder`."""
-    read = source.images(reading)
-    paths = []
-    for start in range(0, index.image_count, IMAGES_PER_PART):
-        paths.append(folder / f"{start}.arrow")
-        names = (name for name, _ in index.images(start, start + IMAGES_PER_PART))
-        rows = (inspect(name, read, source.kind == "clips") | {"content": b""} for name in names)
-        write_image_part(paths[-1], rows)
-    return StoredImages(paths)
 
 
 def _examples(index: Index, source: Source, splitter: Splitter) -> Iterator[dict[str, Any]]:
@@ -203,25 +176,6 @@ def _first_rejects(listed: Iterator[dict[str, str]]) -> Iterator[dict[str, str]]
             yield {"reason": reason, "place": reject["place"]}
 
 
-def _token_facts(index: Index, options: Options) -> dict[str, Any]:
-    """Count the texts that are cut, and measure the share of [UNK] in the first part's tokens.
-
-    Without a tokenizer, each word counts as one token, which is the least that it can take.
-    """
-    name = options.tokenizer
-    tokenizer = load_tokenizer(name) if name else TextTokenizer.from_pieces(())
-    cut = 0
-    for start in range(0, index.text_count, TEXTS_PER_PART):
-        texts = index.texts(start, start + TEXTS_PER_PART)["text"]
-        cut += tokenizer.count_cut(texts, options.max_tokens)
-    facts = cut_facts(cut, index.text_count, options.max_tokens) | {"is_lower_bound": not name}
-    if not (name and index.text_count):
-        return {"cut": facts, "unknown_share": None}
-    encoded = tokenizer.encode(index.texts(0, TEXTS_PER_PART)["text"], options.max_tokens)
-    unknown, tokens = tokenizer.count_unknown(encoded.token_ids, encoded.word_ids)
-    return {"cut": facts, "unknown_share": unknown / max(1, tokens)}
-
-
 def _warn_of_language(index: Index, source: Source, accept: tuple[str, ...]) -> None:
     if source.own and source.kind == "captions" and index.text_count:
         texts = index.texts(0, TEXTS_PER_PART)["text"]
@@ -231,24 +185,26 @@ def _warn_of_language(index: Index, source: Source, accept: tuple[str, ...]) -> 
             warn(problem)
 
 
-def _count_records(source: Source, reading: Reading, options: Options) -> dict[str, Any]:
-    """Index the data in a temporary folder, and report what could be used and what not."""
-    with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, "index.sqlite")
-        write_index(path, source, reading)
-        index = Index(path)
-        images = None if reading.text_only else _inspect_images(index, source, reading, path.parent)
-        where = next(iter(reading.paths.values()))
-        blocks = partial(index.blocks, TEXTS_PER_PART)
-        splitter = Splitter(source, blocks, images, index.image_count, reading.sizes, where)
-        facts = splitter.facts(reason for reason, _ in index.rejected())
-        facts |= _token_facts(index, options)
-        examples = list(itertools.islice(_examples(index, source, splitter), _SHOWN))
-        first_rejects = list(_first_rejects(rejects(splitter, images, index)))
-        _warn_of_language(index, source, reading.accept)
+def _count_records(job: PrepareJob, counts_tokens: bool) -> dict[str, Any]:
+    """Write the parts of a store, and report what could be used and what not."""
+    source, reading = job.source, job.reading
+    write_index(job.folder / "index.sqlite", source, reading)
+    index = Index(job.folder / "index.sqlite")
+    writer = PartWriter(job, index, keeps_images=False)
+    for what, number in writer.parts:
+        if what == "texts" or not reading.text_only:
+            writer.write(what, number)
+    splitter = Splitter(job.folder, layout_of(index), source, reading)
+    facts = splitter.facts(reason for reason, _ in index.rejected())
+    facts |= token_facts(splitter.text_parts, job.tokenizer)
+    facts["cut"] |= {"max_tokens": job.max_tokens, "is_lower_bound": not counts_tokens}
+    if not counts_tokens:
+        facts["unknown_share"] = None
+    examples = list(itertools.islice(_examples(index, source, splitter), _SHOWN))
+    _warn_of_language(index, source, reading.accept)
     used = sum(facts["texts"].values())
     splits = {"unsplit": used} if splitter.is_unsplit else facts["texts"]
-    if not images:  # Copies and a new split both depend on the images' content.
+    if reading.text_only:  # Copies and a new split both depend on the images' content.
         facts |= {"merged_copies": None, "texts": splits}
     problems = []
     if len(splitter.lost):
@@ -269,7 +225,7 @@ def _count_records(source: Source, reading: Reading, options: Options) -> dict[s
         "texts_cut": facts["cut"]["texts"],
         "rejected": facts["records"] - used,
         "reasons": facts["skipped"],
-        "rejects": first_rejects,
+        "rejects": list(_first_rejects(rejects(splitter, index))),
         "examples": examples,
         "first_text": examples[0]["text"] if examples else None,
         "images_read": not reading.text_only,

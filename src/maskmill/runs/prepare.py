@@ -31,8 +31,8 @@ from maskmill.data.store.finishing import finish
 from maskmill.data.store.index import Index, write_index
 from maskmill.data.store.leaks import SCREEN_FILE, HeldOut, count_seen, screen
 from maskmill.data.store.ledger import LEDGER_FILE, list_sources
-from maskmill.data.store.parts import PartWriter, PrepareJob
-from maskmill.data.store.reading import FEATURES_FILE, STORE_FILE, Store, part_path
+from maskmill.data.store.parts import PartWriter, PrepareJob, layout_of
+from maskmill.data.store.reading import FEATURES_FILE, STORE_FILE, Store, part_paths
 from maskmill.data.text.build_pmi import build_store_table
 from maskmill.data.text.language import ENGLISH_TAGS
 from maskmill.data.text.tags import load_tagger
@@ -181,8 +181,7 @@ def _build(
 
 def _write_ledger(job: PrepareJob, recipe: StoreRecipe, index: Index, fingerprint: str) -> None:
     """Record the files that the store was built from, so that later changes are noticed."""
-    image_part_count = sum(what == "images" for what, _ in PartWriter(job, index).parts)
-    paths = [part_path(job.folder, "images", number) for number in range(image_part_count)]
+    paths = part_paths(job.folder, "images", layout_of(index))
     started_ns = min(path.stat().st_mtime_ns for path in (job.folder / SPEC_FILE, *paths))
     with silenced_warnings():  # They were already shown when the index was written.
         holds_images = job.source.own and bool(table_of(recipe.label, job.reading).own_images)

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from tokenizers.models import WordPiece
 from torch.nn import functional as F
 
-from maskmill.core import watchdog
+from maskmill.core import limits, watchdog
 from maskmill.core.files import read_text
 from maskmill.data.edits.synonyms import synonyms
 from maskmill.data.fetch import hub
@@ -36,6 +37,7 @@ class Editor:
         vocabulary = read_text(hub.locate(name, hub.VOCABULARY_FILE, models), "utf-8")
         bert_pieces = vocabulary.rstrip("\n").split("\n")
         self._bert_ids = {piece: number for number, piece in enumerate(bert_pieces)}
+        self._wordpiece = WordPiece(self._bert_ids, max_input_chars_per_word=limits.TEXT_CHARACTERS)
         self._pieces = tokenizer.wordpieces
         self._lower_case = "The" not in self._bert_ids and not tokenizer.is_bert_like
         self._bert_spellings: dict[tuple[int, ...], list[int]] = {}
@@ -57,25 +59,11 @@ class Editor:
         self._synonym_pairs = np.array(pairs, np.int64)
 
     def _spell_for_bert(self, ids: tuple[int, ...]) -> list[int]:
-        """Turn one word from the tokenizer's ids into BERT's, taking the longest piece each time.
-
-        A word that BERT's pieces cannot spell becomes [UNK].
-        """
+        """Turn one word from the tokenizer's ids into BERT's, or into [UNK] if it has none."""
         if ids not in self._bert_spellings:
-            rest = "".join(self._pieces[n].removeprefix("##") for n in ids)
-            if self._lower_case:
-                rest = rest.lower()
-            spelling: list[int] = []
-            while rest:
-                marker = "##" if spelling else ""
-                prefixes = (marker + rest[:end] for end in range(len(rest), 0, -1))
-                piece = next((prefix for prefix in prefixes if prefix in self._bert_ids), None)
-                if piece is None:
-                    spelling = [self._bert_ids["[UNK]"]]
-                    break
-                rest = rest[len(piece) - len(marker) :]
-                spelling.append(self._bert_ids[piece])
-            self._bert_spellings[ids] = spelling
+            word = "".join(self._pieces[n].removeprefix("##") for n in ids)
+            pieces = self._wordpiece.tokenize(word.lower() if self._lower_case else word)
+            self._bert_spellings[ids] = [piece.id for piece in pieces]
         return self._bert_spellings[ids]
 
     def _masked_captions(

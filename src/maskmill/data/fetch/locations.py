@@ -14,7 +14,7 @@ from typing import Any
 from maskmill.core.errors import InputError, suggest
 from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import File, Source
-from maskmill.data.sources.karpathy import train2017_beside
+from maskmill.data.sources.coco import train2017_beside
 
 UNCHECKED = "#unchecked"  # At the end of a mirror's URL or path, it waives the published checksum.
 _URL = re.compile(r"(https?|ftp)://")

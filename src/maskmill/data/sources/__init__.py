@@ -1,18 +1,6 @@
 """The data sets that a study can name. To add one, write its reader and list it here."""
 
-from maskmill.data.sources import (
-    daquar,
-    flickr8k,
-    karpathy,
-    msrvtt,
-    nlvr,
-    own,
-    scenes,
-    visual_genome,
-    vqa,
-    web,
-    winoground,
-)
+from maskmill.data.sources import coco, own, scenes, standalone, web
 from maskmill.data.sources.base import Source
 
 SOURCES: dict[str, Source] = {
@@ -22,17 +10,17 @@ SOURCES: dict[str, Source] = {
     "scene_pairs": scenes.PAIRS,
     "scene_contrasts": scenes.CONTRASTS,
     "scene_clips": scenes.CLIPS,
-    "flickr8k": flickr8k.FLICKR8K,
-    "flickr30k": karpathy.FLICKR30K,
-    "coco": karpathy.COCO,
-    "visual_genome": visual_genome.VISUAL_GENOME,
+    "flickr8k": standalone.FLICKR8K,
+    "flickr30k": coco.FLICKR30K,
+    "coco": coco.COCO,
+    "visual_genome": coco.VISUAL_GENOME,
     "sbu": web.SBU,
     "cc3m": web.CC3M,
     "cc12m": web.CC12M,
-    "vqa2": vqa.VQA2,
-    "daquar": daquar.DAQUAR,
-    "nlvr2": nlvr.NLVR2,
-    "nlvr": nlvr.NLVR,
-    "winoground": winoground.WINOGROUND,
-    "msrvtt": msrvtt.MSRVTT,
+    "vqa2": coco.VQA2,
+    "daquar": standalone.DAQUAR,
+    "nlvr2": standalone.NLVR2,
+    "nlvr": standalone.NLVR,
+    "winoground": standalone.WINOGROUND,
+    "msrvtt": standalone.MSRVTT,
 }

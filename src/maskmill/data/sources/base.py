@@ -1,9 +1,10 @@
 """The types that describe a data source and its examples, and helpers that sources share."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from maskmill.core.errors import InputError
 from maskmill.core.plugins import Plugin
@@ -17,6 +18,7 @@ PLACEHOLDER = r"\{c?\}"  # for a class's name in a prompt. CLIP_benchmark writes
 # Returns an image's encoded bytes, given its name. Raises FileNotFoundError if it is not there.
 ReadImage = Callable[[str], bytes]
 PARQUET_COPY = ("*.parquet", "data/*.parquet")  # the `File.other_paths` of a copy saved as Parquet
+T = TypeVar("T")
 _LABELS = {"true": 1, "1": 1, "yes": 1, "false": 0, "0": 0, "no": 0}
 
 
@@ -124,6 +126,11 @@ def open_images(paths: Iterable[Path]) -> ReadImage:
 def images_in(*roles: str) -> Callable[[Reading], ReadImage]:
     """Return the `Source.images` of a source whose images are in the files with these roles."""
     return lambda reading: open_images(reading.paths[role] for role in roles)
+
+
+def lowest_hashes(ids: Iterable[T], count: int) -> set[T]:
+    """Choose `count` images by hash, so that neither the machine nor the files' order matters."""
+    return set(sorted(ids, key=lambda each: hashlib.sha256(str(each).encode()).digest())[:count])
 
 
 def example_of(place: str, row: dict[str, Any], split: str, **overrides: Any) -> Example:

@@ -10,16 +10,8 @@ from maskmill.data.readers.columns import Wanted
 from maskmill.data.readers.documents import Document
 from maskmill.data.readers.parquet import ColumnFile, open_parquet
 from maskmill.data.readers.rows import PlacedRow, Table
-from maskmill.data.sources.base import (
-    PARQUET_COPY,
-    Example,
-    File,
-    Links,
-    ReadImage,
-    Reading,
-    Source,
-    example_of,
-)
+from maskmill.data.sources import base
+from maskmill.data.sources.base import PARQUET_COPY, Example, File, Links, Reading, Source
 
 _VILT_LISTS = ("train_annot.json", "annot.json")
 _UNPACKED = "[0-9][0-9][0-9][0-9][0-9]"  # a shard's folder, in img2dataset's format `files`
@@ -81,10 +73,10 @@ def _read(reading: Reading) -> Iterator[Example]:
         if "problem" in row:
             reading.reject(row["problem"], place)
         else:
-            yield example_of(place, row, "train", id=row["image"])
+            yield base.example_of(place, row, "train", id=row["image"])
 
 
-def _images(reading: Reading) -> ReadImage:
+def _images(reading: Reading) -> base.ReadImage:
     own_images = _open_crawl(reading).own_images
     assert own_images
     return own_images

@@ -2,13 +2,11 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from maskmill.core.errors import InputError
 from maskmill.core.files import atomic, write_text
@@ -18,27 +16,16 @@ from maskmill.data.store.arrow import MappedTable, Matrix
 from maskmill.data.store.images import StoredImages
 from maskmill.data.store.index import Index
 from maskmill.data.store.parts import PrepareJob
-from maskmill.data.store.reading import REJECTED_FILE, ROW_TYPE, part_path, rows_path
-from maskmill.data.store.splitting import Blocks, Splitter
+from maskmill.data.store.reading import REJECTED_FILE, rows_path
+from maskmill.data.store.splitting import Splitter
 from maskmill.data.text.language import NOT_ENGLISH, looks_english
 from maskmill.data.text.tokenizer import TOKENIZER_FILE, TextTokenizer
-
-
-def blocks_of(text_parts: Sequence[MappedTable]) -> Blocks:
-    """Return the split numbers and image numbers of these parts, as a `Splitter` takes them."""
-
-    def blocks() -> Iterator[tuple[NDArray, NDArray]]:
-        for part in text_parts:
-            yield part.table["split"].to_numpy(), Matrix([part], "images").chunks[0]
-            part.release()
-
-    return blocks
 
 
 def token_facts(text_parts: Sequence[MappedTable], tokenizer: TextTokenizer) -> dict[str, Any]:
     """Return the share of [UNK] tokens in these parts, and how many of their texts are cut."""
     tokens = np.zeros(2, int)  # the number of [UNK] tokens, and of all tokens
-    cut = 0
+    cut = max_tokens = 0
     for part in text_parts:
         token_ids, word_ids = (Matrix([part], name).chunks[0] for name in ("token_ids", "word_ids"))
         tokens += tokenizer.count_unknown(token_ids, word_ids)
@@ -52,7 +39,7 @@ def token_facts(text_parts: Sequence[MappedTable], tokenizer: TextTokenizer) -> 
     }
 
 
-def _require_usable(splitter: Splitter, images: StoredImages, index: Index, where: object) -> None:
+def _require_usable(splitter: Splitter, images: StoredImages, index: Index) -> None:
     """Refuse broken evaluation images, and data with no usable example."""
     if len(splitter.lost):
         faulty = splitter.lost
@@ -67,17 +54,16 @@ def _require_usable(splitter: Splitter, images: StoredImages, index: Index, wher
         faulty = np.flatnonzero(images.broken)
         template = "{name} cannot be used: {problem}. No text has a usable image. Check `images`."
     else:
-        raise InputError(f"{where}: no usable example. Check that it is the right data.")
+        raise InputError(f"{splitter.where}: no usable example. Check that it is the right data.")
     first = int(faulty[0])
     message = template.format(**{key: images.value(first, key) for key in ("name", "problem")})
     images.delete_parts(faulty)
     raise InputError(f"{index.place_of(first)}: {message}")
 
 
-def rejects(
-    splitter: Splitter, images: StoredImages | None, index: Index
-) -> Iterator[dict[str, str]]:
+def rejects(splitter: Splitter, index: Index) -> Iterator[dict[str, str]]:
     """Yield the reason and the place of every record that is left out."""
+    images = splitter.images
     for block in splitter:
         for row in np.flatnonzero(block.broken | block.leaked).tolist():
             assert images
@@ -91,19 +77,17 @@ def rejects(
     yield from ({"reason": reason, "place": place} for reason, place in index.rejected())
 
 
-def _write_rows(
-    job: PrepareJob, splitter: Splitter, text_parts: list[MappedTable], images: StoredImages
-) -> str:
+def _write_rows(job: PrepareJob, splitter: Splitter, images: StoredImages) -> str:
     """Write each split's file of examples, and return the store's fingerprint."""
     splits = job.source.splits
     digest = hashlib.sha256()
     with ExitStack() as stack:
         paths = [stack.enter_context(atomic(rows_path(job.folder, split))) for split in splits]
         files = [stack.enter_context(path.open("wb")) for path in paths]
-        for block, part in zip(splitter, text_parts, strict=True):
+        for block, part in zip(splitter, splitter.text_parts, strict=True):
             digest.update(part.facts["digest"].encode())
             for number, split in enumerate(splits):
-                examples = block.examples(number).astype(ROW_TYPE).tobytes()
+                examples = block.examples(number).tobytes()
                 files[number].write(examples)
                 digest.update(split.encode() + examples)
     digest.update(images.file_hashes.tobytes())
@@ -130,43 +114,29 @@ def finish(job: PrepareJob, index: Index, tolerance: Tolerance) -> dict[str, Any
     """Write the store's splits, rejects and tokenizer. Return the facts for `store.json`."""
     source = job.source
     folder = job.folder
-    where = ", ".join(map(str, job.reading.paths.values())) or folder
-    image_parts = range(math.ceil(index.image_count / parts.IMAGES_PER_PART))
-    images = StoredImages(
-        [part_path(folder, "images", n) for n in image_parts], video=source.kind == "clips"
-    )
-    text_parts = [
-        MappedTable(part_path(folder, "texts", n), "store")
-        for n in range(math.ceil(index.text_count / parts.TEXTS_PER_PART))
-    ]
-    blocks = blocks_of(text_parts)
-    splitter = Splitter(source, blocks, images, index.image_count, job.reading.sizes, where)
-    _require_usable(splitter, images, index, where)
+    layout = parts.layout_of(index)
+    splitter = Splitter(folder, layout, source, job.reading)
+    images, where = splitter.images, splitter.where
+    assert images
+    _require_usable(splitter, images, index)
     if source.own and job.reading.sizes and not splitter.is_unsplit:
         raise InputError(
             f"{where}: it names its own splits, so the data set's `sizes` has no effect. Remove it."
         )
     with atomic(folder / REJECTED_FILE) as partial, partial.open("w", encoding="utf-8") as file:
-        for reject in rejects(splitter, images, index):
+        for reject in rejects(splitter, index):
             print(json.dumps(reject, ensure_ascii=False), file=file)
     facts = splitter.facts(reason for reason, _ in index.rejected())
-    facts |= token_facts(text_parts, job.tokenizer)
+    facts |= token_facts(splitter.text_parts, job.tokenizer)
     if problems := tolerance.problems(facts, source.own):
         images.delete_parts(np.flatnonzero(images.broken))
         listed = f" {folder / REJECTED_FILE} lists the rejects." if facts["skipped"] else ""
         raise InputError(f"{where}: {' '.join(problems)}{listed}")
     write_text(folder / TOKENIZER_FILE, job.tokenizer.definition)
     return facts | {
-        "fingerprint": _write_rows(job, splitter, text_parts, images),
+        "fingerprint": _write_rows(job, splitter, images),
         "value_range": images.value_range if source.own else None,
         "warnings": _warnings(job, index),
         "kind": source.kind,
-        "layout": {
-            "texts": index.text_count,
-            "images": index.image_count,
-            "texts_per_part": parts.TEXTS_PER_PART,
-            "images_per_part": parts.IMAGES_PER_PART,
-            "pictures": source.pictures,
-            "image_bytes": images.total_bytes,
-        },
+        "layout": layout | {"pictures": source.pictures, "image_bytes": images.total_bytes},
     }

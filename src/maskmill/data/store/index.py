@@ -15,9 +15,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from maskmill.core import limits
 from maskmill.core.errors import InputError, collected_warnings, suggest
 from maskmill.core.files import atomic
@@ -170,14 +167,6 @@ class Index:
         query = "select * from texts where row >= ? and row < ? order by row"
         _, *columns = zip(*self._database.execute(query, (start, stop)), strict=True)
         return dict(zip(TEXT_COLUMNS, columns, strict=True))
-
-    def blocks(self, size: int) -> Iterator[tuple[NDArray[np.int8], NDArray[np.int32]]]:
-        """Yield split numbers (texts,) and image numbers (texts, 2), `size` texts at a time."""
-        query = "select split, image0, image1 from texts order by row"
-        cursor = self._database.execute(query)
-        while rows := cursor.fetchmany(size):
-            block = np.array(rows, np.int32)
-            yield block[:, 0].astype(np.int8), block[:, 1:]
 
     def rejected(self) -> Iterator[tuple[str, str]]:
         """Yield the (reason, place) of each record that was left out of the index."""

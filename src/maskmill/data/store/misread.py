@@ -8,13 +8,9 @@ affected by any of that, and keeps its store and its runs.
 import tempfile
 from pathlib import Path
 
-import numpy as np
-
 from maskmill.data.sources.base import Reading, Source
-from maskmill.data.store.finishing import blocks_of
-from maskmill.data.store.images import StoredImages
 from maskmill.data.store.index import Index, write_index
-from maskmill.data.store.reading import ROW_TYPE, Store, part_path, rows_path
+from maskmill.data.store.reading import Store, rows_path
 from maskmill.data.store.splitting import Splitter
 
 
@@ -33,16 +29,13 @@ def _has_other_texts(store: Store, source: Source, reading: Reading) -> bool:
     return False
 
 
-def _has_other_examples(store: Store, source: Source, sizes: dict[str, int]) -> bool:
-    parts = range(-(-store.image_count // store.layout["images_per_part"]))
-    images = StoredImages([part_path(store.folder, "images", number) for number in parts])
-    blocks = blocks_of(store.text_parts)
-    splitter = Splitter(source, blocks, images, store.image_count, sizes, store.folder)
+def _has_other_examples(store: Store, source: Source, reading: Reading) -> bool:
+    splitter = Splitter(store.folder, store.layout, source, reading)
     for number, split in enumerate(source.splits):
-        today = np.concatenate([block.examples(number) for block in splitter]).astype(ROW_TYPE)
-        if today.tobytes() != rows_path(store.folder, split).read_bytes():
+        today = b"".join(block.examples(number).tobytes() for block in splitter)
+        if today != rows_path(store.folder, split).read_bytes():
             return True
-    return bool(images.value_range)
+    return bool(splitter.images and splitter.images.value_range)
 
 
 def is_misread(store: Store, source: Source, reading: Reading, has_files: bool) -> bool:
@@ -54,4 +47,4 @@ def is_misread(store: Store, source: Source, reading: Reading, has_files: bool) 
         return False
     if has_files and _has_other_texts(store, source, reading):
         return True
-    return _has_other_examples(store, source, reading.sizes)
+    return _has_other_examples(store, source, reading)

@@ -6,7 +6,7 @@ A part depends only on the index, so neither the number of jobs nor a restart ch
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from maskmill.data.sources.base import Reading, Source
 from maskmill.data.store.arrow import MappedTable, matrix_column, table_writer
 from maskmill.data.store.images import SCHEMA, inspect
 from maskmill.data.store.index import Index
-from maskmill.data.store.reading import part_path
+from maskmill.data.store.reading import part_path, part_paths
 from maskmill.data.text.tags import Tagger, token_classes
 from maskmill.data.text.tokenizer import TextTokenizer
 
@@ -60,35 +60,30 @@ def _is_written(path: Path, made_from: str) -> bool:
     return False
 
 
-def write_image_part(path: Path, rows: Iterable[dict[str, Any]], made_from: str = "") -> None:
-    """Write the rows that `inspect` gave, holding only about _BYTES_PER_BATCH at a time."""
-    with table_writer(path, "store", SCHEMA, made_from=made_from) as writer:
-        batch: list[dict[str, Any]] = []
-        batch_bytes = 0
-        for row in rows:
-            batch.append(row)
-            batch_bytes += row["size"]
-            if batch_bytes > _BYTES_PER_BATCH:
-                writer.write_batch(pa.RecordBatch.from_pylist(batch, SCHEMA))
-                batch = []
-                batch_bytes = 0
-        if batch:
-            writer.write_batch(pa.RecordBatch.from_pylist(batch, SCHEMA))
+def layout_of(index: Index) -> dict[str, int]:
+    """Return the numbers of texts and images in the store of this index, and in each part."""
+    counts = {"texts": index.text_count, "images": index.image_count}
+    return counts | {"texts_per_part": TEXTS_PER_PART, "images_per_part": IMAGES_PER_PART}
 
 
 class PartWriter:
-    """Writes a store's parts. `parts` lists them all, as ("images" or "texts", number)."""
+    """Writes a store's parts. `parts` lists them all, as ("images" or "texts", number).
 
-    def __init__(self, job: PrepareJob, index: Index) -> None:
+    keeps_images: if false, the parts only describe the images, which is enough for a check.
+    """
+
+    def __init__(self, job: PrepareJob, index: Index, keeps_images: bool = True) -> None:
+        self._keeps_images = keeps_images
         self._job = job
         self._index = index
         # The images and the tagger are opened only if a part turns out to need them.
         self._image_reader = functools.cache(lambda: job.source.images(job.reading))
         self._tagger = functools.cache(job.load_tagger) if job.load_tagger else None
-        image_parts = -(-index.image_count // IMAGES_PER_PART)
-        text_parts = -(-index.text_count // TEXTS_PER_PART)
-        self.parts = [("images", number) for number in range(image_parts)]
-        self.parts += [("texts", number) for number in range(text_parts)]
+        self.parts = [
+            (what, number)
+            for what in ("images", "texts")
+            for number, _ in enumerate(part_paths(job.folder, what, layout_of(index)))
+        ]
 
     def write(self, what: str, number: int) -> bool:
         """Write a part, unless it is there. Return whether it was written."""
@@ -107,8 +102,16 @@ class PartWriter:
             return False
         video = self._job.source.kind == "clips"
         read = self._image_reader()
-        rows = (inspect(name, read, video) | {"aliases": aliases} for name, aliases in images)
-        write_image_part(path, rows, made_from)
+        batch: list[dict[str, Any]] = []
+        held_bytes = 0
+        with table_writer(path, "store", SCHEMA, made_from=made_from) as writer:
+            for done, (name, aliases) in enumerate(images, start=1):
+                row = inspect(name, read, video) | {"aliases": aliases}
+                batch.append(row if self._keeps_images else row | {"content": b""})
+                held_bytes += row["size"]
+                if held_bytes > _BYTES_PER_BATCH or done == len(images):
+                    writer.write_batch(pa.RecordBatch.from_pylist(batch, SCHEMA))
+                    batch, held_bytes = [], 0
         return True
 
     def _write_texts(self, path: Path, number: int) -> bool:

@@ -34,6 +34,17 @@ def part_path(folder: Path, what: str, number: int) -> Path:
     return folder / "parts" / f"{what}-{number:05d}.arrow"
 
 
+def part_paths(folder: Path, what: str, layout: Mapping[str, int]) -> list[Path]:
+    """Return the files of all "texts" or "images", given a store's fact "layout"."""
+    count = -(-layout[what] // layout[f"{what}_per_part"])
+    return [part_path(folder, what, number) for number in range(count)]
+
+
+def open_parts(folder: Path, what: str, layout: Mapping[str, int]) -> Iterator[MappedTable]:
+    """Yield those parts in order, mapping each when it is reached."""
+    return (MappedTable(path, "store") for path in part_paths(folder, what, layout))
+
+
 def rows_path(folder: Path, split: str) -> Path:
     """Return the file that lists the examples of `split`."""
     return folder / f"rows-{split}.i32"
@@ -98,10 +109,7 @@ class Store:
             raise InputError(f"{folder}: this data is not prepared. Run the workflow to build it.")
         self.facts = read_json(folder / STORE_FILE, "store")
         self.layout: dict[str, int] = self.facts["layout"]
-        count = -(-self.layout["texts"] // self.layout["texts_per_part"])
-        self.text_parts = [
-            MappedTable(part_path(folder, "texts", n), "store") for n in range(count)
-        ]
+        self.text_parts = list(open_parts(folder, "texts", self.layout))
         self.token_ids = Matrix(self.text_parts, "token_ids")
         self.word_ids = Matrix(self.text_parts, "word_ids")
         self.classes = Matrix(self.text_parts, "classes")
@@ -162,8 +170,7 @@ class Store:
 
     def image_parts(self) -> Iterator[MappedTable]:
         """Yield the image parts in order, mapping each when it is reached."""
-        count = -(-self.image_count // self.layout["images_per_part"])
-        return (MappedTable(part_path(self.folder, "images", n), "store") for n in range(count))
+        return open_parts(self.folder, "images", self.layout)
 
     def image_names(self, numbers: NDArray[np.integer]) -> list[str]:
         """Return the names that the source's files give these images."""

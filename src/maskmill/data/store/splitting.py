@@ -1,24 +1,24 @@
 """Deciding which examples each split keeps. `maskmill data check` and a store both do it here."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from maskmill.core.errors import InputError
-from maskmill.data.sources.base import CHOOSING, Source
+from maskmill.data.sources.base import CHOOSING, Reading, Source
 from maskmill.data.store.accounts import BROKEN, SHARED
+from maskmill.data.store.arrow import Matrix
 from maskmill.data.store.images import StoredImages
 from maskmill.data.store.index import UNSPLIT
+from maskmill.data.store.reading import ROW_TYPE, open_parts, part_paths
 
 TRAIN, DEV, TEST = range(3)
 _MAX_HELD_OUT = 1000  # Caps a default split: all-pairs scoring grows with its square.
-# Yields, for one block of texts after another, their split numbers (texts,) and their image
-# numbers (texts, 2).
-Blocks = Callable[[], Iterable[tuple[NDArray[np.integer], NDArray[np.integer]]]]
 
 
 def _split_images(
@@ -91,7 +91,7 @@ class Sorted:
     def examples(self, split: int) -> NDArray[np.integer]:
         """Return (examples, 1 + pictures): the row and the images of each text that is kept."""
         is_kept = (self.splits == split) & ~self.broken & ~self.leaked
-        return np.column_stack([self.rows, self.images])[is_kept]
+        return np.column_stack([self.rows, self.images])[is_kept].astype(ROW_TYPE)
 
 
 class Splitter:
@@ -101,24 +101,25 @@ class Splitter:
     split loses every copy of a held-out image. A published data set stays as it is, so that
     its scores are comparable.
 
-    images: None if they were not read. All are then taken to be sound and distinct, and data that
-        names no splits counts as training data.
-    sizes, where: as for `_split_images`.
+    folder, layout: where the store's parts are, and how many.
 
-    The attribute `lost` has the numbers of the held-out images that are broken.
+    The attribute `images` is None with `reading.text_only`. All are then taken to be sound and
+    distinct, and data that names no splits counts as training data. `lost` has the numbers of the
+    held-out images that are broken.
     """
 
     def __init__(
-        self,
-        source: Source,
-        blocks: Blocks,
-        images: StoredImages | None,
-        image_count: int,
-        sizes: dict[str, int],
-        where: object,
+        self, folder: Path, layout: dict[str, int], source: Source, reading: Reading
     ) -> None:
         self._source = source
-        self._blocks = blocks
+        self.where = where = ", ".join(map(str, reading.paths.values())) or folder
+        self.text_parts = list(open_parts(folder, "texts", layout))
+        paths = part_paths(folder, "images", layout)
+        self.images = images = (
+            None if reading.text_only else StoredImages(paths, source.kind == "clips")
+        )
+        image_count = layout["images"]
+        sizes = reading.sizes
         self._training = [source.splits.index(split) for split in source.train_splits]
         self._broken = images.broken if images else np.zeros(image_count, bool)
         self._original = np.arange(image_count)
@@ -144,6 +145,12 @@ class Splitter:
             is_held_out &= ~self._broken
             self._shared = np.isin(originals, originals[is_held_out])
             self._shared |= images.lookalikes_of(is_held_out)
+
+    def _blocks(self) -> Iterator[tuple[NDArray, NDArray]]:
+        """Yield each part's split numbers (texts,) and image numbers (texts, 2)."""
+        for part in self.text_parts:
+            yield part.table["split"].to_numpy(), Matrix([part], "images").chunks[0]
+            part.release()
 
     def _survey(self) -> tuple[NDArray[np.bool_], NDArray[np.integer] | None]:
         """Find the `used` images. Return those that the data holds out, and any unsplit pairs."""

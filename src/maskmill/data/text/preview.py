@@ -1,4 +1,4 @@
-"""Masking a file of captions exactly as training would."""
+"""Masking or editing a file of captions exactly as training would."""
 
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from maskmill.core.errors import InputError, warn
 from maskmill.core.plugins import is_plugin
 from maskmill.core.settings import TextSettings
+from maskmill.data.edits.vocabulary import Editable
 from maskmill.data.fetch.hub import load_tokenizer
 from maskmill.data.readers.documents import read_captions
 from maskmill.data.store.accounts import store_warnings
@@ -18,6 +19,7 @@ from maskmill.data.text.tags import load_tagger, token_classes
 from maskmill.data.text.tokenizer import Encoded, TextTokenizer
 from maskmill.masking import Captions, Draws, corrupt, select
 from maskmill.masking.corpus import CorpusCounts
+from maskmill.masking.editing import Editing, replace_words, select_words
 from maskmill.masking.grouping import Grouper
 from maskmill.masking.plugin import bind, find_own_strategy
 from maskmill.masking.strategies import MATCHED_SUFFIX, check_rate, find_strategy
@@ -122,4 +124,34 @@ def mask_file(
         "realised_rate": float(selected.sum() / max(1, captions.maskable.sum())),
         "empty_share": float((~selected.any(axis=1)).mean()),
         "captions": shown_captions(texts, text_tokenizer, encoded, selected, corrupted),
+    }
+
+
+def edit_file(path: Path, editing: Editing, seed: int, editor: str) -> dict[str, Any]:
+    """Edit a file of captions as training would, and return the report of `maskmill edit`.
+
+    `editor` names the frozen BERT.
+    """
+    import torch  # `maskmill mask` does without it.
+
+    from maskmill.data.edits.editor import Editor
+
+    check_rate(editing.rate)
+    texts = read_captions(path)
+    tokenizer = load_tokenizer(TextSettings.tokenizer)
+    encoded = tokenizer.encode(texts, TextSettings.max_tokens)
+    draws = Draws.keyed(seed, 0, range(len(texts)))
+    token_ids = encoded.token_ids
+    word_ids = encoded.word_ids
+    eligible = Editable(tokenizer).words(token_ids, word_ids, editing.function_words)
+    selected = select_words(eligible, editing.rate, draws)
+    proposer = Editor(editor, tokenizer, device="cuda" if torch.cuda.is_available() else "cpu")
+    candidates = proposer.candidates(token_ids, word_ids, selected)
+    edited = replace_words(token_ids, selected, candidates, draws, editing.synonyms)
+    edits = int(edited.changed.sum())
+    return {
+        "edits": edits,
+        "realised_rate": edits / max(1, int(np.sum(word_ids >= 0))),
+        "synonym_rate": int(edited.synonym.sum()) / max(1, edits),
+        "captions": shown_captions(texts, tokenizer, encoded, edited.changed, edited.token_ids),
     }

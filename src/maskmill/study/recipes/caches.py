@@ -1,6 +1,5 @@
 """The recipes of what is built in the cache: stores, features, edits, PMI tables and screens."""
 
-import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,8 +23,8 @@ from maskmill.data.edits.cache import EDITS_FILE
 from maskmill.data.fetch import hub
 from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import Source
+from maskmill.data.store import reading
 from maskmill.data.store.leaks import SCREEN_FILE, screened_path
-from maskmill.data.store.reading import FEATURES_FILE, STORE_FILE, part_path, rows_path, rows_size
 from maskmill.data.text.pmi_files import TABLE_FILE, groups_path
 from maskmill.data.text.tokenizer import TOKENIZER_FILE
 from maskmill.models.vilem.settings import ImageEncoderSettings
@@ -39,7 +38,7 @@ class StoreRecipe(Recipe):
     """A store: a data set's tokenized texts and its images, prepared for training."""
 
     cache_folder = "stores"
-    marker = STORE_FILE
+    marker = reading.STORE_FILE
 
     dataset: DatasetSettings
     text: TextSettings
@@ -68,14 +67,14 @@ class StoreRecipe(Recipe):
         return [] if name == "scenes" else [f"{name}/{TOKENIZER_FILE}"]
 
     def files(self, folder: Path) -> dict[Path, int | None]:
-        facts = read_json(folder / STORE_FILE, "store")
+        facts = read_json(folder / reading.STORE_FILE, "store")
         layout = facts["layout"]
-        parts = []
-        for kind in ("texts", "images"):
-            count = math.ceil(layout[kind] / layout[f"{kind}_per_part"])
-            parts += [part_path(folder, kind, number) for number in range(count)]
+        parts = [
+            *reading.part_paths(folder, "texts", layout),
+            *reading.part_paths(folder, "images", layout),
+        ]
         return dict.fromkeys([*parts, folder / TOKENIZER_FILE]) | {
-            rows_path(folder, split): rows_size(count, layout["pictures"])
+            reading.rows_path(folder, split): reading.rows_size(count, layout["pictures"])
             for split, count in facts["texts"].items()
         }
 
@@ -84,7 +83,7 @@ class CachedImages(Recipe):
     """A frozen network's outputs for every image of a store."""
 
     cache_folder = "features"
-    marker = FEATURES_FILE
+    marker = reading.FEATURES_FILE
     store: StoreRecipe
 
     def parts(self) -> list[Recipe]:
@@ -141,7 +140,9 @@ class EditsRecipe(Recipe):
 
     def files(self, folder: Path) -> dict[Path, int | None]:
         parts = range(read_json(folder / EDITS_FILE, "edits")["parts"])
-        return {part_path(folder, what, n): None for what in ("words", "starts") for n in parts}
+        return {
+            reading.part_path(folder, what, n): None for what in ("words", "starts") for n in parts
+        }
 
 
 @dataclass(frozen=True)
@@ -197,7 +198,9 @@ class ScreenRecipe(Recipe):
 
     def files(self, folder: Path) -> dict[Path, int | None]:
         stores = read_json(folder / SCREEN_FILE, "screen")["stores"]
-        return {screened_path(folder, n): rows_size(s["texts"], 1) for n, s in stores.items()}
+        return {
+            screened_path(folder, n): reading.rows_size(s["texts"], 1) for n, s in stores.items()
+        }
 
 
 @dataclass(frozen=True)
