@@ -24,6 +24,7 @@ from maskmill.runs.attempt import Attempt
 from maskmill.runs.launch import restart_alone, start_local_ranks, take_slurm_rank
 from maskmill.runs.ledger import Watch
 from maskmill.runs.meter import PROGRESS_FILE, Meter, mark
+from maskmill.runs.pins import pinned_weights
 from maskmill.runs.provenance import code_version, keep_ledgers, note_attempt, provenance
 from maskmill.runs.seats import Seat, own_gpus
 from maskmill.runs.sharing import Sharing, is_out_of_memory
@@ -214,6 +215,7 @@ def _execute_run(
         earlier_code = note_attempt(scratch) if is_leader else []
         try:
             with meter.running(stop_if_over_budget), user_errors():
+                models = pinned_weights(recipe, paths)
                 if isinstance(recipe, Pretraining):
                     result = Pretrainer(attempt, recipe).run()
                 else:
@@ -227,6 +229,8 @@ def _execute_run(
                 write_text(folder / DIVERGED_FILE, f"{error}\n")
             raise
         if is_leader:
+            if models:
+                result["inputs"]["models"] = models
             result["provenance"] = provenance(compute, meter, earlier_code)
             keep_ledgers(paths, result["inputs"]["data"])
             write_result(folder, result)
