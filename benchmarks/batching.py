@@ -12,8 +12,8 @@ from maskmill.objectives.alignment import Alignment
 from maskmill.objectives.itm import Matching
 from maskmill.objectives.mlm import MaskedTokens
 from maskmill.objectives.tasks import Ranking
-from maskmill.training.batches import Batches, BatchOptions
-from maskmill.training.corruption import Corruption, Masking
+from maskmill.training.batches import Batches
+from maskmill.training.corruption import Masking
 from maskmill.training.learner import Learner
 
 
@@ -29,13 +29,8 @@ def pretraining_batches(
 ) -> Batches:
     """Return the batch builder of a pretraining run with seed 0."""
     masking = Masking(strategy, rate, final_rate=settings.final_rate)
-    options = BatchOptions(
-        Corruption(masking, settings.corruption),
-        max_patches=settings.max_patches,
-        neighbour_negatives=settings.neighbour_negatives,
-    )
     objectives = _objectives(settings.alignment_weight, settings.mlm_image)
-    return Batches(corpora, objectives, settings, 0, options)
+    return Batches(corpora, objectives, settings, 0, masking)
 
 
 def pretraining_learner(model: Model, alignment_weight: float = 0.1) -> Learner:
@@ -54,7 +49,7 @@ def pretraining_losses(
 def ranking_batches(corpus: Corpus, settings: FinetuneSettings) -> Batches:
     """Return the batch builder of a retrieval finetuning run with seed 0."""
     objectives = {"task": Ranking(settings.negatives)}
-    return Batches([corpus], objectives, settings, 0, BatchOptions(augment=settings.augment))
+    return Batches([corpus], objectives, settings, 0)
 
 
 def ranking_losses(model: Model, batch: Batch) -> dict[str, Tensor]:

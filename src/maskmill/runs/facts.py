@@ -15,7 +15,12 @@ from maskmill.runs.code_versions import code_versions, mixed_code
 _CURVE_POINTS = 50
 # The columns of curves.csv that no objective wrote.
 _LOOP_COLUMNS = {"step", "loss", "gradient_norm", "lr", "realised_rate", "empty_share", "seconds"}
-_LOOP_COLUMNS |= {"samples_per_second", "flop_utilisation", "data_wait_share"}
+_LOOP_COLUMNS |= {
+    "realised_image_rate",
+    "samples_per_second",
+    "flop_utilisation",
+    "data_wait_share",
+}
 
 Fields = dict[str, Any]  # a JSON object, or a row of a CSV file
 

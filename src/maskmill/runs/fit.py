@@ -41,6 +41,8 @@ def _corruption_facts(counts: dict[str, int], examples: int) -> Json:
     if not counts:
         return {}
     facts: Json = {**masking_shares(counts, examples)}
+    if "selected" not in counts:  # The run hid only patches.
+        return facts
     if "synonyms" in counts:  # The run only edited.
         return facts | {"edits": counts["selected"], "synonyms": counts["synonyms"]}
     by_class = {
