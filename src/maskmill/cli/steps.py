@@ -211,6 +211,9 @@ def train(
     budget: Annotated[
         Path | None, Option(help="The study's budget.json. Training stops when that is used up.")
     ] = None,
+    may_diverge: Annotated[
+        bool, Option("--may-diverge", help="Go on to the next run if one diverges, as in a search.")
+    ] = False,
 ) -> None:
     """Pretrain, or finetune and score, as each folder's spec.json says."""
     from maskmill.runs.execute import execute
@@ -231,7 +234,7 @@ def train(
         hang_minutes=hang_minutes,
         memory_gb=memory_gb,
     )
-    execute(folders, cache, compute, srun, wait, budget)
+    execute(folders, cache, compute, srun, wait, budget, may_diverge)
 
 
 @step()
