@@ -202,11 +202,15 @@ def train(
     ] = False,
     hang_minutes: Annotated[
         float | None,
-        Option(min=0, help="End the job if a step takes this many minutes. Default: 10 on a GPU."),
+        Option(min=0, help="End the job after so many idle minutes. Default: 10 on a GPU."),
     ] = None,
     memory_gb: Annotated[
         int | None,
         Option(min=1, help="The host memory of each process. Default: its share of the machine's."),
+    ] = None,
+    runs_per_gpu: Annotated[
+        int | None,
+        Option(min=1, help="How many jobs share a GPU. Default: by their memory and the CPUs."),
     ] = None,
     budget: Annotated[
         Path | None, Option(help="The study's budget.json. Training stops when that is used up.")
@@ -233,6 +237,7 @@ def train(
         keep_finetuned_weights=not discard_finetuned,
         hang_minutes=hang_minutes,
         memory_gb=memory_gb,
+        runs_per_gpu=runs_per_gpu,
     )
     execute(folders, cache, compute, srun, wait, budget, may_diverge)
 
