@@ -132,11 +132,13 @@ def screen(folder: Folder, cache: Cache = None) -> None:
 
 
 @step()
-def features(folder: Folder, cache: Cache = None, threads: Threads = 1) -> None:
+def features(
+    folder: Folder, cache: Cache = None, threads: Threads = 1, accelerator: Accelerator = "auto"
+) -> None:
     """Run a frozen backbone over a data set's images."""
     from maskmill.runs.prepare import build_features
 
-    build_features(folder, _paths(folder, cache), threads)
+    build_features(folder, _paths(folder, cache), threads, accelerator)
 
 
 @step()
