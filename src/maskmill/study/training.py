@@ -10,7 +10,7 @@ import numpy as np
 
 from maskmill.core.errors import InputError, suggest
 from maskmill.core.plugins import Plugin, is_plugin, resolve
-from maskmill.core.settings import TrainSettings
+from maskmill.core.settings import CorruptionSettings, TrainSettings
 from maskmill.masking.patches import IMAGE_STRATEGIES
 from maskmill.masking.trial import try_image_strategy
 from maskmill.models.api import TEXT_OBJECTIVES, Family, Heads, Setup
@@ -137,6 +137,10 @@ def _masked_input_problems(arm: Experiment) -> Problems:
             yield place, f"{arm.name} is not trained with {name!r}. {hint}"
         elif arm.needs(name).abilities == {"encode_patches"} and "fuse" not in arm.family.abilities:
             yield place, f"in {arm.family_name}, {name} reads no caption. Take it off this list."
+    writes_masks = arm.needs_editor or arm.study.pretrain.corruption != CorruptionSettings()
+    if arm.family_name == "clip" and arm.masked_inputs and writes_masks:
+        fix = "Do without pretrain.corruption, and without an _edited arm"
+        yield place, f"CLIP and SigLIP have no mask token, so selected tokens are dropped. {fix}."
     only_masks = arm.family.arms and arm.selects_words and not arm.needs_editor
     if only_masks and (arm.family.arms.get(arm.arm) or arm.arm.endswith(EDITED_SUFFIX)):
         yield place, f"{arm.arm} says how to edit words, and no objective edits. Use `uniform`."
