@@ -134,6 +134,21 @@ def _unofficial_files(data: DataSet) -> Iterator[str]:
                 yield unofficial_problem(data.store.label, located.path)
 
 
+def _idle_sharing(plan: Plan) -> Iterator[str]:
+    """Refuse a number of runs per GPU in a study whose runs could never share one."""
+    compute = plan.study.compute
+    if compute.runs_per_gpu in ("auto", 1):
+        return
+    receipts = (*plan.jobs, *map(plan.paths.receipt, plan.runs))
+    if compute.accelerator == "cpu":
+        reason = "compute.accelerator is cpu. Set that to auto"
+    elif all(plan.compute(receipt).devices > 1 for receipt in receipts):
+        reason = "every run takes several GPUs. Set `devices` to 1"
+    else:
+        return
+    yield f"compute.runs_per_gpu has no effect, as {reason}, or remove runs_per_gpu."
+
+
 def preflight(plan: Plan, outputs: set[Path], more: list[str]) -> None:
     """Raise one error that lists all that the jobs with these `outputs` lack.
 
@@ -152,6 +167,7 @@ def preflight(plan: Plan, outputs: set[Path], more: list[str]) -> None:
     problems += _language_problems(plan, outputs)
     problems += _mismatched_shards(unbuilt)
     problems += _faulty_strategies(plan)
+    problems += _idle_sharing(plan)
     problems += more
     for tagger in {data.store.text.tagger for data in preparing if data.store.tagged}:
         try:
