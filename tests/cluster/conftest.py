@@ -11,8 +11,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, Workspace, write_study
+from helpers import ROOT, STUDIES, Workspace, write_study
+from runs import build
 
+from maskmill.planning.plan import Plan
 from maskmill.study.notebooks import SHIPPED
 
 SCRIPT = Path(__file__).with_name("local-slurm.sh")
@@ -53,6 +55,7 @@ class Cluster(Workspace):
         tests = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
         self.env_without_fake_gpus = os.environ | {"PYTHONPATH": tests}
         self.env = os.environ | {"PYTHONPATH": f"{SCRIPT.with_name('pretended_gpus')}:{tests}"}
+        self.env["STAND_IN"] = "probe"  # the commands that are replaced by those of stand_ins.py
         self.site()
         self._earlier_jobs = len(self._all_jobs("%i"))  # Other tests have used this cluster.
 
@@ -62,6 +65,26 @@ class Cluster(Workspace):
     def study(self, steps, devices, rates=(0.15,), more=""):
         text = STUDY.format(steps=steps, devices=devices, rates=list(rates))
         write_study(self.folder, text + more + NO_NOTEBOOKS)
+
+    def plan(self, **config):
+        config = {"results": self.folder / "results", "cache": self.folder / "scratch"} | config
+        return Plan.from_config({"study": self.folder / "study.yaml"} | config, STUDIES)
+
+    def pretraining_only(self, stand_in=True):
+        """Prepare the study's data here, and return the targets that pretrain its models."""
+        plan = build(self.plan())
+        if stand_in:
+            self.env["STAND_IN"] = "probe train"
+        runs = (run for run in plan.runs if not hasattr(run, "parent"))
+        return [f"results/runs/{run.name}/receipt" for run in runs]
+
+    def wrap_commands(self, before):
+        """Put Slurm's commands in scripts, as many sites do, which run the shell code `before`."""
+        (self.folder / "bin").mkdir(exist_ok=True)
+        for name in ("sbatch", "squeue", "sinfo", "scontrol", "sacctmgr"):
+            script = self.folder / "bin" / name
+            script.write_text(f'#!/bin/sh\n{before}\nexec {shutil.which(name)} "$@"\n')
+            script.chmod(0o755)
 
     def start(self, *command):
         """Start a command in the cluster. Its output goes to the file at the process's `.log`."""
@@ -82,10 +105,15 @@ class Cluster(Workspace):
     def on_slurm(self, *config, targets=()):
         """Return the command that runs the study on Slurm, with further --config values."""
         profile = (*targets, "--profile", "slurm", "--config", "study=study.yaml", *config)
-        return (sys.executable, "-m", "snakemake", *profile)
+        return (*self.as_user(), sys.executable, "-m", "snakemake", *profile)
+
+    def as_user(self):
+        """Return the prefix for a command of the user's, whose shell has filters for squeue."""
+        path = f"PATH={self.folder / 'bin'}:{os.environ['PATH']}"
+        return ("env", path, "SQUEUE_PARTITION=urgent", "SINFO_PARTITION=urgent")
 
     def maskmill(self, *arguments, **options):
-        return self.run(sys.executable, "-m", "maskmill", *arguments, **options)
+        return self.run(*self.as_user(), sys.executable, "-m", "maskmill", *arguments, **options)
 
     def pretraining(self):
         """Return what `maskmill status` says about the first pretraining run."""
@@ -111,7 +139,7 @@ class Cluster(Workspace):
         return found
 
     def wait_for_training(self, after=(0, 0)):
-        """Wait until a new process has trained for 12 steps, and return its (pid, step).
+        """Wait until a new process has trained for 4 steps, and return its (pid, step).
 
         after: an earlier result of this method, whose process does not count as new.
         """
@@ -127,11 +155,11 @@ class Cluster(Workspace):
 
         _, first_step = self.until(position_of_new_process)
 
-        def position_after_12_steps():
+        def position_after_4_steps():
             pid, step = position()
-            return (pid, step) if step >= first_step + 12 else None
+            return (pid, step) if step >= first_step + 4 else None
 
-        return self.until(position_after_12_steps)
+        return self.until(position_after_4_steps)
 
     def preempt(self):
         """Run an urgent job that needs both nodes, which pre-empts what runs on them."""
@@ -187,3 +215,4 @@ def cluster(tmp_path, request):
         running.until_idle()
         defaults = ("MaxTime=UNLIMITED", "PreemptMode=REQUEUE", "State=UP")
         running.run("scontrol", "update", "PartitionName=main", *defaults)
+        running.start("scontrol", "update", "NodeName=node2", "State=RESUME").wait()

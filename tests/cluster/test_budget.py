@@ -74,6 +74,7 @@ def test_spending_adds_up_over_attempts_and_stops_a_job_and_its_successors(tmp_p
     policy = SubmissionPolicy(plan)
     output = str(run / "receipt")
     policy.register(output)
+    policy.observe([])
     assert "Raise that" in policy.reason_to_give_up(output, {}, [])
 
     budget.publish(plan_of(tmp_path, text % 2))

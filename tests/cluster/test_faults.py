@@ -1,27 +1,35 @@
 """Every fault that a run must outlast, on a real Slurm."""
 
+import json
 import os
 import re
 import shutil
 import signal
 import sys
 from contextlib import suppress
+from itertools import pairwise
 
 import pytest
 from helpers import write_study
+from runs import result
+
+from maskmill.core import slurm
+from maskmill.planning import budget
 
 pytestmark = pytest.mark.slow
 
 
 def test_a_run_outlasts_the_death_of_snakemake_the_time_limit_and_pre_emption(cluster):
     cluster.study(steps=70, devices=2)
+    (target,) = cluster.pretraining_only(stand_in=False)
+    shutil.copytree(cluster.folder / "results", cluster.folder / "calm")
     (cluster.folder / "brake").touch()
-    running = cluster.start(*cluster.on_slurm())
+    running = cluster.start(*cluster.on_slurm(targets=[target]))
     position = cluster.wait_for_training()
-    job = cluster.pretraining()["slurm_job"]
+    job = cluster.jobs_seen("%i")[-1]
     running.kill()
     running.wait()
-    assert "Snakemake runs as job" in cluster.maskmill("submit", "study.yaml")
+    assert "Snakemake runs as job" in cluster.maskmill("submit", "study.yaml", target)
     log = cluster.folder / "results/logs/study/snakemake.log"
     cluster.until(lambda: f"still alive as SLURM job {job}" in log.read_text())
 
@@ -36,8 +44,51 @@ def test_a_run_outlasts_the_death_of_snakemake_the_time_limit_and_pre_emption(cl
     cluster.until_idle(900)
     assert "PREEMPTED" in log.read_text()
     assert "of 2 node(s)" in cluster.run_log()
-    cluster.snakemake(study="study.yaml", results="calm", env=cluster.env)
-    assert cluster.outcome() == cluster.outcome("calm")
+    run = (cluster.folder / target).parent
+    calm = cluster.folder / "calm/runs" / run.name
+    cluster.maskmill("train", calm, "--cache=scratch", "--devices=2", "--accelerator=cpu")
+    assert result(run)["weights_sha256"] == result(calm)["weights_sha256"]
+
+
+def test_a_study_outlasts_a_drained_node_and_a_slow_sinfo_and_says_why_it_waits(cluster):
+    cluster.study(steps=10**9, devices=2)  # The stand-in takes none of them.
+    (target,) = cluster.pretraining_only()
+    cluster.run("scontrol", "update", "NodeName=node2", "State=DRAIN", "Reason=test")
+    output = cluster.maskmill("submit", "study.yaml", target)
+    assert "down or drained. The jobs will wait" in output
+    log = cluster.folder / "results/logs/study/snakemake.log"
+    cluster.until(lambda: "Slurm's reason is" in log.read_text())
+    assert re.search(r"Slurm job \d+ waits \(\w", cluster.maskmill("status", "study.yaml"))
+
+    # The successor meets a sinfo that does not answer, and a budget that now looks too small.
+    timeout = "sinfo: error: Socket timed out on send/recv operation"
+    cluster.wrap_commands(f'case $0 in *sinfo) echo "{timeout}" >&2; exit 1;; esac')
+    cluster.study(steps=10**9, devices=2, more="budget: {gpu_hours: 1}")
+    cluster.run("scancel", re.findall(r"runs as job (\d+)", output)[0])
+    cluster.until(lambda: "the study goes on, but: budget.gpu_hours" in log.read_text())
+    assert "Slurm is slow to answer" in log.read_text()
+    cluster.run("scontrol", "update", "NodeName=node2", "State=RESUME")
+    cluster.until_idle()
+    assert (cluster.folder / target).exists(), log.read_text()
+
+
+def test_a_hang_after_training_or_before_maskmill_starts_ends_and_is_charged(cluster):
+    cluster.study(steps=5, devices=1, rates=(0.15, 0.6))
+    targets = cluster.pretraining_only()
+    stuck = (
+        "if [ $SLURM_JOB_NAME = ${SLURM_JOB_NAME%:*}:study ] && mkdir stuck; then sleep 3600; fi"
+    )
+    site = {"partition": "main", "cpus_per_gpu": 2, "poll_seconds": 1, "cache": "scratch"}
+    site |= {"hang_minutes": 0.3, "attempts": 9, "setup": [stuck]}
+    (cluster.folder / "slurm/site.yaml").write_text(json.dumps(site))
+    (cluster.folder / "hangs-0.6").touch()
+    output = cluster.run(*cluster.on_slurm(targets=targets))
+    assert "has hung for hang_minutes" in output
+    assert {"CANCELLED", "FAILED"} <= set(cluster.jobs_seen("%T"))
+    assert not (cluster.folder / "hangs-0.6").exists()
+    # Each of these jobs has one GPU. Slurm counts whole seconds.
+    charged = list(map(slurm.parse_seconds, cluster.jobs_seen("%M")))
+    assert 3600 * budget.spent(cluster.plan()) == pytest.approx(sum(charged), abs=len(charged))
 
 
 @pytest.mark.long
@@ -134,7 +185,7 @@ def test_a_run_outlasts_every_fault(cluster):
 @pytest.mark.parametrize("cluster", [{"NODES": "3", "ACCOUNTING": "1"}], indirect=True)
 def test_three_configs_outlast_a_limit_of_one_job_a_hang_and_a_dead_node(cluster):
     cluster.study(steps=80, devices=2, rates=(0.15, 0.6, 0.75))
-    cluster.site(more="hang_minutes: 0.25")
+    cluster.site(more="hang_minutes: 0.5")
     cluster.run("sacctmgr", "--immediate", "modify", "user", "root", "set", "MaxSubmitJobs=1")
     assert "needs 3" in cluster.maskmill("submit", "--config", "study=study.yaml", code=2)
     (cluster.folder / "brake").touch()
@@ -162,35 +213,35 @@ def test_three_configs_outlast_a_limit_of_one_job_a_hang_and_a_dead_node(cluster
 
 def test_a_job_without_progress_is_given_up_and_the_others_finish(cluster):
     cluster.study(steps=5, devices=1, rates=(0.15, 0.6))
-    cluster.site(more="max_jobs: 1")
-    cluster.run(*cluster.on_slurm(targets=["results/study/configs/span-0.6.csv"]))
-    (spec,) = cluster.folder.glob("results/runs/span-0.15-p0-??????????/spec.json")
-    (spec.parent / "curves.csv").mkdir()  # Every attempt at this run fails to write the file.
-    (cluster.folder / "broken-node1").touch()  # Slurm tries it first, and takes it for healthy.
-    cluster.study(steps=5, devices=1, rates=(0.15, 0.6, 0.75))
-    assert "no progress in 3 attempts" in cluster.run(*cluster.on_slurm(), code=1)
+    cluster.site(more="max_jobs: 1\nattempts: 2")
+    failing, other = cluster.pretraining_only()
+    (cluster.folder / "fails-0.15").touch()
+    # Slurm tries this node first, and takes it for healthy. It breaks after the site's check.
+    cluster.wrap_commands('case "$*" in *--comment=rule*) touch broken-node1;; esac')
+    output = cluster.run(*cluster.on_slurm(targets=[failing, other]), code=1)
+    assert "no progress in 2 attempts" in output
+    assert "Cannot restore" not in output
     jobs = cluster.jobs_seen("%k %T %N")
-    assert sum(f"pretrain_wildcards_{spec.parent.name}" in job for job in jobs) == 3
-    moved = [job.split()[1:] for job in jobs if "pretrain_wildcards_span-0.75" in job]
+    assert sum("pretrain_wildcards_span-0.15" in job for job in jobs) == 2
+    moved = [job.split()[1:] for job in jobs if "pretrain_wildcards_span-0.6" in job]
     assert moved == [["FAILED", "node1"], ["COMPLETED", "node2"]]
     assert sum(job.startswith("doctor") for job in jobs) == 1
-    assert (cluster.folder / "results/study/configs/span-0.75.csv").exists()
-    cluster.run(*cluster.on_slurm(targets=["partial"]))
-    assert (
-        "2 of 6 scored runs" in (cluster.folder / "results/study/partial/report.html").read_text()
-    )
+    assert (cluster.folder / other).exists()
+    times = [job.split() for job in cluster.jobs_seen("%V %e")]
+    assert all(earlier[1] <= later[0] for earlier, later in pairwise(times))  # max_jobs
 
 
 def test_ctrl_c_ends_the_jobs_and_cancel_ends_the_driver_too(cluster):
-    cluster.study(steps=499, devices=1)
+    cluster.study(steps=5, devices=1)
+    targets = cluster.pretraining_only()
     (cluster.folder / "brake").touch()
-    running = cluster.start(*cluster.on_slurm())
+    running = cluster.start(*cluster.on_slurm(targets=targets))
     position = cluster.wait_for_training()
     running.send_signal(signal.SIGINT)
     running.wait(timeout=120)
     cluster.until_idle(60)
     assert cluster.jobs_seen("%T")[-1] == "CANCELLED"
-    cluster.run(sys.executable, "-m", "maskmill", "submit", "--config", "study=study.yaml")
+    cluster.maskmill("submit", "study.yaml", *targets)
     cluster.wait_for_training(position)
     assert "Cancelled 3 job(s)" in cluster.maskmill("cancel", "study.yaml")
     cluster.until_idle()

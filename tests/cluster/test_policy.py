@@ -4,23 +4,26 @@ import json
 import resource
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from helpers import STUDIES, maskmill, write_study
 
 from maskmill.cluster import driver
 from maskmill.cluster.attempts import SUCCESSOR_VARIABLE
+from maskmill.cluster.checks import cluster_problems
 from maskmill.cluster.limits import Limits, queue_limits
 from maskmill.cluster.policy import SubmissionPolicy
 from maskmill.cluster.requests import Requests, asks_for_gpus, sbatch_options, training_request
 from maskmill.console.messages import cause_in
 from maskmill.core import slurm
 from maskmill.core.settings import ComputeSettings
+from maskmill.planning import budget
 from maskmill.planning.plan import Plan
-from maskmill.runs.launch import own_gpus
 from maskmill.study.site import Site
 
 LIMIT = "sbatch: error: QOSMaxSubmitJobPerUserLimit"
+BANNER = "Welcome\n| Your quota: 80 | of 100 |\n-----\n"
 
 
 @pytest.fixture
@@ -29,6 +32,7 @@ def answers(monkeypatch):
 
     A key lists words that must all occur in the command. A value is the command's output, a tuple
     with its error message, or a function that returns either. Other commands print nothing.
+    Every output comes between two banners.
     """
     known = {}
 
@@ -38,11 +42,13 @@ def answers(monkeypatch):
                 return answer() if callable(answer) else answer
         return ""
 
-    def run_command(*command):
+    def run_command(*command, stdin=None):
         answer = find_answer(" ".join(command))
         if isinstance(answer, tuple):
             return subprocess.CompletedProcess(command, 1, "", answer[0])
-        return subprocess.CompletedProcess(command, 0, answer, "")
+        if any(word.startswith("--format=") for word in command):
+            answer = "".join(f"maskmill-row|{row}\n" for row in answer.splitlines())
+        return subprocess.CompletedProcess(command, 0, f"{BANNER}{answer}{BANNER}", "")
 
     monkeypatch.setattr(slurm, "run_command", run_command)
     return known
@@ -84,20 +90,98 @@ def test_attempts_are_counted_across_drivers_and_afresh_for_a_typed_command(
 
 
 def test_a_failure_brings_a_pause_and_other_nodes_if_there_are_enough(tmp_path, answers):
-    answers |= {"squeue %N": "n[1-2]", "hostnames n[1-2]": "n1\nn2\n", "hostnames n9": "n9\n"}
-    answers["sinfo"] = "n1 idle a*\nn2 idle a*\nn3 alloc a*\nn4 drain a*\nn5 idle b\nn9 idle a*\n"
+    answers |= {"hostnames n[1-2]": "n1\nn2\n", "hostnames n9": "n9\n"}
+    answers["sinfo"] = "a*|n1|idle\na*|n2|idle\na*|n3|alloc\na*|n4|drain\nb|n5|idle\na*|n9|idle\n"
     policy, output = first_job(plan_of(tmp_path, "exclude: [n9]"))
-    assert policy.may_submit(output, {}, [])
-    assert policy.record_failure(output, "7", "FAILED")[0]
-    assert not policy.may_submit(output, {}, [])
+    assert policy.may_submit(output, {})
+    assert policy.record_failure(output, slurm.SlurmJob("7", "FAILED", nodes="n[1-2]"))[0]
+    assert not policy.may_submit(output, {})
     assert policy.nodes_to_exclude(output, {"nodes": 1}) == {"n1", "n2", "n9"}
     assert policy.nodes_to_exclude(output, {"nodes": 2}) == {"n9"}
 
 
-def test_max_jobs_counts_only_what_is_alive(tmp_path, answers):
-    policy, output = first_job(plan_of(tmp_path, "max_jobs: 2"))
-    jobs = [slurm.SlurmJob("1", state, "", "") for state in ("COMPLETED", "RUNNING", "PENDING")]
-    assert [policy.may_submit(output, {}, jobs[:n]) for n in (2, 3)] == [True, False]
+def test_max_jobs_counts_each_job_that_is_alive_once(tmp_path, answers):
+    policy, _ = first_job(plan_of(tmp_path, "max_jobs: 2"))
+    listed = [("1", "COMPLETED"), ("2", "RUNNING"), ("2", "RUNNING"), ("3", "PENDING")]
+    jobs = [slurm.SlurmJob(*row) for row in listed]
+    assert [policy.has_room(jobs[:n]) for n in (3, 4)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "printed",
+    ["41\n", "41;other\n", "Submitted batch job 41\n", "2026\n41\n7\n", "Queued as #41\n"],
+)
+def test_the_id_of_a_new_job_is_found_among_what_a_site_prints(answers, printed):
+    rows = [(40, "maskmill-a"), (41, "maskmill-a"), (42, "maskmill-b")]
+    answers["squeue"] = "\n".join(f"{n}|PENDING|None||0:00|1|N/A|{name}|" for n, name in rows)
+    answers["sbatch"] = printed
+    assert slurm.submit(["--job-name=maskmill-a"], "true") == "41"
+
+
+@pytest.mark.parametrize(
+    ("printed", "is_transient"),
+    [
+        ("Scratch is temporarily unavailable.\nsbatch: error: Invalid account", False),
+        (f"Welcome\n{LIMIT}\nsbatch: error: Batch job submission failed", True),
+        ("sbatch: error: Required partition not available (inactive or drain)", True),
+    ],
+)
+def test_a_refusal_is_judged_by_slurm_s_words_and_not_the_banner_s(printed, is_transient):
+    assert slurm.Refused(printed).is_transient is is_transient
+
+
+@pytest.mark.parametrize(
+    ("used", "gres", "seconds"),
+    [
+        ("1:05", "gres:gpu:4", 520),
+        ("1-01:00:00", "gres/gpu:a100_3g.20gb:1", 180_000),
+        ("0:10", "gres/gpu=8", 160),
+        ("0:10", "gpu:2080:2,lscratch:50", 40),
+        ("1:05", "N/A", 0),
+        ("INVALID", "gres:gpu:4", 0),
+    ],
+)
+def test_a_job_is_charged_for_every_gpu_of_its_two_nodes(answers, used, gres, seconds):
+    answers["squeue"] = f"7|FAILED|NonZeroExitCode|n[1-2]|{used}|2|{gres}|maskmill-a|x|y"
+    assert slurm.jobs() == [
+        slurm.SlurmJob("7", "FAILED", "maskmill-a", "x|y", "", "n[1-2]", seconds)
+    ]
+
+
+def test_a_slow_sinfo_stops_no_study_and_an_estimate_only_one_that_has_not_started(
+    tmp_path, answers, monkeypatch, capsys
+):
+    text = "compute: {accelerator: auto}\nbudget: {gpu_hours: 1.0e-12}"
+    plan = plan_of(tmp_path, study=write_study(tmp_path, text))
+    outputs = {plan.paths.receipt(plan.runs[0])}
+
+    def problems():
+        found = [*cluster_problems(plan, outputs, True), budget.excess(plan, plan.runs)]
+        return " ".join(filter(None, found))
+
+    answers["sinfo"] = ("sinfo: timed out after 120 s",)
+    assert cluster_problems(plan, outputs, True) == []
+    assert "Slurm is slow to answer" in capsys.readouterr().err
+    answers["sinfo"] = ("sinfo: No such file or directory",)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=0))
+    expected = ("Run this on a login node", "0.0 are free", "more are needed")
+    found = problems()
+    assert all(part in found for part in expected)
+    monkeypatch.setenv(budget.UNDER_WAY_VARIABLE, "1")
+    assert not problems()
+    warned = capsys.readouterr().err
+    assert all(part in warned for part in expected)
+
+
+def test_the_cpu_request_is_tried_only_if_a_cpu_job_is_due(tmp_path, answers):
+    plan = plan_of(
+        tmp_path, "cpu_account: x", write_study(tmp_path, "compute: {accelerator: auto}")
+    )
+    answers["sbatch --account=x"] = ("allocation failure: Invalid account",)
+    run = plan.runs[0]
+    assert cluster_problems(plan, {plan.output(run)}, True) == []
+    (problem,) = cluster_problems(plan, {plan.output(run), plan.output(run.stores[0])}, True)
+    assert "refuse the CPU jobs (--account=x " in problem
 
 
 @pytest.mark.parametrize("typed", ["a1,b[2-3]", "a1, b[2-3]", "a1 b[2-3]", ["a1", "b[2-3]"]])
@@ -116,17 +200,6 @@ def test_a_job_that_asks_for_gpus_is_told_to_use_them(tmp_path):
     plan = plan_of(tmp_path, study=write_study(tmp_path, "compute: {accelerator: auto}"))
     assert "--accelerator=cuda" in plan.compute_flags(plan.paths.receipt(plan.runs[0]))
     assert Requests(plan).accelerator == "cuda"
-
-
-def test_jobs_that_each_call_their_gpu_0_do_not_wait_for_each_other(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr("time.sleep", lambda _: pytest.fail("the second job waits"))
-    monkeypatch.setenv("SLURM_JOB_ID", "1")
-    with own_gpus(ComputeSettings()):
-        monkeypatch.setenv("SLURM_JOB_ID", "2")
-        with own_gpus(ComputeSettings()):
-            assert len(list(tmp_path.iterdir())) == 2
 
 
 @pytest.mark.parametrize(
@@ -153,7 +226,7 @@ def test_ranks_meet_at_a_node_s_address_and_not_its_name(answers):
 
 
 def test_limits_come_from_the_qos_the_account_and_the_partition(answers):
-    answers["sinfo"] = "gpu* 2-00:00:00\nlong infinite\n"
+    answers["sinfo"] = "gpu*|2-00:00:00\nlong|infinite\n"
     assert queue_limits(Site()) == Limits(None, 2880)
     answers["association"] = "|50|12:00:00|normal\nother|1||\n"
     assert queue_limits(Site()) == Limits(50, 720)
@@ -202,7 +275,7 @@ def test_a_driver_cancels_its_successor_only_if_snakemake_ended_by_itself(
 
 def test_the_doctor_names_a_time_limit_and_a_job_that_slurm_refuses(answers, monkeypatch, tmp_path):
     monkeypatch.setattr("shutil.which", lambda name: name)
-    answers |= {"sinfo %l": "gpu* 1:00:00\n", "sbatch": ("sbatch: error: Invalid account",)}
+    answers |= {"sinfo %l": "gpu*|1:00:00\n", "sbatch": ("sbatch: error: Invalid account",)}
     outcome = maskmill("doctor", "demo", "--results", tmp_path, "--json")
     failed = [f["detail"] for f in json.loads(outcome.out)["findings"] if f["status"] == "failed"]
     assert outcome.code == 1

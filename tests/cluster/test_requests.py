@@ -8,11 +8,13 @@ import pytest
 from helpers import ROOT, STUDIES, Workspace, maskmill, write_study
 
 from maskmill.cluster.attempts import Attempts
-from maskmill.cluster.requests import sbatch_options, training_request
+from maskmill.cluster.requests import cpu_request, sbatch_options, training_request
 from maskmill.core.errors import InputError
+from maskmill.core.settings import ComputeSettings
 from maskmill.planning.plan import Plan
 from maskmill.study.loading import load_site
 from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
+from maskmill.study.site import Site
 
 
 def plan_of(tmp_path, study="paper", site="partition: gpu", slurm=True):
@@ -36,6 +38,26 @@ def test_the_paper_pretrains_on_four_nodes_of_eight_and_finetunes_on_one(tmp_pat
     assert common | {"--nodes=1", "--ntasks=8"} <= set(options[1])
 
 
+def test_cpu_and_gpu_jobs_have_their_own_account_qos_constraint_and_options(tmp_path):
+    site = """
+    {account: g, qos: fast, constraint: a100|h100, sbatch: [--reservation=ours, "--mail-user a@b"],
+     cpu_account: c, cpu_qos: slow, cpu_constraint: cpu, cpu_sbatch: --licenses=disk --exclusive,
+     cpu_memory_gb: 7}"""
+    site = plan_of(tmp_path, site=site).site
+    on_gpus = {"--account=g", "--qos=fast", "--constraint=a100|h100", "--reservation=ours"}
+    on_gpus |= {"--mail-user=a@b", "--mem=48000"}
+    on_cpus = {"--account=c", "--qos=slow", "--constraint=cpu", "--licenses=disk", "--exclusive"}
+    on_cpus.add("--mem=7000")
+    for request, own in (
+        (training_request(site, ComputeSettings()), on_gpus),
+        (training_request(site, ComputeSettings(accelerator="cpu")), on_cpus),
+        (cpu_request(site, 16), on_cpus),
+    ):
+        assert set(sbatch_options(request)) & (on_gpus | on_cpus) == own
+    shared = sbatch_options(cpu_request(Site(account="g", qos="q", cpu_sbatch="--mem-per-cpu=2G")))
+    assert shared == ["--account=g", "--time=240", "--qos=q", "--mem-per-cpu=2G"]
+
+
 def test_the_site_changes_the_layout_and_no_name(tmp_path):
     usual = plan_of(tmp_path)
     other = plan_of(tmp_path, site="gpus_per_node: 4\npretrain_gpus: 8")
@@ -57,7 +79,7 @@ def test_a_machine_with_fewer_gpus_runs_the_same_study(tmp_path, monkeypatch, gp
 CLAIM = """
 import os, sys
 from maskmill.core.settings import ComputeSettings
-from maskmill.runs.launch import own_gpus
+from maskmill.runs.seats import own_gpus
 with own_gpus(ComputeSettings(devices=2)):
     print(os.environ["CUDA_VISIBLE_DEVICES"], flush=True)
     sys.stdin.read()
@@ -94,6 +116,11 @@ def test_jobs_on_one_machine_get_gpus_of_their_own_and_wait_for_them(tmp_path, m
         ("gpus_per_node: 0", "line 1: gpus_per_node"),
         ("account: a; rm x", "line 1: account"),
         ("\ncache: $NO_SUCH_PLACE/x", "line 2: cache: the variable NO_SUCH_PLACE is not set"),
+        ("sbatch: [-A lab]", "line 1: sbatch: -A: write each option in full"),
+        ("sbatch: --job=x", "--job is maskmill's to set"),
+        ("cpu_sbatch: [--time=5]", "--time is maskmill's to set"),
+        ("sbatch: [--clusters=b]", "export SLURM_CLUSTERS=NAME"),
+        ("sbatch: --mail-user='a", "line 1: sbatch: No closing quotation"),
         ("version: 2", "site files up to version 1"),
     ],
 )

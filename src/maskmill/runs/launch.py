@@ -9,9 +9,6 @@ from typing import NoReturn
 from maskmill.core import slurm
 from maskmill.core.errors import MaskmillError
 from maskmill.core.settings import ComputeSettings
-from maskmill.runs.seats import own_gpus
-
-__all__ = ["own_gpus", "restart_alone", "start_local_ranks", "take_slurm_rank"]
 
 
 def take_slurm_rank(compute: ComputeSettings) -> None:
