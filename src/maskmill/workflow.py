@@ -18,7 +18,6 @@ from maskmill.cluster import driver, executor
 from maskmill.cluster.checks import cluster_problems
 from maskmill.cluster.policy import SubmissionPolicy
 from maskmill.cluster.requests import Requests
-from maskmill.cluster.sharing import spare_shared_outputs
 from maskmill.console.log_handler import LogHandler
 from maskmill.console.narrator import Narrator
 from maskmill.console.progress import STATE_VARIABLE
@@ -93,7 +92,6 @@ def read_plan(config: Mapping[str, Any], shipped_dir: Path, main_process: bool) 
     """Return the study's plan. The Snakefile calls this as it is read, and it writes nothing."""
     # Jobs then find this environment's `maskmill`, whether or not it is activated.
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    spare_shared_outputs()
     with _no_traceback():
         if not main_process and _LAUNCH_VARIABLE in os.environ:
             return Plan.thaw(Path(os.environ[_LAUNCH_VARIABLE]))

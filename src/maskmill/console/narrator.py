@@ -28,6 +28,7 @@ _REPEATED_STARTS = (
     "RuleException:\nCalledProcessError",
     "Exiting because a job",
     "Removing output",
+    *("Cannot restore", "Restored previous version"),
 )
 _REPEATED_END = "At least one job did not complete successfully."
 _ACTIVITIES = {
