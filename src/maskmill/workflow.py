@@ -1,5 +1,6 @@
 """What the Snakefile calls. Bad input ends Snakemake with a message and exit code 2."""
 
+import atexit
 import os
 import re
 import shutil
@@ -8,17 +9,18 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from maskmill.cluster import driver, executor
 from maskmill.cluster.checks import cluster_problems
 from maskmill.cluster.policy import SubmissionPolicy
 from maskmill.cluster.requests import Requests
 from maskmill.console.log_handler import LogHandler
+from maskmill.console.messages import looked
 from maskmill.console.narrator import Narrator
 from maskmill.console.progress import STATE_VARIABLE
 from maskmill.core import codebase
@@ -28,6 +30,8 @@ from maskmill.core.workspace import notebooks_beside, template
 from maskmill.data.fetch.locations import known_files
 from maskmill.planning import budget, origins, starting
 from maskmill.planning.config import as_typed
+from maskmill.planning.decisions import Decisions
+from maskmill.planning.demand import Demand
 from maskmill.planning.inventory import Outdated, always_due, outdated, stale_markers
 from maskmill.planning.notices import Notices
 from maskmill.planning.plan import Plan
@@ -41,12 +45,11 @@ __all__ = [
     "RULES",
     "Requests",
     "adapt_executor",
-    "existing",
+    "demand_of",
     "fail",
     "find_img2dataset",
     "finish",
     "read_plan",
-    "rerun_if_stale",
     "start",
     "study_flags",
 ]
@@ -55,7 +58,11 @@ DOWNLOADABLE = "|".join(sorted({re.escape(key) for key, _ in known_files()}))
 # A queued job reads the Snakefile again when it starts. It finds here the study and the site as
 # they were at its submission, whatever has been edited since.
 _LAUNCH_VARIABLE = "MASKMILL_LAUNCH"
-_READING_RULES = {"partial", "verify"}
+# A Snakemake that runs one round finds here what the user's command needs: every round, or only
+# the search. That command is its own, less the arguments in `_ONE_ROUND`.
+_ROUND_VARIABLE = "MASKMILL_ROUND"
+_ONE_ROUND = ["--until", "round"]
+_next_command: list[str] = []
 _held = ExitStack()  # The study's lease, until this process ends.
 
 
@@ -68,6 +75,8 @@ class _ParseState:
     notices: Notices
     narrator: Narrator
     config: Mapping[str, Any]
+    rounds_wanted: str | None  # the value of _ROUND_VARIABLE
+    demand: Demand = field(init=False)
     due: set[Path] = field(default_factory=set)  # the outputs of the jobs, once they start
 
 
@@ -108,37 +117,26 @@ def read_plan(config: Mapping[str, Any], shipped_dir: Path, main_process: bool) 
                 Notices(plan),
                 Narrator(plan, plan.out / "report.html" in found.outputs),
                 config,
+                os.environ.pop(_ROUND_VARIABLE, None),
             )
+            atexit.register(_hand_over)
             LogHandler.narrator = _found[plan].narrator
             for note in (*plan.notes, *sources.warnings, *replacements(plan)):
                 warn(str(note))
     return plan
 
 
-def rerun_if_stale(plan: Plan, workflow: Any) -> Callable[[object], list[str]]:
-    """Return an input function that adds no input, and marks stale outputs as forced.
-
-    Snakemake goes by dates, and a file that is stale by its content could otherwise be told to it
-    only by a write. `--forcerun` would not do, as it also makes the files targets.
-    """
-    stale: set[str] = set()
-    if workflow.is_main_process:
-        found = _found[plan].outdated
-        # With nothing else to do, it is the report's job that gets the outdated files removed.
-        report = [plan.out / "report.html"] if found.files else []
-        own = always_due(plan, notebooks_beside(plan.shipped_dir))
-        stale = set(map(str, (*stale_markers(plan), *found.outputs, *own, *report)))
-
-    def mark(_wildcards: object) -> list[str]:
-        workflow.dag.forcefiles.update(stale)
-        return []
-
-    return mark
-
-
-def existing(*paths: str | Path) -> list[str]:
-    """Return the paths that exist. A manifest is an input only once the study has written it."""
-    return [str(path) for path in paths if Path(path).exists()]
+def demand_of(plan: Plan) -> Demand:
+    """Return what gives each rule its first input function. To a queued job, nothing is stale."""
+    if plan not in _found:
+        return Demand(plan, set())
+    found = _found[plan]
+    # With nothing else to do, it is the report's job that gets the outdated files removed.
+    report = [plan.out / "report.html"] if found.outdated.files else []
+    own = always_due(plan, notebooks_beside(plan.shipped_dir))
+    stale = {*stale_markers(plan), *found.outdated.outputs, *own, *report, plan.round_marker}
+    found.demand = Demand(plan, stale)
+    return found.demand
 
 
 def find_img2dataset(config: Mapping[str, Any], root: Path) -> str:
@@ -172,11 +170,15 @@ def _lock_study(plan: Plan) -> None:
 
 def start(plan: Plan, workflow: Any) -> None:
     """Check the study and write its inputs, before its first job. A dry run never gets here."""
-    jobs = list(workflow.dag.needrun_jobs())
-    if {job.rule.name for job in jobs} <= _READING_RULES:
+    found = _found[plan]
+    outputs = found.due = found.demand.start()
+    if not found.demand.asked:  # The targets only read, as `partial` and `verify` do.
         return
-    outputs = {Path(output) for job in jobs for output in job.output}
-    queues = not all(job.is_local for job in jobs)
+    is_submitting = driver.SUBMIT_VARIABLE in os.environ
+    if plan.round_marker in outputs and not (found.rounds_wanted or is_submitting):
+        _run_again("all" if plan.table() in outputs else "search")
+    prepared = {plan.output(recipe) for recipe in plan.recipes.values()}
+    queues = plan.on_slurm and any(output in prepared or output in plan.jobs for output in outputs)
     with _no_traceback():
         if plan.on_slurm != workflow.non_local_exec:
             raise InputError(
@@ -189,20 +191,28 @@ def start(plan: Plan, workflow: Any) -> None:
                 "time limit. `maskmill migrate` updates slurm/config.yaml."
             )
         runs = {run.name: run for output in outputs for run in plan.runs_of(output)}.values()
-        problems = [*cluster_problems(plan, outputs, queues), budget.excess(plan, runs)]
+        problems: list[str | None] = [*cluster_problems(plan, outputs, queues)]
+        # A later look that does not fit the budget is no error: the study ends without it.
+        if not (plan.rounds.could_stop and plan.round_marker in outputs):
+            problems.append(budget.excess(plan, runs))
         if runs:
             problems += unchosen(plan)
         preflight(plan, outputs, list(filter(None, problems)))
-        if driver.SUBMIT_VARIABLE in os.environ:
+        if plan.rounds.looks:
+            _deciding().unplanned_claims(plan)
+        if is_submitting:
             print(driver.submit(plan, sys.argv[1:]))
             raise SystemExit(0)
         _lock_study(plan)
         origins.require_own_folder(plan)
-        _found[plan].due = outputs
-        _found[plan].sources.keep()
-        inputs = {Path(path) for job in jobs for path in job.input}
-        found = outdated(plan, notebooks_beside(plan.shipped_dir), outputs)
-        starting.remove_outdated(plan, found, spared=inputs - outputs)
+        found.sources.keep()
+        if plan.rounds.decisions != Decisions.read(plan.rounds_file, plan.recorded_rounds):
+            _run_again()  # Another Snakemake has ended a round since this one read the study.
+        if plan.rounds.looks and not plan.is_searching:
+            _deciding().store_plan(plan)
+        if found.rounds_wanted and plan.rounds.could_stop and _deciding().falls_short(plan):
+            _stop_for_budget(plan)
+        starting.remove_outdated(plan, outdated(plan, notebooks_beside(plan.shipped_dir), outputs))
         starting.repair(plan)
         starting.write_manifests(plan)
         starting.write_specs(plan)
@@ -213,8 +223,57 @@ def start(plan: Plan, workflow: Any) -> None:
             plan.freeze(launch)
             os.environ[_LAUNCH_VARIABLE] = str(launch.absolute())
     _end_with_caller(plan)
-    _found[plan].notices.follow()
-    _found[plan].narrator.start()
+    found.notices.follow()
+    found.narrator.start()
+
+
+def _deciding() -> Any:
+    """Import the statistics, which takes a second, only for a study that has rounds."""
+    from maskmill.analysis import deciding
+
+    return deciding
+
+
+def _run_again(rounds_wanted: str | None = None) -> NoReturn:
+    """End this Snakemake, and let it become the user's command again, or one round of that.
+
+    A round's runs are known only when the round before has ended. So each round is a Snakemake of
+    its own, in the same process, and any of them can be killed and resumed as a plain study can.
+    """
+    if "snakemake" not in sys.argv[0]:
+        raise MaskmillError("A study with rounds needs the command `snakemake`, or maskmill.Study.")
+    arguments = sys.argv[1:]
+    at = arguments.index("--") if "--" in arguments else len(arguments)
+    options = arguments[:at]
+    if any(state.rounds_wanted for state in _found.values()):
+        options = options[: -len(_ONE_ROUND)]
+    if rounds_wanted:
+        os.environ[_ROUND_VARIABLE] = rounds_wanted
+        options += _ONE_ROUND
+    _next_command[:] = [sys.executable, "-m", "snakemake", *options, *arguments[at:]]
+    raise SystemExit(0)
+
+
+def _hand_over() -> None:
+    """Start the command that `_run_again` chose, now that Snakemake has tidied up."""
+    if _next_command:
+        sys.stdout.flush()
+        os.execv(sys.executable, _next_command)
+
+
+def _stop_for_budget(plan: Plan) -> NoReturn:
+    """Leave the open claims at their newest look, and go on to the report."""
+    plan.rounds.decisions.stopped_at = plan.study.budget.gpu_hours
+    plan.rounds.decisions.write(plan.rounds_file)
+    warn("budget.gpu_hours does not reach the next look, so the open claims stay inconclusive.")
+    _run_again()
+
+
+def _end_round(plan: Plan, rounds_wanted: str) -> NoReturn:
+    _deciding().decide(plan)
+    after = plan.again()
+    print(*(["The search is decided."] if plan.is_searching else looked(after)), sep="\n")
+    _run_again(rounds_wanted if rounds_wanted == "all" and after.rounds.is_pending else None)
 
 
 def _end_with_caller(plan: Plan) -> None:
@@ -240,6 +299,8 @@ def finish(plan: Plan) -> None:
     with _no_traceback():
         if found.due:
             budget.keep_account(plan)
+        if found.rounds_wanted:
+            _end_round(plan, found.rounds_wanted)
         if _was_edited_meanwhile(plan, found):
             raise MaskmillError(
                 "The study, its data or its code was edited while it ran, so its results are "
@@ -254,12 +315,14 @@ def fail(plan: Plan) -> None:
     with suppress(OSError):  # The job may have failed of a full disk.
         budget.keep_account(plan)
     if told := budget.used_up(plan):
+        if _found[plan].rounds_wanted and plan.rounds.could_stop:
+            _stop_for_budget(plan)
         print(f"Error: {told}", file=sys.stderr)
 
 
 def _was_edited_meanwhile(plan: Plan, found: _ParseState) -> bool:
     """Return whether a table or report that was just made no longer matches the study."""
-    made = {path for path in found.due if path.is_relative_to(plan.out)}
+    made = {path for path in found.due if path.is_relative_to(plan.out) and path.exists()}
     if not made or not plan.file.exists():
         return False
     codebase.package_digest.cache_clear()

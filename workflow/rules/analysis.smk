@@ -1,12 +1,21 @@
 RECORD_FLAGS = [f"--record={plan.record.runs}"] if plan.record.names else []
 
 
+rule round:
+    """End a round of the search or of the looks. The study is then planned again."""
+    input:
+        demand.of(plan.round_marker),
+        lambda _: plan.round_inputs(),
+    output:
+        touch(plan.round_marker),
+    localrule: True
+
+
 rule slice_scores:
     """Gather the scores of one config, one task or one seed."""
     input:
-        STALE,
+        demand.of(plan.out / "{kind}/{name}.csv"),
         runs=lambda w: plan.score_inputs(f"{w.kind}/{w.name}"),
-        manifest=lambda w: existing(plan.out / f"{w.kind}/.{w.name}.json"),
     output:
         plan.out / "{kind,configs|tasks|seeds}/{name}.csv",
     log:
@@ -26,9 +35,8 @@ rule slice_scores:
 rule scores:
     """Gather all the study's scores into a table with one row per measurement."""
     input:
-        STALE,
+        demand.of(plan.table()),
         runs=plan.score_inputs(),
-        manifest=existing(plan.out / "study.json"),
     output:
         scores=in_report(plan.out / "scores.csv"),
         controls=plan.out / "controls.csv",
@@ -56,11 +64,9 @@ for each in NOTEBOOKS:
         name:
             f"notebook_{each.name}"
         input:
-            STALE,
+            demand.of(plan.out / f"notebooks/{each.name}.ipynb"),
             rules.scores.output,
             source=each.source,
-            parameters=existing(plan.out / f"notebooks/.{each.name}.json"),
-            manifest=existing(plan.out / "study.json"),
         output:
             plan.out / f"notebooks/{each.name}.ipynb",
             [in_report(plan.out / product) for product in each.products],
@@ -80,10 +86,9 @@ for each in NOTEBOOKS:
 rule report:
     """Join the output of all notebooks into one page that opens offline."""
     input:
-        STALE,
+        demand.of(plan.out / "report.html"),
         rules.scores.output,
         [plan.out / product for each in NOTEBOOKS for product in each.products],
-        manifests=existing(plan.out / "study.json", plan.out / ".report.json"),
         notebooks=[plan.out / f"notebooks/{each.name}.ipynb" for each in NOTEBOOKS],
     output:
         in_report(plan.out / "report.html"),

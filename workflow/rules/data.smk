@@ -85,10 +85,9 @@ rule screen:
 rule notebook_data:
     """Show each data set's counts and samples, and rebuild Table 1 of ViLEM's supplement."""
     input:
-        STALE,
+        demand.of(plan.out / "notebooks/data.ipynb"),
         plan.prepared(),
         source=ROOT / "notebooks/data.ipynb",
-        manifest=existing(plan.out / "data.json"),
     output:
         plan.out / "notebooks/data.ipynb",
         plan.out / "tables/corpora.csv",

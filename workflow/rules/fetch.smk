@@ -31,6 +31,8 @@ rule verify:
 
 rule download:
     """Download one file of a data source."""
+    input:
+        demand.of(paths.data / "{file}"),
     output:
         update(paths.data / "{file}"),
     log:
@@ -48,6 +50,8 @@ rule download:
 
 rule download_model:
     """Download one file of a tokenizer or a pretrained network."""
+    input:
+        demand.of(paths.models / "{model}" / "{name}"),
     output:
         update(paths.models / "{model}" / "{name}"),
     log:
@@ -118,6 +122,7 @@ rule crawl:
 rule shards:
     """Finish a crawl or download ready-made shards, and accept them if they hold enough images."""
     input:
+        demand.of(paths.data / "{source}/{source}-shards/crawl.json"),
         lambda w: plan.data.crawling(w.source).crawl_receipts(),
     output:
         update(paths.data / "{source}/{source}-shards/crawl.json"),

@@ -8,12 +8,11 @@ from maskmill.workflow import (
     DOWNLOADABLE,
     Requests,
     adapt_executor,
-    existing,
+    demand_of,
     fail,
     find_img2dataset,
     finish,
     read_plan,
-    rerun_if_stale,
     start,
     study_flags,
 )
@@ -28,7 +27,8 @@ configfile: ROOT / "config/config.yaml"
 
 plan = read_plan(config, ROOT / "config/studies", workflow.is_main_process)
 paths = plan.paths
-STALE = rerun_if_stale(plan, workflow)
+demand = demand_of(plan)
+STALE = demand.of_recipe
 LOGS = paths.results / "logs"
 CONDA = str(ROOT / "envs/conda.yaml")
 IMG2DATASET = find_img2dataset(config, ROOT)

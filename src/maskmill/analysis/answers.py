@@ -1,5 +1,6 @@
 """The answers that a study's runs give: to the user's own questions, and then to the paper's."""
 
+from dataclasses import replace
 from html import escape
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pandas as pd
 from maskmill.analysis import paper
 from maskmill.analysis.breakdown import breakdown, describe_breakdown
 from maskmill.analysis.claims.findings import paper_findings
+from maskmill.analysis.claims.looks import stored_answer
 from maskmill.analysis.claims.own import arm_contrasts, arm_question, own_questions
 from maskmill.analysis.claims.verdicts import CONTRADICTED, NOT_TESTABLE, SUPPORTED, Row, judge
 from maskmill.analysis.measurements import Measurements
@@ -24,7 +26,8 @@ class Answers:
     """The verdicts on all of a study's questions. A setting of None is the study's own.
 
     Each list has one dict per question, with the keys `id`, `family`, `verdict`, `estimate`,
-    `low`, `high`, `p` (corrected within the family), `sentence`, `confounds` and `notes`.
+    `low`, `high`, `p` (corrected within the family), `exploratory`, `sentence`, `confounds` and
+    `notes`. In a study with looks, a claim's answer is that of its newest look.
 
     claims, contrasts: those in the study's `analysis`. A contrast is an estimate with no verdict.
     arms: each of the user's arms against its reference, on each task. A study with claims of its
@@ -45,20 +48,31 @@ class Answers:
         measured = Measurements.read(scores_path, paired)
         settings = settings_of(measured.study, low=low, high=high, focus=focus, margin=margin)
         analysis = measured.study.get("analysis", {})
+        rounds = measured.study.get("rounds", {})
         claims = own_questions(measured, "claims", settings["margin"])
         has_plan = not all(claim.details["optional"] for claim in claims)
         contrasts = list(arm_contrasts(measured, settings["focus"]))
+        findings = paper_findings(measured, **settings)
+        self._has_looks = bool(analysis.get("looks"))
+        if self._has_looks:  # The scores have chosen the seeds, which only the looks allow for.
+            findings = [replace(each, family="", holds=each.details["title"]) for each in findings]
         kinds = [
-            claims,
+            [] if self._has_looks else claims,
             own_questions(measured, "contrasts", settings["margin"]),
             [arm_question(measured, contrast, not has_plan) for contrast in contrasts],
-            paper_findings(measured, **settings),
+            findings,
         ]
         asked = [question for kind in kinds for question in kind]
-        answers = iter(judge(asked, analysis.get("exploratory", ())))
+        exploratory = list(analysis.get("exploratory", ()))
+        if rounds.get("looked"):  # The study had looks, and has dropped them.
+            exploratory += [question.id for question in asked if question.family]
+        answers = iter(judge(asked, exploratory))
         self.claims, self.contrasts, self.arms, self.findings = (
             [next(answers) for _ in kind] for kind in kinds
         )
+        for name in (claim.id for claim in claims if self._has_looks):
+            claim = {"margin": settings["margin"]} | analysis["claims"][name]
+            self.claims.append(stored_answer(measured, name, claim, name in exploratory))
         self._headline = analysis.get("headline", [])
         strategies = masking_strategies([*measured.runs["strategy"], *measured.diverged])
         rates = set(measured.runs["rate"][measured.runs["strategy"].isin(strategies)])
@@ -71,6 +85,9 @@ class Answers:
             if _is_tested(row) and len(self.breakdowns) < _MAX_BREAKDOWNS:
                 self.breakdowns[contrast.id] = breakdown(measured, contrast)
                 row["where"] = describe_breakdown(self.breakdowns[contrast.id])
+
+    def __repr__(self) -> str:
+        return "\n".join(self.sentences(self.leading))
 
     @property
     def rows(self) -> list[Row]:
@@ -88,7 +105,7 @@ class Answers:
         by_id = {row["id"]: row for row in self.rows}
         if chosen := [by_id[name] for name in self._headline if name in by_id]:
             return chosen
-        arms = [row for row in self.arms if row["id"] in self.breakdowns]
+        arms = [row for row in self.arms if row["id"] in self.breakdowns and not self._has_looks]
         own = [*(row for row in self.claims if not row["optional"]), *self.contrasts, *arms]
         findings = list(filter(_is_tested, self.findings))
         return own or findings or list(filter(_is_tested, self.rows))
@@ -159,11 +176,23 @@ class Answers:
         table = pd.DataFrame(points, columns=["name", "series", "main", "estimate", "low", "high"])
         return table.astype(dict.fromkeys(_NUMBERS, float))
 
+    def looks(self) -> pd.DataFrame:
+        """Return a row for each claim and each look that it has had. `level` is its interval's."""
+        looks = [
+            look | {"claim": row["id"]} for row in self.claims for look in row.get("looks", ())
+        ]
+        table = pd.DataFrame(looks, columns=["claim", "seeds", *_NUMBERS, "level", "p", "verdict"])
+        return table.astype(dict.fromkeys(_NUMBERS, float))
+
     def table(self) -> pd.DataFrame:
         """Return a row for each question, and beneath a finding one for each of its tasks."""
         lines = []
         for row in self.rows:
             limits = [row["scope"], *row["confounds"], "chosen after the fact" * row["exploratory"]]
+            if row.get("looks"):
+                limits.append(
+                    f"{100 * row['level']:.3g}% interval at {row['looks'][-1]['seeds']} seeds"
+                )
             line = {"question": self.name(row), "verdict": _shown_verdict(row), "p": row["p"]}
             line |= {"family": row["family"], "limits": "; ".join(filter(None, limits))}
             lines.append(line | {key: row[key] for key in _NUMBERS})

@@ -1,6 +1,7 @@
 """A study's scores, with how far each image moves them. Contrasts are computed from these."""
 
-from collections.abc import Collection
+import copy
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from maskmill.analysis.statistics.matching import (
     refuse_diverged,
     with_all_columns,
 )
-from maskmill.analysis.statistics.pooling import by_run
+from maskmill.analysis.statistics.pooling import NO_NUMBER, by_run
 from maskmill.core.errors import InputError
 from maskmill.runs.scores import DIVERGED
 
@@ -70,7 +71,17 @@ class Measurements:
         for side in (a, b, minus or {}):  # An arm may have diverged before it had any score.
             named = pd.Series(side.get("strategy", []))
             refuse_diverged(named[named.isin(self.diverged)])
-        return comparison_of(match_contrast(self.runs, a, b, minus), self.paired)
+        is_moderated = self.study.get("analysis", {}).get("variance") == "moderated"
+        matched = match_contrast(self.runs, a, b, minus)
+        return comparison_of(matched, self.paired, self.runs if is_moderated else None)
+
+    def only(self, seeds: Collection[int], configs: Collection[Sequence]) -> "Measurements":
+        """Return the runs of these configs, with these pretraining seeds or with none."""
+        wanted = {(arm, NO_NUMBER if rate is None else rate, task) for arm, rate, task in configs}
+        runs = self.runs[self.runs["pretrain_seed"].isin([*seeds, NO_NUMBER])]
+        part = copy.copy(self)
+        part.runs = runs[runs.set_index(["strategy", "rate", "task"]).index.isin(wanted)]
+        return part
 
     def tasks(self, strategies: Collection[str]) -> dict[str, str]:
         """Return the main tasks on which these strategies were scored, each with its main split."""

@@ -7,9 +7,15 @@ import pandas as pd
 
 from maskmill.scoring.metrics import FOLD_SUFFIX
 from maskmill.study.arm_kinds import is_vilem_arm
+from maskmill.study.variants import SECTIONS
 
 # The columns that define a measure. Splits are not pooled, so the split is one of them.
 MEASURE = ["task", "split", "metric"]
+
+
+def is_setting(column: str) -> bool:
+    """Return whether a column holds a swept or tuned setting, such as pretrain.lr."""
+    return column == "editor" or column.startswith(tuple(f"{name}." for name in SECTIONS))
 
 
 def is_vilem(rows: pd.DataFrame) -> pd.Series:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from maskmill.analysis.measures import is_recall
 from maskmill.analysis.scores import facts_of, noting_if_outdated, read_measurements
-from maskmill.analysis.statistics.pooling import RUN, RUN_FACTS, deviations_of
+from maskmill.analysis.statistics.pooling import RUN, deviations_of, facts_among
 from maskmill.core.errors import InputError, suggest
 from maskmill.runs.outcomes import OUTCOMES_FILE, read_study_outcomes
 from maskmill.runs.seals import check_sealed
@@ -108,7 +108,7 @@ class StudyOutcomes:
             return pd.DataFrame(columns=_LEADING_COLUMNS)
         table = pa.concat_tables(blocks.values(), promote_options="default").to_pandas()
         block_of = np.repeat(np.arange(len(blocks)), [len(block) for block in blocks.values()])
-        for name in scores.columns.intersection([*RUN, "run", *RUN_FACTS]):
+        for name in scores.columns.intersection([*RUN, "run", *facts_among(scores)]):
             column = scores.loc[list(blocks), name]
             if pd.api.types.is_numeric_dtype(column):
                 table[name] = column.to_numpy(float)[block_of]

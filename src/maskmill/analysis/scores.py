@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from maskmill.analysis import paper
-from maskmill.analysis.measures import MEASURE, is_recall
+from maskmill.analysis.measures import MEASURE, is_recall, is_setting
 from maskmill.core.errors import InputError
 from maskmill.core.files import read_json
 from maskmill.data.readers.columns import plain_name
@@ -97,7 +98,8 @@ def read_measurements(path: Path, keys: Sequence[str] = ()) -> pd.DataFrame:
     check_sealed(path)
     document = Document.at(path)
     header_row = find_header(document, lambda names: len({*map(plain_name, names)} & {*_REQUIRED}))
-    header = [plain_name(name) for name in header_row.names] if header_row else []
+    names = header_row.names if header_row else ()
+    header = [name if is_setting(name) else plain_name(name) for name in names]
     lacking = [column for column in _REQUIRED if column not in header]
     if lacking or not header_row:
         line_number = header_row.line if header_row else 1
@@ -118,6 +120,10 @@ def read_measurements(path: Path, keys: Sequence[str] = ()) -> pd.DataFrame:
             line = first.rpartition(", ")[2]
             raise InputError(f"{where}: repeats {line}'s measurement. Remove one.")
     table = pd.DataFrame(rows, columns=list(dict.fromkeys([*filter(None, header), "split"])))
+    for name in filter(is_setting, header):
+        table[name] = table[name].mask(table[name] == "")
+        with suppress(ValueError):
+            table[name] = pd.to_numeric(table[name])
     if "image" in table or table.empty:
         return table
     if path.name == "scores.csv" and "run" in table:

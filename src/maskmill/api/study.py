@@ -15,19 +15,20 @@ from maskmill.api.changes import Changes
 from maskmill.api.driving import run_snakemake
 from maskmill.console.summaries import Summary, plan_summary, status_summary
 from maskmill.core.errors import InputError, MaskmillError, warn
-from maskmill.core.files import WORKFLOW_FOLDER, Busy, lease, write_json, write_text
+from maskmill.core.files import WORKFLOW_FOLDER, Busy, lease, write_text
 from maskmill.core.workspace import nearest_workspace, template
 from maskmill.planning.inventory import outdated
-from maskmill.planning.manifests import study_manifest
+from maskmill.planning.manifests import gather_finished
 from maskmill.planning.origins import SOURCE_FOLDER, saved_study
 from maskmill.planning.plan import Plan
 from maskmill.planning.sources import check_sources
-from maskmill.runs.scores import gather
 from maskmill.study.keys import NAME_PATTERN
 from maskmill.study.loading import find_study, load_site, read_mapping
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from maskmill.analysis import Answers
 
 PathLike = str | os.PathLike[str]
 Names = str | Collection[str] | None
@@ -183,6 +184,22 @@ class Study:
         with self._gathered() as folder:
             return load_outcomes(folder, task, metric)
 
+    def answers(self) -> "Answers":
+        """Return the verdicts on the study's claims, and its other answers."""
+        from maskmill.analysis import Answers
+
+        with self._gathered() as folder:
+            return Answers(folder / "scores.csv")
+
+    def tuning(self) -> "pd.DataFrame":
+        """Return the decided search, with the columns of tables/tuning.csv."""
+        import pandas as pd
+
+        with self._planned() as plan:
+            if not (rows := plan.rounds.tuning.rows()):
+                raise InputError(f"{self.name}: no search is decided. Give it `tune`, and run it.")
+            return pd.DataFrame(rows)
+
     def _require_current(self) -> None:
         for changes in self._changes:
             changes.require_current()
@@ -270,14 +287,7 @@ class Study:
             if plan.table() not in outdated(plan, self._root / "notebooks").outputs:
                 yield plan.out
                 return
-            plan.out = Path(scratch)  # The manifest's paths start from there.
-            folder = plan.out / "partial"
-            manifest = study_manifest(plan, finished_only=True)
-            if all(run["control"] for run in manifest["runs"]):
-                raise InputError(f"{self.name}: no run has been scored yet. Call run() first.")
-            if manifest["missing"]:
-                warn(f"{self.name}: {len(manifest['missing'])} unfinished run(s) are left out.")
-            write_json(folder / "study.json", "manifest", manifest)
-            scores = folder / "scores.csv"
-            gather(folder / "study.json", plan.paths.runs, scores, True, plan.record.runs)
-            yield folder
+            scores = gather_finished(plan, Path(scratch))
+            if missing := sum(not plan.done(cell.recipe) for cell in plan.cells):
+                warn(f"{self.name}: {missing} unfinished run(s) are left out.")
+            yield scores.parent

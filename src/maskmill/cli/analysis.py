@@ -85,8 +85,8 @@ def _parse_selection(flag: str, texts: list[str]) -> dict[str, list[str]]:
         column = ""
         for part in _split_at_commas([text]):
             name, equals, after_equals = part.partition("=")
-            if equals and name.strip().isidentifier():
-                column = name.strip().lower()
+            if equals and "+" not in name:  # An arm of a sweep has = in its name.
+                column = name.strip() if "." in name else name.strip().lower()
                 value = after_equals.strip()
             else:
                 value = part  # This is another value of the previous column.

@@ -1,9 +1,12 @@
 """The texts that end a run: why a job failed, or what the study found."""
 
+import io
 import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+
+from ruamel.yaml import YAML
 
 from maskmill.core.files import DISK_FULL, nearest_existing, read_json
 from maskmill.planning.manifests import GENERATED_CAVEAT
@@ -50,16 +53,53 @@ def cause_in(logs: Sequence[Path]) -> str:
     return "It left no message. The system may have killed it, for example for lack of memory."
 
 
+def winners(plan: Plan) -> list[str]:
+    """Return the search's winners as lines of YAML, which another study can use as they are."""
+    chosen = [
+        {"strategy": search.strategy, "rate": search.rate, "settings": search.winner.settings}
+        for search in plan.rounds.tuning.searches.values()
+        if search.winner
+    ]
+    if not (chosen and plan.study.tune):
+        return []
+    chosen += [winner.model_dump() for winner in plan.study.tune.winners]
+    lines = [
+        "# The winners on dev. A study with these lines uses them, and does not search.",
+        "tune:",
+    ]
+    lines += [f"  seeds: {list(plan.study.tune.seeds)}", "  winners:"]
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = True
+    yaml.width = 10_000
+    yaml.representer.sort_base_mapping_type_on_output = False
+    for winner in chosen:
+        yaml.dump(winner, text := io.StringIO())
+        lines.append(f"    - {text.getvalue().strip()}")
+    return lines + [f"# {edge}" for edge in plan.rounds.tuning.edges()]
+
+
+def looked(plan: Plan) -> list[str]:
+    """Return a sentence on each claim's newest look."""
+    lines = []
+    for name, (_, claim) in plan.rounds.planned.items():
+        if claim.looks:
+            look = claim.looks[-1]
+            verdict = "open" if name in plan.rounds.open else look.verdict
+            estimate = "" if look.estimate is None else f" ({look.estimate:+.2f} points)"
+            lines.append(f"At {look.seeds} seeds, {name} is {verdict}{estimate}.")
+    return lines
+
+
 def findings(plan: Plan, is_report_outdated: bool = False) -> list[str]:
     """Return the sentences on the first screen of the study's report, and the report's path."""
     report = plan.out / "report.html"
     listed = plan.out / "findings.json"
     if is_report_outdated or not (report.exists() and listed.exists()):
-        return [f"The results are in {plan.out}"]
+        return [*winners(plan), f"The results are in {plan.out}"]
     sentences = read_json(listed, "manifest")["sentences"]
     lines = [f"- {sentence}" for sentence in sentences[:_MOST_FINDINGS]]
     if lines:
         lines.insert(0, "Findings:")
         if any(cell.recipe.store.source.generated for cell in plan.cells):
             lines.append(GENERATED_CAVEAT)
-    return [*lines, f"The report is {report}"]
+    return [*winners(plan), *lines, f"The report is {report}"]

@@ -35,7 +35,7 @@ _ACTIVITIES = {
     "downloading": ("download", "download_model", "link_list", "crawl", "shards", "fetch"),
     "preparing data": ("index", "store_parts", "store", "screen", "edits", "pmi"),
     "computing image features": ("features",),
-    "training": ("pretrain", "finetune", "finetune_group"),
+    "training": ("pretrain", "finetune", "finetune_group", "round"),
     "gathering scores": ("scores", "slice_scores"),
     "writing the report": ("report", "all"),
 }
@@ -66,6 +66,8 @@ class Narrator:
         self._is_brief = False  # The first record tells.
 
     def start(self) -> None:
+        if outlook := self._plan.rounds.outlook():
+            _say(outlook)
         self._display = ProgressDisplay(self._plan, self._describe_jobs, self._is_brief)
         self._display.start()
         atexit.register(self.stop)  # After Ctrl-C, Snakemake calls no hook of ours.
@@ -107,6 +109,8 @@ class Narrator:
             _say(message)
             print("\n".join(findings(self._plan, self._is_report_outdated)), flush=True)
             return False
+        if is_dry_run and message.startswith("This was a dry-run") and self._plan.rounds.outlook():
+            _say(self._plan.rounds.outlook())
         if not is_brief:
             return True
         if not self._display:  # No job has started. This may be `--report` or `--lint`.

@@ -5,6 +5,7 @@ from typing import Any
 
 from tabulate import tabulate
 
+from maskmill.console.messages import looked
 from maskmill.console.progress import heading, state_table
 from maskmill.core import slurm
 from maskmill.planning import budget
@@ -88,4 +89,6 @@ def status_summary(plan: Plan) -> Summary:
         if reason not in ("", "Dependency"):
             table += f"\nSlurm job {job_id} waits ({reason})."
     values = {"runs": list(map(asdict, runs)), "device_hours": hours, "budget_gpu_hours": cap}
-    return Summary(values, "\n".join([heading(plan.name, runs), table, spent]))
+    values["round"] = plan.rounds.outlook() or None
+    lines = [heading(plan.name, runs), table, spent, *looked(plan), plan.rounds.outlook()]
+    return Summary(values, "\n".join(filter(None, lines)))

@@ -53,6 +53,7 @@ FORMATS = {
     "budget": 1,
     "doctor": 1,
     "archive": 1,
+    "rounds": 1,
 }
 
 

@@ -1,14 +1,18 @@
 """Manifests: the files that tell the analysis about a study's runs, data and caveats."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from maskmill.core.errors import InputError
+from maskmill.core.files import write_json
 from maskmill.core.settings import ImageSettings
 from maskmill.models.families import DEFAULT_FAMILY, load_family
 from maskmill.planning.plan import Plan
+from maskmill.runs.scores import gather
 from maskmill.study.questions import scored_tasks
 from maskmill.study.recipes import planner
 from maskmill.study.recipes.base import Recipe
@@ -47,6 +51,8 @@ def _run_entry(plan: Plan, cell: Cell) -> dict[str, Any]:
         "recorded": recipe.name in plan.record.names,
         "family": cell.experiment.family_name,
     }
+    if settings := plan.rounds.settings(cell):
+        entry["settings"] = settings
     return entry | {"metrics": list(task.metrics)} if task.metrics else entry
 
 
@@ -174,23 +180,23 @@ def _paper_settings(plan: Plan) -> dict[str, Any]:
     return {"pretraining": pretraining, "tasks": {n: batches(t) for n, t in study.tasks.items()}}
 
 
-def study_manifest(plan: Plan, finished_only: bool = False) -> dict[str, Any]:
+def study_manifest(plan: Plan, partial: Path | None = None) -> dict[str, Any]:
     """Return the content of study.json.
 
-    With `finished_only`, the unfinished runs are listed under "missing", for a partial report.
+    partial: the folder of a manifest of the finished runs, which lists the others as "missing".
     """
     study = plan.study
     caveats = _caveats(plan, study)
     for name, varied in study.varied.items():
         caveats += [f"In {name}: {text}" for text in _caveats(plan, varied) if text not in caveats]
-    caveats += plan.notes
+    caveats += [*plan.notes, *plan.rounds.caveats()]
     caveats += [
         f"{name} is the model in {Path(path).name}." for name, path in study.folders.items()
     ]
     runs = []
     missing: list[dict[str, Any]] = []
     for cell in plan.cells:
-        if finished_only and not plan.done(cell.recipe):
+        if partial and not plan.done(cell.recipe):
             missing.append(_run_entry(plan, cell) | {"diverged": plan.paths.diverged(cell.recipe)})
         else:
             runs.append(_run_entry(plan, cell))
@@ -211,10 +217,23 @@ def study_manifest(plan: Plan, finished_only: bool = False) -> dict[str, Any]:
         "labels": {name: label for name, label in study.labels.items() if label},
         "analysis": study.analysis.asked_of(configs).model_dump(mode="json", exclude_none=True),
         "has_record": bool(study.record),
+        **({"rounds": plan.rounds.summary()} if plan.rounds.are_used else {}),
         "caveats": caveats,
-        **_runs_and_metrics(plan, runs, plan.out / "partial" if finished_only else plan.out),
+        **_runs_and_metrics(plan, runs, partial or plan.out),
         "missing": missing,
     }
+
+
+def gather_finished(plan: Plan, folder: Path) -> Path:
+    """Gather the scores of the runs that have finished in a new `folder`, and return their file."""
+    manifest = study_manifest(plan, folder)
+    if all(run["control"] for run in manifest["runs"]):
+        cause = "its search is not decided" if plan.is_searching else "no run has been scored"
+        raise InputError(f"{plan.name}: {cause} yet. Run the study, or see its status.")
+    shutil.rmtree(folder, ignore_errors=True)
+    write_json(folder / "study.json", "manifest", manifest)
+    gather(folder / "study.json", plan.paths.runs, folder / "scores.csv", True, plan.record.runs)
+    return folder / "scores.csv"
 
 
 def _data_manifest(plan: Plan) -> dict[str, Any]:
@@ -253,8 +272,6 @@ def manifests(plan: Plan) -> Iterator[Manifest]:
     for notebook in notebooks:
         given = {"shared": notebook.shared, "own": notebook.own, "file": notebook.source.name}
         yield Manifest(out / f"notebooks/.{notebook.name}.json", given)
-    names = {"notebooks": [notebook.name for notebook in notebooks]}
-    yield Manifest(out / ".report.json", names)
     for name, cells in plan.slices.items():
         kind, _, stem = name.partition("/")
         runs = _runs_and_metrics(plan, [_run_entry(plan, cell) for cell in cells], plan.out / kind)

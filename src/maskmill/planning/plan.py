@@ -15,12 +15,14 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from maskmill.core.errors import InputError, suggest
-from maskmill.core.files import read_json, write_json
+from maskmill.core.files import WORKFLOW_FOLDER, read_json, write_json
 from maskmill.core.settings import ComputeSettings, plain
 from maskmill.data.fetch.integrity import is_cut
 from maskmill.planning.config import WorkflowConfig, check_path, read_config
+from maskmill.planning.decisions import ROUNDS_FILE, Decisions
 from maskmill.planning.order import queue_positions
 from maskmill.planning.record import Record
+from maskmill.planning.rounds import Rounds, config_of
 from maskmill.study.experiments import Experiment
 from maskmill.study.hardware import HardwareRequest, on_the_cluster, on_this_machine
 from maskmill.study.loading import find_study, load_study
@@ -28,8 +30,7 @@ from maskmill.study.notebooks import Notebook, notebooks_of
 from maskmill.study.recipes.base import Recipe
 from maskmill.study.recipes.caches import AuditRecipe, ScreenRecipe, StoreRecipe, damaged_files
 from maskmill.study.recipes.datasets import DataSets
-from maskmill.study.recipes.grid import expand, shortlister
-from maskmill.study.recipes.merging import merge
+from maskmill.study.recipes.grid import shortlister
 from maskmill.study.recipes.paths import ENTERED_FILE, RECEIPT_FILE
 from maskmill.study.recipes.planner import Cell, request_of
 from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
@@ -42,7 +43,8 @@ class Plan:
     """A study, expanded into recipes and jobs. Making a plan writes nothing.
 
     out: the study's own folder in the results.
-    cells: the scored runs. `slices` has the subsets that can be asked for alone.
+    cells: the scored runs that are due so far, given its `rounds`. `slices` has the subsets that
+        can be asked for alone. The runs of a search are among the `runs`, and are no cells.
     recipes: by folder, everything that is run or built. Each comes after the recipes it reads.
     runs: the pretraining and finetuning runs among those.
     incomplete: the completion markers of cache folders with missing or truncated files.
@@ -51,7 +53,13 @@ class Plan:
     """
 
     def __init__(
-        self, name: str, study: LoadedStudy, config: WorkflowConfig, tables: Any = None
+        self,
+        name: str,
+        study: LoadedStudy,
+        config: WorkflowConfig,
+        tables: Any = None,
+        decisions: Decisions | None = None,
+        supposed: list[Cell] | None = None,
     ) -> None:
         self.name = name
         self.file = config.study_file
@@ -65,14 +73,32 @@ class Plan:
         self.out = config.paths.results / name
         self.data = DataSets(study, self.paths, config.mirrors, self.out / "inputs.json", tables)
 
-        merged = merge(expand(study, self.data.varied, self.paths))
-        self.cells = merged.cells
-        self.slices = _slices(merged.kept_for)
-        self.notes = list(merged.notes)
+        self.rounds_file = self.out / ROUNDS_FILE
+        self.recorded_rounds = Path(study.record, f"rounds/{name}.json") if study.record else None
+        decisions = decisions or Decisions.read(self.rounds_file, self.recorded_rounds)
+        self.rounds = Rounds(study, self.data.varied, self.paths, decisions)
+        grid = self.rounds.grid
+        self.cells = supposed or list(filter(self.rounds.is_due, grid.cells))
+        self.slices = {
+            name: list(filter(self.rounds.is_due, cells))
+            for name, cells in _slices(grid.kept_for).items()
+        }
+        self.notes = [*study.notes, *grid.notes]
         self.record = Record(study.record, self.cells, self.data, self.paths)
+        tuning = self.rounds.tuning
+        self.is_searching = bool(tuning.undecided)
+        trials = [trial for search in tuning.undecided for trial in search.trials]
+        self._searching = [tuning.cells[name] for trial in trials for name in trial.runs]
+        # What is left of a decided search is kept, and what is gone of it is not trained again.
+        searched = [
+            cell
+            for cell in tuning.cells.values()
+            if self.paths.finished(cell.recipe) and self.paths.finished(cell.recipe.parent)
+        ]
+        all_cells = [*self._searching, *self.cells, *searched]
 
         self.recipes: dict[Path, Recipe] = {}
-        for recipe in (*(cell.recipe for cell in self.cells), *self.data.stores.values()):
+        for recipe in (*(cell.recipe for cell in all_cells), *self.data.stores.values()):
             self._add(recipe)
         self.runs: list[Run] = [run for run in self.recipes.values() if isinstance(run, Run)]
         self.incomplete = {
@@ -82,9 +108,10 @@ class Plan:
         }
 
         # A shortlister is run even if the grid does not score it.
+        reranking = {id(c.experiment.study): c.experiment for c in all_cells if c.recipe.rerank}
         shortlisters = (
-            shortlister(study, variant, stores, task)
-            for variant, stores in self.data.varied.items()
+            shortlister(arm.loaded, arm.variant, self.data.varied[arm.variant], task)
+            for arm in reranking.values()
             for task in study.tasks
         )
         self._shortlisters = [
@@ -93,11 +120,11 @@ class Plan:
         # The order is reversed so that the first arm which uses a run is the one that is kept.
         self._experiments = {
             run.name: cell.experiment
-            for cell in reversed((*self.cells, *self._shortlisters))
+            for cell in reversed((*all_cells, *self._shortlisters))
             for run in (cell.recipe, cell.recipe.parent)
         }
         self._single_jobs = {
-            self.paths.receipt(cell.recipe): [cell] for cell in (*self._shortlisters, *self.cells)
+            self.paths.receipt(cell.recipe): [cell] for cell in (*self._shortlisters, *all_cells)
         }
         self.jobs = self._grouped_jobs() if study.compute.group_finetunes else self._single_jobs
         self._joined_pretraining = self._find_joined_pretraining()
@@ -119,6 +146,7 @@ class Plan:
         frozen = {
             "name": self.name,
             "tables": self.data.tables,
+            "decisions": self.rounds.decisions.model_dump(mode="json"),
             "study": self.study.model_dump(mode="json"),
             "setting": TypeAdapter(WorkflowConfig).dump_python(self._config, mode="json"),
         }
@@ -130,7 +158,13 @@ class Plan:
         frozen = read_json(path, "manifest")
         config = TypeAdapter(WorkflowConfig).validate_python(frozen["setting"])
         study = LoadedStudy.model_validate(frozen["study"])
-        return cls(frozen["name"], study, config, frozen["tables"])
+        decisions = Decisions.model_validate(frozen.get("decisions", {}))
+        return cls(frozen["name"], study, config, frozen["tables"], decisions)
+
+    def again(self, supposed: list[Cell] | None = None) -> "Plan":
+        """Plan the same study after its newest decisions, or with the `supposed` cells."""
+        decisions = self.rounds.decisions
+        return Plan(self.name, self.study, self._config, self.data.tables, decisions, supposed)
 
     def _add(self, recipe: Recipe) -> None:
         if self.paths.folder(recipe) not in self.recipes:
@@ -142,7 +176,7 @@ class Plan:
         """Put the finetunes of one parent that ask for the same hardware into one job."""
         groups: dict[tuple[Any, ...], list[Cell]] = {}
         jobs = {}
-        for cell in self.cells:
+        for cell in (*self._searching, *self.cells):
             # Other runs wait for a shortlister, and a baseline has no folder for a group's receipt.
             is_shortlister = any(cell.recipe == each.recipe for each in self._shortlisters)
             if is_shortlister or cell.experiment.baseline:
@@ -228,12 +262,10 @@ class Plan:
     def notebooks(self, shipped_dir: Path) -> list[Notebook]:
         """Return the notebooks that analyse this study, in the report's order."""
         study = self.study
-        configs = {
-            (cell.strategy, getattr(cell.recipe.parent, "rate", None), cell.task)
-            for cell in self.cells
-            if not cell.recipe.shuffled
-        }
-        return notebooks_of(study.notebooks, study.analysis.parameters, shipped_dir, configs)
+        configs = {config_of(cell) for cell in self.rounds.grid.cells if not cell.recipe.shuffled}
+        parameters = study.analysis.parameters
+        is_tuned = bool(self.rounds.tuning.searches)
+        return notebooks_of(study.notebooks, parameters, shipped_dir, configs, is_tuned=is_tuned)
 
     def with_pretrain_seeds(self, seeds: tuple[int, ...]) -> "Plan":
         """Return the plan of the same study with other pretraining seeds."""
@@ -252,9 +284,14 @@ class Plan:
         return self.paths.receipt(recipe)
 
     def done(self, recipe: Recipe) -> bool:
-        """Return whether a cache folder is complete, or a run is finished or recorded."""
+        """Return whether a cache folder is complete, or a run is finished or recorded.
+
+        In a search, a run that has diverged is done too: it has lost.
+        """
         if recipe.cache_folder:
             return self.output(recipe).exists() and self.output(recipe) not in self.incomplete
+        if self.is_searching and self.paths.diverged(recipe):
+            return True
         return recipe.name in self.record.names or self.paths.finished(recipe)
 
     def to_do(self) -> list[Recipe]:
@@ -358,9 +395,23 @@ class Plan:
     def score_inputs(self, name: str | None = None) -> list[str]:
         """Return the inputs of a table of scores: its runs' receipts, and any entered scores.
 
-        `name` is a slice, or None for the whole study.
+        `name` is a slice, or None for the whole study. A table waits for the round that decides
+        its runs: a slice only for the search, and the whole study for each look too.
         """
-        cells = self.trained_here(name)
+        if self.is_searching or (self.rounds.is_pending and not name):
+            return [str(self.round_marker)]
+        return self._inputs_of(self.trained_here(name), name)
+
+    @property
+    def round_marker(self) -> Path:
+        """The output of the job that ends a round."""
+        return self.out / WORKFLOW_FOLDER / "round"
+
+    def round_inputs(self) -> list[str]:
+        """Return the receipts of this round's runs."""
+        return self._inputs_of(self._searching or self.trained_here(None))
+
+    def _inputs_of(self, cells: list[Cell], name: str | None = None) -> list[str]:
         folders = {self.paths.folder(cell.recipe) for cell in cells}
         # A grouped job would run more than the one task or seed that such a slice asks for.
         jobs = self._single_jobs if name and not name.startswith("configs/") else self.jobs
@@ -418,6 +469,8 @@ class Plan:
             flags.append("--discard-finetuned")
         if self.study.budget.gpu_hours:
             flags.append(f"--budget={self.budget_file}")
+        if self.is_searching:
+            flags.append("--may-diverge")
         flags += [f"--cache={self.paths.cache}", "--wait"]
         if self.on_slurm:
             flags.append("--srun")

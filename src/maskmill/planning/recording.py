@@ -65,6 +65,8 @@ def record_runs(plan: Plan) -> list[str]:
             copied += names
         elif parent not in plan.record.names:  # Otherwise the study uses the recorded runs.
             clashes += differing
+    if plan.recorded_rounds and not clashes:
+        plan.rounds.decisions.write(plan.recorded_rounds)
     if clashes:
         raise InputError(
             f"{plan.record.runs / clashes[-1]}: this run is recorded with other weights than it "

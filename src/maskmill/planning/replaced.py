@@ -152,6 +152,7 @@ def replacements(plan: Plan) -> list[Replacement]:
     for folder, run in _former_runs(plan, due) if due else ():
         former.setdefault(_arm(run), {})[folder] = _study_keys(run, plan)
     found: dict[str, Replacement] = {}
+    tuned = {key for candidate in plan.study.candidates for key in candidate.settings}
     for run in due:
         keys = _study_keys(run, plan)
         # An arm that says `_matched` does not stand in for one that overshoots.
@@ -161,6 +162,7 @@ def replacements(plan: Plan) -> list[Replacement]:
             for folder, theirs in former.get(_arm(run), {}).items()
             if (old := _differences(theirs, keys))
             and (folder.name in own or old.keys() <= _FOLLOWING_DEFAULTS)
+            and not old.keys() <= tuned
             and not (asks_to_match and "pretrain.literal_rates" in old)
         }
         if candidates:

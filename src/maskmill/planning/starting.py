@@ -1,7 +1,6 @@
 """What is written when a study starts, under its lock: repairs, removals, manifests and specs."""
 
 import shutil
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,16 +30,16 @@ def repair(plan: Plan) -> None:
             receipt.unlink(missing_ok=True)
 
 
-def remove_outdated(plan: Plan, outdated: Outdated, spared: Collection[Path] = ()) -> None:
-    """Clear away the outdated files, except those `spared`, so none stays beside the new ones.
+def remove_outdated(plan: Plan, outdated: Outdated) -> None:
+    """Clear away the outdated files, so that none stays beside the new ones.
 
     Files that are as the workflow wrote them are deleted. Files that a person may have made or
     edited are moved to the set-aside folder.
     """
-    for path in outdated.remade.difference(spared):
+    for path in outdated.remade:
         path.unlink(missing_ok=True)
     aside = plan.paths.set_aside() / plan.name
-    moved = sorted(path for path in outdated.foreign.difference(spared) if path.exists())
+    moved = sorted(path for path in outdated.foreign if path.exists())
     if moved:
         for path in moved:
             destination = aside / path.relative_to(plan.out)

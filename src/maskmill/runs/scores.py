@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from maskmill.core.errors import InputError
@@ -16,6 +17,7 @@ from maskmill.runs.seals import COMPANIONS, run_folders, table_inputs, write_sea
 from maskmill.scoring.outcomes import outcomes_path
 from maskmill.study.keys import NAME_PATTERN
 from maskmill.study.recipes.paths import ENTERED_FILE, RESULT_FILE
+from maskmill.study.variants import as_text
 
 PARTIAL_FOLDER = "partial"  # holds a report on some runs; gathering the whole study removes it
 SCORE_COLUMNS = (
@@ -31,17 +33,15 @@ UNFINISHED = "unfinished"
 FROM_RANKS = re.compile(r"(image|text|video)_(r\d+(_1k)?|medr)|r_sum")
 
 
-def _write_csv(path: Path, rows: list[Fields]) -> None:
+def _write_csv(path: Path, rows: list[Fields], columns: Sequence[str]) -> None:
+    """Write the rows. Measurements are rounded, and settings such as 1e-07 are not."""
     text = io.StringIO()
-    writer = csv.DictWriter(text, SCORE_COLUMNS, extrasaction="ignore", lineterminator="\n")
+    writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     for row in rows:
-        writer.writerow(
-            {
-                key: round(value, 6) if isinstance(value, float) else value
-                for key, value in row.items()
-            }
-        )
+        measured = (key for key in SCORE_COLUMNS if isinstance(row.get(key), float))
+        settings = {key: as_text(value) for key, value in row.get("settings", {}).items()}
+        writer.writerow(row | {key: round(row[key], 6) for key in measured} | settings)
     write_text(path, text.getvalue())
 
 
@@ -142,18 +142,23 @@ def gather(manifest: Path, runs: Path, out: Path, whole_study: bool, record: Pat
         shared |= {"code": "+".join(code), "status": _status(entry, content.get("missing", []))}
         scores = _run_scores(result, gatherer.scores(entry, folders[entry["run"]], result))
         rows += [shared | score for score in (*scores, *_entered_scores(folders[entry["run"]]))]
+    columns = list(
+        dict.fromkeys([*SCORE_COLUMNS, *(k for e in entries for k in e.get("settings", ()))])
+    )
+    written = [out]
     if whole_study:
-        _write_csv(out.with_name("controls.csv"), [row for row in rows if row["control"]])
+        written += [out.with_name(name) for name in COMPANIONS]
+        if trials := content.get("rounds", {}).get("tuning"):
+            written.append(out.parent / "tables/tuning.csv")
+            _write_csv(written[-1], trials, list(trials[0]))
+        _write_csv(out.with_name("controls.csv"), [row for row in rows if row["control"]], columns)
         rows = [row for row in rows if not row["control"]]
         facts = {"data": data, "rows": len(rows)} | study_facts(entries, results, folders)
         write_json(out.with_name("facts.json"), "manifest", facts)
         write_study_outcomes(out.with_name(OUTCOMES_FILE), gatherer.gathered)
         if (out.with_name(PARTIAL_FOLDER) / "study.json").exists():
             shutil.rmtree(out.with_name(PARTIAL_FOLDER), ignore_errors=True)
-    _write_csv(out, rows)
-    written = [out]
-    if whole_study:
-        written += [out.with_name(name) for name in COMPANIONS]
+    _write_csv(out, rows, columns)
     write_seal(out, inputs, written)
 
 

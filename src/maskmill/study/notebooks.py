@@ -23,6 +23,7 @@ def _table(name: str) -> tuple[str, ...]:
 # a study that it applies to. It writes its other figures where the runs have what they show.
 SHIPPED = {
     "findings": (*_figure("findings"), *_table("findings")),
+    "tuning": (),
     "gains": (*_figure("figure1"), *_table("table4")),
     "rates": _figure("figure2"),
     "competitiveness": (*_figure("figure4"), *_table("table2")),
@@ -76,7 +77,7 @@ def _shipped_path(name: str, folder: Path) -> Path:
 
 
 def _applicable(
-    configs: Collection[Config], shared: dict[str, Any], has_facts: bool
+    configs: Collection[Config], shared: dict[str, Any], has_facts: bool, is_tuned: bool
 ) -> Iterator[str]:
     """Yield the shipped notebooks that have something to show for these configs."""
     arms = {strategy for strategy, rate, _ in configs if rate is not None and rate >= 0}
@@ -91,6 +92,7 @@ def _applicable(
     has_vilem = any(map(is_vilem_arm, arms))
     applies = {
         "findings": True,
+        "tuning": is_tuned or (has_facts and any("=" in strategy for strategy in arms)),
         "gains": any({shared["low"], shared["high"]} <= each for each in rates.values()),
         "rates": len(rates) > 0,
         "competitiveness": any(shared["focus"] in at and len(at) > 2 for at in rivals.values()),
@@ -131,6 +133,7 @@ def notebooks_of(
     shipped_dir: Path,
     configs: Collection[Config],
     has_facts: bool = True,
+    is_tuned: bool = False,
 ) -> list[Notebook]:
     """Return the shipped notebooks that apply to `configs`, and then the others that a study lists.
 
@@ -138,7 +141,7 @@ def notebooks_of(
     has_facts: maskmill made the runs, so there is more than their scores.
     """
     sections = _with_parts_merged(sections)
-    applicable = list(_applicable(configs, shared, has_facts))
+    applicable = list(_applicable(configs, shared, has_facts, is_tuned))
     found = []
     for name in dict.fromkeys([*applicable, *sections]):
         section = sections.get(name, NotebookSection())

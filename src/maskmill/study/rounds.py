@@ -146,3 +146,5 @@ def tuned_arm_problems(study: LoadedStudy) -> Problems:
     for arm in experiments_of(study) if study.tune.over else ():
         if arm.study.kind_of(task) not in arm.kinds:
             yield ("tune", "task"), f"{arm.name} cannot do {task}. Name a task that all arms can."
+        elif not dev_split(arm.study, task):
+            yield ("tune", "task"), f"{arm.name} has no dev split on {task}. Name another task."

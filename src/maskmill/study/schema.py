@@ -356,10 +356,11 @@ class LoadedStudy(Study):
     notes: list[str] = Field(default_factory=list)  # on keys that were read in an unexpected way
 
     def tuned(self, settings: dict[str, JsonValue]) -> "LoadedStudy":
-        """Return this study with the values of one of its candidates, or as it is for none."""
+        """Return this study with the values of the first candidate that has these settings."""
         if not settings:
             return self
-        varied = dict(next(c.studies for c in self.candidates if c.settings == settings))
+        fitting = [each for each in self.candidates if each.settings | settings == each.settings]
+        varied = dict(min(fitting, key=lambda each: len(each.settings)).studies)
         sections = dict(varied.pop(""))
         return self.model_copy(update=sections | {"grid": self.grid, "varied": varied})
 

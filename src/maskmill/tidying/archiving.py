@@ -23,6 +23,7 @@ from maskmill.core import codebase
 from maskmill.core.errors import InputError, warn
 from maskmill.core.files import WORKFLOW_FOLDER, atomic, read_text, write_json, write_text
 from maskmill.core.workspace import copy_parts, notebooks_beside
+from maskmill.planning.decisions import ROUNDS_FILE
 from maskmill.planning.inventory import is_shipped, outdated, sealed_files, sealed_outputs
 from maskmill.planning.manifests import manifests
 from maskmill.planning.plan import Plan
@@ -107,6 +108,7 @@ def _stage_results(plan: Plan, root: Path) -> None:
     written |= {each.path for each in manifests(plan) if each.path.name != ".strategies.json"}
     for path in filter(Path.is_file, written):
         _copy(path, out / path.relative_to(plan.out))
+    plan.rounds.decisions.write(out / ROUNDS_FILE)
     # With these digests, the user's own data names the same runs though it is not there.
     if plan.data.tables:
         tables = {

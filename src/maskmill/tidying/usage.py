@@ -139,7 +139,9 @@ class _Usage:
         plan = todays_plan(folder, self._paths.cache)
         if plan:
             self.folders |= set(map(Path, plan.study.folders.values()))
-            for recipe in plan.recipes.values():
+            # A later look, or one that the budget cut short, may still need a run.
+            later = (cell.recipe for cell in plan.rounds.grid.cells)
+            for recipe in (*plan.recipes.values(), *later):
                 self.add_recipe(recipe)
             self._add_neighbours(folder, plan)
         elif (folder / ORIGIN_FILE).exists():

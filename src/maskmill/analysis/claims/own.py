@@ -126,9 +126,10 @@ def _side_name(side: Mapping[str, list]) -> str:
     return ", ".join(phrases)
 
 
-def _own_question(
-    measured: Measurements, name: str, asked: Mapping[str, Any], family: str, margin: float
+def own_question(
+    measured: Measurements, name: str, asked: Mapping[str, Any], family: str
 ) -> Question:
+    """Estimate a study's contrast, or test its claim. `asked` has its keys and its margin."""
     sides = f"{_side_name(asked['a'])} against {_side_name(asked['b'])}"
     if asked.get("minus"):
         sides += f", less the same with {_side_name(asked['minus'])}"
@@ -136,12 +137,16 @@ def _own_question(
     holds = f"the claim “{text}” holds" if family else sides
     details = {"optional": asked.get("optional", False)}
     question = Question(name, family, holds, f"the claim “{text}” fails", None, details=details)
+    size = f"within {asked['margin']:g} points" + (
+        f" of {asked['by']:g}" if asked.get("by") else ""
+    )
+    question = replace(question, negligible=f"the effect in “{text}” is {size}")
     shared = {key: asked.get(key) for key in ("task", "split", "metric")}
     try:
         comparison = measured.compare(asked["a"], asked["b"], shared, asked.get("minus"))
     except InputError as error:
         return replace(question, why_not=str(error))
-    test = (asked.get("expect", "higher"), asked.get("margin", margin), asked.get("by", 0))
+    test = (asked.get("expect", "higher"), asked["margin"], asked.get("by", 0))
     return replace(question, result=Result.of(comparison, *test))
 
 
@@ -151,5 +156,5 @@ def own_questions(measured: Measurements, kind: str, margin: float) -> list[Ques
     for name, asked in measured.study.get("analysis", {}).get(kind, {}).items():
         if asked:
             family = asked.get("family", "claims") if kind == "claims" else ""
-            questions.append(_own_question(measured, name, asked, family, margin))
+            questions.append(own_question(measured, name, {"margin": margin} | asked, family))
     return questions

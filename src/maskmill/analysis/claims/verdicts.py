@@ -11,6 +11,7 @@ from maskmill.analysis.statistics.estimates import ALPHA, Estimate, holm
 SUPPORTED = "supported"
 CONTRADICTED = "contradicted"
 INCONCLUSIVE = "inconclusive"
+NEGLIGIBLE = "negligible"  # shown at a look to be smaller than the claim's margin
 NOT_TESTABLE = "not testable"
 ESTIMATE = "estimate"  # in place of a verdict, for a question that claims nothing
 Row = dict[str, Any]
@@ -32,6 +33,7 @@ class Result:
     notes: Sequence[str] = ()
     confounds: Sequence[str] = ()
     key: Hashable = None  # equal for two results that make the same test of the same runs
+    runs: Sequence[tuple] = ()  # each with the columns in `pooling.RUN`
 
     @classmethod
     def of(
@@ -54,8 +56,9 @@ class Result:
             p_false = 2 * min(found.p_above(by + margin), found.p_below(by - margin))
             test = (sign * by, margin)
         key = (tuple((run, sign * weight) for run, weight in comparison.weights), test)
+        runs = [run for run, _ in comparison.weights]
         remarks = (comparison.notes, comparison.confounds)
-        return cls(found.value, *found.interval(), p_true, p_false, found, *remarks, key)
+        return cls(found.value, *found.interval(), p_true, p_false, found, *remarks, key, runs)
 
     @property
     def p(self) -> float:
@@ -66,6 +69,12 @@ class Result:
         named = {"estimate": self.estimate, "low": self.low, "high": self.high}
         return {name: None if math.isnan(value) else float(value) for name, value in named.items()}
 
+    def facts(self) -> Row:
+        """Return the numbers, and what a reader must know about them."""
+        notes = list(dict.fromkeys([self.sample.coverage, *self.notes]))
+        limits = {"scope": self.sample.scope, "confounds": list(self.confounds), "notes": notes}
+        return self.numbers() | limits | {"noise": self.sample.noise}
+
 
 @dataclass(frozen=True)
 class Question:
@@ -74,7 +83,7 @@ class Question:
     family: the questions whose p-values are corrected together. With "", it is only estimated.
     holds, fails: the clauses that report it as supported, and as contradicted. For a question
         that is only estimated, `holds` names the difference.
-    why_not: the sentence that reports it as not testable.
+    why_not, negligible: the words that report it as not testable, and as negligible.
     is_planned: it counts in its family's correction even while it cannot be tested.
     details: more keys for its row.
     """
@@ -85,6 +94,7 @@ class Question:
     fails: str
     result: Result | None
     why_not: str = ""
+    negligible: str = ""
     what: str = "the difference"
     is_planned: bool = True
     tasks: dict[tuple[str, str], Result] = field(default_factory=dict)  # by task and split
@@ -124,54 +134,55 @@ def _verdict(question: Question, p: float) -> str:
     return SUPPORTED if question.result.p_true < question.result.p_false else CONTRADICTED
 
 
-def _sentence(question: Question, verdict: str, p: float, is_exploratory: bool) -> str:
-    result = question.result
-    if not result:
+def _sentence(question: Question, row: Row) -> str:
+    verdict = row["verdict"]
+    if verdict == NOT_TESTABLE:
         return question.why_not
     clauses = {
         CONTRADICTED: question.fails,
+        NEGLIGIBLE: question.negligible,
         INCONCLUSIVE: f"these runs cannot tell whether {question.holds}",
     }
-    sentence = ", ".join(filter(None, (result.sample.scope, clauses.get(verdict, question.holds))))
+    sentence = ", ".join(filter(None, (row["scope"], clauses.get(verdict, question.holds))))
     # A user's name for an arm keeps its case, so only our own first words get a capital.
     if sentence.startswith(("for ", "these ", "masking ", "the ", "uniform ")):
         sentence = sentence[0].upper() + sentence[1:]
     interval = "no interval"
-    if not math.isnan(result.low):
-        interval = f"95% interval {result.low:+.2f} to {result.high:+.2f}"
-    if verdict == INCONCLUSIVE and result.p < ALPHA:
-        interval += f"; p = {p:.2g} once it is corrected for its family"
-    sentence += f": {question.what} is {result.estimate:+.2f} points ({interval})"
-    limits = [*result.confounds, *(["this test was chosen after the fact"] * is_exploratory)]
+    if row["low"] is not None:
+        interval = f"{100 * row['level']:.3g}% interval {row['low']:+.2f} to {row['high']:+.2f}"
+    if verdict == INCONCLUSIVE and question.result and question.result.p < ALPHA:
+        corrected = "its looks and its family" if "looks" in row else "its family"
+        interval += f"; p = {row['p']:.2g} once it is corrected for {corrected}"
+    sentence += f": {question.what} is {row['estimate']:+.2f} points ({interval})"
+    limits = [*row["confounds"], *(["this test was chosen after the fact"] * row["exploratory"])]
     return f"{sentence}, but {', and '.join(limits)}." if limits else f"{sentence}."
 
 
+def answer(question: Question, facts: Row, is_exploratory: bool) -> Row:
+    """Return a question's answer as a dict of JSON values, given its verdict and other `facts`."""
+    row: Row = {"id": question.id, "family": question.family, "level": 1 - ALPHA}
+    row |= dict.fromkeys(("verdict", "estimate", "low", "high", "p"))
+    row |= {"scope": "", "noise": "", "confounds": [], "notes": [], "exploratory": is_exploratory}
+    row["tasks"] = [
+        {"task": task, "split": split, **of_task.numbers()}
+        for (task, split), of_task in question.tasks.items()
+    ]
+    row |= facts | question.details
+    return {"sentence": _sentence(question, row)} | row
+
+
 def judge(questions: Sequence[Question], exploratory: Collection[str] = ()) -> list[Row]:
-    """Return each question's answer, as a dict of JSON values.
+    """Return each question's answer.
 
     exploratory: the ids of the questions that were chosen after the results were seen.
     """
     rows = []
     for question, (family, p) in zip(questions, _corrected(questions), strict=True):
-        result = question.result
-        verdict = _verdict(question, p)
-        is_exploratory = question.id in exploratory
-        row = {
-            "id": question.id,
+        facts = {
             "family": family,
-            "verdict": verdict,
-            **(result.numbers() if result else dict.fromkeys(("estimate", "low", "high"))),
+            "verdict": _verdict(question, p),
             "p": None if math.isnan(p) else p,
-            "sentence": _sentence(question, verdict, p, is_exploratory),
-            "scope": result.sample.scope if result else "",
-            "confounds": list(result.confounds) if result else [],
-            "exploratory": is_exploratory,
-            "noise": result.sample.noise if result else "",
-            "notes": list(dict.fromkeys([result.sample.coverage, *result.notes])) if result else [],
-            "tasks": [
-                {"task": task, "split": split, **of_task.numbers()}
-                for (task, split), of_task in question.tasks.items()
-            ],
         }
-        rows.append(row | question.details)
+        facts |= question.result.facts() if question.result else {}
+        rows.append(answer(question, facts, question.id in exploratory))
     return rows

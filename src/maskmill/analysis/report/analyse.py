@@ -15,12 +15,12 @@ from maskmill.analysis.report.notebook import run_notebook
 from maskmill.analysis.report.page import write_report
 from maskmill.analysis.scores import read_measurements, settings_of, study_of
 from maskmill.core.errors import InputError, suggest
-from maskmill.core.files import write_json, write_text
+from maskmill.core.files import write_text
 from maskmill.core.workspace import shipped
 from maskmill.planning.inventory import sealed_files
-from maskmill.planning.manifests import study_manifest
+from maskmill.planning.manifests import gather_finished
 from maskmill.planning.plan import Plan
-from maskmill.runs.scores import PARTIAL_FOLDER, gather
+from maskmill.runs.scores import PARTIAL_FOLDER
 from maskmill.runs.seals import COMPANIONS, content_of
 from maskmill.study.notebooks import Notebook, notebooks_of
 
@@ -47,13 +47,7 @@ def analyse_finished(plan: Plan) -> Path:
     """
     if not any(plan.done(cell.recipe) for cell in plan.cells):
         plan.record.stand_alone()
-    manifest = study_manifest(plan, finished_only=True)
-    out = plan.out / PARTIAL_FOLDER
-    if all(run["control"] for run in manifest["runs"]):
-        raise InputError(f"{plan.name}: no run has been scored yet. See `maskmill status`.")
-    shutil.rmtree(out, ignore_errors=True)
-    write_json(out / "study.json", "manifest", manifest)
-    gather(out / "study.json", plan.paths.runs, out / "scores.csv", True, plan.record.runs)
+    out = gather_finished(plan, plan.out / PARTIAL_FOLDER).parent
     return build_report(plan.notebooks(_notebooks_dir()), out)
 
 
@@ -102,7 +96,9 @@ def analyse_scores(path: Path, out: Path, given: dict[str, Any]) -> dict[str, An
     given = given | settings
     configs = set(zip(scores["strategy"], scores["rate"], scores["task"], strict=True))
     has_facts = (out / "facts.json").exists()
-    report = build_report(notebooks_of({}, given, _notebooks_dir(), configs, has_facts), out)
+    is_tuned = bool(study_of(copied).get("rounds", {}).get("tuning"))
+    notebooks = notebooks_of({}, given, _notebooks_dir(), configs, has_facts, is_tuned)
+    report = build_report(notebooks, out)
     scores = StudyOutcomes(copied).scores_with_images()
     tables = {
         "gains": analysis.rate_gain(scores, given["low"], given["high"], given["paired"]),

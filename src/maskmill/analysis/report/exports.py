@@ -11,6 +11,7 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.figure import Figure
 
+from maskmill.analysis.measures import is_setting
 from maskmill.analysis.plots.layout import legend
 from maskmill.core.files import atomic, write_text
 
@@ -40,9 +41,10 @@ def _escape_formula(cell: Any) -> Any:
 
 
 def write_csv(rows: pd.DataFrame, path: Path) -> None:
-    """Write `rows` to four decimals, in a form that is safe to open in a spreadsheet."""
+    """Write `rows` in a form that is safe to open in a spreadsheet. Scores get four decimals."""
     rows = rows.drop(columns="deviation", errors="ignore")  # It holds a number for each image.
-    safe = rows.round(4).map(_escape_formula).rename(columns=_escape_formula)
+    safe = rows.round({name: 4 for name in rows if not is_setting(str(name))})
+    safe = safe.map(_escape_formula).rename(columns=_escape_formula)
     write_text(path, safe.to_csv(index=False, lineterminator="\n", quoting=csv.QUOTE_MINIMAL))
 
 

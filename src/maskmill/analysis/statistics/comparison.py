@@ -10,11 +10,17 @@ from maskmill.analysis.measures import MEASURE
 from maskmill.analysis.statistics.confounds import confounds
 from maskmill.analysis.statistics.estimates import Estimate
 from maskmill.analysis.statistics.matching import Choice, Matched, match_contrast, with_all_columns
+from maskmill.analysis.statistics.moderation import moderated
 from maskmill.analysis.statistics.pooling import CELL, RUN, pool
 from maskmill.core.errors import InputError
 from maskmill.runs.scores import STRICT
 
 Names = str | Collection[str] | None
+_MODERATED = (
+    "The seeds' variance is moderated by that of the other arms. If these arms are much noisier "
+    "than the others, the interval is too narrow."
+)
+_NOT_MODERATED = "The variance is not moderated, which takes paired seeds and a third like config."
 
 
 @dataclass(frozen=True)
@@ -97,12 +103,15 @@ def _remarks(runs: pd.DataFrame, estimate: Estimate, paired: bool) -> list[str]:
     return remarks
 
 
-def comparison_of(matched: Matched, paired: bool) -> Comparison:
-    """Pool the matched runs into their difference."""
+def comparison_of(matched: Matched, paired: bool, like: pd.DataFrame | None = None) -> Comparison:
+    """Pool the matched runs into their difference. `like` has runs that moderate its variance."""
     runs = matched.runs
     estimate = pool(runs, paired)
     pooled = {axis: runs[axis].unique().tolist() for axis in CELL}
     notes = (*matched.notes, *_remarks(runs, estimate, paired))
+    if like is not None:
+        own, estimate = estimate, moderated(estimate, runs, like)
+        notes += (_NOT_MODERATED if estimate is own else _MODERATED,)
     names = runs[RUN].itertuples(index=False, name=None)
     weights = tuple(sorted(zip(names, runs["weight"].round(9), strict=True)))
     has_minus = runs["term"].str.startswith("minus").any()

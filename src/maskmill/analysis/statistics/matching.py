@@ -5,6 +5,8 @@ are the values that it takes. An axis is open if the user named no level of it o
 """
 
 import itertools
+import math
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -84,13 +86,14 @@ def _resolve_levels(table: pd.DataFrame, column: str, given: object) -> list:
         raise InputError(f"The table has no column {column!r}. {hint}")
     values = given if isinstance(given, Collection) and not isinstance(given, str) else [given]
     present = table[column].dropna().unique().tolist()
-    is_numeric = pd.api.types.is_numeric_dtype(table[column])
     levels = []
     for value in values:
-        if is_numeric and not isinstance(value, bool):
-            matches = [level for level in present if abs(level - _as_number(value)) < 1e-6]
-        else:
-            matches = [level for level in present if str(level) == str(value)]
+        matches = [
+            level
+            for level in present
+            if str(level) in (str(value), "null" if value is None else str(value).lower())
+            or math.isclose(_as_number(level), _as_number(value), rel_tol=1e-6)
+        ]
         if not matches:
             hint = suggest(value, map(_format_level, sorted(present)[:50]))
             raise InputError(f"No run has the {column} {value}. {hint}")
@@ -98,6 +101,38 @@ def _resolve_levels(table: pd.DataFrame, column: str, given: object) -> list:
     if not levels:
         raise InputError(f"The list for {column} is empty. Name a value.")
     return list(dict.fromkeys(levels))
+
+
+def _with_swept_arms(table: pd.DataFrame, a: Choice, b: Choice) -> tuple[Choice, Choice]:
+    """Turn each side's choice of swept settings into the arms that have those values.
+
+    A swept setting is part of an arm's name, as in span+pretrain.lr=0.001. The sides keep the arms
+    that are alike in all that neither of them names.
+    """
+    names = " ".join(map(str, table["strategy"].unique()))
+    swept = [key for key in dict.fromkeys(re.findall(r"\+([^+= ]+)=", names)) if key in table]
+    named = [key for key in swept if key in a or key in b]
+    if not named:
+        return a, b
+    arms = table[["strategy", *swept]].drop_duplicates().astype({"strategy": str})
+    arms["arm"] = arms["strategy"].str.replace(r"\+[^+=]+=.*", "", regex=True)
+    sides = []
+    for side, other in ((a, b), (b, a)):
+        choice = {key: side.get(key, other.get(key)) for key in named}
+        if (given := side.get("strategy", other.get("strategy"))) is not None:
+            is_whole_name = "=" in str(given)
+            choice["strategy" if is_whole_name else "arm"] = given
+        sides.append(_select_side(arms, "a" if side is a else "b", choice).rows)
+    alike = [key for key in swept if key not in named]
+    if "strategy" not in a or "strategy" not in b:
+        alike.append("arm")
+    pairs = sides[0].merge(sides[1], on=alike) if alike else sides[0].merge(sides[1], "cross")
+    if pairs.empty:
+        raise InputError(f"No arm of a differs from one of b in {' and '.join(named)} alone.")
+    return {**a, "strategy": list(pairs["strategy_x"])}, {
+        **b,
+        "strategy": list(pairs["strategy_y"]),
+    }
 
 
 @dataclass
@@ -310,6 +345,7 @@ def match(table: pd.DataFrame, a: Choice, b: Choice) -> Matched:
     if not isinstance(a, Mapping) or not isinstance(b, Mapping):
         raise InputError('Give each side as a dict of columns and values, such as {"rate": 0.6}.')
     table = table.reset_index(drop=True)
+    a, b = _with_swept_arms(table, a, b)
     side_a = _select_side(table, "a", a)
     side_b = _select_side(table, "b", b)
     matched_axes = [axis for axis in CELL if _match_axis(side_a, side_b, axis)]

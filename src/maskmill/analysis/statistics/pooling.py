@@ -14,6 +14,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
+from maskmill.analysis.measures import is_setting
 from maskmill.analysis.statistics.estimates import (
     BOTH_NOISES,
     ENOUGH_SEEDS,
@@ -27,9 +28,13 @@ from maskmill.core.errors import InputError
 CELL = ["strategy", "rate", "task", "split", "metric"]
 RUN = [*CELL, "pretrain_seed", "finetune_seed"]
 NO_NUMBER = -1.0  # for the rate of an imported model, and the finetuning seed of a zero-shot run
-# The columns that say how a run was made. Any table may have them.
-RUN_FACTS = ["family", "pretrain_run", "realised_rate", "scorer", "flops", "examples", "code"]
-RUN_FACTS += ["status", "realised_image_rate"]
+_FACTS = ["family", "pretrain_run", "realised_rate", "scorer", "flops", "examples", "code"]
+_FACTS += ["status", "realised_image_rate"]
+
+
+def facts_among(table: pd.DataFrame) -> list[str]:
+    """Return the table's columns that say how a run was made, its settings included."""
+    return [name for name in table.columns if name in _FACTS or is_setting(name)]
 
 
 def _refuse_duplicates(table: pd.DataFrame, is_duplicate: NDArray[np.bool_]) -> None:
@@ -84,7 +89,7 @@ def by_run(table: pd.DataFrame) -> pd.DataFrame:
     sums = sum_by_run_and_image(table["value"].to_numpy(float))
     counts = sum_by_run_and_image(np.ones(len(table)))
     _, first_rows = np.unique(run_of, return_index=True)
-    runs = table.iloc[first_rows][[*RUN, *table.columns.intersection(RUN_FACTS)]]
+    runs = table.iloc[first_rows][[*RUN, *facts_among(table)]]
     return _categories_to_strings(runs.reset_index(drop=True)).assign(
         value=sums.sum(axis=1) / counts.sum(axis=1),
         images=np.count_nonzero(counts, axis=1),

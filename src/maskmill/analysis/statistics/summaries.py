@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from maskmill.analysis.measures import MEASURE, is_rank
+from maskmill.analysis.measures import MEASURE, is_rank, is_setting
 from maskmill.analysis.statistics.estimates import ONE_RUN, ONLY_THESE_MODELS
 from maskmill.analysis.statistics.matching import weighted, with_all_columns
 from maskmill.analysis.statistics.pooling import NO_NUMBER, by_run, pool
@@ -39,16 +39,18 @@ def cell_means(scores: pd.DataFrame) -> pd.DataFrame:
 
     Each row also has the standard error `se`, and the 95% interval from `ci_low` to `ci_high`.
     They cover `n` replicates of the kind `noise`. They also cover the choice of `images`, if the
-    table holds outcomes or is the `scores` of `open_study`.
+    table holds outcomes or is the `scores` of `open_study`. Settings keep their columns.
     """
     keys = [*MEASURE, "strategy", "rate"]
+    settings = list(filter(is_setting, scores.columns))
     rates = ["realised_rate", "realised_image_rate"]
     rows = []
     for cell, runs in _runs(scores).groupby(keys, sort=False):
         row = dict(zip(keys, cell, strict=True))
         row |= {name: runs[name].mean() if name in runs else math.nan for name in rates}
+        row |= {name: runs[name].iloc[0] for name in settings}
         rows.append(row | _summary(runs.assign(weight=1, term=""), False, "mean"))
-    means = pd.DataFrame(rows, columns=[*keys, "mean", *_ERROR_COLUMNS, *rates])
+    means = pd.DataFrame(rows, columns=[*keys, "mean", *_ERROR_COLUMNS, *rates, *settings])
     return means.assign(rate=means["rate"].mask(means["rate"] == NO_NUMBER))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from maskmill.masking.strategies import NO_MLM
 from maskmill.study.experiments import Experiment
@@ -16,6 +17,7 @@ class Merged:
     cells: list[Cell]  # one for each task and run
     kept_for: list[tuple[Cell, Cell]]  # each arm's cell, and the cell that it is reported as
     notes: list[str]
+    swept: dict[tuple[str, str], dict[str, Any]]  # by task and run: its values of the swept keys
 
 
 def _settings(experiment: Experiment) -> dict[str, object]:
@@ -50,6 +52,29 @@ def _rate_notes(cells: list[Cell]) -> Iterator[str]:
             )
 
 
+def _swept_values(pairs: list[tuple[Cell, Cell]]) -> dict[tuple[str, str], dict[str, Any]]:
+    """Return each kept cell's value of each swept key, unless another value gives the same run."""
+    by_arm: dict[str, dict[str, Any]] = {}
+    for cell, _ in pairs:
+        arm = cell.experiment
+        if cell.strategy not in by_arm:
+            keys = (
+                [] if arm.is_helper else [key for key in arm.loaded.grid.sweep if key != "family"]
+            )
+            weights = dict(flattened(arm.objectives, "pretrain.objectives"))
+            values = _settings(arm) | weights if keys else {}
+            # A loss that an arm lacks has the weight 0.
+            by_arm[cell.strategy] = {
+                k: values.get(k, 0 if ".objectives." in k else None) for k in keys
+            }
+    swept: dict[tuple[str, str], dict[str, Any]] = {}
+    for cell, kept in pairs:
+        known = swept.get((kept.task, kept.recipe.name), by_arm[kept.strategy])
+        alike = {k: value for k, value in known.items() if by_arm[cell.strategy].get(k) == value}
+        swept[kept.task, kept.recipe.name] = alike
+    return swept
+
+
 def merge(cells: list[Cell]) -> Merged:
     """Keep one cell for each task and run: the first, and a plain arm's before any variant's."""
     kept_by_run: dict[tuple[str, str], Cell] = {}
@@ -70,4 +95,4 @@ def merge(cells: list[Cell]) -> Merged:
         notes.append(
             f"{where}{name} is the same run as {other}: {reason}. It is reported as {other} alone."
         )
-    return Merged(remaining, pairs, notes)
+    return Merged(remaining, pairs, notes, _swept_values(pairs))

@@ -1,0 +1,200 @@
+"""The decisions of a study's rounds: its plan before the first score, its winners and its looks.
+
+`workflow.py` calls these while it holds the study's lock. Each is written whole or not at all.
+"""
+
+import statistics
+import tempfile
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pandas as pd
+
+from maskmill.analysis.claims.looks import look_at, settle
+from maskmill.analysis.claims.own import own_question
+from maskmill.analysis.claims.verdicts import NOT_TESTABLE
+from maskmill.analysis.measurements import Measurements
+from maskmill.analysis.measures import main_metrics
+from maskmill.core.errors import InputError, MaskmillError
+from maskmill.core.result import RESULT_FILE, read_result
+from maskmill.planning import budget
+from maskmill.planning.decisions import Family, Look, PlannedClaim, Trial
+from maskmill.planning.manifests import gather_finished
+from maskmill.planning.plan import Plan
+from maskmill.planning.rounds import config_of
+from maskmill.planning.tuning import arm_name, arm_of
+from maskmill.runs.meter import hours_spent
+from maskmill.study.recipes.planner import Cell
+from maskmill.study.recipes.runs import FinetuneRecipe
+from maskmill.study.recipes.specs import read_spec
+
+
+def unplanned_claims(plan: Plan) -> list[PlannedClaim]:
+    """Return the claims that are not stored yet, each with the configs that it will compare.
+
+    A claim that could never be judged is refused here, before its runs are paid for.
+    """
+    rounds = plan.rounds
+    cells = [cell for cell in rounds.grid.cells if not cell.recipe.shuffled]
+    metrics = {name for claim in rounds.claims.values() for name in claim.metric or ()}
+    blanks = [
+        dict(zip(("strategy", "rate", "task"), config_of(cell), strict=True))
+        | {"pretrain_seed": getattr(cell.recipe.parent, "seed", None), "split": split}
+        | {"finetune_seed": cell.recipe.seed, "family": cell.experiment.family_name}
+        | {"metric": metric, "value": 0}
+        for cell in cells
+        for split in cell.recipe.settings.splits
+        for metric in metrics | {"accuracy"}
+    ]
+    measured = Measurements(pd.DataFrame(blanks), paired=True)
+    found = []
+    first_with: dict[object, str] = {}
+    for name, claim in rounds.claims.items():
+        asked = rounds.test_of(claim)
+        question = own_question(measured, name, asked, claim.family)
+        where = f"{plan.file}: analysis.claims.{name}"
+        if not question.result:
+            raise InputError(f"{where}: no look could judge this. {question.why_not}")
+        if (first := first_with.setdefault(question.result.key, name)) != name:
+            raise InputError(f"{where}: it makes the same test as {first}. Remove one.")
+        runs = question.result.runs
+        configs = sorted({(arm, None if rate < 0 else rate, task) for arm, rate, task, *_ in runs})
+        splits = sorted({run[3] for run in runs})
+        digests = rounds.digests(configs, rounds.looks)
+        if name not in rounds.planned:
+            found.append(
+                PlannedClaim(name=name, asked=asked, configs=configs, splits=splits, runs=digests)
+            )
+    return found
+
+
+def _was_scored(plan: Plan, cell: Cell, splits: list[str]) -> bool:
+    """Return whether any study has scored this cell's pretrained model on one of these splits."""
+    recipe = cell.recipe
+    if plan.paths.redone(recipe.name).exists() or plan.paths.redone(recipe.parent.name).exists():
+        return True
+    for runs in filter(None, (plan.paths.runs, plan.record.runs)):
+        for result in runs.glob(f"{recipe.parent.label}-{recipe.store.label}*/{RESULT_FILE}"):
+            other = read_spec(result.parent, FinetuneRecipe)
+            is_alike = (other.parent.name, other.store.name) == (
+                recipe.parent.name,
+                recipe.store.name,
+            )
+            if is_alike and set(other.settings.splits) & set(splits):
+                return True
+    return False
+
+
+def _has_scores(plan: Plan, claim: PlannedClaim) -> bool:
+    cells = plan.rounds.cells_of(claim.configs, plan.rounds.looks[-1])
+    return any(_was_scored(plan, cell, claim.splits) for cell in cells)
+
+
+def store_plan(plan: Plan) -> None:
+    """Store the claims that are new, and mark those that come too late to count as planned."""
+    rounds = plan.rounds
+    families = rounds.decisions.families
+    for family in list(families):
+        held = [claim for of, claim in rounds.planned.values() if of is family]
+        asked = [claim for claim in rounds.claims.values() if claim.family == family.name]
+        is_edited = not len(held) == len(asked) == len(family.claims)
+        # A plan may be edited freely for as long as none of its runs has a score.
+        is_judged = any(claim.looks for claim in family.claims)
+        if is_edited and not is_judged and not any(_has_scores(plan, claim) for claim in held):
+            families.remove(family)
+    rounds.find_planned()
+    new: dict[str, list[PlannedClaim]] = {}
+    for claim in unplanned_claims(plan):
+        name = rounds.claims[claim.name].family
+        if _has_scores(plan, claim):
+            claim.exploratory = "some of its runs were scored before it was planned"
+        elif rounds.has_looked(claim.splits):
+            claim.exploratory = "it was added or changed after this study's first look"
+        elif any(family.name == name for family, _ in rounds.planned.values()):
+            claim.exploratory = "it joined its family after that family's first score"
+        new.setdefault(name, []).append(claim)
+    now = f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC"
+    configs = list(dict.fromkeys(map(config_of, rounds.grid.cells)))
+    for name, claims in new.items():
+        families.append(
+            Family(name=name, stored=now, looks=rounds.looks, configs=configs, claims=claims)
+        )
+    rounds.find_planned()
+    rounds.decisions.write(plan.rounds_file)
+
+
+def _dev_score(plan: Plan, trial: Trial) -> float | None:
+    """Return the mean of a trial's main metrics over its seeds, or None if any seed diverged."""
+    values = []
+    for name in trial.runs:
+        if plan.paths.diverged(plan.rounds.tuning.cells[name].recipe):
+            return None
+        scores = {s["metric"]: s["value"] for s in read_result(plan.paths.runs / name)["scores"]}
+        values += [scores[metric] for metric in main_metrics(scores)]
+    return round(statistics.fmean(values), 6)
+
+
+def _choose_winners(plan: Plan) -> list[str]:
+    """Decide each search, and return the arms whose every trial diverged. The first wins a tie."""
+    lost = []
+    for search in plan.rounds.tuning.undecided:
+        for trial in search.trials:
+            trial.value = _dev_score(plan, trial)
+        if finite := [trial for trial in search.trials if trial.value is not None]:
+            max(finite, key=lambda trial: trial.value or 0).chosen = True
+            plan.rounds.decisions.searches.append(search)
+        else:
+            lost.append(arm_name(search.strategy, search.rate))
+    return lost
+
+
+def _take_looks(plan: Plan) -> None:
+    rounds = plan.rounds
+    with tempfile.TemporaryDirectory() as scratch:
+        measured = Measurements.read(gather_finished(plan, Path(scratch)))
+    judged = []
+    for name in rounds.open:
+        family, claim = rounds.planned[name]
+        seeds = family.looks[len(claim.looks)]
+        at_look = measured.only(rounds.study.grid.pretrain_seeds[:seeds], family.configs)
+        question = own_question(at_look, name, claim.asked, family.name)
+        if question.result:
+            claim.looks.append(look_at(question.result, claim.asked, seeds, family.looks))
+        else:
+            claim.looks.append(Look(seeds=seeds, verdict=NOT_TESTABLE, notes=[question.why_not]))
+        judged.append(claim)
+    for family in rounds.decisions.families:
+        settle(family, judged)
+
+
+def falls_short(plan: Plan) -> bool:
+    """Return whether this look would pass the budget, going by what earlier seeds have taken."""
+    taken: dict[tuple, list[float]] = {}
+    unfinished = []
+    for cell in plan.cells:
+        for run in (cell.recipe.parent, cell.recipe):
+            kind = (*arm_of(cell), cell.task if run is cell.recipe else "")
+            hours = hours_spent(plan.paths.folder(run))
+            if plan.paths.finished(run):
+                taken.setdefault(kind, []).append(hours)
+            elif run.name not in plan.record.names:
+                unfinished.append((run.name, kind, hours))
+    # The quickest seed is the measure, so that a look which may fit is tried.
+    needed = sum(max(0, min(taken.get(kind, [0])) - hours) for _, kind, hours in set(unfinished))
+    cap = plan.study.budget.gpu_hours
+    return bool(cap and unfinished and budget.spent(plan) + needed >= cap)
+
+
+def decide(plan: Plan) -> None:
+    """Make and store the decision that ends this round, whose runs have all ended."""
+    lost = []
+    if plan.rounds.tuning.undecided:
+        lost = _choose_winners(plan)
+    elif plan.rounds.open:
+        _take_looks(plan)
+    plan.rounds.decisions.write(plan.rounds_file)
+    if lost:
+        raise MaskmillError(
+            f"{plan.file}: tune.over: every combination diverged for {', '.join(lost)}. Add "
+            "gentler values, such as a lower learning rate. The finished runs are kept."
+        )
