@@ -11,7 +11,7 @@ from maskmill.analysis.facts import RunFacts
 from maskmill.analysis.outcomes import load_outcomes
 from maskmill.analysis.parameters.study import open_study
 from maskmill.analysis.parameters.values import parse_names, parse_rate
-from maskmill.analysis.plots.layout import legend, nudge, panels, rate_axis
+from maskmill.analysis.plots.layout import legend, nudge, panels, rate_axis, setting_axis
 from maskmill.analysis.plots.playground import Playground
 from maskmill.analysis.plots.style import strategy_label, strategy_style, use_labels, use_style
 from maskmill.analysis.report.exports import save_figure, save_table
@@ -48,6 +48,7 @@ __all__ = [
     "save_figure",
     "save_table",
     "seeds_needed",
+    "setting_axis",
     "strategy_label",
     "strategy_style",
     "use_labels",

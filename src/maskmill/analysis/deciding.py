@@ -24,6 +24,7 @@ from maskmill.planning.plan import Plan
 from maskmill.planning.rounds import config_of
 from maskmill.planning.tuning import arm_name, arm_of
 from maskmill.runs.meter import hours_spent
+from maskmill.study.recipes.base import present
 from maskmill.study.recipes.planner import Cell
 from maskmill.study.recipes.runs import FinetuneRecipe
 from maskmill.study.recipes.specs import read_spec
@@ -172,7 +173,7 @@ def falls_short(plan: Plan) -> bool:
     taken: dict[tuple, list[float]] = {}
     unfinished = []
     for cell in plan.cells:
-        for run in (cell.recipe.parent, cell.recipe):
+        for run in present(cell.recipe.parent, cell.recipe):
             kind = (*arm_of(cell), cell.task if run is cell.recipe else "")
             hours = hours_spent(plan.paths.folder(run))
             if plan.paths.finished(run):

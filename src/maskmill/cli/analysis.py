@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from maskmill.cli.options import Json
-from maskmill.core.errors import InputError
+from maskmill.core.errors import InputError, warn
 
 app = typer.Typer()
 Paired = Annotated[
@@ -140,6 +140,11 @@ def compare(
         needed = None if effect is None else seeds_needed(effect, comparison)
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
+    if measurements.study.get("analysis", {}).get("looks"):
+        warn(
+            "this study added seeds until its claims were settled, and this p and interval do not "
+            "allow for that. The verdicts in its report do."
+        )
     if as_json:
         extra = {"seeds_needed": asdict(needed)} if needed else {}
         print(json.dumps(comparison.as_dict() | extra))

@@ -104,6 +104,10 @@ def _caveats(plan: Plan, study: Study) -> list[str]:
             caveats.append(
                 f"The task {name} scores models as they were pretrained, with no finetuning."
             )
+        if task.wrong_captions:
+            caveats.append(
+                f"The task {name}'s wrong captions were made by a rule, and nobody has checked them."
+            )
         if task.rerank:
             caveats.append(
                 f"On the task {name}, ViLT only reorders a dual encoder's best {task.rerank.k}."
@@ -209,7 +213,7 @@ def study_manifest(plan: Plan, partial: Path | None = None) -> dict[str, Any]:
     return {
         "name": plan.name,
         "title": study.title or plan.name,
-        "kinds": {name: stores[task.data].source.kind for name, task in study.tasks.items()},
+        "kinds": {name: study.kind_of(name) for name in study.tasks},
         "comparable": _comparable_tasks(plan),
         "settings": _paper_settings(plan),
         "sources": {store.name: store.label for store in stores.values()},

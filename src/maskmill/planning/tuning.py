@@ -41,7 +41,7 @@ def _on_dev(study: LoadedStudy) -> LoadedStudy:
         for seed in study.tune.seeds
     )
     changes = {"strategies": (), "include": cells, "finetune_seeds": study.tune.seeds}
-    grid = study.grid.model_copy(update=changes | {"shuffled_control": False})
+    grid = study.grid.model_copy(update=changes | {"shuffled_control": False, "baselines": {}})
     varied = {name: each.model_copy(update=tasks(each)) for name, each in study.varied.items()}
     return study.model_copy(update=tasks(study) | {"grid": grid, "varied": varied})
 
@@ -182,7 +182,9 @@ class Tuning:
         if study.tune.winners:
             yield "The settings in tune.winners come from another study's search."
         yield from self.edges()
-        arms = dict.fromkeys(arm_of(cell) for cell in cells if not cell.recipe.shuffled)
+        arms = dict.fromkeys(
+            arm_of(cell) for cell in cells if not (cell.recipe.shuffled or cell.experiment.baseline)
+        )
         if untuned := [arm_name(*arm) for arm in arms if not self.settings(arm)]:
             yield f"Not tuned, as `tune` changes nothing in them: {', '.join(untuned)}."
 

@@ -23,7 +23,7 @@ from maskmill.data.readers.functions import check_reader
 from maskmill.masking.plugin import PluginStrategy, find_own_strategy
 from maskmill.models.families import load_family
 from maskmill.objectives.registry import check_objective_name, plugin_needs
-from maskmill.study.arms import split_arm, strategy_of
+from maskmill.study.arms import BASELINE_PREFIX, split_arm, strategy_of
 from maskmill.study.checks import listed_strategies, problems
 from maskmill.study.effects import unread_keys
 from maskmill.study.experiments import task_problems, variant_experiment_problems
@@ -355,6 +355,7 @@ def _add_candidates(
         studies = {
             variant: _changed(study, _applied(each, changes, pretrained), at, layers, pretrained)
             for variant, each in values.items()
+            if not variant.startswith(BASELINE_PREFIX)
         }
         study.candidates.append(Candidate(settings=settings, studies=studies))
         study.plugins.update(_load_plugins(studies[""], at, layers))

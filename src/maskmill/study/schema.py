@@ -362,6 +362,7 @@ class LoadedStudy(Study):
         fitting = [each for each in self.candidates if each.settings | settings == each.settings]
         varied = dict(min(fitting, key=lambda each: len(each.settings)).studies)
         sections = dict(varied.pop(""))
+        varied = self.varied | varied  # A baseline stays as it is.
         return self.model_copy(update=sections | {"grid": self.grid, "varied": varied})
 
     def variant(self, name: str) -> Study:

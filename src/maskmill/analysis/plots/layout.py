@@ -2,7 +2,8 @@
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from numbers import Real
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -57,6 +58,24 @@ def rate_axis(
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.set_xlabel(label)
+
+
+def setting_axis(axes: Axes, values: Iterable[object], label: str) -> list[float]:
+    """Make the x axis that of a setting, with a tick at each of its values. Return their places.
+
+    Numbers that span a factor of ten get a log scale. Other values are spaced evenly.
+    """
+    given: list[Any] = list(values)
+    levels = list(dict.fromkeys(given))
+    are_numbers = all(isinstance(level, Real) and not isinstance(level, bool) for level in levels)
+    places = {level: level if are_numbers else number for number, level in enumerate(levels)}
+    if are_numbers and levels and 0 < 10 * min(levels) <= max(levels):
+        axes.set_xscale("log")
+        axes.minorticks_off()
+    names = [f"{level:g}" if are_numbers else str(level) for level in levels]
+    axes.set_xticks(list(places.values()), names)
+    axes.set_xlabel(label)
+    return [places[value] for value in given]
 
 
 def nudge(name: str, names: Sequence[str]) -> float:

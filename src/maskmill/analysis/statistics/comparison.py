@@ -89,7 +89,7 @@ class Comparison:
 def _remarks(runs: pd.DataFrame, estimate: Estimate, paired: bool) -> list[str]:
     """Return a sentence for each irregularity of the runs that affects the interval."""
     remarks = []
-    if paired and not estimate.paired and estimate.n > 1:
+    if paired and not estimate.paired and estimate.n > 1 and runs["pretrain_seed"].min() >= 0:
         remarks.append("The cells' seeds differ. All runs are used, and equal seeds are paired.")
     if estimate.se == 0:
         remarks.append("The difference never varies, so it has no interval. Check the runs.")

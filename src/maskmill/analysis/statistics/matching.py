@@ -198,6 +198,8 @@ def _match_axis(a: _Side, b: _Side, axis: str) -> bool:
         levels = other.levels(axis)
         if axis in side.named and len(levels) == 1 and levels[0] not in side.named[axis]:
             return False  # For example, no_mlm has only the rate 0.
+    if axis == "rate" and (a.levels(axis) == [NO_NUMBER]) != (b.levels(axis) == [NO_NUMBER]):
+        return False  # A baseline has no rate, so it faces all of the other side's.
     shared = set(a.levels(axis)) & set(b.levels(axis))
     if not shared:
         of_a = ", ".join(map(_format_level, a.levels(axis)))

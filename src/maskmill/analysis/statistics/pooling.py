@@ -181,7 +181,9 @@ def pool(runs: pd.DataFrame, paired: bool) -> Estimate:
     """
     has_images = "deviation" in runs and bool((runs["images"].to_numpy() > 1).all())
     cells = _group_into_cells(runs)
-    models = min(len({run.pretrain_seed for run in cell}) for cell in cells)
+    # A public model that is scored as it is has no seeds, and no noise from them.
+    seeded = [c for c in cells if {c[0].pretrain_seed, c[0].finetune_seed} != {NO_NUMBER}]
+    models = min(len({run.pretrain_seed for run in cell}) for cell in seeded or cells)
     noise, seed_column = _replicates(cells, models, has_images)
     blocks = _paired_blocks(cells, seed_column, paired)
 
