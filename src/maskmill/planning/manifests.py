@@ -106,7 +106,7 @@ def _caveats(plan: Plan, study: Study) -> list[str]:
             )
         if task.wrong_captions:
             caveats.append(
-                f"The task {name}'s wrong captions were made by a rule, and nobody has checked them."
+                f"The task {name}'s wrong captions were made by a rule, and nobody checked them."
             )
         if task.rerank:
             caveats.append(

@@ -21,6 +21,7 @@ from maskmill.analysis.statistics.pooling import CELL, NO_NUMBER, RUN, by_run
 from maskmill.core.errors import InputError, suggest
 from maskmill.runs.scores import DIVERGED
 from maskmill.study.arm_kinds import variant_of
+from maskmill.study.variants import as_text
 
 Choice = Mapping[str, object]  # maps a column to a value, or to a list of values
 _NUMBER_COLUMNS = ("value", "rate", "pretrain_seed", "finetune_seed")
@@ -91,7 +92,7 @@ def _resolve_levels(table: pd.DataFrame, column: str, given: object) -> list:
         matches = [
             level
             for level in present
-            if str(level) in (str(value), "null" if value is None else str(value).lower())
+            if str(level) in (str(value), as_text(value))
             or math.isclose(_as_number(level), _as_number(value), rel_tol=1e-6)
         ]
         if not matches:
