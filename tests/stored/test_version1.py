@@ -23,6 +23,7 @@ from maskmill.data.store.reading import Store
 from maskmill.data.text.pmi_files import read_table
 from maskmill.masking import Draws
 from maskmill.masking.editing import Editing
+from maskmill.planning.decisions import Decisions
 from maskmill.planning.plan import Plan
 from maskmill.runs.ledger import Watch
 from maskmill.runs.seals import check_sealed
@@ -44,6 +45,16 @@ def test_every_format_has_a_file_here():
     content = b" ".join(path.read_bytes() for path in HERE.rglob("*") if path.is_file())
     typed = {path.stem for path in HERE.glob("*.yaml")}
     assert {kind for kind in FORMATS if f"maskmill.{kind}".encode() not in content} == typed
+
+
+def test_stored_winners_and_looks_are_read():
+    decisions = Decisions.read(HERE / "rounds.json")
+    assert [search.winner.settings for search in decisions.searches] == 2 * [{"pretrain.lr": 0.01}]
+    (claim,) = decisions.families[0].claims
+    assert [(look.seeds, look.verdict) for look in claim.looks] == [
+        (3, "inconclusive"),
+        (4, "contradicted"),
+    ]
 
 
 def test_stored_runs_are_found_and_give_their_scores(plan, tmp_path):
