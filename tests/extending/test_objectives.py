@@ -1,8 +1,6 @@
 """`pretrain.objectives`: the built-in objectives and a user's, on ViLT and ViLEM."""
 
 import re
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -13,9 +11,7 @@ from runs import (
     build,
     column,
     copy_examples,
-    copy_of,
     plan_of,
-    prepare,
     result,
     scores_of,
     train,
@@ -43,8 +39,8 @@ from maskmill.training.learner import Learner
 
 ALL = (
     RETRIEVAL_ONLY
-    + "grid: {strategies: [attention:attended], finetune_seeds: [0]}\n"
-    + "pretrain: {batch_size: 40, objectives: "
+    + "grid: {strategies: [uniform], finetune_seeds: [0]}\n"
+    + "pretrain: {batch_size: 12, objectives: "
     + "{contrastive: 0.5, word_order:WordOrder: 2, sigmoid:Sigmoid: 0.1, itm: 3}}"
 )
 WEIGHTS = {"mlm": 1, "itm": 3, "alignment": 0.1, "contrastive": 0.5}
@@ -52,41 +48,14 @@ WEIGHTS |= {"word_order:WordOrder": 2, "sigmoid:Sigmoid": 0.1}
 
 
 @pytest.fixture(scope="module")
-def prepared(tmp_path_factory):
-    return prepare(copy_examples(tmp_path_factory.mktemp("study")), ALL)
-
-
-@pytest.fixture(scope="module")
-def reference(prepared, tmp_path_factory):
-    runs = copy_of(prepared, tmp_path_factory.mktemp("reference") / "results")
-    train(*runs)
-    return runs
+def reference(tmp_path_factory):
+    return trained(copy_examples(tmp_path_factory.mktemp("study")), ALL)[1]
 
 
 def test_each_objective_has_a_column_and_the_loss_is_their_weighted_sum(reference):
     total = sum(weight * np.array(column(reference[0], name)) for name, weight in WEIGHTS.items())
     assert column(reference[0], "loss") == pytest.approx(total, rel=1e-5)
-    assert column(reference[0], "contrastive")[0] > 0.9 * np.log(40)
-
-
-def assert_same_curves(run, expected):
-    for name in (*WEIGHTS, "gradient_norm", "realised_rate"):
-        assert column(run, name) == pytest.approx(column(expected, name), rel=1e-3, abs=1e-5), name
-
-
-def test_micro_batches_change_nothing(prepared, reference, tmp_path):
-    run = copy_of(prepared, tmp_path / "results")[0]
-    train(run, "--micro-batch=5")
-    assert_same_curves(run, reference[0])
-
-
-@pytest.mark.slow
-def test_ranks_change_nothing(prepared, reference, tmp_path):
-    runs = copy_of(prepared, tmp_path / "results")
-    options = ["--devices=2", "--micro-batch=2", "--accelerator=cpu"]
-    subprocess.run([sys.executable, "-m", "maskmill", "train", *runs, *options], check=True)
-    assert_same_curves(runs[0], reference[0])
-    assert result(runs[2])["scores"] == result(reference[2])["scores"]
+    assert column(reference[0], "contrastive")[0] > 0.9 * np.log(12)
 
 
 def test_cached_gradients_are_those_of_the_whole_batch_even_with_dropout(scene_stores):

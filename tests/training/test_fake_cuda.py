@@ -30,8 +30,13 @@ tasks:
   retrieval: {steps: 1, vilem: {steps: 1}}
   questions: {steps: 1}
   pairs: {steps: 1}
-grid: {strategies: [uniform, vilem, uniform+both], finetune_seeds: [0]}
-variants: {both: {pretrain: {objectives: {contrastive: 1}}}}
+grid: {strategies: [uniform, vilem+both, uniform+both], finetune_seeds: [0]}
+variants:
+  both:
+    pretrain:
+      objectives: {contrastive: 1, patch_reconstruction: 1}
+      image_masking: {rate: 0.4}
+      masked_inputs: [contrastive]
 """
 
 

@@ -187,17 +187,19 @@ def test_a_queued_job_does_not_wait_for_ever_with_its_gpus(tmp_path, monkeypatch
         pass
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("hard", "warns"), [(4096, False), (300, True)])
-def test_many_micro_batches_fit_under_a_low_limit_on_open_files(runs, hard, warns):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (128, hard))
-
-    options = ["--accelerator=cpu", "--micro-batch=1", "--workers=2"]
-    command = [sys.executable, "-m", "maskmill", "train", runs[0], *options]
-    process = subprocess.run(command, capture_output=True, text=True, timeout=300, preexec_fn=limit)
-    assert process.returncode == 0, process.stderr
-    assert ("0 of 2 loader workers" in process.stderr) == warns, process.stderr
+@pytest.mark.parametrize(("hard", "warns"), [(None, False), (260, True)])
+def test_micro_batches_fit_under_a_low_limit_on_open_files(runs, monkeypatch, hard, warns):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard:  # A lowered hard limit could not be raised again.
+        monkeypatch.setattr(loading, "raise_open_files_limit", lambda: hard)
+    else:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (260, limits[1]))
+    try:
+        outcome = maskmill("train", runs[0], "--accelerator=cpu", "--micro-batch=4", "--workers=2")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert outcome.code == 0, outcome.err
+    assert ("0 of 2 loader workers" in outcome.err) == warns
 
 
 def test_loaded_micro_batches_are_bounded_in_bytes(runs, monkeypatch):

@@ -1,5 +1,6 @@
 """Image masking, `patch_reconstruction` and `masked_inputs`, from a batch to a whole study."""
 
+import shutil
 import subprocess
 import sys
 from unittest.mock import patch
@@ -7,17 +8,26 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from helpers import RETRIEVAL_ONLY, ROOT, TINY, tiny_model
-from runs import column, copy_examples, copy_of, plan_of, prepare, result, scores_of, train, trained
+from helpers import RETRIEVAL_ONLY, ROOT, TINY, noise_image, tiny_model
+from runs import build, column, copy_examples, copy_of, plan_of, result, scores_of, train, trained
+from tiny_checkpoints import save_checkpoint
 
 from maskmill.core.errors import InputError
-from maskmill.core.settings import ImageMasking, ImageSettings, PretrainSettings, TextSettings
+from maskmill.core.settings import (
+    BackboneSettings,
+    ImageMasking,
+    ImageSettings,
+    PretrainSettings,
+    TextSettings,
+)
+from maskmill.data.images.backbone import Backbone
 from maskmill.data.store.corpus import Corpus
 from maskmill.masking.patches import cut
 from maskmill.models.api import Heads
 from maskmill.models.packing import pad_images, pad_texts
 from maskmill.models.vilem.model import DualEncoder, VilemBlueprint
 from maskmill.models.vilem.settings import EncoderSettings, ImageEncoderSettings, VilemSettings
+from maskmill.models.weights import load_model
 from maskmill.objectives.contrastive import Contrastive
 from maskmill.objectives.itm import Matching
 from maskmill.objectives.mlm import MaskedTokens
@@ -179,7 +189,13 @@ variants:
       image_masking: {strategy: towers:left, rate: 0.5}
       objectives: {patch_reconstruction: 0, copied:PatchReconstruction: 1}
   masks: {family: vilem, pretrain: {objectives: {edit_detection: 0}}}
-grid: {strategies: [uniform, span+own, span+masks], finetune_seeds: [0]}
+  more:  # The model's attention is computed for 32 captions at a time.
+    pretrain:
+      steps: 2
+      batch_size: 40
+      masked_inputs: [itm, sigmoid:Sigmoid]
+      objectives: {word_order:WordOrder: 2, sigmoid:Sigmoid: 0.1}
+grid: {strategies: [attention:attended+more, span+own, span+masks], finetune_seeds: [0]}
 """
 
 
@@ -192,41 +208,94 @@ def with_plugins(folder):
 
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
-    """The study, a copy of it before training, and its pretraining runs."""
+    """The study's plan, a copy of its results before training, and its runs."""
     folder = with_plugins(tmp_path_factory.mktemp("study"))
-    results, names = prepare(folder, STUDY)
-    untrained = copy_of((results, names), folder / "untrained")
-    plan, runs = trained(folder, STUDY)
-    parents = [run for run in runs if "training" in result(run)]
-    return plan, (untrained[0].parent.parent, [run.name for run in parents]), parents
+    plan = build(plan_of(folder, STUDY))
+    untrained = shutil.copytree(plan.paths.results, folder / "untrained")
+    runs = [plan.paths.folder(run) for run in plan.runs]
+    train(*runs)
+    return plan, (untrained, [run.name for run in runs]), runs
 
 
-def assert_same_curves(runs, expected_runs):
+def assert_same_results(runs, expected_runs):
     for run, expected in zip(runs, expected_runs, strict=True):
+        if "scores" in result(expected):
+            assert result(run)["scores"] == result(expected)["scores"]
+            continue
         for name in ("realised_image_rate", "realised_rate"):
             assert column(run, name) == column(expected, name)
-        for name in ("loss", "gradient_norm"):
+        for name in ("loss", "gradient_norm", "contrastive"):
             assert column(run, name) == pytest.approx(column(expected, name), rel=1e-3)
 
 
 def test_the_real_image_rate_reaches_the_scores(reference):
     rates = scores_of(reference[0]).groupby("strategy")["realised_image_rate"].mean()
-    expected = {"uniform": 0.4, "span+masks": 0.4, "span+own": 0.25}  # one column of four
+    expected = {
+        "attention:attended+more": 0.4,
+        "span+masks": 0.4,
+        "span+own": 0.25,
+    }  # one column of four
     assert rates.to_dict() == pytest.approx(expected, abs=0.02)
 
 
-def test_micro_batches_and_workers_change_no_mask(reference, tmp_path):
+def test_micro_batches_and_workers_change_nothing(reference, tmp_path):
     runs = copy_of(reference[1], tmp_path / "results")
-    train(*runs, "--micro-batch=2", "--workers=2")
-    assert_same_curves(runs, reference[2])
+    train(*runs, "--micro-batch=4", "--workers=2")
+    assert_same_results(runs, reference[2])
 
 
 @pytest.mark.slow
-def test_ranks_change_no_mask(reference, tmp_path):
+def test_ranks_change_nothing(reference, tmp_path):
     runs = copy_of(reference[1], tmp_path / "results")
-    options = ["--devices=2", "--micro-batch=2", "--accelerator=cpu"]
+    options = ["--devices=2", "--micro-batch=4", "--accelerator=cpu"]
     subprocess.run([sys.executable, "-m", "maskmill", "train", *runs, *options], check=True)
-    assert_same_curves(runs, reference[2])
+    assert_same_results(runs, reference[2])
+
+
+CHECKPOINT = """
+tasks: {pairs: null, questions: null, retrieval: {finetune: false, zero_shot: false, vilem: null}}
+model: {checkpoint: saved}
+pretrain:
+  steps: 2
+  image_masking: {strategy: block, rate: 0.4}
+  masked_inputs: [contrastive]
+  objectives: {patch_reconstruction: 1}
+  freeze: [towers.text_model.embeddings]
+grid: {strategies: [whole_word], finetune_seeds: [0]}
+"""
+
+
+@pytest.mark.parametrize("kind", ["clip", "siglip"])
+def test_a_public_checkpoint_trains_on_what_is_left_and_sees_no_hidden_pixel(tmp_path, kind):
+    save_checkpoint(kind, tmp_path / "saved")
+    _, (run, _) = trained(tmp_path, CHECKPOINT, "--micro-batch=4", fetch=True)
+    assert result(run)["training"]["realised_image_rate"] == pytest.approx(0.4, abs=0.03)
+    assert min(column(run, "realised_rate") + column(run, "patch_reconstruction")) > 0
+
+    model = load_model(run / "weights.safetensors")[0].eval()
+    random = np.random.default_rng(0)
+    squares = list(random.integers(0, 256, (2, 32, 32, 3), np.uint8))
+    kept = [random.random((4, 4)) < share for share in (0.3, 0.8)]
+    blanked = squares[0] * kept[0].repeat(8, axis=0).repeat(8, axis=1)[:, :, None]
+    beside_another = model.embed_images(pad_images(squares, "squares", kept))[:1]
+    alone = model.embed_images(pad_images([blanked], "squares", kept[:1]))
+    torch.testing.assert_close(beside_another, alone)
+    assert not torch.allclose(alone, model.embed_images(pad_images([blanked], "squares")))
+    with pytest.raises(InputError, match="have no mask token"):
+        plan_of(tmp_path, CHECKPOINT.replace("whole_word", "span_edited"))
+
+
+def test_a_cell_of_a_backbone_with_crops_sees_only_its_own_part(tmp_path):
+    import timm
+
+    timm.models.save_for_hf(timm.create_model("test_vit"), tmp_path, safe_serialization=True)
+    image = noise_image(50, 40)
+    painted = image.copy()
+    painted.paste("red", (25, 0, 50, 20))
+    for crops, expected in ((True, [[False, True], [False, False]]), (False, [[True, True]] * 2)):
+        backbone = Backbone(BackboneSettings(str(tmp_path), 64, 2, crops))
+        before, after = backbone.features([image, painted])
+        assert (before != after).any(axis=2).tolist() == expected
 
 
 def parents(folder, text):

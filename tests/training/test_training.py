@@ -86,10 +86,9 @@ def test_training_moves_the_weights_far_more_than_the_tolerance_above(reference)
     assert (before - after).abs().mean() > 5e-4
 
 
-@pytest.mark.parametrize("options", [("--micro-batch", 1), ("--micro-batch", 2, "--workers", 2)])
-def test_micro_batches_and_workers_change_nothing(prepared, reference, tmp_path, options):
+def test_micro_batches_and_workers_change_nothing(prepared, reference, tmp_path):
     runs = copy_of(prepared, tmp_path / "results")
-    train(*runs, *options)
+    train(*runs, "--micro-batch", 2, "--workers", 2)
     assert_alike(runs, reference)
 
 

@@ -32,10 +32,6 @@ _UNPAIRED = {"embed", "encode_patches", "hidden_patches"}
 _FINETUNING = PretrainSettings(max_patches=sys.maxsize)  # It shows every patch of an image.
 
 
-def BatchOptions(masking: Masking | None = None, **_: object) -> Masking | None:
-    return masking
-
-
 @dataclass
 class Batches:
     """Builds the batches of any step from the corpora, concatenated and shuffled every epoch."""

@@ -129,7 +129,3 @@ def _current_model(model: Model, captions: Captions, images: list[NDArray]) -> C
     texts = Texts(texts.ids, texts.mask[:-1])
     padded = pad_images(images, model.image_form)
     return CurrentModel(model, to_device(texts, model.device), to_device(padded, model.device))
-
-
-def Corruption(masking: Masking, *_: object) -> Masking:
-    return masking
