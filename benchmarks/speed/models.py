@@ -24,13 +24,14 @@ from maskmill.core.settings import (
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.reading import Store
 from maskmill.data.stream import other_examples
+from maskmill.models import onednn
 from maskmill.models.api import Heads
-from maskmill.models.flops import block_flops
-from maskmill.models.packing import patch_counts, to_device
+from maskmill.models.packing import to_device
 from maskmill.models.vilt.model import Vilt, ViltBlueprint
 from maskmill.scoring import half
 from maskmill.scoring.joint import PairScorer
 from maskmill.training import hardware
+from maskmill.training.flops import count_flops
 from maskmill.training.optimiser import make_optimiser
 
 from ..batching import (
@@ -84,20 +85,33 @@ def _stepper(model: Any, loss: Callable[[], Any], setup: Setup) -> Work:
 
 
 def _model_race(ours: Work, theirs: Work, setup: Setup, items: int, flops: float) -> Row:
-    """Our `flops` are set against large products, timed turn by turn with both sides."""
+    """Our `flops` are set against large products, timed turn by turn with both sides.
+
+    The products go through the same library as our linear layers, which on some processors is twice
+    as fast as `torch.mm`.
+    """
     side, repeats = (8192, 20) if setup.on_gpu else (256, 1) if setup.small else (2048, 12)
     repeats = min(repeats, math.ceil(flops / (2 * side**3)))
     dtype = torch.bfloat16 if setup.on_gpu else torch.float32
-    matrix, product = torch.randn(2, side, side, device=setup.device, dtype=dtype)
+    matrix = torch.randn(side, side, device=setup.device, dtype=dtype)
     each = 2 * side**3 * repeats
 
     def products() -> None:
-        for _ in range(repeats):
-            torch.mm(matrix, matrix, out=product)
+        with onednn.linear_layers(setup.device, side):
+            for _ in range(repeats):
+                F.linear(matrix, matrix)
 
     row = race(ours, theirs, setup, items, (products, flops / each))
     share = row["ratio"] / row["ceiling"]
     return row | {"matmul_share": share, "matmul_flops": flops * row["ours"] / items / share}
+
+
+def _training_flops(model: Vilt, loss: Work, setup: Setup) -> int:
+    """Count a forward and a backward pass. Do it before the model gets its faster kernels."""
+    with setup.autocast():
+        flops = count_flops(lambda: loss().backward())
+    model.zero_grad()
+    return flops
 
 
 class _Pretraining:
@@ -138,11 +152,12 @@ def pretrain(store: Store, size: Size, examples: int, setup: Setup) -> Row:
     with torch.no_grad():
         gap = require_agreement("the loss", whole.ours(ours)(), whole.peer(theirs)(), _TOLERANCE)
     work = _Pretraining(store, size, examples, PretrainSettings.max_patches, setup)
+    flops = _training_flops(ours, work.ours(ours), setup)
     steps = _stepper(ours, work.ours(ours), setup), _stepper(theirs, work.peer(theirs), setup)
     if size is DEMO:  # So small a step is mostly overhead, and a product would outlast it.
         row = race(*steps, setup, examples)
     else:
-        row = _model_race(*steps, setup, examples, ours.flops(work.batch))
+        row = _model_race(*steps, setup, examples, flops)
     return row | {"unit": "samples/s", "batch": examples, "difference": gap}
 
 
@@ -154,8 +169,8 @@ def finetune(store: Store, examples: int, setup: Setup) -> Row:
     theirs = peer.model_of(ours, "ViltForImageAndTextRetrieval").to(setup.device).eval()
     ours.to(setup.device).eval()
 
-    def losses(settings: FinetuneSettings) -> tuple[Work, Work, float]:
-        """Return our loss, the peer's, and our FLOPs."""
+    def losses(settings: FinetuneSettings) -> tuple[Work, Work]:
+        """Return our loss and the peer's."""
         batches = ranking_batches(corpus, settings)
         batch = to_device(batches.step(0, [slice(examples)])[0][0], setup.device)
         own, draws = batches.stream.step(0)
@@ -169,13 +184,13 @@ def finetune(store: Store, examples: int, setup: Setup) -> Row:
                 theirs(**inputs).logits.view(examples, -1).float(),
                 torch.zeros(examples, dtype=torch.long, device=setup.device),  # Its own is first.
             ),
-            ours.flops(batch),
         )
 
     with torch.no_grad():
-        mine, other, _ = losses(replace(settings, negatives=1))
+        mine, other = losses(replace(settings, negatives=1))
         gap = require_agreement("the loss", mine(), other(), _TOLERANCE)
-    mine, other, flops = losses(settings)
+    mine, other = losses(settings)
+    flops = _training_flops(ours, mine, setup)
     steps = _stepper(ours, mine, setup), _stepper(theirs, other, setup)
     row = _model_race(*steps, setup, examples, flops)
     return row | {"unit": "images/s", "batch": examples, "difference": gap}
@@ -196,7 +211,8 @@ def score(store: Store, size: Size, images: int, captions: int, batch: int, setu
         for some in parts
     ]
     found: dict[str, Any] = {}
-    fast = half.accelerated(ours.to(setup.device), corpus, "inductor") if setup.on_gpu else ours
+    flops = count_flops(lambda: PairScorer(ours.to(setup.device), ids, lengths).scores(patches))
+    fast = half.accelerated(ours, corpus, "inductor") if setup.on_gpu else ours
 
     def mine() -> None:
         found["ours"] = PairScorer(fast, ids, lengths, half=setup.on_gpu).scores(patches).ravel()
@@ -206,13 +222,6 @@ def score(store: Store, size: Size, images: int, captions: int, batch: int, setu
         with torch.autocast(setup.device.type, torch.float16, setup.on_gpu):
             found["peer"] = torch.cat([theirs(**inputs).logits[:, 0] for inputs in pairs]).cpu()
 
-    # All blocks but the last, which does next to nothing when only [CLS] is read.
-    model = size.model
-    tokens = 1 + lengths + patch_counts(patches)[:, None]
-    flops = (model.layers - 1) * float(block_flops(model, tokens).sum())
-    # Pairs share the first block's projections, and its attention within a text or an image.
-    flops -= 6 * model.width**2 * float(tokens.sum())
-    flops -= 4 * model.width * float((lengths**2 + (tokens - lengths) ** 2).sum())
     row = _model_race(mine, other, setup, images * captions, flops)
     gap = require_agreement(
         "a score", found["ours"], found["peer"], _TOLERANCE * (10 if setup.on_gpu else 1)
