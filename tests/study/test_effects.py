@@ -267,6 +267,7 @@ KNOWN = {
     "family": (("own, embeds",), "The case's value is this context's own."),
 }
 WITHOUT_A_CASE = {
+    "pretrain.flops": "tests/training/test_flops.py shows it for three families.",
     "model.checkpoint": "tests/extending/test_checkpoints.py shows its effect for each kind.",
     "datasets.*.revision": "It is there to rename the runs of changed files, and does no more.",
     "datasets.*.leave_out": "tests/data/test_sources.py shows its effect on VQA2's store.",
@@ -457,6 +458,7 @@ def test_another_value_changes_the_weights_or_outcomes_or_is_refused(folder, con
         ("model: {options: {depth: 3}}", r"line 2: model\.options: .* only a family of your own"),
         ("vilem: {queue: 5, momentum: 0.5}", r"^[^\n]*line 2: vilem: .* no arm is ViLEM's[^\n]*$"),
         ("pretrain: {steps: 5, epochs: 3}", r"pretrain\.epochs: .* `steps` sets the length"),
+        ("pretrain: {steps: 5, flops: 1e9}", r"pretrain\.steps: .* `pretrain\.flops` sets the"),
         ("pretrain: {max_patches: 50}", r"no image has more than 6 patches"),
         ("tasks: {pairs: {negatives: 3}}", r"tasks\.pairs\.negatives: .* it is for retrieval"),
         (

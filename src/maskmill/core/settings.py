@@ -287,17 +287,26 @@ class TrainSettings:
     `*.bias`. See docs/training.md#freezing-parameters."""
 
     def total_steps(self, examples: int) -> int:
-        """Return the optimiser steps of a run over this many examples, rounded up."""
+        """Return the optimiser steps of a run over this many examples, rounded up.
+
+        A budget of FLOPs gives 0, since its steps are known only once they have been counted.
+        """
         if self.steps is not None:
             return self.steps
-        assert self.epochs is not None
-        return -(-self.epochs * examples // self.batch_size)
+        return -(-(self.epochs or 0) * examples // self.batch_size)
 
 
 @dataclass(frozen=True)
 class PretrainSettings(TrainSettings):
     """The settings of a pretraining run, besides its model, strategy and rate."""
 
+    flops: float | None = field(
+        default=None,
+        kw_only=True,
+        metadata={"opt_in": True, "strict": True, "allow_inf_nan": False, "gt": 0},
+    )
+    """The length of pretraining as a budget of FLOPs, such as 1e15, in place of `steps` or
+    `epochs`. Every arm, ViLEM's too, takes as many steps as fit in it. See docs/compute.md."""
     max_patches: int = count(200)
     """The largest number of patches that pretraining keeps of an image, drawn at random."""
     alignment_weight: float = number(0.1, ge=0)

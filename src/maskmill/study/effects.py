@@ -40,8 +40,10 @@ def _under(section: str, *keys: str) -> tuple[str, ...]:
     return tuple(f"{section}.{key}" for key in keys)
 
 
-def _length(section: str, settings: TrainSettings) -> Unread:
-    if settings.steps is not None:
+def _length(section: str, settings: TrainSettings, flops: float | None = None) -> Unread:
+    if flops:
+        yield _under(section, "steps", "epochs"), "`pretrain.flops` sets the length of training"
+    elif settings.steps is not None:
         yield (f"{section}.epochs",), "`steps` sets the length of training"
 
 
@@ -81,7 +83,7 @@ def _vilem_pretraining(arm: Experiment) -> Unread:
         "ViLEM is trained as `vilem.pretrain` says",
     )
     yield _under("pretrain", *NOT_FOR_EDITING), "ViLEM has no such setting"
-    yield from _length("vilem.pretrain", vilem.pretrain)
+    yield from _length("vilem.pretrain", vilem.pretrain, arm.study.pretrain.flops)
     if vilem.image.frozen:
         yield ("vilem.pretrain.image_lr_factor",), "the image encoder is frozen"
     if not arm.selects_words:
@@ -101,7 +103,7 @@ def _standard_pretraining(arm: Experiment) -> Unread:
     # A user's loss on pairs may read all that a step offers.
     has_own = any(is_plugin(name) and arm.needs(name).masks for name in losses)
     yield ("vilem",), "no arm is ViLEM's"
-    yield from _length("pretrain", study.pretrain)
+    yield from _length("pretrain", study.pretrain, study.pretrain.flops)
     if arm.family_name != "clip":
         yield ("pretrain.image_lr_factor",), "only a CLIP or a SigLIP has an image tower"
     if family.image_form != "squares":

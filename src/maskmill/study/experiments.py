@@ -377,7 +377,8 @@ def _family_problems(experiment: Experiment) -> Problems:
     elif family.image_form == "squares" and study.images.backbone:
         yield ("images", "backbone"), f"{experiment.family_name} takes pixels. Set this to null."
     if not experiment.is_helper:
-        yield from snapshot_problems(study, experiment.pretraining.steps)
+        steps = None if study.pretrain.flops else experiment.pretraining.steps
+        yield from snapshot_problems(study, steps)
     if isinstance(experiment.family_source, Plugin) or experiment.family_name == "clip":
         yield from _settings_problems(experiment)
     if family.check:

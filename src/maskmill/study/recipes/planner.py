@@ -145,6 +145,8 @@ def _pretrain_settings(experiment: Experiment, weights: dict[str, float]) -> Pre
         image_masking=experiment.image_masking,
         masked_inputs=experiment.masked_inputs if experiment.selects_words else (),
     )
+    if settings.flops:
+        settings = replace(settings, steps=None, epochs=None)
     unread: tuple[str, ...] = () if experiment.selects_words else _MASKING_SETTINGS
     if experiment.family.arms:
         unread = (*NOT_FOR_EDITING, "alignment_weight")
