@@ -26,6 +26,7 @@ from maskmill.objectives.vilem import MomentumContrastive, TwoPathEditDetection,
 from maskmill.training.learner import Learner
 from maskmill.training.optimiser import lr_factor, make_optimiser
 
+WHOLE = torch.zeros(4, 0, dtype=torch.bool), torch.zeros(4, 0, 2)  # No patch is hidden.
 SMALL = VilemSettings(
     ImageEncoderSettings(None, 12, 3, 2, 2, size=16, patch=8),
     EncoderSettings(None, 16, 4, 2, 2),
@@ -59,7 +60,7 @@ def batch_of(step, images=(0, 1, 1, 3), edits=((0, 1), (2, 1), (2, 2))):
     arrays = {"edit_detection": {"ids": edited, "words": words, "edits": changed}}
     counts = {"contrastive": 8, "edit_detection": len(edits)}
     texts = Texts(ids, columns < lengths)
-    squares = Images(pixels, None, None)
+    squares = Images(pixels, *WHOLE)
     return Batch(step, 0, 4, None, None, {}, texts, squares, arrays, torch.tensor(images), counts)
 
 
@@ -201,7 +202,7 @@ def test_the_planned_flops_and_parameters_are_those_that_torch_counts(edits):
     text = replace(SMALL.text, width=96)
     model = small(edits, image=image, text=text)
     batch = batch_of(0)
-    batch = batch._replace(images=Images(torch.zeros(4, 32, 32, 3, dtype=torch.uint8), None, None))
+    batch = batch._replace(images=Images(torch.zeros(4, 32, 32, 3, dtype=torch.uint8), *WHOLE))
     learner = WithMomentum(model, 20, 4)
     settings = model.blueprint.model
 
