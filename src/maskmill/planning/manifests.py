@@ -153,6 +153,9 @@ def _paper_settings(plan: Plan) -> dict[str, Any]:
     backbone = images.backbone
     devices = pretrain.devices or study.compute.devices
     warmup = int(pretrain.warmup * pretrain.steps) if pretrain.steps else f"{pretrain.warmup:.0%}"
+    length = f"{pretrain.steps} steps" if pretrain.steps else pretrain.epochs
+    if pretrain.flops:
+        length, warmup = f"{pretrain.flops:g} FLOPs", f"{pretrain.warmup:.0%}"
     pretraining = batches(pretrain) | {
         "num_gpus_per_node": f"{devices} in all",
         "num_nodes": "as the site has them",
@@ -171,7 +174,7 @@ def _paper_settings(plan: Plan) -> dict[str, Any]:
         "learning_rate": pretrain.lr,
         "weight_decay": pretrain.weight_decay,
         "decay_power": 1,
-        "max_epoch": f"{pretrain.steps} steps" if pretrain.steps else pretrain.epochs,
+        "max_epoch": length,
         "warmup_steps": warmup,
         "lr_mult": 1,
     }

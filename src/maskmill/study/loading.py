@@ -115,6 +115,8 @@ def _merge(base: Any, change: Any, place: Place = ()) -> Any:
     merged = dict(base) if isinstance(base, dict) else {}
     if "epochs" in change and "steps" not in change:
         merged.pop("steps", None)  # An inherited step count would silently win.
+    if place == ("pretrain",) and (change.get("steps") or change.get("epochs")):
+        merged.pop("flops", None)  # So would an inherited budget.
     for key, value in change.items():
         if value is None and place in _REMOVABLE_ENTRIES and key in merged:
             del merged[key]

@@ -49,7 +49,7 @@ def repeats(place: Place, values: tuple) -> Problems:
 
 def training_problems(place: Place, settings: TrainingSection, study: Study) -> Problems:
     """Check that training has a length, and that its batch divides among the devices."""
-    if settings.steps is None and settings.epochs is None:
+    if not (settings.steps or settings.epochs or getattr(settings, "flops", None)):
         yield (*place, "steps"), "neither steps nor epochs is set. Set one."
     try:
         devices = settings.devices or study.compute.devices
