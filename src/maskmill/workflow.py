@@ -199,7 +199,7 @@ def start(plan: Plan, workflow: Any) -> None:
             problems += unchosen(plan)
         preflight(plan, outputs, list(filter(None, problems)))
         if plan.rounds.looks:
-            _deciding().unplanned_claims(plan)
+            _deciding().claims_as_planned(plan)  # It refuses a claim that cannot be judged.
         if is_submitting:
             print(driver.submit(plan, sys.argv[1:]))
             raise SystemExit(0)

@@ -8,8 +8,6 @@ import tempfile
 from datetime import UTC, datetime
 from pathlib import Path
 
-import pandas as pd
-
 from maskmill.analysis.claims.looks import look_at, settle
 from maskmill.analysis.claims.own import own_question
 from maskmill.analysis.claims.verdicts import NOT_TESTABLE
@@ -30,24 +28,13 @@ from maskmill.study.recipes.runs import FinetuneRecipe
 from maskmill.study.recipes.specs import read_spec
 
 
-def unplanned_claims(plan: Plan) -> list[PlannedClaim]:
-    """Return the claims that are not stored yet, each with the configs that it will compare.
+def claims_as_planned(plan: Plan) -> list[PlannedClaim]:
+    """Return the claims that looks judge, each with the configs that it will compare.
 
     A claim that could never be judged is refused here, before its runs are paid for.
     """
     rounds = plan.rounds
-    cells = [cell for cell in rounds.grid.cells if not cell.recipe.shuffled]
-    metrics = {name for claim in rounds.claims.values() for name in claim.metric or ()}
-    blanks = [
-        dict(zip(("strategy", "rate", "task"), config_of(cell), strict=True))
-        | {"pretrain_seed": getattr(cell.recipe.parent, "seed", None), "split": split}
-        | {"finetune_seed": cell.recipe.seed, "family": cell.experiment.family_name}
-        | {"metric": metric, "value": 0}
-        for cell in cells
-        for split in cell.recipe.settings.splits
-        for metric in metrics | {"accuracy"}
-    ]
-    measured = Measurements(pd.DataFrame(blanks), paired=True)
+    measured = Measurements.of_plan(plan)
     found = []
     first_with: dict[object, str] = {}
     for name, claim in rounds.claims.items():
@@ -62,10 +49,9 @@ def unplanned_claims(plan: Plan) -> list[PlannedClaim]:
         configs = sorted({(arm, None if rate < 0 else rate, task) for arm, rate, task, *_ in runs})
         splits = sorted({run[3] for run in runs})
         digests = rounds.digests(configs, rounds.looks)
-        if name not in rounds.planned:
-            found.append(
-                PlannedClaim(name=name, asked=asked, configs=configs, splits=splits, runs=digests)
-            )
+        found.append(
+            PlannedClaim(name=name, asked=asked, configs=configs, splits=splits, runs=digests)
+        )
     return found
 
 
@@ -105,7 +91,7 @@ def store_plan(plan: Plan) -> None:
             families.remove(family)
     rounds.find_planned()
     new: dict[str, list[PlannedClaim]] = {}
-    for claim in unplanned_claims(plan):
+    for claim in (each for each in claims_as_planned(plan) if each.name not in rounds.planned):
         name = rounds.claims[claim.name].family
         if _has_scores(plan, claim):
             claim.exploratory = "some of its runs were scored before it was planned"

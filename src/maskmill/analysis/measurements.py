@@ -19,6 +19,8 @@ from maskmill.analysis.statistics.matching import (
 )
 from maskmill.analysis.statistics.pooling import NO_NUMBER, by_run
 from maskmill.core.errors import InputError
+from maskmill.planning.plan import Plan
+from maskmill.planning.rounds import config_of
 from maskmill.runs.scores import DIVERGED
 
 
@@ -62,6 +64,22 @@ class Measurements:
             return cls(table, paired)
         outcomes = StudyOutcomes(path, table)
         return cls(outcomes.scores_with_images(), paired, study, outcomes)
+
+    @classmethod
+    def of_plan(cls, plan: Plan) -> "Measurements":
+        """Return blank scores for all that a study may run, to learn what a claim will compare."""
+        claims = filter(None, plan.study.analysis.claims.values())
+        metrics = {"accuracy", *(name for claim in claims for name in claim.metric or ())}
+        blanks = [
+            dict(zip(("strategy", "rate", "task"), config_of(cell), strict=True))
+            | {"pretrain_seed": getattr(cell.recipe.parent, "seed", None), "split": split}
+            | {"finetune_seed": cell.recipe.seed, "family": cell.experiment.family_name}
+            | {"metric": metric, "value": 0}
+            for cell in plan.rounds.grid.cells
+            for split in (() if cell.recipe.shuffled else cell.recipe.settings.splits)
+            for metric in sorted(metrics)
+        ]
+        return cls(pd.DataFrame(blanks), paired=True)
 
     def compare(
         self, a: Choice, b: Choice, shared: Choice | None = None, minus: Choice | None = None

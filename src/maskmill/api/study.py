@@ -7,7 +7,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -120,13 +120,20 @@ class Study:
         """The folder with this study's scores, figures, tables and report.html."""
         return Path(self._config["results"], self.name)
 
-    def plan(self, gpu: str | None = None, calibrate: bool = False) -> Summary:
+    def plan(
+        self,
+        gpu: str | None = None,
+        calibrate: bool = False,
+        pilot: "Study | PathLike | None" = None,
+    ) -> Summary:
         """Estimate the runs, GPU-hours and disk. Return a dict, as `maskmill plan --json` prints.
 
         `gpu` is a type such as "h100". `calibrate` times real steps on this machine instead.
+        `pilot` is a finished study or its folder, from which each claim's power is told.
         """
-        with self._planned() as plan:
-            return plan_summary(plan, gpu, calibrate)
+        found = pilot._gathered() if isinstance(pilot, Study) else nullcontext(pilot)
+        with self._planned() as plan, found as folder:
+            return plan_summary(plan, gpu, calibrate, Path(folder) if folder else None)
 
     def status(self) -> Summary:
         """Return each run's state and progress, as `maskmill status --json` prints them."""

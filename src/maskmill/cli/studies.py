@@ -21,6 +21,10 @@ def plan(
     study: Study = None,
     gpu: Annotated[str | None, Option(help="Default: the site's GPU type, or a100.")] = None,
     calibrate: Annotated[bool, Option("--calibrate", help="Time real steps here.")] = False,
+    pilot: Annotated[
+        Path | None,
+        Option(help="A study's results or a scores.csv, from which to tell each claim's power."),
+    ] = None,
     site: SiteFile = None,
     data: Data = None,
     results: Results = None,
@@ -33,7 +37,7 @@ def plan(
     opened = open_study(study, site, data, results, cache)
     for note in opened.notes:
         warn(note)
-    summary = plan_summary(opened, gpu, calibrate)
+    summary = plan_summary(opened, gpu, calibrate, pilot)
     print(json.dumps(summary) if as_json else summary)
     if summary["over_budget"]:
         raise InputError(f"{opened.name}: {summary['over_budget']}")

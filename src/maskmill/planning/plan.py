@@ -78,15 +78,16 @@ class Plan:
         decisions = decisions or Decisions.read(self.rounds_file, self.recorded_rounds)
         self.rounds = Rounds(study, self.data.varied, self.paths, decisions)
         grid = self.rounds.grid
-        self.cells = supposed or list(filter(self.rounds.is_due, grid.cells))
-        self.slices = {
-            name: list(filter(self.rounds.is_due, cells))
-            for name, cells in _slices(grid.kept_for).items()
-        }
-        self.notes = [*study.notes, *grid.notes]
-        self.record = Record(study.record, self.cells, self.data, self.paths)
         tuning = self.rounds.tuning
         self.is_searching = bool(tuning.undecided)
+
+        def due(cells: list[Cell]) -> list[Cell]:
+            return [] if self.is_searching else list(filter(self.rounds.is_reached, cells))
+
+        self.cells = supposed or due(grid.cells)
+        self.slices = {name: due(cells) for name, cells in _slices(grid.kept_for).items()}
+        self.notes = [*study.notes, *grid.notes]
+        self.record = Record(study.record, self.cells, self.data, self.paths)
         trials = [trial for search in tuning.undecided for trial in search.trials]
         self._searching = [tuning.cells[name] for trial in trials for name in trial.runs]
         # What is left of a decided search is kept, and what is gone of it is not trained again.
@@ -271,7 +272,8 @@ class Plan:
         """Return the plan of the same study with other pretraining seeds."""
         grid = self.study.grid.model_copy(update={"pretrain_seeds": seeds})
         study = self.study.model_copy(update={"grid": grid})
-        return Plan(self.name, study, self._config, self.data.tables)
+        plan = Plan(self.name, study, self._config, self.data.tables)
+        return plan.again(plan.rounds.grid.cells) if plan.is_searching else plan
 
     def used(self) -> list[Recipe]:
         """Return the runs, and every recipe that they read, directly or not."""

@@ -129,10 +129,8 @@ class Rounds:
         """Whether this round adds seeds for a claim that has an answer without them."""
         return any(self.next_look(name) != self.looks[0] for name in self.open)
 
-    def is_due(self, cell: Cell) -> bool:
-        """Return whether the study asks for this cell of its grid yet."""
-        if self.tuning.undecided:
-            return False
+    def is_reached(self, cell: Cell) -> bool:
+        """Return whether the looks so far, and the next one, take this cell's seed."""
         return not self.looks or self.has_seed(
             cell, self._seeds.get(config_of(cell), self.looks[0])
         )

@@ -1,7 +1,8 @@
 """The search of `tune`: its runs on dev, and the grid as its winners make it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 from maskmill.core.errors import InputError
@@ -16,6 +17,8 @@ from maskmill.study.schema import GridFilter, LoadedStudy, Study
 from maskmill.study.variants import as_text
 
 Arm = tuple[str, float | None]  # a strategy and its rate
+Guess = Callable[[list[Trial]], Trial]
+_FIRST: Guess = itemgetter(0)
 
 
 def arm_of(cell: Cell) -> Arm:
@@ -112,14 +115,12 @@ class Tuning:
     def undecided(self) -> list[Search]:
         return [search for search in self.searches.values() if not search.winner]
 
-    def settings(self, arm: Arm, number: int = 0) -> Settings:
-        """Return an arm's winning settings. Until it has any, trial `number` stands in."""
+    def settings(self, arm: Arm, guess: Guess = _FIRST) -> Settings:
+        """Return an arm's winning settings. Until it has any, `guess` picks one of its trials."""
         search = self.searches.get(arm)
-        if not search:
-            return self._given(arm)
-        return (search.winner or search.trials[number % len(search.trials)]).settings
+        return (search.winner or guess(search.trials)).settings if search else self._given(arm)
 
-    def grid(self, number: int = 0) -> list[Cell]:
+    def grid(self, guess: Guess = _FIRST) -> list[Cell]:
         """Return the scored runs of the grid, in which each arm has its `settings`."""
         cells = expand(self._study, self._varied, self._paths)
         if not self._study.tune:
@@ -127,7 +128,7 @@ class Tuning:
         expanded: dict[str, list[Cell]] = {}
         by_arm: dict[tuple[Arm, bool], list[Cell]] = {}
         for arm, is_control in dict.fromkeys((arm_of(c), c.recipe.shuffled) for c in cells):
-            settings = {} if is_control else self.settings(arm, number)
+            settings = {} if is_control else self.settings(arm, guess)
             if repr(settings) not in expanded:
                 tuned = self._study.tuned(settings)
                 expanded[repr(settings)] = expand(tuned, self._varied, self._paths)

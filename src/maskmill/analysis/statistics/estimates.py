@@ -82,6 +82,29 @@ class Estimate:
             half_width = special.stdtrit(self.df, (1 + level) / 2) * self.se
         return self.value - half_width, self.value + half_width
 
+    def with_seeds(self, seeds: int) -> "Estimate":
+        """Return the same value with the error that another number of replicates would give it."""
+        df = max(self.seed_df + seeds - self.n, seeds - 1)
+        variance = self.seed_part * self.n / seeds
+        return replace(self, n=seeds, seed_variance=variance, seed_df=df, interaction=0)
+
+    def chance_above(self, bound: float, alpha: float) -> float:
+        """Return the chance that `p_above` is under `alpha`, if this value and error are true."""
+        critical = special.stdtrit(self.df, 1 - alpha)
+        distance = (self.value - bound) / self.se
+        # Far out in its tails, the noncentral t is not computed.
+        return float(
+            np.nan_to_num(1 - special.nctdtr(self.df, distance, critical), nan=distance > critical)
+        )
+
+    def chance_below(self, bound: float, alpha: float) -> float:
+        return replace(self, value=-self.value).chance_above(-bound, alpha)
+
+    def smallest_effect(self, alpha: float, power: float) -> float:
+        """Return the true value that a two-sided test at `alpha` shows with the chance `power`."""
+        critical = special.stdtrit(self.df, 1 - alpha / 2)
+        return float(special.nctdtrinc(self.df, 1 - power, critical)) * self.se
+
     @property
     def scope(self) -> str:
         """ONLY_THESE_MODELS if the estimate says nothing of other pretraining seeds, or else ""."""

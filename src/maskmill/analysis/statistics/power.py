@@ -1,12 +1,12 @@
 """How many seeds it takes to show an effect of a given size."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scipy import special
 
 from maskmill.analysis.statistics.comparison import Comparison
-from maskmill.analysis.statistics.estimates import ENOUGH_SEEDS, joint_df
+from maskmill.analysis.statistics.estimates import BOTH_NOISES, ENOUGH_SEEDS, Estimate
 from maskmill.core.errors import InputError
 
 _MAX_SEEDS = 10_000
@@ -42,26 +42,6 @@ class SeedsNeeded:
     __repr__ = __str__
 
 
-def _pilot_noise(pilot: Comparison) -> tuple[float, float, float, str]:
-    """Return the pilot's noise, and a remark on how far it can be trusted.
-
-    The three numbers are the standard deviation over seeds, the degrees of freedom that one seed
-    adds, and the standard error over images.
-    """
-    estimate = pilot.estimate
-    if estimate.models < ENOUGH_SEEDS:
-        raise InputError(
-            "The pilot has under three pretraining seeds, so the noise of pretraining is unknown. "
-            "Train three seeds of both sides, or give a guess as seed_sd."
-        )
-    remark = f"The noise is measured on {estimate.n} seeds, so this is a rough guide."
-    if not estimate.images:
-        remark += " It leaves out the test images, as the pilot has no outcomes."
-    seed_sd = math.sqrt(estimate.seed_part * estimate.n)
-    df_per_seed = estimate.seed_df / (estimate.n - 1)
-    return seed_sd, df_per_seed, math.sqrt(estimate.image_variance), remark
-
-
 def seeds_needed(
     effect: float,
     pilot: Comparison | None = None,
@@ -83,29 +63,29 @@ def seeds_needed(
         raise InputError("Give 0 < alpha < power < 1, such as alpha=0.05 and power=0.8.")
     if (pilot is None) == (seed_sd is None) or not isinstance(pilot, Comparison | None):
         raise InputError("Give either a pilot, which is a result of `compare`, or seed_sd.")
-    df_per_seed = 1.0
-    remark = ""
-    images = _DEFAULT_IMAGES
     if pilot:
-        seed_sd, df_per_seed, image_se, remark = _pilot_noise(pilot)
-        images = pilot.estimate.images
-    if seed_sd is None or not (0 <= seed_sd < math.inf and 0 <= image_se < math.inf):
+        noise = pilot.estimate
+        if noise.models < ENOUGH_SEEDS:
+            raise InputError(
+                "The pilot has under three pretraining seeds, so the noise of pretraining is "
+                "unknown. Train three seeds of both sides, or give a guess as seed_sd."
+            )
+        remark = f"The noise is measured on {noise.n} seeds, so this is a rough guide."
+        if not noise.images:
+            remark += " It leaves out the test images, as the pilot has no outcomes."
+    elif seed_sd is not None and 0 <= seed_sd < math.inf and 0 <= image_se < math.inf:
+        parts = {"seed_variance": seed_sd**2, "image_variance": image_se**2}
+        noise = Estimate(0, BOTH_NOISES, images=_DEFAULT_IMAGES, **parts)  # type: ignore[arg-type]
+        remark = ""
+    else:
         raise InputError("seed_sd and image_se are in points, and cannot be negative.")
-    smallest = float(special.ndtri(1 - alpha / 2) + special.ndtri(power)) * image_se
-
-    def power_with(seeds: int) -> float:
-        seed_variance = seed_sd**2 / seeds
-        se = math.sqrt(seed_variance + image_se**2)
-        if abs(effect) > 1000 * se:
-            return 1.0
-        df = joint_df(seed_variance, df_per_seed * (seeds - 1), image_se**2, images)
-        return 1 - special.nctdtr(df, abs(effect) / se, special.stdtrit(df, 1 - alpha / 2))
-
-    seeds = None
-    if abs(effect) > smallest:
-        counts = range(ENOUGH_SEEDS, _MAX_SEEDS + 1)
-        seeds = next((count for count in counts if power_with(count) >= power), None)
-    if seeds and image_se**2 > seed_sd**2 / seeds:
+    true = replace(noise, value=abs(effect))
+    smallest = float(special.ndtri(1 - alpha / 2) + special.ndtri(power)) * true.image_variance**0.5
+    counts = range(ENOUGH_SEEDS, _MAX_SEEDS + 1) if true.value > smallest else ()
+    trials = map(true.with_seeds, counts)
+    enough = next((t for t in trials if not t.se or t.chance_above(0, alpha / 2) >= power), None)
+    if enough and true.image_variance > enough.seed_part:
         remark += " Most of the noise is then from the test images, so more images would help more."
-    is_limit = seeds is None and image_se**2 > seed_sd**2 / _MAX_SEEDS
-    return SeedsNeeded(abs(effect), power, seeds, is_limit, smallest, remark.strip())
+    is_limit = not enough and true.image_variance > true.with_seeds(_MAX_SEEDS).seed_part
+    seeds = enough.n if enough else None
+    return SeedsNeeded(true.value, power, seeds, is_limit, smallest, remark.strip())
