@@ -262,9 +262,7 @@ def _hand_over() -> None:
 
 
 def _stop_for_budget(plan: Plan) -> NoReturn:
-    """Leave the open claims at their newest look, and go on to the report."""
-    plan.rounds.decisions.stopped_at = plan.study.budget.gpu_hours
-    plan.rounds.decisions.write(plan.rounds_file)
+    _deciding().stop_for_budget(plan)
     warn("budget.gpu_hours does not reach the next look, so the open claims stay inconclusive.")
     _run_again()
 

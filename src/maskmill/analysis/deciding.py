@@ -172,6 +172,12 @@ def falls_short(plan: Plan) -> bool:
     return bool(cap and unfinished and budget.spent(plan) + needed >= cap)
 
 
+def stop_for_budget(plan: Plan) -> None:
+    """End the open claims at their newest look, for as long as the budget is not raised."""
+    plan.rounds.decisions.stopped_at = plan.study.budget.gpu_hours
+    plan.rounds.decisions.write(plan.rounds_file)
+
+
 def decide(plan: Plan) -> None:
     """Make and store the decision that ends this round, whose runs have all ended."""
     lost = []

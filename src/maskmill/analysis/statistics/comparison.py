@@ -110,7 +110,7 @@ def comparison_of(matched: Matched, paired: bool, like: pd.DataFrame | None = No
     pooled = {axis: runs[axis].unique().tolist() for axis in CELL}
     notes = (*matched.notes, *_remarks(runs, estimate, paired))
     if like is not None:
-        own, estimate = estimate, moderated(estimate, runs, like)
+        own, estimate = estimate, moderated(estimate, runs, like) if paired else estimate
         notes += (_NOT_MODERATED if estimate is own else _MODERATED,)
     names = runs[RUN].itertuples(index=False, name=None)
     weights = tuple(sorted(zip(names, runs["weight"].round(9), strict=True)))

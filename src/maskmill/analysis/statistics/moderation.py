@@ -35,15 +35,15 @@ def _borrowed(used: pd.DataFrame, like: pd.DataFrame) -> tuple[float, int]:
 def moderated(estimate: Estimate, runs: pd.DataFrame, table: pd.DataFrame) -> Estimate:
     """Blend the noise of like cells into an estimate. Its own variance is never lowered.
 
-    runs: those that gave the estimate. table: all of the study's, as `by_run` gives them.
+    runs: those that gave it, paired by seed. table: all of the study's, as `by_run` gives them.
     Like cells share a task, a split, the metrics, a family and a scorer.
     """
-    if estimate.noise != BOTH_NOISES or not estimate.paired:
+    if estimate.noise != BOTH_NOISES or runs["pretrain_seed"].min() < 0:
         return estimate
     alike = [name for name in ("task", "split", "family", "scorer") if name in runs]
     parts = []
     for _, used in runs.groupby(alike, dropna=False):
-        like = table.merge(used[[*alike, "metric"]].drop_duplicates())
+        like = table[table["pretrain_seed"] >= 0].merge(used[[*alike, "metric"]].drop_duplicates())
         parts.append(_borrowed(used, like))
     # Tasks share their pretraining runs, so their errors are taken to be perfectly correlated.
     prior = sum(math.sqrt(variance) for variance, _ in parts) ** 2
