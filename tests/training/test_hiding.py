@@ -121,6 +121,17 @@ def test_the_reconstruction_loss_is_the_error_on_standardised_hidden_patches(sce
     assert learner.losses(batch)["loss"].item() == pytest.approx(np.mean(errors), rel=1e-3)
 
 
+def test_a_batch_may_hide_no_patch_and_a_view_may_show_no_image(scene_stores):
+    objectives = {"mlm": MaskedTokens(mlm_image=False), "decoder": PatchReconstruction(16, 192)}
+    *_, batch = batch_of(scene_stores, objectives, image_masking=ImageMasking("block", 1e-9))
+    model = tiny_model(Heads(mlm=True), images=IMAGES)
+    losses = Learner(model, objectives, {"mlm": 1, "decoder": 1}).losses(batch)
+    losses["loss"].backward()
+    assert batch.patch_counts.tolist() == [0, 96]
+    assert losses["decoder"] == 0
+    assert all(p.grad.isfinite().all() for p in model.transformer.parameters())
+
+
 @pytest.mark.parametrize("listed", ["itm", "contrastive"])
 @torch.no_grad()
 def test_only_the_listed_objectives_read_the_corrupted_caption(scene_stores, listed):

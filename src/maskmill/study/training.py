@@ -107,9 +107,12 @@ def _image_masking_problems(arm: Experiment) -> Problems:
     masking = arm.image_masking
     if not masking:
         for name in arm.objectives:
+            at = ("pretrain", "objectives", name)
+            reads_states = is_plugin(name) and "encode_patches" in arm.needs(name).abilities
             if arm.needs(name).hidden_patches:
-                fix = "Set pretrain.image_masking, with a rate above 0"
-                yield ("pretrain", "objectives", name), f"{name} needs hidden patches. {fix}."
+                yield at, f"{name} needs hidden patches. Set pretrain.image_masking, with a rate."
+            elif reads_states and arm.has_frozen_images and not arm.images.backbone:
+                yield at, f"{name} needs an image encoder that is trained. Set `frozen` to false."
         return
     strategy: str | Plugin = arm.loaded.plugins.get(masking.strategy, masking.strategy)
     if fault := _image_masking_fault(arm):
