@@ -304,7 +304,7 @@ def finish(plan: Plan) -> None:
                 "The study, its data or its code was edited while it ran, so its results are "
                 "outdated already. Run the same command again, which keeps the finished runs."
             )
-    found.narrator.succeed()
+    found.narrator.succeed(has_only_read=not found.demand.asked)
 
 
 def fail(plan: Plan) -> None:

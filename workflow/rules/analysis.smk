@@ -1,14 +1,22 @@
 RECORD_FLAGS = [f"--record={plan.record.runs}"] if plan.record.names else []
 
 
-rule round:
-    """End a round of the search or of the looks. The study is then planned again."""
-    input:
-        demand.of(plan.round_marker),
-        lambda _: plan.round_inputs(),
-    output:
-        touch(plan.round_marker),
-    localrule: True
+if plan.rounds.are_used:
+
+    rule round:
+        """End a round of the search or of the looks. The study is then planned again."""
+        input:
+            demand.of(plan.round_marker),
+            lambda _: plan.round_inputs(),
+        output:
+            touch(plan.round_marker),
+        localrule: True
+
+    rule search:
+        """Stop at the winners of `tune`, before any test split is scored."""
+        input:
+            [plan.round_marker] if plan.is_searching else [],
+        localrule: True
 
 
 rule slice_scores:

@@ -154,25 +154,25 @@ class Study:
         `cores` defaults to all. `slurm` submits the jobs to the cluster in the site file.
         With `report=False` it ends at the scores, and runs no notebook.
         """
-        if cores is not None and (type(cores) is not int or cores < 1):
-            raise InputError(f"cores={cores!r}: give a whole number from 1, or None for all.")
-        self._require_current()
-        config = {key: self._config[key] for key in ("site", "data", "results", "cache")}
-        config["study"] = self._save()
-        arguments = [] if report else [str(self.folder / "scores.csv")]
-        arguments += [f"--snakefile={self._root / 'Snakefile'}"]
-        arguments += [f"--workflow-profile={self._shipped('profiles/default')}"]
-        if slurm:
-            arguments += [f"--profile={self._shipped('slurm')}"]
-            arguments += [f"--local-cores={cores}"] if cores else []
-        else:
-            arguments += [f"--cores={cores or 'all'}"]
-        arguments += ["--printshellcmds"] if verbose else []
-        arguments += ["--config", *(f"{key}={value}" for key, value in config.items())]
-        folders = [folder for changes in self._changes for folder in changes.folders]
-        search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *folders]))
-        run_snakemake(arguments, {"PYTHONPATH": search_path}, slurm, verbose)
+        self._make([] if report else [str(self.folder / "scores.csv")], cores, slurm, verbose)
         return self
+
+    def search(
+        self, cores: int | None = None, *, slurm: bool = False, verbose: bool = False
+    ) -> "pd.DataFrame":
+        """Run only the search of `tune`, and return its table. No test split is scored.
+
+        A search that is decided is not run again. The arguments are those of `run`.
+        """
+        import pandas as pd
+
+        with self._planned() as plan:
+            if not plan.rounds.tuning.searches:
+                raise InputError(f"{self.name}: it has nothing to search. Give it `tune.over`.")
+        if plan.is_searching:
+            self._make(["search"], cores, slurm, verbose)
+        with self._planned() as plan:
+            return pd.DataFrame(plan.rounds.tuning.rows())
 
     def scores(self) -> "pd.DataFrame":
         """Return a row for each run and metric, with the columns of scores.csv.
@@ -198,14 +198,24 @@ class Study:
         with self._gathered() as folder:
             return Answers(folder / "scores.csv")
 
-    def tuning(self) -> "pd.DataFrame":
-        """Return the decided search, with the columns of tables/tuning.csv."""
-        import pandas as pd
-
-        with self._planned() as plan:
-            if not (rows := plan.rounds.tuning.rows()):
-                raise InputError(f"{self.name}: no search is decided. Give it `tune`, and run it.")
-            return pd.DataFrame(rows)
+    def _make(self, targets: list[str], cores: int | None, slurm: bool, verbose: bool) -> None:
+        if cores is not None and (type(cores) is not int or cores < 1):
+            raise InputError(f"cores={cores!r}: give a whole number from 1, or None for all.")
+        self._require_current()
+        config = {key: self._config[key] for key in ("site", "data", "results", "cache")}
+        config["study"] = self._save()
+        arguments = [*targets, f"--snakefile={self._root / 'Snakefile'}"]
+        arguments += [f"--workflow-profile={self._shipped('profiles/default')}"]
+        if slurm:
+            arguments += [f"--profile={self._shipped('slurm')}"]
+            arguments += [f"--local-cores={cores}"] if cores else []
+        else:
+            arguments += [f"--cores={cores or 'all'}"]
+        arguments += ["--printshellcmds"] if verbose else []
+        arguments += ["--config", *(f"{key}={value}" for key, value in config.items())]
+        folders = [folder for changes in self._changes for folder in changes.folders]
+        search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *folders]))
+        run_snakemake(arguments, {"PYTHONPATH": search_path}, slurm, verbose)
 
     def _require_current(self) -> None:
         for changes in self._changes:

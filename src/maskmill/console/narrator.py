@@ -76,8 +76,9 @@ class Narrator:
         if self._display:
             self._display.stop()
 
-    def succeed(self) -> None:
-        print("\n".join(findings(self._plan)), flush=True)
+    def succeed(self, has_only_read: bool) -> None:
+        is_outdated = has_only_read and self._is_report_outdated
+        print("\n".join(findings(self._plan, is_outdated)), flush=True)
 
     def sum_up_failures(self) -> None:
         if self._failed:
