@@ -81,7 +81,10 @@ def test_a_look_takes_its_first_seeds_and_spends_its_share(settled):
     assert row["p"] == pytest.approx(3 * found.p * 16 / 3)
     assert "99.1% interval" in row["sentence"]
     answers = Answers(settled.table())
-    assert {row["verdict"] for row in answers.arms + answers.findings} <= {"estimate", "not testable"}
+    assert {row["verdict"] for row in answers.arms + answers.findings} <= {
+        "estimate",
+        "not testable",
+    }
 
 
 def test_a_look_is_not_taken_again_when_its_runs_change(copied):
@@ -130,7 +133,9 @@ def test_a_removed_claim_still_counts_in_its_family(settled, tmp_path):
 
 
 @pytest.mark.parametrize(("splits", "is_exploratory"), [("dev", False), ("dev, test", True)])
-def test_a_claim_on_a_model_that_was_scored_on_test_is_exploratory(tmp_path, splits, is_exploratory):
+def test_a_claim_on_a_model_that_was_scored_on_test_is_exploratory(
+    tmp_path, splits, is_exploratory
+):
     text = f"tasks: {{questions: {{splits: [{splits}]}}}}\ngrid: {{strategies: [span]}}"
     train(plan_of(tmp_path, text), truth)
     plan = plan_of(tmp_path, STUDY)
@@ -214,9 +219,14 @@ def test_the_moderated_variance_agrees_with_an_independent_fit_of_the_record():
     measured.study["analysis"]["variance"] = "moderated"
     found = {each.id: each.result for each in own_questions(measured, "claims", 1.5)}
     # The intervals are from a fit of score = config + seed, written without maskmill's code.
-    expected = {"Q1_rise": (9.29, 16.0), "Q3": (0.56, 4.34), "Q4": (0.9, 4.06), "Q7": (-2.03, 0.17)}
+    expected = {
+        "Q1_rise": (9.29, 16.0),
+        "Q6_edits": (-5.52, -2.25),
+        "Q4": (0.9, 4.06),
+        "Q7": (-2.03, 0.17),
+    }
     for name, ends in expected.items():
-        assert (found[name].low, found[name].high) == pytest.approx(ends, abs=0.1), name
+        assert (found[name].low, found[name].high) == pytest.approx(ends, abs=0.02), name
 
 
 def simulate(random, effects, looks, margin, seed_sd=1.0):
