@@ -55,7 +55,7 @@ def test_init_overwrites_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == [tmp_path / "notebooks"]
 
 
-def test_the_tutorial_ends_in_a_contrast_with_its_interval(
+def test_the_tutorial_ends_in_a_tuned_answer_with_its_interval(
     installed, spacy_model, bert, tiny_bert, hub_file
 ):
     hub_file("facebook/dinov2-small", "model.safetensors")
@@ -64,18 +64,20 @@ def test_the_tutorial_ends_in_a_contrast_with_its_interval(
         noise_image(32, 32, number).save(installed.space / f"notebooks/{number}.png")
         rows.append(f"{number}.png;A red dog runs on {number} green hills by the sea.")
     (installed.space / "notebooks/mine.csv").write_text("\n".join(rows))
-    typed = "{table: mine.csv, rates: 30%, seeds: [0, 1], steps: 6}"
+    typed = "{table: mine.csv, rates: 30%, learning_rates: [0.001], looks: [3], steps: 6}"
     options = ["--parameters_yaml", typed, "--cwd", "notebooks"]
     installed("-m", "papermill", "notebooks/tutorial.ipynb", "executed.ipynb", *options)
 
     drawn = pd.read_csv(installed.space / "results/tutorial/figures/mine.csv")
-    assert drawn["strategy"].tolist() == ["uniform", "cell_my_strategy:my_strategy_matched"] * 2
-    assert drawn["realised_rate"].tolist() == pytest.approx([0.3] * 4, abs=0.03)
+    assert sorted(drawn["strategy"]) == sorted(
+        ["uniform", "cell_my_strategy:my_strategy_matched"] * 3
+    )
+    assert drawn["realised_rate"].tolist() == pytest.approx([0.3] * 6, abs=0.03)
     cells = nbformat.read(installed.space / "executed.ipynb", 4).cells
     outputs = [output for cell in cells for output in cell.get("outputs", ())]
     shown = [output.data["text/plain"] for output in outputs if "data" in output]
-    assert any("8/8 runs done" in text for text in shown)
-    assert re.match(r"a - b = [+-][\d.]+, 95% interval [+-]", shown[-1])
+    assert any("16/16 runs done" in text for text in shown)
+    assert re.match(r"mine, \w+\. .* [+-][\d.]+ points \(95% interval [+-].* 3 seeds", shown[-1])
 
 
 TINY = """

@@ -17,7 +17,7 @@ from maskmill.analysis.claims.verdicts import Result
 from maskmill.analysis.measurements import Measurements
 from maskmill.analysis.statistics.comparison import Comparison
 from maskmill.analysis.statistics.estimates import BOTH_NOISES, Estimate
-from maskmill.core.errors import InputError
+from maskmill.core.errors import InputError, MaskmillError
 from maskmill.planning.decisions import Family, PlannedClaim
 
 GRID = """
@@ -149,6 +149,8 @@ def test_a_plan_may_be_edited_until_its_first_score(tmp_path):
     plan = plan_of(tmp_path, STUDY)
     deciding.store_plan(plan)
     train(plan, truth, plan.runs[:4])  # It is killed here.
+    with pytest.raises(MaskmillError, match="cannot be decided"):
+        deciding.decide(plan)
     assert verdicts(finished(tmp_path, STUDY, truth)) == VERDICTS
 
 

@@ -74,7 +74,7 @@ for each in NOTEBOOKS:
         input:
             demand.of(plan.out / f"notebooks/{each.name}.ipynb"),
             rules.scores.output,
-            source=each.source,
+            source=ancient(each.source),  # Its seal, and not its date, says whether it has changed.
         output:
             plan.out / f"notebooks/{each.name}.ipynb",
             [in_report(plan.out / product) for product in each.products],

@@ -179,7 +179,12 @@ def stop_for_budget(plan: Plan) -> None:
 
 
 def decide(plan: Plan) -> None:
-    """Make and store the decision that ends this round, whose runs have all ended."""
+    """Make and store the decision that ends this round."""
+    if unfinished := [run.name for run in plan.runs if not plan.done(run)]:
+        raise MaskmillError(
+            f"{plan.name}: {unfinished[0]} is not finished, so this round cannot be decided. Run "
+            "the study again, without options that leave jobs out."
+        )
     lost = []
     if plan.rounds.tuning.undecided:
         lost = _choose_winners(plan)

@@ -13,6 +13,7 @@ from typing import Any
 
 from maskmill.console.messages import cause_in, findings
 from maskmill.console.progress import ProgressDisplay
+from maskmill.planning import budget
 from maskmill.planning.plan import Plan
 
 # `Study.run` turns what follows this line into its exception.
@@ -127,6 +128,8 @@ class Narrator:
         """Print each of the first few causes once, however many jobs have failed of it."""
         if facts["jobid"] in self._failed:
             return
+        if self._plan.rounds.could_stop and budget.used_up(self._plan):
+            return  # The study ends at its newest look, which is no failure.
         self._failed.add(facts["jobid"])
         logs = [Path(log) for log in facts["log"]]
         cause = cause_in(logs)
