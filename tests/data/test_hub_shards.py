@@ -131,5 +131,5 @@ def test_the_workflow_fetches_and_verifies_a_copy(server, tmp_path):
     space = Workspace(tmp_path)
     env = {"HF_ENDPOINT": server.url}
     assert space.jobs("data/cc3m/cc3m-shards/crawl.json", study="mine.yaml", env=env) == ["shards"]
-    message = space.snakemake("verify", study="mine.yaml", check=False).stdout
+    message = maskmill("data", "verify", tmp_path / "mine.yaml", "--data", tmp_path / "data").out
     assert f"2 of 3,318,333 listed images (0.0%), from pixparse/cc3m-wds@{FIRST}" in message

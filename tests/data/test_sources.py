@@ -20,9 +20,8 @@ def test_no_held_out_scene_is_in_any_scene_source_s_training():
     splits = {}
     for name in ("scenes", "scene_questions", "scene_pairs"):
         read = SOURCES[name].images(Reading({}, {}))
-        for example in generated(name):
-            for picture in example.pictures:
-                assert splits.setdefault(read(picture), example.split) == example.split
+        for picture, split in {(p, each.split) for each in generated(name) for p in each.pictures}:
+            assert splits.setdefault(read(picture), split) == split
 
 
 def test_the_scenes_vocabulary_and_tags_cover_their_text(scene_stores):

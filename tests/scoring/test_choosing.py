@@ -22,6 +22,7 @@ from maskmill.data.text.wrong_captions import WrongCaptions
 from maskmill.models.api import Heads
 from maskmill.models.weights import load_model
 from maskmill.planning.plan import Plan
+from maskmill.planning.sources import check_sources
 from maskmill.scoring import dual
 from maskmill.scoring.choosing import dual_scorer, option_scores, text_only_credit
 from maskmill.scoring.engine import Scoring, score_split
@@ -141,6 +142,14 @@ def test_several_prompts_make_clip_benchmark_s_classifier(plan):
 def test_a_key_that_the_task_cannot_use_is_refused(folder, task, message):
     with pytest.raises(InputError, match=message):
         plan_with(folder, f"tasks:\n  odd: {{{task}}}\n")
+
+
+def test_a_split_that_the_data_lacks_stops_the_study_before_it_trains(folder):
+    assert not check_sources(plan_with(folder, "tasks:\n  a: {data: sorted}\n")).problems
+    (problem,) = check_sources(
+        plan_with(folder, "tasks:\n  a: {data: sorted, splits: [dev]}\n")
+    ).problems
+    assert "reads the split dev, and the data set sorted has only train and test" in problem
 
 
 def scene_choices(folder, wrong_of):

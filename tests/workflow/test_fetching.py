@@ -8,15 +8,18 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import chdir
 
 import pandas as pd
 import pytest
 import stand_ins
-from helpers import FEW_NOTEBOOKS, Workspace, encoded, maskmill, noise_image
+from helpers import FEW_NOTEBOOKS, STUDIES, Workspace, encoded, maskmill, noise_image
 
 from maskmill.analysis import StudyData, load_scores
 from maskmill.data.fetch.locations import known_files
 from maskmill.data.sources import SOURCES
+from maskmill.planning.plan import Plan
+from maskmill.study.recipes.runs import Pretraining
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("bert", "spacy_model")]
 
@@ -87,7 +90,9 @@ def test_every_source_is_fetched_copied_verified_and_prepared_offline(
     server.requests.clear()
     shutil.copytree(tmp_path / "data", tmp_path / "copy")
     config["data"] = "copy"
-    space.snakemake("verify", **config)
+    where = ["--data", "copy", *(f"--mirror={key}={place}" for key, place in mirrors.items())]
+    with chdir(tmp_path):
+        assert maskmill("data", "verify", "cut.yaml", *where).code == 0
     shard = tmp_path / "copy/sbu/sbu-shards/00000.tar"
     shard.write_bytes(shard.read_bytes()[::-1])
     output = space.snakemake("verify", check=False, **config).stdout
@@ -197,7 +202,8 @@ def test_a_study_on_own_data_keeps_its_tasks_images_out_and_follows_its_tables(t
 
     (own / "own.yaml").write_text(OWN)
     (own / "asked.jsonl").write_text("\n".join(map(json.dumps, questions[1:])))
-    assert "pretrain" in space.jobs("--dry-run", **config)
+    settings = config | {"results": tmp_path / "results"}
+    assert any(isinstance(run, Pretraining) for run in Plan.from_config(settings, STUDIES).to_do())
 
     (own / "photos/000.png").write_bytes(encoded(noise_image(40, 30, 99)))
     assert "`revision: 2`" in space.snakemake("--dry-run", check=False, **config).stdout

@@ -115,13 +115,14 @@ rule features:
         CONDA
     threads: 8
     resources:
-        **ask.cpu(),
+        **ask.one_device(),
     params:
         folder=subpath(output[0], parent=True),
         cache=lambda _: paths.cache,
+        accelerator=ask.accelerator,
     shell:
         "maskmill features {params.folder:q} --cache {params.cache:q} --threads {threads}"
-        " > {log:q} 2>&1"
+        " --accelerator {params.accelerator} > {log:q} 2>&1"
 
 
 rule edits:

@@ -82,15 +82,6 @@ def decode(content: bytes, where: str, encoding: str | None = None) -> str:
     return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
 
 
-def check_line(line: str, where: str, number: int) -> None:
-    """Refuse a line that reaches the length limit. `number` is its line number."""
-    if len(line) >= limits.LINE_CHARACTERS:
-        raise InputError(
-            f"{where}, line {number}: over the limit of {limits.LINE_CHARACTERS:,} characters. "
-            "Put one record on each line."
-        )
-
-
 def lines(text: str) -> Iterator[tuple[int, str]]:
     """Yield the number (from 1) and stripped text of each line that is not blank.
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from maskmill.core.settings import ImageSettings
 from maskmill.data.images.decoding import resized_shape
+from maskmill.data.sources.base import CHOOSING
 from maskmill.data.store.reading import Store, evenly_spaced
 from maskmill.study.recipes.datasets import DataSet, missing_files
 
@@ -117,6 +118,8 @@ def _count_source(data: DataSet) -> dict[str, tuple[int, int]]:
             held_out = data.store.dataset.sizes.get(split, min(1000, unsplit_images // 10))
             counts[split] = held_out, held_out * unsplit_texts // unsplit_images
         counts["train"] = unsplit
+        if data.store.source.kind in CHOOSING and "test" not in data.store.dataset.sizes:
+            counts["test"] = counts.pop("train")
     return counts
 
 

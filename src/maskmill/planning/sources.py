@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from maskmill.core.errors import InputError
+from maskmill.core.errors import InputError, silenced_warnings
 from maskmill.core.files import read_json
 from maskmill.core.result import read_result
 from maskmill.data.fetch.crawl import CRAWL_FILE
 from maskmill.data.fetch.integrity import differs, is_published, record_path, verify
 from maskmill.data.readers.archives import outer_file
-from maskmill.data.sources.base import File
+from maskmill.data.sources.base import CHOOSING, File
 from maskmill.data.store.ledger import (
     LEDGER_FILE,
     NAMED_IMAGES,
@@ -29,6 +29,7 @@ from maskmill.data.store.ledger import (
 )
 from maskmill.data.store.reading import STORE_FILE, Store
 from maskmill.planning.plan import Plan
+from maskmill.planning.sizes import size_of
 from maskmill.study.recipes.datasets import DataSet, file_sizes, missing_files
 
 # For each data set, the quick check reads at most this much of the files whose dates have changed.
@@ -191,6 +192,23 @@ def _check_data_set(
         )
 
 
+def _empty_splits(plan: Plan) -> Iterator[str]:
+    """Yield a problem for each split of a benchmark that a task reads, and that has no data."""
+    cells = (cell for cell in plan.cells if cell.recipe.store.source.kind in CHOOSING)
+    for task, run in {c.task: c.recipe for c in cells if not plan.done(c.recipe)}.items():
+        data = plan.data.of(run.store)
+        built = plan.paths.folder(run.store) if plan.done(run.store) else None
+        with silenced_warnings():  # The job that prepares the data gives them.
+            filled = [s for s, (_, n) in size_of(data, built, run.images).splits.items() if n]
+        for split in run.settings.splits + run.settings.train_splits:
+            if filled and split not in filled:
+                yield (
+                    f"The task {task} reads the split {split}, and the data set {data.name} has "
+                    f"only {' and '.join(filled)}. Change the task's `splits` or `finetune`, or "
+                    "give the data that split, with a column or with `sizes`."
+                )
+
+
 def check_sources(plan: Plan, full: bool = False) -> SourceCheck:
     """Check every data set from which a store or a finished run was made. Nothing is written.
 
@@ -201,7 +219,7 @@ def check_sources(plan: Plan, full: bool = False) -> SourceCheck:
         if plan.paths.finished(run) and run.name not in plan.record.names:
             for store, facts in read_result(plan.paths.folder(run))["inputs"]["data"].items():
                 seen[store].add(facts["fingerprint"])
-    check = SourceCheck()
+    check = SourceCheck(problems=list(_empty_splits(plan)))
     by_store = {data.store.name: data for data in plan.data.sets.values()}
     for store, data in by_store.items():
         fingerprints = seen[store]

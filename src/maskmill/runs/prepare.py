@@ -37,17 +37,9 @@ from maskmill.data.text.build_pmi import build_store_table
 from maskmill.data.text.language import ENGLISH_TAGS
 from maskmill.data.text.tags import load_tagger
 from maskmill.runs.meter import PROGRESS_FILE, Reporter
+from maskmill.study.recipes import caches
 from maskmill.study.recipes.base import Recipe
-from maskmill.study.recipes.caches import (
-    AuditRecipe,
-    CachedImages,
-    EditsRecipe,
-    PmiRecipe,
-    ScreenRecipe,
-    StoreRecipe,
-    building,
-    is_built,
-)
+from maskmill.study.recipes.caches import AuditRecipe, ScreenRecipe, StoreRecipe, building
 from maskmill.study.recipes.datasets import SOURCE_PATHS_FILE, file_sizes, measure, reading_of
 from maskmill.study.recipes.paths import Paths
 from maskmill.study.recipes.specs import SPEC_FILE, read_spec
@@ -137,7 +129,7 @@ def build_store(
     recipe = read_spec(folder, StoreRecipe)
     is_whole_job = not (share or index_only)
     with building(recipe, folder) if is_whole_job else nullcontext():
-        if not is_built(recipe, folder):
+        if not caches.is_built(recipe, folder):
             _build(folder, recipe, paths, share, index_only)
 
 
@@ -284,20 +276,27 @@ def _on_device(recipe: Recipe, folder: Path, compute: ComputeSettings) -> Iterat
 
 def build_features(folder: Path, paths: Paths, threads: int, accelerator: Any = "auto") -> None:
     """Write the features that the spec in `folder` describes, unless they exist already."""
-    from maskmill.data.images.backbone import write_features
+    from maskmill.data.images.backbone import Backbone, Encoder, write_features
 
-    recipe = read_spec(folder, CachedImages)
+    recipe = read_spec(folder, caches.CachedImages)
     compute = ComputeSettings(threads=threads, accelerator=accelerator)
     with _on_device(recipe, folder, compute) as device:
-        if device:
-            store = Store(paths.folder(recipe.store))
-            encode = recipe.encoder(paths.models, device)
-            write_features(folder / FEATURES_FILE, store, encode, device)
+        if not device:
+            return
+        encode: Encoder
+        if isinstance(recipe, caches.FeaturesRecipe):
+            encode = Backbone(recipe.backbone, paths.models, device).features
+        else:
+            from maskmill.models.vilem.build import frozen_encoder
+
+            assert isinstance(recipe, caches.StatesRecipe)
+            encode = frozen_encoder(recipe.image, recipe.depths, paths.models, recipe.raw, device)
+        write_features(folder / FEATURES_FILE, Store(paths.folder(recipe.store)), encode, device)
 
 
 def build_study_table(folder: Path, paths: Paths) -> None:
     """Build the PMI table that `folder`'s spec describes, and each store's PMI groups."""
-    recipe = read_spec(folder, PmiRecipe)
+    recipe = read_spec(folder, caches.PmiRecipe)
     with building(recipe, folder) as is_needed:
         if is_needed:
             stores = [(Store(paths.folder(s)), s.source.train_splits) for s in recipe.stores]
@@ -311,7 +310,7 @@ def build_edits(folder: Path, paths: Paths, compute: ComputeSettings) -> None:
     from maskmill.data.edits.editor import Editor
     from maskmill.training import hardware
 
-    recipe = read_spec(folder, EditsRecipe)
+    recipe = read_spec(folder, caches.EditsRecipe)
     store = Store(paths.folder(recipe.store))
     with _on_device(recipe, folder, compute) as device:
         if not device:

@@ -60,10 +60,6 @@ class Download:
         return int(match[0]) if (match := re.search(r"\d+$", size)) else None
 
     @property
-    def answer(self) -> "Download":
-        return self
-
-    @property
     def notices_cuts(self) -> bool:
         """Return whether the response marked where its body ends, so that curl noticed any cut."""
         if not self._response()[0]:

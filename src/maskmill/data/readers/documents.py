@@ -15,20 +15,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from maskmill.core import limits
+from maskmill.core import limits, parsing
 from maskmill.core.errors import InputError
-from maskmill.core.files import read_text
-from maskmill.core.parsing import (
-    ENCODING_ADVICE,
-    NestingGuard,
-    check_line,
-    decode,
-    decoding_error,
-    encoding_of,
-    lines,
-    parse_json,
-    require_windows_1252,
-)
+from maskmill.core.files import read_bytes
+from maskmill.core.parsing import ENCODING_ADVICE, NestingGuard, decoding_error, parse_json
 
 # A damaged or encrypted archive raises one of these, when it is opened or while it is read.
 ARCHIVE_ERRORS = (
@@ -99,10 +89,10 @@ class Document:
         if given:
             return "utf-8-sig" if codecs.lookup(given).name == "utf-8" else given
         chunks = self._telling_chunks()
-        encoding = encoding_of(next(chunks, b""), self.name)
+        encoding = parsing.encoding_of(next(chunks, b""), self.name)
         if encoding == "cp1252":  # Any bytes decode so, also UTF-8 that comes after a damaged byte.
             for chunk in chunks:
-                require_windows_1252(chunk, self.name)
+                parsing.require_windows_1252(chunk, self.name)
         return encoding
 
     def _telling_chunks(self) -> Iterator[bytes]:
@@ -131,7 +121,11 @@ class Document:
         with self.text() as text:
             limited_lines = iter(lambda: text.readline(limits.LINE_CHARACTERS), "")
             for number, line in enumerate(limited_lines, start=1):
-                check_line(line, self.name, number)
+                if len(line) >= limits.LINE_CHARACTERS:
+                    raise InputError(
+                        f"{self.name}, line {number}: over the limit of "
+                        f"{limits.LINE_CHARACTERS:,} characters. Put one record on each line."
+                    )
                 if "\0" in line:
                     raise InputError(
                         f"{self.name}, line {number}: not text (it holds NUL bytes). "
@@ -190,20 +184,20 @@ class Document:
             yield place, _as_record(place, item)
 
 
-def read_captions(path: Path) -> list[str]:
-    """Read one caption per line, skipping blank lines. The path `-` is standard input."""
-    if path.is_file():
-        stripped = map(str.strip, Document.at(path).raw_lines())
-        numbered = [(number, line) for number, line in enumerate(stripped, start=1) if line]
-    else:  # A pipe can be read only once, and a Document opens its file several times.
+def read_captions(path: Path) -> Iterator[str]:
+    """Yield one caption per line, skipping blank lines. The path `-` is standard input."""
+    document = Document.at(path)
+    if not path.is_file():  # A pipe can be read only once, and a Document opens its file again.
         is_stdin = path == Path("-")
-        text = decode(sys.stdin.buffer.read(), "standard input") if is_stdin else read_text(path)
-        numbered = list(lines(text))
-    for number, line in numbered:
-        check_line(line, str(path), number)
-    if not numbered:
+        content = sys.stdin.buffer.read() if is_stdin else read_bytes(path)
+        document = Document(
+            "standard input" if is_stdin else str(path), lambda: io.BytesIO(content)
+        )
+    captions = filter(None, map(str.strip, document.raw_lines()))
+    if not (first := next(captions, None)):
         raise InputError(f"{path}: there is no text. Give one caption per line.")
-    return [line for _, line in numbered]
+    yield first
+    yield from captions
 
 
 class _JsonRecord(dict[str, Any]):

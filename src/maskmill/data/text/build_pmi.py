@@ -1,7 +1,7 @@
 """Building a PMI table: for a study from its stores, or from any text file."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from maskmill.core.errors import InputError, warn
 from maskmill.core.settings import PmiSettings, plain
-from maskmill.data.readers.documents import Document, read_captions
+from maskmill.data.readers.documents import read_captions
 from maskmill.data.store.arrow import matrix_column, table_writer
 from maskmill.data.store.reading import Store
 from maskmill.data.text.pmi_files import (
@@ -157,16 +157,6 @@ def build_store_table(
     return _write(folder / TABLE_FILE, table, corpus, grouped, settings, splitter)
 
 
-def _caption_batches(path: Path) -> Iterator[pa.Array]:
-    """Yield the lines of a file or pipe that are not blank, in batches."""
-    if path.is_file():
-        captions = filter(None, map(str.strip, Document.at(path).raw_lines()))
-    else:  # A pipe can be read only once, and detecting the encoding takes a pass of its own.
-        captions = filter(None, read_captions(path))
-    while batch := list(itertools.islice(captions, 100_000)):
-        yield pa.array(batch)
-
-
 def build_file_table(path: Path, out: Path, settings: PmiSettings) -> dict[str, Any]:
     """Build a PMI table from a file with one caption per line, and write it to `out`.
 
@@ -176,9 +166,10 @@ def build_file_table(path: Path, out: Path, settings: PmiSettings) -> dict[str, 
         raise InputError(f"--out {out}: this is a folder, or the captions. Name a new file.")
     # Cutting text into words needs no vocabulary, so nothing is downloaded.
     lexicon = Lexicon(TextTokenizer.from_pieces(()).words)
-    streams = [lexicon.number(batch) for batch in _caption_batches(path)]
-    if not streams:
-        raise InputError(f"{path}: there is no text. Give one caption per line.")
+    texts = read_captions(path)
+    streams = []
+    while batch := list(itertools.islice(texts, 100_000)):
+        streams.append(lexicon.number(pa.array(batch)))
     ends = np.cumsum([len(stream) for stream in streams])
     corpus = Words(lexicon.vocabulary, np.concatenate(streams))
     streams = np.split(corpus.stream, ends[:-1])  # These are views, so the copies are freed.

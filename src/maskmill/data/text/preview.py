@@ -80,7 +80,7 @@ def mask_file(
             f"--strategy pmi needs a table. Build one with `maskmill pmi {path} --out pmi.arrow`, "
             "then add `--pmi pmi.arrow`."
         )
-    texts = read_captions(path)
+    texts = list(read_captions(path))
     tagger = "scenes" if tokenizer == "scenes" else tagger
     tags_from = tagger if not plugin and find_strategy(name).needs_classes else None
     for problem in language_problems(texts, name, name in BY_WORDS, tags_from, accept=None):
@@ -137,7 +137,7 @@ def edit_file(path: Path, editing: Editing, seed: int, editor: str) -> dict[str,
     from maskmill.data.edits.editor import Editor
 
     check_rate(editing.rate)
-    texts = read_captions(path)
+    texts = list(read_captions(path))
     tokenizer = load_tokenizer(TextSettings.tokenizer)
     encoded = tokenizer.encode(texts, TextSettings.max_tokens)
     draws = Draws.keyed(seed, 0, range(len(texts)))

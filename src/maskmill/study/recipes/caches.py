@@ -1,17 +1,13 @@
 """The recipes of what is built in the cache: stores, features, edits, PMI tables and screens."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
-
-from numpy.typing import NDArray
-from PIL import Image
 
 from maskmill.core.files import is_invalid_json, lease, read_json
-from maskmill.core.plugins import Code, resolve
+from maskmill.core.plugins import Code
 from maskmill.core.settings import (
     BackboneSettings,
     DatasetSettings,
@@ -29,8 +25,6 @@ from maskmill.data.text.pmi_files import TABLE_FILE, groups_path
 from maskmill.data.text.tokenizer import TOKENIZER_FILE
 from maskmill.models.vilem.settings import ImageEncoderSettings
 from maskmill.study.recipes.base import Recipe, network_files
-
-Encoder = Callable[[Sequence[Image.Image]], NDArray]
 
 
 @dataclass(frozen=True)
@@ -89,10 +83,6 @@ class CachedImages(Recipe):
     def parts(self) -> list[Recipe]:
         return [self.store]
 
-    def encoder(self, models: Path, device: str) -> Encoder:
-        """Load the network from the folder `models`. Only the building job calls this."""
-        raise NotImplementedError
-
 
 @dataclass(frozen=True)
 class FeaturesRecipe(CachedImages):
@@ -108,10 +98,6 @@ class FeaturesRecipe(CachedImages):
 
     def model_files(self) -> list[str]:
         return network_files(self.backbone.name)
-
-    def encoder(self, models: Path, device: str) -> Encoder:
-        load = cast(Callable[..., Any], resolve("maskmill.data.images.backbone:Backbone"))
-        return load(self.backbone, models, device).features
 
 
 @dataclass(frozen=True)
@@ -237,10 +223,6 @@ class StatesRecipe(CachedImages):
 
     def model_files(self) -> list[str]:
         return network_files(self.image.init)
-
-    def encoder(self, models: Path, device: str) -> Encoder:
-        load = cast(Callable[..., Encoder], resolve("maskmill.models.vilem.build:frozen_encoder"))
-        return load(self.image, self.depths, models, self.raw, device)
 
 
 _ARROW_END = b"ARROW1"
