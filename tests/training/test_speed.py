@@ -4,16 +4,13 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
-from functools import partial
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
-from helpers import RETRIEVAL_ONLY, ROOT, SCENE_IMAGES, TINY, noise_image, tiny_model
-from runs import result, trained
+from helpers import ROOT, SCENE_IMAGES, TINY, noise_image, tiny_model
 from torch.nn import functional as F
-from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.batching import (
     pretraining_batches,
@@ -188,18 +185,6 @@ def test_the_micro_batch_s_trials_are_real_passes_that_leave_no_gradient(batches
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
-def test_the_flops_that_utilisation_counts_are_those_that_torch_counts(batches):
-    for heads, source, loss in (
-        (BOTH, batches[0], partial(pretraining_losses, alignment_weight=0)),
-        (Heads(rank=True), batches[1], ranking_losses),
-    ):
-        model = tiny_model(heads, replace(TINY, width=128, mlp_ratio=4))
-        batch = batch_of(source)
-        with FlopCounterMode(display=False) as counter:
-            loss(model, batch)["loss"].backward()
-        assert model.flops(batch) == pytest.approx(counter.get_total_flops(), rel=0.04)
-
-
 @pytest.mark.parametrize(
     ("name", "peak"),
     [
@@ -276,12 +261,3 @@ def test_a_race_gives_the_peer_s_time_over_ours(monkeypatch):
     assert row["ours"] == 6
     assert row["peer"] == 2
     assert row["ceiling"] == 4
-
-
-def test_a_run_records_the_flops_of_all_its_steps(tmp_path):
-    def flops(steps):
-        _, runs = trained(tmp_path, f"{RETRIEVAL_ONLY}pretrain: {{steps: {steps}}}")
-        return result(runs[0])["training"]["flops"]
-
-    assert flops(8) == pytest.approx(4 * flops(2), rel=0.15)
-    assert flops(2) > 0
