@@ -36,7 +36,6 @@ def clock(monkeypatch):
     add_cost(timing, "pack_examples", lambda inputs, *_: PER_PAIR * len(inputs.pairs.starts))
     add_cost(timing, "embed_images", lambda vectors, *_: PER_IMAGE * len(vectors))
     monkeypatch.setattr(calibrate, "time", SimpleNamespace(monotonic=lambda: now.seconds))
-    monkeypatch.setattr(timing, "perf_counter", lambda: now.seconds)
     monkeypatch.setattr(calibrate, "_start_up", lambda: START_UP)
 
 

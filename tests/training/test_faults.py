@@ -225,7 +225,7 @@ def test_a_step_has_no_barrier_and_its_backward_pass_no_autocast(runs):
         ) as all_reduce_sum,
     ):
         train(runs[0], "--precision=bf16-mixed")
-    assert autocast_in_backward == [False] * 5
+    assert autocast_in_backward == [False] * (2 + 5)  # Two passes count the FLOPs.
     assert all_reduce_sum.call_count == 5
 
 

@@ -117,6 +117,11 @@ def test_mixed_precision_follows_the_losses_of_fp32(prepared, reference, tmp_pat
     assert column(runs[0], "loss") == pytest.approx(column(reference[0], "loss"), rel=0.05)
 
 
+def is_counting():
+    """Return whether this pass is one of those that count FLOPs, before the first step."""
+    return not torch.backends.mha.get_fastpath_enabled()
+
+
 def nan_at(step):
     """Return a patch that makes the loss NaN in this step, counted from when it is made."""
     real = Learner.losses
@@ -124,7 +129,8 @@ def nan_at(step):
 
     def losses(*arguments, **options):
         values = real(*arguments, **options)
-        return values | {"loss": values["loss"] * (torch.nan if next(calls) == step else 1)}
+        is_due = not is_counting() and next(calls) == step
+        return values | {"loss": values["loss"] * (torch.nan if is_due else 1)}
 
     return patch.object(Learner, "losses", losses)
 
@@ -257,7 +263,7 @@ def signalled_at(step, number):
     calls = itertools.count()
 
     def losses(*arguments, **options):
-        if next(calls) == step:
+        if not is_counting() and next(calls) == step:
             os.kill(os.getpid(), number)
         return real(*arguments, **options)
 

@@ -153,7 +153,7 @@ def test_few_micro_batches_are_in_memory_however_large_the_batch(tmp_path):
     alive = []
 
     def losses(self, batch):
-        if next(calls) % 8 == 0:
+        if batch.size == 4 and next(calls) % 8 == 0:  # Other sizes count the FLOPs.
             alive.append(sum(type(each) is Batch for each in gc.get_objects()))
         return real(self, batch)
 

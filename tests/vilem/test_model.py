@@ -15,10 +15,8 @@ from maskmill.core.settings import DualTraining, TextSettings
 from maskmill.data.fetch import hub
 from maskmill.data.images.squares import to_squares
 from maskmill.models.api import Images, Texts
-from maskmill.models.measuring import count_flops
 from maskmill.models.packing import Batch
 from maskmill.models.vilem.build import new_model
-from maskmill.models.vilem.cost import Flops, parameters
 from maskmill.models.vilem.model import DualEncoder, VilemBlueprint
 from maskmill.models.vilem.momentum import WithMomentum
 from maskmill.models.vilem.settings import EncoderSettings, ImageEncoderSettings, VilemSettings
@@ -194,26 +192,6 @@ def test_only_the_image_encoder_gets_its_own_learning_rate():
     slower = {p for group in groups if group["peak_lr"] == 0.25 for p in group["params"]}
     assert slower == set(learner.online.image_encoder.parameters())
     assert {group["peak_lr"] for group in groups} == {0.25, 1}
-
-
-@pytest.mark.parametrize("edits", [False, True])
-def test_the_planned_flops_and_parameters_are_those_that_torch_counts(edits):
-    image = replace(SMALL.image, width=96, size=32)
-    text = replace(SMALL.text, width=96)
-    model = small(edits, image=image, text=text)
-    batch = batch_of(0)
-    batch = batch._replace(images=Images(torch.zeros(4, 32, 32, 3, dtype=torch.uint8), *WHOLE))
-    learner = WithMomentum(model, 20, 4)
-    settings = model.blueprint.model
-
-    def step():
-        learner.begin_step([batch])
-        loss_of(learner, batch).backward()
-
-    planned = 4 * Flops(settings, 32, 6, 30, 3 / 16, edits).training(20)
-    assert planned == pytest.approx(count_flops(step), rel=0.05)
-    counted = sum(parameter.numel() for parameter in model.parameters())
-    assert parameters(settings, 30, edits) == pytest.approx(counted, rel=0.1)
 
 
 def test_scores_need_none_of_the_editing_parts():

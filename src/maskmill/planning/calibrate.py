@@ -2,35 +2,25 @@
 
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
 from maskmill.core.errors import InputError
-from maskmill.core.plugins import user_errors
-from maskmill.core.result import RunInputs
-from maskmill.core.settings import TrainSettings
-from maskmill.models.base import Model, TaskSetup
-from maskmill.models.families import DEFAULT_FAMILY
+from maskmill.core.settings import ComputeSettings, TrainSettings
 from maskmill.planning.plan import Plan, Run
+from maskmill.planning.rehearsal import rehearsing
 from maskmill.planning.starting import write_inputs
 from maskmill.planning.work import Timer, Work
-from maskmill.runs.attempt import Attempt
-from maskmill.runs.finetune import Finetuner
-from maskmill.runs.meter import Meter
 from maskmill.runs.prepare import build_features, build_screen, build_store, build_study_table
-from maskmill.runs.pretrain import Pretrainer
-from maskmill.scoring.timing import seconds_per_pass
 from maskmill.study.recipes.base import Recipe
 from maskmill.study.recipes.caches import CachedImages, EditsRecipe, PmiRecipe, StoreRecipe
 from maskmill.study.recipes.datasets import missing_files
-from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
+from maskmill.study.recipes.runs import Pretraining
 from maskmill.training import hardware
 from maskmill.training.job import Job
 from maskmill.training.loop import train
@@ -38,6 +28,7 @@ from maskmill.training.loop import train
 # Training is timed until it has passed both of these.
 _SECONDS = 4.0
 _MIN_STEPS = 4
+_TIMED_TEXTS = 1000
 T = TypeVar("T", bound=TrainSettings)
 
 
@@ -51,7 +42,7 @@ class _Speed:
 
     setup: float = 0.0  # before the first step
     per_item: float = 0.0  # per training example
-    per_pass: float = 0.0  # per scoring pass, as `seconds_per_pass` defines it
+    per_pass: float = 0.0  # per scoring pass, as `scoring_passes` defines it
 
 
 def _build_data(plan: Plan, recipe: Recipe) -> None:
@@ -103,77 +94,52 @@ def _time_training(make_job: Callable[[], Job]) -> tuple[Job, _Speed]:
     return job, _Speed(max(0.0, setup), step_seconds / job.settings.batch_size)
 
 
-class _Calibration:
-    """Measures runs on one device, with one micro-batch per step. It writes under `folder`."""
+def _seconds_per_pass(score: Callable[[], int]) -> float:
+    started = time.monotonic()
+    passes = 0
+    while not passes or time.monotonic() - started < _SECONDS / 2:
+        passes += score()
+    return (time.monotonic() - started) / passes
 
-    def __init__(self, plan: Plan, folder: Path) -> None:
-        self._plan = plan
-        self._folder = folder
-        self._speeds: dict[tuple[object, ...], _Speed] = {}
 
-    def _attempt(self, run: Run) -> Attempt:
-        compute = self._plan.compute(self._plan.paths.receipt(run))
-        threads = max(1, compute.threads // compute.devices)
-        self.compute = replace(compute, devices=1, nodes=1, threads=threads, loggers=())
-        hardware.join_ranks(self.compute)
-        _build_data(self._plan, run)
-        folder = Path(tempfile.mkdtemp(dir=self._folder))
-        write_inputs(self._plan, run, folder)
-        return Attempt(folder, folder, self._plan.paths, self.compute, Meter(folder, 1))
+def _one_device(plan: Plan, run: Run) -> ComputeSettings:
+    compute = plan.compute(plan.paths.receipt(run))
+    threads = max(1, compute.threads // compute.devices)
+    return replace(compute, devices=1, nodes=1, threads=threads, loggers=())
 
-    def _for_timing(self, run: Run, settings: T) -> T:
-        """Return `settings` with a batch of one micro-batch, and more steps than will be timed."""
-        compute = self._plan.compute(self._plan.paths.receipt(run))
-        share = settings.batch_size // compute.devices
+
+def _measure(plan: Plan, run: Run) -> _Speed:
+    """Time a run on one of its devices, with one micro-batch in each step."""
+    compute = _one_device(plan, run)
+    hardware.join_ranks(compute)
+    devices = plan.compute(plan.paths.receipt(run)).devices
+
+    def reduced(settings: T) -> T:
+        share = settings.batch_size // devices
         return replace(settings, batch_size=min(share, compute.micro_batch or share), steps=10_000)
 
-    def _pretraining_job(self, run: Pretraining) -> Job:
-        reduced = replace(run, settings=self._for_timing(run, run.settings), snapshots=())
-        return Pretrainer(self._attempt(run), reduced).job(pretrained=False)
-
-    def _stand_in(self, run: FinetuneRecipe) -> Model:
-        """Return the run's parent model with random weights.
-
-        An imported parent is replaced by the first ViLT that the study pretrains.
-        """
-        pretrainings = (other for other in self._plan.runs if isinstance(other, Pretraining))
-        vilts = [other for other in pretrainings if other.family_name == DEFAULT_FAMILY]
-        parent = run.parent if isinstance(run.parent, Pretraining) else next(iter(vilts), None)
-        if parent is None:
-            raise InputError("--calibrate needs a ViLT that is pretrained here. Add a strategy.")
-        return self._pretraining_job(parent).learner.model.trained()
-
-    def _time_finetuning(self, run: FinetuneRecipe) -> _Speed:
-        model = self._stand_in(run)
-        speed = _Speed()
-        reduced = replace(run, settings=self._for_timing(run, run.settings))
-        if run.dual:
-            reduced = replace(run, dual=self._for_timing(run, run.dual))
-        finetuner = Finetuner(self._attempt(run), reduced)
-        if run.seed is not None:
-            job, speed = _time_training(lambda: finetuner.job(model, RunInputs(data={})))
-            model = job.learner.model.trained()
-        model = model.for_task(TaskSetup(run.images)).to(hardware.device(self.compute)).eval()
-        corpus = finetuner.corpus(run.settings.splits[:1])
-        half = hardware.scores_in_half(self.compute) and not run.rerank
-        per_pass = seconds_per_pass(model, corpus, run.used_scorer, _SECONDS / 2, half)
-        return replace(speed, per_pass=per_pass)
-
-    def speed(self, run: Run) -> _Speed:
-        """Return a run's speed. Runs that differ only in seed, rate or parent are measured once."""
-        experiment = self._plan.experiment_of(run)
-        key: tuple[object, ...] = (experiment.variant, experiment.family_name)
+    with rehearsing(plan, run, compute) as rehearsal:
         if isinstance(run, Pretraining):
-            key += (run.arm,)
-        else:
-            edits = run.parent.task_edits(run.store)
-            key += (run.store.name, run.training, run.seed is None, run.used_scorer, bool(edits))
-        if key not in self._speeds:
-            if isinstance(run, Pretraining):
-                self._speeds[key] = _time_training(lambda: self._pretraining_job(run))[1]
-            else:
-                self._speeds[key] = self._time_finetuning(run)
-        return self._speeds[key]
+            pretraining = replace(run, settings=reduced(run.settings))
+            return _time_training(lambda: rehearsal.pretraining(pretraining))[1]
+        task = replace(run, settings=reduced(run.settings), dual=run.dual and reduced(run.dual))
+        model = rehearsal.parent(run)
+        speed = _Speed()
+        if run.seed is not None:
+            job, speed = _time_training(lambda: rehearsal.finetuning(task, model))
+            model = job.learner.model.trained()
+        score = rehearsal.scoring(task, model, _TIMED_TEXTS)
+        return replace(speed, per_pass=_seconds_per_pass(score))
+
+
+def _kind(plan: Plan, run: Run) -> tuple[object, ...]:
+    """Return what runs share if they differ only in their seed, their rate or their parent."""
+    experiment = plan.experiment_of(run)
+    kind = (experiment.variant, experiment.family_name)
+    if isinstance(run, Pretraining):
+        return *kind, run.arm
+    edits = run.parent.task_edits(run.store)
+    return *kind, run.store.name, run.training, run.seed is None, run.used_scorer, bool(edits)
 
 
 def _start_up() -> float:
@@ -185,21 +151,20 @@ def _start_up() -> float:
 
 def calibrate(plan: Plan) -> tuple[Timer, str]:
     """Return a function that predicts a run's device-seconds, and the measured device's name."""
-    if not any(isinstance(run, Pretraining) for run in plan.runs):
-        raise InputError("--calibrate needs a study that pretrains. Add a strategy to its grid.")
-    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr), user_errors():
-        calibration = _Calibration(plan, Path(scratch))
-        speeds = {run.name: calibration.speed(run) for run in plan.runs}
+    for run in plan.runs:
+        _build_data(plan, run)
+    firsts = {_kind(plan, run): run for run in reversed(plan.runs)}
+    speeds = {kind: _measure(plan, run) for kind, run in firsts.items()}
     start_up = _start_up()
     # Runs that are grouped in one job share its start-up time.
     start_up_shares = {
         run.name: 1 / len(plan.runs_of(job)) for job in plan.jobs for run in plan.runs_of(job)
     }
 
-    def seconds(run: Recipe, work: Work) -> float:
-        speed = speeds[run.name]
+    def seconds(run: Run, work: Work) -> float:
+        speed = speeds[_kind(plan, run)]
         devices = plan.compute(plan.paths.receipt(run)).devices
         overhead = devices * (speed.setup + start_up * start_up_shares.get(run.name, 1))
         return overhead + work.items * speed.per_item + work.passes * speed.per_pass
 
-    return seconds, hardware.device_name(calibration.compute)
+    return seconds, hardware.device_name(_one_device(plan, plan.runs[0]))

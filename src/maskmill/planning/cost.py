@@ -7,13 +7,9 @@ from functools import cache
 
 from maskmill.core.errors import InputError, suggest, warn
 from maskmill.core.settings import GPUS
-from maskmill.planning.plan import Plan
-from maskmill.planning.work import (
-    Timer,
-    Work,
-)
+from maskmill.planning.plan import Plan, Run
+from maskmill.planning.work import Timer, Work
 from maskmill.study.hardware import cluster_workers
-from maskmill.study.recipes.base import Recipe
 
 TRAINING_SHARE = 0.4  # of the half-precision peak; assumed
 SCORING_SHARE = 0.7  # of the fp32 peak; assumed
@@ -28,7 +24,7 @@ def by_data_sheet(gpu: str, half_scoring: bool = True) -> Timer:
     half = 1e12 * half_tflops * TRAINING_SHARE  # FLOP/s
     full = 1e12 * full_tflops * SCORING_SHARE
 
-    def seconds(_: Recipe, work: Work) -> float:
+    def seconds(_: Run, work: Work) -> float:
         scoring = work.scoring_flop / full
         if half_scoring and work.may_halve:
             scoring = min(scoring, work.scoring_flop / half + RECHECKED_SHARE * scoring)
@@ -59,11 +55,11 @@ def loader_workers(plan: Plan) -> int:
     return cluster_workers(compute.workers, plan.site, compute.accelerator != "cpu")
 
 
-def _training_seconds(timer: Timer, run: Recipe, work: Work) -> float:
+def _training_seconds(timer: Timer, run: Run, work: Work) -> float:
     return timer(run, replace(work, scoring_flop=0))
 
 
-def cpus_needed(timer: Timer, run: Recipe, work: Work) -> int:
+def cpus_needed(timer: Timer, run: Run, work: Work) -> int:
     """Return the CPUs that keep one device busy: its loader's workers, and one for the rank."""
     training = _training_seconds(timer, run, work)
     return 1 + (math.ceil(work.loading_seconds / training) if training else 0)
@@ -79,7 +75,7 @@ def data_sheet_timer(plan: Plan, gpu: str | None = None) -> Timer:
 def with_loading(plan: Plan, timer: Timer) -> Timer:
     """Have training take as long as the slower of the device and its loader."""
 
-    def seconds(run: Recipe, work: Work) -> float:
+    def seconds(run: Run, work: Work) -> float:
         waiting = work.loading_seconds
         workers = loader_workers(plan)
         if workers:

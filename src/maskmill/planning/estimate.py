@@ -56,6 +56,16 @@ def _cpus_by_stage(plan: Plan, cost: Cost, timer: Timer) -> dict[str, int]:
     return cpus
 
 
+def _steps_in_budget(plan: Plan, cost: Cost) -> dict[str, int]:
+    """Return the pretraining steps of each config whose length is set by `pretrain.flops`."""
+    parents = {cell.config: cell.recipe.parent for cell in plan.cells}
+    return {
+        config: cost.work(run).steps
+        for config, run in parents.items()
+        if isinstance(run, Pretraining) and run.settings.flops
+    }
+
+
 def _totals(by_stage: dict[str, dict[str, float]]) -> dict[str, float]:
     """Add up each quantity over the stages."""
     keys = next(iter(by_stage.values()))
@@ -81,11 +91,12 @@ def estimate(plan: Plan, gpu: str | None, calibrated: bool) -> dict[str, Any]:
         timer = with_loading(plan, data_sheet_timer(plan, device))
         training_tflops, fp32_tflops = GPUS[device]
         speed_assumption = (
-            f"One {device.upper()} is assumed to train, and to score all pairs in half precision, "
+            f"These hours are arithmetic, and no GPU has confirmed them. One {device.upper()} is "
+            "assumed to train, and to score all pairs in half precision, "
             f"at {TRAINING_SHARE:.0%} of its {training_tflops:g} TFLOP/s. Other scoring, and the "
             f"{RECHECKED_SHARE:.1%} of pairs that are assumed to be rechecked, are in fp32 at "
-            f"{SCORING_SHARE:.0%} of {fp32_tflops:g}. That has not been measured, and a small "
-            "model gets nowhere near it: use --calibrate. Start-up and the queue are left out."
+            f"{SCORING_SHARE:.0%} of {fp32_tflops:g}. A small model gets nowhere near that: "
+            "use --calibrate. Start-up and the queue are left out."
         )
     cost = Cost(plan)
     by_stage = cost.stages(timer)
@@ -93,7 +104,7 @@ def estimate(plan: Plan, gpu: str | None, calibrated: bool) -> dict[str, Any]:
     stores = [recipe for recipe in plan.used() if isinstance(recipe, StoreRecipe)]
     assumptions = [
         speed_assumption,
-        "FLOPs count no padding, and training costs three forward passes.",
+        "FLOPs were counted on the real models and losses, with every strategy taken as uniform.",
     ]
     is_for_cpu = plan.study.compute.accelerator == "cpu"
     cpus = (
@@ -108,23 +119,20 @@ def estimate(plan: Plan, gpu: str | None, calibrated: bool) -> dict[str, Any]:
             f"worker(s). At the measured loader rates, RandAugment included, a GPU needs these "
             f"CPUs to stay busy: {needs}. The site's cpus_per_gpu is {plan.site.cpus_per_gpu}."
         )
-    unprepared = [
-        plan.data.of(store).name for store in stores if not cost.size(None, store).measured
-    ]
+    unprepared = [plan.data.of(store).name for store in stores if not cost.size(store).measured]
     if unprepared:
         assumptions.append(
             f"Not prepared yet, so with published or counted sizes, 15 tokens a text and a usual "
             f"image shape: {', '.join(unprepared)}."
         )
-    if cost.measured:
+    if not cost.is_prepared:
         assumptions.append(
-            f"FLOPs were measured, on blank inputs, for {', '.join(sorted(cost.measured))}."
+            "Until all the data is prepared, FLOPs are counted on made-up captions and images."
         )
-    if any(isinstance(run, Pretraining) and (run.plugins or run.keywords) for run in plan.runs):
-        assumptions.append(
-            "FLOPs count one more pass for an objective of your own, and none for a strategy. "
-            "--calibrate times what they really take."
-        )
+    steps = _steps_in_budget(plan, cost)
+    if steps:
+        listed = ", ".join(f"{count:,} for {config}" for config, count in steps.items())
+        assumptions.append(f"pretrain.flops gives about these steps: {listed}.")
     edited_stores = [recipe.store for recipe in plan.used() if isinstance(recipe, EditsRecipe)]
     if edited_stores:
         assumptions.append("The editor's one pass over the captions is left out, but for its disk.")
@@ -137,6 +145,7 @@ def estimate(plan: Plan, gpu: str | None, calibrated: bool) -> dict[str, Any]:
         "study": plan.name,
         "device": device,
         "cpus_per_gpu_needed": cpus,
+        "steps_in_flops": steps,
         "pretrain_runs": sum(isinstance(run, Pretraining) for run in plan.runs),
         "finetune_runs": sum(seed is not None for seed in finetune_seeds),
         "zero_shot_runs": finetune_seeds.count(None),

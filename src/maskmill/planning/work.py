@@ -1,32 +1,46 @@
 """The work of a study's runs: their examples, FLOPs, loading time and disk space."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import cast
 
+from maskmill.core.errors import InputError, warn
 from maskmill.core.plugins import resolve
-from maskmill.core.settings import DualTraining, ImageSettings
-from maskmill.models.flops import PassCosts, Shape
-from maskmill.models.vilem.cost import Flops, parameters
-from maskmill.planning.plan import Plan
+from maskmill.core.settings import DualTraining, FinetuneSettings, ImageSettings, PretrainSettings
+from maskmill.data.sources.base import CHOOSING
+from maskmill.models.families import load_family
+from maskmill.planning.plan import Plan, Run
 from maskmill.planning.sizes import Size, size_of
-from maskmill.study.experiments import Experiment
-from maskmill.study.recipes.base import Recipe
 from maskmill.study.recipes.caches import StoreRecipe
 from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
 
-CLIP_FRAMES = 8
+_CLIP_FRAMES = 8
 # The milliseconds that one core takes for an image of 384 pixels, and more for RandAugment.
 # docs/performance.md has their method.
 _LOADING_MS = 7.7
 _FAST_LOADING_MS = 3.3
 _AUGMENTING_MS = 3.0
 _MEASURED_SIDE = 384
-_BERT_VOCABULARY = 30_522
-_SCENE_VOCABULARY = 100
-_BACKBONE_WIDTH = 768  # assumed: planning does not load the backbone
 _BYTES_PER_EDITABLE_WORD = 132
-_MEASURE = "maskmill.models.measuring:measure_pass_costs"
+_OTHER_RESULT_BYTES = 1e6  # a run's curves, outcomes and logs
+_COUNT = "maskmill.planning.rehearsal:count"  # It loads torch, which a dry run must not wait for.
+
+
+@dataclass(frozen=True)
+class Count:
+    """What was counted on a run's real model and losses."""
+
+    step_flops: float = 0
+    pass_flops: float = 0
+    images_per_example: float = 0  # that training loads
+    weights_bytes: int = 0
+    checkpoint_bytes: int = 0
+
+
+# A count takes a second, and plans that differ only in their seeds share theirs.
+_COUNTS: dict[tuple[str, frozenset[Path]], Count] = {}
 
 
 @dataclass(frozen=True)
@@ -37,25 +51,85 @@ class Work:
     embeds one image and its texts.
     """
 
+    steps: int
     items: float
     training_flop: float
     passes: float
     scoring_flop: float
     kept_bytes: float  # what it leaves in the results
     checkpoint_bytes: float  # what it takes in the cache until it is finished
-    loading_seconds: float = 0.0  # of one core, for all its training
-    may_halve: bool = False  # Its scoring can be in half precision.
+    loading_seconds: float  # of one core, for all its training
+    may_halve: bool  # Its scoring can be in half precision.
 
 
-Timer = Callable[[Recipe, Work], float]  # (recipe, its work) -> device-seconds
+Timer = Callable[[Run, Work], float]  # (run, its work) -> device-seconds
 
 
-def seconds_to_load(images: ImageSettings, augment: bool) -> float:
+def _seconds_to_load(images: ImageSettings, augment: bool) -> float:
     """Return the seconds that one core takes to load an image. They scale with its pixels."""
-    if images.backbone:  # Stored features need no decoding.
-        return 0.0
     usual = _FAST_LOADING_MS if images.fast_resize else _LOADING_MS
     return (usual + _AUGMENTING_MS * augment) / 1000 * (images.size / _MEASURED_SIDE) ** 2
+
+
+def _plain_pretraining(run: Pretraining, rate: float) -> Pretraining:
+    """Return the run with uniform masking at `rate`, and without what leaves its cost the same."""
+    edits_words = run.variant and run.editor
+    hiding = run.settings.image_masking and replace(run.settings.image_masking, strategy="random")
+    return replace(
+        run,
+        seed=0,
+        rate=rate if run.rate else 0,
+        strategy=run.strategy and "uniform",
+        variant=next(iter(load_family(run.family).arms)) if edits_words else run.variant,
+        matched=False,
+        pmi=None,
+        code=None,
+        helpers=None,
+        keywords=(),
+        strategy_options=None,
+        shuffled=False,
+        snapshots=(),
+        settings=replace(run.settings, lr=1, image_masking=hiding),
+    )
+
+
+def _alike(run: Run, mean_rate: float) -> Run:
+    """Return a run that stands for all whose steps cost about the same, so one count serves all.
+
+    The cost is linear in the masking rate, so the study's mean rate gives the right total. Only a
+    run whose steps follow from its cost needs its own rate.
+    """
+    if isinstance(run, Pretraining):
+        return _plain_pretraining(run, run.rate if run.settings.flops else mean_rate)
+    parent = run.parent
+    if isinstance(parent, Pretraining):
+        parent = _plain_pretraining(parent, mean_rate)
+        parent = replace(parent, stores=parent.stores[:1], more_data=False)
+    seed = None if run.seed is None else 0
+    settings = replace(run.settings, lr=1)
+    return replace(run, parent=parent, seed=seed, snapshot=None, rerank=None, settings=settings)
+
+
+def _scoring_passes(run: FinetuneRecipe, size: Size) -> int:
+    source = run.store.source
+    settings = run.settings
+    if run.used_scorer == "dual":
+        return size.images(settings.splits) * (_CLIP_FRAMES if source.kind == "clips" else 1)
+    if run.kind in CHOOSING:
+        forms = max(1, len(settings.prompts), len(settings.wrong_captions))
+        return round(size.texts(settings.splits) * size.options * forms)
+    if source.kind != "captions":
+        return size.texts(settings.splits) * source.pictures
+    all_pairs = 0
+    queries = 0
+    for split in settings.splits:
+        images, texts = size.splits.get(split, (0, 0))
+        texts = min(texts, images * (settings.captions_per_image or texts))
+        all_pairs += images * texts
+        queries += images + texts
+    if run.rerank and not run.rerank.compare:
+        return min(all_pairs, run.rerank.k * queries)
+    return all_pairs
 
 
 class Cost:
@@ -67,71 +141,87 @@ class Cost:
     def __init__(self, plan: Plan, counting: bool = True) -> None:
         self.plan = plan
         self._counting = counting
-        self._sizes: dict[tuple[str, ImageSettings], Size] = {}
-        self._passes: dict[tuple[str, str, Shape], PassCosts] = {}
-        self.measured: set[str] = set()  # the families whose passes were measured
+        self._sizes: dict[str, Size] = {}
+        self._failed: set[str] = set()
+        rates = [run.rate for run in plan.runs if isinstance(run, Pretraining) and run.rate]
+        self._mean_rate = sum(rates) / max(1, len(rates))
 
-    def experiment(self, run: Recipe) -> Experiment:
-        return self.plan.experiment_of(run)
+    @cached_property
+    def is_prepared(self) -> bool:
+        """Whether runs are counted on their own data. Until all of it is there, it is made up."""
+        return all(self.plan.done(recipe) for recipe in self.plan.used() if recipe.cache_folder)
 
-    def vocabulary(self, run: Recipe) -> int:
-        is_scenes = self.experiment(run).study.text.tokenizer == "scenes"
-        return _SCENE_VOCABULARY if is_scenes else _BERT_VOCABULARY
+    @cached_property
+    def _data_state(self) -> frozenset[Path]:
+        """What decides a count besides its run: which data and tokenizers are there so far."""
+        used = self.plan.used()
+        built = (each for each in used if each.cache_folder and self.plan.done(each))
+        files = {path for recipe in used for path in self.plan.model_files(recipe)}
+        return frozenset([*map(self.plan.paths.folder, built), *filter(Path.exists, files)])
 
-    def size(self, run: Recipe | None, store: StoreRecipe) -> Size:
-        """Return the store's size, with its images cut as `run` cuts them."""
-        images = (self.experiment(run).study if run else self.plan.study).images
-        key = (store.name, images)
-        if key not in self._sizes:
+    def size(self, store: StoreRecipe) -> Size:
+        if store.name not in self._sizes:
             folder = self.plan.paths.folder(store) if self.plan.done(store) else None
-            self._sizes[key] = size_of(self.plan.data.of(store), folder, images, self._counting)
-        return self._sizes[key]
+            data, images = self.plan.data.of(store), self.plan.study.images
+            self._sizes[store.name] = size_of(data, folder, images, self._counting)
+        return self._sizes[store.name]
 
-    def average(
-        self, run: Recipe, data: Sequence[tuple[StoreRecipe, tuple[str, ...]]]
-    ) -> tuple[int, float, float]:
-        """Return the texts in these splits, and the mean tokens and patches of one."""
-        sizes = [self.size(run, store) for store, _ in data]
-        counts = [size.texts(splits) for size, (_, splits) in zip(sizes, data, strict=True)]
-        texts = sum(counts)
-        if not texts:
-            return 0, sizes[0].tokens, sizes[0].patches
-        shares = [(size, count / texts) for size, count in zip(sizes, counts, strict=True)]
-        tokens = sum(size.tokens * share for size, share in shares)
-        return texts, tokens, sum(size.patches * share for size, share in shares)
+    def _count(self, run: Run) -> Count:
+        alike = _alike(run, self._mean_rate)
+        key = alike.name, self._data_state
+        if key not in _COUNTS and alike.name not in self._failed:
+            count = cast(Callable[..., Count], resolve(_COUNT))
+            try:
+                _COUNTS[key] = count(self.plan, run, alike, None if self.is_prepared else self.size)
+            except InputError as error:  # A user's code may need the real data, or its own files.
+                self._failed.add(alike.name)
+                data = "" if self.is_prepared else " on made-up data"
+                warn(f"Runs like {run.label} count as free, as they fail{data}: {error}")
+        return _COUNTS.get(key, Count())
 
-    def passes(self, run: Recipe, tokens: float, patches: float) -> PassCosts:
-        """Return the family's own figures, or measure them on its model if it has none."""
-        experiment = self.experiment(run)
-        study = experiment.study
-        settings = experiment.model_settings
-        width = _BACKBONE_WIDTH if study.images.backbone else 3 * study.images.patch**2
-        shape = Shape(tokens, patches, width, self.vocabulary(run), study.text, study.images)
-        key = (experiment.family_name, repr(settings), shape)
-        if key not in self._passes:
-            if experiment.family.cost:
-                count = cast(Callable[..., PassCosts], resolve(experiment.family.cost))
-                self._passes[key] = count(settings, shape)
-            else:
-                measure = cast(Callable[..., PassCosts], resolve(_MEASURE))
-                self._passes[key] = measure(experiment.family_source, settings, shape)
-                self.measured.add(experiment.family_name)
-        return self._passes[key]
-
-    def work(self, run: Pretraining | FinetuneRecipe) -> Work:
-        if self.experiment(run).family_name == "vilem":
-            return _vilem_work(run, self)
-        if isinstance(run, FinetuneRecipe):
-            return _task_work(run, self)
-        return _pretraining_work(run, self)
+    def work(self, run: Run) -> Work:
+        counted = self._count(run)
+        if isinstance(run, Pretraining):
+            settings: PretrainSettings | FinetuneSettings | DualTraining = run.settings
+            store = run.stores[0]
+            texts = sum(self.size(each).texts(each.source.train_splits) for each in run.stores)
+            steps = settings.total_steps(texts)
+            if run.settings.flops and counted.step_flops:
+                steps = int(run.settings.flops // counted.step_flops)
+            passes = 0
+            weights_files = 1 + len(run.snapshots)
+            is_cached = run.cached_images(store, run.images)
+            may_halve = False
+        else:
+            settings, store = run.training, run.store
+            texts = self.size(store).texts(run.settings.train_splits)
+            steps = 0 if run.seed is None else settings.total_steps(texts)
+            passes = _scoring_passes(run, self.size(store))
+            weights_files = self.plan.site.keep_finetuned_weights
+            is_cached = run.settings.text_only or run.parent.cached_images(store, run.images)
+            is_joint_retrieval = run.used_scorer == "joint" and run.kind == "captions"
+            may_halve = is_joint_retrieval and not run.rerank
+        examples = steps * settings.batch_size
+        decoded = 0 if is_cached else examples * counted.images_per_example
+        return Work(
+            steps=steps,
+            items=examples,
+            training_flop=steps * counted.step_flops,
+            passes=passes,
+            scoring_flop=passes * counted.pass_flops,
+            kept_bytes=_OTHER_RESULT_BYTES + weights_files * counted.weights_bytes,
+            checkpoint_bytes=2 * counted.checkpoint_bytes,  # The one before the last is kept too.
+            loading_seconds=decoded * _seconds_to_load(run.images, settings.augment),
+            may_halve=may_halve,
+        )
 
     def store_bytes(self, store: StoreRecipe) -> float:
-        size = self.size(None, store)
+        size = self.size(store)
         per_text = 7 * store.text.max_tokens + 120
         return size.image_bytes + size.texts(store.source.splits) * per_text
 
     def edits_bytes(self, store: StoreRecipe) -> float:
-        size = self.size(None, store)
+        size = self.size(store)
         return size.texts(store.source.splits) * (size.tokens - 2) * _BYTES_PER_EDITABLE_WORD
 
     @property
@@ -156,158 +246,3 @@ class Cost:
                 left = 0 if self.plan.done(run) else value
                 row[f"{key}_left"] = row.get(f"{key}_left", 0) + left
         return rows
-
-
-_WEIGHT_BYTES = 4  # per parameter
-_CHECKPOINT_BYTES = 24  # per parameter: two checkpoints, each with AdamW's two moments
-_TRAINING_PASSES = 3  # The backward pass costs about twice the forward pass.
-
-
-def _pretraining_work(run: Pretraining, cost: Cost) -> Work:
-    """Estimate a pretraining run. A user's objective counts as one more pass of each example."""
-    experiment = cost.experiment(run)
-    settings = run.settings
-    weights = run.weights
-    train_data = [(store, store.source.train_splits) for store in run.stores]
-    texts, tokens, patches = cost.average(run, train_data)
-    passes = cost.passes(run, tokens, min(patches, settings.max_patches))
-    vocabulary = cost.vocabulary(run)
-    patch_embedding = patches * passes.per_patch
-
-    flops_per_example = patch_embedding
-    images_per_example = 1.0
-    if weights.keys() & {"itm", "alignment"}:  # Half of the captions get a wrong image too.
-        flops_per_example += passes.pair + patch_embedding / 2
-        if not settings.neighbour_negatives:
-            images_per_example += 0.5
-    if "mlm" in weights and (run.rate or settings.final_rate):
-        flops_per_example += passes.pair if settings.mlm_image else passes.text
-        masked_tokens = run.rate * (tokens - 2)  # [CLS] and [SEP] are never masked.
-        flops_per_example += masked_tokens * 2 * passes.width * (passes.width + vocabulary)
-    others = weights.keys() - {"mlm", "itm", "alignment"}
-    extra_passes = sum("fuse" in experiment.needs(name).abilities for name in others)
-    flops_per_example += passes.pair * extra_passes
-    if experiment.trains_embeddings:
-        flops_per_example += passes.text + passes.image + patch_embedding
-
-    examples = settings.total_steps(texts) * settings.batch_size
-    parameters = passes.parameters + (vocabulary * passes.width if "mlm" in weights else 0)
-    seconds_per_image = seconds_to_load(run.images, augment=False)
-    return Work(
-        items=examples,
-        training_flop=_TRAINING_PASSES * examples * flops_per_example,
-        passes=0,
-        scoring_flop=0,
-        kept_bytes=5e6 + _WEIGHT_BYTES * parameters * (1 + len(run.snapshots)),
-        checkpoint_bytes=_CHECKPOINT_BYTES * parameters,
-        loading_seconds=examples * images_per_example * seconds_per_image,
-    )
-
-
-def _retrieval_pairs(run: FinetuneRecipe, size: Size) -> int:
-    """Return how many image-text pairs the joint scorer scores on a retrieval task."""
-    all_pairs = 0
-    queries = 0
-    for split in run.settings.splits:
-        images, texts = size.splits.get(split, (0, 0))
-        texts = min(texts, images * (run.settings.captions_per_image or texts))
-        all_pairs += images * texts
-        queries += images + texts
-    if run.rerank and not run.rerank.compare:
-        return min(all_pairs, run.rerank.k * queries)
-    return all_pairs
-
-
-def _task_work(run: FinetuneRecipe, cost: Cost) -> Work:
-    """Estimate a scored run: its finetuning, if it has any, and its scoring."""
-    settings = run.settings
-    source = run.store.source
-    size = cost.size(run, run.store)
-    patches = 0 if settings.text_only else size.patches
-    passes = cost.passes(run, size.tokens, patches)
-    patch_embedding = patches * passes.per_patch
-
-    examples = 0
-    kept_bytes = 1e6
-    if run.seed is not None:
-        examples = settings.total_steps(size.texts(settings.train_splits)) * settings.batch_size
-        if cost.plan.site.keep_finetuned_weights:
-            kept_bytes += _WEIGHT_BYTES * passes.parameters
-    images_loaded = 0 if settings.text_only else examples * source.pictures
-
-    is_joint_retrieval = run.used_scorer == "joint" and source.kind == "captions"
-    scored_texts = size.texts(settings.splits)
-    if run.used_scorer == "dual":
-        flops_per_example = passes.text + passes.image + patch_embedding
-        scored = size.images(settings.splits) * (CLIP_FRAMES if source.kind == "clips" else 1)
-        scoring_flop = scored * (passes.image + patch_embedding) + scored_texts * passes.text
-    else:
-        flops_per_example = source.pictures * (passes.pair + patch_embedding)
-        scored = scored_texts * source.pictures
-        if is_joint_retrieval:
-            flops_per_example += settings.negatives * passes.pair
-            scored = _retrieval_pairs(run, size)
-        scoring_flop = scored * (passes.scored_pair or passes.pair)
-    return Work(
-        items=examples,
-        training_flop=_TRAINING_PASSES * examples * flops_per_example,
-        passes=scored,
-        scoring_flop=scoring_flop,
-        kept_bytes=kept_bytes,
-        checkpoint_bytes=_CHECKPOINT_BYTES * passes.parameters,
-        loading_seconds=images_loaded * seconds_to_load(run.images, settings.augment),
-        may_halve=is_joint_retrieval and not run.rerank,
-    )
-
-
-# Per parameter: two checkpoints, each with the weight, its momentum copy and AdamW's two moments.
-_VILEM_CHECKPOINT_BYTES = 32
-
-
-def _vilem_work(run: Pretraining | FinetuneRecipe, cost: Cost) -> Work:
-    """Estimate the examples, FLOPs, disk space and loading time of a run of ViLEM."""
-    settings: DualTraining | None  # None for a run that only scores
-    if isinstance(run, FinetuneRecipe):
-        pretraining = cast(Pretraining, run.parent)
-        data = [(run.store, run.settings.train_splits)]
-        side = run.images.size
-        settings: Any = run.dual
-        weights_files = 1 if run.dual and cost.plan.site.keep_finetuned_weights else 0
-    else:
-        pretraining = run
-        data = [(store, store.source.train_splits) for store in pretraining.stores]
-        side = run.images.size
-        settings = pretraining.settings
-        weights_files = 1 + len(pretraining.snapshots)
-
-    model = pretraining.model_settings(cost.experiment(run).family)
-    texts, tokens, _ = cost.average(run, data)
-    vocabulary = cost.vocabulary(run)
-    edits = bool(pretraining.editor)
-    flops = Flops(model, side, tokens, vocabulary, pretraining.rate, edits)
-    examples = settings.total_steps(texts) * settings.batch_size if settings else 0
-
-    scored_images = scoring_flop = 0.0
-    if isinstance(run, FinetuneRecipe):
-        size = cost.size(run, run.store)
-        splits = run.settings.splits
-        frames = CLIP_FRAMES if run.store.source.kind == "clips" else 1
-        scored_images = size.images(splits) * frames
-        scoring_flop = scored_images * flops.image + size.texts(splits) * flops.text
-
-    parameter_count = parameters(model, vocabulary, edits)
-    kept_bytes = 1e7 + 4 * parameter_count * weights_files
-    checkpoint_bytes = _VILEM_CHECKPOINT_BYTES * parameter_count
-    seconds_per_image = seconds_to_load(ImageSettings(side), bool(settings and settings.augment))
-    training_flop = examples * flops.training(texts)
-    # A frozen encoder's states come from the cache, so no image is decoded.
-    loading_seconds = 0.0 if model.image.frozen else examples * seconds_per_image
-    return Work(
-        examples,
-        training_flop,
-        scored_images,
-        scoring_flop,
-        kept_bytes,
-        checkpoint_bytes,
-        loading_seconds,
-    )

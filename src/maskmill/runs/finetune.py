@@ -26,7 +26,7 @@ from maskmill.objectives.building import build_objectives
 from maskmill.objectives.choosing import DualChoosing, JointChoosing
 from maskmill.objectives.tasks import Answering, Judging, Ranking
 from maskmill.runs.attempt import Attempt, stored_plugins
-from maskmill.runs.fit import describe_data, describe_edits, fit, folder_of
+from maskmill.runs.fit import describe_data, describe_edits, fit, folder_of, priced
 from maskmill.scoring.engine import Scoring, SplitScores, score_split
 from maskmill.scoring.outcomes import outcomes_path, write_outcomes
 from maskmill.scoring.reranked import Shortlister
@@ -39,9 +39,14 @@ from maskmill.training.learner import Learner
 
 
 class Finetuner:
-    """Carries out a finetuning recipe. One without a seed scores its parent without training."""
+    """Carries out a finetuning recipe. One without a seed scores its parent without training.
 
-    def __init__(self, attempt: Attempt, recipe: FinetuneRecipe) -> None:
+    stand_in: a made-up corpus in place of every split, with which planning builds the job.
+    """
+
+    def __init__(
+        self, attempt: Attempt, recipe: FinetuneRecipe, stand_in: Corpus | None = None
+    ) -> None:
         self._attempt = attempt
         self._recipe = recipe
         self._paths = attempt.paths
@@ -49,13 +54,14 @@ class Finetuner:
         name = parent.family_name
         self._plugin = stored_plugins(parent, attempt.folder).get(name)
         self._family = load_family(self._plugin or name)
-        self._store = Store(self._paths.folder(recipe.store))
+        self._stand_in = stand_in
+        self._store = stand_in.store if stand_in else Store(self._paths.folder(recipe.store))
 
     def corpus(self, splits: tuple[str, ...], shuffled: bool = False) -> Corpus:
         """Return these splits of the task's data, with images in the form that the model takes."""
         recipe = self._recipe
         parent = self._recipe.parent
-        return Corpus(
+        return self._stand_in or Corpus(
             self._store,
             splits,
             recipe.images,
@@ -309,7 +315,8 @@ class Finetuner:
         result = RunResult(inputs=inputs)
         training = None
         if recipe.seed is not None:
-            job = self.job(model, inputs)
+            # Counting changes the model that it is given, so each job gets one of its own.
+            job = priced(lambda: self.job(self._open_parent()[0], inputs), attempt.scratch)
             keeps_weights = attempt.compute.keep_finetuned_weights
             weights_folder = attempt.folder if keeps_weights else attempt.scratch
             result = fit(job, weights_folder)

@@ -1,11 +1,13 @@
 """What pretraining and finetuning share: describing data, and training to a weights file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
 from maskmill.core import distributed
-from maskmill.core.files import TRAINED_FILE, WEIGHTS_FILE, checksum
+from maskmill.core.errors import InputError
+from maskmill.core.files import TRAINED_FILE, WEIGHTS_FILE, checksum, write_text
 from maskmill.core.result import DataFacts, Json, RunResult, Training, read_result, write_result
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.reading import Store
@@ -13,9 +15,12 @@ from maskmill.masking import WORD_CLASSES
 from maskmill.models.weights import save_model
 from maskmill.study.recipes.base import Recipe
 from maskmill.study.recipes.paths import Paths
+from maskmill.training.flops import step_flops
 from maskmill.training.job import Job
-from maskmill.training.loop import masking_shares, speeds, train
+from maskmill.training.loop import masking_shares, peak_seconds, speeds, train
 from maskmill.training.resume import PREVIOUS_FILE, RESUME_FILE
+
+_FLOPS_FILE = "step-flops.txt"  # in the run's scratch folder
 
 
 def folder_of(paths: Paths, recipe: Recipe | None) -> Path | None:
@@ -52,6 +57,32 @@ def _corruption_facts(counts: dict[str, int], examples: int) -> Json:
     return facts | {"word_classes": by_class}
 
 
+def priced(make_job: Callable[[], Job], scratch: Path, budget: float | None = None) -> Job:
+    """Make a job that knows the FLOPs of its steps, and has as many as fit in `budget`, if given.
+
+    The count is kept in `scratch`, so that a run resumes with the same steps after an upgrade too.
+    """
+    path = scratch / _FLOPS_FILE
+    kept = distributed.broadcast_from_rank0(path.read_text() if path.exists() else "")
+    flops = int(kept) if kept.isdigit() else round(step_flops(make_job(), budget))
+    flops = distributed.broadcast_from_rank0(flops)
+    if distributed.rank() == 0:
+        write_text(path, str(flops))
+    job = replace(make_job(), step_flops=flops)
+    if budget:
+        if not flops:
+            raise InputError(
+                "pretrain.flops: this model has no matrix product to count. Set pretrain.steps."
+            )
+        if flops > budget:
+            raise InputError(
+                f"pretrain.flops is {budget:.3g}, but one step of {job.folder.name} takes "
+                f"{flops:.3g}. Raise it. `maskmill plan` shows the steps that it gives each arm."
+            )
+        job.batches.steps = int(budget // flops)
+    return job
+
+
 def fit(job: Job, folder: Path) -> RunResult:
     """Train, save the weights in `folder`, and return the facts of the training on every rank.
 
@@ -66,13 +97,14 @@ def fit(job: Job, folder: Path) -> RunResult:
     if distributed.rank() == 0:
         save_model(folder / WEIGHTS_FILE, job.learner.model, job.batches.corpora[0].store.tokenizer)
         examples = progress.step * job.settings.batch_size
+        at_peak = progress.step * peak_seconds(job)
         facts = {
             "steps": progress.step,
             "examples": examples,
             "seconds": progress.seconds,
-            "flops": progress.flops * progress.step / max(1, progress.counted_steps),
+            "flops": job.step_flops * progress.step,
             **tuning,
-            **speeds(examples, progress.peak_seconds, progress.waited, progress.seconds),
+            **speeds(examples, at_peak, progress.waited, progress.seconds),
             **_corruption_facts(progress.counts, examples),
         }
         sha256 = checksum(folder / WEIGHTS_FILE)

@@ -1,5 +1,6 @@
 """Pretraining one model: any family, with any objectives and any masking strategy."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,7 @@ from maskmill.models.weights import load_model, save_model
 from maskmill.objectives.building import build_objectives
 from maskmill.objectives.registry import needs_of
 from maskmill.runs.attempt import Attempt, stored_plugins
-from maskmill.runs.fit import describe_data, describe_edits, fit, folder_of
+from maskmill.runs.fit import describe_data, describe_edits, fit, folder_of, priced
 from maskmill.scoring.examples import edit_examples
 from maskmill.scoring.image_use import masked_accuracy
 from maskmill.study.recipes.caches import EditsRecipe, StoreRecipe
@@ -53,17 +54,22 @@ def _require_no_mask_token(recipe: Pretraining) -> None:
 
 
 class Pretrainer:
-    """Carries out a pretraining recipe. Creating it opens the training corpora."""
+    """Carries out a pretraining recipe. Creating it opens the training corpora.
 
-    def __init__(self, attempt: Attempt, recipe: Pretraining) -> None:
+    stand_ins: made-up corpora in their place, with which planning builds the job.
+    """
+
+    def __init__(
+        self, attempt: Attempt, recipe: Pretraining, stand_ins: Sequence[Corpus] = ()
+    ) -> None:
         self._attempt = attempt
         self._recipe = recipe
         self._paths = attempt.paths
         self._plugins = stored_plugins(recipe, attempt.folder)
         self._source: str | Plugin = self._plugins.get(recipe.family_name, recipe.family_name)
         self._family: Family = load_family(self._source)
-        self._screen = folder_of(self._paths, recipe.screen)
-        self._corpora = [self._training_corpus(store) for store in recipe.stores]
+        self._screen = None if stand_ins else folder_of(self._paths, recipe.screen)
+        self._corpora = stand_ins or [self._training_corpus(store) for store in recipe.stores]
         self._tokenizer = self._corpora[0].store.tokenizer
         if self._tokenizer.mask_id is None:
             _require_no_mask_token(recipe)
@@ -242,7 +248,7 @@ class Pretrainer:
     def _run(self) -> RunResult:
         recipe = self._recipe
         attempt = self._attempt
-        job = self.job()
+        job = priced(self.job, attempt.scratch, recipe.settings.flops)
         late = [step for step in recipe.snapshots if step > job.steps]
         if late:
             raise InputError(

@@ -20,7 +20,6 @@ from maskmill.scoring.recall import retrieval_ranks
 from maskmill.scoring.shortlists import DualScores, Shortlists
 
 _ENOUGH_SECONDS = 1.0
-_TIMED_CAPTIONS = 1000
 TimedCall = Callable[[], object]
 
 
@@ -47,18 +46,18 @@ def _estimate_seconds(
     return median * total / count, count < total
 
 
-@torch.inference_mode()
-def seconds_per_pass(
-    model: Model, corpus: Corpus, scorer: str, budget: float, half: bool = False
-) -> float:
-    """Score for about `budget` seconds, and return the seconds per pass, including loading.
+def scoring_passes(
+    model: Model, corpus: Corpus, scorer: str, most_texts: int, half: bool = False
+) -> Callable[[], int]:
+    """Return a function that loads and scores the corpus's first texts, and returns its passes.
 
     A pass is one fused pair or, for the dual scorer, one image or frame with its texts.
     """
     kind = corpus.store.facts["kind"]
     rows = corpus.image_rows[:, 0]
-    texts = corpus.texts(np.arange(min(len(corpus), _TIMED_CAPTIONS)))
-    examples = np.arange(min(len(corpus), BATCH if scorer == "dual" else pairs_per_batch(model)))
+    texts = corpus.texts(np.arange(min(len(corpus), most_texts)))
+    at_once = BATCH if scorer == "dual" else pairs_per_batch(model)
+    examples = np.arange(min(len(corpus), most_texts, at_once))
 
     def embed() -> int:
         images = np.unique(rows[examples])
@@ -80,11 +79,7 @@ def seconds_per_pass(
             inputs = inputs._replace(pairs=pairs)
         return len(model.pooled(inputs).cpu())
 
-    started = perf_counter()
-    passes = 0
-    while not passes or perf_counter() - started < budget:
-        passes += embed() if scorer == "dual" else fuse()
-    return (perf_counter() - started) / passes
+    return torch.inference_mode()(embed if scorer == "dual" else fuse)
 
 
 def time_retrieval(

@@ -1,20 +1,15 @@
-"""Trial passes before the first step, to choose kernels and a micro-batch size and count FLOPs."""
+"""Trial passes before the first step, to choose kernels and a micro-batch size."""
 
-import math
 from collections.abc import Callable
-from functools import partial
 
 import torch
 
 from maskmill.core import distributed
-from maskmill.models.measuring import count_flops
 from maskmill.models.packing import Batch, to_device
 from maskmill.training import hardware, speed
 from maskmill.training.job import Job
 
 _MIN_EXAMPLES_TO_COMPILE = 200_000  # We assume that compiling takes about a minute.
-# FLOPs are counted with unfused attention, which takes more memory, so few examples are used.
-_MAX_MEASURED_EXAMPLES = 24
 
 
 def accelerate_job(job: Job) -> list[str]:
@@ -48,24 +43,6 @@ def _trial(job: Job, batch: Batch) -> None:
         learner.zero_grad()
         for buffer, before in zip(learner.buffers(), buffers, strict=True):
             buffer.copy_(before)
-
-
-def flop_counter(job: Job, micro_batch: int) -> Callable[[Batch], float]:
-    """Return a function that gives the FLOPs of a forward and backward pass over a micro-batch.
-
-    Where the model has no formula for this training, one pass is measured and scaled by its size.
-    """
-    model = job.learner.model
-    hides_squares = job.batches.pretraining.image_masking and model.image_form == "squares"
-    has_other_passes = job.settings.freeze or hides_squares or "encode_patches" in job.batches.needs
-    if model.counts_flops and not has_other_passes:
-        return model.flops
-    size = math.gcd(micro_batch, _MAX_MEASURED_EXAMPLES)
-    sample = _first_examples(job, size)
-    # As a whole step, the sample is not embedded twice, so the count is that of any split.
-    sample = sample._replace(step_images=sample.step_images[:size])
-    flops_per_example = count_flops(partial(_trial, job, sample)) / size
-    return lambda batch: flops_per_example * batch.size
 
 
 def fitting_micro_batch(

@@ -31,6 +31,7 @@ class Job:
     after_step: Callable[[int], None] = _do_nothing  # called on rank 0 with the steps taken
     # The model or the objectives are the user's choice, so some weights may get no gradient.
     is_custom: bool = False
+    step_flops: int = 0  # of one step, over all ranks
 
     @property
     def steps(self) -> int:

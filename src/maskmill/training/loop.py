@@ -15,7 +15,7 @@ from maskmill.core.settings import TrainSettings
 from maskmill.data.stream import BatchSplit
 from maskmill.masking import Draws
 from maskmill.training import hardware, speed, stopping
-from maskmill.training.autotune import accelerate_job, flop_counter, micro_batch_of
+from maskmill.training.autotune import accelerate_job, micro_batch_of
 from maskmill.training.curves import Curves
 from maskmill.training.job import Job
 from maskmill.training.loading import Loader
@@ -32,7 +32,6 @@ class _PendingStep:
     values: speed.DeviceValues
     counts: dict[str, int]  # of tokens, from `Step.logged_counts`
     lr: float
-    flops: float  # of this rank
     seconds: float
     waited: float  # the seconds, among those, that were spent waiting for data
 
@@ -49,8 +48,7 @@ class _Loop:
         self.tuning = Tuning(accelerations=accelerate_job(job), micro_batch=micro_batch_of(job))
         split = BatchSplit(job.settings.batch_size, compute.devices, self.tuning["micro_batch"])
         self._parts = split.micro_batches(distributed.rank())  # this rank's slices of a batch
-        self._flops = flop_counter(job, self._parts[0].stop - self._parts[0].start)
-        self._peak_flops = speed.peak_flops(hardware.device(compute), hardware.is_half(compute))
+        self._peak_seconds = peak_seconds(job)
         self._is_leader = distributed.rank() == 0
 
         def factor_of(name: str, settings: TrainSettings) -> float:
@@ -82,8 +80,8 @@ class _Loop:
         """Return the context of a micro-batch. The ranks exchange gradients after the last."""
         return self._ddp.no_sync() if self._ddp and not is_last else nullcontext()
 
-    def _accumulate(self, loader: Loader) -> tuple[speed.DeviceValues, dict[str, int], float]:
-        """Accumulate the global batch's gradient. Return the step's values, tokens and FLOPs.
+    def _accumulate(self, loader: Loader) -> tuple[speed.DeviceValues, dict[str, int]]:
+        """Accumulate the global batch's gradient. Return the step's values and token counts.
 
         The values are the same on every rank: the losses, any `_PATCH_COUNTS`, `gradient_norm`, and
         `stop`, which is the number of ranks that have been asked to stop.
@@ -94,7 +92,6 @@ class _Loop:
         draws = Draws.keyed(self.job.batches.stream.seed, self._step, indices)
         seeds = draws.below("dropout", 2**31)
         shares = []
-        flops = 0.0
         loader.begin_step()
         with hardware.autocast(self.job.compute):
             self.learner.begin_step(loader, seeds[:, 0].tolist())
@@ -113,7 +110,6 @@ class _Loop:
             if batch.patch_counts is not None:
                 losses |= zip(_PATCH_COUNTS, batch.patch_counts, strict=True)
             shares.append(torch.stack([value.detach().float() for value in losses.values()]))
-            flops += self._flops(batch)
             watchdog.feed()
         sums = torch.stack(shares).sum(dim=0)
         stop_flag = sums.new_full((1,), stopping.requested.is_set())
@@ -124,7 +120,7 @@ class _Loop:
             torch.nn.utils.clip_grads_with_norm_(self.learner.parameters(), limit, norm)
         names = [*losses, "stop", "gradient_norm"]
         values = speed.DeviceValues(names, torch.cat([totals, norm[None]]))
-        return values, batch.token_counts or {}, flops
+        return values, batch.token_counts or {}
 
     def _take_step(self, loader: Loader) -> None:
         """Take one optimiser step. Save a checkpoint first if one is due, or a stop was requested.
@@ -133,7 +129,7 @@ class _Loop:
         the host waits for them. Only a step that saves a checkpoint waits for its own losses.
         """
         job = self.job
-        values, counts, flops = self._accumulate(loader)
+        values, counts = self._accumulate(loader)
         stop = self._log_previous_step()
         if stop or time.monotonic() - self._saved_at >= 60 * job.compute.checkpoint_minutes:
             self._require_finite(values.get())  # Only weights with a finite loss are saved.
@@ -155,7 +151,7 @@ class _Loop:
         seconds = now - self._step_ended_at
         self._step_ended_at = now
         self._pending = _PendingStep(
-            values, counts, job.settings.lr * factor, flops, seconds, loader.waited
+            values, counts, job.settings.lr * factor, seconds, loader.waited
         )
 
     def _save(self) -> None:
@@ -198,16 +194,13 @@ class _Loop:
         batch_size = self.job.settings.batch_size
         progress.seconds += pending.seconds
         progress.waited += pending.waited
-        progress.peak_seconds += pending.flops / self._peak_flops
-        progress.flops += pending.flops * self.job.compute.devices
-        progress.counted_steps += 1
         counts = pending.counts | {
             name: round(row.pop(name)) for name in _PATCH_COUNTS if name in row
         }
         for name, count in counts.items():
             progress.counts[name] = progress.counts.get(name, 0) + count
         row |= masking_shares(counts, batch_size)
-        row |= speeds(batch_size, pending.flops / self._peak_flops, pending.waited, pending.seconds)
+        row |= speeds(batch_size, self._peak_seconds, pending.waited, pending.seconds)
         if self._curves:
             self._curves.add(progress.step, row, progress.seconds)
             self.job.report(progress.step + 1, self.job.steps)
@@ -223,6 +216,13 @@ def masking_shares(counts: dict[str, int], captions: int) -> dict[str, float]:
     if "all patches" in counts:
         shares["realised_image_rate"] = counts["hidden patches"] / max(1, counts["all patches"])
     return shares
+
+
+def peak_seconds(job: Job) -> float:
+    """Return the time that a step's arithmetic would take at its devices' peak FLOP/s."""
+    compute = job.compute
+    peak = speed.peak_flops(hardware.device(compute), hardware.is_half(compute))
+    return job.step_flops / (compute.devices * peak)
 
 
 def speeds(examples: int, peak_seconds: float, waited: float, seconds: float) -> dict[str, float]:

@@ -28,9 +28,6 @@ class Progress:
     step: int = 0  # the next step to take
     seconds: float = 0.0  # spent on the steps so far
     waited: float = 0.0  # the seconds, among those, that were spent waiting for data
-    peak_seconds: float = 0.0  # the time that rank 0's arithmetic would take at its peak FLOP/s
-    flops: float = 0.0  # of all ranks, each taken to do as much as rank 0
-    counted_steps: int = 0  # the steps in `flops`; a checkpoint need not have counted its own
     counts: dict[str, int] = field(default_factory=dict)  # of tokens, summed over the steps taken
 
 
@@ -161,4 +158,5 @@ def load_resume(
             optimiser["state"].setdefault(int(number[0]), {})[key] = tensor
     for module, state in learner.split_checkpoint(weights):
         load_strictly(module, state, path)
-    return Progress(**facts["progress"]), optimiser
+    progress = {key: facts["progress"].get(key, unset) for key, unset in vars(Progress()).items()}
+    return Progress(**progress), optimiser

@@ -17,7 +17,6 @@ from maskmill.core.distributed import all_gather, world_size
 from maskmill.models.api import Images, Texts
 from maskmill.models.base import Model
 from maskmill.models.packing import Batch
-from maskmill.models.vilem.cost import Flops
 from maskmill.models.vilem.model import DualEncoder
 
 TEMPERATURE_RANGE = (0.001, 0.5)  # the learned temperature is clamped to this range
@@ -85,21 +84,6 @@ class WithMomentum(Model):
 
     def attention(self, texts: Texts, images: Images) -> Tensor:
         return self.online.attention(texts, images)
-
-    def flops(self, batch: Batch) -> float:
-        assert batch.texts is not None
-        blueprint = self.online.blueprint
-        edited = batch.arrays.get("edit_detection") or batch.arrays.get("mlm")
-        tokens = float(batch.texts.ids.shape[1])
-        rate = 0.0
-        if edited:
-            tokens = len(edited["words"]) / batch.size + 2  # with [CLS] and [SEP]
-            rate = len(edited["edits"]) / max(1, len(edited["words"]))
-        size = self.settings.image.size
-        per_example = Flops(
-            self.settings, size, tokens, blueprint.vocabulary, rate, blueprint.edits
-        )
-        return batch.size * per_example.training(self._examples)
 
     @torch.no_grad()
     def begin_step(self, batches: Iterable[Batch], alone: bool = False) -> None:

@@ -1,6 +1,5 @@
 """ViLT with the heads that a run needs."""
 
-import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,7 +10,7 @@ from maskmill.core.settings import ImageSettings, ModelSettings, TextSettings
 from maskmill.core.tensors import initialise, load_strictly
 from maskmill.models.api import Heads, Images, Texts
 from maskmill.models.base import HEAD_MODULES, Model, Stored, TaskSetup, ranking_head
-from maskmill.models.packing import Batch, Layout, PackedImages, PackedTexts, Pairs
+from maskmill.models.packing import Layout, PackedImages, PackedTexts, Pairs
 from maskmill.models.vilt.accelerating import accelerate, accelerate_untried
 from maskmill.models.vilt.encoder import TextEmbeddings, Transformer
 from maskmill.models.vilt.pairing import Alone, attend_alone, attend_together
@@ -146,39 +145,3 @@ class Vilt(Model):
     def accelerate_scoring(self, backend: str | None) -> bool:
         accelerate_untried(self.transformer, backend)
         return True
-
-    def _encoder_flops(self, tokens: int, sequences: int, read: int) -> float:
-        """Return the FLOPs of a forward pass whose last block outputs only `read` of the `tokens`.
-
-        The sequences are taken to be equally long, so that only tensor shapes are needed.
-        """
-        settings = self.blueprint.model
-        width = self.width
-        # Per token and block: the qkv projection, and then attention and all that follows it.
-        projecting = 6 * width**2
-        finishing = (2 + 4 * settings.mlp_ratio) * width**2 + 4 * tokens / sequences * width
-        return settings.layers * tokens * (projecting + finishing) - (tokens - read) * finishing
-
-    def flops(self, batch: Batch) -> float:
-        forward = 0.0
-        patch_values = 0
-        inputs = batch.inputs
-        if inputs:
-            sequences = len(inputs.pairs.starts)
-            read = sequences if batch.read is None else len(batch.read)
-            forward += self._encoder_flops(len(inputs.pairs.slots), sequences, read)
-            if batch.read is None:
-                # `first_token_attention` projects no token but each pair's first.
-                forward -= 6 * self.width**2 * (len(inputs.pairs.slots) - sequences)
-            patch_values += inputs.images.patches.numel()
-        if "mlm" in batch.reads:
-            predicted = sum(len(reads.rows) for reads in batch.reads["mlm"].values())
-            forward += 2 * predicted * self.width * (self.width + len(self.mlm_score.bias))
-        if batch.texts and batch.images:
-            for mask in (batch.texts.mask, batch.images.mask):
-                tokens = math.prod(mask.shape)
-                forward += self._encoder_flops(tokens, batch.size, tokens)
-            patch_values += batch.images.values.numel()
-        # A backward pass costs two forward passes. The patch embedding's costs only one, because
-        # its input needs no gradient.
-        return 3 * forward + 4 * patch_values * self.width
