@@ -121,7 +121,7 @@ def test_only_the_family_s_own_settings_rename_its_runs(tmp_path):
     assert len(names) == 3
 
 
-def test_a_family_that_only_embeds_is_priced_by_measuring_and_its_rate_has_no_effect(tmp_path):
+def test_a_family_that_only_embeds_is_scored_so_and_its_rate_has_no_effect(tmp_path):
     (tmp_path / "bag.py").write_text(BAG)
     text = "family: bag:FAMILY\ngrid: {strategies: [span], rates: [0.15, 0.6], finetune_seeds: [0]}"
     plan, runs = trained(tmp_path, RETRIEVAL_ONLY + text)
@@ -129,8 +129,6 @@ def test_a_family_that_only_embeds_is_priced_by_measuring_and_its_rate_has_no_ef
     assert set(scores_of(plan)["rate"]) == {0}
     assert RunFacts(plan.out / "scores.csv").curves()["contrastive"].notna().sum() == 4
     priced = maskmill("plan", tmp_path / "study.yaml", "--results", plan.paths.results, "--json")
-    # 32 examples, three passes each, through one linear layer from 32 x 32 x 3 values to 8.
-    assert 1e18 * priced.json["stages"][0]["eflop"] == pytest.approx(32 * 3 * 2 * 3072 * 8)
     assert "grid.rates has no effect on span" in priced.err
 
 

@@ -143,7 +143,6 @@ class Family:
     image_form: ImageForm = "patches"
     schedule: Literal["linear", "cosine"] = "linear"
 
-    cost: str | None = None  # counts the FLOPs of a pass; None measures them
     weights_format: str = "family_weights"  # the name of its weights file's format
     restore: str = "maskmill.models.adapter:restore"  # builds the model of a weights file
     # Classes that replace built-in objectives for this family, by the objective's name.

@@ -284,15 +284,6 @@ class Model(nn.Module):
         is_for_images = {"image_encoder", "vision_model"} & {*parameter.split(".")}
         return getattr(settings, "image_lr_factor", 1.0) if is_for_images else 1.0
 
-    @property
-    def counts_flops(self) -> bool:
-        """Whether this class implements `flops`. If it does not, training measures the FLOPs."""
-        return type(self).flops is not Model.flops
-
-    def flops(self, batch: Batch) -> float:
-        """Return the FLOPs of a forward and backward pass."""
-        raise NotImplementedError
-
     def accelerate(self, half: bool, fused: bool, backend: str | None) -> list[str]:
         """Switch on the faster training kernels that work on this device, and return their names.
 
