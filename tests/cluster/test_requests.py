@@ -166,8 +166,8 @@ def test_the_plan_s_arithmetic(tmp_path):
     # By hand: 12 x (24 n d^2 + 4 n^2 d) a sequence, three times over for training.
     forward = 12 * (24 * 208 * 768**2 + 4 * 208**2 * 768) / 1e18
     assert eflop["pretraining"] == pytest.approx(25 * 25_000 * 4096 * 2 * 3 * forward, rel=0.04)
-    # Scoring reads only [CLS], so the last of the 12 blocks does next to nothing.
-    passes = 5.67e6 * 16 * 3 + 125e6 * 11 / 12
+    # Finetuning and scoring read only [CLS], so the last of the 12 blocks does next to nothing.
+    passes = (5.67e6 * 16 * 3 + 125e6) * 11 / 12
     assert eflop["coco"] == pytest.approx(75 * passes * forward, rel=0.02)
     assert "Did you mean 'h100'" in maskmill("plan", STUDIES / "paper.yaml", "--gpu", "h10").err
 
