@@ -4,6 +4,7 @@
 with files in the working folder, in whose names RATE is a run's masking rate:
 
 brake          runs go on until it is deleted, and write "PID STEP" to brake.at
+brake-RATE     the same for one run
 memory         the part of a GPU that a run needs, and memory-RATE that for one run
 fails-RATE     that run fails
 hangs-RATE     that run hangs after its training, once
@@ -42,7 +43,7 @@ class Trainer:
                 if stopping.requested.is_set():
                     (self._attempt.scratch / "step").write_text(f'{{"step": {time.time()}}}')
                     raise Stopped(f"stopped at step {step}.")
-                if not Path("brake").exists():
+                if not (Path("brake").exists() or Path(f"brake-{self._rate}").exists()):
                     break
                 Path(f"brake.{os.getpid()}").write_text(f"{os.getpid()} {step}")
                 Path(f"brake.{os.getpid()}").replace("brake.at")
