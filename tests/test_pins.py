@@ -1,7 +1,9 @@
 import os
 import shutil
 import subprocess
+import sys
 import tomllib
+from importlib.metadata import version
 from pathlib import Path
 
 import install
@@ -88,7 +90,7 @@ def test_a_failed_install_leaves_the_environment_and_its_choice_of_torch(uv_inst
 def test_the_package_takes_any_torch_from_2_11_and_the_pins_name_one():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     wanted = {each.name: each.specifier for each in map(Requirement, project["dependencies"])}
-    assert all(version in wanted["torch"] for version in ("2.11.0+cu126", "2.14.1", "2.15.0"))
+    assert all(each in wanted["torch"] for each in ("2.11.0+cu126", "2.14.1", "2.15.0"))
     assert "0.26.0+cu126" in wanted["torchvision"]
     assert "\ntorch==" in install.PINS.read_text()
 
@@ -139,3 +141,27 @@ def test_the_check_notices_drift(tmp_path, file, old, new, told):
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     (tmp_path / file).write_text((ROOT / file).read_text().replace(old, new))
     assert told in pins.differences(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "tag", "build"), [("13.0", "+cu126", "cu126"), ("12.6", "", "default")]
+)
+def test_advice_names_the_other_build_of_torch_by_a_command_that_exists(
+    tmp_path, monkeypatch, cuda, tag, build
+):
+    from maskmill.training import gpus
+
+    monkeypatch.setattr("torch.version.cuda", cuda)
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: (7, 0))
+    monkeypatch.setattr("torch.cuda.get_device_name", lambda _: "V100")
+    monkeypatch.setattr("torch.cuda.get_arch_list", lambda: ["sm_80"])
+    monkeypatch.setattr("sys.prefix", str(tmp_path / ".venv"))
+    pin = f"torch==={version('torch').partition('+')[0]}{tag} "
+    assert f"`{sys.executable} -m pip install {pin}" in gpus.architecture_problem(0)
+
+    (tmp_path / ".venv").mkdir()
+    for name in ("run", ".venv/maskmill-pins"):
+        (tmp_path / name).touch()
+    assert f"`{tmp_path}/run setup {build}`" in gpus.architecture_problem(0)
+    monkeypatch.chdir(tmp_path)
+    assert f"`./run setup {build}`" in gpus.architecture_problem(0)

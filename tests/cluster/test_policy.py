@@ -96,8 +96,8 @@ def test_a_failure_brings_a_pause_and_other_nodes_if_there_are_enough(tmp_path, 
     assert policy.may_submit(output, {})
     assert policy.record_failure(output, slurm.SlurmJob("7", "FAILED", nodes="n[1-2]"))[0]
     assert not policy.may_submit(output, {})
-    assert policy.nodes_to_exclude(output, {"nodes": 1}) == {"n1", "n2", "n9"}
-    assert policy.nodes_to_exclude(output, {"nodes": 2}) == {"n9"}
+    assert policy.nodes_to_exclude(output, {"nodes": 1}) == "n9,n1,n2"
+    assert policy.nodes_to_exclude(output, {"nodes": 2}) == "n9"
 
 
 def test_max_jobs_counts_each_job_that_is_alive_once(tmp_path, answers):

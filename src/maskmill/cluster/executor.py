@@ -128,10 +128,8 @@ class Executor(RemoteExecutor):
 
     def _script(self, jobs: list[Any]) -> str:
         """Return the script of a Slurm job that runs these jobs side by side, on one GPU."""
-        logs = shlex.quote(str(self._log_folder(jobs[0])))
-        lines = [
-            f"export {PULSE_VARIABLE}={logs}/$SLURM_JOB_ID.log {slurm.RUNS_VARIABLE}={len(jobs)}"
-        ]
+        log = f"{shlex.quote(str(self._log_folder(jobs[0])))}/$SLURM_JOB_ID.log"
+        lines = [f"export {PULSE_VARIABLE}={log} {slurm.RUNS_VARIABLE}={len(jobs)}"]
         if len(jobs) > 1:
             lines.append("export SLURM_OVERLAP=1")  # Otherwise each srun waits for the one before.
         lines += [f'( {self.format_job_exec(job)} ) & set -- "$@" $!' for job in jobs]
@@ -147,19 +145,15 @@ class Executor(RemoteExecutor):
         jobs = [self._waiting[output] for output in pack]
         logs = self._log_folder(jobs[0])
         logs.mkdir(parents=True, exist_ok=True)
-        options = [
-            f"--job-name={policy.job_name}",
-            f"--output={str(logs).replace('%', '%%')}/%j.log",
-        ]
-        options.append(f"--comment={policy.comment([comment_of(job) for job in jobs])}")
-        excluded = ",".join(sorted(policy.nodes_to_exclude(pack[0], request)))
-        options += sbatch_options(request, excluded)
+        log = f"{str(logs).replace('%', '%%')}/%j.log"
+        comment = slurm.join_comments([comment_of(job) for job in jobs], policy.results)
+        options = [f"--job-name={policy.job_name}", f"--output={log}", f"--comment={comment}"]
+        options += sbatch_options(request, policy.nodes_to_exclude(pack[0], request))
         if self._settings.no_requeue:
             options.append("--no-requeue")
+        wrap = not self._settings.pass_command_as_script
         try:
-            job_id = slurm.submit(
-                options, self._script(jobs), not self._settings.pass_command_as_script
-            )
+            job_id = slurm.submit(options, self._script(jobs), wrap)
         except slurm.Refused as refusal:
             if refusal.is_transient:
                 self._is_paused = True

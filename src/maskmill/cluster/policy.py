@@ -11,7 +11,6 @@ queue: the jobs that Slurm lists now for this results folder.
 import os
 import sys
 import time
-import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -21,7 +20,6 @@ from maskmill.cluster.attempts import SUCCESSOR_VARIABLE, AttemptFiles, Attempts
 from maskmill.cluster.doctor import SiteCheck, Verdict
 from maskmill.cluster.requests import asks_for_gpus
 from maskmill.core import slurm, watchdog
-from maskmill.core.files import write_text
 from maskmill.planning import budget
 from maskmill.planning.plan import Plan
 from maskmill.planning.status import progress_mark
@@ -42,6 +40,7 @@ class SubmissionPolicy:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self.site = plan.site
+        self.results = plan.paths.results
         self.job_name_prefix = slurm.job_name_prefix(plan.paths.results)
         self.job_name = f"{self.job_name_prefix}:{plan.name}"
         self._files = AttemptFiles(plan.paths.results)
@@ -107,9 +106,8 @@ class SubmissionPolicy:
                 if self._pulses.get(job.id, [None])[0] != pulse:
                     self._pulses[job.id] = (pulse, time.monotonic())
                 silence = time.monotonic() - self._pulses[job.id][1]
-                return (
-                    job.state == "RUNNING" and silence > 60 * minutes + 2 * self.site.poll_seconds
-                )
+                allowed = 60 * minutes + 2 * self.site.poll_seconds
+                return job.state == "RUNNING" and silence > allowed
         return False
 
     def record_submission(self, output: str, job_id: str) -> None:
@@ -214,25 +212,14 @@ class SubmissionPolicy:
         more_may_come = time.monotonic() < self._last_arrival + _GATHERING_SECONDS
         return [] if len(pack) < runs and more_may_come else pack
 
-    def comment(self, comments: list[str]) -> str:
-        """Return the Slurm comment of a job that holds the Snakemake jobs with these comments."""
-        if len(comments) == 1:
-            return comments[0]
-        path = self._plan.paths.results.absolute() / "logs/shared-jobs" / uuid.uuid4().hex[:12]
-        write_text(path, "\n".join(comments))
-        return f"{slurm.COMMENTS_IN}{path}"
-
-    def nodes_to_exclude(self, output: str, request: Request) -> set[str]:
+    def nodes_to_exclude(self, output: str, request: Request) -> str | None:
         """Return the site's `exclude`, plus the job's suspect nodes if enough others are up."""
-        excluded = {self.site.exclude} if self.site.exclude else set()
-        suspects = set(self._attempts[output].suspects)
-        if not suspects:
-            return excluded
-        others = slurm.healthy_nodes(request.get("slurm_partition")) - suspects
-        others -= set(slurm.hosts(self.site.exclude or ""))
-        if len(others) >= (request.get("nodes") or 1):
-            return excluded | suspects
-        return excluded
+        if suspects := self._attempts[output].suspects:
+            others = slurm.healthy_nodes(request.get("slurm_partition")).difference(suspects)
+            others -= set(slurm.hosts(self.site.exclude or ""))
+            if len(others) >= (request.get("nodes") or 1):
+                return ",".join(filter(None, [self.site.exclude, *suspects]))
+        return self.site.exclude
 
     def _advance_site_check(self, queue: list[slurm.SlurmJob]) -> Verdict | None:
         """Return the site's verdict, or None until the job that checks the site has ended."""

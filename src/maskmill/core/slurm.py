@@ -9,12 +9,14 @@ import os
 import re
 import shutil
 import subprocess
+import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from maskmill.core.errors import MaskmillError
+from maskmill.core.files import write_text
 
 # The states in which a job has ended.
 ENDED = (
@@ -25,8 +27,6 @@ ENDED = (
 INFRASTRUCTURE_FAILURES = ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
 # This is not one of Slurm's states. It stands for a job that squeue no longer lists.
 FORGOTTEN = "FORGOTTEN"
-# A comment holds 1,024 characters. That of a job with several runs is this, and a file's path.
-COMMENTS_IN = "listed-in:"
 # A job sets this to the number of Snakemake's jobs that it holds. It overrides `runs_per_gpu`.
 RUNS_VARIABLE = "MASKMILL_RUNS_PER_GPU"
 # These errors mean that the queue is full or closed for now, or that Slurm is busy.
@@ -40,6 +40,7 @@ _USER_PREFERENCES = (
     *("SBATCH_WAIT", "SBATCH_ARRAY_INX"),
 )
 _ROW = "maskmill-row"
+_COMMENTS_IN = "listed-in:"
 
 
 @dataclass(frozen=True)
@@ -141,10 +142,22 @@ def parse_seconds(text: str) -> int:
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
+def join_comments(comments: list[str], results: Path) -> str:
+    """Return the comment of a job that holds the Snakemake jobs with these comments.
+
+    Slurm keeps only 1,024 characters of one, so several go in a file, which the comment names.
+    """
+    if len(comments) == 1:
+        return comments[0]
+    path = results.absolute() / "logs/shared-jobs" / uuid.uuid4().hex[:12]
+    write_text(path, "\n".join(comments))
+    return f"{_COMMENTS_IN}{path}"
+
+
 def _comments(comment: str) -> list[str]:
-    if comment.startswith(COMMENTS_IN):
+    if comment.startswith(_COMMENTS_IN):
         with suppress(OSError):
-            return Path(comment.removeprefix(COMMENTS_IN)).read_text().splitlines()
+            return Path(comment.removeprefix(_COMMENTS_IN)).read_text().splitlines()
     return [comment]
 
 
