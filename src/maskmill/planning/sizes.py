@@ -6,8 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from maskmill.core.settings import ImageSettings
-from maskmill.data.images.decoding import resized_shape
 from maskmill.data.sources.base import CHOOSING
 from maskmill.data.store.reading import Store, evenly_spaced
 from maskmill.study.recipes.datasets import DataSet, missing_files
@@ -55,7 +53,6 @@ class Size:
 
     splits: dict[str, tuple[int, int]]  # (images, texts)
     tokens: float  # per text, with [CLS] and [SEP]
-    patches: float  # per image
     image_bytes: float  # of all its images
     measured: bool
     options: float = 2  # the captions or classes among which an image chooses, if it does
@@ -67,14 +64,8 @@ class Size:
         return sum(self.splits.get(split, (0, 0))[1] for split in splits)
 
 
-def _patches(width: int, height: int, images: ImageSettings) -> int:
-    if images.backbone:
-        return images.grid**2
-    return int(np.prod(resized_shape(width, height, images.size, images.patch))) // images.patch**2
-
-
-def _measure_store(store: Store, images: ImageSettings) -> Size:
-    """Take the counts from a store, and average tokens and patches over its largest split."""
+def _measure_store(store: Store) -> Size:
+    """Take the counts from a store, and average the tokens over its largest split."""
     facts = store.facts
     splits = {
         split: (facts["images_by_split"][split], texts) for split, texts in facts["texts"].items()
@@ -83,16 +74,12 @@ def _measure_store(store: Store, images: ImageSettings) -> Size:
     examples = store.select([largest]).matrix  # Each row is a text's number, then its images'.
     sample = examples[evenly_spaced(len(examples), _SAMPLED_EXAMPLES)]
     tokens = float((store.word_ids[sample[:, 0]] >= 0).sum(axis=1).mean() + 2)  # [CLS] and [SEP]
-    shapes = [(4, 3)]
-    if facts["kind"] != "clips":
-        shapes = [store.decoded(number).size for number in sample[:, 1].tolist()]
-    patches = float(np.mean([_patches(*shape, images) for shape in shapes]))
     options = 2.0
     if facts["kind"] == "classes":
         options = len(set(store.each("text", examples[:, 0])))
     elif facts["kind"] == "choices":
         options = 1 + float(np.mean([len(wrong) for wrong in store.each("answers", sample[:, 0])]))
-    return Size(splits, tokens, patches, store.layout["image_bytes"], True, options)
+    return Size(splits, tokens, store.layout["image_bytes"], True, options)
 
 
 def _count_source(data: DataSet) -> dict[str, tuple[int, int]]:
@@ -123,16 +110,14 @@ def _count_source(data: DataSet) -> dict[str, tuple[int, int]]:
     return counts
 
 
-def size_of(
-    data: DataSet, built: Path | None, images: ImageSettings, counting: bool = True
-) -> Size:
+def size_of(data: DataSet, built: Path | None, counting: bool = True) -> Size:
     """Measure or estimate the size of a data set.
 
     built: the store's folder, if the store is complete.
     counting: whether to read a source with no published size, in order to count it.
     """
     if built:
-        return _measure_store(Store(built), images)
+        return _measure_store(Store(built))
     source = data.store.source
     settings = data.store.dataset
     counted = _count_source(data) if counting and (source.own or source.generated) else {}
@@ -149,5 +134,4 @@ def size_of(
         if is_packed:
             paths = [path for file in located for path in (file.path, *file.path.glob("*.tar"))]
             image_bytes = sum(path.stat().st_size for path in paths if path.is_file())
-    width, height = (1, 1) if source.generated else (4, 3)  # the usual aspect ratio
-    return Size(splits, _USUAL_TOKENS, _patches(width, height, images), image_bytes, measured=False)
+    return Size(splits, _USUAL_TOKENS, image_bytes, measured=False)

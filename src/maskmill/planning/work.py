@@ -162,8 +162,7 @@ class Cost:
     def size(self, store: StoreRecipe) -> Size:
         if store.name not in self._sizes:
             folder = self.plan.paths.folder(store) if self.plan.done(store) else None
-            data, images = self.plan.data.of(store), self.plan.study.images
-            self._sizes[store.name] = size_of(data, folder, images, self._counting)
+            self._sizes[store.name] = size_of(self.plan.data.of(store), folder, self._counting)
         return self._sizes[store.name]
 
     def _count(self, run: Run) -> Count:
