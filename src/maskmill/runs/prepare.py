@@ -274,12 +274,14 @@ def _on_device(recipe: Recipe, folder: Path, compute: ComputeSettings) -> Iterat
             yield hardware.accelerator(compute)
 
 
-def build_features(folder: Path, paths: Paths, threads: int, accelerator: Any = "auto") -> None:
+def build_features(
+    folder: Path, paths: Paths, threads: int, accelerator: Any = "auto", hang: float | None = None
+) -> None:
     """Write the features that the spec in `folder` describes, unless they exist already."""
     from maskmill.data.images.backbone import Backbone, Encoder, write_features
 
     recipe = read_spec(folder, caches.CachedImages)
-    compute = ComputeSettings(threads=threads, accelerator=accelerator)
+    compute = ComputeSettings(threads=threads, accelerator=accelerator, hang_minutes=hang)
     with _on_device(recipe, folder, compute) as device:
         if not device:
             return
