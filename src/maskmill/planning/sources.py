@@ -199,7 +199,7 @@ def _empty_splits(plan: Plan) -> Iterator[str]:
         data = plan.data.of(run.store)
         built = plan.paths.folder(run.store) if plan.done(run.store) else None
         with silenced_warnings():  # The job that prepares the data gives them.
-            filled = [s for s, (_, n) in size_of(data, built, run.images).splits.items() if n]
+            filled = [s for s, (_, n) in size_of(data, built).splits.items() if n]
         for split in run.settings.splits + run.settings.train_splits:
             if filled and split not in filled:
                 yield (

@@ -40,6 +40,7 @@ def masked_accuracy(
     selected = step.selected
     if not selected.any() or (image_of == image_of[0]).all():
         return None
+    assert store.tokenizer.mask_id is not None  # A model with an MLM head has a mask token.
     masked_ids = np.where(selected, store.tokenizer.mask_id, clean)
     # For each caption, the example whose image is shown with it.
     image_sources = {

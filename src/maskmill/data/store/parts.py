@@ -106,7 +106,8 @@ class PartWriter:
         held_bytes = 0
         with table_writer(path, "store", SCHEMA, made_from=made_from) as writer:
             for done, (name, aliases) in enumerate(images, start=1):
-                row = inspect(name, read, video) | {"aliases": aliases}
+                row = inspect(name, read, video)
+                row["aliases"] = aliases
                 batch.append(row if self._keeps_images else row | {"content": b""})
                 held_bytes += row["size"]
                 if held_bytes > _BYTES_PER_BATCH or done == len(images):

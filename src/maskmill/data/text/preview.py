@@ -86,6 +86,8 @@ def mask_file(
     for problem in language_problems(texts, name, name in BY_WORDS, tags_from, accept=None):
         raise InputError(f"{path}: {problem}")
     text_tokenizer = load_tokenizer(tokenizer)
+    if text_tokenizer.mask_id is None:
+        raise InputError(f"--tokenizer {tokenizer}: it has no mask token. Name one that has.")
     encoded = text_tokenizer.encode(texts, TextSettings.max_tokens)
     unknown, tokens = text_tokenizer.count_unknown(encoded.token_ids, encoded.word_ids)
     for remark in store_warnings({"unknown_share": unknown / max(1, tokens)}):
