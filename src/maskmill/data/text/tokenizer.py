@@ -81,8 +81,9 @@ class TextTokenizer:
             if number is not None:
                 self._special_ids[token] = number
         mask = self._special_named("mask")
-        added_ends = self._tokenizer.encode("").tokens
-        self._special_ids |= {token: self._tokenizer.token_to_id(token) for token in added_ends}
+        empty = self._tokenizer.encode("")
+        added_ends = empty.tokens
+        self._special_ids |= dict(zip(added_ends, empty.ids, strict=True))
         sep_token = self._special_named("sep", "/s", "eos") or next(reversed(added_ends), None)
         if not sep_token:
             raise InputError(
