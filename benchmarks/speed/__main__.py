@@ -14,7 +14,7 @@ import transformers
 
 from maskmill.training import hardware
 
-from . import checks, feeding, material, models
+from . import checks, feeding, material, models, studies
 from .timing import Setup
 
 # By row: our aim for the ratio on a CPU, and on a GPU. By default, the rows with an aim are run.
@@ -26,12 +26,14 @@ _TARGETS: dict[str, tuple[float | None, float | None]] = {
     "finetune_base": (None, 1.4),
     "score_base": (None, 2),
     "memory_base": (None, None),
+    "image_masking": (1.54, 1.54),  # at most 0.65 of the time
+    "run_overhead": (2, None),
+    "runs_an_hour": (None, 500),  # This aim is for our own figure, and not for the ratio.
     "masking": (10, None),
     "loader": (2.3, 2.3),
     "loader_neighbours": (3, None),
     "loader_both_options": (3, None),
 }
-_ROOT = Path(__file__).resolve().parents[2]
 
 
 def _rows(given: material.Material, setup: Setup) -> dict[str, Callable[[], dict[str, Any]]]:
@@ -51,6 +53,9 @@ def _rows(given: material.Material, setup: Setup) -> dict[str, Callable[[], dict
             models.score, store, models.base(setup), 4, *(256, 128) if gpu else (8, 8), setup
         ),
         "memory_base": partial(models.memory, store, 64 if gpu else 8, setup),
+        "image_masking": partial(models.image_masking, store, 64 if gpu else 8, setup),
+        "run_overhead": partial(studies.overhead, setup),
+        "runs_an_hour": partial(studies.runs_an_hour, store, setup),
         "masking": partial(feeding.masking, store, setup),
         "loader": partial(feeding.loader, given.even, False, True, setup),
         "loader_neighbours": partial(feeding.loader, given.even, True, False, setup),
@@ -60,8 +65,8 @@ def _rows(given: material.Material, setup: Setup) -> dict[str, Callable[[], dict
 
 def _flickr8k(parser: argparse.ArgumentParser, named: Path | None) -> Path | None:
     usual = (
-        _ROOT / "data",
-        Path(os.environ.get("MASKMILL_TEST_DATA", _ROOT.parent / "shared/data")),
+        studies.ROOT / "data",
+        Path(os.environ.get("MASKMILL_TEST_DATA", studies.ROOT.parent / "shared/data")),
     )
     for folder in (f for data in ([named] if named else usual) for f in (data / "flickr8k", data)):
         if all((folder / f"Flickr8k_{name}.zip").is_file() for name in ("text", "Dataset")):
@@ -77,11 +82,13 @@ def _line(row: dict[str, Any]) -> str:
         "ceiling": "ceiling {:.2f}",
         "matmul_share": "{:.0%} of the matmul rate",
         "slowest": "{}",
+        "how": "{}",
         "cores_per_h100": "{} cores per H100",
     }
     notes = "; ".join(text.format(row[key]) for key, text in told.items() if key in row)
     target = row["target"]
-    met = ("met" if row["ratio"] >= target else "NOT MET") if target else ""
+    reached = row["ours" if row["name"] == "runs_an_hour" else "ratio"]
+    met = ("met" if reached >= target else "NOT MET") if target else ""
     return (
         f"{row['name']:<20}{row['ratio']:6.2f}{target or '':>7} {met:<8}{row['ours']:11,.2f}"
         f"{row['peer']:11,.2f} {row['unit']:<15}{notes}"
@@ -122,6 +129,9 @@ def main() -> None:
         report["rows"] = []
         targets = {name: aims[setup.on_gpu] for name, aims in _TARGETS.items()}
         chosen = options.rows or [name for name, target in targets.items() if target]
+        if "run_overhead" in chosen and not studies.has_workflow():
+            print("run_overhead is left out, as it needs Snakemake.")
+            chosen.remove("run_overhead")
         for name in chosen:
             report["rows"].append({"name": name, "target": targets[name]} | rows[name]())
             print(_line(report["rows"][-1]), flush=True)

@@ -7,9 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import timm
 import torch
 
-from maskmill.core.settings import ComputeSettings, ImageSettings, ModelSettings, PretrainSettings
+from maskmill.core.settings import (
+    BackboneSettings,
+    ComputeSettings,
+    ImageSettings,
+    ModelSettings,
+    PretrainSettings,
+)
+from maskmill.data.images.backbone import Backbone, in_half_precision
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.reading import Store
 from maskmill.models.api import Heads
@@ -18,6 +26,7 @@ from maskmill.models.vilt.model import Vilt
 from maskmill.scoring import half
 from maskmill.scoring.engine import Scoring, score_split
 from maskmill.training.batches import Batches
+from maskmill.training.flops import step_flops
 from maskmill.training.job import Job
 from maskmill.training.loop import train
 
@@ -82,10 +91,34 @@ def half_scoring_gives_fp32_s_recalls(store: Store, folder: Path) -> None:
     assert recalls[0] == recalls[1], recalls
 
 
+def frozen_features_follow_the_cpu(store: Store, folder: Path) -> None:
+    vit = timm.create_model("vit_tiny_patch16_224")
+    timm.models.save_for_hf(vit, folder, safe_serialization=True)
+    settings = BackboneSettings(str(folder), 224, 2)
+    images = [store.decoded(number) for number in range(8)]
+    on_gpu = in_half_precision(Backbone(settings, device="cuda").features, "cuda")
+    expected = Backbone(settings).features(images)
+    for _ in range(2):  # The first batch is compared with fp32, and the second is in fp16.
+        np.testing.assert_allclose(on_gpu(images), expected, atol=0.05)
+
+
+def a_gpu_counts_the_flops_that_a_cpu_does(store: Store, folder: Path) -> None:
+    def counted(compute: ComputeSettings) -> float:
+        corpus = Corpus(store, ["train"], _SIZE.images)
+        batches = pretraining_batches([corpus], "uniform", 0.15, _SETTINGS)
+        learner = pretraining_learner(models.new_model(store, _SIZE, Heads(mlm=True, itm=True)))
+        return step_flops(Job(folder, folder, learner, batches, _SETTINGS, compute))
+
+    on_gpu, on_cpu = counted(ComputeSettings()), counted(ComputeSettings(accelerator="cpu"))
+    assert on_gpu == on_cpu, f"{on_gpu} FLOPs against {on_cpu}"
+
+
 CHECKS: tuple[Callable[[Store, Path], None], ...] = (
     steps_neither_recompile_nor_wait,
     the_trainer_follows_the_cpu,
     half_scoring_gives_fp32_s_recalls,
+    frozen_features_follow_the_cpu,
+    a_gpu_counts_the_flops_that_a_cpu_does,
 )
 
 

@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.nn import functional as F
 
 from maskmill.core.settings import (
     FinetuneSettings,
+    ImageMasking,
     ImageSettings,
     ModelSettings,
     PretrainSettings,
@@ -28,10 +30,13 @@ from maskmill.models import onednn
 from maskmill.models.api import Heads
 from maskmill.models.packing import to_device
 from maskmill.models.vilt.model import Vilt, ViltBlueprint
+from maskmill.objectives.contrastive import Contrastive
 from maskmill.scoring import half
 from maskmill.scoring.joint import PairScorer
 from maskmill.training import hardware
+from maskmill.training.batches import Batches
 from maskmill.training.flops import count_flops
+from maskmill.training.learner import Learner
 from maskmill.training.optimiser import make_optimiser
 
 from ..batching import (
@@ -56,6 +61,7 @@ class Size:
 DEMO = Size(ModelSettings(48, 2, 3, 2, 0.0, 0.15), ImageSettings(32, 16))
 # As in flickr8k-small, with patches as wide as its backbone's cells, but with ViT's blocks.
 SMALL = Size(ModelSettings(128, 2, 2, 4, 0.0), ImageSettings(32, 16))
+MOSTLY_IMAGE = Size(ModelSettings(192, 4, 3), ImageSettings(224, 16))
 BASE = Size(ModelSettings(), ImageSettings())
 
 
@@ -159,6 +165,24 @@ def pretrain(store: Store, size: Size, examples: int, setup: Setup) -> Row:
     else:
         row = _model_race(*steps, setup, examples, flops)
     return row | {"unit": "samples/s", "batch": examples, "difference": gap}
+
+
+def image_masking(store: Store, examples: int, setup: Setup) -> Row:
+    """A contrastive step that hides half of the patches, against our own with whole images."""
+    size = base(setup) if setup.on_gpu or setup.small else MOSTLY_IMAGE
+    corpus = Corpus(store, ["train"], size.images)
+
+    def stepper(rate: float) -> Work:
+        objectives: dict[str, nn.Module] = {"contrastive": Contrastive()}
+        hiding = ImageMasking("random", rate) if rate else None
+        batches = Batches([corpus], objectives, PretrainSettings(examples, image_masking=hiding), 0)
+        batch = to_device(batches.step(0, [slice(examples)])[0][0], setup.device)
+        model = new_model(store, size, Heads(embed=True))
+        learner = Learner(model, objectives, {"contrastive": 1}).to(setup.device)
+        return _stepper(model, lambda: learner.losses(batch)["loss"], setup)
+
+    row = race(stepper(0.5), stepper(0), setup, examples)
+    return row | {"unit": "samples/s", "batch": examples}
 
 
 def finetune(store: Store, examples: int, setup: Setup) -> Row:

@@ -19,6 +19,8 @@ def store(tmp_path_factory):
         "steps_neither_recompile_nor_wait",
         "the_trainer_follows_the_cpu",
         "half_scoring_gives_fp32_s_recalls",
+        "frozen_features_follow_the_cpu",
+        "a_gpu_counts_the_flops_that_a_cpu_does",
     ],
 )
 def test_on_a_gpu(store, tmp_path, name):

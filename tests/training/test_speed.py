@@ -231,15 +231,18 @@ def test_the_benchmarks_run_without_the_workflow_s_libraries(tmp_path):
         "score_base",
         "masking",
         "loader",
-        "loader_both_options",
+        "image_masking",
+        "runs_an_hour",
     ]
     options = ["--small", "--cpu", "--out", tmp_path / "a.json", "--rows", *rows]
     subprocess.run([sys.executable, "-c", script, *options], cwd=ROOT, check=True)
     report = json.loads((tmp_path / "a.json").read_text())
     # Each row timed both sides, and those that compute a loss or a score found them to agree.
-    assert all(row["turns"] >= 3 for row in report["rows"])
-    assert all(row["lowest"] > 0 for row in report["rows"])
-    assert all(row["difference"] < 2e-3 for row in report["rows"] if row["name"] != "masking")
+    by_name = {row["name"]: row for row in report["rows"]}
+    assert all(row["ours"] > 0 and row["peer"] > 0 for row in report["rows"])
+    assert all(by_name[name]["turns"] >= 3 for name in rows[:-1])
+    assert all(by_name[name]["difference"] < 2e-3 for name in (*rows[:3], "loader"))
+    assert by_name["runs_an_hour"]["how"].startswith("without the workflow")
     assert report["whole_loop"]["samples_per_second"] > 0
     assert [row["name"] for row in report["rows"]] == rows
 
