@@ -28,6 +28,10 @@ Accelerator = Annotated[
     Literal["auto", "cpu", "cuda"],
     Option(help="The kind of device to run on. auto uses a GPU if there is one."),
 ]
+HangMinutes = Annotated[
+    float | None,
+    Option(min=0, help="End the job after so many idle minutes. Default: 10 on a GPU."),
+]
 Devices = Annotated[int, Option(min=1, help="The number of processes, one per GPU, on all nodes.")]
 Nodes = Annotated[int, Option(min=1, help="The number of machines that the devices are on.")]
 Srun = Annotated[
@@ -133,12 +137,16 @@ def screen(folder: Folder, cache: Cache = None) -> None:
 
 @step()
 def features(
-    folder: Folder, cache: Cache = None, threads: Threads = 1, accelerator: Accelerator = "auto"
+    folder: Folder,
+    cache: Cache = None,
+    threads: Threads = 1,
+    accelerator: Accelerator = "auto",
+    hang_minutes: HangMinutes = None,
 ) -> None:
     """Run a frozen backbone over a data set's images."""
     from maskmill.runs.prepare import build_features
 
-    build_features(folder, _paths(folder, cache), threads, accelerator)
+    build_features(folder, _paths(folder, cache), threads, accelerator, hang_minutes)
 
 
 @step()
@@ -147,11 +155,12 @@ def edits(
     cache: Cache = None,
     threads: Threads = 1,
     accelerator: Accelerator = "auto",
+    hang_minutes: HangMinutes = None,
 ) -> None:
     """Have a frozen BERT propose replacements for every word of a data set."""
     from maskmill.runs.prepare import build_edits
 
-    compute = ComputeSettings(threads=threads, accelerator=accelerator)
+    compute = ComputeSettings(threads=threads, accelerator=accelerator, hang_minutes=hang_minutes)
     build_edits(folder, _paths(folder, cache), compute)
 
 
@@ -202,10 +211,7 @@ def train(
     wait: Annotated[
         bool, Option("--wait", help="If another job is using a folder, wait instead of failing.")
     ] = False,
-    hang_minutes: Annotated[
-        float | None,
-        Option(min=0, help="End the job after so many idle minutes. Default: 10 on a GPU."),
-    ] = None,
+    hang_minutes: HangMinutes = None,
     memory_gb: Annotated[
         int | None,
         Option(min=1, help="The host memory of each process. Default: its share of the machine's."),
