@@ -269,6 +269,7 @@ def _stop_for_budget(plan: Plan) -> NoReturn:
 
 def _end_round(plan: Plan, rounds_wanted: str) -> NoReturn:
     _deciding().decide(plan)
+    os.environ[budget.UNDER_WAY_VARIABLE] = "1"  # No forecast ends the study in a later round.
     after = plan.again()
     print(*(["The search is decided."] if plan.is_searching else looked(after)), sep="\n")
     _run_again(rounds_wanted if rounds_wanted == "all" and after.rounds.is_pending else None)
