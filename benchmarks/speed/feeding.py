@@ -50,7 +50,7 @@ def masking(store: Store, setup: Setup) -> dict[str, Any]:
 
     def ours(strategy: str, rate: float) -> Any:
         selected = select(captions, strategy, rate, draws := Draws.keyed(0, 0, rows))
-        corrupt(ids, selected, draws, pieces.mask_id, pieces.ordinary_ids)
+        corrupt(ids, selected, draws, pieces.mask_id or 0, pieces.ordinary_ids)
         return selected
 
     found = []

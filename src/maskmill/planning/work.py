@@ -189,7 +189,7 @@ class Cost:
                 steps = int(run.settings.flops // counted.step_flops)
             passes = 0
             weights_files = 1 + len(run.snapshots)
-            is_cached = run.cached_images(store, run.images)
+            is_cached = bool(run.cached_images(store, run.images))
             may_halve = False
         else:
             settings, store = run.training, run.store
@@ -197,7 +197,7 @@ class Cost:
             steps = 0 if run.seed is None else settings.total_steps(texts)
             passes = _scoring_passes(run, self.size(store))
             weights_files = self.plan.site.keep_finetuned_weights
-            is_cached = run.settings.text_only or run.parent.cached_images(store, run.images)
+            is_cached = bool(run.settings.text_only or run.parent.cached_images(store, run.images))
             is_joint_retrieval = run.used_scorer == "joint" and run.kind == "captions"
             may_halve = is_joint_retrieval and not run.rerank
         examples = steps * settings.batch_size

@@ -76,7 +76,8 @@ class _Counter(TorchDispatchMode):
 def _unfused() -> Iterator[None]:
     """Switch off the kernels that hide their products: fused attention, blocks and RNNs."""
     backends = torch.backends
-    before = backends.mha.get_fastpath_enabled(), backends.mkldnn.enabled, backends.cudnn.enabled
+    onednn = bool(backends.mkldnn.enabled)
+    before = backends.mha.get_fastpath_enabled(), onednn, backends.cudnn.enabled
 
     def switch(blocks: bool, onednn: bool, cudnn: bool) -> None:
         backends.mha.set_fastpath_enabled(blocks)
@@ -101,13 +102,14 @@ def count_flops(work: Callable[[], object]) -> int:
 def _comparing_flops(job: Job, examples: int, width: int) -> int:
     """Count the losses that compare all of a step's embeddings, for a step of this size."""
     device = hardware.device(job.compute)
-    vectors = torch.nn.functional.normalize(torch.randn(2, examples, width, device=device), dim=2)
+    vectors = torch.randn(2, examples, width, device=device, requires_grad=True)
     same_image = torch.eye(examples, dtype=torch.bool, device=device)
 
     def compare() -> None:
         for objective in job.learner.objectives:
             if isinstance(objective, OverEmbeddings):
-                loss = objective.step_loss(*vectors.requires_grad_().unbind(), same_image)
+                images, texts = torch.nn.functional.normalize(vectors, dim=2)
+                loss = objective.step_loss(images, texts, same_image)
                 if loss.requires_grad:
                     loss.backward()
 
