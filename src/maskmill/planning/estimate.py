@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from maskmill.core.errors import warn
 from maskmill.core.settings import GPUS
 from maskmill.planning import budget
 from maskmill.planning.cost import (
@@ -100,6 +101,8 @@ def estimate(plan: Plan, gpu: str | None, calibrated: bool) -> dict[str, Any]:
         )
     cost = Cost(plan)
     by_stage = cost.stages(timer)
+    for problem in sorted(cost.problems):
+        warn(problem)
     stages = [{"stage": name, **row} for name, row in by_stage.items()]
     stores = [recipe for recipe in plan.used() if isinstance(recipe, StoreRecipe)]
     assumptions = [
@@ -120,14 +123,11 @@ def estimate(plan: Plan, gpu: str | None, calibrated: bool) -> dict[str, Any]:
             f"CPUs to stay busy: {needs}. The site's cpus_per_gpu is {plan.site.cpus_per_gpu}."
         )
     unprepared = [plan.data.of(store).name for store in stores if not cost.size(store).measured]
-    if unprepared:
-        assumptions.append(
-            f"Not prepared yet, so with published or counted sizes, 15 tokens a text and a usual "
-            f"image shape: {', '.join(unprepared)}."
-        )
     if not cost.is_prepared:
+        sized = f" The sizes of {', '.join(unprepared)} are published or counted, not measured."
         assumptions.append(
             "Until all the data is prepared, FLOPs are counted on made-up captions and images."
+            + sized * bool(unprepared)
         )
     steps = _steps_in_budget(plan, cost)
     if steps:

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import cast
 
-from maskmill.core.errors import InputError, warn
+from maskmill.core.errors import InputError
 from maskmill.core.plugins import resolve
 from maskmill.core.settings import DualTraining, FinetuneSettings, ImageSettings, PretrainSettings
 from maskmill.data.sources.base import CHOOSING
@@ -37,6 +37,7 @@ class Count:
     images_per_example: float = 0  # that training loads
     weights_bytes: int = 0
     checkpoint_bytes: int = 0
+    problem: str = ""  # why nothing could be counted
 
 
 # A count takes a second, and plans that differ only in their seeds share theirs.
@@ -142,7 +143,7 @@ class Cost:
         self.plan = plan
         self._counting = counting
         self._sizes: dict[str, Size] = {}
-        self._failed: set[str] = set()
+        self.problems: set[str] = set()  # of the runs that count as free
         rates = [run.rate for run in plan.runs if isinstance(run, Pretraining) and run.rate]
         self._mean_rate = sum(rates) / max(1, len(rates))
 
@@ -168,15 +169,16 @@ class Cost:
     def _count(self, run: Run) -> Count:
         alike = _alike(run, self._mean_rate)
         key = alike.name, self._data_state
-        if key not in _COUNTS and alike.name not in self._failed:
+        if key not in _COUNTS:
             count = cast(Callable[..., Count], resolve(_COUNT))
             try:
                 _COUNTS[key] = count(self.plan, run, alike, None if self.is_prepared else self.size)
             except InputError as error:  # A user's code may need the real data, or its own files.
-                self._failed.add(alike.name)
                 data = "" if self.is_prepared else " on made-up data"
-                warn(f"Runs like {run.label} count as free, as they fail{data}: {error}")
-        return _COUNTS.get(key, Count())
+                problem = f"Runs like {run.label} count as free, as they fail{data}: {error}"
+                _COUNTS[key] = Count(problem=problem)
+        self.problems.update(filter(None, [_COUNTS[key].problem]))
+        return _COUNTS[key]
 
     def work(self, run: Run) -> Work:
         counted = self._count(run)
