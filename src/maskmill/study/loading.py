@@ -367,7 +367,7 @@ def _add_candidates(
         _raise_if_any(layers, unread_keys(tuned, reduce(_merge, changes, {}), []), at)
 
 
-def _is_shipped(layer: Layer, shipped_dir: Path) -> bool:
+def is_shipped_layer(layer: Layer, shipped_dir: Path) -> bool:
     return layer.path.absolute().parent.resolve() == shipped_dir.resolve()
 
 
@@ -376,7 +376,7 @@ def _own_values(layer: Layer, shipped_dir: Path) -> dict[str, Any]:
 
     A shipped study also holds the settings of arms that only the studies extending it have.
     """
-    if not _is_shipped(layer, shipped_dir):
+    if not is_shipped_layer(layer, shipped_dir):
         return layer.values
 
     def without(values: Any, *keys: str) -> Any:
@@ -397,7 +397,7 @@ def load_study(path: Path, shipped_dir: Path, models: Path | None = None) -> Loa
     pretrained = Pretrained(models)
     merged: dict[str, Any] = {}
     for layer in reversed(layers):
-        is_shipped = _is_shipped(layer, shipped_dir)
+        is_shipped = is_shipped_layer(layer, shipped_dir)
         _raise_if_any([layer], pretrained.read(layer.values, layer.path.parent, is_shipped))
         merged = _applied(merged, [layer.values], pretrained)
     study = _validated(Study, merged, layers)

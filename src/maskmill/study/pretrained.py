@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from maskmill.core.errors import InputError
+from maskmill.core.files import read_json, write_json
 from maskmill.data.fetch import hub
 from maskmill.models.configs import SHAPE_KEYS, checkpoint_keys, shape_of
 from maskmill.study.problems import Place, Problems
@@ -22,6 +23,7 @@ _ENCODERS = {
     "vilem.text.init": None,
 }
 _KEYS = (CHECKPOINT, *_ENCODERS, "text.tokenizer", "editor", "images.backbone.name")
+_DECIDED_FILE = "study-keys.json"  # in an archive, in place of a model's own files
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*(/[A-Za-z0-9][\w.-]*)?(@[0-9a-f]{40})?")
 
 
@@ -70,7 +72,10 @@ class Pretrained:
                 continue
             try:
                 name = self._name(given, beside)
-                if key == CHECKPOINT:
+                saved = self.models / name / _DECIDED_FILE if self.models else None
+                if saved and saved.is_file() and key in (by_key := read_json(saved, "manifest")):
+                    self._decided[key, name] = by_key[key]
+                elif key == CHECKPOINT:
                     name = name if name in self.folders else hub.pinned(name, self.models)
                     self._decided[key, name] = self._checkpoint_keys(name, place)
                 elif key in _ENCODERS and (key, name) not in self._decided:
@@ -80,6 +85,12 @@ class Pretrained:
                 container[index] = name
             except InputError as error:
                 yield place, str(error)
+
+    def save(self, models: Path) -> None:
+        """Write what each model decides, so that an archive is planned without the models."""
+        for name in {name for _, name in self._decided}:
+            by_key = {key: keys for (key, of), keys in self._decided.items() if of == name}
+            write_json(models / name / _DECIDED_FILE, "manifest", by_key)
 
     def _name(self, given: str, beside: Path) -> str:
         """Name a folder by its content. A name that the cache has stays a Hugging Face name."""
@@ -118,7 +129,7 @@ class Pretrained:
 
     def _checkpoint_keys(self, name: str, place: Place) -> dict[str, Any]:
         config = hub.read_config(self._folder_with(name, hub.CONFIG_FILE))
-        processor = {}
+        processor: dict[str, Any] = {}
         for file in ("processor_config.json", hub.PROCESSOR_FILE):
             with suppress(hub.NoSuchFile):
                 content = hub.read_config(self._folder_with(name, file), file)

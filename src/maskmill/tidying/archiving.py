@@ -108,10 +108,6 @@ def _stage_results(plan: Plan, root: Path) -> None:
     written |= {each.path for each in manifests(plan) if each.path.name != ".strategies.json"}
     for path in filter(Path.is_file, written):
         _copy(path, out / path.relative_to(plan.out))
-    # With its configs, a public checkpoint keeps its commit and is planned without a network.
-    for name in {name for recipe in plan.recipes.values() for name in recipe.model_files()}:
-        for path in (plan.paths.models / name).parent.glob("*.json") if "@" in name else ():
-            _copy(path, root / "results/cache/models" / path.relative_to(plan.paths.models))
     plan.rounds.decisions.write(out / ROUNDS_FILE)
     # With these digests, the user's own data names the same runs though it is not there.
     if plan.data.tables:

@@ -14,8 +14,8 @@ from maskmill.core.errors import InputError
 from maskmill.core.files import write_text
 from maskmill.core.workspace import nearest_workspace
 from maskmill.planning.plan import Plan
-from maskmill.study.loading import read_layers
-from maskmill.study.pretrained import name_folders
+from maskmill.study.loading import is_shipped_layer, read_layers
+from maskmill.study.pretrained import Pretrained
 
 RECORD_FOLDER = "record"
 
@@ -26,9 +26,8 @@ def _sections(values: Any, key: str) -> dict[str, dict[str, Any]]:
     return {name: section for name, section in named.items() if isinstance(section, dict)}
 
 
-def _make_portable(values: dict[str, Any], beside: Path, plan: Plan) -> None:
+def _make_portable(values: dict[str, Any]) -> None:
     """Take the loggers, which may hold keys, and every path of this machine out of one file."""
-    list(name_folders(values, beside, plan.paths.models, {}))
     (values.get("compute") or {}).pop("loggers", None)
     for name, section in _sections(values, "notebooks").items():
         if section.get("path"):
@@ -51,9 +50,11 @@ def write_study(plan: Plan, root: Path) -> Path:
     layers = read_layers(plan.file, plan.shipped_dir)
     folders = [_place(layer.path.parent) or Path() for layer in layers]
     names = [f"{plan.name}.yaml", *(f"{plan.name}.base{n}.yaml" for n in range(1, len(layers)))]
+    pretrained = Pretrained(plan.paths.models)  # It names each folder of a model by its content.
     for number, (layer, folder) in enumerate(zip(layers, folders, strict=True)):
         values = json.loads(json.dumps(layer.values, default=str))  # No alias is shared any more.
-        _make_portable(values, layer.path.parent, plan)
+        list(pretrained.read(values, layer.path.parent, is_shipped_layer(layer, plan.shipped_dir)))
+        _make_portable(values)
         if values.get("record"):
             values["record"] = os.path.relpath(RECORD_FOLDER, folder)
         if number + 1 < len(layers):
@@ -62,6 +63,7 @@ def write_study(plan: Plan, root: Path) -> Path:
         text = io.StringIO()
         YAML().dump(values, text)
         write_text(root / folder / names[number], text.getvalue())
+    pretrained.save(root / "results/cache/models")
     return folders[0] / names[0]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from maskmill.core.files import write_text
 from maskmill.core.result import RESULT_FILE
 from maskmill.study.recipes.base import Recipe
-from maskmill.study.recipes.runs import FinetuneRecipe, Imported
+from maskmill.study.recipes.runs import AnyParent, Baseline, FinetuneRecipe
 
 ENTERED_FILE = "entered.json"
 # This is a run's only declared output, as Snakemake deletes the outputs of a job that has failed.
@@ -52,7 +52,7 @@ class Paths:
         """Return where a copy of a store's ledger is kept: in the results, to outlast the cache."""
         return self.results / ".sources" / f"{store}-{fingerprint[:10]}.arrow"
 
-    def folder(self, recipe: Recipe | Imported) -> Path:
+    def folder(self, recipe: Recipe | AnyParent) -> Path:
         """Return the folder of a recipe's result: in the cache, or among the runs."""
         if isinstance(recipe, Recipe) and recipe.cache_folder:
             return self.cache / recipe.cache_folder / recipe.name
@@ -69,10 +69,10 @@ class Paths:
             write_text(token, uuid.uuid4().hex[:8])
         return self.cache / "runs" / f"{run.name}.{token.read_text()}" if token.exists() else None
 
-    def finished(self, recipe: Recipe | Imported) -> bool:
-        return (self.folder(recipe) / RESULT_FILE).exists()
+    def finished(self, recipe: Recipe | AnyParent) -> bool:
+        return isinstance(recipe, Baseline) or (self.folder(recipe) / RESULT_FILE).exists()
 
-    def diverged(self, recipe: Recipe | Imported) -> bool:
+    def diverged(self, recipe: Recipe | AnyParent) -> bool:
         """Return whether the run, or its pretraining, ended with a loss that was not finite."""
         if self.finished(recipe):
             return False
