@@ -67,13 +67,18 @@ def execute(
         recipes = {folder: _read_run(folder) for folder in folders}
         results = folders[0].parent.parent
         sharing = Sharing(results, [*recipes.values()], compute, *host_per_gpu(compute))
+        failures: list[str] = []
         with _seated(compute, sharing) as seat, _watched(compute):
             for folder in unfinished:
                 paths = Paths.of(results=folder.parent.parent, cache=cache)
-                if may_diverge and paths.diverged(recipes[folder]):
+                if (may_diverge or failures) and paths.diverged(recipes[folder]):
                     continue
-                with suppress(Diverged) if may_diverge else nullcontext():
+                try:
                     _execute_run(folder, recipes[folder], paths, sharing, seat, wait, budget_file)
+                except Diverged as error:  # The job's other seeds may still do well.
+                    failures.append(str(error))
+        if failures and not may_diverge:
+            raise Diverged("\n".join(failures))
     if os.environ.get("RANK", "0") == "0":
         for folder in folders:
             (folder / RECEIPT_FILE).touch()

@@ -64,7 +64,7 @@ def loader_workers(asked: int | None, cpus: int, on_gpu: bool) -> int:
     return asked
 
 
-def _cpus() -> int:
+def usable_cpus() -> int:
     """Return how many CPUs this process may use, which inside a Slurm job are the job's."""
     has_affinity = hasattr(os, "sched_getaffinity")  # macOS has none.
     return len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
@@ -76,7 +76,7 @@ def host_per_gpu(compute: ComputeSettings) -> tuple[int, int]:
     if compute.memory_gb and "SLURM_CPUS_PER_TASK" in os.environ:
         return int(os.environ["SLURM_CPUS_PER_TASK"]), compute.memory_gb
     machine_gb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 10**9
-    return _cpus() // gpus, compute.memory_gb or machine_gb // gpus
+    return usable_cpus() // gpus, compute.memory_gb or machine_gb // gpus
 
 
 def cluster_workers(asked: int | None, site: Site, on_gpu: bool = True) -> int:
@@ -94,7 +94,7 @@ def on_this_machine(request: HardwareRequest, compute: ComputeSettings) -> Compu
     if available:
         candidates = range(min(devices, available), 0, -1)
         devices = next((count for count in candidates if _batch_divides(request, count)), 1)
-    workers = loader_workers(compute.workers, _cpus() // max(1, available), bool(available))
+    workers = loader_workers(compute.workers, usable_cpus() // max(1, available), bool(available))
     return replace(compute, devices=devices, workers=workers, micro_batch=request.micro_batch)
 
 
