@@ -28,7 +28,8 @@ def _score(folder, run, value):
         write_outcomes(outcomes_path(folder, split), outcomes)
         scores += [score | {"split": split} for score in scores_of(outcomes)]
     inputs = {"data": {}, "parent_sha256": "any"}
-    write_result(folder, {"inputs": inputs, "scores": scores, "outcomes": run.settings.splits})
+    result = {"inputs": inputs, "weights_sha256": "any", "outcomes": run.settings.splits}
+    write_result(folder, result | {"scores": scores})
 
 
 def train(plan, truth, runs=None):

@@ -68,6 +68,7 @@ def setting_axis(axes: Axes, values: Iterable[object], label: str) -> list[float
     given: list[Any] = list(values)
     levels = list(dict.fromkeys(given))
     are_numbers = all(isinstance(level, Real) and not isinstance(level, bool) for level in levels)
+    levels = sorted(levels) if are_numbers else levels
     places = {level: level if are_numbers else number for number, level in enumerate(levels)}
     if are_numbers and levels and 0 < 10 * min(levels) <= max(levels):
         axes.set_xscale("log")
