@@ -38,7 +38,7 @@ TINY = ModelSettings(width=16, layers=2, heads=2, mlp_ratio=2, dropout=0.0, init
 
 # A study of seconds.
 TINY_STUDY = """\
-extends: demo-full
+extends: demo
 title: "A <b>tiny</b> study & 100% $x$"
 datasets:
   scenes: {sizes: {train: 40, dev: 10, test: 12}}

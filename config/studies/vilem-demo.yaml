@@ -1,5 +1,5 @@
 # ViLEM, its ablations and every notebook, on generated scenes. It downloads one small BERT.
-extends: demo-full
+extends: demo
 title: ViLEM on generated scenes, from ./run --config study=vilem-demo
 
 datasets:

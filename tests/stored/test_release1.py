@@ -45,9 +45,9 @@ def test_every_shipped_study_keeps_its_run_names(study, tmp_path):
     today = f"{study}-v1" if (STUDIES / f"{study}-v1.yaml").exists() else study
     if study == "all-data":  # Its runs are paper's.
         today = "paper-v1"
-    if study == "demo":  # It has no record, so it takes the changelog's lines, as a user's does.
+    if study == "demo":  # It has no record, so it takes the new default, as a user's study does.
         today = tmp_path / "demo.yaml"
-        today.write_text("extends: demo-full\npretrain: {literal_rates: true}")
+        today.write_text("extends: demo\npretrain: {literal_rates: true}")
     plan = Plan.from_config({"study": today, "results": tmp_path}, STUDIES)
     assert [run.name for run in plan.runs] == NAMES[study]
 

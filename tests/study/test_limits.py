@@ -55,7 +55,7 @@ def command_for(folder, name):
     content, _ = PAST_A_LIMIT[name]
     path = folder / name
     if name.endswith(".yaml"):
-        path.write_text(f"extends: demo-full\n{content}\n")
+        path.write_text(f"extends: demo\n{content}\n")
         return ["plan", path, "--results", folder]
     path.write_text(f"{content}\n")
     return ["data", "check", path]
@@ -152,7 +152,7 @@ def test_no_yaml_gives_a_traceback(tmp_path_factory, place, value):
     for key in reversed(place.split(".")):
         value = {key: value}
     path = tmp_path_factory.getbasetemp() / "any.yaml"
-    path.write_text(yaml.dump({"extends": "demo-full"} | value))
+    path.write_text(yaml.dump({"extends": "demo"} | value))
     assert maskmill("status", path, "--results", path.parent / "none").code in (0, 2)
 
 
@@ -166,7 +166,7 @@ def test_a_typed_folder_stays_text(typed, parsed):
 
 @pytest.mark.parametrize("name", ["<b>", "{b}"])
 def test_a_path_that_snakemake_would_expand_is_refused(tmp_path, name):
-    (tmp_path / f"{name}.yaml").write_text("extends: demo-full")
+    (tmp_path / f"{name}.yaml").write_text("extends: demo")
     for config in ({"study": tmp_path / f"{name}.yaml"}, {"results": tmp_path / name}):
         with pytest.raises(InputError, match="Snakemake cannot use a path with"):
             Plan.from_config(config, STUDIES)

@@ -68,10 +68,10 @@ def test_released_names_do_not_change():
     """If this fails, users' finished runs would be trained again. See recipe_base.py."""
     found = {
         study: [run.name for run in Plan.from_config({"study": study}, STUDIES).runs[:2]]
-        for study in ("demo-full", "flickr8k", "paper-v1")
+        for study in ("demo", "flickr8k", "paper-v1")
     }
     assert found == {
-        "demo-full": ["uniform-0.15-p0-78ee06cbcc", "uniform-0.15-p0-scenes-f0-d1df8c14f2"],
+        "demo": ["uniform-0.15-p0-78ee06cbcc", "uniform-0.15-p0-scenes-f0-d1df8c14f2"],
         "flickr8k": ["uniform-0.15-p0-a4251628e1", "uniform-0.15-p0-flickr8k-f0-2718d682ac"],
         "paper-v1": ["uniform-0.15-p0-914ceecd0b", "uniform-0.15-p0-vqa2-f0-9d25218a7c"],
     }

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, TINY_STUDY, Workspace, maskmill, noise_image
+from helpers import ROOT, STUDIES, TINY_STUDY, Workspace, maskmill, noise_image
 
 from maskmill.study.notebooks import SHIPPED
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 # The order of mkdocs.yml. `data` comes late, because the score that it enters outdates the report.
 ORDER = [
     *("index", "quickstart", "concepts", "workflow", "notebooks"),
-    *("own-data", "studies", "extending", "losses", "image-masking", "training", "compute"),
+    *("own-data", "studies", "extending", "losses", "image-masking", "training"),
     *("analysis", "statistics", "outcomes", "models", "sharing"),
     *("cluster", "papers", "fetching", "masking", "vilt", "vilem", "results", "performance"),
     *("data", "development"),
@@ -55,8 +55,8 @@ CHOSEN = [command for command in SHOWN if not NOT_RUN.match(command)]
 def folder(tmp_path_factory):
     Workspace(tmp_path := tmp_path_factory.mktemp("manual"))
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    tiny = TINY_STUDY.replace("[pmi]", "[uniform, uniform+masked]")
-    tiny += "variants: {masked: {tasks: {retrieval: {steps: 2}}}}\n"
+    shutil.copy(STUDIES / "demo.yaml", tmp_path / "config/studies/full.yaml")
+    tiny = TINY_STUDY.replace("extends: demo", "extends: full").replace("[pmi]", "[uniform]")
     only = f"notebooks: {dict.fromkeys(SHIPPED.keys() - {'rates'})}".replace("None", "null")
     (tmp_path / "config/studies/demo.yaml").write_text(tiny.replace("[0.15]", "[0.15, 0.6]") + only)
     (tmp_path / "run").write_text('#!/bin/sh\nexec snakemake --cores all "$@"\n')

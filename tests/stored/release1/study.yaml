@@ -1,6 +1,6 @@
 # Every family, kind of task and option of a batch, for a few steps. Dropout is on, so that the
 # losses also pin the order in which random numbers are used.
-extends: demo-full
+extends: demo
 datasets:
   scenes: {sizes: {train: 12, dev: 4, test: 4}}
   questions: {sizes: {train: 12, dev: 4, test: 4}}

@@ -1,6 +1,6 @@
 # The study that made the files beside it.
 version: 1
-extends: demo-full
+extends: demo
 datasets:
   scenes: {sizes: {train: 4, dev: 2, test: 2}}
   questions: null
