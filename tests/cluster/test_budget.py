@@ -5,7 +5,7 @@ import re
 
 import pytest
 from helpers import RETRIEVAL_ONLY, ROOT, Workspace, maskmill, write_study
-from runs import build, plan_of, result, train
+from runs import build, plan_of, result, train, trained
 
 from maskmill.cluster.policy import SubmissionPolicy
 from maskmill.planning import budget
@@ -83,7 +83,7 @@ def test_spending_adds_up_over_attempts_and_stops_a_job_and_its_successors(tmp_p
 
 
 @pytest.mark.slow
-def test_the_workflow_refuses_a_study_above_its_budget_and_still_reports_a_finished_one(tmp_path):
+def test_the_workflow_refuses_a_study_above_its_budget_and_still_scores_a_finished_one(tmp_path):
     workspace = Workspace(tmp_path)
     text = RETRIEVAL_ONLY + "budget: {gpu_hours: %.12f}"
     write_study(tmp_path, text % 1e-12)
@@ -91,8 +91,6 @@ def test_the_workflow_refuses_a_study_above_its_budget_and_still_reports_a_finis
     assert done.returncode == 2, done.stdout
     assert "more are needed" in done.stdout, done.stdout
     assert not list(tmp_path.glob("results/runs/*"))
-    write_study(tmp_path, text % 1)
-    workspace.snakemake(study="study.yaml")
+    trained(tmp_path, text % 1)
     write_study(tmp_path, text % 1e-12)
-    (tmp_path / "results/study/report.html").unlink()
-    assert "report" in workspace.jobs(study="study.yaml")
+    assert "scores" in workspace.jobs("results/study/scores.csv", study="study.yaml")

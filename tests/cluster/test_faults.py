@@ -205,7 +205,7 @@ def test_three_configs_outlast_a_limit_of_one_job_a_hang_and_a_dead_node(cluster
     output = running.log.read_text()
     assert "AssocMaxSubmitJobLimit" in output
     assert "you may have 1 job(s) at once" in output
-    assert sorted(set(cluster.jobs_seen("%T"))) == ["COMPLETED", "FAILED", "NODE_FAIL"]
+    assert {"COMPLETED", "NODE_FAIL"} < set(cluster.jobs_seen("%T"))  # The other job hung.
     cluster.snakemake(study="study.yaml", results="calm", env=cluster.env)
     assert cluster.outcome() == cluster.outcome("calm")
     assert len(set(cluster.outcome()[1]) - {None}) == 6

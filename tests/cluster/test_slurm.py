@@ -80,7 +80,7 @@ def test_the_preflight_names_everything_at_once_and_queues_nothing(cluster):
     site.write_text("partition: mian\ngpus_per_node: 2\npretrain_gpus: 3\ncache: small")
     (cluster.folder / "small").mkdir()
     cluster.run("mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", "small")
-    output = cluster.maskmill("submit", "paper", code=2)
+    output = cluster.maskmill("submit", "paper", "results/paper/configs/uniform-0.6.csv", code=2)
     cluster.run("umount", "small")
     for part in (
         *("The study paper cannot start", "data/nlvr2/train_img.zip", "model.safetensors"),

@@ -160,6 +160,10 @@ class Requests:
         requested = self._plan.study.compute.accelerator
         return "cuda" if self._plan.on_slurm and requested == "auto" else requested
 
+    @property
+    def hang_flags(self) -> list[str]:
+        return [f"--hang-minutes={self._site.hang_minutes}"] if self._site.hang_minutes else []
+
     def launcher(self, receipt: str | Path) -> list[str]:
         """Return the command that goes before `maskmill train`: srun, or else a plain `env`."""
         if not self._plan.on_slurm:

@@ -132,7 +132,7 @@ class Site(BaseModel):
     """How many attempts in a row a job may make without progress, before the workflow gives up on
     it."""
     hang_minutes: Annotated[float, Field(strict=True, gt=0, le=10_000)] | None = None
-    """A training job that makes no progress for this long, in any phase, is ended. Null means 10
+    """A job that runs a model, and makes no progress for this long, is ended. Null means 10
     on a GPU, and no limit on a CPU. This also applies without Slurm."""
     max_jobs: Count | None = None
     """The most jobs of this results folder in the queue at once, counting the two of `maskmill
