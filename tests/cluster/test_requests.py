@@ -58,6 +58,12 @@ def test_cpu_and_gpu_jobs_have_their_own_account_qos_constraint_and_options(tmp_
     assert shared == ["--account=g", "--time=240", "--qos=q", "--mem-per-cpu=2G"]
 
 
+def test_an_option_with_a_space_stays_one_word_when_a_queued_job_reads_the_site_again():
+    site = Site(cpu_sbatch="--extra 'a; b' --prefer='x&y'")
+    again = Site(**site.model_dump(mode="json"))
+    assert sbatch_options(cpu_request(again))[-2:] == ["--extra=a; b", "--prefer=x&y"]
+
+
 def test_the_site_changes_the_layout_and_no_name(tmp_path):
     usual = plan_of(tmp_path)
     other = plan_of(tmp_path, site="gpus_per_node: 4\npretrain_gpus: 8")

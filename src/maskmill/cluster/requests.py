@@ -41,7 +41,7 @@ def cpu_request(site: Site, memory_gb: int = CPU_RANK_GB) -> dict[str, Any]:
         "constraint": site.cpu_constraint,
         "runtime": site.minutes,
         "mem_mb": 1000 * (site.cpu_memory_gb or memory_gb),
-        "slurm_extra": shlex.join(site.cpu_sbatch),
+        "slurm_extra": " ".join(site.cpu_sbatch),
     }
 
 
@@ -64,7 +64,7 @@ def training_request(
             "gres": ":".join(filter(None, ("gpu", site.gpu_type, str(per_node)))),
             "cpus_per_task": site.cpus_per_gpu,
             "mem_mb": 1000 * site.memory_gb_per_gpu,
-            "slurm_extra": shlex.join(site.sbatch),
+            "slurm_extra": " ".join(site.sbatch),
         }
     ours = f"--ntasks-per-node={per_node} --signal=USR1@{site.warning} --nice={10 * queue_position}"
     request["mem_mb"] *= per_node

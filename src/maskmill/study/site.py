@@ -49,7 +49,7 @@ _OUR_OPTIONS = (
 
 
 def _split_options(value: Any) -> Any:
-    """Return options of sbatch as `--name=value`. They may come as a list, or as one text."""
+    """Return options of sbatch as quoted `--name=value`. They come as a list, or as one text."""
     if not isinstance(value, str | list | tuple):
         return value or ()
     options: list[str] = []
@@ -71,7 +71,7 @@ def _split_options(value: Any) -> Any:
             raise ValueError(
                 f"--{name} is maskmill's to set, by this file's other keys. Remove it."
             )
-    return options
+    return [shlex.quote(option) for option in options]  # A queued job reads them again.
 
 
 Options = Annotated[tuple[str, ...], BeforeValidator(_split_options)]
