@@ -120,9 +120,10 @@ rule features:
         folder=subpath(output[0], parent=True),
         cache=lambda _: paths.cache,
         accelerator=ask.accelerator,
+        hang=ask.hang_flags,
     shell:
         "maskmill features {params.folder:q} --cache {params.cache:q} --threads {threads}"
-        " --accelerator {params.accelerator} > {log:q} 2>&1"
+        " --accelerator {params.accelerator} {params.hang} > {log:q} 2>&1"
 
 
 rule edits:
@@ -143,9 +144,10 @@ rule edits:
         folder=subpath(output[0], parent=True),
         cache=lambda _: paths.cache,
         accelerator=ask.accelerator,
+        hang=ask.hang_flags,
     shell:
         "maskmill edits {params.folder:q} --cache {params.cache:q} --threads {threads}"
-        " --accelerator {params.accelerator} > {log:q} 2>&1"
+        " --accelerator {params.accelerator} {params.hang} > {log:q} 2>&1"
 
 
 rule pmi:
