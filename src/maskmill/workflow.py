@@ -59,7 +59,8 @@ DOWNLOADABLE = "|".join(sorted({re.escape(key) for key, _ in known_files()}))
 # they were at its submission, whatever has been edited since.
 _LAUNCH_VARIABLE = "MASKMILL_LAUNCH"
 # A Snakemake that runs one round finds here what the user's command needs: every round, or only
-# the search. That command is its own, less the arguments in `_ONE_ROUND`.
+# the search. That command is its own, less the arguments in `_ONE_ROUND`. The value is empty when
+# the user's command is run again after its rounds.
 _ROUND_VARIABLE = "MASKMILL_ROUND"
 _ONE_ROUND = ["--until", "round"]
 _next_command: list[str] = []
@@ -111,18 +112,20 @@ def read_plan(config: Mapping[str, Any], shipped_dir: Path, main_process: bool) 
             plan.check_targets(sys.argv[1:])
             sources = check_sources(plan).require()
             found = outdated(plan, notebooks_beside(shipped_dir))
+            rounds_wanted = os.environ.pop(_ROUND_VARIABLE, None)
             _found[plan] = _ParseState(
                 sources,
                 found,
-                Notices(plan),
+                Notices(plan, only_new=rounds_wanted is not None),
                 Narrator(plan, plan.out / "report.html" in found.outputs),
                 config,
-                os.environ.pop(_ROUND_VARIABLE, None),
+                rounds_wanted,
             )
             atexit.register(_hand_over)
             LogHandler.narrator = _found[plan].narrator
-            for note in (*plan.notes, *sources.warnings, *replacements(plan)):
-                warn(str(note))
+            if rounds_wanted is None:  # Otherwise these have been printed.
+                for note in (*plan.notes, *sources.warnings, *replacements(plan)):
+                    warn(str(note))
     return plan
 
 
@@ -234,7 +237,7 @@ def _deciding() -> Any:
     return deciding
 
 
-def _run_again(rounds_wanted: str | None = None) -> NoReturn:
+def _run_again(rounds_wanted: str = "") -> NoReturn:
     """End this Snakemake, and let it become the user's command again, or one round of that.
 
     A round's runs are known only when the round before has ended. So each round is a Snakemake of
@@ -247,8 +250,8 @@ def _run_again(rounds_wanted: str | None = None) -> NoReturn:
     options = arguments[:at]
     if any(state.rounds_wanted for state in _found.values()):
         options = options[: -len(_ONE_ROUND)]
+    os.environ[_ROUND_VARIABLE] = rounds_wanted
     if rounds_wanted:
-        os.environ[_ROUND_VARIABLE] = rounds_wanted
         options += _ONE_ROUND
     _next_command[:] = [sys.executable, "-m", "snakemake", *options, *arguments[at:]]
     raise SystemExit(0)
@@ -272,7 +275,7 @@ def _end_round(plan: Plan, rounds_wanted: str) -> NoReturn:
     os.environ[budget.UNDER_WAY_VARIABLE] = "1"  # No forecast ends the study in a later round.
     after = plan.again()
     print(*(["The search is decided."] if plan.is_searching else looked(after)), sep="\n")
-    _run_again(rounds_wanted if rounds_wanted == "all" and after.rounds.is_pending else None)
+    _run_again(rounds_wanted if rounds_wanted == "all" and after.rounds.is_pending else "")
 
 
 def _end_with_caller(plan: Plan) -> None:

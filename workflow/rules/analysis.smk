@@ -15,7 +15,7 @@ if plan.rounds.are_used:
     rule search:
         """Stop at the winners of `tune`, before any test split is scored."""
         input:
-            [plan.round_marker] if plan.is_searching else [],
+            lambda _: plan.round_marker if plan.is_searching else plan.file,
         localrule: True
 
 

@@ -38,7 +38,7 @@ def _run_entry(plan: Plan, cell: Cell) -> dict[str, Any]:
     parent = recipe.parent
     pretraining = parent if isinstance(parent, Pretraining) else None
     task = cell.experiment.study.tasks[scored_tasks(plan.study)[cell.task]]
-    entry = {
+    entry: dict[str, Any] = {
         "strategy": cell.strategy,
         "rate": pretraining.rate if pretraining else None,
         "pretrain_seed": pretraining.seed if pretraining else None,

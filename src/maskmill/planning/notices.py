@@ -31,11 +31,12 @@ def _data_warnings(plan: Plan, data: DataSet) -> Iterator[str]:
 class Notices:
     """Prints the warnings that would otherwise be seen only in the logs of a study's jobs."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, only_new: bool = False) -> None:
         self._plan = plan
         self._lock = threading.Lock()
         by_store = {data.store.name: data for data in plan.data.sets.values()}
-        self._waiting = list(by_store.values())  # the data sets that are not yet reported
+        # The data sets that are not yet reported. With `only_new`, a prepared one has been.
+        self._waiting = [d for d in by_store.values() if not (only_new and plan.done(d.store))]
 
     def of_data(self) -> None:
         """Print the warnings of each data set that has been prepared since the last call."""

@@ -144,7 +144,7 @@ class Rounds:
         """Say what this round is for, and that more may follow. Without a round, return ""."""
         if self.tuning.undecided:
             count = sum(len(search.trials) for search in self.tuning.undecided)
-            looks = f", with {' or '.join(map(str, self.looks))} seeds" if self.looks else ""
+            looks = f", with at least {self.looks[0]} seeds" if self.looks else ""
             return (
                 f"This round is the search, which scores {count} settings on dev. More runs "
                 f"follow: those of the winners{looks}."

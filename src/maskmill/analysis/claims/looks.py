@@ -59,8 +59,8 @@ def look_at(result: Result, asked: Mapping[str, Any], seeds: int, looks: Sequenc
         by, margin = asked.get("by", 0), asked["margin"]
         # It is doubled as the other two are, so each verdict can be read off one interval.
         facts["p_small"] = 2 * max(found.p_above(by - margin), found.p_below(by + margin))
-    tests = {"p_true": result.p_true, "p_false": result.p_false}
-    return Look(seeds=seeds, verdict=INCONCLUSIVE, **tests, **facts)
+    facts |= {"p_true": min(1, result.p_true), "p_false": min(1, result.p_false)}
+    return Look(seeds=seeds, verdict=INCONCLUSIVE, **facts)
 
 
 def settle(family: Family, judged: Collection[PlannedClaim]) -> None:

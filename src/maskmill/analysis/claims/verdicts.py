@@ -3,16 +3,16 @@
 import math
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Final
 
 from maskmill.analysis.statistics.comparison import Comparison
 from maskmill.analysis.statistics.estimates import ALPHA, Estimate, holm
 
-SUPPORTED = "supported"
-CONTRADICTED = "contradicted"
-INCONCLUSIVE = "inconclusive"
-NEGLIGIBLE = "negligible"  # shown at a look to be smaller than the claim's margin
-NOT_TESTABLE = "not testable"
+SUPPORTED: Final = "supported"
+CONTRADICTED: Final = "contradicted"
+INCONCLUSIVE: Final = "inconclusive"
+NEGLIGIBLE: Final = "negligible"  # shown at a look to be smaller than the claim's margin
+NOT_TESTABLE: Final = "not testable"
 ESTIMATE = "estimate"  # in place of a verdict, for a question that claims nothing
 Row = dict[str, Any]
 

@@ -18,7 +18,7 @@ def _borrowed(used: pd.DataFrame, like: pd.DataFrame) -> tuple[float, int]:
     Return the variance that the fit gives the weighted sum of `used`, and its degrees of freedom.
     """
     scores = like.groupby([*_CONFIG, "pretrain_seed"])["value"].mean()
-    configs = pd.get_dummies(scores.index.droplevel("pretrain_seed").to_flat_index())
+    configs = pd.get_dummies(pd.Series([key[:2] for key in scores.index]))
     seeds = pd.get_dummies(scores.index.get_level_values("pretrain_seed"))
     design = np.column_stack([configs, seeds]).astype(float)
     solve = np.linalg.pinv(design)
