@@ -62,6 +62,7 @@ def _family_plugin(weights: Path, trust_code: bool) -> Plugin | None:
 
     run = weights.parent
     recipe = read_spec(run, Pretraining, FinetuneRecipe)
+    assert isinstance(recipe, Pretraining | FinetuneRecipe)
     parent = recipe.parent if isinstance(recipe, FinetuneRecipe) else recipe
     stored = stored_plugins(parent, run).get(parent.family_name)
     if stored is None:
