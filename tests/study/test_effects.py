@@ -267,6 +267,8 @@ KNOWN = {
     "family": (("own, embeds",), "The case's value is this context's own."),
 }
 WITHOUT_A_CASE = {
+    "tasks.*.prompts": "tests/scoring/test_choosing.py shows the classifier that they make.",
+    "tasks.*.wrong_captions": "tests/scoring/test_choosing.py shows the task that it makes.",
     "pretrain.flops": "tests/training/test_flops.py shows it for three families.",
     "model.checkpoint": "tests/extending/test_checkpoints.py shows its effect for each kind.",
     "datasets.*.revision": "It is there to rename the runs of changed files, and does no more.",
