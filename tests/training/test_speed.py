@@ -50,11 +50,11 @@ def batch_of(batches, step=0, size=6):
     return batches.step(step, [slice(size)])[0][0]
 
 
-def flash(q, k, v, bounds, same, longest, _):
+def flash(q, k, v, bounds, same, longest, _, window_size):
     """Compute what torch's varlen_attn is documented to compute."""
     assert bounds.dtype == torch.int32
     assert bounds[-1] == len(q)
-    assert bounds.diff().max() <= longest
+    assert bounds.diff().max() <= min(longest, *window_size)
     lengths = bounds.diff().tolist()
     by_sequence = [tensor.transpose(0, 1).split(lengths, dim=1) for tensor in (q, k, v)]
     attended = [F.scaled_dot_product_attention(*qkv) for qkv in zip(*by_sequence, strict=True)]
@@ -77,7 +77,7 @@ def test_fused_attention_gets_what_its_kernel_needs(batches):
         assert kernel.call_count == 2 + blocks
 
 
-@pytest.mark.parametrize("fault", [RuntimeError("no kernel"), lambda q, *_: q])
+@pytest.mark.parametrize("fault", [RuntimeError("no kernel"), lambda q, *_, **__: q])
 def test_a_kernel_that_fails_or_is_wrong_is_left_out(batches, capsys, fault):
     model = tiny_model(BOTH)
     batch = batch_of(batches[0])
