@@ -47,7 +47,7 @@ def _study(folder: Path, runs: int, **keys: Any) -> Path:
     task = {"data": "scenes", "finetune": False, "captions_per_image": 1}
     grid = {"strategies": ["uniform"], "pretrain_seeds": list(range(runs // 2))}
     base = {
-        "extends": "demo-full",
+        "extends": "demo",
         "datasets": {"questions": None, "pairs": None},
         "tasks": {"retrieval": None, "questions": None, "pairs": None, "found": task},
         "grid": grid | {"finetune_seeds": [0], "shuffled_control": False},

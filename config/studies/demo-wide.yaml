@@ -1,5 +1,5 @@
-# demo-full with uniform at all five rates, and spans in both forms. Its scores are in results/reference.
-extends: demo-full
+# The demo with uniform at all five rates, and spans in both forms. Its scores are in results/reference.
+extends: demo
 title: Masking strategies on generated scenes, from ./run --config study=demo-wide
 
 pretrain: {literal_rates: true}

@@ -1,4 +1,4 @@
-# Every rule and notebook, on generated scenes, with no download. docs/results.md has its time.
+# The five strategies on three tasks, on generated scenes, with no download. docs/results.md has its time.
 title: Masking strategies on generated scenes
 
 datasets:
