@@ -1,6 +1,6 @@
 # Override any of these with `--config key=value`.
 
-study: demo # a name in config/studies, or the path of a YAML file
+study: quickstart # a name in config/studies, or the path of a YAML file
 site: slurm/site.yaml # the cluster, and where things go on it
 
 # A null takes the site file's value, and failing that the one in brackets.
