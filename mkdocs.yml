@@ -27,7 +27,7 @@ nav:
   - index.md
   - Try it: [quickstart.md, concepts.md, workflow.md, notebooks.md]
   - Use your data: [own-data.md, zero-shot.md, data.md]
-  - Test your idea: [studies.md, rounds.md, extending.md, losses.md, image-masking.md, training.md, checkpoints.md]
+  - Test your idea: [studies.md, rounds.md, extending.md, losses.md, image-masking.md, training.md, compute.md, checkpoints.md]
   - Read the results: [analysis.md, statistics.md, outcomes.md, models.md, sharing.md]
   - Run on a cluster: [cluster.md]
   - Reproduce the papers: [papers.md, fetching.md, masking.md, vilt.md, vilem.md, results.md, performance.md]

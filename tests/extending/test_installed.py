@@ -41,9 +41,9 @@ def installed(tmp_path_factory):
 
 
 def test_both_profiles_find_their_study_in_a_new_workspace(installed):
-    assert "results/demo/report.html" in installed("-m", "snakemake", "--dry-run")
+    assert "results/quickstart/report.html" in installed("-m", "snakemake", "--dry-run")
     on_slurm = installed("-m", "snakemake", "--profile", "slurm", "--dry-run")
-    assert "results/demo/report.html" in on_slurm
+    assert "results/quickstart/report.html" in on_slurm
     assert (installed.space / "results/reference/flickr8k/scores.csv").exists()
 
 

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 # The order of mkdocs.yml. `data` comes late, because the score that it enters outdates the report.
 ORDER = [
     *("index", "quickstart", "concepts", "workflow", "notebooks"),
-    *("own-data", "studies", "extending", "losses", "image-masking", "training"),
+    *("own-data", "studies", "extending", "losses", "image-masking", "training", "compute"),
     *("analysis", "statistics", "outcomes", "models", "sharing"),
     *("cluster", "papers", "fetching", "masking", "vilt", "vilem", "results", "performance"),
     *("data", "development"),
@@ -59,6 +59,8 @@ def folder(tmp_path_factory):
     tiny = TINY_STUDY.replace("extends: demo", "extends: full").replace("[pmi]", "[uniform]")
     only = f"notebooks: {dict.fromkeys(SHIPPED.keys() - {'rates'})}".replace("None", "null")
     (tmp_path / "config/studies/demo.yaml").write_text(tiny.replace("[0.15]", "[0.15, 0.6]") + only)
+    first = (STUDIES / "quickstart.yaml").read_text().replace("steps: 400", "steps: 4")
+    (tmp_path / "config/studies/quickstart.yaml").write_text(first.replace(", 1, 2, 3, 4, 5]", "]"))
     (tmp_path / "run").write_text('#!/bin/sh\nexec snakemake --cores all "$@"\n')
     (tmp_path / "run").chmod(0o755)
     (tmp_path / "mine.yaml").write_text("extends: demo\n")
