@@ -5,6 +5,7 @@ A job is identified by its receipt, the file that Snakemake knows as its output.
 
 import hashlib
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
@@ -24,7 +25,7 @@ from maskmill.planning.order import queue_positions
 from maskmill.planning.record import Record
 from maskmill.planning.rounds import Rounds, config_of
 from maskmill.study.experiments import Experiment
-from maskmill.study.hardware import HardwareRequest, on_the_cluster, on_this_machine
+from maskmill.study.hardware import HardwareRequest, on_the_cluster, on_this_machine, usable_cpus
 from maskmill.study.loading import find_study, load_study
 from maskmill.study.notebooks import Notebook, notebooks_of
 from maskmill.study.recipes.base import Recipe
@@ -37,6 +38,7 @@ from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
 from maskmill.study.schema import LoadedStudy
 
 Run = Pretraining | FinetuneRecipe
+_MOST_SEEDS_IN_A_JOB = 8
 
 
 class Plan:
@@ -129,6 +131,7 @@ class Plan:
         }
         self.jobs = self._grouped_jobs() if study.compute.group_finetunes else self._single_jobs
         self._joined_pretraining = self._find_joined_pretraining()
+        self._join_seeds()
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], shipped_dir: Path) -> "Plan":
@@ -189,13 +192,15 @@ class Plan:
             parent = self.paths.folder(cell.recipe.parent)
             key = (parent, request.devices, batch_size, request.micro_batch)
             groups.setdefault(key, []).append(cell)
-        for (parent, *_), cells in groups.items():
-            names = " ".join(sorted(cell.recipe.name for cell in cells))
-            jobs[parent / f"finetunes-{hashlib.sha256(names.encode()).hexdigest()[:10]}"] = cells
-        return jobs
+        return jobs | {self._group_receipt(cells): cells for cells in groups.values()}
 
-    def _find_joined_pretraining(self) -> dict[Path, Run]:
-        """Return, by receipt, the pretraining run that a job of grouped finetunes does first.
+    def _group_receipt(self, cells: list[Cell]) -> Path:
+        names = " ".join(sorted(cell.recipe.name for cell in cells))
+        digest = hashlib.sha256(names.encode()).hexdigest()[:10]
+        return self.paths.folder(cells[0].recipe.parent) / f"finetunes-{digest}"
+
+    def _find_joined_pretraining(self) -> dict[str, Run]:
+        """Return, by name, the pretraining runs that their jobs of grouped finetunes do first.
 
         A run is joined to a job only if no other job needs it, and both take one device alike.
         """
@@ -205,15 +210,33 @@ class Plan:
         parents = {receipt: cells[0].recipe.parent for receipt, cells in self.jobs.items()}
         uses = Counter(parent.name for parent in parents.values())
         uses.update(cell.recipe.parent.name for cell in self._shortlisters)
-        joined: dict[Path, Run] = {}
+        joined: dict[str, Run] = {}
         for receipt, parent in parents.items():
             if isinstance(parent, Pretraining) and uses[parent.name] == 1:
                 finetuning = self.request(receipt)
                 pretraining = self.request(self.paths.receipt(parent))
                 on_one_device = finetuning.devices == pretraining.devices == 1
                 if on_one_device and finetuning.micro_batch == pretraining.micro_batch:
-                    joined[receipt] = parent
+                    joined[parent.name] = parent
         return joined
+
+    def _join_seeds(self) -> None:
+        """Let one job do several seeds of a config, as long as there is a job for every core.
+
+        Starting a process takes most of the time that a small run spends outside its steps.
+        """
+        by_config: dict[str, list[Path]] = {}
+        for receipt, (first, *_) in self.jobs.items():
+            parent = first.recipe.parent.name
+            if parent in self._joined_pretraining and parent not in self.record.names:
+                by_config.setdefault(first.config, []).append(receipt)
+        at_once = max(1, usable_cpus() // self.study.compute.threads)
+        size = min(_MOST_SEEDS_IN_A_JOB, sum(map(len, by_config.values())) // at_once)
+        for receipts in by_config.values() if size > 1 else ():
+            count = math.ceil(len(receipts) / size)
+            for start in range(count):  # Seeds are dealt in turn, so added ones go to every job.
+                cells = [cell for each in receipts[start::count] for cell in self.jobs.pop(each)]
+                self.jobs[self._group_receipt(cells)] = cells
 
     def _cells_of(self, receipt: Path) -> list[Cell]:
         return self.jobs.get(receipt) or self._single_jobs.get(receipt, [])
@@ -221,10 +244,9 @@ class Plan:
     def runs_of(self, receipt: Path) -> list[Run]:
         """Return the runs of the job with this output, in order, or [] if it trains nothing."""
         if cells := self._cells_of(receipt):
-            finetunes = {cell.recipe.name: cell.recipe for cell in cells}
-            if receipt in self._joined_pretraining:
-                return [self._joined_pretraining[receipt], *finetunes.values()]
-            return [*finetunes.values()]
+            joined = self._joined_pretraining if receipt in self.jobs else {}
+            runs = ((joined.get(cell.recipe.parent.name), cell.recipe) for cell in cells)
+            return list({run.name: run for pair in runs for run in pair if run}.values())
         recipe = self.recipes.get(receipt.parent)
         return [recipe] if isinstance(recipe, Pretraining) and receipt.name == RECEIPT_FILE else []
 
@@ -420,11 +442,7 @@ class Plan:
         receipts = [
             receipt for receipt, job in jobs.items() if self.paths.folder(job[0].recipe) in folders
         ]
-        joined = {
-            self._joined_pretraining[job].name
-            for job in receipts
-            if job in self._joined_pretraining
-        }
+        joined = {run.name for receipt in receipts for run in self.runs_of(receipt)}
         parents = (cell.recipe.parent for cell in cells if cell.recipe.parent.name not in joined)
         receipts += dict.fromkeys(
             self.paths.receipt(parent) for parent in parents if isinstance(parent, Recipe)

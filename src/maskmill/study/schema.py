@@ -258,8 +258,8 @@ class ComputeSection(ComputeRequest):
     group_finetunes: bool = False
     """Run all the finetunes of a pretrained model in one job, which saves start-up time."""
     group_pretraining: bool = False
-    """Let the job of `group_finetunes` do the pretraining too. This applies only without Slurm, and
-    on one device."""
+    """Let the job of `group_finetunes` do the pretraining too, and several seeds of a config if
+    there are more runs than cores. This applies only without Slurm, and on one device."""
 
 
 class Budget(Section):
