@@ -155,7 +155,7 @@ def find_img2dataset(config: Mapping[str, Any], root: Path) -> str:
 def study_flags(config: Mapping[str, Any], shipped_dir: Path) -> list[str]:
     """Return the workflow's config as the arguments of a command that takes a study."""
     config = as_typed(config, sys.argv[1:])
-    words = [str(find_study(str(config.get("study") or "demo"), shipped_dir))]
+    words = [str(find_study(str(config.get("study") or "quickstart"), shipped_dir))]
     words += [f"--{k}={config[k]}" for k in ("site", "data", "results", "cache") if config.get(k)]
     return words + [f"--mirror={key}={to}" for key, to in (config.get("mirrors") or {}).items()]
 

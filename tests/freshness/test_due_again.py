@@ -34,7 +34,7 @@ def begin(plan, seconds=1):
     return plan
 
 
-SPAN = "extends: demo-full\ngrid: {strategies: [span, uniform], rates: [0.15]}\n"
+SPAN = "extends: demo\ngrid: {strategies: [span, uniform], rates: [0.15]}\n"
 VILEM = "extends: vilem-paper\ngrid: {strategies: [vilem], rates: [0.15], include: []}\n"
 PAPER = "extends: paper\ngrid: {strategies: [uniform], rates: [0.15]}\n"
 ONE_TASK = "extends: flickr8k\nrecord: null\ngrid: {strategies: [uniform], rates: [0.15]}\n"
@@ -69,7 +69,7 @@ def test_the_notice_names_the_keys_and_its_line_brings_the_runs_back(tmp_path, b
 
 def test_edited_code_is_named_in_the_plan_and_new_cells_and_other_studies_are_not(tmp_path):
     code = "def pick(captions, rate, draws):\n    return captions.maskable & (draws < rate{})\n"
-    own = "extends: demo-full\ngrid: {strategies: [picks:pick], rates: [0.15]}\n"
+    own = "extends: demo\ngrid: {strategies: [picks:pick], rates: [0.15]}\n"
     (tmp_path / "picks.py").write_text(code.format(""))
     begin(plan_of(tmp_path, own))
     assert replacements(plan_of(tmp_path, own.replace("0.15", "0.15, 0.6"))) == []

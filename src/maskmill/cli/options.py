@@ -56,7 +56,7 @@ def open_study(
     config = typed_config(study=study, site=site, mirrors=pairs("--mirror", mirrors), **folders)
     studies = shipped("config/studies")
     try:
-        find_study(str(config.get("study") or "demo"), studies)
+        find_study(str(config.get("study") or "quickstart"), studies)
     except InputError:  # It may be the name or the folder of a study that has been run.
         saved = saved_study(str(study), read_config(config).paths.results)
         if saved is None:

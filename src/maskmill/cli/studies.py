@@ -87,7 +87,7 @@ def init(
     from maskmill.core.workspace import create_workspace
 
     create_workspace(folder)
-    told = f"Made {folder}. In it, `snakemake --cores all` runs the demo."
+    told = f"Made {folder}. In it, `snakemake --cores all` runs quickstart."
     print(json.dumps({"folder": str(folder)}) if as_json else told)
 
 

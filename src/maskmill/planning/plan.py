@@ -137,7 +137,7 @@ class Plan:
     def from_config(cls, config: Mapping[str, Any], shipped_dir: Path) -> "Plan":
         """Plan the study that Snakemake's `config` names, by its path or in `shipped_dir`."""
         workflow_config = read_config(config)
-        path = find_study(str(config.get("study") or "demo"), shipped_dir)
+        path = find_study(str(config.get("study") or "quickstart"), shipped_dir)
         check_path(path.stem, str(path))
         if path.stem in ("runs", "cache", "logs", "set-aside", "reference", "by-hand"):
             raise InputError(f"{path}: results/{path.stem} has another use. Rename the file.")
