@@ -76,7 +76,7 @@ def _freeze_problems(
     plugins = {n: arm.loaded.plugins[n] for n in (arm.family_name, *objectives) if is_plugin(n)}
     try:
         trial = _trial("try_freezing")
-        trial(settings.freeze, arm.family_name, setup, task_heads, objectives, plugins)
+        trial(settings, arm.family_name, setup, task_heads, objectives, plugins)
     except InputError as error:
         yield (*place, "freeze"), f"for {arm.name}: {error}"
 
@@ -141,9 +141,15 @@ def _masked_input_problems(arm: Experiment) -> Problems:
         elif arm.needs(name).abilities == {"encode_patches"} and "fuse" not in arm.family.abilities:
             yield place, f"in {arm.family_name}, {name} reads no caption. Take it off this list."
     writes_masks = arm.needs_editor or arm.study.pretrain.corruption != CorruptionSettings()
-    if arm.family_name == "clip" and arm.masked_inputs and writes_masks:
-        fix = "Do without pretrain.corruption, and without an _edited arm"
-        yield place, f"CLIP and SigLIP have no mask token, so selected tokens are dropped. {fix}."
+    has_mlm = "mlm" in arm.objectives and "fuse" in arm.family.abilities
+    tokenizer = arm.study.text.tokenizer
+    lacks_mask = arm.family_name == "clip" or tokenizer in arm.loaded.without_mask
+    if lacks_mask and arm.selects_words and (has_mlm or writes_masks):
+        yield (
+            place if arm.masked_inputs else ("text", "tokenizer"),
+            "the tokenizer has no mask token, so selected tokens can only be dropped, for "
+            "`masked_inputs`. Do without `mlm`, pretrain.corruption and an _edited arm.",
+        )
     only_masks = arm.family.arms and arm.selects_words and not arm.needs_editor
     if only_masks and (arm.family.arms.get(arm.arm) or arm.arm.endswith(EDITED_SUFFIX)):
         yield place, f"{arm.arm} says how to edit words, and no objective edits. Use `uniform`."

@@ -80,7 +80,9 @@ class Learner(nn.Module):
         The model's are named as in its own `named_parameters`, and an objective's follow its name.
         """
         named = self.model.trained().named_parameters(remove_duplicate=False)
-        parameters = {name.removeprefix("module."): parameter for name, parameter in named}
+        parameters = {
+            name.removeprefix("module."): each for name, each in named if each.requires_grad
+        }
         for name, objective in self._by_name.items():
             parameters |= dict(objective.named_parameters(name))
         for name in frozen_names(parameters, patterns):

@@ -49,14 +49,14 @@ def try_optimiser(settings: TrainSettings) -> list[str]:
 
 
 def try_freezing(
-    patterns: Collection[str],
+    settings: TrainSettings,
     family: str,
     setup: Setup,
     task_heads: Heads | None,
     objectives: Collection[str],
     plugins: Mapping[str, Plugin],
 ) -> None:
-    """Raise InputError unless the patterns fit the model of a pretraining run, or of its task."""
+    """Raise InputError unless `freeze` fits the model of a pretraining run, or of its task."""
     source = plugins.get(family, family)
     # A user's model may compute with its weights as it is built, so it needs real ones.
     with nullcontext() if plugins else torch.device("meta"), user_errors(family):
@@ -64,4 +64,9 @@ def try_freezing(
         built = build_objectives(
             objectives, load_family(source), plugins, model, setup.vocabulary, mask_id=0
         )
-    Learner(model, built, {}).freeze(patterns)
+    Learner(model, built, {}).freeze(settings.freeze)
+    factor = getattr(settings, "image_lr_factor", None)
+    trained = (name for name, each in model.named_parameters() if each.requires_grad)
+    is_chosen = factor != getattr(type(settings), "image_lr_factor", None)
+    if is_chosen and not any(model.lr_factor(name, settings) == factor for name in trained):
+        raise InputError("this leaves image_lr_factor nothing to act on. Remove that key.")

@@ -16,7 +16,7 @@ from maskmill.models.vilt.encoder import TextEmbeddings, Transformer
 from maskmill.models.vilt.pairing import Alone, attend_alone, attend_together
 
 _LARGEST_EMBEDDING = 256
-_PROJECTIONS = ("text_projection", "image_projection")
+PROJECTIONS = ("text_projection", "image_projection")
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Vilt(Model):
         if self.heads.embed:
             # The projections start as the identity. From small random weights, a small model's
             # embeddings would keep fewer dimensions.
-            for name in _PROJECTIONS:
+            for name in PROJECTIONS:
                 nn.init.eye_(self.get_parameter(f"{name}.weight"))
         return self
 
@@ -128,7 +128,7 @@ class Vilt(Model):
         model = Vilt(replace(self.blueprint, model=settings, heads=task.heads))
         model.initialise(task.seed)
         pretrained = self.state_dict()
-        dropped = HEAD_MODULES if task.heads.embed else (*HEAD_MODULES, *_PROJECTIONS)
+        dropped = HEAD_MODULES if task.heads.embed else (*HEAD_MODULES, *PROJECTIONS)
         state = {name: value for name, value in pretrained.items() if not name.startswith(dropped)}
         # A second image's modality starts as a copy of the first's.
         modalities = pretrained["token_type_embeddings.weight"]
@@ -136,7 +136,7 @@ class Vilt(Model):
         state["token_type_embeddings.weight"] = modalities[rows.clamp(max=len(modalities) - 1)]
         if task.heads.rank:
             state |= ranking_head(pretrained)
-        load_strictly(model, state, "the parent run", may_lack=(*HEAD_MODULES, *_PROJECTIONS))
+        load_strictly(model, state, "the parent run", may_lack=(*HEAD_MODULES, *PROJECTIONS))
         return model
 
     def accelerate(self, half: bool, fused: bool, backend: str | None) -> list[str]:
