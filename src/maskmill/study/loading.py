@@ -422,6 +422,7 @@ def load_study(path: Path, shipped_dir: Path, models: Path | None = None) -> Loa
         own=_own_strategies(study, layers),
         plugins=plugins,
         folders=pretrained.folders,
+        without_mask=pretrained.without_mask,
     )
     _raise_if_any(layers, list(variant_experiment_problems(loaded, "")))
     for variant in variants:

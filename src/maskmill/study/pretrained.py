@@ -24,6 +24,8 @@ _ENCODERS = {
 }
 _KEYS = (CHECKPOINT, *_ENCODERS, "text.tokenizer", "editor", "images.backbone.name")
 _DECIDED_FILE = "study-keys.json"  # in an archive, in place of a model's own files
+# What a checkpoint's folder must hold, each with a pattern for the names of its files.
+_PARTS = {"weights": r"\.(safetensors|bin)$", "tokenizer": r"^(tokenizer\.json|vocab\.)|\.model$"}
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*(/[A-Za-z0-9][\w.-]*)?(@[0-9a-f]{40})?")
 
 
@@ -61,6 +63,7 @@ class Pretrained:
 
     models: Path | None  # the cache's folder of models
     folders: dict[str, str] = field(default_factory=dict)  # the user's, by their names
+    without_mask: set[str] = field(default_factory=set)  # the tokenizers with no mask token
     # By a key and the model that it names: the values of the other keys that this model decides.
     _decided: dict[tuple[str, str], dict[str, Any]] = field(default_factory=dict)
 
@@ -82,6 +85,8 @@ class Pretrained:
                     # A shipped study states its shapes, so that planning it needs no network.
                     stated = container if is_shipped and isinstance(container, dict) else None
                     self._decided[key, name] = self._encoder_keys(key, name, stated)
+                elif key == "text.tokenizer" and not is_shipped:
+                    self._look_for_mask_token(name)
                 container[index] = name
             except InputError as error:
                 yield place, str(error)
@@ -116,6 +121,12 @@ class Pretrained:
             return hub.locate(self.folders[name], file).parent
         return hub.locate(name, file, self.models).parent
 
+    def _look_for_mask_token(self, name: str) -> None:
+        with suppress(InputError):  # Preparing the data says what is wrong with it.
+            where = (self.folders[name], None) if name in self.folders else (name, self.models)
+            if hub.load_tokenizer(*where).mask_id is None:
+                self.without_mask.add(name)
+
     def _encoder_keys(self, key: str, name: str, stated: dict[str, Any] | None) -> dict[str, Any]:
         config = {}
         if stated is None:
@@ -142,6 +153,12 @@ class Pretrained:
                 "this ViLT has no head that scores a pair, so it cannot be scored as it is. Name "
                 "one for retrieval, or train it with model.checkpoint."
             )
+        for part, pattern in _PARTS.items() if name in self.folders else ():
+            if not any(
+                re.search(pattern, path.name) for path in Path(self.folders[name]).iterdir()
+            ):
+                fix = "Call `save_pretrained` on the model, and on its processor too"
+                raise InputError(f"{self.folders[name]} has no {part}. {fix}.")
         return keys
 
     def _named(self, values: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -352,6 +352,7 @@ class LoadedStudy(Study):
     own: dict[str, PluginStrategy] = Field(default_factory=dict)  # the user's strategies
     plugins: dict[str, Plugin] = Field(default_factory=dict)  # objectives, families and metrics
     folders: dict[str, str] = Field(default_factory=dict)  # of pretrained models, by their names
+    without_mask: set[str] = Field(default_factory=set)  # the tokenizers with no mask token
     candidates: list[Candidate] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list)  # on keys that were read in an unexpected way
 
