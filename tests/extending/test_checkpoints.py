@@ -100,6 +100,29 @@ def test_pretraining_goes_on_from_the_checkpoint(saved, tmp_path, kind):
     assert np.isfinite(column(pretraining, "loss")).all()
 
 
+@pytest.mark.parametrize(
+    ("kind", "unusual"),
+    [
+        ("vilt", {"size_divisor": 16}),
+        ("clip", {"rescale_factor": 1 / 127.5, "image_mean": 1.0, "resample": 2}),
+    ],
+)
+def test_a_processors_own_settings_are_followed(tmp_path, kind, unusual):
+    model, processor = save_checkpoint(kind, tmp_path / "own")
+    vars(processor.image_processor).update(unusual)
+    processor.save_pretrained(tmp_path / "own")
+    # The second run adds projections to a ViLT, which its checkpoint lacks.
+    text = (
+        "model: {checkpoint: own}\npretrain: {lr: 1.0e-9, steps: 1}\n"
+        "variants: {v: {pretrain: {objectives: {contrastive: 2}}}}\n"
+        "grid: {strategies: [uniform, uniform+v]}"
+    )
+    plan = run_all(tmp_path, ZERO_SHOT + text)
+    images = [noise_image(47, 32)]
+    ours = maskmill.load(plan.paths.folder(plan.runs[0])).score(images, TEXTS)
+    assert ours == pytest.approx(their_scores(model, processor, images, TEXTS), abs=2e-4)
+
+
 @pytest.mark.parametrize("kind", ["clip", "siglip"])
 def test_the_contrastive_loss_is_the_checkpoints_own(saved, kind):
     model, processor = saved[1][kind]
@@ -146,6 +169,18 @@ def test_a_config_gives_the_shape_and_a_wrong_one_is_refused_at_once(tmp_path):
         ("model: {checkpoint: CLIP}\nimages: {size: 64}", "checkpoint makes this 32"),
         ("model: {checkpoint: CLIP, width: 64}", "model.width: this has no effect"),
         ("model: {checkpoint: CLIP}\npretrain: {objectives: {mlm: 1}}", "mlm needs a model that"),
+        (
+            "model: {checkpoint: CLIP}\ngrid: {strategies: [no_mlm, span]}",
+            "span would mask nothing",
+        ),
+        ("text: {tokenizer: CLIP}", "text.tokenizer: the tokenizer has no mask token"),
+        ("model: {checkpoint: masked}", "masked has no weights"),
+        ("model: {checkpoint: relu}", "cannot follow the hidden_act"),
+        ("model: {checkpoint: CLIP}\npretrain: {freeze: [towers.logit_scale]}", "no parameter"),
+        (
+            "model: {checkpoint: CLIP}\npretrain: {freeze: [towers.vis*], image_lr_factor: 2}",
+            "leaves image_lr_factor nothing",
+        ),
         ("family: clip", "starts from a checkpoint"),
         ("model: {checkpoint: bert}", "this is a bert model. Name a ViLT, a CLIP or a SigLIP"),
         ("grid: {baselines: {span: CLIP}}", "an arm has such a name"),
@@ -156,6 +191,7 @@ def test_a_config_gives_the_shape_and_a_wrong_one_is_refused_at_once(tmp_path):
 def test_what_cannot_work_is_refused_when_the_study_is_read(saved, tmp_path, text, message):
     transformers.BertConfig().save_pretrained(tmp_path / "bert")
     transformers.ViltConfig(architectures=["ViltForMaskedLM"]).save_pretrained(tmp_path / "masked")
+    transformers.ViltConfig(hidden_act="relu").save_pretrained(tmp_path / "relu")
     with pytest.raises(InputError, match=message):
         plan_of(tmp_path, RETRIEVAL_ONLY + text.replace("CLIP", str(saved[0] / "clip")))
 

@@ -171,6 +171,7 @@ CASES = {
     "images.backbone.size": (48, BACKBONE),
     "images.backbone.grid": (1, BACKBONE),
     "images.backbone.crops": (True, BACKBONE),
+    "images.divisor": (8, {"images.size": 12}),
     "images.crop": (True, OBLONG),
     "images.resample": ("bilinear", {}),
     "family": ("plugs:BAG", {}),

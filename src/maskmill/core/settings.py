@@ -157,6 +157,8 @@ class ImageSettings:
     fast_resize: bool = opt_in(False)
     """Resize with torch, which is faster than Pillow, which ViLT used. A few pixels then differ by
     1 or 2 in 255. See docs/performance.md."""
+    divisor: int | None = opt_in(None, strict=True, ge=1)
+    """Each side is rounded down to a multiple of this many pixels. Null means `patch`."""
     crop: bool = opt_in(False)
     """For a family that takes squares: resize the short side and cut out the middle, as CLIP does.
     If false, the whole image is stretched to a square."""

@@ -30,6 +30,7 @@ from maskmill.models.packing import (
 BERT_EPS = 1e-12  # the epsilon of BERT's LayerNorm
 # The attribute names of the heads, which follow the original ViLT checkpoint.
 HEAD_MODULES = ("mlm_score", "itm_score", "rank_output", "vqa_classifier", "nlvr2_classifier")
+_IMAGE_MODULES = {"image_encoder", "vision_model", "visual_projection"}  # ViLEM's, and CLIP's
 
 
 @dataclass(frozen=True)
@@ -281,7 +282,7 @@ class Model(nn.Module):
         """Return the multiplier of the learning rate for the parameter with this name."""
         if isinstance(settings, FinetuneSettings) and parameter.startswith(HEAD_MODULES):
             return settings.head_lr_factor
-        is_for_images = {"image_encoder", "vision_model"} & {*parameter.split(".")}
+        is_for_images = _IMAGE_MODULES.intersection(parameter.split("."))
         return getattr(settings, "image_lr_factor", 1.0) if is_for_images else 1.0
 
     def accelerate(self, half: bool, fused: bool, backend: str | None) -> list[str]:

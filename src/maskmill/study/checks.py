@@ -133,6 +133,8 @@ def _own_dataset_problems(dataset: DatasetSection) -> Problems:
 def _input_problems(study: Study) -> Problems:
     if not study.images.backbone:
         yield from size_faults(("images",), study.images.size, study.images.patch)
+    if (study.images.divisor or 0) % study.images.patch:
+        yield ("images", "divisor"), f"this must be a multiple of the patch, {study.images.patch}."
     used = {task.data for task in study.tasks.values()} | set(study.pretrain.data)
     sources = [dataset.source for name, dataset in study.datasets.items() if name in used]
     real = [source for source in sources if not SOURCES[source].generated]

@@ -9,11 +9,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from maskmill.core.plugins import is_plugin
 from maskmill.core.settings import CorruptionSettings, ModelSettings, TrainSettings
 from maskmill.data.sources import SOURCES
 from maskmill.data.sources.base import CHOOSING
 from maskmill.masking.strategies import NO_MLM
+from maskmill.models.api import TEXT_OBJECTIVES
 from maskmill.study.arms import EDITED_SUFFIX, split_arm
 from maskmill.study.experiments import (
     CONTROL_ARM,
@@ -100,8 +100,8 @@ def _standard_pretraining(arm: Experiment) -> Unread:
     family = arm.family
     losses = set(arm.objectives)
     has_mlm = "mlm" in losses and arm.selects_words
-    # A user's loss on pairs may read all that a step offers.
-    has_own = any(is_plugin(name) and arm.needs(name).masks for name in losses)
+    # Any other loss on pairs, such as a user's, may read all that a step offers.
+    has_own = any(arm.needs(name).masks for name in losses - {*TEXT_OBJECTIVES})
     yield ("vilem",), "no arm is ViLEM's"
     yield from _length("pretrain", study.pretrain, study.pretrain.flops)
     if arm.family_name != "clip":
@@ -115,9 +115,15 @@ def _standard_pretraining(arm: Experiment) -> Unread:
         others = (each.name for each in fields(ModelSettings) if each.name not in taken)
         yield _under("model", *others), f"{arm.family_name} does not take it from there"
     if study.images.backbone:
-        yield _under("images", "size", "patch", "fast_resize"), "a backbone makes the patches"
+        yield (
+            _under("images", "size", "patch", "fast_resize", "divisor"),
+            "a backbone makes the patches",
+        )
     if family.image_form == "squares":
-        yield ("images.fast_resize", "pretrain.max_patches"), "this family takes whole squares"
+        yield (
+            ("images.fast_resize", "images.divisor", "pretrain.max_patches"),
+            "a square is kept whole",
+        )
     elif not arm.drops_patches:
         most = f"{study.images.most_patches} patches"
         most += ", of which image masking leaves fewer" if arm.image_masking else ""
@@ -146,6 +152,9 @@ def _task(arm: Experiment, name: str, task: TaskSection) -> Unread:
             why = f"ViLEM is finetuned only as a section {at}.vilem says"
         if task.finetune and kind in CHOOSING:
             why = "ViLEM is finetuned only for retrieval"
+        if arm.baseline:
+            why = "a baseline is scored as it is"
+        if task.finetune and kind in CHOOSING:
             yield (f"{at}.finetune",), why
         yield _under(at, *_FINETUNING, "train_splits", "vilem"), why
     if task.scorer not in ("auto", scorer):
@@ -300,6 +309,15 @@ def _grid_problems(study: LoadedStudy, grid: dict[str, Any], uses: list[_Use]) -
     ):
         if key in grid and is_unread and not _is_default(study, ("grid", key)):
             yield ("grid", key), f"these all give the same runs, as {why}. Keep one."
+    for arm in (use.arm for use in uses if "fuse" not in use.arm.family.abilities):
+        is_listed = arm.name in (grid.get("strategies") or ())
+        if (
+            is_listed
+            and not arm.uses_masks
+            and arm.arm not in (NO_MLM, CONTROL_ARM, *arm.family.arms)
+        ):
+            fix = "Set pretrain.masked_inputs to [contrastive], or name no_mlm"
+            yield ("grid", "strategies"), f"{arm.name} would mask nothing, as {no_masks}. {fix}."
 
 
 def _unused_definitions(study: LoadedStudy, own: dict[str, Any], uses: list[_Use]) -> Problems:

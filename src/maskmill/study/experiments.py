@@ -428,6 +428,8 @@ def task_problems(study: LoadedStudy) -> Problems:
         if experiments and not any(each.takes(name) for each in experiments):
             fix = "Add an arm whose model " + ABILITIES["embed" if kind == "clips" else "fuse"]
             example = "vilem" if kind == "clips" else "uniform in the family vilt"
+            if all(each.baseline for each in experiments):
+                fix, example = "A baseline is not finetuned. Add an arm that is", "uniform"
             yield (
                 ("tasks", name, "data"),
                 f"no model in the grid takes {kind}. {fix}, such as {example}.",

@@ -47,7 +47,7 @@ def to_patches(image: Image.Image, settings: ImageSettings) -> NDArray[np.uint8]
     Returns (rows, columns, 3 * patch * patch), with each patch's pixels in channel, y, x order.
     """
     patch = settings.patch
-    width, height = resized_shape(*image.size, settings.size, patch)
+    width, height = resized_shape(*image.size, settings.size, settings.divisor or patch)
     if settings.fast_resize and image.size != (width, height):
         planes = _resize_with_torch(image, width, height)
     else:

@@ -16,7 +16,7 @@ from maskmill.core.tensors import State, load_strictly, read_safetensors
 from maskmill.data.fetch.hub import read_config
 from maskmill.models.api import Heads
 from maskmill.models.base import HEAD_MODULES, ranking_head
-from maskmill.models.vilt.model import Vilt, ViltBlueprint
+from maskmill.models.vilt.model import PROJECTIONS, Vilt, ViltBlueprint
 from maskmill.models.vilt.names import from_transformers
 
 # Tensors to ignore: buffers that are not weights, and heads of objectives that maskmill lacks.
@@ -164,4 +164,4 @@ def load_checkpoint(model: Vilt, folder: Path) -> None:
         for name in ("mlm_score.decoder.weight", "mlm_score.bias"):
             state[name] = state[name][model.mlm_score.tokens]
     used = {name: state[name] for name in model.state_dict().keys() & state.keys()}
-    load_strictly(model, used, folder, may_lack=(*HEAD_MODULES, "text_proj", "image_proj"))
+    load_strictly(model, used, folder, may_lack=(*HEAD_MODULES, *PROJECTIONS))

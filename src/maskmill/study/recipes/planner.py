@@ -338,11 +338,10 @@ def cells(
 
 def caveats(experiment: Experiment) -> list[str]:
     """Return what a reader of this arm's scores must be told."""
-    if experiment.baseline:
-        return [
-            f"{experiment.baseline} is a public checkpoint, scored with no finetuning. It was "
-            "trained on other data, which may include these images."
-        ]
+    if experiment.study.model.checkpoint and not experiment.section:
+        name = experiment.name
+        how = "is scored with no finetuning, as" if experiment.baseline else "starts from"
+        return [f"{name} {how} a checkpoint whose training data may include these images."]
     backbone = experiment.images.backbone
     if backbone:
         return [
