@@ -21,6 +21,7 @@ from torch.nn import functional as F
 
 import maskmill as package
 from maskmill.core.errors import InputError
+from maskmill.core.plugins import resolve
 from maskmill.core.settings import TrainSettings
 from maskmill.data.images.patches import to_patches
 from maskmill.data.store.corpus import Corpus
@@ -34,6 +35,7 @@ from maskmill.models.packing import (
     patch_counts,
 )
 from maskmill.objectives.contrastive import Contrastive
+from maskmill.objectives.registry import OBJECTIVES, declared_needs
 from maskmill.training.batches import Batches
 from maskmill.training.learner import Learner
 
@@ -256,3 +258,11 @@ def test_an_objective_with_both_kinds_of_loss_is_refused(tmp_path):
     (tmp_path / "word_order.py").write_text(code + "\n    def step_loss(self, *_):\n        pass\n")
     with pytest.raises(InputError, match="has both `loss` and `step_loss`"):
         plan_of(tmp_path, "pretrain: {objectives: {'word_order:WordOrder': 1}}")
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_a_built_in_loss_and_its_entry_agree_on_the_patches_that_it_reads(name):
+    entry = OBJECTIVES[name]
+    declared = declared_needs(resolve(entry.target))
+    assert ("hidden_patches" in declared) == entry.needs.hidden_patches
+    assert ("encode_patches" in declared) == ("encode_patches" in entry.needs.abilities)
