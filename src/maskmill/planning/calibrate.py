@@ -4,13 +4,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
 
 from maskmill.core.errors import InputError
+from maskmill.core.plugins import user_errors
 from maskmill.core.settings import ComputeSettings, TrainSettings
 from maskmill.planning.plan import Plan, Run
 from maskmill.planning.rehearsal import rehearsing
@@ -151,8 +152,9 @@ def _start_up() -> float:
 
 def calibrate(plan: Plan) -> tuple[Timer, str]:
     """Return a function that predicts a run's device-seconds, and the measured device's name."""
-    for run in plan.runs:
-        _build_data(plan, run)
+    with redirect_stdout(sys.stderr), user_errors():
+        for run in plan.runs:
+            _build_data(plan, run)
     firsts = {_kind(plan, run): run for run in reversed(plan.runs)}
     speeds = {kind: _measure(plan, run) for kind, run in firsts.items()}
     start_up = _start_up()

@@ -73,8 +73,9 @@ class _Store:
 
         rows = np.arange(_EXAMPLES)
         texts_per_image = max(1, size.texts(splits) // max(1, size.images(splits)))
-        images = rows // min(texts_per_image, _DISTINCT_TEXTS) * source.pictures
-        images = images[:, None] + np.arange(source.pictures)
+        # Scoring reads the first rows. The others share no image, as in a batch from a large set.
+        images = np.where(rows < _DISTINCT_TEXTS, rows // texts_per_image, rows)
+        images = images[:, None] * source.pictures + np.arange(source.pictures)
         self.image_count = int(images.max()) + 1
         self._selection = SimpleNamespace(rows=rows, images=images, release=lambda: None)
 
