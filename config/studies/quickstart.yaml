@@ -11,7 +11,7 @@ pretrain:
   objectives: {mlm: 1, contrastive: 1, itm: 0, alignment: 0}
 variants:
   masked: {pretrain: {masked_inputs: [contrastive]}}
-labels: {uniform+masked: Masked captions in both losses}
+labels: {uniform+masked: Masking in both losses}
 
 tasks:
   retrieval: {finetune: false, zero_shot: false}
