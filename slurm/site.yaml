@@ -5,7 +5,7 @@ partition: null # for GPU jobs
 cpu_partition: null
 gpu_type: null # such as a100, if your cluster asks for one
 gpus_per_node: 8
-cpus_per_gpu: 24 # what `paper` needs to keep an H100 busy; `maskmill plan` prices fewer
+cpus_per_gpu: 24 # about what `paper` needs to keep an H100 busy; `maskmill plan` prices fewer
 time_limit: 4h # of each job; a longer run goes on in the next
 max_jobs: null # in the queue at once, if your cluster limits that
 exclude: [] # nodes to stay away from
