@@ -2,13 +2,17 @@
 
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from pytorch_lightning.loggers.logger import DummyLogger
 
 
 class Brake(DummyLogger):
-    """While `path` exists, sleeps at each logged step and writes "PID STEP" to PATH.at."""
+    """While `path` exists, sleeps at each logged step and writes "PID STEP" to PATH.at.
+
+    While the file says "hold", the run stands still, however long the test takes.
+    """
 
     def __init__(self, path):
         super().__init__()
@@ -21,3 +25,6 @@ class Brake(DummyLogger):
             temporary.write_text(f"{os.getpid()} {step}")
             temporary.replace(self._path.with_suffix(".at"))
             time.sleep(0.5)
+            with suppress(FileNotFoundError):
+                while self._path.read_text() == "hold":
+                    time.sleep(0.1)

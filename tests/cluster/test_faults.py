@@ -21,11 +21,13 @@ pytestmark = pytest.mark.slow
 
 def test_a_run_outlasts_the_death_of_snakemake_the_time_limit_and_pre_emption(cluster):
     cluster.study(steps=70, devices=2)
+    brake = cluster.folder / "brake"
     (target,) = cluster.pretraining_only(stand_in=False)
     shutil.copytree(cluster.folder / "results", cluster.folder / "calm")
-    (cluster.folder / "brake").touch()
+    brake.touch()
     running = cluster.start(*cluster.on_slurm(targets=[target]))
     position = cluster.wait_for_training()
+    brake.write_text("hold")
     job = cluster.jobs_seen("%i")[-1]
     running.kill()
     running.wait()
@@ -34,13 +36,14 @@ def test_a_run_outlasts_the_death_of_snakemake_the_time_limit_and_pre_emption(cl
     cluster.until(lambda: f"still alive as SLURM job {job}" in log.read_text())
 
     cluster.run("scancel", "--signal=USR1", job)  # what Slurm sends before the time limit
+    brake.write_text("")
     position = cluster.wait_for_training(position)
     stopped = re.findall(r"stopped at step (\d+)", cluster.run_log())
     assert stopped == re.findall(r"training from step (\d+)", cluster.run_log())[1:]
     assert len(stopped) == 1
 
     cluster.preempt()
-    (cluster.folder / "brake").unlink()
+    brake.unlink()
     cluster.until_idle(900)
     assert "PREEMPTED" in log.read_text()
     assert "of 2 node(s)" in cluster.run_log()

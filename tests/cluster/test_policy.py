@@ -4,6 +4,7 @@ import json
 import resource
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +18,7 @@ from maskmill.cluster.policy import SubmissionPolicy
 from maskmill.cluster.requests import Requests, asks_for_gpus, sbatch_options, training_request
 from maskmill.console.messages import cause_in
 from maskmill.core import slurm
+from maskmill.core.files import write_text
 from maskmill.core.settings import ComputeSettings
 from maskmill.planning import budget
 from maskmill.planning.plan import Plan
@@ -87,6 +89,13 @@ def test_attempts_are_counted_across_drivers_and_afresh_for_a_typed_command(
     ]
     monkeypatch.delenv(SUCCESSOR_VARIABLE)
     assert first_job(plan)[0].reason_to_give_up(output, {}, []) is None
+
+
+def test_a_job_whose_runs_are_done_is_not_submitted_for_its_receipt_alone(tmp_path, answers):
+    policy, output = first_job(plan_of(tmp_path, study="demo"))
+    assert not policy.is_finished(output)
+    write_text(Path(output).with_name("result.json"), "{}")
+    assert policy.is_finished(output)
 
 
 def test_a_failure_brings_a_pause_and_other_nodes_if_there_are_enough(tmp_path, answers):

@@ -117,6 +117,7 @@ class Executor(RemoteExecutor):
             self._follow(job, alive.id)
             return True
         if self._policy.is_finished(job.output[0]):
+            Path(job.output[0]).touch()  # A job would queue for GPUs only to do this.
             self.report_job_success(SubmittedJobInfo(job))
             return True
         if reason := self._policy.reason_to_give_up(job.output[0], request, queue):

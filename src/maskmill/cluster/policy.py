@@ -62,9 +62,6 @@ class SubmissionPolicy:
             self._printed.add(message)
             print(message, file=sys.stderr, flush=True)
 
-    def _progress_mark(self, output: str) -> list[Any]:
-        return progress_mark(self._plan, Path(output))
-
     def register(self, output: str) -> None:
         """Start counting a job's attempts. Call this before any other method on that job.
 
@@ -73,7 +70,7 @@ class SubmissionPolicy:
         if output in self._attempts:
             return
         saved = self._files.read(output) if SUCCESSOR_VARIABLE in os.environ else None
-        self._attempts[output] = saved or Attempts(self._progress_mark(output))
+        self._attempts[output] = saved or Attempts(progress_mark(self._plan, Path(output)))
         self._last_arrival = time.monotonic()
         plan = self._plan
         if runs := plan.runs_of(Path(output)):
@@ -126,9 +123,8 @@ class SubmissionPolicy:
     def _count_failure(self, output: str, state: str) -> bool:
         """Count a failed attempt, set the back-off, and return whether to retry the job."""
         attempts = self._attempts[output]
-        should_retry = attempts.count_failure(
-            self._progress_mark(output), state, self.site.attempts
-        )
+        mark = progress_mark(self._plan, Path(output))
+        should_retry = attempts.count_failure(mark, state, self.site.attempts)
         backoff = self.site.poll_seconds * 2 ** int(attempts.fruitless) if attempts.fruitless else 0
         self._retry_at[output] = time.monotonic() + min(backoff, _MAX_BACKOFF_SECONDS)
         return should_retry
@@ -161,8 +157,9 @@ class SubmissionPolicy:
         return f"It has made no progress in {self.site.attempts} attempts, and is not retried."
 
     def is_finished(self, output: str) -> bool:
-        """Return whether another study has done this training job since Snakemake planned it."""
-        return output in self._sharing and Path(output).exists()
+        """Return whether a job's runs are done, by another study or by a job that died late."""
+        runs = self._plan.runs_of(Path(output))
+        return bool(runs) and all(map(self._plan.done, runs))
 
     def reason_to_give_up(
         self, output: str, request: Request, queue: list[slurm.SlurmJob]

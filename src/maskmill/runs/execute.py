@@ -7,6 +7,7 @@ import gc
 import math
 import os
 import shutil
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -79,6 +80,8 @@ def execute(
                     failures.append(str(error))
         if failures and not may_diverge:
             raise Diverged("\n".join(failures))
+    if srun:  # Python drops its handlers as it exits, so a late warning would fail the job.
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     if os.environ.get("RANK", "0") == "0":
         for folder in folders:
             (folder / RECEIPT_FILE).touch()
