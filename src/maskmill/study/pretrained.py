@@ -140,11 +140,8 @@ class Pretrained:
 
     def _checkpoint_keys(self, name: str, place: Place) -> dict[str, Any]:
         config = hub.read_config(self._folder_with(name, hub.CONFIG_FILE))
-        processor: dict[str, Any] = {}
-        for file in ("processor_config.json", hub.PROCESSOR_FILE):
-            with suppress(hub.NoSuchFile):
-                content = hub.read_config(self._folder_with(name, file), file)
-                processor = content.get("image_processor", content) | processor
+        folder = self.folders.get(name)
+        processor = hub.read_processor(folder) if folder else hub.read_processor(name, self.models)
         keys = checkpoint_keys(name, config, processor)
         classes = config.get("architectures") or ()
         scores_pairs = keys["family"] != "vilt" or "ViltForImageAndTextRetrieval" in classes
