@@ -18,6 +18,7 @@ from maskmill.core.settings import (
     opt_in,
     plain,
 )
+from maskmill.data.sources.base import CHOOSING
 from maskmill.masking.editing import Editing
 from maskmill.masking.strategies import MATCHED_SUFFIX
 from maskmill.models.api import MORE_DATA_SUFFIX, TEXT_OBJECTIVES, Family
@@ -314,13 +315,15 @@ class FinetuneRecipe(Recipe):
 
     @property
     def audit(self) -> AuditRecipe | None:
-        """The check for leaks, if the parent's screen did not cover this task's data."""
+        """The check of choices or classes, and for leaks that the parent's screen did not cover."""
         screen = self.parent.screen if isinstance(self.parent, Pretraining) else None
-        if not screen or self.store.source.generated:
-            return None
-        if self.store in screen.stores + screen.held_out:
-            return None
-        return AuditRecipe(screen, self.store)
+        if self.store.source.generated or (screen and self.store in screen.parts()):
+            screen = None
+        task = None
+        if self.kind in CHOOSING:  # Runs that differ only in how they train share one check.
+            keys = ("splits", "train_splits", "prompts", "wrong_captions", "captions_per_image")
+            task = FinetuneSettings(**{key: getattr(self.settings, key) for key in keys})
+        return AuditRecipe(screen, self.store, task) if screen or task else None
 
     @property
     def label(self) -> str:
