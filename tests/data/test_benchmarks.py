@@ -44,6 +44,9 @@ def test_real_excerpts_of_sugarcrepe(real_data):
         "image,text,wrong\n0.jpg,a dog,['a cat' 'a bus']",
         "Image;Caption;Wrong 1;Wrong 2;Wrong 3\n0.jpg;a dog;a cat;;a bus",
         "image_path,true_caption,false_caption,foil\n0.jpg,a dog,a cat,a bus",
+        "image,text,wrong\n0.jpg,a dog,a cat | a bus",
+        "image,text,wrong_1,wrong_2\n0.jpg,a dog,['a cat' 'a bus'],",
+        "image,text,negative_caption,foil,neg\n0.jpg,a dog,a cat|a bus,True,0.5",
     ],
 )
 def test_several_wrong_captions(tmp_path, table):
@@ -66,11 +69,11 @@ def test_a_class_called_train_or_test_tube_is_no_split(tmp_path, top, as_table):
 
 
 def test_folders_above_the_classes_are_splits(tmp_path):
-    names = ["train/cat/0.jpg", "train/train/0.jpg", "val/Cat/0.jpg"]
+    names = ["train/cat/0.jpg", "train/train/0.jpg", "val/Cat/0.jpg", "val/dog/0.jpg"]
     write(tmp_path, dict(zip(names, PHOTOS, strict=False)))
     found = check(tmp_path, *CLASSES).json
-    assert found["splits"] == {"train": 2, "dev": 1}
-    assert [text for _, text in pairs(found)] == ["cat", "train", "cat"]
+    assert found["splits"] == {"train": 2, "dev": 2}
+    assert [text for _, text in pairs(found)] == ["cat", "train", "cat", "dog"]
 
 
 def test_hugging_face_s_class_numbers_get_their_names(tmp_path):
@@ -93,7 +96,17 @@ def test_hugging_face_s_class_numbers_get_their_names(tmp_path):
         ("choices", {"a.csv": "image,text,wrong\n0.jpg,a,b\n1.jpg,,b"}, "line 3: this row of the"),
         ("choices", {"a.csv": "image,text\n0.jpg,a"}, "no column is known to hold the wrong"),
         ("classes", {"a.csv": "image,label\n0.jpg,0\n1.jpg,1"}, "accept: [numeric_labels]"),
-        ("classes", {"a.csv": "image,label\n0.jpg,dog\n1.jpg,Dog"}, "its only class is"),
+        ("choices", {"a.csv": "image,text,foil\n0.jpg,a,True"}, "is known to hold the wrong"),
+        ("classes", {"a.csv": "image,label\n0.jpg,0.0\n1.jpg,1.0"}, "{label: class_name}"),
+        ("classes", {"a.csv": "image,label\n0.jpg,True\n1.jpg,False"}, "numbers or flags"),
+        ("classes", {"class_0/0.jpg": "", "class_1/0.jpg": ""}, "numbers or flags"),
+        ("classes", {"a.csv": "image,label\n0.jpg,dog\n1.jpg,Dog"}, "its only class"),
+        ("classes", {"a.csv": "image,label\n0.jpg,cat\n0.jpg,dog"}, "line 3: this image has the"),
+        (
+            "classes",
+            {"train/cat/0.jpg": "", "train/dog/0.jpg": "", "test/unknown/0.jpg": ""},
+            "its only class in the split test is 'unknown'",
+        ),
         ("classes", {"a.json": '[{"image": "0.jpg", "label": ["a", "b"]}]'}, "has 2 labels"),
         ("classes", {"n01440764/0.jpg": "", "n01443537/0.jpg": ""}, "its labels are numbers"),
         ("classes", {"cat/0.jpg": "", "dog/0.jpg": "", "1.jpg": ""}, "and found 1.jpg"),

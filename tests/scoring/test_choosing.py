@@ -15,7 +15,7 @@ from maskmill.analysis import load_outcomes
 from maskmill.core.errors import InputError
 from maskmill.core.settings import FinetuneSettings
 from maskmill.data.sources.scenes import describe, render_png, scenes_of
-from maskmill.data.store.choices import choices_of
+from maskmill.data.store.choices import choices_of, require_answerable
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.reading import Store
 from maskmill.data.text.wrong_captions import WrongCaptions
@@ -152,6 +152,43 @@ def test_a_split_that_the_data_lacks_stops_the_study_before_it_trains(folder):
     assert "reads the split dev, and the data set sorted has only train and test" in problem
 
 
+def test_finetuning_with_no_train_split_stops_the_study_before_it_trains(tmp_path):
+    rows = [{"image": f"{n:03}.bmp", "label": ANIMALS[n % 3]} for n in range(6)]
+    (write_own(tmp_path) / "sorted.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    plan = plan_with(tmp_path, "tasks:\n  a: {data: sorted, finetune: true, zero_shot: true}\n")
+    (problem,) = check_sources(plan).problems
+    assert "reads the split train, and the data set sorted has only test" in problem
+
+
+def class_corpus(folder, labels):
+    for scene, label in zip(SCENES, labels, strict=False):
+        (folder / "set" / label).mkdir(parents=True)
+        (folder / "set" / label / scene.picture).write_bytes(render_png(scene))
+    store = build_store(folder / "store", "classes", paths={"table": folder / "set"})
+    return Corpus(store, ["test"], SCENE_IMAGES)
+
+
+@pytest.mark.parametrize(
+    ("labels", "names"),
+    [
+        (["001.Red_ring", "002.Blue_ring"], ["red ring", "blue ring"]),
+        (["n02085620-red", "n02085782-blue"], ["red", "blue"]),
+        (["01_red", "10_blue"], ["red", "blue"]),
+        (["2_red", "3_blue"], ["2 red", "3 blue"]),
+    ],
+)
+def test_a_class_s_id_is_no_part_of_its_prompts(tmp_path, labels, names):
+    corpus = class_corpus(tmp_path, labels)
+    choices = choices_of(corpus, FinetuneSettings(prompts=("{}",)))
+    assert (choices.token_ids[:, 0] == corpus.store.tokenizer.encode(names, 32).token_ids).all()
+
+
+def test_classes_with_the_same_tokens_are_refused(tmp_path):
+    corpus = class_corpus(tmp_path, ["red", "okapi", "tapir"])  # The tokenizer knows only one.
+    with pytest.raises(InputError, match=r"2 queries .* 'okapi' and 'tapir' get the same tokens"):
+        require_answerable(corpus, FinetuneSettings())
+
+
 def scene_choices(folder, wrong_of):
     """Return a corpus in which each scene has its first caption, and `wrong_of(scene)`."""
     rows = []
@@ -182,6 +219,8 @@ def test_a_model_that_fuses_picks_by_its_matching_head_and_a_tie_is_wrong(tmp_pa
     assert (prefers & has_tie).any() and (prefers & ~has_tie).any() and not all(prefers)
     assert outcomes.column("tied").tolist() == has_tie.tolist()
     assert outcomes.column("credit").tolist() == (prefers & ~has_tie).tolist()
+    with pytest.raises(InputError, match="no model can answer 20 queries"):
+        require_answerable(corpus, FinetuneSettings())
 
 
 @pytest.mark.parametrize(
@@ -190,7 +229,9 @@ def test_a_model_that_fuses_picks_by_its_matching_head_and_a_tie_is_wrong(tmp_pa
         (lambda scene: describe(scene)[0].replace("sits", "floats"), 1, 1),
         (lambda scene: describe(scene)[0].upper(), 0.5, 0.5),
         # Another scene's caption. The standard error of 60 queries is 0.065.
-        (lambda scene: describe(scenes_of("dev", 60)[SCENES.index(scene)])[0], 0.3, 0.7),
+        (lambda scene: describe(scenes_of("dev", 60)[SCENES.index(scene)])[0], 0.5, 0.7),
+        # The next scene's caption, which the judge has learnt as a right one.
+        (lambda scene: describe(SCENES[SCENES.index(scene) - 1])[0], 0.5, 0.5),
     ],
 )
 def test_the_text_only_baseline_finds_a_giveaway_and_is_else_at_chance(

@@ -195,7 +195,8 @@ def _check_data_set(
 def _empty_splits(plan: Plan) -> Iterator[str]:
     """Yield a problem for each split of a benchmark that a task reads, and that has no data."""
     cells = (cell for cell in plan.cells if cell.recipe.store.source.kind in CHOOSING)
-    for task, run in {c.task: c.recipe for c in cells if not plan.done(c.recipe)}.items():
+    due = {(c.task, c.recipe.settings): c.recipe for c in cells if not plan.done(c.recipe)}
+    for (task, _), run in due.items():
         data = plan.data.of(run.store)
         built = plan.paths.folder(run.store) if plan.done(run.store) else None
         with silenced_warnings():  # The job that prepares the data gives them.
@@ -219,7 +220,7 @@ def check_sources(plan: Plan, full: bool = False) -> SourceCheck:
         if plan.paths.finished(run) and run.name not in plan.record.names:
             for store, facts in read_result(plan.paths.folder(run))["inputs"]["data"].items():
                 seen[store].add(facts["fingerprint"])
-    check = SourceCheck(problems=list(_empty_splits(plan)))
+    check = SourceCheck(problems=list(dict.fromkeys(_empty_splits(plan))))
     by_store = {data.store.name: data for data in plan.data.sets.values()}
     for store, data in by_store.items():
         fingerprints = seen[store]

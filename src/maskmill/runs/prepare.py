@@ -14,7 +14,7 @@ from typing import Any
 from maskmill.core import watchdog
 from maskmill.core.errors import InputError, silenced_warnings, suggest
 from maskmill.core.files import locked, read_json, remove_partials, write_json
-from maskmill.core.settings import ComputeSettings
+from maskmill.core.settings import ComputeSettings, ImageSettings
 from maskmill.data.edits.cache import EDITS_FILE, write_part
 from maskmill.data.fetch.crawl import CRAWL_FILE, THREADS, Crawl, require_coverage
 from maskmill.data.fetch.download import download
@@ -27,6 +27,8 @@ from maskmill.data.sources.base import Reading
 from maskmill.data.sources.own import table_of
 from maskmill.data.store.accounts import Tolerance, account
 from maskmill.data.store.arrow import MappedTable
+from maskmill.data.store.choices import require_answerable
+from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.finishing import finish
 from maskmill.data.store.index import Index, write_index
 from maskmill.data.store.leaks import SCREEN_FILE, HeldOut, count_seen, screen
@@ -201,7 +203,7 @@ def _held_out(store: StoreRecipe, paths: Paths) -> HeldOut:
 
 
 def build_screen(folder: Path, paths: Paths) -> None:
-    """Run the leak filter that `folder`'s spec describes, or the audit of an existing one."""
+    """Run the leak filter that `folder`'s spec describes, or the audit of a task's data."""
     recipe: Recipe = read_spec(folder, AuditRecipe, ScreenRecipe)
     with building(recipe, folder) as is_needed:
         if not is_needed:
@@ -244,7 +246,13 @@ def _refuse_runs_that_saw_copies(
 
 
 def _audit(recipe: AuditRecipe, paths: Paths) -> None:
-    """Check that the leak filter also removed the evaluation images of a data set added later."""
+    """Refuse a task whose queries cannot be made, or whose images got past the leak filter."""
+    if task := recipe.task:
+        store = Store(paths.folder(recipe.store))
+        for splits in filter(None, (*zip(task.splits), task.train_splits)):
+            require_answerable(Corpus(store, splits, ImageSettings()), task)
+    if not recipe.screen:
+        return
     held = _held_out(recipe.store, paths)
     folder = paths.folder(recipe.screen)
     seen = sum(

@@ -91,7 +91,9 @@ def text_only_credit(choices: Choices, images: NDArray[np.integer]) -> NDArray[n
     """Return (queries,): the credit of a judge that sees no image, and breaks ties at random.
 
     The judge is naive Bayes on a caption's words, pairs of words and length. It learns from the
-    right and wrong captions of four fifths of the `images`, and judges those of the others.
+    right and wrong captions of four fifths of the `images`, and judges those of the others. If it
+    does worse than chance, it guesses. That happens where the wrong captions are made of the words
+    of other images' right ones: it then learns the words of the fifth that it judges as wrong.
     """
     features = []
     for words in map(words_of, choices.names):
@@ -110,7 +112,8 @@ def text_only_credit(choices: Choices, images: NDArray[np.integer]) -> NDArray[n
             scores = [math.fsum(odds.get(f, 0) for f in features[each]) for each in queries[n]]
             is_best = np.isclose(scores, max(scores))
             credit[n] = is_best[0] / is_best.sum()
-    return credit
+    chance = 1 / (choices.options >= 0).sum(axis=1)
+    return credit if credit.sum() > chance.sum() else chance
 
 
 def choice_outcomes(choices: Choices, scores: NDArray[np.floating]) -> Columns:

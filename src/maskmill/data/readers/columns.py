@@ -22,6 +22,7 @@ _STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 _ITEM = rf"(?:np\.str_\({_STRING}\)|{_STRING})"
 _SEQUENCE = re.compile(rf"\[\s*(?:{_ITEM}[\s,]*+)*+\]|\((?:{_ITEM},\s*)++{_ITEM}?\)", re.DOTALL)
 _LIKE_A_LIST = re.compile(r"""(array\()?\[\s*['"{].*\](, dtype=\S+\))?""", re.DOTALL)
+NO_WORDS = r"[-+]?\d+(\.\d*)?|true|false|yes|no"  # a number or a flag, in lower case
 _PICTURE = "(image|img|photo|picture)"
 _FILE = "(_?(file_?name|file_?path|path|name|file))?"
 # Each role has patterns for its usual column names, the likeliest first.
@@ -81,6 +82,12 @@ def _columns_called(given: str, names: Sequence[str]) -> list[str]:
         return exact
     plain = plain_name(given)
     return [name for name in names if plain and plain_name(name) == plain]
+
+
+def _holds_flags(name: str, sample: Sequence[Mapping[str, Any]]) -> bool:
+    """Return whether a column has only flags or numbers, as `foil` may, and so no captions."""
+    cells = {str(record.get(name)).strip().lower() for record in sample} - {"", "none", "nan"}
+    return bool(cells) and all(re.fullmatch(NO_WORDS, cell) for cell in cells)
 
 
 def _assign_columns(
@@ -160,6 +167,9 @@ class Wanted:
         sample: the first records, in which a column of splits is recognised under any name.
         """
         columns = _assign_columns(names, self.named, self.roles, place)
+        if "wrong" not in self.named:
+            wrong = [name for name in columns.pop("wrong", ()) if not _holds_flags(name, sample)]
+            columns |= {"wrong": wrong} if wrong else {}
         for role in self.required:
             if role not in columns:
                 listed = ", ".join(repr(name[:40]) for name in names[:20])
@@ -234,6 +244,8 @@ def table_by_role(
             for role, names in columns.items():
                 if len(names) > 1:
                     row[role] = [record[name] for name in names if record.get(name)]
+                    if role == "wrong":
+                        row[role] = [_parse_list_cell(cell, place) for cell in row[role]]
             yield place, row
 
     return Table(format_, rows(), frozenset(columns), columns, **table_fields)

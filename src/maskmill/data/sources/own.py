@@ -7,6 +7,7 @@ import functools
 import itertools
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from maskmill.core.errors import InputError, warn
 from maskmill.data.readers.archives import Archive, is_archive, is_image, outer_file, read_first
-from maskmill.data.readers.columns import Wanted
+from maskmill.data.readers.columns import NO_WORDS, Wanted, how_to_name
 from maskmill.data.readers.detection import open_table
 from maskmill.data.readers.functions import open_with_reader
 from maskmill.data.readers.rows import PlacedRow, Table, as_image, as_text, as_texts
@@ -39,6 +40,7 @@ NEEDS = {
     "classes": ("image", "label"),
 }
 NUMERIC_LABELS = "numeric_labels"  # the word in `accept` for classes whose names are numbers
+_NO_NAME = rf"{NO_WORDS}|n\d{{8}}|(class|label) ?\d+"
 
 
 def roles_of(name: str) -> tuple[str, ...]:
@@ -209,7 +211,7 @@ def _read(name: str, reading: Reading) -> Iterator[Example]:
                 place, row, split, id=example_id, text=text, pictures=pictures, group=group
             )
             if name == "choices":
-                example = _as_choice(example, as_texts(row["wrong"], "wrong", place))
+                example = _as_choice(example, row["wrong"])
             count += 1
             if name != "questions" or _is_usable_question(example, split_has_answers):
                 yield example
@@ -217,12 +219,15 @@ def _read(name: str, reading: Reading) -> Iterator[Example]:
                 reading.reject("questions without an answer", place)
 
 
-def _as_choice(example: Example, wrong: list[str]) -> Example:
+def _as_choice(example: Example, cell: object) -> Example:
     """Give an example its wrong captions and, if its image is named as COCO's are, its id."""
+    if isinstance(cell, str) and "|" not in example.text:
+        cell = cell.split("|")
+    wrong = as_texts(cell, "wrong", example.place)
     if not any(wrong):
         raise InputError(f"{example.place}: there is no wrong caption. Add one, or remove the row.")
-    if example.text in wrong:
-        warn(f"{example.place}: a wrong caption equals the right one, so every model fails here.")
+    if example.text.casefold() in map(str.casefold, wrong):
+        warn(f"{example.place}: a wrong caption is the right one, case aside. A tie is a miss.")
     coco_ids = re.findall(r"(?:^|/)(?=\d{12}\.jpg$)0*(\d+)", example.pictures[0])
     aliases = (*example.aliases, *(f"coco:{number}" for number in coco_ids))
     return replace(example, answers=tuple(filter(None, wrong)), aliases=aliases)
@@ -235,18 +240,30 @@ def _class_name(label: str) -> str:
 def _read_classes(reading: Reading) -> Iterator[Example]:
     """Yield each image with its class's name as the text. Case does not set two classes apart."""
     names: dict[str, str] = {}
+    class_of: dict[str, str] = {}  # by image
+    classes_in = defaultdict[str, set[str]](set)  # by split
     for example in _read("classes", reading):
         name = _class_name(example.text)
-        yield replace(example, text=names.setdefault(name.casefold(), name))
+        name = names.setdefault(name.casefold(), name)
+        if (first := class_of.setdefault(example.pictures[0], name)) != name:
+            raise InputError(
+                f"{example.place}: this image has the labels {first!r} and {name!r}. Give it one."
+            )
+        classes_in[example.split].add(name)
+        yield replace(example, text=name)
     where = reading.paths["table"]
-    if len(names) == 1:
-        raise InputError(f"{where}: its only class is {name!r}. Check the column of labels.")
-    are_numbers = names and all(re.fullmatch(r"-?\d+|n\d{8}", each) for each in names)
+    for split, classes in classes_in.items():
+        if len(classes) == 1:
+            raise InputError(
+                f"{where}: its only class{split and f' in the split {split}'} is {min(classes)!r}. "
+                "Check the labels, and remove any images that have no real one."
+            )
+    are_numbers = names and all(re.fullmatch(_NO_NAME, each) for each in names)
     if are_numbers and NUMERIC_LABELS not in reading.accept:
         raise InputError(
-            f"{where}: its labels are numbers, such as {name}, and a prompt needs a class's name. "
-            f"Give the names. If these are the names, set `accept: [{NUMERIC_LABELS}]` on the data "
-            f"set (or --accept {NUMERIC_LABELS})."
+            f"{where}: its labels are numbers or flags, such as {name}, and a prompt needs a "
+            f"class's name. {how_to_name('label', 'class_name')} If these are the names, set "
+            f"`accept: [{NUMERIC_LABELS}]` on the data set (or --accept {NUMERIC_LABELS})."
         )
 
 

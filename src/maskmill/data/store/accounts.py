@@ -54,7 +54,8 @@ def unknown_tokens(share: float) -> str:
     """Return the message for data in which this `share` of the tokens are [UNK]."""
     return (
         f"{share:.0%} of the tokens are [UNK], which a model cannot tell apart. Set text.tokenizer "
-        "(or --tokenizer) to one that knows the language, such as FacebookAI/xlm-roberta-base."
+        "(or --tokenizer) to one that knows the language, such as FacebookAI/xlm-roberta-base. "
+        "A public checkpoint keeps its own tokenizer, so there choose another checkpoint."
     )
 
 
@@ -81,8 +82,9 @@ class Tolerance:
             max_cut = limits.CUT_SHARE if own else 1
         if facts.get("cut") and facts["cut"]["share"] > max_cut:
             problems.append(
-                f"{_cut_texts(facts['cut'])}, and the limit is {max_cut:.0%}. Raise "
-                "text.max_tokens, or accept the loss by raising the data set's `max_cut`."
+                f"{_cut_texts(facts['cut'])}, and the limit is {max_cut:.0%}. Shorten them, or "
+                "accept the loss by raising the data set's `max_cut`. A model that is no public "
+                "checkpoint can also take a higher text.max_tokens."
             )
         return [problem for problem in problems if problem]
 

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from maskmill.core.errors import InputError
+from maskmill.core import limits
+from maskmill.core.errors import InputError, warn
 from maskmill.core.settings import FinetuneSettings
 from maskmill.data.sources.base import PLACEHOLDER
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.text.wrong_captions import WrongCaptions
 
 _DEFAULT_PROMPTS = ("a photo of a {}.",)
+_CLASS_ID = re.compile(r"(n\d{8}|\d+)[-. ]+(?=[^\W\d])")
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,19 @@ def _tokenized(corpus: Corpus, texts: Sequence[str], options: int) -> tuple[NDAr
     return encoded.token_ids.reshape(options, -1, width), encoded.lengths.reshape(options, -1)
 
 
+def _without_ids(names: list[str]) -> list[str]:
+    """Drop the ids of "001.Albatross" or "n02085620-Chihuahua", but not the 2 of "2 doors"."""
+    are_ids = any(re.match(r"n|0\d|\d+\.", name) for name in names)
+    if are_ids and all(map(_CLASS_ID.match, names)):
+        return [_CLASS_ID.sub("", name, count=1) for name in names]
+    return names
+
+
 def _classes(corpus: Corpus, prompts: Sequence[str]) -> Choices:
     """Every image chooses among the classes of the whole data set, in whichever split they are."""
     store = corpus.store
     names = sorted(set(store.each("text", np.arange(store.layout["texts"]))))
-    texts = [name.join(re.split(PLACEHOLDER, prompt)) for name in names for prompt in prompts]
+    texts = [name.join(re.split(PLACEHOLDER, p)) for name in _without_ids(names) for p in prompts]
     if store.tokenizer.count_cut(texts, store.token_ids.width):
         raise InputError(
             f"{store.folder}: a prompt such as {max(texts, key=len)!r} is over "
@@ -90,3 +100,28 @@ def choices_of(corpus: Corpus, task: FinetuneSettings) -> Choices:
     names = [text for texts in captions for text in texts]
     tokens = _tokenized(corpus, names, len(names))
     return Choices(np.array(examples), list(groups), options, np.zeros_like(counts), names, *tokens)
+
+
+def require_answerable(corpus: Corpus, task: FinetuneSettings) -> None:
+    """Refuse options that have the right one's tokens, since no model can then be right.
+
+    Published sets have a few such captions, so a small share of them only gets a warning.
+    """
+    choices = choices_of(corpus, task)
+    tokens = np.unique(choices.token_ids, axis=0, return_inverse=True)[1].ravel()
+    tied = []
+    for options, column in zip(choices.options, choices.right, strict=True):
+        same = options[(options >= 0) & (tokens[options] == tokens[options[column]])]
+        if len(same) > 1:
+            tied.append(same)
+    if tied:
+        first, second = (choices.names[option] for option in tied[0][:2])
+        message = (
+            f"{corpus.store.folder}: no model can answer {len(tied):,} queries of the split "
+            f"{corpus.splits[0]}, as texts such as {first!r} and {second!r} get the same tokens. "
+            "Reword them: a tokenizer may drop case, punctuation, unknown words and a text's end."
+        )
+        is_few = len(tied) <= limits.REJECTED_SHARE * len(choices.right)
+        if corpus.store.facts["kind"] == "classes" or not is_few:
+            raise InputError(message)
+        warn(message)

@@ -11,6 +11,7 @@ from maskmill.core.plugins import Code
 from maskmill.core.settings import (
     BackboneSettings,
     DatasetSettings,
+    FinetuneSettings,
     PmiSettings,
     TextSettings,
     opt_in,
@@ -191,20 +192,25 @@ class ScreenRecipe(Recipe):
 
 @dataclass(frozen=True)
 class AuditRecipe(Recipe):
-    """The check that a screen also removed the evaluation images of a data set added later."""
+    """The checks of a task's data, which come before any pretraining.
+
+    screen: check that it also removed the evaluation images of this data set, added later.
+    task: check that these settings make usable choices or classes.
+    """
 
     cache_folder = "screens"
     marker = SCREEN_FILE
 
-    screen: ScreenRecipe
+    screen: ScreenRecipe | None
     store: StoreRecipe
+    task: FinetuneSettings | None = opt_in(None)
 
     @property
     def label(self) -> str:
         return f"audit-{self.store.label}"
 
     def parts(self) -> list[Recipe]:
-        return [self.screen, *self.screen.stores, self.store]
+        return [self.screen, *self.screen.stores, self.store] if self.screen else [self.store]
 
 
 @dataclass(frozen=True)
