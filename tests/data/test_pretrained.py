@@ -91,6 +91,22 @@ def test_any_image_model_gives_a_grid_that_depends_on_the_image(tmp_path, save, 
     assert not np.array_equal(features[0, 0, 0], features[0, 1, 1])
 
 
+@pytest.mark.parametrize("keeps_older_file", [False, True])
+def test_a_whole_processor_s_file_scales_a_backbone_s_pixels(tmp_path, keeps_older_file):
+    folder = tmp_path / "net"
+    from_transformers("ResNet", depths=[1], hidden_sizes=[12], embedding_size=4)(folder)
+    scaling = {"image_mean": [0.1] * 3, "image_std": [0.2] * 3}
+    (folder / "processor_config.json").write_text(json.dumps({"image_processor": scaling}))
+    if not keeps_older_file:
+        (folder / hub.PROCESSOR_FILE).unlink()
+    name, models = hub.name_of_folder(folder), tmp_path / "models"
+    hub.write_origin(name, folder, models)
+    for file in hub.NETWORK_FILES:
+        hub.fetch(name, file, models)
+    shutil.rmtree(folder)
+    assert Backbone(BackboneSettings(name, 64, 2), models)._network.mean == [0.1] * 3
+
+
 def test_a_backbone_computes_on_its_device(tmp_path):
     from_timm("test_vit")(tmp_path)
     devices = []

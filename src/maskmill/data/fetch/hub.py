@@ -25,6 +25,7 @@ WEIGHTS_FILE = "model.safetensors"
 PROCESSOR_FILE = "preprocessor_config.json"
 VOCABULARY_FILE = "vocab.txt"
 NETWORK_FILES = (CONFIG_FILE, WEIGHTS_FILE)
+_WHOLE_PROCESSOR_FILE = "processor_config.json"  # transformers 5 puts an image processor in here.
 _PICKLED_FILE = "pytorch_model.bin"
 _SHARD_INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
 _ORIGIN_FILE = "origin.json"  # In a cached model's folder, it names the user's folder to copy from.
@@ -175,10 +176,24 @@ def read_config(folder: Path, file: str = CONFIG_FILE) -> dict[str, Any]:
     return parse_json(read_text(path, "utf-8"), str(path))
 
 
-def read_processor(folder: Path) -> dict[str, Any]:
+def _processor_file(name: str, models: Path | None) -> Path | None:
+    """Return the file with a model's image processor. A whole processor's goes before its own."""
+    for file in (PROCESSOR_FILE, _WHOLE_PROCESSOR_FILE):
+        with suppress(NoSuchFile):
+            path = locate(name, file, models)
+            whole = path.with_name(_WHOLE_PROCESSOR_FILE)
+            is_inside = whole.is_file() and "image_processor" in read_config(
+                path.parent, whole.name
+            )
+            return whole if is_inside else path
+    return None
+
+
+def read_processor(name: str, models: Path | None = None) -> dict[str, Any]:
     """Return a transformers model's settings for preprocessing images, or {} if it has none."""
-    path = folder / PROCESSOR_FILE
-    return parse_json(read_text(path, "utf-8"), str(path)) if path.is_file() else {}
+    path = _processor_file(name, models)
+    content = read_config(path.parent, path.name) if path else {}
+    return content.get("image_processor", content)
 
 
 def _convert_weights(name: str, models: Path, destination: Path) -> None:
@@ -263,9 +278,9 @@ def _takes_pixels(config: dict[str, Any]) -> bool:
 
 def fetch(name: str, file: str, models: Path) -> None:
     """Copy a model's file into `models`. The config brings the image processor's file, if any."""
-    if file == CONFIG_FILE and _takes_pixels(read_config(locate(name, file, models).parent)):
-        with suppress(NoSuchFile):
-            _copy_to_cache(name, PROCESSOR_FILE, models)
+    sees = file == CONFIG_FILE and _takes_pixels(read_config(locate(name, file, models).parent))
+    if sees and (processor := _processor_file(name, models)):
+        _copy_to_cache(name, processor.name, models)
     _copy_to_cache(name, file, models)
 
 

@@ -4,7 +4,6 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,7 +78,7 @@ def _from_transformers(folder: Path, device: str) -> _Network:
     def forward(pixels: Tensor) -> Tensor:
         return network(pixel_values=pixels, **options).last_hidden_state
 
-    processor = hub.read_processor(folder)
+    processor = hub.read_processor(str(folder))
     if not {"image_mean", "image_std"} <= processor.keys():
         raise InputError(
             f"{folder}: this backbone does not say how its pixels are scaled. Put a "
@@ -105,8 +104,7 @@ class Backbone:
         is_timm = "architecture" in hub.read_config(folder)
         if not (is_timm or (models and folder.is_relative_to(models))):
             # The workflow has not downloaded this model, so fetch its processor file if it has one.
-            with suppress(hub.NoSuchFile):
-                hub.locate(settings.name, hub.PROCESSOR_FILE, models)
+            hub.read_processor(settings.name, models)
         self.settings = settings
         self._device = device
         try:
