@@ -219,7 +219,7 @@ def test_a_model_that_fuses_picks_by_its_matching_head_and_a_tie_is_wrong(tmp_pa
     assert (prefers & has_tie).any() and (prefers & ~has_tie).any() and not all(prefers)
     assert outcomes.column("tied").tolist() == has_tie.tolist()
     assert outcomes.column("credit").tolist() == (prefers & ~has_tie).tolist()
-    with pytest.raises(InputError, match="no model can answer 20 queries"):
+    with pytest.raises(InputError, match=f"no model can answer {has_tie.sum()} queries"):
         require_answerable(corpus, FinetuneSettings())
 
 

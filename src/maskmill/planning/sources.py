@@ -195,13 +195,17 @@ def _check_data_set(
 def _empty_splits(plan: Plan) -> Iterator[str]:
     """Yield a problem for each split of a benchmark that a task reads, and that has no data."""
     cells = (cell for cell in plan.cells if cell.recipe.store.source.kind in CHOOSING)
-    due = {(c.task, c.recipe.settings): c.recipe for c in cells if not plan.done(c.recipe)}
-    for (task, _), run in due.items():
+    due = {
+        (cell.task, cell.recipe.settings.splits + cell.recipe.settings.train_splits): cell.recipe
+        for cell in cells
+        if not plan.done(cell.recipe)
+    }
+    for (task, splits), run in due.items():
         data = plan.data.of(run.store)
         built = plan.paths.folder(run.store) if plan.done(run.store) else None
         with silenced_warnings():  # The job that prepares the data gives them.
             filled = [s for s, (_, n) in size_of(data, built).splits.items() if n]
-        for split in run.settings.splits + run.settings.train_splits:
+        for split in splits:
             if filled and split not in filled:
                 yield (
                     f"The task {task} reads the split {split}, and the data set {data.name} has "

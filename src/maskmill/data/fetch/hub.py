@@ -182,10 +182,8 @@ def _processor_file(name: str, models: Path | None) -> Path | None:
         with suppress(NoSuchFile):
             path = locate(name, file, models)
             whole = path.with_name(_WHOLE_PROCESSOR_FILE)
-            is_inside = whole.is_file() and "image_processor" in read_config(
-                path.parent, whole.name
-            )
-            return whole if is_inside else path
+            parts = read_config(whole.parent, whole.name) if whole.is_file() else {}
+            return whole if "image_processor" in parts else path
     return None
 
 
