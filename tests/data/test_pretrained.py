@@ -231,8 +231,8 @@ def test_other_tokenizers_give_their_own_ids_and_whole_words(hub_file, name):
     assert {"then", "falls"} <= set(captions.words[editable]) - {"snowboarder"}
 
 
-def test_a_tokenizer_without_a_mask_token_is_refused(hub_file):
-    with pytest.raises(InputError, match="has no mask token"):
+def test_a_tokenizer_without_a_token_to_end_a_text_is_refused(hub_file):
+    with pytest.raises(InputError, match="has no token to end a text"):
         TextTokenizer(hub_file("openai-community/gpt2", "tokenizer.json").read_text())
 
 

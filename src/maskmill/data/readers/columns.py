@@ -243,9 +243,9 @@ def table_by_role(
                 row[role] = _parse_list_cell(row[role], place)
             for role, names in columns.items():
                 if len(names) > 1:
-                    row[role] = [record[name] for name in names if record.get(name)]
-                    if role == "wrong":
-                        row[role] = [_parse_list_cell(cell, place) for cell in row[role]]
+                    cells = [record[name] for name in names if record.get(name)]
+                    are_wrong = role == "wrong"
+                    row[role] = [_parse_list_cell(c, place) for c in cells] if are_wrong else cells
             yield place, row
 
     return Table(format_, rows(), frozenset(columns), columns, **table_fields)
