@@ -8,6 +8,7 @@ import pytest
 from data_files import PHOTOS, check, pairs, write
 from helpers import build_store, column
 
+from maskmill.data.store.accounts import Tolerance, cut_facts
 from maskmill.data.store.leaks import HeldOut
 
 CLASSES = ("--source", "classes")
@@ -119,3 +120,9 @@ def test_what_would_give_a_wrong_accuracy_is_refused(tmp_path, source, files, me
     outcome = check(tmp_path, "--source", source)
     assert outcome.code == 2
     assert message in outcome.err
+
+
+def test_the_advice_on_long_texts_holds_for_a_public_checkpoint_too():
+    facts = {"texts": {"test": 10}, "skipped": {}, "cut": cut_facts(10, 10, 77)}
+    (problem,) = Tolerance().problems(facts, own=True)
+    assert "Shorten them" in problem and "no public checkpoint can also take a higher" in problem

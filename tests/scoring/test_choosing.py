@@ -152,6 +152,14 @@ def test_a_split_that_the_data_lacks_stops_the_study_before_it_trains(folder):
     assert "reads the split dev, and the data set sorted has only train and test" in problem
 
 
+def test_pretraining_waits_for_the_check_that_refuses_a_long_prompt(folder, plan):
+    long = plan_with(folder, f"tasks:\n  a: {{data: sorted, prompts: '{'a very ' * 5}{{}}'}}\n")
+    audit = long.cells[0].recipe.audit
+    assert str(long.output(audit)) in long.needs(long.paths.folder(long.runs[0]))
+    with pytest.raises(AssertionError, match="is over 12 tokens"):
+        build(long)
+
+
 def test_finetuning_with_no_train_split_stops_the_study_before_it_trains(tmp_path):
     rows = [{"image": f"{n:03}.bmp", "label": ANIMALS[n % 3]} for n in range(6)]
     (write_own(tmp_path) / "sorted.jsonl").write_text("\n".join(map(json.dumps, rows)))
