@@ -24,7 +24,9 @@ def _score(folder, run, value):
     for split in run.settings.splits:
         random = np.random.default_rng(zlib.crc32(run.name.encode()))
         credit = (value + random.normal(0, 6, IMAGES)) / 100
-        outcomes = outcomes_of("questions", question={"credit": credit, "baseline": 0 * credit})
+        rows = np.arange(IMAGES)
+        columns = {"credit": credit, "baseline": 0 * credit, "row": rows, "words": 3 + rows % 2}
+        outcomes = outcomes_of("questions", question=columns)
         write_outcomes(outcomes_path(folder, split), outcomes)
         scores += [score | {"split": split} for score in scores_of(outcomes)]
     inputs = {"data": {}, "parent_sha256": "any"}

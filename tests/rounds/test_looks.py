@@ -17,6 +17,7 @@ from maskmill.analysis.claims.verdicts import Result
 from maskmill.analysis.measurements import Measurements
 from maskmill.analysis.statistics.comparison import Comparison
 from maskmill.analysis.statistics.estimates import BOTH_NOISES, Estimate
+from maskmill.console.messages import looked
 from maskmill.core.errors import InputError, MaskmillError
 from maskmill.planning.decisions import Family, PlannedClaim
 
@@ -111,7 +112,9 @@ def test_a_look_is_not_taken_again_when_its_runs_change(copied):
     ],
 )
 def test_an_edit_after_a_look_marks_only_the_claims_that_it_changes(copied, old, new, changed):
-    assert verdicts(finished(copied, STUDY.replace(old, new), truth)) == VERDICTS | changed
+    plan = finished(copied, STUDY.replace(old, new), truth)
+    assert verdicts(plan) == VERDICTS | changed
+    assert sum("after the fact" in line for line in looked(plan)) == len(changed)
     assert not plan_of(copied, STUDY).rounds.is_pending
 
 
@@ -119,7 +122,7 @@ def test_new_settings_after_a_look_are_exploratory_and_so_is_dropping_the_looks(
     one_round(copied, STUDY + "pretrain: {lr: 0.1}", truth)
     planned = plan_of(copied, STUDY + "pretrain: {lr: 0.1}").rounds.planned
     assert {claim.exploratory for _, claim in planned.values()} == {
-        "it was added or changed after this study's first look"
+        "it was added or changed after this study's first score"
     }
     plain = finished(copied, STUDY.replace("looks: [3, 5, 8]", ""), truth)
     assert all(row["exploratory"] for row in claims_of(plain).values())
@@ -152,6 +155,54 @@ def test_a_plan_may_be_edited_until_its_first_score(tmp_path):
     with pytest.raises(MaskmillError, match="cannot be decided"):
         deciding.decide(plan)
     assert verdicts(finished(tmp_path, STUDY, truth)) == VERDICTS
+
+
+def test_a_plan_outlasts_an_edit_that_is_undone_before_its_first_look(tmp_path):
+    plan = plan_of(tmp_path, STUDY)
+    deciding.store_plan(plan)
+    train(plan, truth)
+    deciding.store_plan(
+        plan_of(
+            tmp_path,
+            STUDY.replace("  looks", "  margin: 2\n  looks").replace("margin: 3", "margin: 4"),
+        )
+    )
+    assert verdicts(finished(tmp_path, STUDY, truth)) == VERDICTS
+
+
+def test_new_settings_between_the_first_score_and_the_first_look_are_exploratory(tmp_path):
+    plan = plan_of(tmp_path, STUDY)
+    deciding.store_plan(plan)
+    train(plan, truth)
+    plan = plan_of(tmp_path, STUDY + "pretrain: {lr: 0.1}")
+    deciding.store_plan(plan)
+    assert [bool(claim.exploratory) for _, claim in plan.rounds.planned.values()] == 3 * [True]
+
+
+def test_without_looks_only_a_claim_that_follows_its_scores_is_exploratory(tmp_path):
+    def marked(text):
+        claims = claims_of(finished(tmp_path, text, truth))
+        return {name for name, row in claims.items() if row["exploratory"]}
+
+    plain = STUDY.replace("looks: [3, 5, 8]", "margin: 1")
+    first = plain.rpartition("    noisy")[0]
+    assert marked(first) == set()
+    (tmp_path / "results/study/rounds.json").unlink()  # as an earlier release left the study
+    assert marked(first) == set()
+    assert marked(plain.replace("margin: 1", "margin: 2").replace("clear", "renamed")) == {"noisy"}
+    assert marked(plain.replace("margin: 3", "expect: lower")) == {"small", "noisy"}
+    assert marked(plain) == {"noisy"}
+
+
+def test_another_margin_in_a_notebook_does_not_reword_a_stored_verdict(copied):
+    plan = finished(copied, STUDY.replace(", margin: 3", "") + "  margin: 3", truth)
+    assert Answers(plan.table(), margin=0.1).claims == Answers(plan.table()).claims
+
+
+def test_a_claim_on_one_recall_is_another_test_than_one_on_their_mean(tmp_path):
+    text = STUDY.replace("retrieval: null", "questions: null")
+    text = text.replace("{strategy: whole_word}", "{strategy: span}, metric: image_r1")
+    assert len(deciding.claims_as_planned(plan_of(tmp_path, text))) == 3
 
 
 def test_a_budget_leaves_the_open_claims_inconclusive_until_it_is_raised(tmp_path):
@@ -194,7 +245,13 @@ def test_a_damaged_file_of_decisions_is_refused(copied):
         (STUDY[STUDY.index("  claims") :], "", "nothing to judge"),
         ("seeds: [0]", "seeds: [0], exclude: [{pretrain_seed: 0}]", "looks chooses the"),
         ("analysis:", "tune: {over: {pretrain.lr: [1.0]}, seeds: [7]}\nanalysis:", "the seed 7"),
-        ("pairs: null, ", "", "clear: no look could judge this. .*several tasks"),
+        (
+            "pairs: null, ",
+            "",
+            r"line \d+: analysis.claims.clear.task: .*several tasks: pairs, questions",
+        ),
+        ("pairs: null, ", "pairs: null, questions: {splits: [dev, test]}, ", "clear.split: "),
+        ("margin: 3", "metric: image_r1", "small: no look could judge this"),
         ("{strategy: whole_word}", "{strategy: span}", "noisy: it makes the same test as clear"),
     ],
 )
@@ -247,7 +304,7 @@ def simulate(random, effects, looks, margin, seed_sd=1.0):
                 variance = by_seed[:n].var(ddof=1) / n
                 parts = (variance, n - 1, 0.7**2 / n, 0.15**2, 1000)
                 found = Estimate(by_seed[:n].mean(), BOTH_NOISES, n, n, True, *parts)
-                result = Result.of(Comparison(found, {}, (((), 1),)))
+                result = Result.of(Comparison(found, {}, ((("arm", 0.15), 1),)))
                 claim.looks.append(look_at(result, asked, n, looks))
                 judged.append(claim)
         settle(family, judged)

@@ -152,7 +152,10 @@ def test_a_finetuning_key_is_searched_on_one_pretrained_model(tmp_path):
     plan = plan_of(tmp_path, GRID + "tune: {over: {tasks.questions.lr: [0.1, 0.2, 0.3]}}")
     assert (len(plan.runs), len(scored(plan))) == (4 + 12, 12)
     train(plan, lambda *_: 50, plan.runs[:3])
-    assert "search is not decided" in maskmill("partial", plan.file, "--results", plan.paths.results).err
+    assert (
+        "search is not decided"
+        in maskmill("partial", plan.file, "--results", plan.paths.results).err
+    )
 
 
 OVER = "over: {pretrain.lr: [0.1, 0.2]}"
@@ -165,7 +168,10 @@ OVER = "over: {pretrain.lr: [0.1, 0.2]}"
         (f"{GRID}tune: {{{OVER}, seeds: [7, 1]}}", r"line 5: tune\.seeds\[1\]: .* the seed 1 too"),
         (f"{GRID}tune: {{{OVER}, task: question}}", "Did you mean 'questions'"),
         (f"{GRID}tune: {{}}", "nothing to search"),
-        (f"{GRID}tune: {{over: {{pretrain.lr: [0.1, -1]}}}}", r"tune\.over\.pretrain\.lr: -1 is not"),
+        (
+            f"{GRID}tune: {{over: {{pretrain.lr: [0.1, -1]}}}}",
+            r"tune\.over\.pretrain\.lr: -1 is not",
+        ),
         (f"{GRID}tune: {{over: {{pretrain.lr: [0.1, 0.1]}}}}", "listed twice"),
         (f"{GRID}tune: {{over: {{pretrain.lrr: [0.1]}}}}", "Did you mean 'lr'"),
         (f"{GRID}tune: {{over: {{grid.rates: [0.1]}}}}", "cannot be tuned"),
@@ -176,12 +182,20 @@ OVER = "over: {pretrain.lr: [0.1, 0.2]}"
             f"grid: {{sweep: {{pretrain.lr: [1.0]}}}}\ntune: {{{OVER}, task: pairs}}",
             "sets this too",
         ),
-        (f"grid: {{strategies: [pmi, vilem]}}\ntune: {{{OVER}, task: pairs}}", "vilem cannot do pairs"),
+        (
+            f"grid: {{strategies: [pmi, vilem]}}\ntune: {{{OVER}, task: pairs}}",
+            "vilem cannot do pairs",
+        ),
         (
             f"tasks: {{pairs: {{train_splits: [train, dev]}}}}\ntune: {{{OVER}, task: pairs}}",
             "no dev split",
         ),
         ("tune: {winners: [{strategy: pim, settings: {pretrain.lr: 1}}]}", "Did you mean 'pmi'"),
+        (
+            GRID + "tune: {winners: [{strategy: span, rate: 0.3, settings: {pretrain.lr: 1}}]}",
+            r"winners\[0\]: span at 30% is not run",
+        ),
+        ("tune: {over: {tasks.retrieval.wrong_captions: [swap, replace]}}", "what is scored"),
     ],
 )
 def test_a_faulty_search_is_refused(tmp_path, text, told):
@@ -206,6 +220,9 @@ def test_a_swept_setting_is_a_column_that_compare_selects(tmp_path):
     # The plain arms have a third rate, and no match without the image.
     sides = ("--a", "pretrain.mlm_image=true,strategy=span", "--b", "pretrain.mlm_image=false")
     found = maskmill("compare", plan.out, *sides, "--json").json
-    assert (found["difference"], len(found["pooled"]["strategy"])) == (pytest.approx(10, abs=0.7), 4)
+    assert (found["difference"], len(found["pooled"]["strategy"])) == (
+        pytest.approx(10, abs=0.7),
+        4,
+    )
     sides = ({"strategy": "span", "pretrain.lr": 1e-7}, {"strategy": "uniform"})
     assert analysis.compare(outcomes, *sides).difference == pytest.approx(20, abs=0.7)

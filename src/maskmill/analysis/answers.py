@@ -15,6 +15,7 @@ from maskmill.analysis.claims.verdicts import CONTRADICTED, NOT_TESTABLE, SUPPOR
 from maskmill.analysis.measurements import Measurements
 from maskmill.analysis.plots.style import strategy_label, task_label
 from maskmill.analysis.scores import settings_of
+from maskmill.planning.hindsight import was_seen
 from maskmill.study.arm_kinds import masking_strategies
 
 _MAX_BREAKDOWNS = 3  # No more arms fit on the report's first screen.
@@ -64,6 +65,10 @@ class Answers:
         ]
         asked = [question for kind in kinds for question in kind]
         exploratory = list(analysis.get("exploratory", ()))
+        seen = measured.study.get("scored_before", {})
+        for claim in claims:
+            if claim.result and was_seen(claim.result.compared, seen.get(claim.id, ())):
+                exploratory.append(claim.id)
         if rounds.get("looked"):  # The study had looks, and has dropped them.
             exploratory += [question.id for question in asked if question.family]
         answers = iter(judge(asked, exploratory))
@@ -71,8 +76,7 @@ class Answers:
             [next(answers) for _ in kind] for kind in kinds
         )
         for name in (claim.id for claim in claims if self._has_looks):
-            claim = {"margin": settings["margin"]} | analysis["claims"][name]
-            self.claims.append(stored_answer(measured, name, claim, name in exploratory))
+            self.claims.append(stored_answer(measured, name, name in exploratory))
         self._headline = analysis.get("headline", [])
         strategies = masking_strategies([*measured.runs["strategy"], *measured.diverged])
         rates = set(measured.runs["rate"][measured.runs["strategy"].isin(strategies)])

@@ -13,19 +13,18 @@ from maskmill.analysis.claims.own import own_question
 from maskmill.analysis.claims.verdicts import NOT_TESTABLE
 from maskmill.analysis.measurements import Measurements
 from maskmill.analysis.measures import main_metrics
+from maskmill.analysis.scores import study_of
 from maskmill.core.errors import InputError, MaskmillError
 from maskmill.core.result import RESULT_FILE, read_result
 from maskmill.planning import budget
 from maskmill.planning.decisions import Family, Look, PlannedClaim, Trial
+from maskmill.planning.hindsight import scored_so_far, was_seen
 from maskmill.planning.manifests import gather_finished
 from maskmill.planning.plan import Plan
 from maskmill.planning.rounds import config_of
 from maskmill.planning.tuning import arm_name, arm_of
 from maskmill.runs.meter import hours_spent
 from maskmill.study.recipes.base import present
-from maskmill.study.recipes.planner import Cell
-from maskmill.study.recipes.runs import FinetuneRecipe
-from maskmill.study.recipes.specs import read_spec
 
 
 def claims_as_planned(plan: Plan) -> list[PlannedClaim]:
@@ -45,9 +44,8 @@ def claims_as_planned(plan: Plan) -> list[PlannedClaim]:
             raise InputError(f"{where}: no look could judge this. {question.why_not}")
         if (first := first_with.setdefault(question.result.key, name)) != name:
             raise InputError(f"{where}: it makes the same test as {first}. Remove one.")
-        runs = question.result.runs
-        configs = sorted({(arm, None if rate < 0 else rate, task) for arm, rate, task, *_ in runs})
-        splits = sorted({run[3] for run in runs})
+        configs = list(dict.fromkeys(each[:3] for each in question.result.compared))
+        splits = sorted({split for *_, split in question.result.compared})
         digests = rounds.digests(configs, rounds.looks)
         found.append(
             PlannedClaim(name=name, asked=asked, configs=configs, splits=splits, runs=digests)
@@ -55,48 +53,44 @@ def claims_as_planned(plan: Plan) -> list[PlannedClaim]:
     return found
 
 
-def _was_scored(plan: Plan, cell: Cell, splits: list[str]) -> bool:
-    """Return whether any study has scored this cell's pretrained model on one of these splits."""
-    recipe = cell.recipe
-    if plan.paths.redone(recipe.name).exists() or plan.paths.redone(recipe.parent.name).exists():
-        return True
-    for runs in filter(None, (plan.paths.runs, plan.record.runs)):
-        for result in runs.glob(f"{recipe.parent.label}-{recipe.store.label}*/{RESULT_FILE}"):
-            other = read_spec(result.parent, FinetuneRecipe)
-            is_alike = (other.parent.name, other.store.name) == (
-                recipe.parent.name,
-                recipe.store.name,
-            )
-            if is_alike and set(other.settings.splits) & set(splits):
-                return True
-    return False
-
-
-def _has_scores(plan: Plan, claim: PlannedClaim) -> bool:
-    cells = plan.rounds.cells_of(claim.configs, plan.rounds.looks[-1])
-    return any(_was_scored(plan, cell, claim.splits) for cell in cells)
-
-
 def store_plan(plan: Plan) -> None:
     """Store the claims that are new, and mark those that come too late to count as planned."""
     rounds = plan.rounds
     families = rounds.decisions.families
+    scored = scored_so_far(plan, plan.paths.runs, plan.record.runs)
+
+    def has_scores(claim: PlannedClaim) -> bool:
+        return was_seen(
+            [(*each, split) for each in claim.configs for split in claim.splits], scored
+        )
+
+    # The manifest still lists the runs of the last start, before any edit of their settings.
+    earlier = {
+        (run["strategy"], run["rate"], run["task"])
+        for run in (study_of(plan.table()).get("runs", ()) if families else ())
+        if not run["control"] and (plan.paths.runs / run["run"] / RESULT_FILE).exists()
+    }
+
+    def has_begun(claim: PlannedClaim) -> bool:
+        return bool(claim.looks or has_scores(claim) or earlier & set(claim.configs))
+
     for family in list(families):
         held = [claim for of, claim in rounds.planned.values() if of is family]
         asked = [claim for claim in rounds.claims.values() if claim.family == family.name]
         is_edited = not len(held) == len(asked) == len(family.claims)
         # A plan may be edited freely for as long as none of its runs has a score.
-        is_judged = any(claim.looks for claim in family.claims)
-        if is_edited and not is_judged and not any(_has_scores(plan, claim) for claim in held):
+        if is_edited and not any(map(has_begun, family.claims)):
             families.remove(family)
     rounds.find_planned()
+    stored = [claim for family in families for claim in family.claims]
+    looked_at = {split for claim in filter(has_begun, stored) for split in claim.splits}
     new: dict[str, list[PlannedClaim]] = {}
     for claim in (each for each in claims_as_planned(plan) if each.name not in rounds.planned):
         name = rounds.claims[claim.name].family
-        if _has_scores(plan, claim):
+        if has_scores(claim):
             claim.exploratory = "some of its runs were scored before it was planned"
-        elif rounds.has_looked(claim.splits):
-            claim.exploratory = "it was added or changed after this study's first look"
+        elif looked_at & set(claim.splits):
+            claim.exploratory = "it was added or changed after this study's first score"
         elif any(family.name == name for family, _ in rounds.planned.values()):
             claim.exploratory = "it joined its family after that family's first score"
         new.setdefault(name, []).append(claim)

@@ -9,10 +9,10 @@ from maskmill.analysis.groups import query_groups
 from maskmill.analysis.measurements import Measurements
 from maskmill.analysis.outcomes import StudyOutcomes
 from maskmill.analysis.statistics.matching import weighted, with_all_columns
-from maskmill.analysis.statistics.pooling import by_run, pool
+from maskmill.analysis.statistics.pooling import NO_NUMBER, by_run, pool
 
 _COLUMNS = ["task", "split", "strategy", "rate", "by", "group", "detail", "queries"]
-_COLUMNS += ["score", "low", "high", "noise"]
+_COLUMNS += ["score", "low", "high", "noise", "baseline"]
 
 
 class Errors:
@@ -37,19 +37,24 @@ class Errors:
             self._by_task[task] = table[distance == nearest]
 
     def scores(self) -> pd.DataFrame:
-        """Return a row for each task, arm and group, with the `score` and its 95% interval."""
+        """Return a row for each task, arm and group, with the `score` and its 95% interval.
+
+        `baseline` is what the group's queries get without the image. Retrieval has none.
+        """
         rows = []
         for task, table in self._by_task.items():
             for group in query_groups(table):
                 inside = table[group.contains(table)]
                 queries = inside["query"].nunique()
                 group_values = (group.by, group.name, group.detail, queries)
+                baseline = inside["baseline"].mean() if "baseline" in inside else None
                 by_config = by_run(inside).groupby(["split", "strategy", "rate"], sort=False)
                 for config, runs in by_config:
                     score = pool(weighted(runs, 1, "arm"), paired=True)
-                    score_values = (score.value, *score.interval(), score.noise)
+                    score_values = (score.value, *score.interval(), score.noise, baseline)
                     rows.append((task, *config, *group_values, *score_values))
-        return pd.DataFrame(rows, columns=_COLUMNS)
+        found = pd.DataFrame(rows, columns=_COLUMNS).astype({"baseline": float})
+        return found.assign(rate=found["rate"].mask(found["rate"] == NO_NUMBER))
 
     def examples(
         self, data_path: str | Path, strategy: str, count: int = 4

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection, Sequence
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from maskmill.analysis.statistics.pooling import NO_NUMBER, by_run
 from maskmill.core.errors import InputError
 from maskmill.planning.plan import Plan
 from maskmill.planning.rounds import config_of
-from maskmill.runs.scores import DIVERGED
+from maskmill.runs.scores import DIVERGED, FROM_RANKS
 
 
 def scores_file(path: str | Path) -> Path:
@@ -69,7 +70,10 @@ class Measurements:
     def of_plan(cls, plan: Plan) -> "Measurements":
         """Return blank scores for all that a study may run, to learn what a claim will compare."""
         claims = filter(None, plan.study.analysis.claims.values())
-        metrics = {"accuracy", *(name for claim in claims for name in claim.metric or ())}
+        named = {name for claim in claims for name in claim.metric or ()}
+        recalls = {f"{side}_r{k}" for side in ("image", "text") for k in (1, 5, 10)}
+        of_retrieval = sorted(recalls | named - {"accuracy"})
+        of_others = sorted({"accuracy", *filterfalse(FROM_RANKS.fullmatch, named)})
         blanks = [
             dict(zip(("strategy", "rate", "task"), config_of(cell), strict=True))
             | {"pretrain_seed": getattr(cell.recipe.parent, "seed", None), "split": split}
@@ -77,7 +81,7 @@ class Measurements:
             | {"metric": metric, "value": 0}
             for cell in plan.rounds.grid.cells
             for split in (() if cell.recipe.shuffled else cell.recipe.settings.splits)
-            for metric in sorted(metrics)
+            for metric in (of_retrieval if cell.recipe.kind in ("captions", "clips") else of_others)
         ]
         return cls(pd.DataFrame(blanks), paired=True)
 

@@ -104,6 +104,9 @@ class StudyOutcomes:
                 if metric in by_metric:
                     chosen, values = by_metric[metric]
                     blocks[number] = queries.take(chosen).append_column("value", pa.array(values))
+                    if metric == "accuracy" and "baseline" in outcomes.table.column_names:
+                        blind = pa.array(100.0 * outcomes.column("baseline")[chosen])
+                        blocks[number] = blocks[number].append_column("baseline", blind)
         if not blocks:
             return pd.DataFrame(columns=_LEADING_COLUMNS)
         table = pa.concat_tables(blocks.values(), promote_options="default").to_pandas()

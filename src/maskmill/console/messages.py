@@ -86,7 +86,9 @@ def looked(plan: Plan) -> list[str]:
             look = claim.looks[-1]
             verdict = "open" if name in plan.rounds.open else look.verdict
             estimate = "" if look.estimate is None else f" ({look.estimate:+.2f} points)"
-            lines.append(f"At {look.seeds} seeds, {name} is {verdict}{estimate}.")
+            is_late = claim.exploratory or name in plan.study.analysis.exploratory
+            late = ", but this test was chosen after the fact" if is_late else ""
+            lines.append(f"At {look.seeds} seeds, {name} is {verdict}{estimate}{late}.")
     return lines
 
 

@@ -1,4 +1,4 @@
-"""rounds.json: the winners and the looks of a study. What it holds is never decided again.
+"""rounds.json: the claims, winners and looks of a study. What it holds is never decided again.
 
 Each decision names the runs that it rests on. It stays in the file after an edit of the study, and
 holds again if the edit is undone.
@@ -15,6 +15,7 @@ from maskmill.study.analysis import Config
 
 ROUNDS_FILE = "rounds.json"  # in a study's results
 Settings = dict[str, JsonValue]  # by dotted key
+Scored = tuple[str, float | None, str, str]  # strategy, rate, task, split
 _FIX = "restore it. Without it the claims are judged again, and marked as exploratory"
 
 
@@ -82,9 +83,17 @@ class Family(BaseModel):
     claims: list[PlannedClaim]
 
 
+class Asked(BaseModel):
+    """A claim of a study without looks."""
+
+    test: dict[str, JsonValue]  # all that decides it
+    seen: list[Scored]  # what had scores when it was first asked
+
+
 class Decisions(BaseModel):
     searches: list[Search] = []
     families: list[Family] = []
+    asked: list[Asked] = []
     stopped_at: float | None = None  # the budget.gpu_hours that did not reach the next look
 
     @classmethod
@@ -97,5 +106,5 @@ class Decisions(BaseModel):
             raise InputError(f"{path}: it has been edited or damaged, so {_FIX}.") from None
 
     def write(self, path: Path) -> None:
-        if self.searches or self.families:
+        if self.searches or self.families or self.asked:
             write_json(path, "rounds", self.model_dump(mode="json"))

@@ -11,8 +11,10 @@ from maskmill.core.errors import InputError
 from maskmill.core.files import write_json
 from maskmill.core.settings import ImageSettings
 from maskmill.models.families import DEFAULT_FAMILY, load_family
+from maskmill.planning.hindsight import claims_as_asked
 from maskmill.planning.plan import Plan
 from maskmill.runs.scores import gather
+from maskmill.study.arms import BASELINE_PREFIX
 from maskmill.study.questions import scored_tasks
 from maskmill.study.recipes import planner
 from maskmill.study.recipes.base import Recipe
@@ -78,7 +80,9 @@ def _data_used(plan: Plan) -> dict[str, Any]:
     """Name the data of pretraining and of each task: by source, or by the user's own name."""
 
     def name(store: StoreRecipe) -> str:
-        return plan.data.of(store).name if store.source.own else store.label
+        # A baseline has its own store of the same data, for its own tokenizer.
+        own = plan.data.of(store).name.partition(f"+{BASELINE_PREFIX}")[0]
+        return own if store.source.own else store.label
 
     cells = [cell for cell in plan.cells if not cell.recipe.shuffled]
     parents = [c.recipe.parent for c in cells if isinstance(c.recipe.parent, Pretraining)]
@@ -213,6 +217,7 @@ def study_manifest(plan: Plan, partial: Path | None = None) -> dict[str, Any]:
         caveats.append(f"Unfinished: {len(missing)} of {len(plan.cells)} scored runs are missing.")
     stores = plan.data.stores
     configs = {(run["strategy"], run["rate"], run["task"]) for run in (*runs, *missing)}
+    seen = {name: claim.seen for name, claim in claims_as_asked(plan).items() if claim.seen}
     return {
         "name": plan.name,
         "title": study.title or plan.name,
@@ -225,6 +230,7 @@ def study_manifest(plan: Plan, partial: Path | None = None) -> dict[str, Any]:
         "analysis": study.analysis.asked_of(configs).model_dump(mode="json", exclude_none=True),
         "has_record": bool(study.record),
         **({"rounds": plan.rounds.summary()} if plan.rounds.are_used else {}),
+        **({"scored_before": seen} if seen else {}),
         "caveats": caveats,
         **_runs_and_metrics(plan, runs, partial or plan.out),
         "missing": missing,

@@ -161,6 +161,7 @@ class Rounds:
     def summary(self) -> dict[str, Any]:
         """Return the decisions that hold today, as the analysis reads them from study.json."""
         splits = {split for cell in self.grid.cells for split in cell.recipe.settings.splits}
+        stored = (claim for family in self.decisions.families for claim in family.claims)
         claims = {
             name: {
                 "configs": family.configs,
@@ -176,13 +177,9 @@ class Rounds:
             "seeds": list(self.study.grid.pretrain_seeds) if self.looks else [],
             "claims": claims,
             "out_of_budget": self.is_out_of_budget,
-            "looked": self.has_looked(splits),
+            # Whether any claim of this study, past or present, was judged on today's splits.
+            "looked": any(claim.looks and splits & set(claim.splits) for claim in stored),
         }
-
-    def has_looked(self, splits: Collection[str]) -> bool:
-        """Return whether any claim of this study, past or present, was judged on these splits."""
-        stored = (claim for family in self.decisions.families for claim in family.claims)
-        return any(claim.looks and set(claim.splits) & set(splits) for claim in stored)
 
     def caveats(self) -> Iterator[str]:
         yield from self.tuning.caveats(self.grid.cells)

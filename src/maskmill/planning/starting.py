@@ -8,6 +8,7 @@ from maskmill.core.errors import warn
 from maskmill.core.files import Busy, lease, write_json
 from maskmill.data.fetch import hub
 from maskmill.planning import origins
+from maskmill.planning.hindsight import claims_as_asked
 from maskmill.planning.inventory import Outdated, receipts
 from maskmill.planning.manifests import manifests
 from maskmill.planning.plan import Plan
@@ -53,8 +54,12 @@ def remove_outdated(plan: Plan, outdated: Outdated) -> None:
 
 
 def write_manifests(plan: Plan) -> None:
-    """Write the study's origin and manifests. An unchanged file keeps its date."""
+    """Write the study's origin, new claims and manifests. An unchanged file keeps its date."""
     origins.note_origin(plan)
+    decisions = plan.rounds.decisions
+    if new := [claim for claim in claims_as_asked(plan).values() if claim not in decisions.asked]:
+        decisions.asked += new
+        decisions.write(plan.rounds_file)
     for manifest in manifests(plan):
         write_json(manifest.path, "manifest", manifest.content)
 

@@ -13,7 +13,7 @@ from maskmill.study.recipes.grid import Varied, expand
 from maskmill.study.recipes.paths import Paths
 from maskmill.study.recipes.planner import Cell
 from maskmill.study.rounds import combinations, dev_split, tuned_task
-from maskmill.study.schema import GridFilter, LoadedStudy, Study
+from maskmill.study.schema import GridFilter, LoadedStudy, Study, Winner
 from maskmill.study.variants import as_text
 
 Arm = tuple[str, float | None]  # a strategy and its rate
@@ -106,10 +106,10 @@ class Tuning:
                 trials.setdefault(arm, []).append(Trial(settings=settings, runs=sorted(names)))
         return trials
 
-    def _given(self, arm: Arm) -> Settings:
+    def _given(self, arm: Arm) -> Winner | None:
         winners = self._study.tune.winners if self._study.tune else ()
         fitting = (w for w in winners if w.strategy == arm[0] and w.rate in (None, arm[1]))
-        return next((winner.settings for winner in fitting), {})
+        return next(fitting, None)
 
     @property
     def undecided(self) -> list[Search]:
@@ -118,13 +118,21 @@ class Tuning:
     def settings(self, arm: Arm, guess: Guess = _FIRST) -> Settings:
         """Return an arm's winning settings. Until it has any, `guess` picks one of its trials."""
         search = self.searches.get(arm)
-        return (search.winner or guess(search.trials)).settings if search else self._given(arm)
+        chosen = (search.winner or guess(search.trials)) if search else self._given(arm)
+        return chosen.settings if chosen else {}
 
     def grid(self, guess: Guess = _FIRST) -> list[Cell]:
         """Return the scored runs of the grid, in which each arm has its `settings`."""
         cells = expand(self._study, self._varied, self._paths)
         if not self._study.tune:
             return cells
+        used = [self._given(arm_of(cell)) for cell in cells if not cell.recipe.shuffled]
+        for n, winner in enumerate(self._study.tune.winners):
+            if winner not in used:
+                raise InputError(
+                    f"tune.winners[{n}]: {arm_name(winner.strategy, winner.rate)} is not run, or "
+                    "has an earlier entry. Change its rate, or remove it."
+                )
         expanded: dict[str, list[Cell]] = {}
         by_arm: dict[tuple[Arm, bool], list[Cell]] = {}
         for arm, is_control in dict.fromkeys((arm_of(c), c.recipe.shuffled) for c in cells):

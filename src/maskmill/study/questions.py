@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from maskmill.core.errors import suggest
 from maskmill.masking.strategies import STRATEGIES
-from maskmill.study.analysis import Claim, Contrast
+from maskmill.study.analysis import Claim, Contrast, Side
 from maskmill.study.arms import split_arm, strategy_of
 from maskmill.study.checks import ZERO_SHOT_SUFFIX
-from maskmill.study.experiments import experiments_of
+from maskmill.study.experiments import Experiment, baselines_of, experiments_of, grid_points
 from maskmill.study.problems import Place, Problems, within
 from maskmill.study.schema import LoadedStudy
 
@@ -38,6 +38,42 @@ def _own_metrics(study: LoadedStudy) -> list[str]:
     return [name for each in studies for task in each.tasks.values() for name in task.metrics]
 
 
+def _measures(study: LoadedStudy, side: Side, other: Side) -> set[tuple[str, str]]:
+    """Return each task and split on which a side of a contrast is sure to have final scores."""
+    arms = {each.name: each for each in (*experiments_of(study), *baselines_of(study))}
+    rates = side.rate or other.rate
+    points = {(p[0], p[3]) for p in grid_points(study) if not rates or p[1] in rates}
+    points |= {(name, task) for name in study.grid.baselines for task in study.tasks}
+
+    def is_final(arm: Experiment, task: str) -> bool:
+        is_as_asked = arm.is_finetuned(task) or not arm.study.tasks[task].finetune
+        return arm.takes(task) and bool(arm.baseline or is_as_asked)
+
+    return {
+        (task, split)
+        for name, task in points
+        if name in (side.strategy or other.strategy or study.grid.names)
+        and arms[name].family_name in (side.family or other.family or [arms[name].family_name])
+        and is_final(arms[name], task)
+        for split in arms[name].study.tasks[task].splits
+    }
+
+
+def _open_problems(study: LoadedStudy, contrast: Contrast) -> Problems:
+    """Refuse a contrast that leaves a choice of tasks or splits, since those are not pooled."""
+    a, b = contrast.a, contrast.b
+    if a.task or b.task or (contrast.task and contrast.split):
+        return
+    shared = _measures(study, a, b) & _measures(study, b, a)
+    tasks = sorted({task for task, _ in shared})
+    splits = sorted({split for task, split in shared if task in (contrast.task or tasks)})
+    for key, levels in (("task", tasks), ("split", splits)):
+        if len(levels) > 1 and not getattr(contrast, key):
+            fix = f"Add `{key}: {levels[0]}`, or a list of those to pool"
+            yield (key,), f"its runs have several {key}s: {', '.join(levels)}. {fix}."
+            return
+
+
 def _contrast_problems(study: LoadedStudy, contrast: Contrast) -> Problems:
     grid = study.grid
     valid: dict[str, Sequence[object]] = {
@@ -61,6 +97,8 @@ def _contrast_problems(study: LoadedStudy, contrast: Contrast) -> Problems:
                     continue
                 hint = suggest(value, dict.fromkeys(map(str, valid[key])))
                 yield (*place, key), f"{value} is not in this study. {hint}"
+    if not is_optional:
+        yield from _open_problems(study, contrast)
     if contrast.a == contrast.b:
         yield ("b",), "this is the same as `a`. Name what differs, as in {rate: 0.15}."
     elif contrast.minus:

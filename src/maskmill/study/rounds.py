@@ -16,7 +16,10 @@ from maskmill.study.variants import Variant, flattened
 _DEV_SPLITS = ("dev", "val", "holdout")
 _TUNABLE = ("images", "model", "vilem", "editor", "pmi", "pretrain", "tasks")
 # Other values of these keys give scores of something else, so none of them is better.
-_SCORING_KEYS = ("data", "splits", "metrics", "captions_per_image", "zero_shot", "snapshots")
+_SCORING_KEYS = (
+    *("data", "splits", "metrics", "captions_per_image"),
+    *("zero_shot", "snapshots", "wrong_captions", "text_only"),
+)
 
 
 def looked_at_seeds(study: Study) -> tuple[int, ...]:

@@ -23,18 +23,7 @@ from maskmill.analysis.measurements import Measurements
 from maskmill.analysis.statistics.estimates import ALPHA, holm
 from maskmill.planning.decisions import Family, Look, PlannedClaim
 
-_SHOWN = {
-    "verdict",
-    "p",
-    "estimate",
-    "level",
-    "low",
-    "high",
-    "scope",
-    "noise",
-    "confounds",
-    "notes",
-}
+_UNSHOWN = ("seeds", "p_true", "p_false", "p_small")  # the keys of a look that an answer lacks
 
 
 def share_of(seeds: int, looks: Sequence[int]) -> float:
@@ -97,11 +86,10 @@ def _progress(verdict: str, planned: list[int], taken: int, is_out_of_budget: bo
     return f"That was at {at}, and the next look is at {planned[taken]}."
 
 
-def stored_answer(
-    measured: Measurements, name: str, asked: Mapping[str, Any], is_exploratory: bool
-) -> Row:
+def stored_answer(measured: Measurements, name: str, is_exploratory: bool) -> Row:
     """Return a claim's answer from its newest look, which the study's manifest has."""
-    rounds = measured.study["rounds"]
+    analysis, rounds = measured.study["analysis"], measured.study["rounds"]
+    asked = {"margin": analysis["margin"]} | analysis["claims"][name]
     stored = rounds["claims"].get(name, {"looks": []})
     if stored["looks"]:  # The same runs are compared again, only to see whether they have changed.
         measured = measured.only(rounds["seeds"][: stored["looks"][-1]["seeds"]], stored["configs"])
@@ -110,7 +98,9 @@ def stored_answer(
         waiting = {"verdict": NOT_TESTABLE, "sentence": "Its first look has not been reached."}
         return answer(question, waiting | {"looks": []}, is_exploratory)
     looks = stored["looks"]
-    facts = {key: looks[-1][key] for key in _SHOWN} | {"looks": looks}
+    facts = {key: value for key, value in looks[-1].items() if key not in _UNSHOWN} | {
+        "looks": looks
+    }
     if facts["verdict"] == NOT_TESTABLE:
         return answer(question, facts | {"sentence": facts["notes"][0]}, is_exploratory)
     facts["notes"] = [*facts["notes"], f"Its plan was stored on {stored['stored']}."]

@@ -97,9 +97,9 @@ def claim_power(plan: Plan, pilot: Path | None) -> list[Row]:
             row["why_not"] = "It has under three pretraining seeds."
         else:
             # The pilot may have been scored on dev.
-            tasks = measured.runs["task"].isin({run[2] for run in planned.result.runs})
+            tasks = measured.runs["task"].isin({each[2] for each in planned.result.compared})
             splits = measured.runs["split"][tasks]
-            split = {*splits} & {run[3] for run in planned.result.runs}
+            split = {*splits} & {each[3] for each in planned.result.compared}
             chosen = list(split) or (main_split(splits) if len(splits) else None)
             piloted = own_question(measured, name, asked | {"split": chosen}, "")
             found = piloted.result.sample if piloted.result else None

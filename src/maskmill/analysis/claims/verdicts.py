@@ -7,6 +7,7 @@ from typing import Any, Final
 
 from maskmill.analysis.statistics.comparison import Comparison
 from maskmill.analysis.statistics.estimates import ALPHA, Estimate, holm
+from maskmill.planning.decisions import Scored
 
 SUPPORTED: Final = "supported"
 CONTRADICTED: Final = "contradicted"
@@ -33,7 +34,7 @@ class Result:
     notes: Sequence[str] = ()
     confounds: Sequence[str] = ()
     key: Hashable = None  # equal for two results that make the same test of the same runs
-    runs: Sequence[tuple] = ()  # each with the columns in `pooling.RUN`
+    compared: Sequence[Scored] = ()
 
     @classmethod
     def of(
@@ -56,9 +57,10 @@ class Result:
             p_false = 2 * min(found.p_above(by + margin), found.p_below(by - margin))
             test = (sign * by, margin)
         key = (tuple((run, sign * weight) for run, weight in comparison.weights), test)
-        runs = [run for run, _ in comparison.weights]
+        cells = dict.fromkeys(run[:4] for run, _ in comparison.weights)
+        compared = [(arm, None if rate < 0 else rate, *on) for arm, rate, *on in cells]
         remarks = (comparison.notes, comparison.confounds)
-        return cls(found.value, *found.interval(), p_true, p_false, found, *remarks, key, runs)
+        return cls(found.value, *found.interval(), p_true, p_false, found, *remarks, key, compared)
 
     @property
     def p(self) -> float:

@@ -22,33 +22,29 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}" + ("" if number == 1 else "s")
 
 
+def _arms(scores: pd.DataFrame) -> str:
+    arms = [strategy_label(arm) for arm in scores["strategy"].unique()]
+    return _listed(arms) if len(arms) <= _MAX_NAMED_ARMS else _count(len(arms), "arm")
+
+
 def _describe_pretraining(scores: pd.DataFrame, corpora: list[str]) -> str:
-    pretrained = scores.dropna(subset="rate")
-    runs = len(pretrained.drop_duplicates(["strategy", "rate", "pretrain_seed"]))
-    sentence = _count(runs, "pretraining run") if runs else "Imported models"
+    runs = len(scores.drop_duplicates(["strategy", "rate", "pretrain_seed"]))
+    sentence = _count(runs, "pretraining run")
     if families := [name for name in dict.fromkeys(scores.get("family", ())) if name]:
         sentence += f" of {_listed([_FAMILIES.get(name, name) for name in families])}"
     if corpora:
         sentence += f" on {_listed(corpora)}"
-
-    arms = [strategy_label(arm) for arm in scores["strategy"].unique()]
-    if len(arms) <= _MAX_NAMED_ARMS:
-        sentence += f": {_listed(arms)}"
-    else:
-        sentence += f": {_count(len(arms), 'arm')}"
-
-    rates = [f"{100 * rate:g}%" for rate in sorted(set(pretrained["rate"])) if rate]
+    sentence += f": {_arms(scores)}"
+    rates = [f"{100 * rate:g}%" for rate in sorted(set(scores["rate"])) if rate]
     if len(rates) > 2:
         sentence += f", masking {rates[0]} to {rates[-1]}"
     elif rates:
         sentence += f", masking {_listed(rates)}"
-    if runs:
-        sentence += f", {_count(pretrained['pretrain_seed'].nunique(), 'seed')}"
-    return f"{sentence}."
+    return f"{sentence}, {_count(scores['pretrain_seed'].nunique(), 'seed')}."
 
 
 def what_was_run(scores: pd.DataFrame, study: dict[str, Any]) -> str:
-    """Return the report's two opening sentences: what was pretrained, and what it was scored on."""
+    """Return the report's opening sentences: what was pretrained, and what it was scored on."""
     data = study.get("data", {})
     tasks = []
     for task in main_tasks(scores["task"]):
@@ -57,5 +53,7 @@ def what_was_run(scores: pd.DataFrame, study: dict[str, Any]) -> str:
         details = [dataset, *(split for split in splits if split != "unstated")]
         detail = " ".join(name for name in details if name and name != task)
         tasks.append(f"{task_label(task)} ({detail})" if detail else task_label(task))
-    pretraining = _describe_pretraining(scores, data.get("pretraining", []))
-    return f"{pretraining} Scored on {_listed(tasks)}."
+    ours, others = scores[scores["rate"].notna()], scores[scores["rate"].isna()]
+    sentences = [_describe_pretraining(ours, data.get("pretraining", []))] if len(ours) else []
+    sentences += [f"Pretrained elsewhere: {_arms(others)}."] if len(others) else []
+    return " ".join([*sentences, f"Scored on {_listed(tasks)}."])

@@ -11,7 +11,7 @@ from maskmill.analysis.statistics.confounds import confounds
 from maskmill.analysis.statistics.estimates import Estimate
 from maskmill.analysis.statistics.matching import Choice, Matched, match_contrast, with_all_columns
 from maskmill.analysis.statistics.moderation import moderated
-from maskmill.analysis.statistics.pooling import CELL, RUN, pool
+from maskmill.analysis.statistics.pooling import CELL, NO_NUMBER, RUN, pool
 from maskmill.core.errors import InputError
 from maskmill.runs.scores import STRICT
 
@@ -80,7 +80,7 @@ class Comparison:
             lines[0] += f", but {', and '.join(self.confounds)}"
         if by_seed := self.estimate.by_seed:
             lines.append("By seed: " + ", ".join(f"{value:+.2f}" for value in by_seed.values()))
-        used = (f"{axis} {', '.join(map(str, levels))}" for axis, levels in self.pooled.items())
+        used = (f"{axis} {', '.join(map(str, of))}" for axis, of in self.pooled.items() if of)
         return "\n".join([*lines, f"Runs: {'; '.join(used)}.", self.estimate.coverage, *self.notes])
 
     __repr__ = __str__
@@ -107,7 +107,9 @@ def comparison_of(matched: Matched, paired: bool, like: pd.DataFrame | None = No
     """Pool the matched runs into their difference. `like` has runs that moderate its variance."""
     runs = matched.runs
     estimate = pool(runs, paired)
-    pooled = {axis: runs[axis].unique().tolist() for axis in CELL}
+    pooled = {
+        axis: [each for each in runs[axis].unique().tolist() if each != NO_NUMBER] for axis in CELL
+    }
     notes = (*matched.notes, *_remarks(runs, estimate, paired))
     if like is not None:
         own, estimate = estimate, moderated(estimate, runs, like) if paired else estimate

@@ -26,6 +26,8 @@ def _settings(experiment: Experiment) -> dict[str, object]:
 
 def _why_identical(dropped: Experiment, kept: Experiment) -> str:
     """Say which difference between two arms turned out not to change the run."""
+    if dropped.baseline:
+        return "both name the same checkpoint"
     ours = _settings(dropped)
     theirs = _settings(kept)
     causes = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
