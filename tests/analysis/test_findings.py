@@ -14,6 +14,7 @@ from maskmill import analysis
 from maskmill.analysis.claims.findings import paper_findings
 from maskmill.analysis.claims.verdicts import judge
 from maskmill.analysis.measurements import Measurements
+from maskmill.analysis.scores import DEFAULT_SETTINGS
 from maskmill.analysis.report import analyse
 from maskmill.core.errors import InputError
 from maskmill.study.loading import load_study
@@ -32,7 +33,10 @@ def grid(truth, seed=0, seeds=3, noise=0.1, measures=planted.MEASURES, **options
 
 
 def findings(table, **options):
-    return {row["id"]: row for row in judge(paper_findings(Measurements(table), **options))}
+    return {
+        row["id"]: row
+        for row in judge(paper_findings(Measurements(table), **DEFAULT_SETTINGS | options))
+    }
 
 
 def verdicts(found):

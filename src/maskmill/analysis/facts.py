@@ -12,11 +12,6 @@ _CONFIG = ["strategy", "rate", "pretrain_seed", "run"]
 _NOT_RUN = "not in this study"
 
 
-def _config_values(entry: dict[str, Any], run: str) -> tuple[Any, ...]:
-    """Return the values of the columns in _CONFIG."""
-    return entry["strategy"], entry["rate"], entry["pretrain_seed"], run
-
-
 class RunFacts:
     """Tables from the facts.json beside a scores.csv. Without that file, every table is empty."""
 
@@ -30,7 +25,7 @@ class RunFacts:
             self._entry_of_pretraining.setdefault(entry["pretrain_run"], entry)
         facts_by_run = self._facts.get("dual", {}) | self._facts.get("pretraining", {})
         self._pretraining = [
-            (_config_values(entry, run), facts_by_run[run])
+            (entry | {"run": run}, facts_by_run[run])
             for run, entry in self._entry_of_pretraining.items()
             if run in facts_by_run
         ]
@@ -38,7 +33,7 @@ class RunFacts:
     def word_classes(self) -> pd.DataFrame:
         """Count the `tokens` of each word class that each run saw, and those it `selected`."""
         rows = [
-            (*config, name, counts["all"], counts["selected"])
+            config | {"word_class": name, "tokens": counts["all"], "selected": counts["selected"]}
             for config, facts in self._pretraining
             for name, counts in facts.get("word_classes", {}).items()
         ]
@@ -47,11 +42,8 @@ class RunFacts:
     def image_use(self) -> pd.DataFrame:
         """Return MLM accuracy with the true image and another, by run and kind of `masks`."""
         keys = ["masks", "split", "tokens", "true_image", "other_image"]
-        rows = [
-            (*config, *(probe[key] for key in keys))
-            for config, facts in self._pretraining
-            for probe in facts.get("image_use", ())
-        ]
+        probes = ((config, facts.get("image_use", ())) for config, facts in self._pretraining)
+        rows = [config | probe for config, of_run in probes for probe in of_run]
         return pd.DataFrame(rows, columns=[*_CONFIG, *keys])
 
     def curves(self) -> pd.DataFrame:
@@ -62,7 +54,7 @@ class RunFacts:
         logged = (key for _, facts in self._pretraining for key in facts["curves"])
         keys = list(dict.fromkeys(["step", *logged]))
         rows = [
-            dict(zip([*_CONFIG, *facts["curves"]], (*config, *point), strict=True))
+            config | dict(zip(facts["curves"], point, strict=True))
             for config, facts in self._pretraining
             for point in zip(*facts["curves"].values(), strict=True)
         ]
@@ -74,7 +66,14 @@ class RunFacts:
         stages |= {entry["run"]: (entry, entry["task"]) for entry in self._entries}
         costs = self._facts.get("costs", {})
         rows = [
-            (*_config_values(entry, run), stage, *costs[run].values())
+            (
+                entry["strategy"],
+                entry["rate"],
+                entry["pretrain_seed"],
+                run,
+                stage,
+                *costs[run].values(),
+            )
             for run, (entry, stage) in stages.items()
             if run in costs
         ]

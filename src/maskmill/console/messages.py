@@ -1,16 +1,14 @@
 """The texts that end a run: why a job failed, or what the study found."""
 
-import io
 import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from ruamel.yaml import YAML
-
 from maskmill.core.files import DISK_FULL, nearest_existing, read_json
 from maskmill.planning.manifests import GENERATED_CAVEAT
 from maskmill.planning.plan import Plan
+from maskmill.planning.replaced import inline_yaml
 
 _CAUSE_LINES = 14
 _MOST_FINDINGS = 8
@@ -68,13 +66,7 @@ def winners(plan: Plan) -> list[str]:
         "tune:",
     ]
     lines += [f"  seeds: {list(plan.study.tune.seeds)}", "  winners:"]
-    yaml = YAML(typ="safe", pure=True)
-    yaml.default_flow_style = True
-    yaml.width = 10_000
-    yaml.representer.sort_base_mapping_type_on_output = False
-    for winner in chosen:
-        yaml.dump(winner, text := io.StringIO())
-        lines.append(f"    - {text.getvalue().strip()}")
+    lines += [f"    - {inline_yaml(winner)}" for winner in chosen]
     return lines + [f"# {edge}" for edge in plan.rounds.tuning.edges()]
 
 

@@ -1,10 +1,13 @@
 """Why a study is about to pretrain again: how its due runs differ from those that they replace."""
 
+import io
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
+
+from ruamel.yaml import YAML
 
 from maskmill.core.errors import InputError
 from maskmill.core.files import read_json
@@ -16,7 +19,7 @@ from maskmill.study.arms import is_matched
 from maskmill.study.loading import read_layers
 from maskmill.study.recipes.runs import Pretraining
 from maskmill.study.recipes.specs import SPEC_FILE, read_spec
-from maskmill.study.variants import as_text, flattened
+from maskmill.study.variants import flattened
 
 # These can change though nobody edited them: with another task, or with another release.
 _FOLLOWING_DEFAULTS = {
@@ -100,6 +103,16 @@ def _own_runs(plan: Plan) -> set[str]:
     return names
 
 
+def inline_yaml(value: object) -> str:
+    """Return a value as one line of YAML, with its keys in their order."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = True
+    yaml.width = 10_000
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.dump([value], text := io.StringIO())
+    return text.getvalue().strip()[1:-1]
+
+
 def _yaml(values: Mapping[str, object]) -> str:
     """Return dotted keys as the lines of a study file."""
     nested: dict[str, Any] = {}
@@ -110,14 +123,7 @@ def _yaml(values: Mapping[str, object]) -> str:
             node = node.setdefault(section, {})
         node[last] = value
 
-    def inline(value: object) -> str:
-        if isinstance(value, dict):
-            return f"{{{', '.join(f'{key}: {inline(item)}' for key, item in value.items())}}}"
-        if isinstance(value, list | tuple):
-            return f"[{', '.join(map(inline, value))}]"
-        return as_text(value)
-
-    return " and ".join(f"`{key}: {inline(value)}`" for key, value in nested.items())
+    return " and ".join(f"`{key}: {inline_yaml(value)}`" for key, value in nested.items())
 
 
 @dataclass(frozen=True)

@@ -148,9 +148,7 @@ class _Usage:
             # Its file may only have moved, and may ask for any run that the study has had.
             for name in read_ledger(self._paths, folder.name):
                 self.add_folder(self._paths.runs / name, Pretraining, FinetuneRecipe)
-        elif not (
-            folder / ".analyzed"
-        ).exists():  # `maskmill analyze` makes a folder with no study.
+        elif not (folder / ".analyzed").exists():  # `maskmill analyze` makes one with no study.
             raise InputError(
                 f"{folder}: this study's file is not known, so neither is what it uses. Run "
                 f"`maskmill migrate` if an earlier release made it, or {_FIX}."

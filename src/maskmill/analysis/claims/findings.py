@@ -13,7 +13,7 @@ import pandas as pd
 from maskmill.analysis import paper
 from maskmill.analysis.claims.verdicts import Question, Result
 from maskmill.analysis.measurements import Measurements
-from maskmill.analysis.plots.style import strategy_label, task_label
+from maskmill.analysis.plots.style import label_in_sentence, task_label
 from maskmill.analysis.statistics.comparison import comparison_of
 from maskmill.analysis.statistics.confounds import confounds
 from maskmill.analysis.statistics.estimates import ENOUGH_SEEDS
@@ -28,14 +28,13 @@ class _Findings:
     """The two steps of each finding.
 
     A `match_` method chooses the runs of one task, and raises an InputError if it lacks them.
-    `gain`, `lead` and `narrowing` estimate F1, F2 and F3 from the matched runs of several tasks.
+    `gain` estimates F1 and F2 from the matched runs of several tasks, and `narrowing` F3.
     """
 
     strategies: list[str]
     low: float
     high: float
     focus: str
-    margin: float
     paired: bool
 
     def match_rates(self, rows: pd.DataFrame) -> Matched:
@@ -58,18 +57,12 @@ class _Findings:
             raise InputError("One strategy has no spread.")
         return matched
 
-    def _mean_above(self, tasks: Sequence[Matched], bound: float) -> Result:
+    def gain(self, tasks: Sequence[Matched], bound: float = 0.0) -> Result:
         """Estimate the mean difference over the tasks, and test that it is above `bound`."""
         runs = pd.concat([task.runs for task in tasks])
         notes = [note for task in tasks for note in task.notes]
         mean = Matched(runs.assign(weight=runs["weight"] / len(tasks)), notes)
         return Result.of(comparison_of(mean, self.paired), by=bound)
-
-    def gain(self, tasks: Sequence[Matched]) -> Result:
-        return self._mean_above(tasks, 0.0)
-
-    def lead(self, tasks: Sequence[Matched]) -> Result:
-        return self._mean_above(tasks, -self.margin)
 
     def narrowing(self, tasks: Sequence[Matched]) -> Result:
         """Estimate how much the strategies' spread falls from the low rate to the high one."""
@@ -137,11 +130,7 @@ def _over_tasks(
 
 
 def paper_findings(
-    measured: Measurements,
-    low: float = paper.LOW,
-    high: float = paper.HIGH,
-    focus: str = "uniform",
-    margin: float = 0.5,
+    measured: Measurements, low: float, high: float, focus: str, margin: float
 ) -> list[Question]:
     """Return F1 to F3, which are one family.
 
@@ -157,13 +146,11 @@ def paper_findings(
     with_focus = list(strategies)
     if focus not in strategies and focus in {*runs["strategy"], *measured.diverged}:
         with_focus.append(focus)
-    steps = _Findings(with_focus, low, high, focus, margin, measured.paired)
+    steps = _Findings(with_focus, low, high, focus, measured.paired)
     at_low = f"{100 * low:g}%"
     at_high = f"{100 * high:g}%"
     points = f"{margin:g} points"
-    name = strategy_label(focus)
-    if name == "Uniform":
-        name = "uniform"
+    name = label_in_sentence(focus)
     comparable = measured.study.get("comparable", paper.TASKS)
     is_paper_setting = (
         has_all_five
@@ -174,6 +161,7 @@ def paper_findings(
     both_rates = f"at {at_low} and at {at_high}, which are `analysis.low` and `analysis.high`"
     rival = f"{name} and another strategy at {at_high}"
     finding = partial(Question, family="findings", is_planned=measured.is_unfinished)
+    lead = partial(steps.gain, bound=-margin)
     over = partial(_over_tasks, measured)
     return [
         finding(
@@ -189,7 +177,7 @@ def paper_findings(
             fails=f"{name} is over {points} worse than the other strategies at {at_high}",
             what="its lead",
             details=shared | {"title": f"lead of {name}"},
-            **over(with_focus, steps.match_focus_and_rivals, steps.lead, rival),
+            **over(with_focus, steps.match_focus_and_rivals, lead, rival),
         ),
         finding(
             "F3",

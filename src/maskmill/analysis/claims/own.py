@@ -7,7 +7,7 @@ from typing import Any
 from maskmill.analysis import paper
 from maskmill.analysis.claims.verdicts import Question, Result
 from maskmill.analysis.measurements import Measurements
-from maskmill.analysis.plots.style import strategy_label, task_label
+from maskmill.analysis.plots.style import label_in_sentence, strategy_label, task_label
 from maskmill.analysis.statistics.matching import Choice
 from maskmill.core.errors import InputError
 from maskmill.masking.strategies import NO_MLM
@@ -90,9 +90,7 @@ def arm_contrasts(measured: Measurements, focus: str = "uniform") -> Iterator[Ar
 
 def _arm_name(side: Choice) -> str:
     """Name one side of an `ArmContrast`, as in "uniform at 15%"."""
-    label = strategy_label(str(side["strategy"]))
-    if label == "Uniform":
-        label = "uniform"
+    label = label_in_sentence(str(side["strategy"]))
     return f"{label} at {side['rate']:.0%}" if side.get("rate") else label
 
 

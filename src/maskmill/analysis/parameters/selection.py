@@ -9,12 +9,8 @@ from maskmill.analysis import paper
 from maskmill.analysis.measures import headline
 from maskmill.analysis.parameters.values import match_name, split_names, unknown_name_error
 
-_PARAMETER_OF_COLUMN = {
-    "strategy": "strategies",
-    "task": "tasks",
-    "split": "splits",
-    "metric": "metrics",
-}
+# The parameters of `choose`, in its order, by the column that each selects from.
+_PARAMETERS = {"strategy": "strategies", "task": "tasks", "split": "splits", "metric": "metrics"}
 
 
 @dataclass(frozen=True)
@@ -37,40 +33,27 @@ class Selection:
         return rows if "metric" in self.names else headline(rows, main)
 
 
-def make_selection(
+def choose(
     rows: pd.DataFrame,
-    typed_by_column: Mapping[str, object],
-    labels: Mapping[str, str],
+    *given: object,
+    labels: Mapping[str, str] | None = None,
     on_unknown: Callable[[str, str, list[str]], None] | None = None,
 ) -> Selection:
-    """Check each column's typed names against the rows that the earlier columns leave.
+    """Check the `given` strategies, tasks, splits and metrics, each in the rows that are left.
 
-    An unknown name is an error. If `on_unknown` is given, it is called instead, with the column,
-    the name and the valid names.
+    None chooses all of a kind. An unknown name is an error. If `on_unknown` is given, it is called
+    instead, with the column, the name and the valid names.
     """
     chosen: dict[str, list[str]] = {}
-    for column, value in typed_by_column.items():
+    for (column, parameter), value in zip(_PARAMETERS.items(), given, strict=False):
         if column not in rows:
             continue
-        parameter = _PARAMETER_OF_COLUMN[column]
         valid = list(Selection(chosen).of(rows)[column].unique())
         for typed in split_names(value, valid):
-            name = match_name(typed, valid, parameter, labels)
+            name = match_name(typed, valid, parameter, labels or {})
             if name is None:
                 if on_unknown is None:
                     raise unknown_name_error(typed, valid, parameter)
                 on_unknown(column, typed, valid)
             chosen.setdefault(column, []).append(name or typed)
     return Selection(chosen)
-
-
-def choose(
-    rows: pd.DataFrame,
-    strategies: object = None,
-    tasks: object = None,
-    splits: object = None,
-    metrics: object = None,
-) -> Selection:
-    """Check names against any table, such as a published one. None chooses all of a kind."""
-    typed = {"strategy": strategies, "task": tasks, "split": splits, "metric": metrics}
-    return make_selection(rows, typed, labels={})

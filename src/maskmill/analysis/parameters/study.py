@@ -6,7 +6,7 @@ from typing import Any
 
 from maskmill.analysis.outcomes import StudyOutcomes
 from maskmill.analysis.parameters.paths import find_scores
-from maskmill.analysis.parameters.selection import Selection, make_selection
+from maskmill.analysis.parameters.selection import Selection, choose
 from maskmill.analysis.parameters.values import (
     match_name,
     parse_rate,
@@ -110,9 +110,9 @@ class NotebookStudy:
         metrics: object = None,
     ) -> Selection:
         """Check names against the scores. None chooses all of a kind."""
-        typed = {"strategy": strategies, "task": tasks, "split": splits, "metric": metrics}
+        given = (strategies, tasks, splits, metrics)
         on_unknown = self._note_missing if self._is_in_report else None
-        return make_selection(self.scores, typed, self._labels, on_unknown)
+        return choose(self.scores, *given, labels=self._labels, on_unknown=on_unknown)
 
     def why_empty(self, reason: str) -> str:
         """Return `reason`, followed by a sentence for each parameter value that no run has."""

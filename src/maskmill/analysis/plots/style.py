@@ -91,6 +91,11 @@ def strategy_label(strategy: str) -> str:
     return re.sub("^_", " _", label)
 
 
+def label_in_sentence(strategy: str) -> str:
+    label = strategy_label(strategy)
+    return "uniform" if label == "Uniform" else label
+
+
 def task_label(task: str) -> str:
     """Return the name to show for a task. Its zero-shot and snapshot forms share its label."""
     if task in _labels:
