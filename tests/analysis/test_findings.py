@@ -14,8 +14,8 @@ from maskmill import analysis
 from maskmill.analysis.claims.findings import paper_findings
 from maskmill.analysis.claims.verdicts import judge
 from maskmill.analysis.measurements import Measurements
-from maskmill.analysis.scores import DEFAULT_SETTINGS
 from maskmill.analysis.report import analyse
+from maskmill.analysis.scores import DEFAULT_SETTINGS
 from maskmill.core.errors import InputError
 from maskmill.study.loading import load_study
 

@@ -304,7 +304,7 @@ def simulate(random, effects, looks, margin, seed_sd=1.0):
                 variance = by_seed[:n].var(ddof=1) / n
                 parts = (variance, n - 1, 0.7**2 / n, 0.15**2, 1000)
                 found = Estimate(by_seed[:n].mean(), BOTH_NOISES, n, n, True, *parts)
-                result = Result.of(Comparison(found, {}, ((("arm", 0.15), 1),)))
+                result = Result.of(Comparison(found, {}, ((("arm", 0.15, "task", "test"), 1),)))
                 claim.looks.append(look_at(result, asked, n, looks))
                 judged.append(claim)
         settle(family, judged)

@@ -109,8 +109,8 @@ def inline_yaml(value: object) -> str:
     yaml.default_flow_style = True
     yaml.width = 10_000
     yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.dump([value], text := io.StringIO())
-    return text.getvalue().strip()[1:-1]
+    yaml.dump(value, text := io.StringIO())
+    return text.getvalue().removesuffix("...\n").strip()  # The dots end a lone scalar.
 
 
 def _yaml(values: Mapping[str, object]) -> str:

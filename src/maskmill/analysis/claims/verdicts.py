@@ -58,7 +58,9 @@ class Result:
             test = (sign * by, margin)
         key = (tuple((run, sign * weight) for run, weight in comparison.weights), test)
         cells = dict.fromkeys(run[:4] for run, _ in comparison.weights)
-        compared = [(arm, None if rate < 0 else rate, *on) for arm, rate, *on in cells]
+        compared = [
+            (arm, None if rate < 0 else rate, task, split) for arm, rate, task, split in cells
+        ]
         remarks = (comparison.notes, comparison.confounds)
         return cls(found.value, *found.interval(), p_true, p_false, found, *remarks, key, compared)
 
