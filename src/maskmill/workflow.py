@@ -15,14 +15,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
+from maskmill.api.console.log_handler import LogHandler
+from maskmill.api.console.messages import looked
+from maskmill.api.console.narrator import Narrator
+from maskmill.api.console.progress import STATE_VARIABLE
 from maskmill.cluster import driver, executor
 from maskmill.cluster.checks import cluster_problems
 from maskmill.cluster.policy import SubmissionPolicy
 from maskmill.cluster.requests import Requests
-from maskmill.console.log_handler import LogHandler
-from maskmill.console.messages import looked
-from maskmill.console.narrator import Narrator
-from maskmill.console.progress import STATE_VARIABLE
 from maskmill.core import codebase
 from maskmill.core.errors import InputError, MaskmillError, silenced_warnings, warn
 from maskmill.core.files import WORKFLOW_FOLDER, Busy, lease

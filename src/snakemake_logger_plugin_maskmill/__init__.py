@@ -1,5 +1,5 @@
 """`logger: maskmill`. Snakemake finds its logger plugins by the names of their packages."""
 
-from maskmill.console.log_handler import LogHandler
+from maskmill.api.console.log_handler import LogHandler
 
 __all__ = ["LogHandler"]

@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import pytest
 from helpers import STUDIES, maskmill, write_study
 
+from maskmill.api.console.messages import cause_in
 from maskmill.cluster import driver
 from maskmill.cluster.attempts import SUCCESSOR_VARIABLE
 from maskmill.cluster.checks import cluster_problems
 from maskmill.cluster.limits import Limits, queue_limits
 from maskmill.cluster.policy import SubmissionPolicy
 from maskmill.cluster.requests import Requests, asks_for_gpus, sbatch_options, training_request
-from maskmill.console.messages import cause_in
 from maskmill.core import slurm
 from maskmill.core.files import write_text
 from maskmill.core.settings import ComputeSettings

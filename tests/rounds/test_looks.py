@@ -17,7 +17,7 @@ from maskmill.analysis.claims.verdicts import Result
 from maskmill.analysis.measurements import Measurements
 from maskmill.analysis.statistics.comparison import Comparison
 from maskmill.analysis.statistics.estimates import BOTH_NOISES, Estimate
-from maskmill.console.messages import looked
+from maskmill.api.console.messages import looked
 from maskmill.core.errors import InputError, MaskmillError
 from maskmill.planning.decisions import Family, PlannedClaim
 

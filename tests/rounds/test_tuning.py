@@ -11,7 +11,7 @@ from pretended import finished, one_round, seeds_of, train
 from runs import plan_of
 
 from maskmill import analysis
-from maskmill.console.messages import winners
+from maskmill.api.console.messages import winners
 from maskmill.core.errors import InputError, MaskmillError
 from maskmill.planning.plan import Plan
 from maskmill.study.recipes.runs import FinetuneRecipe

@@ -6,7 +6,7 @@ import pytest
 from helpers import maskmill, write_study
 from runs import build, plan_of
 
-from maskmill.planning import calibrate
+from maskmill.planning.pricing import calibrate
 from maskmill.scoring import joint, timing
 from maskmill.training.learner import Learner
 

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from maskmill.models import onednn
-from maskmill.planning.skipping import SkippingLargeOperators
-from maskmill.planning.work import Cost
+from maskmill.planning.pricing.skipping import SkippingLargeOperators
+from maskmill.planning.pricing.work import Cost
 from maskmill.runs import fit
 from maskmill.training import stopping
 from maskmill.training.flops import count_flops

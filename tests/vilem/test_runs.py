@@ -17,7 +17,7 @@ from maskmill.analysis import load_scores
 from maskmill.core.errors import InputError
 from maskmill.models.vilem.momentum import WithMomentum
 from maskmill.planning.plan import Plan
-from maskmill.planning.work import Cost
+from maskmill.planning.pricing.work import Cost
 from maskmill.study.loading import load_study
 from maskmill.training import stopping
 

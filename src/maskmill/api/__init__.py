@@ -1,1 +1,1 @@
-"""`maskmill.Study`: planning, running and reading a study from Python."""
+"""What a user calls and sees: `Study`, `maskmill.load`, and a running study's progress."""

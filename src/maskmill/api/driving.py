@@ -16,8 +16,8 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from maskmill.console.narrator import FAILURE_PREFIX
-from maskmill.console.progress import STATE_VARIABLE
+from maskmill.api.console.narrator import FAILURE_PREFIX
+from maskmill.api.console.progress import STATE_VARIABLE
 from maskmill.core.errors import InputError, Interrupted, MaskmillError
 
 _POLL_SECONDS = 0.25

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from maskmill.api.changes import Changes
+from maskmill.api.console.summaries import Summary, plan_summary, status_summary
 from maskmill.api.driving import run_snakemake
-from maskmill.console.summaries import Summary, plan_summary, status_summary
 from maskmill.core.errors import InputError, MaskmillError, warn
 from maskmill.core.files import WORKFLOW_FOLDER, Busy, lease, write_text
 from maskmill.core.workspace import nearest_workspace, template

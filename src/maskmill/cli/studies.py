@@ -32,7 +32,7 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Estimate a study's runs, FLOPs, GPU-hours and disk, by stage, and what is left of them."""
-    from maskmill.console.summaries import plan_summary
+    from maskmill.api.console.summaries import plan_summary
 
     opened = open_study(study, site, data, results, cache)
     for note in opened.notes:
@@ -53,7 +53,7 @@ def status(
     as_json: Json = False,
 ) -> None:
     """List a study's runs with their state, step, time left and log, and the hours spent."""
-    from maskmill.console.summaries import status_summary
+    from maskmill.api.console.summaries import status_summary
 
     summary = status_summary(open_study(study, site, data, results, cache))
     print(json.dumps(summary) if as_json else summary)

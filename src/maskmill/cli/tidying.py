@@ -29,8 +29,8 @@ def clean(
     from tabulate import tabulate
 
     from maskmill.planning.config import read_config
-    from maskmill.tidying.cleaning import delete, find_unused
-    from maskmill.tidying.usage import study_folders
+    from maskmill.planning.tidying.cleaning import delete, find_unused
+    from maskmill.planning.tidying.usage import study_folders
 
     paths = read_config(typed_config(site=site, results=results, cache=cache)).paths
     unused = find_unused(paths)
@@ -75,8 +75,8 @@ def archive(
 
     from maskmill.planning.config import read_config
     from maskmill.planning.origins import require_own_folder, todays_plan
-    from maskmill.tidying.archiving import write_archive
-    from maskmill.tidying.usage import study_folders
+    from maskmill.planning.tidying.archiving import write_archive
+    from maskmill.planning.tidying.usage import study_folders
 
     folder = Path(study).expanduser()
     is_file = folder.suffix.lower() in (".yaml", ".yml")
@@ -119,7 +119,7 @@ def migrate(
 
     Nothing is trained, and no file that you wrote or edited is lost.
     """
-    from maskmill.tidying.migrating import migrate as bring_up_to_date
+    from maskmill.planning.tidying.migrating import migrate as bring_up_to_date
 
     config = typed_config(site=site, data=data, results=results, cache=cache)
     changes = list(bring_up_to_date(config, studies or ()))

@@ -11,7 +11,7 @@ from maskmill.core.errors import suggest, warn
 from maskmill.core.files import nearest_existing
 from maskmill.planning import budget
 from maskmill.planning.plan import Plan
-from maskmill.planning.work import Cost
+from maskmill.planning.pricing.work import Cost
 from maskmill.study.hardware import layout_problem
 from maskmill.study.recipes.caches import EditsRecipe, PmiRecipe, ScreenRecipe, StoreRecipe
 

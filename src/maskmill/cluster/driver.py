@@ -5,7 +5,6 @@ one ends without having cancelled it: at its time limit, when pre-empted, or whe
 """
 
 import os
-import re
 import shlex
 import signal
 import subprocess
@@ -30,10 +29,6 @@ _RETRY_SECONDS = 30
 
 def _driver_name(plan: Plan) -> str:
     return f"{slurm.job_name_prefix(plan.paths.results)}-driver-{plan.name}"
-
-
-def is_driver(job: slurm.SlurmJob) -> bool:
-    return bool(re.match(r"maskmill-\w+-driver-", job.name))
 
 
 def _queue_driver(

@@ -9,8 +9,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1]
 # Nothing in these can change what a run computes.
-_NOT_USED_BY_RUNS = {"analysis", "api", "cli", "cluster", "console", "tidying"}
-_NOT_USED_BY_RUNS |= {"planning", "workflow.py"}
+_NOT_USED_BY_RUNS = {"analysis", "api", "cli", "cluster", "planning", "workflow.py"}
 
 
 def _digest(left_out: set[str]) -> str:

@@ -60,6 +60,11 @@ class SlurmJob:
         """Return whether the job is still queued or running."""
         return self.state not in (*ENDED, FORGOTTEN)
 
+    @property
+    def is_driver(self) -> bool:
+        """Return whether the job runs Snakemake itself, for `maskmill submit`."""
+        return bool(re.match(r"maskmill-\w+-driver-", self.name))
+
 
 class Refused(MaskmillError):
     """A command of Slurm's has failed. The message is its own, on one line."""

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 
 from maskmill.core.errors import warn
 from maskmill.core.files import write_json
-from maskmill.planning.cost import data_sheet_timer, with_loading
 from maskmill.planning.plan import Plan, Run
-from maskmill.planning.work import Cost, Timer
+from maskmill.planning.pricing.cost import data_sheet_timer, with_loading
+from maskmill.planning.pricing.work import Cost, Timer
 from maskmill.runs.ledger import (
     hours_in,
     read_ledger,

@@ -29,7 +29,7 @@ from maskmill.data.store.ledger import (
 )
 from maskmill.data.store.reading import STORE_FILE, Store
 from maskmill.planning.plan import Plan
-from maskmill.planning.sizes import size_of
+from maskmill.planning.pricing.sizes import size_of
 from maskmill.study.recipes.datasets import DataSet, file_sizes, missing_files
 
 # For each data set, the quick check reads at most this much of the files whose dates have changed.

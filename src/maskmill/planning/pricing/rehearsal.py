@@ -18,11 +18,11 @@ from maskmill.models.adapter import seeded
 from maskmill.models.base import Model, TaskSetup
 from maskmill.models.weights import load_model
 from maskmill.planning.plan import Plan, Run
-from maskmill.planning.sizes import Size
-from maskmill.planning.skipping import SkippingLargeOperators
-from maskmill.planning.stand_ins import StandIn
+from maskmill.planning.pricing.sizes import Size
+from maskmill.planning.pricing.skipping import SkippingLargeOperators
+from maskmill.planning.pricing.stand_ins import StandIn
+from maskmill.planning.pricing.work import Count
 from maskmill.planning.starting import write_inputs
-from maskmill.planning.work import Count
 from maskmill.runs.attempt import Attempt
 from maskmill.runs.finetune import Finetuner
 from maskmill.runs.meter import Meter

@@ -8,19 +8,19 @@ from typing import Any
 
 from tabulate import tabulate
 
-from maskmill.console.messages import looked
-from maskmill.console.progress import heading, state_table
+from maskmill.api.console.messages import looked
+from maskmill.api.console.progress import heading, state_table
 from maskmill.core import slurm
 from maskmill.core.errors import InputError
 from maskmill.planning import budget
-from maskmill.planning.cost import data_sheet_timer, with_loading
 from maskmill.planning.decisions import Trial
-from maskmill.planning.estimate import estimate
 from maskmill.planning.plan import Plan, Run
+from maskmill.planning.pricing.cost import data_sheet_timer, with_loading
+from maskmill.planning.pricing.estimate import estimate
+from maskmill.planning.pricing.work import Cost
 from maskmill.planning.replaced import replacements
 from maskmill.planning.rounds import config_of
 from maskmill.planning.status import data_states, run_states
-from maskmill.planning.work import Cost
 from maskmill.study.analysis import Config
 from maskmill.study.recipes.merging import merge
 from maskmill.study.recipes.planner import Cell

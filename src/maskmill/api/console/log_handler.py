@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 from snakemake_interface_logger_plugins.base import LogHandlerBase
 
 if TYPE_CHECKING:
-    from maskmill.console.narrator import Narrator
+    from maskmill.api.console.narrator import Narrator
 
 
 class LogHandler(LogHandlerBase):

@@ -23,6 +23,7 @@ from maskmill.planning import budget, origins
 from maskmill.planning.config import read_config
 from maskmill.planning.plan import Plan
 from maskmill.planning.replaced import replacements
+from maskmill.planning.tidying.usage import study_folders
 from maskmill.runs.execute import lock_run
 from maskmill.runs.ledger import ledger_file, save_ledger
 from maskmill.runs.provenance import ATTEMPTS_FILE
@@ -31,7 +32,6 @@ from maskmill.study.loading import find_study
 from maskmill.study.recipes.paths import Paths
 from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
 from maskmill.study.recipes.specs import SPEC_FILE, read_spec
-from maskmill.tidying.usage import study_folders
 
 # The start of the checksum of each file that a release put in a workspace, and that today's
 # version may replace. A study is listed only if today's version has the same runs.

@@ -16,7 +16,7 @@ from maskmill.data.store.corpus import Corpus
 from maskmill.data.text.tokenizer import SPECIAL_TOKENS, TextTokenizer
 from maskmill.masking.editing import Edited
 from maskmill.models.api import ImageForm
-from maskmill.planning.sizes import Size
+from maskmill.planning.pricing.sizes import Size
 from maskmill.study.recipes.caches import CachedImages, StatesRecipe, StoreRecipe
 
 _EXAMPLES = 4096

@@ -14,9 +14,9 @@ from maskmill.core.errors import InputError
 from maskmill.core.plugins import user_errors
 from maskmill.core.settings import ComputeSettings, TrainSettings
 from maskmill.planning.plan import Plan, Run
-from maskmill.planning.rehearsal import rehearsing
+from maskmill.planning.pricing.rehearsal import rehearsing
+from maskmill.planning.pricing.work import Timer, Work
 from maskmill.planning.starting import write_inputs
-from maskmill.planning.work import Timer, Work
 from maskmill.runs.prepare import build_features, build_screen, build_store, build_study_table
 from maskmill.study.recipes.base import Recipe
 from maskmill.study.recipes.caches import CachedImages, EditsRecipe, PmiRecipe, StoreRecipe

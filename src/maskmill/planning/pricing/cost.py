@@ -8,7 +8,7 @@ from functools import cache
 from maskmill.core.errors import InputError, suggest, warn
 from maskmill.core.settings import GPUS
 from maskmill.planning.plan import Plan, Run
-from maskmill.planning.work import Timer, Work
+from maskmill.planning.pricing.work import Timer, Work
 from maskmill.study.hardware import cluster_workers
 
 TRAINING_SHARE = 0.4  # of the half-precision peak; assumed

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from maskmill.cluster import driver
 from maskmill.core import slurm
 from maskmill.core.errors import InputError, MaskmillError
 from maskmill.core.files import LEASE_FILE, locked, read_json
@@ -67,7 +66,7 @@ def _busy_runs(paths: Paths) -> Iterator[Path]:
     jobs = slurm.jobs_for(paths.results)
     if jobs is None and slurm.has_been_used(paths.results) and shutil.which("squeue"):
         raise MaskmillError("squeue does not answer, so queued runs are unknown. Try again later.")
-    waiting = [job.id for job in jobs or () if job.state == "PENDING" and driver.is_driver(job)]
+    waiting = [job.id for job in jobs or () if job.state == "PENDING" and job.is_driver]
     if waiting:
         raise MaskmillError(
             f"Slurm job {waiting[0]} is queued to run a study in {paths.results}, and may need any "

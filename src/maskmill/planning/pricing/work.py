@@ -12,7 +12,7 @@ from maskmill.core.settings import DualTraining, FinetuneSettings, ImageSettings
 from maskmill.data.sources.base import CHOOSING
 from maskmill.models.families import load_family
 from maskmill.planning.plan import Plan, Run
-from maskmill.planning.sizes import Size, size_of
+from maskmill.planning.pricing.sizes import Size, size_of
 from maskmill.study.recipes.caches import StoreRecipe
 from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
 
@@ -25,7 +25,7 @@ _AUGMENTING_MS = 3.0
 _MEASURED_SIDE = 384
 _BYTES_PER_EDITABLE_WORD = 132
 _OTHER_RESULT_BYTES = 1e6  # a run's curves, outcomes and logs
-_COUNT = "maskmill.planning.rehearsal:count"  # It loads torch, which a dry run must not wait for.
+_COUNT = "maskmill.planning.pricing.rehearsal:count"  # It loads torch, which a dry run must not wait for.
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from maskmill.console.messages import cause_in, findings
-from maskmill.console.progress import ProgressDisplay
+from maskmill.api.console.messages import cause_in, findings
+from maskmill.api.console.progress import ProgressDisplay
 from maskmill.planning import budget
 from maskmill.planning.plan import Plan
 

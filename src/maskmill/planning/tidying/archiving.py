@@ -28,15 +28,15 @@ from maskmill.planning.inventory import is_shipped, outdated, sealed_files, seal
 from maskmill.planning.manifests import manifests
 from maskmill.planning.plan import Plan
 from maskmill.planning.record import NOTE_FILE
-from maskmill.runs import seals
-from maskmill.tidying.portable import (
+from maskmill.planning.tidying.portable import (
     RECORD_FOLDER,
     copy_included,
     search_path,
     write_plugins,
     write_study,
 )
-from maskmill.tidying.usage import is_being_written
+from maskmill.planning.tidying.usage import is_being_written
+from maskmill.runs import seals
 
 _README = """\
 This is the maskmill study {name}. Its report is results/{name}/report.html.

@@ -6,7 +6,8 @@ from typing import Any
 from maskmill.core.errors import warn
 from maskmill.core.settings import GPUS
 from maskmill.planning import budget
-from maskmill.planning.cost import (
+from maskmill.planning.plan import Plan
+from maskmill.planning.pricing.cost import (
     RECHECKED_SHARE,
     SCORING_SHARE,
     TRAINING_SHARE,
@@ -16,8 +17,7 @@ from maskmill.planning.cost import (
     loader_workers,
     with_loading,
 )
-from maskmill.planning.plan import Plan
-from maskmill.planning.work import Cost, Timer
+from maskmill.planning.pricing.work import Cost, Timer
 from maskmill.study.recipes.base import Recipe
 from maskmill.study.recipes.caches import EditsRecipe, StoreRecipe
 from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
@@ -80,7 +80,7 @@ def estimate(plan: Plan, gpu: str | None, calibrated: bool) -> dict[str, Any]:
     calibrated: whether to time each stage on this machine instead.
     """
     if calibrated:
-        from maskmill.planning.calibrate import calibrate
+        from maskmill.planning.pricing.calibrate import calibrate
 
         timer, device = calibrate(plan)
         speed_assumption = (

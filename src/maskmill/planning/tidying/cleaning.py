@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from maskmill.core.errors import InputError
+from maskmill.planning.tidying.usage import is_being_written, used_folders
 from maskmill.runs.ledger import save_all_ledgers
 from maskmill.study.recipes.paths import Paths
 from maskmill.study.recipes.specs import SPEC_FILE
-from maskmill.tidying.usage import is_being_written, used_folders
 
 _CACHE_KINDS = {
     "stores": "store",

@@ -1,0 +1,1 @@
+"""What a study will cost, in FLOPs, hours and disk, before any of it runs."""
