@@ -109,7 +109,7 @@ def test_load_runs_only_code_that_is_here_or_trusted_and_padding_changes_no_scor
     judge = package.load(runs[4])
     pair = judge.judge(images, texts, images[::-1])
     assert pair[0] == pytest.approx(judge.judge(images[0], texts[0], images[1])[0], abs=1e-5)
-    assert "no class for your own family" in maskmill("export", runs[0], runs[0] / "hf").err
+    assert "only a ViLT can be exported" in maskmill("export", runs[0], runs[0] / "hf").err
 
 
 def test_only_the_family_s_own_settings_rename_its_runs(tmp_path):
@@ -124,12 +124,15 @@ def test_only_the_family_s_own_settings_rename_its_runs(tmp_path):
 def test_a_family_that_only_embeds_is_scored_so_and_its_rate_has_no_effect(tmp_path):
     (tmp_path / "bag.py").write_text(BAG)
     text = "family: bag:FAMILY\ngrid: {strategies: [span], rates: [0.15, 0.6], finetune_seeds: [0]}"
+    with pytest.raises(InputError, match="span would mask nothing"):
+        plan_of(tmp_path, RETRIEVAL_ONLY + text)
+    text = text.replace("span", "uniform")
     plan, runs = trained(tmp_path, RETRIEVAL_ONLY + text)
     assert [result(run)["scorer"] for run in runs[1:]] == ["dual", "dual"]
     assert set(scores_of(plan)["rate"]) == {0}
     assert RunFacts(plan.out / "scores.csv").curves()["contrastive"].notna().sum() == 4
     priced = maskmill("plan", tmp_path / "study.yaml", "--results", plan.paths.results, "--json")
-    assert "grid.rates has no effect on span" in priced.err
+    assert "grid.rates has no effect on uniform" in priced.err
 
 
 @pytest.mark.slow
@@ -175,7 +178,7 @@ def test_states_of_the_wrong_shape_are_reported(tmp_path):
     module.write_text(module.read_text().replace("self.norm(text)", "text[:, 0]"))
     plan = build(plan_of(tmp_path, RETRIEVAL_ONLY + CROSS))
     outcome = maskmill("train", plan.paths.folder(plan.runs[0]))
-    assert "`fuse` returned (16, 16). For this" in outcome.err
+    assert "`fuse` returned (4, 16). For this" in outcome.err
 
 
 def test_the_table_of_settings_has_only_those_that_the_family_names(tmp_path):

@@ -211,7 +211,7 @@ def test_an_objective_that_cannot_work_is_refused_with_the_reason(tmp_path, text
     ("old", "new", "message"),
     [
         ("seen.states)", "seen.stats)", "word_order.py, line 28: .* raised AttributeError"),
-        ('"sum"', '"none"', "its loss returned shape .8,.. Return a tensor of one number"),
+        ('"sum"', '"none"', "its loss returned shape .2,.. Return a tensor of one number"),
         ('View("order"', 'View("itm"', "has the name of a view of other pairs"),
         ("step.images, t", "step.images[:2], t", "needs `images` as a NumPy array with a row"),
         ("step.size", "step.sise", "line 24: word_order:WordOrder raised AttributeError"),

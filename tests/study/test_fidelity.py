@@ -23,8 +23,8 @@ def test_paper_reads_pmi_literally_and_offers_the_other_reading(tmp_path):
 
 def test_vilem_paper_reads_the_odd_blocks_and_769_000_phrases(tmp_path):
     run = plan_of("vilem-paper", tmp_path).runs[0]
-    assert run.model.depths == (1, 3, 5, 7, 9, 11)
-    assert run.model.raw_states
+    assert run.family_settings.depths == (1, 3, 5, 7, 9, 11)
+    assert run.family_settings.raw_states
     assert run.stores[0].dataset.largest_regions == 769_000
 
 

@@ -128,7 +128,7 @@ def test_a_run_is_used_at_its_finetuned_size_and_is_not_exported(reference, tmp_
     assert scores.shape == (3, 2)
     assert len(np.unique(scores)) == 6
     assert np.abs(scores).max() <= 1
-    assert "no class for ViLEM" in maskmill("export", reference[0], tmp_path / "out").err
+    assert "only a ViLT can be exported" in maskmill("export", reference[0], tmp_path / "out").err
 
 
 def test_any_vilt_study_can_rerank_and_its_dual_encoder_is_not_scored(tmp_path):
@@ -194,7 +194,7 @@ def test_the_supplement_s_study_plans(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("vilem: null", "need this section"),
+        ("vilem: null", "needs this section"),
         ("vilem: {image: {frozen: true}}", "a frozen encoder without `init` would stay random"),
         ("vilem: {image: {size: 40}}", "Use 32"),
         ("vilem: {text: {heads: 5}}", "Use 4"),

@@ -17,7 +17,8 @@ pytestmark = pytest.mark.slow
 # The order of mkdocs.yml. `data` comes late, because the score that it enters outdates the report.
 ORDER = [
     *("index", "quickstart", "concepts", "workflow", "notebooks"),
-    *("own-data", "studies", "extending", "losses", "image-masking", "training", "compute"),
+    *("own-data", "zero-shot", "studies", "rounds", "extending", "losses", "image-masking"),
+    *("training", "compute", "checkpoints"),
     *("analysis", "statistics", "outcomes", "models", "sharing"),
     *("cluster", "papers", "fetching", "masking", "vilt", "vilem", "results", "performance"),
     *("data", "development"),

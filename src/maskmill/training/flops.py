@@ -47,7 +47,7 @@ _FORMULAS: dict[object, Callable[..., int]] = flop_registry | {
     _aten.mv: lambda matrix, *_, **__: 2 * matrix.numel(),
     _aten.addmv: lambda _, matrix, *__, **___: 2 * matrix.numel(),
     _aten.addbmm: lambda _, x, y, **__: 2 * x.numel() * y.shape[2],
-    _aten._euclidean_dist: lambda x, _, out_val: 2 * x.shape[-1] * out_val.numel(),
+    _aten._euclidean_dist: lambda x, *_, out_val: 2 * x.shape[-1] * out_val.numel(),
     _aten._trilinear: _bilinear,
 }
 

@@ -1,8 +1,8 @@
 """A model together with its objectives, which turns a micro-batch into losses."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import NamedTuple
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -74,19 +74,24 @@ class Learner(nn.Module):
         model_looks = type(self.model).begin_step is not Model.begin_step
         return model_looks + bool(self._embedding_objectives)
 
-    def freeze(self, patterns: Collection[str]) -> None:
-        """Stop training the parameters that `patterns` name.
-
-        The model's are named as in its own `named_parameters`, and an objective's follow its name.
-        """
+    @cached_property
+    def _trainable(self) -> dict[str, nn.Parameter]:
+        """The parameters that would be trained without `freeze`, which may be called twice."""
         named = self.model.trained().named_parameters(remove_duplicate=False)
         parameters = {
             name.removeprefix("module."): each for name, each in named if each.requires_grad
         }
         for name, objective in self._by_name.items():
             parameters |= dict(objective.named_parameters(name))
-        for name in frozen_names(parameters, patterns):
-            parameters[name].requires_grad_(False)
+        return parameters
+
+    def freeze(self, patterns: Collection[str]) -> None:
+        """Stop training the parameters that `patterns` name.
+
+        The model's are named as in its own `named_parameters`, and an objective's follow its name.
+        """
+        for name in frozen_names(self._trainable, patterns):
+            self._trainable[name].requires_grad_(False)
 
     def checkpoint(self) -> State:
         """Return the model's tensors under their own names, and the objectives' with a prefix."""

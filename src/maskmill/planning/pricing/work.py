@@ -25,7 +25,8 @@ _AUGMENTING_MS = 3.0
 _MEASURED_SIDE = 384
 _BYTES_PER_EDITABLE_WORD = 132
 _OTHER_RESULT_BYTES = 1e6  # a run's curves, outcomes and logs
-_COUNT = "maskmill.planning.pricing.rehearsal:count"  # It loads torch, which a dry run must not wait for.
+# This loads torch, which a dry run must not wait for.
+_COUNT = "maskmill.planning.pricing.rehearsal:count"
 
 
 @dataclass(frozen=True)
