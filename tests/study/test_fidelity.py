@@ -4,7 +4,7 @@ import stand_ins
 import torch
 from helpers import STUDIES, build_store, column
 
-from maskmill.core.settings import TextSettings
+from maskmill.core.settings import TextSettings, from_plain
 from maskmill.models.vilem.model import DualEncoder, VilemBlueprint
 from maskmill.models.vilem.settings import EncoderSettings, ImageEncoderSettings, VilemSettings
 from maskmill.planning.plan import Plan
@@ -23,8 +23,9 @@ def test_paper_reads_pmi_literally_and_offers_the_other_reading(tmp_path):
 
 def test_vilem_paper_reads_the_odd_blocks_and_769_000_phrases(tmp_path):
     run = plan_of("vilem-paper", tmp_path).runs[0]
-    assert run.family_settings.depths == (1, 3, 5, 7, 9, 11)
-    assert run.family_settings.raw_states
+    settings = from_plain(VilemSettings, run.family_settings)
+    assert settings.depths == (1, 3, 5, 7, 9, 11)
+    assert settings.raw_states
     assert run.stores[0].dataset.largest_regions == 769_000
 
 

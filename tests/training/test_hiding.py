@@ -292,7 +292,7 @@ def test_a_public_checkpoint_trains_on_what_is_left_and_sees_no_hidden_pixel(tmp
     alone = model.embed_images(pad_images([blanked], "squares", kept[:1]))
     torch.testing.assert_close(beside_another, alone)
     assert not torch.allclose(alone, model.embed_images(pad_images([blanked], "squares")))
-    with pytest.raises(InputError, match="have no mask token"):
+    with pytest.raises(InputError, match="has no mask token"):
         plan_of(tmp_path, CHECKPOINT.replace("whole_word", "span_edited"))
 
 
