@@ -34,4 +34,4 @@ def load(run: str | Path, device: str = "cpu", trust_code: bool = False) -> "Pre
     # Imported here so that `import maskmill.analysis` loads no torch.
     from maskmill.api.inference import Predictor
 
-    return Predictor(Path(run), device, trust_code)
+    return Predictor(Path(run).expanduser(), device, trust_code)

@@ -39,10 +39,12 @@ from maskmill.planning.preflight import preflight
 from maskmill.planning.replaced import replacements, unchosen
 from maskmill.planning.sources import SourceCheck, check_sources
 from maskmill.study.loading import find_study
+from maskmill.study.notebooks import SCORE_TABLE
 
 __all__ = [
     "DOWNLOADABLE",
     "RULES",
+    "SCORE_TABLE",
     "Requests",
     "adapt_executor",
     "demand_of",
@@ -200,6 +202,8 @@ def start(plan: Plan, workflow: Any) -> None:
             problems.append(budget.excess(plan, runs))
         if runs:
             problems += unchosen(plan)
+        if plan.cells and all(cell.recipe.shuffled for cell in plan.unstopped(plan.cells)):
+            problems.append(f"No run is left to report on. {plan.stop_notice()}")
         preflight(plan, outputs, list(filter(None, problems)))
         if plan.rounds.looks:
             _deciding().claims_as_planned(plan)  # It refuses a claim that cannot be judged.
@@ -316,6 +320,9 @@ def fail(plan: Plan) -> None:
     _found[plan].narrator.stop()
     with suppress(OSError):  # The job may have failed of a full disk.
         budget.keep_account(plan)
+    if _found[plan].narrator.has_only_stops:  # Planned again, the study does without those runs.
+        with _no_traceback():
+            _run_again(_found[plan].rounds_wanted or "")
     if told := budget.used_up(plan):
         if _found[plan].rounds_wanted and plan.rounds.could_stop:
             _stop_for_budget(plan)

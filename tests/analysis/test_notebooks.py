@@ -61,7 +61,7 @@ def test_analyze_copes_with_one_seed_a_missing_cell_and_awkward_names(tmp_path):
     table = pd.read_csv(out / "tables/table4.csv")
     assert table["strategy"].tolist() == [f"'{AWKWARD_NAME}", "whole_word", "noun_verb", "span"]
     assert table["se"].isna().all()
-    pmi_colour = (86, 180, 233)  # PMI has one rate, so it has a score but no gain.
+    pmi_colour = (51, 34, 136)  # PMI has one rate, so it has a score but no gain.
     assert pmi_colour in colours(out / "figures/figure2.png")
     assert pmi_colour not in colours(out / "figures/figure1.png")
     report = (out / "report.html").read_text()

@@ -63,7 +63,7 @@ def run(monkeypatch):
         assert any(axes.has_data() for axes in figure.axes)
         plt.close("all")
 
-    def display(shown):
+    def display(shown, **_):
         assert not (isinstance(shown, pd.DataFrame) and shown.empty)
 
     def run_cells(notebook, **parameters):
@@ -261,7 +261,8 @@ def test_a_report_overrides_every_choice_that_was_saved_in_a_notebook():
         "out_dir",
         "case",
         "words",
-    }  # The last two filter nothing.
+        "count",
+    }  # The last three filter nothing.
     for name in SHIPPED:
         declared = {}
         exec(code_cells(name)[0], {}, declared)
@@ -310,32 +311,54 @@ def test_the_published_numbers_need_no_scores(workspace, run):
     assert "| 0.33 (36 pairs" in (tables / "table2.md").read_text()
 
 
-def test_one_cell_redraws_and_saves_an_edited_figure(workspace, run):
-    variables = run("rates", scores_path="flickr8k", metrics="image_r1")
-    (cell,) = (cell for cell in code_cells("rates") if 'name = "figure2"' in cell)
-    figures = workspace / "results/by-hand/figures"
-    original = figures / "figure2.png"
+def test_a_figure_takes_its_name_size_rates_and_styles_as_people_type_them(
+    workspace, run, monkeypatch, capsys
+):
+    monkeypatch.setenv("HOME", str(workspace))
+    typed = {"strategies": "Span, matched, Uniform", "rates": "15, 60%", "metrics": "image R@1"}
+    typed |= {"name": "talk.PNG", "size": "9 x 5", "styles": {"UNIFORM": {"color": "#123456"}}}
+    run("rates", out_dir="~/figs", **typed)
+    figure = workspace / "figs/figures/talk.png"
+    assert f"Saved {figure.with_suffix('.pdf')}" in capsys.readouterr().err
+    assert Image.open(figure).width == pytest.approx(9 * 300, rel=0.02)
+    assert (0x12, 0x34, 0x56, 255) in {rgba for _, rgba in Image.open(figure).getcolors(10**6)}
+    drawn = pd.read_csv(figure.with_suffix(".csv"))
+    assert set(drawn["strategy"]) == {"span_matched", "uniform"}
+    assert set(drawn["rate"]) == {0.15, 0.6}
+    assert figure.with_name("talk_realised_rate.png").exists()
 
-    exec(cell.replace('name = "figure2"', 'name = "again.png"'), variables)
-    assert (figures / "again.png").read_bytes() == original.read_bytes()
 
-    width = Image.open(original).width
-    exec(cell.replace("size = None", "size = (9, 5)"), variables)
-    assert Image.open(original).width > width
+@pytest.mark.parametrize(
+    ("notebook", "parameters"),
+    [
+        ("rates", {"rates": 30, "strategies": "span"}),
+        ("curves", {"high": 90, "strategies": "span"}),
+        ("rates", {"styles": {"Spam": "black"}}),
+        ("rates", {"styles": {"Span": {"colour": "black"}}}),
+        ("rates", {"styles": "black"}),
+        ("rates", {"size": 5}),
+        ("rates", {"size": "wide"}),
+        ("settings", {"out_dir": None}),
+        ("settings", {"out_dir": "../results/reference/scores.csv"}),
+        ("gains", {"published_only": "maybe"}),
+        ("findings", {"margin": "-1"}),
+        ("vilem_examples", {"words": "1.5"}),
+    ],
+)
+def test_a_wrong_value_gets_one_line_that_names_it(workspace, run, notebook, parameters):
+    assert refusal(run, notebook, **parameters).startswith(f"{next(iter(parameters))}: ")
+
+
+def test_a_flag_in_quotes_means_what_it_says(workspace, run):
+    assert run("gains", scores_path="flickr8k", published_only="False")["study"]
 
 
 def test_a_table_may_have_several_levels_in_its_index(tmp_path):
     scores = planted.grid(planted.story, measures=planted.MEASURES[:1])
     analysis.save_table(scores.pivot_table("value", ["strategy", "rate"]), tmp_path, "mine")
     assert list(pd.read_csv(tmp_path / "tables/mine.csv")) == ["strategy", "rate", "value"]
-
-
-def test_saving_a_figure_twice_leaves_one_note_on_it(tmp_path):
-    figure, _ = analysis.panels(1)
-    for note in ("First.", "Second."):
-        analysis.save_figure(figure, tmp_path, "mine", [note])
-    plt.close(figure)
-    assert [text.get_text() for text in figure.texts] == ["Second."]
+    analysis.save_table(scores.pivot_table("value", "rate", ["task", "strategy"]), tmp_path, "mine")
+    assert list(pd.read_csv(tmp_path / "tables/mine.csv"))[:2] == ["rate", "vqa noun_verb"]
 
 
 def test_a_notebook_judges_by_the_margin_that_its_study_planned(lone_arm, run):
@@ -347,12 +370,3 @@ def test_a_notebook_judges_by_the_margin_that_its_study_planned(lone_arm, run):
     scores.assign(run="any").to_csv(lone_arm / "scores.csv", index=False)
     assert run(notebook, scores_path="lone")["margin"] == 1.5
     assert run(notebook, scores_path="lone", margin="2")["margin"] == 2
-
-
-def test_no_own_strategy_is_drawn_like_a_built_in_arm():
-    own = [f"mine{number}" for number in range(14)]
-    built_in = ["no_mlm", "uniform_edited", "vilem", "vilem_baseline", "vilem_no_synonyms"]
-    arms = [*planted.STRATEGIES, *built_in, "vilem_no_function_words", *own]
-    analysis.use_style(arms)
-    styles = [analysis.strategy_style(arm) for arm in arms]
-    assert len({(style["color"], style["marker"]) for style in styles}) == len(arms)

@@ -113,3 +113,27 @@ def test_a_site_whose_gpus_do_not_work_fails_its_check_and_gets_no_gpu_job(clust
     assert details["all-reduce"]["detail"].startswith("2 ranks on 2 node(s) add up")
     assert {details[name]["status"] for name in ("file locks", "disk", "disk space")} == {"ok"}
     assert any("may take 40 minutes" in each["detail"] for each in found["findings"])
+
+
+def test_a_running_and_a_queued_run_are_stopped_and_the_study_ends_without_them(cluster):
+    cluster.study(steps=60, devices=2, rates=(0.15, 0.3, 0.6))
+    (cluster.folder / "brake").touch()
+    study = cluster.start(*cluster.on_slurm())
+    cluster.wait_for_training()
+
+    def runs(state):
+        listed = json.loads(cluster.maskmill("status", "study.yaml", "--json"))["runs"]
+        return [
+            run["name"] for run in listed if run["state"] == state and run["stage"] == "pretraining"
+        ]
+
+    stopped = [cluster.until(lambda: runs("queued"))[0], runs("training")[0]]
+    for name in stopped:
+        cluster.maskmill("stop", name)
+    cluster.until(lambda: set(stopped) <= set(runs("stopped")))
+    (cluster.folder / "brake").unlink()
+    assert study.wait(600) == 0, study.log.read_text()
+    assert all(f"{name} was stopped" in study.log.read_text() for name in stopped)
+    assert sum("rule_pretrain" in job for job in cluster.jobs_seen()) == 3
+    assert len(runs("done")) == 1
+    assert (cluster.folder / "results/study/report.html").exists()

@@ -64,11 +64,11 @@ def test_the_tutorial_ends_in_a_tuned_answer_with_its_interval(
         noise_image(32, 32, number).save(installed.space / f"notebooks/{number}.png")
         rows.append(f"{number}.png;A red dog runs on {number} green hills by the sea.")
     (installed.space / "notebooks/mine.csv").write_text("\n".join(rows))
-    typed = "{table: mine.csv, rates: 30%, learning_rates: [0.001], looks: [3], steps: 6}"
+    typed = "{table: mine.csv, rates: 30%, learning_rates: 1e-3, looks: 3, steps: '6'}"
     options = ["--parameters_yaml", typed, "--cwd", "notebooks"]
     installed("-m", "papermill", "notebooks/tutorial.ipynb", "executed.ipynb", *options)
 
-    drawn = pd.read_csv(installed.space / "results/tutorial/figures/mine.csv")
+    drawn = pd.read_csv(installed.space / "results/by-hand/figures/mine.csv")
     assert sorted(drawn["strategy"]) == sorted(
         ["uniform", "cell_my_strategy:my_strategy_matched"] * 3
     )
@@ -76,7 +76,7 @@ def test_the_tutorial_ends_in_a_tuned_answer_with_its_interval(
     cells = nbformat.read(installed.space / "executed.ipynb", 4).cells
     outputs = [output for cell in cells for output in cell.get("outputs", ())]
     shown = [output.data["text/plain"] for output in outputs if "data" in output]
-    assert any("16/16 runs done" in text for text in shown)
+    assert any("8 of 8 models pretrained" in text for text in shown)
     assert re.match(r"mine, \w+\. .* [+-][\d.]+ points \(95% interval [+-].* 3 seeds", shown[-1])
 
 

@@ -82,9 +82,11 @@ study = base.copy(
 """
     )
     assert error is None, shown
-    bars = re.findall(r"(\d+)/12 runs done", "\n".join(shown))
+    bars = re.findall(r"(\d+) of 4 models pretrained", "\n".join(shown))
     assert bars[0] == "0"
-    assert bars[-1] == "12"
+    assert bars[-1] == "4"
+    assert "8 of 8 task runs scored" in "".join(shown)
+    assert "running notebooks (" in "".join(shown)
     assert f"The report is {kernel.folder}/results/mine/report.html" in "".join(shown)
     curves = next(kernel.folder.glob("results/runs/cell_colours*-p0-??????????/curves.csv"))
     assert "cell_Sigmoid:Sigmoid" in curves.read_text()
@@ -103,9 +105,13 @@ def test_the_terminal_finds_a_study_that_was_made_in_a_cell(kernel, monkeypatch)
 
 def test_an_interrupt_stops_every_job_and_the_next_call_resumes(kernel):
     kernel.run("long = base.copy({'pretrain.steps': 1500}, name='long')")
-    shown, error = kernel.run("long.run(report=False)", interrupt_when=r"training +\[#")
+    shown, error = kernel.run("long.run(report=False)", interrupt_when="display.Image object")
     assert error == "Interrupted"
     assert shown[-1] == "The study has stopped. Call run() again to resume it."
+    bars = [text for text in shown if "models pretrained" in text]
+    assert re.search(r"training .* loss [\d.]+, from [\d.]+", bars[-2])
+    assert "training" not in bars[-1] + kernel.value("long.status()")
+    assert int(kernel.value("int(analysis.RunFacts(long.folder).curves().step.max())")) > 0
     (step,) = kernel.folder.glob("results/cache/runs/*/step")
     saved = step.read_text()
     assert 0 < int(saved) < 1500

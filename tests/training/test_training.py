@@ -165,7 +165,7 @@ def test_curves_go_to_csv_tensorboard_and_a_named_logger(prepared, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     run = copy_of(prepared, tmp_path / "results")[0]
-    arguments = {"save_dir": str(tmp_path), "name": "{run}"}
+    arguments = {"save_dir": str(tmp_path), "name": "{name}"}
     train(
         run,
         "--logger",
@@ -173,7 +173,10 @@ def test_curves_go_to_csv_tensorboard_and_a_named_logger(prepared, tmp_path):
     )
     rates = [float(row["realised_rate"]) for row in curves(run)]
     events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("realised_rate")
-    named = csv.DictReader((tmp_path / run.name / "version_0/metrics.csv").read_text().splitlines())
+    logged = tmp_path / run.name.rpartition("-")[0] / "version_0"
+    named = csv.DictReader((logged / "metrics.csv").read_text().splitlines())
+    assert "settings.batch_size: 8" in (logged / "hparams.yaml").read_text()
+    assert b"settings.lr" in next(run.glob("tensorboard/events*")).read_bytes()
     assert len(rates) == 5
     speeds = result(run)["training"]
     assert speeds["samples_per_second"] == pytest.approx(40 / speeds["seconds"])

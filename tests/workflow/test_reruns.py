@@ -49,7 +49,7 @@ def test_one_command_ends_in_the_report(space):
     assert set(scores["strategy"]) == {"pmi"}
     assert controls["run"].str.startswith("shuffled-uniform-0.15").all()
     assert scores["realised_rate"].between(0.05, 0.3).all()
-    assert re.search(r"study \[[#.]+\] \d+/12 runs done", space.first)
+    assert re.search(r"study \[[#.]+\] \d of \d models pretrained", space.first)
     report = (space.out / "report.html").read_text()
     assert "A &lt;b&gt;tiny&lt;/b&gt; study &amp; 100% $x$" in report
     assert "are no evidence about the papers" in report

@@ -100,6 +100,7 @@ rule report:
         notebooks=[plan.out / f"notebooks/{each.name}.ipynb" for each in NOTEBOOKS],
     output:
         in_report(plan.out / "report.html"),
+        [in_report(plan.out / file) for file in SCORE_TABLE],
     log:
         LOGS / plan.name / "report.log",
     localrule: True

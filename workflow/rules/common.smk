@@ -1,11 +1,3 @@
-def receipt_of(wildcards):
-    return paths.runs / wildcards.name / "receipt"
-
-
-def group_receipt_of(wildcards):
-    return paths.runs / wildcards.name / f"finetunes-{wildcards.job}"
-
-
 def in_report(path):
     """Mark a figure or a table for `snakemake --report`, which shows one format of each."""
     if path.suffix in (".pdf", ".md", ".tex"):

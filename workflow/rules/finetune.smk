@@ -9,12 +9,12 @@ rule finetune:
         LOGS / "train/{name}.log",
     wildcard_constraints:
         name=r"[^/]+-(f\d+|zero_shot)-[0-9a-f]{10}",
-    priority: lambda wildcards: -plan.queue_position(receipt_of(wildcards))
+    priority: lambda wildcards: -plan.queue_position(plan.receipt_of(wildcards))
     conda:
         CONDA
     threads: plan.study.compute.threads
     resources:
-        **ask.training(receipt_of),
+        **ask.training(plan.receipt_of),
     params:
         launcher=lambda _, output: ask.launcher(output[0]),
         folders=lambda _, output: plan.job_folders(output[0]),
@@ -28,17 +28,17 @@ rule finetune_group:
     """Do all unfinished finetuning runs of a pretrained model in one job, to save start-up time."""
     input:
         STALE,
-        lambda w: plan.needs(*plan.job_folders(group_receipt_of(w))),
+        lambda w: plan.needs(*plan.job_folders(plan.receipt_of(w))),
     output:
         update(touch(paths.runs / "{name}/finetunes-{job,[0-9a-f]+}")),
     log:
         LOGS / "train/{name}-finetunes-{job}.log",
-    priority: lambda wildcards: -plan.queue_position(group_receipt_of(wildcards))
+    priority: lambda wildcards: -plan.queue_position(plan.receipt_of(wildcards))
     conda:
         CONDA
     threads: plan.study.compute.threads
     resources:
-        **ask.training(group_receipt_of),
+        **ask.training(plan.receipt_of),
     params:
         launcher=lambda _, output: ask.launcher(output[0]),
         folders=lambda _, output: plan.job_folders(output[0]),

@@ -12,12 +12,12 @@ rule pretrain:
         LOGS / "train/{name}.log",
     wildcard_constraints:
         name=r"[^/]+-p\d+-[0-9a-f]{10}",
-    priority: lambda wildcards: -plan.queue_position(receipt_of(wildcards))
+    priority: lambda wildcards: -plan.queue_position(plan.receipt_of(wildcards))
     conda:
         CONDA
     threads: plan.study.compute.threads
     resources:
-        **ask.training(receipt_of),
+        **ask.training(plan.receipt_of),
     params:
         launcher=lambda _, output: ask.launcher(output[0]),
         folders=lambda _, output: plan.job_folders(output[0]),

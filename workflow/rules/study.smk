@@ -6,6 +6,7 @@ from snakemake.utils import min_version
 
 from maskmill.workflow import (
     DOWNLOADABLE,
+    SCORE_TABLE,
     Requests,
     adapt_executor,
     demand_of,

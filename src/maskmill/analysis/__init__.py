@@ -6,11 +6,13 @@ package's modules, and those may change.
 
 from maskmill.analysis.answers import Answers
 from maskmill.analysis.datasets import StudyData
+from maskmill.analysis.differences import Differences
 from maskmill.analysis.errors import Errors
 from maskmill.analysis.facts import RunFacts
 from maskmill.analysis.outcomes import load_outcomes
 from maskmill.analysis.parameters.study import open_study
-from maskmill.analysis.parameters.values import parse_names, parse_rate
+from maskmill.analysis.parameters.values import parse_names, parse_number, parse_rate
+from maskmill.analysis.plots.curves import draw_curves
 from maskmill.analysis.plots.layout import legend, nudge, panels, rate_axis, setting_axis
 from maskmill.analysis.plots.playground import Playground
 from maskmill.analysis.plots.style import strategy_label, strategy_style, use_labels, use_style
@@ -27,6 +29,7 @@ from maskmill.analysis.statistics.summaries import (
 
 __all__ = [
     "Answers",
+    "Differences",
     "Errors",
     "Playground",
     "RunFacts",
@@ -34,6 +37,7 @@ __all__ = [
     "cell_means",
     "compare",
     "competitiveness",
+    "draw_curves",
     "error_note",
     "legend",
     "load_outcomes",
@@ -42,6 +46,7 @@ __all__ = [
     "open_study",
     "panels",
     "parse_names",
+    "parse_number",
     "parse_rate",
     "rate_axis",
     "rate_gain",

@@ -152,7 +152,7 @@ def falls_short(plan: Plan) -> bool:
     """Return whether this look would pass the budget, going by what earlier seeds have taken."""
     taken: dict[tuple, list[float]] = {}
     unfinished = []
-    for cell in plan.cells:
+    for cell in plan.unstopped(plan.cells):
         for run in present(cell.recipe.parent, cell.recipe):
             kind = (*arm_of(cell), cell.task if run is cell.recipe else "")
             hours = hours_spent(plan.paths.folder(run))
@@ -174,7 +174,13 @@ def stop_for_budget(plan: Plan) -> None:
 
 def decide(plan: Plan) -> None:
     """Make and store the decision that ends this round."""
-    if unfinished := [run.name for run in plan.runs if not plan.done(run)]:
+    if plan.is_searching and plan.unstopped(plan.searching) != plan.searching:
+        raise MaskmillError(
+            f"{plan.name}: every arm must get the same search, so it is not decided. "
+            f"{plan.stop_notice()} Or take that run's value out of tune.over."
+        )
+    due = (run for run in plan.runs if run.name not in plan.stopped)
+    if unfinished := [run.name for run in due if not plan.done(run)]:
         raise MaskmillError(
             f"{plan.name}: {unfinished[0]} is not finished, so this round cannot be decided. Run "
             "the study again, without options that leave jobs out."

@@ -8,6 +8,7 @@ from maskmill.analysis.datasets import Sample, StudyData
 from maskmill.analysis.groups import query_groups
 from maskmill.analysis.measurements import Measurements
 from maskmill.analysis.outcomes import StudyOutcomes
+from maskmill.analysis.parameters.paths import find_scores
 from maskmill.analysis.statistics.matching import weighted, with_all_columns
 from maskmill.analysis.statistics.pooling import NO_NUMBER, by_run, pool
 
@@ -19,6 +20,7 @@ class Errors:
     """The outcomes of each arm on the text queries, at `rate` or at the arm's nearest rate."""
 
     def __init__(self, scores_path: str | Path, rate: float = 0.6) -> None:
+        scores_path = find_scores(scores_path)
         measured = Measurements.read(scores_path)
         self._outcomes = measured.outcomes or StudyOutcomes(scores_path)
         self._has_record = measured.study.get("has_record", False)

@@ -6,18 +6,30 @@ from typing import Any
 import pandas as pd
 
 from maskmill.analysis import paper
+from maskmill.analysis.parameters.paths import find_scores
 from maskmill.analysis.scores import facts_of, study_of
+from maskmill.runs.facts import mean_curves
 
 _CONFIG = ["strategy", "rate", "pretrain_seed", "run"]
 _NOT_RUN = "not in this study"
 
 
+def _curves_so_far(folder: Path, runs: list[dict[str, Any]]) -> dict[str, Any]:
+    names = dict.fromkeys(run["pretrain_run"] for run in runs if run["rate"] is not None)
+    return {"pretraining": {name: {"curves": mean_curves(folder / name)} for name in names}}
+
+
 class RunFacts:
-    """Tables from the facts.json beside a scores.csv. Without that file, every table is empty."""
+    """What a study's runs recorded, given the study's name, its folder or its scores.csv.
+
+    A study that is unfinished has only its curves so far. Scores from other code have nothing.
+    """
 
     def __init__(self, scores_path: str | Path) -> None:
-        self._facts = facts_of(scores_path)
-        runs = study_of(scores_path).get("runs", ())
+        path = find_scores(scores_path, missing_ok=True)
+        study = study_of(path)
+        runs = [*study.get("runs", ()), *study.get("searching", ())]
+        self._facts = facts_of(path) or _curves_so_far(path.parent / ".." / "runs", runs)
         self._entries = [entry for entry in runs if not entry["control"]]
         # A variant may share the plain arm's pretraining run. The plain arm is listed first.
         self._entry_of_pretraining: dict[str, Any] = {}

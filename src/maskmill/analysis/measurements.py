@@ -22,7 +22,7 @@ from maskmill.analysis.statistics.pooling import NO_NUMBER, by_run
 from maskmill.core.errors import InputError
 from maskmill.planning.plan import Plan
 from maskmill.planning.rounds import config_of
-from maskmill.runs.scores import DIVERGED, FROM_RANKS
+from maskmill.runs.scores import DIVERGED, FROM_RANKS, STOPPED
 
 
 def scores_file(path: str | Path) -> Path:
@@ -102,7 +102,8 @@ class Measurements:
         wanted = {(arm, NO_NUMBER if rate is None else rate, task) for arm, rate, task in configs}
         runs = self.runs[self.runs["pretrain_seed"].isin([*seeds, NO_NUMBER])]
         part = copy.copy(self)
-        part.runs = runs[runs.set_index(["strategy", "rate", "task"]).index.isin(wanted)]
+        runs = runs[runs.set_index(["strategy", "rate", "task"]).index.isin(wanted)]
+        part.runs = runs.replace({"status": {STOPPED: ""}})  # A look has every run that it takes.
         return part
 
     def tasks(self, strategies: Collection[str]) -> dict[str, str]:

@@ -248,7 +248,7 @@ class _ModuleWriter:
             )
             in_body = body.get_identifiers()
         for key, value in vars(definition).items():
-            if key.startswith("_"):
+            if key.startswith("_") or key == "cache_parameters":  # `lru_cache` sets that itself.
                 continue
             try:
                 self._statements.append(f"{name}.{key} = {self._assignable(key, value)}")

@@ -23,19 +23,43 @@ from maskmill.core.errors import InputError, Interrupted, MaskmillError
 _POLL_SECONDS = 0.25
 _SAVING_SECONDS = 120  # for the jobs to save their checkpoints
 _QUOTED_LINES = 20
+_DRAWING_SHARE = 0.05  # of one core's time
 _UNSHOWN = re.compile(
     r"Using (workflow specific )?profile|Config file |Will exit after|Terminating processes"
 )
 
 
-def _progress_view(stack: ExitStack) -> Callable[[str], None]:
+def _kernel_view(stack: ExitStack, folder: Path) -> Callable[[str], None]:
+    """Return a function that shows the progress in a cell, above the study's growing curves."""
+    from IPython.display import Image, Pretty, display
+
+    from maskmill.analysis.plots.curves import curves_picture
+
+    text_handle = display(Pretty("Starting."), display_id=True)
+    figure_handle = display(Pretty(""), display_id=True)
+    next_drawing = 0.0
+
+    def draw() -> None:
+        nonlocal next_drawing
+        started = time.monotonic()
+        if picture := curves_picture(folder):
+            figure_handle.update(Image(picture))
+        next_drawing = started + (time.monotonic() - started) / _DRAWING_SHARE
+
+    def show(text: str) -> None:
+        text_handle.update(Pretty(text))
+        if time.monotonic() >= next_drawing:
+            draw()
+
+    stack.callback(draw)
+    return show
+
+
+def _progress_view(stack: ExitStack, folder: Path) -> Callable[[str], None]:
     """Return a function that shows the progress in place of what it showed last."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if hasattr(shell, "kernel"):
-        from IPython.display import Pretty, display
-
-        handle = display(Pretty("Starting."), display_id=True)
-        return lambda text: handle.update(Pretty(text))
+        return _kernel_view(stack, folder)
     console = Console(stderr=True)
     if console.is_terminal:
         live = stack.enter_context(Live(console=console, auto_refresh=False))
@@ -87,8 +111,8 @@ class _Output:
         return kind("\n".join(self.error).removeprefix(FAILURE_PREFIX))
 
 
-def _stop(process: subprocess.Popen[bytes], on_slurm: bool) -> None:
-    """Have the jobs save and end. A second interrupt, or a job that hangs, kills them."""
+def _stop(process: subprocess.Popen[bytes], on_slurm: bool) -> bool:
+    """Have the jobs save and end. Return False if a second interrupt, or a hang, killed them."""
     # On SIGINT, Snakemake cancels its Slurm jobs. On SIGTERM, local training saves a checkpoint.
     request = signal.SIGINT if on_slurm else signal.SIGTERM
     deadline = time.monotonic() + _SAVING_SECONDS
@@ -96,19 +120,26 @@ def _stop(process: subprocess.Popen[bytes], on_slurm: bool) -> None:
         os.killpg(process.pid, request)
         while process.poll() is None and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
+    has_ended = process.poll() is not None
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
+    return has_ended
 
 
 def run_snakemake(
-    arguments: Sequence[str], environment: Mapping[str, str], on_slurm: bool, verbose: bool
+    arguments: Sequence[str],
+    environment: Mapping[str, str],
+    folder: Path,
+    on_slurm: bool,
+    verbose: bool,
 ) -> None:
+    """Run Snakemake for the study whose results are in `folder`."""
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         state_file = scratch / "progress.json"
         output = _Output(scratch / "output.txt", verbose)
-        show = _progress_view(stack)
+        show = _progress_view(stack, folder)
         variables = {**os.environ, **environment, STATE_VARIABLE: str(state_file)}
         variables.pop("MPLBACKEND", None)  # Jupyter sets one that works only in a kernel.
         with (scratch / "output.txt").open("wb") as file:
@@ -134,9 +165,11 @@ def run_snakemake(
                     break
                 time.sleep(_POLL_SECONDS)
         except KeyboardInterrupt:
-            print("Stopping. The running jobs are saving their work.", flush=True)
-            _stop(process, on_slurm)
-            raise Interrupted("The study has stopped. Call run() again to resume it.") from None
+            print("Stopping. Interrupt again to kill the jobs before they have saved.", flush=True)
+            has_saved = _stop(process, on_slurm)
+            show(shown.partition("\n")[0])  # Its other lines say what was training.
+            how = "has stopped" if has_saved else "was killed, and keeps its last checkpoints"
+            raise Interrupted(f"The study {how}. Call run() again to resume it.") from None
         except BaseException:
             _stop(process, on_slurm)
             raise

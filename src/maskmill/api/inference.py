@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from maskmill.core.errors import InputError
+from maskmill.core.errors import InputError, warn
 from maskmill.core.files import WEIGHTS_FILE
 from maskmill.core.plugins import Plugin, find_plugin
 from maskmill.core.result import RESULT_FILE, read_result
@@ -23,6 +24,9 @@ from maskmill.models.packing import Inputs, pack_examples, to_device
 from maskmill.models.weights import load_model
 from maskmill.scoring import dual
 from maskmill.scoring.joint import PairScorer, pairs_per_batch
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Picture = str | Path | Image.Image
 
@@ -38,11 +42,12 @@ def _value_range(run: Path) -> list[float] | None:
     return next(filter(None, ranges), None)
 
 
-def _open(image: Picture, value_range: list[float] | None) -> Image.Image:
+def open_image(image: Picture, value_range: list[float] | None = None) -> Image.Image:
+    """Return an image as a model sees it: upright, and in RGB."""
     try:
         if isinstance(image, Image.Image):
             return to_rgb(image, value_range)
-        return decode(Path(image).read_bytes(), value_range)
+        return decode(Path(image).expanduser().read_bytes(), value_range)
     except (OSError, Unreadable) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"{image}: not a readable image ({reason}). Check the file.") from None
@@ -103,13 +108,18 @@ class Predictor:
         backbone = model.images.backbone
         self._backbone = backbone and Backbone(backbone, run.parent.parent / "cache" / "models")
 
+    @property
+    def statement_images(self) -> int:
+        """The number of images that `judge` takes for a statement, or 0 if it cannot judge."""
+        return self._heads.statement_images or 0
+
     def _require_head(self, present: object, head: str, run_with_head: str) -> None:
         if not present:
             raise InputError(f"{self._run}: this model has no {head} head. Load {run_with_head}.")
 
     def _patches(self, images: Sequence[Picture]) -> list[NDArray]:
         """Return each image in the form that the model takes: patches, features or a square."""
-        opened = [_open(image, self._value_range) for image in images]
+        opened = [open_image(image, self._value_range) for image in images]
         settings = self._model.images
         if self._heads.text_only:
             return [np.zeros((0, 0, self._model.patch_width), np.uint8)] * len(opened)
@@ -120,7 +130,14 @@ class Predictor:
         return [to_patches(image, settings) for image in opened]
 
     def _encode(self, texts: Sequence[str], keep_masks: bool = False) -> Encoded:
-        return self._tokenizer.encode(texts, self._model.text.max_tokens, keep_masks)
+        encoded = self._tokenizer.encode(texts, self._model.text.max_tokens, keep_masks)
+        is_unknown = (encoded.token_ids == self._tokenizer.unknown_id) & (encoded.word_ids >= 0)
+        if len(affected := np.flatnonzero(is_unknown.any(axis=1))):
+            warn(
+                f"{len(affected)} text(s) have words that this model does not know, and reads all "
+                f"alike, such as {texts[affected[0]]!r}."
+            )
+        return encoded
 
     def _batches(
         self, sides: Sequence[Picture | Sequence[Picture]], encoded: Encoded
@@ -173,6 +190,26 @@ class Predictor:
                     self._patches(images[start : start + 32])
                 )
         return scores
+
+    def rank(
+        self, images: Picture | Sequence[Picture], texts: str | Sequence[str]
+    ) -> "pd.DataFrame":
+        """Return a row for each image and text, with their `score`, and each image's best first.
+
+        `text_rank` is the text's place among the texts for this image, from 1. `image_rank` is the
+        image's place among the images for this text. An image is named by its path, or its number.
+        """
+        import pandas as pd
+
+        images, texts = _as_list(images), _as_list(texts)
+        scores = pd.DataFrame(self.score(images, texts))
+        names = [n if isinstance(each, Image.Image) else str(each) for n, each in enumerate(images)]
+        table = pd.MultiIndex.from_product([names, texts], names=["image", "text"]).to_frame(False)
+        table["score"] = scores.to_numpy().ravel()
+        table["text_rank"] = (-scores).rank(axis=1, method="min").to_numpy(int).ravel()
+        table["image_rank"] = (-scores).rank(axis=0, method="min").to_numpy(int).ravel()
+        table["number"] = np.arange(len(images)).repeat(len(texts))
+        return table.sort_values(["number", "text_rank"], ignore_index=True).drop(columns="number")
 
     @torch.inference_mode()
     def answer(

@@ -215,7 +215,7 @@ class Study:
         arguments += ["--config", *(f"{key}={value}" for key, value in config.items())]
         folders = [folder for changes in self._changes for folder in changes.folders]
         search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *folders]))
-        run_snakemake(arguments, {"PYTHONPATH": search_path}, slurm, verbose)
+        run_snakemake(arguments, {"PYTHONPATH": search_path}, self.folder, slurm, verbose)
 
     def _require_current(self) -> None:
         for changes in self._changes:

@@ -17,6 +17,7 @@ Data = Annotated[Path | None, Option(help="The folder with the sources' files.")
 Results = Annotated[Path | None, Option(help="The folder with the runs and the studies' results.")]
 Cache = Annotated[Path | None, Option(help="Prepared data. Default: cache, in the results.")]
 Mirrors = Annotated[list[str] | None, Option(help="KEY=PLACE, as in `mirrors`.")]
+Run = Annotated[Path, Argument(help="A run's name, as `status` lists it, or its folder.")]
 Threads = Annotated[int, Option(min=1, help="CPU threads, over all devices.")]
 
 
@@ -35,6 +36,15 @@ def typed_config(**given: object) -> dict[str, Any]:
     path = Path("config/config.yaml")
     saved = read_mapping(path) if path.exists() else {}
     return saved | {key: value for key, value in given.items() if value}
+
+
+def run_folder(run: Path, results: Path | None) -> Path:
+    """Return the folder of a run, given that folder or the run's name."""
+    from maskmill.planning.config import read_config
+
+    if run.exists() or len(run.parts) > 1:
+        return run
+    return read_config(typed_config(results=results)).paths.runs / run
 
 
 def open_study(

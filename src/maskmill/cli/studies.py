@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +10,18 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from maskmill.cli.options import Cache, Data, Json, Mirrors, Results, SiteFile, Study, open_study
+from maskmill.cli.options import (
+    Cache,
+    Data,
+    Json,
+    Mirrors,
+    Results,
+    Run,
+    SiteFile,
+    Study,
+    open_study,
+    run_folder,
+)
 from maskmill.core.errors import InputError, MaskmillError, warn
 
 app = typer.Typer()
@@ -52,7 +64,7 @@ def status(
     cache: Cache = None,
     as_json: Json = False,
 ) -> None:
-    """List a study's runs with their state, step, time left and log, and the hours spent."""
+    """List a study's runs with their state, step, loss, time left and log, and the hours spent."""
     from maskmill.api.console.summaries import status_summary
 
     summary = status_summary(open_study(study, site, data, results, cache))
@@ -109,14 +121,33 @@ def record(
 
 
 @app.command()
-def redo(
-    run: Annotated[Path, Argument(help="A run's folder, under results/runs.")],
-    as_json: Json = False,
-) -> None:
-    """Set a run and its finetunes aside, so that the workflow trains them again."""
-    from maskmill.runs.redo import set_aside
+def stop(run: Run, results: Results = None, as_json: Json = False) -> None:
+    """Stop one run, here or on Slurm. It saves its work, and its study ends without it."""
+    from maskmill.runs import steering
 
-    moved = set_aside(run)
+    folder = run_folder(run, results)
+    steering.stop(folder)
+    told = f"Stopping {folder.name}. `maskmill resume {shlex.quote(str(folder))}` brings it back."
+    print(json.dumps({"stopped": str(folder)}) if as_json else told)
+
+
+@app.command()
+def resume(run: Run, results: Results = None, as_json: Json = False) -> None:
+    """Bring a stopped run back into its study, which continues it from its checkpoint."""
+    from maskmill.runs import steering
+
+    folder = run_folder(run, results)
+    steering.resume(folder)
+    told = f"{folder.name} is due again. Start its study, unless that is still running."
+    print(json.dumps({"resumed": str(folder)}) if as_json else told)
+
+
+@app.command()
+def redo(run: Run, results: Results = None, as_json: Json = False) -> None:
+    """Set a run and its finetunes aside, so that the workflow trains them again."""
+    from maskmill.runs.steering import set_aside
+
+    moved = set_aside(run_folder(run, results))
     told = f"Moved {len(moved)} run(s) to {moved[0].parent}. Run the study to train them again."
     print(json.dumps({"set_aside": list(map(str, moved))}) if as_json else told)
 

@@ -126,7 +126,10 @@ def cancel(plan: Plan, labels: set[str]) -> int:
     """
     queue = slurm.jobs(slurm.job_name_prefix(plan.paths.results))
     if queue is None:
-        raise MaskmillError("Slurm does not answer. Run this on a login node.")
+        raise MaskmillError(
+            "Slurm does not answer. Run this on a login node. Without Slurm, Ctrl-C ends a study, "
+            "and `maskmill stop RUN` ends one run."
+        )
     alive = [job for job in queue if job.alive]
     drivers = [job for job in alive if job.name == _driver_name(plan)]
     workers = [job for job in alive if any(label in job.comment for label in labels)]

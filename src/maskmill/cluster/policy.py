@@ -27,6 +27,7 @@ from maskmill.runs.sharing import Sharing
 
 Request = Mapping[str, Any]
 
+_STOPPED = "The user has stopped its run."
 _MAX_BACKOFF_SECONDS = 1800
 _GATHERING_SECONDS = 3  # Snakemake hands over jobs that became ready together in several calls.
 # A job that ends in one of these states without progress may have run on a bad node that Slurm
@@ -131,6 +132,9 @@ class SubmissionPolicy:
 
     def record_failure(self, output: str, job: slurm.SlurmJob) -> tuple[bool, str]:
         """Record that a job ended without success. Return whether to retry it, and a message."""
+        if self._is_stopped(output):
+            self._attempts[output].job = None
+            return False, _STOPPED
         should_retry = self._count_failure(output, job.state)
         attempts = self._attempts[output]
         if attempts.fruitless and job.state in _BAD_NODE_STATES:
@@ -161,6 +165,11 @@ class SubmissionPolicy:
         runs = self._plan.runs_of(Path(output))
         return bool(runs) and all(map(self._plan.done, runs))
 
+    def _is_stopped(self, output: str) -> bool:
+        """Return whether the user has stopped all that is left of a job."""
+        left = [run for run in self._plan.runs_of(Path(output)) if not self._plan.done(run)]
+        return bool(left) and all(map(self._plan.paths.stopped, left))
+
     def reason_to_give_up(
         self, output: str, request: Request, queue: list[slurm.SlurmJob]
     ) -> str | None:
@@ -171,6 +180,8 @@ class SubmissionPolicy:
         attempts = self._attempts[output]
         if attempts.job:  # It ended between two drivers, so neither has counted it.
             self.record_failure(output, slurm.find(queue, attempts.job))
+        if self._is_stopped(output):
+            return _STOPPED
         if attempts.are_used_up(self.site.attempts):
             return self._no_progress_message
         if output in self._sharing and self._budget_message:

@@ -201,6 +201,15 @@ def locked(path: Path, seconds: float = math.inf) -> Iterator[bool]:
         lock.release()
 
 
+def is_held(path: Path) -> bool:
+    """Return whether a process holds this lock. Without locks, that is assumed."""
+    try:
+        with locked(path, 0) as has_locks:
+            return not has_locks
+    except Timeout:
+        return True
+
+
 @contextmanager
 def lease(folder: Path, wait: bool = False, seconds: float = math.inf) -> Iterator[None]:
     """Lock `folder` for writing, and delete the temporary files of writers that crashed.

@@ -389,8 +389,8 @@ class LoggerSettings:
     path: str
     """The dotted path of the logger's class, such as `pytorch_lightning.loggers.CSVLogger`."""
     arguments: dict[str, Any] = field(default_factory=dict)
-    """The class's arguments. In them, `{run}` stands for the run's name and `{folder}` for its
-    folder."""
+    """The class's arguments. In them, `{run}` stands for the run's name, `{name}` for that name
+    with its variant in place of the hash, and `{folder}` for its folder."""
 
 
 @dataclass(frozen=True)

@@ -45,9 +45,8 @@ class Demand:
 
     def of_recipe(self, wildcards: Any) -> list[str]:
         """The input function of each rule whose wildcard `name` is a run or a cache folder."""
-        group = self._plan.paths.runs / wildcards.name / f"finetunes-{wildcards.get('job')}"
-        if group in self._plan.jobs:
-            return self._inputs(group)
+        if (receipt := self._plan.receipt_of(wildcards)) in self._plan.jobs:
+            return self._inputs(receipt)
         recipe = self._by_name.get(wildcards.name)
         return self._inputs(self._plan.output(recipe)) if recipe else []
 

@@ -13,7 +13,7 @@ from maskmill.core.settings import ImageSettings
 from maskmill.models.families import DEFAULT_FAMILY, load_family
 from maskmill.planning.hindsight import claims_as_asked
 from maskmill.planning.plan import Plan
-from maskmill.runs.scores import gather
+from maskmill.runs.scores import DIVERGED, STOPPED, gather
 from maskmill.study.arms import BASELINE_PREFIX
 from maskmill.study.questions import scored_tasks
 from maskmill.study.recipes import planner
@@ -56,6 +56,21 @@ def _run_entry(plan: Plan, cell: Cell) -> dict[str, Any]:
     if settings := plan.rounds.settings(cell):
         entry["settings"] = settings
     return entry | {"metrics": list(task.metrics)} if task.metrics else entry
+
+
+def _trial_entries(plan: Plan) -> list[dict[str, Any]]:
+    """Return the runs of an undecided search, each with its pretraining's settings as a variant."""
+    tried = plan.rounds.tuning.tried
+    return [
+        _run_entry(plan, cell) | {"strategy": cell.strategy + tried(cell.recipe.parent.name)}
+        for cell in plan.searching
+    ]
+
+
+def _seed_of(entry: dict[str, Any]) -> str:
+    if entry["rate"] is None:
+        return str(entry["strategy"])
+    return f"seed {entry['pretrain_seed']} of {entry['strategy']} at {entry['rate']:.0%}"
 
 
 def _runs_and_metrics(plan: Plan, entries: list[dict[str, Any]], folder: Path) -> dict[str, Any]:
@@ -203,14 +218,19 @@ def study_manifest(plan: Plan, partial: Path | None = None) -> dict[str, Any]:
     runs = []
     missing: list[dict[str, Any]] = []
     for cell in plan.cells:
-        if partial and not plan.done(cell.recipe):
-            missing.append(_run_entry(plan, cell) | {"diverged": plan.paths.diverged(cell.recipe)})
+        is_stopped = cell.recipe.name in plan.stopped
+        if is_stopped or (partial and not plan.done(cell.recipe)):
+            reasons = {DIVERGED: plan.paths.diverged(cell.recipe), STOPPED: is_stopped}
+            missing.append(_run_entry(plan, cell) | reasons)
         else:
             runs.append(_run_entry(plan, cell))
-    if diverged := ", ".join(dict.fromkeys(run["strategy"] for run in missing if run["diverged"])):
+    if diverged := ", ".join(dict.fromkeys(run["strategy"] for run in missing if run[DIVERGED])):
         caveats.append(f"Diverged: {diverged} had a loss that is not finite, and gets no verdict.")
     if missing:
-        caveats.append(f"Unfinished: {len(missing)} of {len(plan.cells)} scored runs are missing.")
+        unfinished = f"Unfinished: {len(missing)} of {len(plan.cells)} scored runs are missing."
+        if stopped := ", ".join(dict.fromkeys(_seed_of(run) for run in missing if run[STOPPED])):
+            unfinished += f" The user stopped {stopped}, so their claims stay open."
+        caveats.append(unfinished)
     stores = plan.data.stores
     configs = {(run["strategy"], run["rate"], run["task"]) for run in (*runs, *missing)}
     seen = {name: claim.seen for name, claim in claims_as_asked(plan).items() if claim.seen}
@@ -230,6 +250,7 @@ def study_manifest(plan: Plan, partial: Path | None = None) -> dict[str, Any]:
         "caveats": caveats,
         **_runs_and_metrics(plan, runs, partial or plan.out),
         "missing": missing,
+        **({"searching": _trial_entries(plan)} if plan.is_searching else {}),
     }
 
 
@@ -283,5 +304,6 @@ def manifests(plan: Plan) -> Iterator[Manifest]:
         yield Manifest(out / f"notebooks/.{notebook.name}.json", given)
     for name, cells in plan.slices.items():
         kind, _, stem = name.partition("/")
-        runs = _runs_and_metrics(plan, [_run_entry(plan, cell) for cell in cells], plan.out / kind)
+        entries = [_run_entry(plan, cell) for cell in plan.unstopped(cells)]
+        runs = _runs_and_metrics(plan, entries, plan.out / kind)
         yield Manifest(out / kind / f".{stem}.json", runs, plan.table(name))

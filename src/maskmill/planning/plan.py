@@ -6,6 +6,7 @@ A job is identified by its receipt, the file that Snakemake knows as its output.
 import hashlib
 import json
 import math
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
@@ -32,7 +33,7 @@ from maskmill.study.recipes.base import Recipe
 from maskmill.study.recipes.caches import AuditRecipe, ScreenRecipe, StoreRecipe, damaged_files
 from maskmill.study.recipes.datasets import DataSets
 from maskmill.study.recipes.grid import shortlister
-from maskmill.study.recipes.paths import ENTERED_FILE, RECEIPT_FILE
+from maskmill.study.recipes.paths import ENTERED_FILE, RECEIPT_FILE, STOP_FILE
 from maskmill.study.recipes.planner import Cell, request_of
 from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
 from maskmill.study.schema import LoadedStudy
@@ -46,9 +47,11 @@ class Plan:
 
     out: the study's own folder in the results.
     cells: the scored runs that are due so far, given its `rounds`. `slices` has the subsets that
-        can be asked for alone. The runs of a search are among the `runs`, and are no cells.
+        can be asked for alone. The runs of an undecided search are in `searching` instead.
     recipes: by folder, everything that is run or built. Each comes after the recipes it reads.
     runs: the pretraining and finetuning runs among those.
+    stopped: the names of the runs that `maskmill stop` had taken out when the plan was made, and
+        of those that need them. They are in no job, and in no table.
     incomplete: the completion markers of cache folders with missing or truncated files.
     jobs: by receipt, the cells of each finetuning or scoring job.
     notes: remarks for the terminal and the report.
@@ -62,6 +65,7 @@ class Plan:
         tables: Any = None,
         decisions: Decisions | None = None,
         supposed: list[Cell] | None = None,
+        stopped: Iterable[str] | None = None,
     ) -> None:
         self.name = name
         self.file = config.study_file
@@ -91,19 +95,26 @@ class Plan:
         self.notes = [*study.notes, *grid.notes]
         self.record = Record(study.record, self.cells, self.data, self.paths)
         trials = [trial for search in tuning.undecided for trial in search.trials]
-        self._searching = [tuning.cells[name] for trial in trials for name in trial.runs]
+        self.searching = [tuning.cells[name] for trial in trials for name in trial.runs]
         # What is left of a decided search is kept, and what is gone of it is not trained again.
         searched = [
             cell
             for cell in tuning.cells.values()
             if self.paths.finished(cell.recipe) and self.paths.finished(cell.recipe.parent)
         ]
-        all_cells = [*self._searching, *self.cells, *searched]
+        all_cells = [*self.searching, *self.cells, *searched]
 
         self.recipes: dict[Path, Recipe] = {}
         for recipe in (*(cell.recipe for cell in all_cells), *self.data.stores.values()):
             self._add(recipe)
         self.runs: list[Run] = [run for run in self.recipes.values() if isinstance(run, Run)]
+        if stopped is None:
+            unrecorded = (run for run in self.runs if run.name not in self.record.names)
+            stopped = (run.name for run in unrecorded if self.paths.stopped(run))
+        self.stopped = set(stopped)
+        self.rounds.held_up = {
+            config_of(cell) for cell in self.cells if cell.recipe.name in self.stopped
+        }
         self.incomplete = {
             folder / recipe.marker
             for folder, recipe in self.recipes.items()
@@ -151,6 +162,7 @@ class Plan:
             "name": self.name,
             "tables": self.data.tables,
             "decisions": self.rounds.decisions.model_dump(mode="json"),
+            "stopped": sorted(self.stopped),
             "study": self.study.model_dump(mode="json"),
             "setting": TypeAdapter(WorkflowConfig).dump_python(self._config, mode="json"),
         }
@@ -163,7 +175,8 @@ class Plan:
         config = TypeAdapter(WorkflowConfig).validate_python(frozen["setting"])
         study = LoadedStudy.model_validate(frozen["study"])
         decisions = Decisions.model_validate(frozen.get("decisions", {}))
-        return cls(frozen["name"], study, config, frozen["tables"], decisions)
+        stopped = frozen.get("stopped", ())
+        return cls(frozen["name"], study, config, frozen["tables"], decisions, stopped=stopped)
 
     def again(self, supposed: list[Cell] | None = None) -> "Plan":
         """Plan the same study after its newest decisions, or with the `supposed` cells."""
@@ -176,11 +189,24 @@ class Plan:
                 self._add(part)
             self.recipes[self.paths.folder(recipe)] = recipe
 
+    def unstopped(self, cells: Iterable[Cell]) -> list[Cell]:
+        return [cell for cell in cells if cell.recipe.name not in self.stopped]
+
+    def stop_notice(self) -> str:
+        """Say which runs the user has stopped, and how to bring them back. With none, return ""."""
+        folders = (self.paths.folder(run) for run in self.runs if run.name in self.stopped)
+        return " ".join(
+            f"{folder.name} was stopped, and is left out until you type `maskmill resume "
+            f"{shlex.quote(str(folder))}`."
+            for folder in folders
+            if (folder / STOP_FILE).exists()
+        )
+
     def _grouped_jobs(self) -> dict[Path, list[Cell]]:
         """Put the finetunes of one parent that ask for the same hardware into one job."""
         groups: dict[tuple[Any, ...], list[Cell]] = {}
         jobs = {}
-        for cell in (*self._searching, *self.cells):
+        for cell in self.unstopped((*self.searching, *self.cells)):
             # Other runs wait for a shortlister, and a baseline has no folder for a group's receipt.
             is_shortlister = any(cell.recipe == each.recipe for each in self._shortlisters)
             if is_shortlister or cell.experiment.baseline:
@@ -241,6 +267,12 @@ class Plan:
     def _cells_of(self, receipt: Path) -> list[Cell]:
         return self.jobs.get(receipt) or self._single_jobs.get(receipt, [])
 
+    def receipt_of(self, wildcards: Any) -> Path:
+        """Return the output of the training job with these wildcards."""
+        job = wildcards.get("job")
+        folder = self.paths.runs / wildcards.get("name", "")
+        return folder / (f"finetunes-{job}" if job else RECEIPT_FILE)
+
     def runs_of(self, receipt: Path) -> list[Run]:
         """Return the runs of the job with this output, in order, or [] if it trains nothing."""
         if cells := self._cells_of(receipt):
@@ -255,6 +287,11 @@ class Plan:
         if cells := self._cells_of(receipt):
             return cells[0].request
         return request_of(self._experiments[receipt.parent.name])
+
+    def variant_of(self, run: Run) -> str:
+        """Return what sets a run apart from its plain arm's, which its name hides in a hash."""
+        tried = self.rounds.tuning.tried(run.name)
+        return (self.experiment_of(run).variant + tried).removeprefix("+")
 
     def experiment_of(self, run: Recipe) -> Experiment:
         """Return the arm that this run is for, with the settings of its variant."""
@@ -433,9 +470,10 @@ class Plan:
 
     def round_inputs(self) -> list[str]:
         """Return the receipts of this round's runs."""
-        return self._inputs_of(self._searching or self.trained_here(None))
+        return self._inputs_of(self.searching or self.trained_here(None))
 
     def _inputs_of(self, cells: list[Cell], name: str | None = None) -> list[str]:
+        cells = self.unstopped(cells)
         folders = {self.paths.folder(cell.recipe) for cell in cells}
         # A grouped job would run more than the one task or seed that such a slice asks for.
         jobs = self._single_jobs if name and not name.startswith("configs/") else self.jobs

@@ -31,6 +31,7 @@ class Rounds:
     grid: the runs of the last look, for every arm. Until the search is decided they only stand in.
     claims: by name, the claims that looks judge.
     planned: by name, those of them that are stored, as the study has them today.
+    held_up: the configs with a run that the user has stopped. Their claims take no look.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Rounds:
         self.decisions = decisions
         self.tuning = Tuning(study, varied, paths, decisions.searches)
         self.grid = merge(self.tuning.grid())
+        self.held_up: set[Config] = set()
         self.looks = list(study.analysis.looks)
         asked = study.analysis.asked_of(()).claims if self.looks else {}
         self.claims = {name: claim for name, claim in asked.items() if claim}
@@ -114,10 +116,15 @@ class Rounds:
             return None
         return self.looks[len(taken)] if len(taken) < len(self.looks) else None
 
+    def waits(self, name: str) -> bool:
+        """Return whether a claim's next look lacks a run that the user has stopped."""
+        configs = self.planned[name][1].configs if name in self.planned else ()
+        return bool(self.next_look(name)) and not self.held_up.isdisjoint(configs)
+
     @property
     def open(self) -> list[str]:
         """The claims that are judged at the end of this round, once the search is decided."""
-        return [name for name in self.claims if self.next_look(name)]
+        return [name for name in self.claims if self.next_look(name) and not self.waits(name)]
 
     @property
     def is_pending(self) -> bool:
@@ -167,6 +174,7 @@ class Rounds:
                 "configs": family.configs,
                 "planned": family.looks,
                 "stored": family.stored,
+                "waits": self.waits(name),
                 **claim.model_dump(mode="json", include={"exploratory", "looks"}),
             }
             for name, (family, claim) in self.planned.items()

@@ -5,16 +5,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from maskmill.core.errors import warn
-from maskmill.core.files import Busy, lease, write_json
+from maskmill.core.files import Busy, lease, write_json, write_text
 from maskmill.data.fetch import hub
 from maskmill.planning import origins
 from maskmill.planning.hindsight import claims_as_asked
 from maskmill.planning.inventory import Outdated, receipts
 from maskmill.planning.manifests import manifests
-from maskmill.planning.plan import Plan
+from maskmill.planning.plan import Plan, Run
 from maskmill.study.recipes.base import Recipe
 from maskmill.study.recipes.caches import StoreRecipe, remove_damage
 from maskmill.study.recipes.datasets import SOURCE_PATHS_FILE
+from maskmill.study.recipes.paths import NAME_FILE
 from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
 from maskmill.study.recipes.specs import write_spec
 
@@ -78,6 +79,9 @@ def write_inputs(plan: Plan, recipe: Recipe, folder: Path | None = None) -> None
     write_spec(folder, recipe)
     if isinstance(recipe, StoreRecipe):
         plan.data.of(recipe).write_source_paths(folder)
+    if isinstance(recipe, Run):
+        variant = plan.variant_of(recipe).replace("/", "_")
+        write_text(folder / NAME_FILE, "+".join(filter(None, (recipe.label, variant))))
     arm = recipe.parent if isinstance(recipe, FinetuneRecipe) else recipe
     if isinstance(arm, Pretraining) and (arm.code or arm.plugins):
         files = {name: plan.study.plugins[name].file for name in arm.plugins or ()}

@@ -121,6 +121,15 @@ class Tuning:
         chosen = (search.winner or guess(search.trials)) if search else self._given(arm)
         return chosen.settings if chosen else {}
 
+    def tried(self, run: str) -> str:
+        """Return the settings that an undecided search tries in a run, as "+pretrain.lr=0.01"."""
+        for trial in (trial for search in self.undecided for trial in search.trials):
+            is_parent = any(self.cells[name].recipe.parent.name == run for name in trial.runs)
+            if is_parent or run in trial.runs:
+                keys = (key for key in trial.settings if not is_parent or "tasks." not in key)
+                return "".join(f"+{key}={as_text(trial.settings[key])}" for key in keys)
+        return ""
+
     def grid(self, guess: Guess = _FIRST) -> list[Cell]:
         """Return the scored runs of the grid, in which each arm has its `settings`."""
         cells = expand(self._study, self._varied, self._paths)

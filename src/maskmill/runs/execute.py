@@ -11,7 +11,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import cast
 
@@ -30,13 +30,21 @@ from maskmill.runs.provenance import code_version, keep_ledgers, note_attempt, p
 from maskmill.runs.seats import Seat, own_gpus
 from maskmill.runs.sharing import Sharing, is_out_of_memory
 from maskmill.study.hardware import host_per_gpu, visible_gpus
-from maskmill.study.recipes.paths import DIVERGED_FILE, OWNER_FILE, RECEIPT_FILE, RESULT_FILE, Paths
+from maskmill.study.recipes.paths import (
+    DIVERGED_FILE,
+    OWNER_FILE,
+    RECEIPT_FILE,
+    RESULT_FILE,
+    STOP_FILE,
+    Paths,
+)
 from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
 from maskmill.study.recipes.specs import read_spec
 from maskmill.training import stopping
 
 # A Slurm job waits at most this long for another job to leave a folder, as its GPUs stand idle.
 _QUEUED_WAIT_SECONDS = 600
+_STOPPED_BY_USER = "`maskmill resume` brings it back."
 
 
 def execute(
@@ -69,6 +77,7 @@ def execute(
         results = folders[0].parent.parent
         sharing = Sharing(results, [*recipes.values()], compute, *host_per_gpu(compute))
         failures: list[str] = []
+        stops: list[str] = []
         with _seated(compute, sharing) as seat, _watched(compute):
             for folder in unfinished:
                 paths = Paths.of(results=folder.parent.parent, cache=cache)
@@ -78,8 +87,17 @@ def execute(
                     _execute_run(folder, recipes[folder], paths, sharing, seat, wait, budget_file)
                 except Diverged as error:  # The job's other seeds may still do well.
                     failures.append(str(error))
+                except Stopped as error:
+                    from maskmill.core import distributed
+
+                    if not distributed.broadcast_from_rank0(paths.stopped(recipes[folder])):
+                        raise
+                    stops.append(str(error))
+                stopping.withdraw(_STOPPED_BY_USER)
         if failures and not may_diverge:
             raise Diverged("\n".join(failures))
+        if stops:
+            raise Stopped("\n".join(stops))
     if srun:  # Python drops its handlers as it exits, so a late warning would fail the job.
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     if os.environ.get("RANK", "0") == "0":
@@ -208,21 +226,23 @@ def _execute_run(
         if not scratch:
             return
         watch = Watch(budget_file, paths, compute.devices, is_leader)
-        reason = watch.used_up() or (stopping.requested.is_set() and stopping.resume_advice())
+
+        def stop_if_asked() -> None:
+            advice = watch.used_up() or (paths.stopped(recipe) and _STOPPED_BY_USER)
+            if advice and not stopping.requested.is_set():
+                stopping.request(advice)
+
+        stop_if_asked()
+        reason = stopping.requested.is_set() and stopping.resume_advice()
         if reason := distributed.broadcast_from_rank0(reason):
             raise Stopped(f"{folder}: not started. {reason}")
-
-        def stop_if_over_budget() -> None:
-            if message := watch.used_up():
-                stopping.request(message)
-
         meter.writes = is_leader
         attempt = Attempt(folder, scratch, paths, compute, meter)
         shared = f", with 1/{seat.runs} of the GPU" if seat.runs > 1 else ""
         attempt.note(f"started on {compute.devices} device(s) of {compute.nodes} node(s){shared}")
         earlier_code = note_attempt(scratch) if is_leader else []
         try:
-            with meter.running(stop_if_over_budget), user_errors():
+            with meter.running(stop_if_asked), user_errors():
                 models = pinned_weights(recipe, paths)
                 if isinstance(recipe, Pretraining):
                     result = Pretrainer(attempt, recipe).run()
@@ -242,9 +262,8 @@ def _execute_run(
             result["provenance"] = provenance(compute, meter, earlier_code)
             keep_ledgers(paths, result["inputs"]["data"])
             write_result(folder, result)
-            (folder / DIVERGED_FILE).unlink(missing_ok=True)
-            with suppress(OSError):
-                (folder / PROGRESS_FILE).unlink()
+            for name in (DIVERGED_FILE, STOP_FILE, PROGRESS_FILE):
+                (folder / name).unlink(missing_ok=True)
             shutil.rmtree(scratch, ignore_errors=True)
             attempt.note("finished")
         distributed.barrier()

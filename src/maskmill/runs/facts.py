@@ -2,7 +2,9 @@
 
 import csv
 import math
+import os
 import statistics
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,6 +15,7 @@ from maskmill.data.store.accounts import store_warnings
 from maskmill.runs.code_versions import code_versions, mixed_code
 
 _CURVE_POINTS = 50
+_TAIL_BYTES = 4096
 # The columns of curves.csv that no objective wrote.
 _LOOP_COLUMNS = {"step", "loss", "gradient_norm", "lr", "realised_rate", "empty_share", "seconds"}
 _LOOP_COLUMNS |= {
@@ -68,6 +71,17 @@ def mean_curves(folder: Path) -> dict[str, list[float]]:
             curves[column] = [round(mean, 3) for mean in means]
     curves["step"] = [int(window[-1]["step"]) + 1 for window in windows]
     return curves
+
+
+def first_and_last_loss(folder: Path) -> tuple[float | None, float | None]:
+    """Return the loss of a run's first step and of its newest, without reading those between."""
+    with suppress(OSError, ValueError, IndexError), (folder / CURVES_FILE).open("rb") as file:
+        column = file.readline().rstrip().split(b",").index(b"loss")
+        rows = [file.readline()]
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        rows += file.read().split(b"\n")[1:-1]  # The first and the last may be cut.
+        return float(rows[0].split(b",")[column]), float(rows[-1].split(b",")[column])
+    return None, None
 
 
 def _cost(provenance: Provenance) -> Fields:

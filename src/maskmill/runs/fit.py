@@ -1,26 +1,29 @@
 """What pretraining and finetuning share: describing data, and training to a weights file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from maskmill.core import distributed
 from maskmill.core.errors import InputError
-from maskmill.core.files import TRAINED_FILE, WEIGHTS_FILE, checksum, write_text
+from maskmill.core.files import TRAINED_FILE, WEIGHTS_FILE, checksum, read_json, write_text
 from maskmill.core.result import DataFacts, Json, RunResult, Training, read_result, write_result
 from maskmill.data.store.corpus import Corpus
 from maskmill.data.store.reading import Store
 from maskmill.masking import WORD_CLASSES
 from maskmill.models.weights import save_model
 from maskmill.study.recipes.base import Recipe
-from maskmill.study.recipes.paths import Paths
+from maskmill.study.recipes.paths import NAME_FILE, Paths
+from maskmill.study.recipes.specs import SPEC_FILE
 from maskmill.training.flops import step_flops
 from maskmill.training.job import Job
 from maskmill.training.loop import masking_shares, peak_seconds, speeds, train
 from maskmill.training.resume import PREVIOUS_FILE, RESUME_FILE
 
 _FLOPS_FILE = "step-flops.txt"  # in the run's scratch folder
+# A logger may be a service, so it gets none of the user's code.
+_UNLOGGED = {"code", "helpers", "plugins", "reader", "screen", "audit"}
 
 
 def folder_of(paths: Paths, recipe: Recipe | None) -> Path | None:
@@ -83,6 +86,24 @@ def priced(make_job: Callable[[], Job], scratch: Path, budget: float | None = No
     return job
 
 
+def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str | float]]:
+    for key, value in settings.items():
+        if key in _UNLOGGED:
+            continue
+        if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+            value = dict(enumerate(value))
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value if isinstance(value, int | float) else str(value)
+
+
+def _described(folder: Path) -> dict[str, str | float]:
+    path = folder / NAME_FILE
+    name = path.read_text() if path.exists() else folder.name
+    return {**dict(_flat(read_json(folder / SPEC_FILE, "spec"))), "name": name}
+
+
 def fit(job: Job, folder: Path) -> RunResult:
     """Train, save the weights in `folder`, and return the facts of the training on every rank.
 
@@ -93,7 +114,7 @@ def fit(job: Job, folder: Path) -> RunResult:
     if distributed.broadcast_from_rank0(is_trained):
         return read_result(folder, TRAINED_FILE)
     trained = RunResult()
-    progress, tuning = train(job)
+    progress, tuning = train(replace(job, described=_described(folder)))
     if distributed.rank() == 0:
         save_model(folder / WEIGHTS_FILE, job.learner.model, job.batches.corpora[0].store.tokenizer)
         examples = progress.step * job.settings.batch_size

@@ -18,6 +18,7 @@ LOG_FILE = "log.txt"
 _SPENT_FILE = "device-seconds.json"
 _TICK_SECONDS = 10
 _COUNTS_PER_TICK = 20  # of the jobs that share the GPU
+_COUNTS_PER_CHECK = 4
 
 
 class Reporter:
@@ -91,8 +92,8 @@ class Meter:
                 write_text(self._folder / _SPENT_FILE, json.dumps(spent))
 
     @contextmanager
-    def running(self, after_tick: Callable[[], None]) -> Iterator[None]:
-        """Tick in a thread, so that the time of a job that hangs is counted too."""
+    def running(self, check: Callable[[], None]) -> Iterator[None]:
+        """Tick and `check` in a thread, so that the time of a job that hangs is counted too."""
         ended = threading.Event()
 
         def count() -> None:
@@ -102,7 +103,8 @@ class Meter:
                 self._count()
                 if number % _COUNTS_PER_TICK == 0:
                     self.tick()
-                    after_tick()
+                if number % _COUNTS_PER_CHECK == 0:
+                    check()
 
         thread = threading.Thread(target=count, daemon=True)
         thread.start()

@@ -301,7 +301,10 @@ def build_features(
 
             assert isinstance(recipe, caches.StatesRecipe)
             encode = frozen_encoder(recipe.image, recipe.depths, paths.models, recipe.raw, device)
-        write_features(folder / FEATURES_FILE, Store(paths.folder(recipe.store)), encode, device)
+        store = Store(paths.folder(recipe.store))
+        report = Reporter(folder, "encoding (images)")
+        write_features(folder / FEATURES_FILE, store, encode, device, report)
+        (folder / PROGRESS_FILE).unlink(missing_ok=True)
 
 
 def build_study_table(folder: Path, paths: Paths) -> None:
@@ -327,9 +330,15 @@ def build_edits(folder: Path, paths: Paths, compute: ComputeSettings) -> None:
             return
         editor = Editor(recipe.editor, store.tokenizer, paths.models, device)
         parts = range(len(store.text_parts))
+        report = Reporter(folder, "editing (parts)")
+        seconds = 0.0
+        for number in parts:
+            report(number, len(parts))
+            seconds += write_part(folder, store, number, editor.candidates)
+        (folder / PROGRESS_FILE).unlink(missing_ok=True)
         facts = {
             "editor": recipe.editor,
-            "seconds": sum(write_part(folder, store, n, editor.candidates) for n in parts),
+            "seconds": seconds,
             "parts": len(parts),
             "device": hardware.device_name(compute),
             "fingerprint": store.facts["fingerprint"],

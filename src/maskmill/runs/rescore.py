@@ -14,7 +14,7 @@ from maskmill.runs.attempt import Attempt
 from maskmill.runs.execute import lock_run
 from maskmill.runs.meter import Meter
 from maskmill.runs.outcomes import largest_change
-from maskmill.runs.redo import finetunes_of, no_such_run
+from maskmill.runs.steering import finetunes_of, no_such_run
 from maskmill.scoring.outcomes import outcome_files, outcomes_path, write_outcomes
 from maskmill.study.recipes.base import Recipe
 from maskmill.study.recipes.paths import RESULT_FILE, Paths

@@ -27,8 +27,9 @@ SCORE_COLUMNS = (
 )
 STRICT = "strict"  # the `recall` of a score that counts a tie or an identical caption as a miss
 # The `status` of a score whose arm has a run with a loss that was not finite, and of one whose
-# config lacks some of its seeds.
+# config lacks some of its seeds, because the user has stopped them or they are yet to finish.
 DIVERGED = "diverged"
+STOPPED = "stopped"
 UNFINISHED = "unfinished"
 FROM_RANKS = re.compile(r"(image|text|video)_(r\d+(_1k)?|medr)|r_sum")
 
@@ -96,14 +97,18 @@ def _training_of(entry: Fields, parent: RunResult, result: RunResult) -> Fields:
     return amounts | {key: pretraining.get(key) for key in ("realised_rate", "realised_image_rate")}
 
 
-def _status(entry: Fields, missing: list[Fields]) -> str:
+def _status(entry: Fields, finished: list[Fields], missing: list[Fields]) -> str:
+    def config(run: Fields) -> tuple:
+        return run["strategy"], run["rate"], run["task"]
+
     of_arm = [run for run in missing if run["strategy"] == entry["strategy"] and not run["control"]]
     if any(run.get(DIVERGED) for run in of_arm):
         return DIVERGED
-    lacks_seeds = any(
-        (run["rate"], run["task"]) == (entry["rate"], entry["task"]) for run in of_arm
-    )
-    return UNFINISHED if lacks_seeds else ""
+    # A config with no row of its own to bear the mark leaves it to the rest of its arm.
+    stopped = {config(run) for run in of_arm if run.get(STOPPED)}
+    if stopped and (config(entry) in stopped or stopped.difference(map(config, finished))):
+        return STOPPED
+    return UNFINISHED if config(entry) in map(config, of_arm) else ""
 
 
 def gather(manifest: Path, runs: Path, out: Path, whole_study: bool, record: Path | None) -> None:
@@ -139,7 +144,8 @@ def gather(manifest: Path, runs: Path, out: Path, whole_study: bool, record: Pat
         names = {entry["run"], entry["pretrain_run"]}
         code = [str(n) for n, made in enumerate(versions, 1) if not names.isdisjoint(made)]
         shared = entry | _training_of(entry, parent, result) | {"scorer": result.get("scorer")}
-        shared |= {"code": "+".join(code), "status": _status(entry, content.get("missing", []))}
+        status = _status(entry, entries, content.get("missing", []))
+        shared |= {"code": "+".join(code), "status": status}
         scores = _run_scores(result, gatherer.scores(entry, folders[entry["run"]], result))
         rows += [shared | score for score in (*scores, *_entered_scores(folders[entry["run"]]))]
     columns = list(

@@ -14,10 +14,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
-from filelock import Timeout
-
 from maskmill.core.errors import Stopped
-from maskmill.core.files import locked
+from maskmill.core.files import is_held, locked
 from maskmill.core.settings import ComputeSettings
 from maskmill.study.hardware import visible_gpus
 from maskmill.training import stopping
@@ -35,16 +33,8 @@ class Seat:
         return max(1, len(_taken(self.folder))) if self.folder and self.runs > 1 else 1
 
 
-def _is_held(seat: Path) -> bool:
-    try:
-        with locked(seat, 0):
-            return False
-    except Timeout:
-        return True
-
-
 def _taken(gpu: Path) -> list[Path]:
-    return [seat for seat in gpu.glob("1-of-*") if _is_held(seat)]
+    return [seat for seat in gpu.glob("1-of-*") if is_held(seat)]
 
 
 def _free_part(gpu: Path) -> Fraction:

@@ -30,7 +30,7 @@ from maskmill.study.experiments import task_problems, variant_experiment_problem
 from maskmill.study.metrics import check_metric
 from maskmill.study.pretrained import Pretrained
 from maskmill.study.problems import Place
-from maskmill.study.questions import question_problems
+from maskmill.study.questions import label_problems, question_problems
 from maskmill.study.rounds import combinations, looked_at_seeds, round_problems, tuned_arm_problems
 from maskmill.study.schema import Candidate, LoadedStudy, Study
 from maskmill.study.site import Site
@@ -430,6 +430,7 @@ def load_study(path: Path, shipped_dir: Path, models: Path | None = None) -> Loa
     _raise_if_any(
         layers, [*task_problems(loaded), *question_problems(loaded), *tuned_arm_problems(loaded)]
     )
+    _raise_if_any(layers, list(label_problems(loaded, layers[0].values.get("labels") or ())))
     _raise_if_any(layers, list(unread_keys(loaded, _own_values(layers[0], shipped_dir), variants)))
     if study.tune:
         _add_candidates(loaded, {"": merged} | values, layers, pretrained)

@@ -19,6 +19,7 @@ def _table(name: str) -> tuple[str, ...]:
     return tuple(f"tables/{name}.{kind}" for kind in ("csv", "md", "tex"))
 
 
+SCORE_TABLE = _table("scores")  # The report's own step writes it.
 # The notebooks in notebooks/, in the report's order, with the files that each is sure to write for
 # a study that it applies to. It writes its other figures where the runs have what they show.
 SHIPPED = {
@@ -50,6 +51,7 @@ PARTS = {
 KNOWN_NAMES = {*SHIPPED, *(part for parts in PARTS.values() for part in parts)}
 # A report shows the whole study, whatever was chosen when a notebook was last saved by hand.
 _UNFILTERED: dict[str, Any] = dict.fromkeys(("strategies", "tasks", "splits", "metrics", "paired"))
+_UNFILTERED |= dict.fromkeys(("rates", "a", "b", "name", "size", "styles"))
 _UNFILTERED |= {"published_only": False, "plus_minus": "se"}
 
 

@@ -1,7 +1,7 @@
 """Checking the names in a study's contrasts, claims and labels, before anything is trained."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from maskmill.core.errors import suggest
 from maskmill.masking.strategies import STRATEGIES
@@ -112,22 +112,23 @@ def _contrast_problems(study: LoadedStudy, contrast: Contrast) -> Problems:
             yield ("metric",), f"{metric} is not a metric. {fix}"
 
 
-def _label_problems(study: LoadedStudy) -> Problems:
+def label_problems(study: LoadedStudy, own: Collection[str]) -> Problems:
+    """Check the labels. Only those of the study's `own` file must name something that it has."""
     parts = [part for name in study.grid.names for part in split_arm(name) if part]
     known = [*study.grid.names, *parts, *map(strategy_of, parts), *study.grid.imported]
     known += study.grid.baselines
     known += [*STRATEGIES, *study.variants, *scored_tasks(study), *_own_metrics(study)]
     first_with: dict[str, str] = {}
     for name, label in study.labels.items():
-        if label and name not in known:
+        if label and name not in known and name in own:
             hint = suggest(name, dict.fromkeys(known))
             yield ("labels", name), f"this is no strategy, variant or task of the study. {hint}"
-        elif label and first_with.setdefault(label, name) != name:
+        elif label and name in known and first_with.setdefault(label, name) != name:
             yield ("labels", name), f"{first_with[label]} has this label too. Choose another."
 
 
 def question_problems(study: LoadedStudy) -> Problems:
-    """Check that the study's contrasts, claims and labels name only things that it has."""
+    """Check that the study's contrasts and claims name only things that it has."""
     analysis = study.analysis
     names = list(FINDINGS)
     for key, section in (("contrasts", analysis.contrasts), ("claims", analysis.claims)):
@@ -142,4 +143,3 @@ def question_problems(study: LoadedStudy) -> Problems:
             if name not in names:
                 hint = suggest(name, names)
                 yield ("analysis", key, n), f"{name} is no finding, contrast or claim. {hint}"
-    yield from _label_problems(study)

@@ -4,6 +4,7 @@ import csv
 import importlib.util
 import io
 import pkgutil
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,17 @@ from maskmill.training.job import Job
 _LOGGED_POINTS = 250  # The loggers get about this many steps. curves.csv gets them all.
 
 
-def _make_logger(logger: LoggerSettings, folder: Path) -> Any:
-    """Make a Lightning logger. Its arguments may hold the run's {folder}, and its name as {run}."""
+def _make_logger(logger: LoggerSettings, job: Job) -> Any:
+    """Make a Lightning logger, and give it the run's settings."""
+    words = {"run": job.folder.name, "folder": job.folder, "name": job.described.get("name")}
     arguments = dict(logger.arguments)
     for key, value in logger.arguments.items():
         if isinstance(value, str):
-            arguments[key] = value.replace("{run}", folder.name).replace("{folder}", str(folder))
+            arguments[key] = re.sub("{(run|folder|name)}", lambda at: str(words[at[1]]), value)
     try:
-        return pkgutil.resolve_name(logger.path)(**arguments)
+        made = pkgutil.resolve_name(logger.path)(**arguments)
+        made.log_hyperparams(dict(job.described))
+        return made
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise InputError(
             f"compute.loggers: cannot make {logger.path} ({error}). "
@@ -36,12 +40,16 @@ class Curves:
     def __init__(self, job: Job, start: int) -> None:
         self._file = CurveFile(job.folder / CURVES_FILE, start)
         self._every = max(1, job.steps // _LOGGED_POINTS)
-        self._loggers = [_make_logger(logger, job.folder) for logger in job.compute.loggers]
+        self._loggers = [_make_logger(logger, job) for logger in job.compute.loggers]
         self._board = None
         if importlib.util.find_spec("tensorboard"):  # A bare GPU image may lack it.
-            from torch.utils.tensorboard import SummaryWriter
+            from torch.utils.tensorboard import SummaryWriter, summary
 
             self._board = SummaryWriter(job.folder / "tensorboard", purge_step=start)
+            # `add_hparams` would start a second file, and TensorBoard follows only the newest.
+            assert self._board.file_writer
+            for part in summary.hparams(job.described, {"loss": 0}):
+                self._board.file_writer.add_summary(part)
 
     def add(self, step: int, row: dict[str, float], seconds: float) -> None:
         """Log one step. `seconds` is the time of all steps so far."""

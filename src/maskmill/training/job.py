@@ -32,6 +32,8 @@ class Job:
     # The model or the objectives are the user's choice, so some weights may get no gradient.
     is_custom: bool = False
     step_flops: int = 0  # of one step, over all ranks
+    # For the loggers: the run's readable `name`, and its settings by dotted key.
+    described: dict[str, str | float] = field(default_factory=dict)
 
     @property
     def steps(self) -> int:

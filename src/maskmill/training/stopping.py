@@ -16,7 +16,7 @@ _advice = _DEFAULT_ADVICE
 
 
 def _on_signal(*_: Any) -> None:
-    requested.set()
+    request(_DEFAULT_ADVICE)
 
 
 def request(advice: str) -> None:
@@ -24,6 +24,12 @@ def request(advice: str) -> None:
     global _advice
     _advice = advice
     requested.set()
+
+
+def withdraw(advice: str) -> None:
+    """Take back the request with this advice, unless another has come since."""
+    if _advice == advice:
+        requested.clear()
 
 
 def resume_advice() -> str:

@@ -24,6 +24,7 @@ from maskmill.analysis.statistics.estimates import ALPHA, holm
 from maskmill.planning.decisions import Family, Look, PlannedClaim
 
 _UNSHOWN = ("seeds", "p_true", "p_false", "p_small")  # the keys of a look that an answer lacks
+_WAITS = "It stays open until its stopped run is brought back."
 
 
 def share_of(seeds: int, looks: Sequence[int]) -> float:
@@ -95,7 +96,8 @@ def stored_answer(measured: Measurements, name: str, is_exploratory: bool) -> Ro
         measured = measured.only(rounds["seeds"][: stored["looks"][-1]["seeds"]], stored["configs"])
     question = own_question(measured, name, asked, asked["family"])
     if not stored["looks"]:
-        waiting = {"verdict": NOT_TESTABLE, "sentence": "Its first look has not been reached."}
+        sentence = _WAITS if stored.get("waits") else "Its first look has not been reached."
+        waiting = {"verdict": NOT_TESTABLE, "sentence": sentence}
         return answer(question, waiting | {"looks": []}, is_exploratory)
     looks = stored["looks"]
     facts = {key: value for key, value in looks[-1].items() if key not in _UNSHOWN} | {
@@ -111,4 +113,5 @@ def stored_answer(measured: Measurements, name: str, is_exploratory: bool) -> Ro
         facts["confounds"] = [*facts["confounds"], f"its runs have changed since the look: {today}"]
     row = answer(question, facts, is_exploratory or bool(stored["exploratory"]))
     progress = _progress(row["verdict"], stored["planned"], len(looks), rounds["out_of_budget"])
+    progress += f" {_WAITS}" if stored.get("waits") else ""
     return row | {"sentence": f"{row['sentence']} {progress}"}

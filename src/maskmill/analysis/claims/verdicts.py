@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final
 
 from maskmill.analysis.statistics.comparison import Comparison
+from maskmill.analysis.statistics.confounds import LEFT_OPEN
 from maskmill.analysis.statistics.estimates import ALPHA, Estimate, holm
 from maskmill.planning.decisions import Scored
 
@@ -66,6 +67,8 @@ class Result:
 
     @property
     def p(self) -> float:
+        if LEFT_OPEN in self.confounds:  # The user may have stopped it for doing badly.
+            return 1.0
         return math.nan if math.isnan(self.p_true) else min(1.0, self.p_true, self.p_false)
 
     def numbers(self) -> dict[str, float | None]:

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from maskmill.analysis.parameters.values import match_name, normalise_name
+from maskmill.analysis.parameters.values import match_name, normalise_name, parse_names
 from maskmill.analysis.scores import study_of
 from maskmill.core.errors import InputError, suggest
+from maskmill.data.readers.archives import is_image
 
 SCORES_FILE = "scores.csv"
 DATA_FILE = "data.json"
@@ -17,8 +18,8 @@ _STUDY_FILES = (
     "outcomes.parquet",
     "report.html",
 )
-# A notebook's default may name this study before anyone has run it.
-_DEMO = "demo"
+# A notebook's default may name these studies before anyone has run them.
+_DEFAULTS = ("demo", "quickstart")
 
 
 def _workspace() -> Path:
@@ -91,7 +92,7 @@ def _search(typed: Path, filename: str, parameter: str, missing_ok: bool) -> Pat
         for candidate in candidates:
             if candidate.parent.is_dir():
                 return candidate
-    if name or normalise_name(folder_name) == _DEMO:
+    if name or normalise_name(folder_name) in _DEFAULTS:
         return candidates[0]
     return None
 
@@ -103,6 +104,11 @@ def _find_file(study: object, filename: str, parameter: str, missing_ok: bool) -
         typed = Path(str(study).strip()).expanduser()
         if found := _search(typed, filename, parameter, missing_ok):
             return found
+        if not missing_ok and (begun := _search(typed, "study.json", parameter, False)):
+            raise InputError(
+                f"{parameter}: {begun.parent} has no {filename} yet. The notebook `curves` shows "
+                "its runs so far, and the target `partial` scores those that have finished."
+            )
     valid = [
         name
         for name, folders in _folders_by_study().items()
@@ -121,6 +127,20 @@ def find_scores(study: object, parameter: str = "scores_path", missing_ok: bool 
     study that has no scores yet gives a path that does not exist.
     """
     return _find_file(study, SCORES_FILE, parameter, missing_ok)
+
+
+def find_images(typed: object, parameter: str = "image_paths") -> list[Path]:
+    """Return the image files among these paths, and in those that are folders."""
+    is_one = isinstance(typed, str | Path) and typed and Path(typed).expanduser().exists()
+    images = []
+    for path in (Path(name).expanduser() for name in parse_names([typed] if is_one else typed)):
+        inside = sorted(each for each in path.glob("[!.]*") if is_image(each.name))
+        if not (inside or path.is_file()):
+            raise InputError(
+                f"{parameter}: there is no image at {path.absolute()}. Check the path."
+            )
+        images += inside or [path]
+    return list(dict.fromkeys(images))
 
 
 def find_data(study: object, parameter: str = "data_path") -> Path:

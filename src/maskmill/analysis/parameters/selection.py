@@ -17,14 +17,16 @@ _PARAMETERS = {"strategy": "strategies", "task": "tasks", "split": "splits", "me
 class Selection:
     """The strategies, tasks, splits and metrics that a notebook is to show."""
 
-    names: dict[str, list[str]]  # by column; a column that is left out keeps all its values
+    names: dict[str, list]  # by column; a column that is left out keeps all its values
 
     def of(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """Return the chosen rows. A choice of splits never removes published rows."""
+        """Return the chosen rows. A choice of splits keeps published rows, and one of rates
+        keeps baselines.
+        """
         for column, names in self.names.items():
             if column in rows:
                 kept = [*names, paper.SPLIT] if column == "split" else names
-                rows = rows[rows[column].isin(kept)]
+                rows = rows[rows[column].isin(kept) | rows[column].isna()]
         return rows
 
     def headline(self, rows: pd.DataFrame, main: bool = True) -> pd.DataFrame:
@@ -49,7 +51,7 @@ def choose(
         if column not in rows:
             continue
         valid = list(Selection(chosen).of(rows)[column].unique())
-        for typed in split_names(value, valid):
+        for typed in split_names(value, [*valid, *(labels or {}).values()]):
             name = match_name(typed, valid, parameter, labels or {})
             if name is None:
                 if on_unknown is None:

@@ -4,16 +4,26 @@ import math
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from maskmill.analysis.outcomes import StudyOutcomes
 from maskmill.analysis.parameters.paths import find_scores
 from maskmill.analysis.parameters.selection import Selection, choose
 from maskmill.analysis.parameters.values import (
     match_name,
+    parse_names,
+    parse_number,
     parse_rate,
     single_name,
     unknown_name_error,
 )
-from maskmill.analysis.plots.style import strategy_label, use_labels, use_style
+from maskmill.analysis.plots.style import (
+    metric_label,
+    strategy_label,
+    task_label,
+    use_labels,
+    use_style,
+)
 from maskmill.analysis.scores import (
     DEFAULT_SETTINGS,
     caveats,
@@ -23,6 +33,20 @@ from maskmill.analysis.scores import (
     study_of,
 )
 from maskmill.core.errors import InputError
+
+
+def _percentages(rows: pd.DataFrame) -> list[str]:
+    return [f"{100 * rate:g}%" for rate in sorted(rows["rate"].dropna().unique())]
+
+
+def _rate_among(rows: pd.DataFrame, value: object, parameter: str) -> float:
+    """Return the rate of these rows that `value` names."""
+    rate = parse_rate(value, parameter)
+    for known in rows["rate"].dropna().unique().tolist():
+        if math.isclose(known, rate, abs_tol=1e-9):
+            return float(known)
+    valid = ", ".join(_percentages(rows)) or "none"
+    raise InputError(f"{parameter}: no chosen run has the rate {100 * rate:g}%. Valid: {valid}.")
 
 
 class NotebookStudy:
@@ -37,12 +61,20 @@ class NotebookStudy:
 
     def __init__(self, scores_path: Path) -> None:
         self.scores_path = scores_path
-        self.scores = StudyOutcomes(scores_path).scores_with_images()
         self.manifest: dict[str, Any] = study_of(scores_path)  # its study.json, or empty
+        planned = [*self.manifest.get("runs", ()), *self.manifest.get("searching", ())]
+        if planned and not scores_path.exists():
+            self.scores = pd.DataFrame(planned).astype({"rate": float})
+        else:
+            self.scores = StudyOutcomes(scores_path).scores_with_images()
         self.caveats: list[str] = self.manifest.get("caveats", [])  # for a table's caption
         self.warnings = pressing(self.caveats)  # those that a figure must carry too
-        shown = {name: strategy_label(name) for name in self.scores["strategy"].unique()}
-        self._labels = shown | self.manifest.get("labels", {})
+        label_of = {"strategy": strategy_label, "task": task_label, "metric": metric_label}
+        self._labels = {
+            name: label(name)
+            for column, label in label_of.items()
+            for name in set(self.scores.get(column, ()))
+        }
         self._missing_notes: list[str] = []
         # The workflow and `maskmill analyze` run each notebook in notebooks/ beside the scores.
         self._is_in_report = Path.cwd() == (scores_path.parent / "notebooks").resolve()
@@ -63,7 +95,8 @@ class NotebookStudy:
     def strategy(self, value: object, parameter: str = "focus") -> str:
         """Return the one strategy that `value` names, as the scores spell it."""
         valid = list(self.scores["strategy"].unique())
-        typed = single_name(value, valid, parameter)
+        is_label = isinstance(value, str) and match_name(value, valid, parameter, self._labels)
+        typed = str(value) if is_label else single_name(value, valid, parameter)
         name = match_name(typed, valid, parameter, self._labels)
         if name is not None:
             return name
@@ -75,16 +108,12 @@ class NotebookStudy:
     def rate(self, value: object, parameter: str = "rate") -> float:
         """Return the rate that `value` names, from 0 to 1."""
         rate = parse_rate(value, parameter)
-        study_rates = sorted(self.scores["rate"].dropna().unique().tolist())
-        for study_rate in study_rates:
-            if math.isclose(study_rate, rate, abs_tol=1e-9):
-                return study_rate
-        typed = f"{100 * rate:g}%"
-        valid = [f"{100 * study_rate:g}%" for study_rate in study_rates]
-        if not self._may_be_missing(rate, "low", "high"):
-            listed = ", ".join(valid) or "none"
-            raise InputError(f"{parameter}: no run has the rate {typed}. Valid: {listed}.")
-        self._note_missing("rate", typed, valid)
+        try:
+            return _rate_among(self.scores, rate, parameter)
+        except InputError:
+            if not self._may_be_missing(rate, "low", "high"):
+                raise
+        self._note_missing("rate", f"{100 * rate:g}%", _percentages(self.scores))
         return rate
 
     def rates(self, low: object, high: object) -> tuple[float, float]:
@@ -95,12 +124,20 @@ class NotebookStudy:
             raise InputError(f"low and high are both {100 * low_rate:g}%. Give two rates.")
         return low_rate, high_rate
 
+    def at_rates(self, rows: pd.DataFrame, low: object, high: object) -> pd.DataFrame:
+        """Return the rows at `low` and `high`, or all if they lack the study's own two rates."""
+        rates = self.rates(low, high)
+        if set(rates) <= set(rows["rate"]):
+            return rows[rows["rate"].isin(rates)]
+        for rate, parameter in zip(rates, ("low", "high"), strict=True):
+            if not self._may_be_missing(rate, parameter):
+                _rate_among(rows, rate, parameter)
+        are_defaults = all(self._may_be_missing(rate, "low", "high") for rate in rates)
+        return rows if are_defaults else rows[rows["rate"].isin(rates)]
+
     def margin(self, value: object) -> float:
         """Return `value`, or for None the study's own margin, which is 0.5 by default."""
-        try:
-            return float(str(settings_of(self.manifest, margin=value)["margin"]))
-        except ValueError:
-            raise InputError(f"margin: {value!r} is not a number. Give points, as 0.5.") from None
+        return float(parse_number(settings_of(self.manifest, margin=value)["margin"], "margin"))
 
     def choose(
         self,
@@ -108,20 +145,30 @@ class NotebookStudy:
         tasks: object = None,
         splits: object = None,
         metrics: object = None,
+        rates: object = None,
     ) -> Selection:
-        """Check names against the scores. None chooses all of a kind."""
+        """Check names and rates against the scores. None chooses all of a kind."""
         given = (strategies, tasks, splits, metrics)
         on_unknown = self._note_missing if self._is_in_report else None
-        return choose(self.scores, *given, labels=self._labels, on_unknown=on_unknown)
+        chosen = choose(self.scores, *given, labels=self._labels, on_unknown=on_unknown)
+        rows = chosen.of(self.scores)
+        if typed := parse_names(rates):
+            chosen.names["rate"] = [_rate_among(rows, rate, "rates") for rate in typed]
+        return chosen
 
     def why_empty(self, reason: str) -> str:
         """Return `reason`, followed by a sentence for each parameter value that no run has."""
         return " ".join([reason, *self._missing_notes])
 
 
-def open_study(study: object, parameter: str = "scores_path") -> NotebookStudy:
-    """Find and load a study, use its labels and colours in all figures, and print its summary."""
-    path = find_scores(study, parameter)
+def open_study(
+    study: object, parameter: str = "scores_path", unfinished: bool = False
+) -> NotebookStudy:
+    """Find and load a study, use its labels and colours in all figures, and print its summary.
+
+    unfinished: open a study that has no scores yet too. Its `scores` then only list its runs.
+    """
+    path = find_scores(study, parameter, missing_ok=unfinished)
     use_labels(path)
     opened = NotebookStudy(path)
     use_style(opened.scores["strategy"])

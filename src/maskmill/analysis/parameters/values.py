@@ -1,10 +1,13 @@
-"""Parse names and rates, in the forms in which people type them."""
+"""Parse names, rates and other values, in the forms in which people type them."""
 
 import math
 import re
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from maskmill.core.errors import InputError, suggest
+
+_LARGEST_INCHES = 50
 
 
 def parse_names(value: object) -> list[str]:
@@ -19,6 +22,15 @@ def parse_names(value: object) -> list[str]:
         items = [value]
     names = (str(item).strip() for item in items)
     return list(dict.fromkeys(name for name in names if name))
+
+
+def parse_texts(value: object, parameter: str) -> list[str]:
+    """Return a list of texts, given one text or several. A comma is part of its text."""
+    items = value if isinstance(value, list | tuple) else [value]
+    texts = [str(item).strip() for item in items if item is not None and str(item).strip()]
+    if not texts:
+        raise InputError(f'{parameter}: it is empty. Give a text, or a list such as ["a", "b"].')
+    return texts
 
 
 def normalise_name(name: str) -> str:
@@ -41,11 +53,19 @@ def match_name(
     return matches[0] if matches else None
 
 
-def split_names(value: object, valid: list[str]) -> list[str]:
-    """Split `value` into names, unless it is one valid name that has a comma in it."""
-    if isinstance(value, str) and value in valid:
-        return [value]
-    return parse_names(value)
+def split_names(value: object, valid: Iterable[str]) -> list[str]:
+    """Split `value` into names, but keep whole any of the `valid` ones that has a comma in it."""
+    if not isinstance(value, str):
+        return parse_names(value)
+    known = {tuple(map(normalise_name, name.split(","))) for name in valid}
+    pieces = value.split(",")
+    names = []
+    while pieces:
+        lengths = range(len(pieces), 1, -1)
+        length = next((n for n in lengths if tuple(map(normalise_name, pieces[:n])) in known), 1)
+        names.append(",".join(pieces[:length]))
+        del pieces[:length]
+    return parse_names(names)
 
 
 def single_name(value: object, valid: list[str], parameter: str) -> str:
@@ -68,6 +88,38 @@ def parse_choice(value: object, valid: Iterable[str], parameter: str) -> str:
     if name is None:
         raise unknown_name_error(typed, names, parameter)
     return name
+
+
+def parse_number(value: object, parameter: str, whole: bool = False) -> Any:
+    """Return a positive float, or with `whole` an int, whether or not it was typed in quotes."""
+    try:
+        number = float(str(value))
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf or (whole and not number.is_integer()):
+        kind = "whole number above 0, such as 4" if whole else "number above 0, such as 0.5"
+        raise InputError(f"{parameter}: {value!r} is not a {kind}.")
+    return int(number) if whole else number
+
+
+def parse_flag(value: object, parameter: str) -> bool | None:
+    """Return True, False or None, given one of those, "yes" or "no", with or without quotes."""
+    meanings = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+    typed = str(value).strip().casefold()
+    if typed not in (*meanings, "none"):
+        raise InputError(f"{parameter}: {value!r} is neither True nor False. Write one of those.")
+    return meanings.get(typed)
+
+
+def parse_size(value: object) -> tuple[float, float] | None:
+    """Return a figure's width and height in inches, given (5, 2.5), "5, 2.5" or "5 x 2.5"."""
+    if value is None:
+        return None
+    typed = re.split(r"\s*[,x]\s*", str(value).strip("()[] ").replace("'", ""))
+    inches = [parse_number(each, "size") for each in typed]
+    if len(inches) != 2 or max(inches) > _LARGEST_INCHES:
+        raise InputError(f"size: {value!r} is no width and height in inches, such as (5, 2.5).")
+    return inches[0], inches[1]
 
 
 def parse_rate(value: object, parameter: str = "rate") -> float:

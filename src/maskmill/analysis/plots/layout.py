@@ -2,19 +2,29 @@
 
 import math
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.container import BarContainer, ErrorbarContainer
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from PIL import ImageOps
+
+from maskmill.analysis.datasets import Sample
+from maskmill.study.arm_kinds import PAPER_STRATEGIES, is_vilem_arm
 
 # Widths in inches, for a paper with two columns.
 COLUMN = 3.4
 PAGE = 7.0
 _WIDTH_BY_PANELS_PER_ROW = {1: COLUMN, 2: 5.4, 3: PAGE}
+_MOST_ARMS = 6  # in one figure
+_PICTURE = (256, 256)  # pixels
 
 
 def panels(count: int, size: tuple[float, float] | None = None) -> tuple[Figure, list[Axes]]:
@@ -29,6 +39,74 @@ def panels(count: int, size: tuple[float, float] | None = None) -> tuple[Figure,
     for axes in grid.flat[count:]:
         axes.set_axis_off()
     return figure, list(grid.flat[:count])
+
+
+def split_arms(rows: pd.DataFrame, name: str) -> dict[str, pd.DataFrame]:
+    """Return the rows of each figure by its name: `name`, and among many arms `name`_2 and so on.
+
+    Like arms stay together. The first arm is the reference in every figure but those of ViLEM.
+    """
+    arms = list(rows["strategy"].unique())
+    if len(arms) <= _MOST_ARMS:
+        return {name: rows}
+    kinds: dict[tuple[bool, bool], list[str]] = {}
+    for arm in arms:
+        kinds.setdefault((is_vilem_arm(arm), arm not in PAPER_STRATEGIES), []).append(arm)
+    parts: list[list[str]] = []
+    for (is_vilem, _), alike in sorted(kinds.items()):
+        reference = next(arm for arm in arms if is_vilem_arm(arm) == is_vilem)
+        others = [arm for arm in alike if arm != reference]
+        count = math.ceil(len(others) / (_MOST_ARMS - 1))
+        if others or is_vilem:
+            parts += [[reference, *part] for part in np.array_split(others, max(1, count))]
+    names = [name, *(f"{name}_{number + 1}" for number in range(1, len(parts)))]
+    return {key: rows[rows["strategy"].isin(part)] for key, part in zip(names, parts, strict=True)}
+
+
+def mark_inexact(figure: Figure) -> str:
+    """Draw hollow each point or bar whose error is NaN. If there is one, return a note on that."""
+    note = ""
+    for axes in figure.axes:
+        for drawn in list(axes.containers):
+            errors = drawn.errorbar if isinstance(drawn, BarContainer) else drawn
+            if not isinstance(errors, ErrorbarContainer) or not errors.lines[2]:
+                continue
+            line, _, (bars, *_) = errors.lines
+            lacks = np.array([len(segment) < 2 for segment in bars.get_segments()], bool)
+            if isinstance(drawn, BarContainer):
+                for patch in filter(Patch.get_fill, np.array(drawn.patches)[lacks]):
+                    patch.set_edgecolor(patch.get_facecolor())
+                    patch.set_fill(False)
+            elif line and lacks.any():
+                axes.plot(
+                    *np.asarray(line.get_xydata())[lacks].T,
+                    linestyle="",
+                    marker=line.get_marker() if line.get_marker() != "None" else "o",
+                    markersize=line.get_markersize() + 1,
+                    color=line.get_color(),
+                    markerfacecolor="white",
+                    zorder=3,
+                )
+            if lacks.any():
+                note = "A hollow mark has no measure of its noise, and is not exact."
+    return note
+
+
+def gallery(rows: Mapping[str, Sequence[Sample]]) -> Figure:
+    """Return a figure with a titled row of examples for each entry, with their texts beneath."""
+    columns = max([1, *map(len, rows.values())])
+    figure = plt.figure(figsize=(max(COLUMN, 1.9 * columns), 2.5 * max(1, len(rows))))
+    parts = figure.subfigures(max(1, len(rows)), squeeze=False).flat
+    for part, (title, samples) in zip(parts, rows.items(), strict=False):
+        part.suptitle(title, x=0.01, ha="left", fontsize=8, fontweight="bold")
+        for number, sample in enumerate(samples, start=1):
+            axes = part.add_subplot(1, columns, number, anchor="N", frameon=False)
+            squares = (ImageOps.pad(image, _PICTURE, color="white") for image in sample.images)
+            axes.imshow(np.hstack(list(map(np.asarray, squares))))
+            lines = (textwrap.fill(line, 34, max_lines=4) for line in sample.text.splitlines())
+            axes.set(xticks=[], yticks=[])
+            axes.set_xlabel("\n".join(lines), fontsize=7, loc="left", multialignment="left")
+    return figure
 
 
 def legend(figure: Figure) -> None:

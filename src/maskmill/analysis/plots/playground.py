@@ -33,7 +33,7 @@ from maskmill.masking.words import Words
 _DRAWS = 500
 _SIZE = 224  # of a photograph, in pixels
 _PATCH = 16
-_SELECTED_CSS = "background:#222;color:#fff;border-radius:3px;padding:1px 3px"
+_SELECTED_CSS = "background:#E69F00;color:#000;border-radius:3px;padding:1px 3px"
 
 
 def _strategies_of_studies(results: Path) -> dict[str, PluginStrategy]:
@@ -80,7 +80,7 @@ class Playground:
                 self._image_strategies.append(find_plugin(name, [Path(), Path("..")]))
             else:
                 parse_choice(name, [*IMAGE_STRATEGIES, "module:function"], "image_strategies")
-        own = _strategies_of_studies(Path(results)) if results else {}
+        own = _strategies_of_studies(Path(results).expanduser()) if results else {}
         for name in parse_names(strategies):
             if ":" in name:
                 own[name] = find_own_strategy(name, [Path(), Path("..")])
@@ -105,7 +105,7 @@ class Playground:
                 f"Not shown, as they need more than a caption: {', '.join(left_out)}."
             )
         if pmi_path:
-            self._table = read_table(Path(pmi_path))
+            self._table = read_table(Path(pmi_path).expanduser())
             self.notes.append(f"The PMI table is {pmi_path}.")
             return
         scenes = SOURCES["scenes"].read(Reading({}, {"train": 500, "dev": 0, "test": 0}))
@@ -154,6 +154,11 @@ class Playground:
                 f"<tr><td>{html.escape(name)}</td><td>{text}</td><td>{realised:.0%}</td></tr>"
             )
         style = "<style>.masks :is(td, th) {text-align: left !important; padding: 2px 10px}</style>"
+        limit = TextSettings.max_tokens
+        if self._tokenizer.encode([caption], limit + 1).lengths[0] > limit:
+            rows.insert(
+                0, f"<caption>The caption is cut to {limit} tokens, as in training.</caption>"
+            )
         return f'{style}<table class="masks">{"".join(rows)}</table>'
 
     def image_html(self, rate: float, seed: int = 0) -> str:

@@ -1,33 +1,44 @@
 """Labels and styles. Each strategy has one colour and marker, so figures read in grey too."""
 
 import re
-import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import matplotlib as mpl
+from matplotlib.colors import is_color_like
+from matplotlib.lines import Line2D
 
+from maskmill.analysis.parameters.values import match_name, unknown_name_error
+from maskmill.analysis.plots.colours import next_colour
 from maskmill.analysis.scores import study_of
+from maskmill.core.errors import InputError
 from maskmill.masking.strategies import MATCHED_SUFFIX
 
-# Each built-in arm's (label, colour, marker). The colours suit colour-blind readers, and those of
-# the five strategies are Okabe and Ito's. Uniform is red, as in the paper.
-_STYLES = {
-    "uniform": ("Uniform", "#D55E00", "o"),
-    "whole_word": ("Whole word", "#0072B2", "s"),
-    "noun_verb": ("Noun-verb", "#009E73", "^"),
-    "span": ("Span", "#CC79A7", "D"),
-    "pmi": ("PMI", "#56B4E9", "v"),
-    "no_mlm": ("No MLM", "#555555", "x"),
-    "uniform_edited": ("Uniform, BERT's edits", "#E69F00", "P"),
-    "vilem": ("ViLEM", "#332288", "h"),
-    "vilem_baseline": ("Baseline", "#000000", "X"),
-    "vilem_no_function_words": ("ViLEM, no prepositions or articles", "#44AA99", "<"),
-    "vilem_no_synonyms": ("ViLEM, no synonyms", "#882255", ">"),
+_LABELS = {
+    "uniform": "Uniform",
+    "whole_word": "Whole word",
+    "noun_verb": "Noun-verb",
+    "span": "Span",
+    "pmi": "PMI",
+    "no_mlm": "No MLM",
+    "uniform_edited": "Uniform, BERT's edits",
+    "vilem": "ViLEM",
+    "vilem_baseline": "Baseline",
+    "vilem_no_function_words": "ViLEM, no prepositions or articles",
+    "vilem_no_synonyms": "ViLEM, no synonyms",
 }
-_SPARE_COLOURS = ("#004488", "#117733", "#888888", "#AA4499", "#999933", "#663311", "#DDAA33")
-_SPARE_MARKERS = "*pP><Xh"
-_own_strategies: list[str] = []  # set by use_style
+# The paper's strategies look the same in every study. Uniform is red, as in the paper.
+_COLOURS = {
+    "uniform": "#D55E00",
+    "whole_word": "#0072B2",
+    "noun_verb": "#009E73",
+    "span": "#CC79A7",
+    "pmi": "#332288",
+}
+_MARKERS = "os^DvP*Xp<>h"
+_colours: dict[str, str] = {}  # by arm, in the order in which they were given
+_overrides: dict[str, dict[str, Any]] = {}  # set by restyle
 _labels: dict[str, str] = {}  # set by use_labels
 
 
@@ -38,9 +49,13 @@ def use_labels(scores_path: str | Path) -> None:
 
 
 def use_style(strategies: Iterable[str] = ()) -> None:
-    """Set matplotlib's defaults, and give the user's own `strategies` distinct, stable colours."""
-    base_names = {name.removesuffix(MATCHED_SUFFIX) for name in strategies}
-    _own_strategies[:] = sorted(base_names - _STYLES.keys())
+    """Set matplotlib's defaults, and give the `strategies` colours that are far apart."""
+    names = list(dict.fromkeys(strategies))
+    _overrides.clear()
+    _colours.clear()
+    _colours.update({name: colour for name, colour in _COLOURS.items() if name in names})
+    for name in names:
+        _colour(name)
     mpl.rcParams.update(
         {
             "figure.dpi": 130,
@@ -76,19 +91,23 @@ def strategy_label(strategy: str) -> str:
     if strategy in _labels:
         label = _labels[strategy]
         # Tables have a column for each label, so no two strategies may share one.
-        if label in [style[0] for name, style in _STYLES.items() if name not in _labels]:
+        if label in [text for name, text in _LABELS.items() if name not in _labels]:
             label += f" ({strategy})"
     elif variant and (arm in _labels or base in _labels or variant in _labels):
         label = f"{strategy_label(arm)} + {_labels.get(variant, variant)}"
     elif variant:
         label = strategy
     else:
-        built_in = _STYLES[base][0] if base in _STYLES else base
-        label = _labels.get(base) or built_in
+        label = _labels.get(base) or _LABELS.get(base, base)
         if base != arm:
             label += ", matched"
     # matplotlib leaves a label with a leading underscore out of the legend.
     return re.sub("^_", " _", label)
+
+
+def config_label(strategy: str, rate: float) -> str:
+    """Return a name such as "Span, 60%". An arm that masks nothing has no rate in it."""
+    return strategy_label(strategy) + (f", {100 * rate:g}%" if rate > 0 else "")
 
 
 def label_in_sentence(strategy: str) -> str:
@@ -111,30 +130,46 @@ def task_label(task: str) -> str:
     return label
 
 
-def _colour_and_marker(base: str) -> tuple[str, str]:
-    if base in _STYLES:
-        _, colour, marker = _STYLES[base]
-        return colour, marker
-    index = _own_strategies.index(base) if base in _own_strategies else zlib.crc32(base.encode())
-    # The markers shift by one each time that the colours run out, so that the pairs stay distinct.
-    cycle, colour_index = divmod(index, len(_SPARE_COLOURS))
-    return _SPARE_COLOURS[colour_index], _SPARE_MARKERS[(index + cycle) % len(_SPARE_MARKERS)]
+def _colour(strategy: str) -> str:
+    if strategy not in _colours:
+        is_free = strategy in _COLOURS and not _colours.keys() - _COLOURS.keys()
+        _colours[strategy] = _COLOURS[strategy] if is_free else next_colour(_colours.values())
+    return _colours[strategy]
 
 
-def strategy_style(strategy: str, bar: bool = False) -> dict[str, str]:
+def restyle(styles: object) -> None:
+    """Change how some arms are drawn, given matplotlib's arguments by each arm's name or label."""
+    example = 'Write it as {"span": {"color": "black", "label": "Spans"}}.'
+    styles = styles or {}
+    if not isinstance(styles, Mapping):
+        raise InputError(f"styles: {styles!r} is no dict. {example}")
+    _overrides.clear()
+    labels = {name: strategy_label(name) for name in _colours}
+    for typed, style in styles.items():
+        name = match_name(str(typed), list(labels), "styles", labels)
+        if name is None:
+            raise unknown_name_error(str(typed), list(labels), "styles")
+        _overrides[name] = {"color": style} if is_color_like(style) else style
+        try:
+            Line2D([], [], **_overrides[name])
+        except (AttributeError, TypeError, ValueError) as error:
+            raise InputError(f"styles: {typed}: {str(error).splitlines()[0]}. {example}") from None
+
+
+def strategy_style(strategy: str, bar: bool = False) -> dict[str, Any]:
     """Return matplotlib's keyword arguments for a strategy's line, or with `bar` for its bar.
 
-    A rate-matched strategy gets a dashed line with hollow markers, or a hatched bar.
+    A rate-matched strategy gets a dashed line, or a hatched bar.
     """
-    base = strategy.removesuffix(MATCHED_SUFFIX)
-    is_matched = base != strategy
-    colour, marker = _colour_and_marker(base)
-    style = {"label": strategy_label(strategy), "color": colour}
+    is_matched = strategy.endswith(MATCHED_SUFFIX)
+    style = {"label": strategy_label(strategy), "color": _colour(strategy)}
+    own = _overrides.get(strategy, {})
     if bar:
-        return style | {"hatchcolor": "white", "hatch": "////" if is_matched else ""}
-    if is_matched:
-        return style | {"linestyle": "--", "mfc": "white", "marker": marker}
-    return style | {"linestyle": "-", "marker": marker}
+        style |= {"hatchcolor": "white", "hatch": "////" if is_matched else ""}
+        return style | {key: own[key] for key in ("label", "color", "alpha") if key in own}
+    place = list(dict.fromkeys([*_COLOURS, *_colours])).index(strategy)
+    marker = _MARKERS[place % len(_MARKERS)]
+    return style | {"linestyle": "--" if is_matched else "-", "marker": marker} | own
 
 
 def metric_label(metric: str) -> str:

@@ -2,19 +2,24 @@
 
 import csv
 import re
-import textwrap
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import matplotlib.pyplot as plt
 import pandas as pd
+from IPython import get_ipython
+from IPython.display import display
 from matplotlib.figure import Figure
 
 from maskmill.analysis.measures import is_setting
-from maskmill.analysis.plots.layout import legend
+from maskmill.analysis.plots.layout import mark_inexact
+from maskmill.core.errors import InputError
 from maskmill.core.files import atomic, write_text
 
+CAPTION = "caption"
+SAVED = "saved"
 _LATEX_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -27,8 +32,8 @@ _LATEX_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "±": r"$\pm$",
     "\n": " ",
 }
-_NOTES_LABEL = "notes"  # marks the text that `save_figure` puts under a figure
-_MAX_UNWRAPPED = 45  # A LaTeX column wraps if a cell has more characters than this.
+_PAGE_WIDTH = 86  # characters of a table that fit in the text of LaTeX's `article`
+_MAX_UNWRAPPED = 38  # A LaTeX column wraps if a cell has more characters than this.
 _NUMBER = r"[-+]?[\d.,]+(e[-+]?\d+)?( ± [\d.]+)?( \(.*\))?"
 
 
@@ -63,12 +68,10 @@ def _escape_latex(text: str) -> str:
 
 def _latex_column_format(cells: list[list[str]]) -> str:
     """Wrap columns of long text, align columns of numbers right, and the others left."""
-    columns = list(zip(*cells, strict=True))
-    wrapping = [max(map(len, column)) > _MAX_UNWRAPPED for column in columns]
     formats = []
-    for column, wraps in zip(columns, wrapping, strict=True):
-        if wraps:
-            formats.append(f"p{{{0.6 / sum(wrapping):.2f}\\linewidth}}")
+    for column in zip(*cells, strict=True):
+        if max(map(len, column)) > _MAX_UNWRAPPED:
+            formats.append(f"p{{{_MAX_UNWRAPPED / _PAGE_WIDTH:.2f}\\linewidth}}")
         elif any(re.fullmatch(_NUMBER, cell) for cell in column[1:]):
             formats.append("r")
         else:
@@ -76,21 +79,30 @@ def _latex_column_format(cells: list[list[str]]) -> str:
     return "".join(formats)
 
 
+def _tabular(cells: list[list[str]]) -> str:
+    header, *rows = (" & ".join(map(_escape_latex, row)) + r" \\" for row in cells)
+    opening = rf"\begin{{tabular}}{{{_latex_column_format(cells)}}}"
+    return "\n".join([opening, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}"])
+
+
 def to_latex(cells: list[list[str]], caption: str) -> str:
-    """Return a LaTeX table that needs no package. The first row of `cells` is the header."""
-    header, *rows = ([_escape_latex(cell) for cell in row] for row in cells)
-    # The columns are numbered, because a Styler refuses two columns with the same name.
-    table = pd.DataFrame(rows, columns=range(len(header))).style.hide(axis="index")
-    table = table.format_index(lambda number: header[int(str(number))], axis="columns")
-    commands: Any = [
-        {"selector": "centering", "props": r":\scriptsize"},
-        *({"selector": f"{at}rule", "props": ":hline"} for at in ("top", "mid", "bottom")),
+    """Return a LaTeX table that needs no package. The first row of `cells` is the header.
+
+    Columns that do not fit the page continue beneath, with the first one repeated.
+    """
+    widths = [min(_MAX_UNWRAPPED, max(map(len, column))) + 3 for column in zip(*cells, strict=True)]
+    parts = [[0]]
+    for number in range(1, len(widths)):
+        if len(parts[-1]) > 1 and sum(widths[n] for n in (*parts[-1], number)) > _PAGE_WIDTH:
+            parts.append([0])
+        parts[-1].append(number)
+    tabulars = (_tabular([[row[n] for n in part] for row in cells]) for part in parts)
+    opening = [
+        r"\begin{table*}",
+        r"\centering\scriptsize",
+        rf"\caption{{{_escape_latex(caption)}}}",
     ]
-    return table.set_table_styles(commands).to_latex(
-        column_format=_latex_column_format(cells),
-        environment="table*",
-        caption=_escape_latex(caption),
-    )
+    return "\n".join([*opening, "\n\\par\\medskip\n".join(tabulars), r"\end{table*}", ""])
 
 
 def _escape_markdown(text: str) -> str:
@@ -107,6 +119,38 @@ def to_markdown(cells: list[list[str]], caption: str) -> str:
         index=False, tablefmt="github", stralign=None, disable_numparse=True
     )
     return f"{_escape_markdown(caption)}\n\n{table}\n"
+
+
+def tell(text: str, role: str) -> None:
+    """Show a line in the notebook. The report goes by its `role`, CAPTION or SAVED."""
+    if text and get_ipython():
+        display({"text/plain": text}, raw=True, metadata={role: True})
+    elif text:
+        print(text, file=sys.stderr)
+
+
+def _caption(notes: Sequence[str]) -> str:
+    return " ".join(filter(None, dict.fromkeys(notes)))
+
+
+@contextmanager
+def _saving(out_dir: object, kind: str, name: str, main: str) -> Iterator[Callable[[str], Path]]:
+    """Yield a function from a suffix to a path. Afterwards, say where the files went."""
+    if not isinstance(out_dir, str | Path):
+        raise InputError(f'out_dir: {out_dir!r} is no folder. Name one, as "~/figures".')
+    stem = re.sub(r"(?i)\.(png|pdf|tex|md|csv)$", "", str(name))
+    suffixes: list[str] = []
+
+    def path_as(suffix: str) -> Path:
+        suffixes.append(suffix)
+        return Path(out_dir, kind, stem + suffix).expanduser()
+
+    try:
+        yield path_as
+    except OSError as error:
+        raise InputError(f"out_dir: {error.filename}: {error.strerror}. Name another.") from None
+    others = ", ".join(suffix for suffix in suffixes if suffix != main)
+    tell(f"Saved {path_as(main)}, and beside it {others}.", SAVED)
 
 
 def save_table(
@@ -127,35 +171,14 @@ def save_table(
         flat = table.rename_axis(names).reset_index(allow_duplicates=True)
     if flat.columns.empty:
         flat = pd.DataFrame(columns=["nothing was run"])
-    cells = [list(map(str, flat.columns)), *flat.astype("string").fillna("").to_numpy().tolist()]
-    caption = " ".join(filter(None, notes))
-    path = Path(out_dir).expanduser() / "tables" / name
-    write_text(path.with_name(f"{name}.md"), to_markdown(cells, caption))
-    write_text(path.with_name(f"{name}.tex"), to_latex(cells, caption))
-    write_csv(flat if rows is None else rows, path.with_name(f"{name}.csv"))
+    header = [" ".join(map(str, each)) if isinstance(each, tuple) else str(each) for each in flat]
+    flat = flat.set_axis([text.strip() or text for text in header], axis="columns")
+    cells = [list(flat.columns), *flat.astype("string").fillna("").to_numpy().tolist()]
+    with _saving(out_dir, "tables", name, ".tex") as path_as:
+        write_text(path_as(".md"), to_markdown(cells, _caption(notes)))
+        write_text(path_as(".tex"), to_latex(cells, _caption(notes)))
+        write_csv(flat if rows is None else rows, path_as(".csv"))
     return table
-
-
-def show_table(
-    table: pd.DataFrame,
-    out_dir: str | Path,
-    name: str,
-    notes: Sequence[str] = (),
-    rows: pd.DataFrame | None = None,
-    *,
-    empty: str = "Nothing was run for this table.",
-) -> None:
-    """Save a table as `save_table` does, and show it in the notebook.
-
-    If the table has no rows, the sentence `empty` is printed instead, and joins the caption.
-    """
-    from IPython.display import display
-
-    if table.empty:
-        save_table(table, out_dir, name, [*notes, empty], rows)
-        print(empty, end="\n" * bool(empty))
-    else:
-        display(save_table(table, out_dir, name, notes, rows))
 
 
 def save_figure(
@@ -165,53 +188,17 @@ def save_figure(
     notes: Sequence[str] = (),
     runs: pd.DataFrame | None = None,
 ) -> None:
-    """Write figures/`name` as PNG and PDF. The `notes` are printed under the figure.
+    """Write figures/`name` as PNG and PDF, and the `notes` as its caption, in .txt and .tex.
 
+    A point or bar whose error is NaN is drawn hollow, and the caption says so.
     runs: the rows from which it was drawn. They are saved as `name`.csv.
     """
-    for earlier in list(figure.texts):  # The same figure may be saved again after an edit.
-        if earlier.get_label() == _NOTES_LABEL:
-            earlier.remove()
-    width = int(figure.get_figwidth() * 21)  # characters per line
-    unbroken = (note.replace(" = ", "\N{NBSP}=\N{NBSP}") for note in notes if note)
-    if text := "\n".join(textwrap.fill(note, width) for note in unbroken):
-        figure.text(
-            0.01,
-            -0.01,
-            text,
-            va="top",
-            fontsize=6,
-            color="#555555",
-            parse_math=False,
-            label=_NOTES_LABEL,
-        )
-    folder = Path(out_dir).expanduser() / "figures"
-    name = re.sub(r"\.(png|pdf)$", "", name)
-    for kind in ("png", "pdf"):
-        with atomic(folder / f"{name}.{kind}") as partial:
-            figure.savefig(partial, format=kind, bbox_inches="tight")
-    if runs is not None:
-        write_csv(runs, folder / f"{name}.csv")
-
-
-def show_figure(
-    figure: Figure,
-    out_dir: str | Path,
-    name: str,
-    notes: Sequence[str] = (),
-    runs: pd.DataFrame | None = None,
-    *,
-    empty: str = "",
-) -> None:
-    """Save a figure as `save_figure` does, and show it in the notebook with one legend.
-
-    A figure with nothing on it is neither saved nor shown. The sentence `empty` is printed instead.
-    """
-    if any(axes.has_data() for axes in figure.axes):
-        if not figure.legends:
-            legend(figure)
-        save_figure(figure, out_dir, name, notes, runs)
-        plt.show()
-    else:
-        plt.close(figure)
-        print(empty, end="\n" * bool(empty))
+    caption = _caption([*notes, mark_inexact(figure)])
+    with _saving(out_dir, "figures", name, ".pdf") as path_as:
+        for kind in ("png", "pdf"):
+            with atomic(path_as(f".{kind}")) as partial:
+                figure.savefig(partial, format=kind, bbox_inches="tight")
+        write_text(path_as(".txt"), f"{caption}\n")
+        write_text(path_as(".tex"), f"\\caption{{{_escape_latex(caption)}}}\n")
+        if runs is not None:
+            write_csv(runs, path_as(".csv"))

@@ -1,7 +1,9 @@
 """Adapt the notebooks' HTML to the report, which must be readable on a phone too."""
 
+import re
+
 from bs4 import BeautifulSoup, Tag
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 # With more columns than these, a table's rows become cards: on a phone, and on any screen.
 _MAX_COLUMNS_ON_PHONE = 3
@@ -44,6 +46,11 @@ def adapt_html(html: str) -> Markup:
         heading.name = f"h{int(heading.name[1]) + 1}"
         heading.attrs = {}
     return Markup(str(page))
+
+
+def with_code(text: str) -> Markup:
+    """Escape a plain text, and set as code what it has in backticks."""
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escape(text)))
 
 
 def first_heading(html: str) -> str:

@@ -10,23 +10,19 @@ import pandas as pd
 from bs4 import BeautifulSoup
 from nbconvert.filters import markdown2html
 
-from maskmill.analysis.measures import MEASURE, is_extra
+from maskmill.analysis.measures import MEASURE, is_extra, main_tasks, papers_metrics
 from maskmill.analysis.outcomes import StudyOutcomes
-from maskmill.analysis.plots.style import (
-    measure_label,
-    metric_label,
-    strategy_label,
-    task_label,
-    use_labels,
-)
-from maskmill.analysis.report.markup import adapt_html, first_heading
+from maskmill.analysis.plots.style import measure_label, task_label, use_labels
+from maskmill.analysis.report.exports import CAPTION, SAVED, save_table
+from maskmill.analysis.report.markup import adapt_html, first_heading, with_code
 from maskmill.analysis.report.summary import what_was_run
-from maskmill.analysis.report.tables import mean_and_error_table
+from maskmill.analysis.report.tables import score_table
 from maskmill.analysis.scores import caveats, describe, facts_of, pressing, study_of
 from maskmill.analysis.statistics.summaries import cell_means, error_note
 from maskmill.core.files import write_json, write_text
 from maskmill.data.store.accounts import account
 from maskmill.runs.seals import report_inputs, write_seal
+from maskmill.study.notebooks import SCORE_TABLE
 
 _NO_STUDY = {"title": "Masking scores"}
 _NO_FACTS: dict[str, Any] = {"data": {}, "pretraining": {}, "leaks": {}}
@@ -44,8 +40,15 @@ def _blocks(path: Path) -> list[dict[str, Any]]:
             cell_blocks.append({"html": adapt_html(markdown2html(cell.source))})
         for output in cell.get("outputs", ()):
             data = output.get("data", {})
-            if "image/png" in data:
-                cell_blocks.append({"png": data["image/png"]})
+            if SAVED in output.get("metadata", {}):
+                continue
+            if CAPTION in output.get("metadata", {}):
+                if cell_blocks and cell_blocks[-1].get("caption") == "":
+                    cell_blocks[-1]["caption"] = data["text/plain"]
+                else:
+                    cell_blocks.append({"text": data["text/plain"]})
+            elif "image/png" in data:
+                cell_blocks.append({"png": data["image/png"], "caption": ""})
             elif "text/markdown" in data:
                 cell_blocks.append({"html": adapt_html(markdown2html(data["text/markdown"]))})
             elif "text/html" in data:
@@ -67,25 +70,6 @@ def _section(path: Path) -> dict[str, Any]:
     return {"name": path.stem, "title": title, "blocks": blocks}
 
 
-def _score_table(scores: pd.DataFrame, means: pd.DataFrame) -> str:
-    """Return one task's scores as HTML: a row for the baseline and each config, by metric."""
-    labels = [
-        strategy_label(strategy) + (f" {rate:g}" if rate >= 0 else "")
-        for strategy, rate in zip(means["strategy"], means["rate"], strict=True)
-    ]
-    table = mean_and_error_table(means, "mean", labels)
-    measures = scores.drop_duplicates(MEASURE).to_dict("records")
-    by_label = {
-        measure_label(row["task"], row["split"], row["metric"], separator=" "): row
-        for row in measures
-    }
-    shown = [by_label[label] for label in table.index]
-    if "baseline" in scores:
-        baselines = ["" if pd.isna(row["baseline"]) else f"{row['baseline']:.2f}" for row in shown]
-        table.insert(0, "Without the image", baselines)
-    return table.T.set_axis([metric_label(row["metric"]) for row in shown], axis=1).to_html()
-
-
 def _score_tables(scores: pd.DataFrame) -> list[dict[str, Any]]:
     """Return the tables of each task and split, each with a note on its errors."""
     tables = []
@@ -95,10 +79,21 @@ def _score_tables(scores: pd.DataFrame) -> list[dict[str, Any]]:
         table = {"title": task_label(str(task)) + ("" if split == "unstated" else f" ({split})")}
         for name, part in (("main", rows[is_main]), ("extra", rows[~is_main])):
             shown = means.merge(part[MEASURE].drop_duplicates())
-            table[name] = adapt_html(_score_table(part, shown)) if len(part) else ""
-            table[f"{name}_note"] = error_note(shown)
+            table[name] = adapt_html(score_table(shown, part).to_html()) if len(part) else ""
+            table[f"{name}_note"] = error_note(shown, intervals=True)
         tables.append(table)
     return tables
+
+
+def _save_main_table(scores: pd.DataFrame, study_dir: Path, remarks: list[str]) -> list[Path]:
+    """Write tables/scores, with the paper's metrics on the main tasks. Return its files."""
+    main = papers_metrics(scores[scores["task"].isin(main_tasks(scores["task"]))])
+    means = cell_means(main if len(main) else scores)
+    (task, split), *others = dict.fromkeys(zip(means["task"], means["split"], strict=True))
+    on = "" if others else f" on {measure_label(task, split, '', separator='')}"
+    notes = [f"Mean scores in percent{on}.", error_note(means, intervals=True), *remarks]
+    save_table(score_table(means, scores), study_dir, "scores", notes, means)
+    return [study_dir / file for file in SCORE_TABLE]
 
 
 def write_report(study_dir: Path, notebooks: Sequence[Path]) -> None:
@@ -108,7 +103,7 @@ def write_report(study_dir: Path, notebooks: Sequence[Path]) -> None:
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.filters["adapt_html"] = adapt_html
+    environment.filters |= {"adapt_html": adapt_html, "with_code": with_code}
     scores_path = study_dir / "scores.csv"
     use_labels(scores_path)
     study = _NO_STUDY | study_of(scores_path)
@@ -135,4 +130,5 @@ def write_report(study_dir: Path, notebooks: Sequence[Path]) -> None:
     answers = BeautifulSoup(page, "html.parser").select("header .answers li")
     findings = study_dir / "findings.json"
     write_json(findings, "manifest", {"sentences": [answer.get_text() for answer in answers]})
-    write_seal(report, inputs, [report, findings])
+    tables = _save_main_table(scores, study_dir, pressing(caveats(scores_path)))
+    write_seal(report, inputs, [report, findings, *tables])

@@ -7,7 +7,7 @@ import pandas as pd
 
 from maskmill.analysis import paper
 from maskmill.analysis.measures import MEASURE
-from maskmill.analysis.plots.style import measure_label, strategy_label
+from maskmill.analysis.plots.style import config_label, measure_label, metric_label, strategy_label
 
 
 def _by_measure(rows: pd.DataFrame, columns: Sequence[str], cells: Sequence[str]) -> pd.DataFrame:
@@ -31,18 +31,33 @@ def _by_measure(rows: pd.DataFrame, columns: Sequence[str], cells: Sequence[str]
     return pd.DataFrame(table, index=order).fillna("not run")
 
 
-def mean_and_error_table(rows: pd.DataFrame, value: str, columns: Sequence[str]) -> pd.DataFrame:
-    """Return a table of "`value` ± se" with a row per measure. `columns` has each row's column."""
+def score_table(means: pd.DataFrame, scores: pd.DataFrame) -> pd.DataFrame:
+    """Lay out the rows of `cell_means` as configs by metrics, each with its 95% interval.
+
+    If the `scores` have baselines, the first row has what can be had without the image.
+    """
     cells = [
-        f"{mean:.2f}" + ("" if math.isnan(se) else f" ± {se:.2f}")
-        for mean, se in zip(rows[value], rows["se"], strict=True)
+        f"{mean:.1f} " + ("(no interval)" if math.isnan(low) else f"({low:.1f} to {high:.1f})")
+        for mean, low, high in means[["mean", "ci_low", "ci_high"]].to_numpy(float)
     ]
-    return _by_measure(rows, columns, cells)
+    table = _by_measure(means, list(map(config_label, means["strategy"], means["rate"])), cells)
+    measures = scores.merge(means[MEASURE].drop_duplicates()).drop_duplicates(MEASURE)
+    measures.index = [measure_label(*each, separator=" ") for each in measures[MEASURE].to_numpy()]
+    if "baseline" in measures and measures["baseline"].notna().any():
+        blind = measures["baseline"].map("{:.1f}".format).replace("nan", "")
+        table.insert(0, "Without the image", blind)
+    if len(measures[["task", "split"]].drop_duplicates()) == 1:
+        table = table.rename(index=dict(measures["metric"].map(metric_label)))
+    return table.T
 
 
 def gain_table(gains: pd.DataFrame) -> pd.DataFrame:
     """Lay out the rows of `rate_gain` as the paper's Table 4: a column per strategy."""
-    return mean_and_error_table(gains, "gain", [strategy_label(name) for name in gains["strategy"]])
+    cells = [
+        f"{gain:.2f}" + ("" if math.isnan(se) else f" ± {se:.2f}")
+        for gain, se in zip(gains["gain"], gains["se"], strict=True)
+    ]
+    return _by_measure(gains, [strategy_label(name) for name in gains["strategy"]], cells)
 
 
 def competitiveness_table(rows: pd.DataFrame) -> pd.DataFrame:

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import pandas as pd
 
-from maskmill.runs.scores import FROM_RANKS, STRICT, UNFINISHED
+from maskmill.runs.scores import FROM_RANKS, STOPPED, STRICT, UNFINISHED
 
 _RATE_TOLERANCE = 0.015  # Chance, and captions' lengths, move a real rate by less.
 _COMPUTE_TOLERANCE = 1.05  # as a ratio
+LEFT_OPEN = "one of its runs was stopped, which leaves it open"
 _SCORERS = {"joint": "the matching head", "dual": "embeddings"}
 
 
@@ -67,4 +68,6 @@ def confounds(runs: pd.DataFrame, by: str = "term", subject: str = "the sides") 
             clauses.append("it pools older runs' strict recalls, in which a tie is a miss")
     if UNFINISHED in list(runs.get("status", ())):
         clauses.append("some of its seeds are unfinished")
+    if STOPPED in list(runs.get("status", ())):
+        clauses.append(LEFT_OPEN)
     return clauses

@@ -10,12 +10,13 @@ from maskmill.analysis.measures import MEASURE, is_rank, is_setting
 from maskmill.analysis.statistics.estimates import ONE_RUN, ONLY_THESE_MODELS
 from maskmill.analysis.statistics.matching import weighted, with_all_columns
 from maskmill.analysis.statistics.pooling import NO_NUMBER, by_run, pool
-from maskmill.runs.scores import DIVERGED, STRICT
+from maskmill.runs.scores import DIVERGED, STOPPED, STRICT
 from maskmill.study.arm_kinds import masking_strategies
 
 _ERROR_COLUMNS = ["se", "ci_low", "ci_high", "n", "noise", "images", "scope", "caveat"]
 _CAVEATS = {
     ("status", DIVERGED): "diverged, so its scores are those of the runs that did not",
+    ("status", STOPPED): "has a run that was stopped, and is left out",
     ("recall", STRICT): "has runs without outcomes, whose recalls count a tie as a miss",
 }
 
@@ -91,8 +92,8 @@ def competitiveness(scores: pd.DataFrame, focus: str = "uniform") -> pd.DataFram
     return table.sort_values("rate", kind="stable", ignore_index=True)
 
 
-def error_note(rows: pd.DataFrame) -> str:
-    """Return sentences that explain the errors in the rows of `cell_means` or `rate_gain`."""
+def error_note(rows: pd.DataFrame, intervals: bool = False) -> str:
+    """Explain the errors, or the `intervals`, in the rows of `cell_means` or `rate_gain`."""
     with_error = rows[rows["noise"] != ONE_RUN]
     kinds = []
     for (noise, has_images), group in with_error.groupby(["noise", with_error["images"] > 0]):
@@ -103,7 +104,8 @@ def error_note(rows: pd.DataFrame) -> str:
             kinds.append(f"{images} alone")
         else:
             kinds.append(f"{noise} (n = {counts}), {'and' if has_images else 'but not'} {images}")
-    sentences = [f"An error (±) is one standard error. It covers {'; or '.join(kinds)}."]
+    subject = "Each 95% interval" if intervals else "An error (±) is one standard error. It"
+    sentences = [f"{subject} covers {'; or '.join(kinds)}."]
     if not kinds:
         sentences = ["No errors are shown: each cell has one run (n = 1)."] if len(rows) else []
     elif len(with_error) < len(rows):

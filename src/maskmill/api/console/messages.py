@@ -76,7 +76,7 @@ def looked(plan: Plan) -> list[str]:
     for name, (_, claim) in plan.rounds.planned.items():
         if claim.looks:
             look = claim.looks[-1]
-            verdict = "open" if name in plan.rounds.open else look.verdict
+            verdict = "open" if plan.rounds.next_look(name) else look.verdict
             estimate = "" if look.estimate is None else f" ({look.estimate:+.2f} points)"
             is_late = claim.exploratory or name in plan.study.analysis.exploratory
             late = ", but this test was chosen after the fact" if is_late else ""
@@ -88,12 +88,13 @@ def findings(plan: Plan, is_report_outdated: bool = False) -> list[str]:
     """Return the sentences on the first screen of the study's report, and the report's path."""
     report = plan.out / "report.html"
     listed = plan.out / "findings.json"
+    opening = list(filter(None, (*winners(plan), plan.stop_notice())))
     if is_report_outdated or not (report.exists() and listed.exists()):
-        return [*winners(plan), f"The results are in {plan.out}"]
+        return [*opening, f"The results are in {plan.out}"]
     sentences = read_json(listed, "manifest")["sentences"]
     lines = [f"- {sentence}" for sentence in sentences[:_MOST_FINDINGS]]
     if lines:
         lines.insert(0, "Findings:")
         if any(cell.recipe.store.source.generated for cell in plan.cells):
             lines.append(GENERATED_CAVEAT)
-    return [*winners(plan), *lines, f"The report is {report}"]
+    return [*opening, *lines, f"The report is {report}"]

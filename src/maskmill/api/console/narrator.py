@@ -36,9 +36,9 @@ _ACTIVITIES = {
     "downloading": ("download", "download_model", "link_list", "crawl", "shards", "fetch"),
     "preparing data": ("index", "store_parts", "store", "screen", "edits", "pmi"),
     "computing image features": ("features",),
-    "training": ("pretrain", "finetune", "finetune_group", "round"),
+    "training": ("pretrain", "finetune", "finetune_group", "round", "all"),
     "gathering scores": ("scores", "slice_scores"),
-    "writing the report": ("report", "all"),
+    "writing the report": ("report",),
 }
 
 
@@ -60,7 +60,10 @@ class Narrator:
         self._plan = plan
         self._is_report_outdated = is_report_outdated  # before any job has run
         self._running: dict[int, str] = {}  # each job's rule, by its id
-        self._steps = ""
+        self._wildcards: dict[int, dict[str, str]] = {}
+        self._due: Counter[str] = Counter()  # the jobs of each activity
+        self._done: Counter[str] = Counter()
+        self._are_stops: set[bool] = set()  # of the jobs that did not succeed
         self._failed: set[int] = set()
         self._causes: Counter[str] = Counter()
         self._display: ProgressDisplay | None = None
@@ -90,9 +93,19 @@ class Narrator:
             )
             self._failed.clear()
 
+    @property
+    def has_only_stops(self) -> bool:
+        """Whether the jobs that did not succeed were all ended by `maskmill stop`."""
+        return self._are_stops == {True}
+
     def _describe_jobs(self) -> str:
+        """Name what is under way, besides the runs, as in "running notebooks (3 of 8 done)"."""
         activities = dict.fromkeys(map(_activity, list(self._running.values())))
-        return ": ".join(filter(None, (self._steps, ", ".join(activities))))
+        return ", ".join(
+            name + f" ({self._done[name]} of {self._due[name]} done)" * (self._due[name] > 1)
+            for name in activities
+            if name != "training"
+        )
 
     def shows(self, record: logging.LogRecord, is_brief: bool, is_dry_run: bool) -> bool:
         """Note what `record` says, and return whether Snakemake should print it itself."""
@@ -102,10 +115,13 @@ class Narrator:
         message = record.getMessage()
         if event == "job_info":
             self._running[facts["jobid"]] = facts["rule_name"]
+            self._wildcards[facts["jobid"]] = facts["wildcards"]
         elif event in ("job_finished", "job_error"):
-            self._running.pop(facts.get("job_id", facts.get("jobid", -1)), None)
-        elif event == "progress":
-            self._steps = f"{facts['done']} of {facts['total']} jobs done"
+            rule = self._running.pop(facts.get("job_id", facts.get("jobid", -1)), "")
+            self._done[_activity(rule)] += 1
+        elif event == "run_info":
+            for rule, count in facts["stats"].items():
+                self._due[_activity(rule)] += count
 
         if message.startswith("Nothing to be done") and not is_dry_run:
             _say(message)
@@ -113,16 +129,26 @@ class Narrator:
             return False
         if is_dry_run and message.startswith("This was a dry-run") and self._plan.rounds.outlook():
             _say(self._plan.rounds.outlook())
+        is_stop = event == "job_error" and self._was_stopped(facts["jobid"])
+        if event == "job_error":
+            self._are_stops.add(is_stop)
         if not is_brief:
             return True
         if not self._display:  # No job has started. This may be `--report` or `--lint`.
             return event not in _ROUTINE_EVENTS and not message.startswith(_ROUTINE_STARTS)
         is_repeated = message.startswith(_REPEATED_STARTS) or _REPEATED_END in message
         if event == "job_error":
-            self._report_failure(facts)
+            if not is_stop:
+                self._report_failure(facts)
         elif record.levelno >= logging.WARNING and not is_repeated:
             _say(message)
         return False
+
+    def _was_stopped(self, job: int) -> bool:
+        """Return whether the user has stopped one of this job's runs since the plan was made."""
+        plan = self._plan
+        runs = plan.runs_of(plan.receipt_of(self._wildcards.get(job, {})))
+        return any(plan.paths.stopped(run) and run.name not in plan.stopped for run in runs)
 
     def _report_failure(self, facts: dict[str, Any]) -> None:
         """Print each of the first few causes once, however many jobs have failed of it."""

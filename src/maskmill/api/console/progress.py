@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -25,26 +26,32 @@ _PIPED_LINES = 10
 
 def _bar(done: int, total: int) -> str:
     filled = min(_BAR_WIDTH, _BAR_WIDTH * done // max(1, total))
-    return f"[{'#' * filled}{'.' * (_BAR_WIDTH - filled)}] {done}/{total}"
+    return f"[{'#' * filled}{'.' * (_BAR_WIDTH - filled)}]"
 
 
 def _finished(runs: Sequence[RunState]) -> int:
-    return sum(run.state == "done" for run in runs)
+    return sum(run.state in ("done", "diverged") for run in runs)
 
 
 def heading(study: str, runs: Sequence[RunState]) -> str:
-    return f"{study} {_bar(_finished(runs), len(runs))} runs done"
+    """Return a line such as "demo [#...] 3 of 6 models pretrained, 1 of 18 task runs scored"."""
+    counts = []
+    for stage, words in (("pretraining", "models pretrained"), ("scored", "task runs scored")):
+        if of_stage := [run for run in runs if run.stage == stage]:
+            counts.append(f"{_finished(of_stage)} of {len(of_stage)} {words}")
+    return f"{study} {_bar(_finished(runs), len(runs))} {', '.join(counts)}"
 
 
 def state_table(states: Sequence[RunState], detailed: bool = False) -> str:
     """Return a line for each run. `detailed` adds its hours, its Slurm job and its log."""
     rows = []
     for run in states:
-        progress = _bar(run.done, run.total) if run.total else ""
+        progress = f"{_bar(run.done, run.total)} {run.done}/{run.total}" if run.total else ""
         if run.total and run.seconds_left is not None:
             progress += f" {timedelta(seconds=round(run.seconds_left))} left"
         name = f"{run.name} (+{run.variant})" if run.variant else run.name
-        row = [name, run.state, progress]
+        loss = "" if run.loss is None else f"loss {run.loss:.3g}, from {run.first_loss:.3g}"
+        row = [name, run.state, progress, loss]
         if detailed:
             row.append(f"{run.device_hours:.2f} h" if run.device_hours else "")
             reason = f" ({run.slurm_reason})" if run.slurm_reason else ""
@@ -66,7 +73,7 @@ class ProgressDisplay:
         is_terminal = console.is_terminal and not console.is_dumb_terminal
         if may_redraw and is_terminal and not self._state_file:
             self._live = Live(console=console, auto_refresh=False, redirect_stdout=os.isatty(1))
-        self._printed_share = -1  # in tenths of the study's runs
+        self._printed: set[object] = set()  # the stages of which a pipe has been told
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
 
@@ -90,23 +97,29 @@ class ProgressDisplay:
         while not self._stopping.wait(10 if self._plan.on_slurm else 1):
             self._show()
 
-    def _text(self, runs: list[RunState]) -> str:
-        idle = ("done", "waiting", "stopped")
-        active = [run for run in data_states(self._plan) + runs if run.state not in idle]
-        lines = [heading(self._plan.name, runs), self._describe_jobs()]
-        lines.append(state_table(active[:_MOST_ROWS]))
-        if len(active) > _MOST_ROWS:
-            lines.append(f"and {len(active) - _MOST_ROWS} more")
-        return "\n".join(filter(None, lines))
-
     def _show(self) -> None:
         runs = run_states(self._plan)
-        if self._state_file:
-            write_text(Path(self._state_file), json.dumps(self._text(runs)))
-        elif self._live:
-            self._live.update(Text(self._text(runs)), refresh=True)
-        else:
-            share = _PIPED_LINES * _finished(runs) // max(1, len(runs))
-            if share > self._printed_share:
-                self._printed_share = share
-                Console(stderr=True).print(Text(heading(self._plan.name, runs)), soft_wrap=True)
+        data = data_states(self._plan)
+        lines = [heading(self._plan.name, runs), self._describe_jobs()]
+        if self._state_file or self._live:
+            idle = ("done", "diverged", "waiting", "stopped")
+            active = [run for run in data + runs if run.state not in idle]
+            lines.append(state_table(active[:_MOST_ROWS]))
+            if len(active) > _MOST_ROWS:
+                lines.append(f"and {len(active) - _MOST_ROWS} more")
+            text = "\n".join(filter(None, lines))
+            if self._live:
+                self._live.update(Text(text), refresh=True)
+            else:
+                write_text(Path(str(self._state_file)), json.dumps(text))
+            return
+        # A pipe gets a line for each tenth of the runs, each quarter of a cache, and each activity.
+        stages: dict[object, str] = {_PIPED_LINES * _finished(runs) // max(1, len(runs)): lines[0]}
+        stages[re.sub(r" \(.*?\)", "", lines[1])] = lines[1]
+        stages |= {
+            (each.name, 4 * each.done // max(1, each.total)): state_table([each]) for each in data
+        }
+        for stage, line in stages.items():
+            if line and stage not in self._printed:
+                self._printed.add(stage)
+                Console(stderr=True).print(Text(line), soft_wrap=True)

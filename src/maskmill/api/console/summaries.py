@@ -129,7 +129,9 @@ def plan_summary(
     if plan.rounds.could_stop:  # It would end without that look, and not fail.
         cost["over_budget"] = None
     lines = [
-        f"{cost['study']} on {cost['device']}",
+        f"{cost['study']}, timed on {cost['device']}"
+        if calibrate
+        else f"{cost['study']}, priced for {cost['device']} GPUs. `calibrate` times this machine.",
         _cost_table(cost),
         f"Spent so far: {_amount(cost['gpu_hours_spent'])} GPU-hours. The cache takes "
         f"{_amount(cost['stores_gb'])} GB of prepared data, and "
@@ -171,5 +173,6 @@ def status_summary(plan: Plan) -> Summary:
             table += f"\nSlurm job {job_id} waits ({reason})."
     values = {"runs": list(map(asdict, runs)), "device_hours": hours, "budget_gpu_hours": cap}
     values["round"] = plan.rounds.outlook() or None
-    lines = [heading(plan.name, runs), table, spent, *looked(plan), plan.rounds.outlook()]
+    lines = [heading(plan.name, runs), table, spent, plan.stop_notice()]
+    lines += [*looked(plan), plan.rounds.outlook()]
     return Summary(values, "\n".join(filter(None, lines)))

@@ -188,7 +188,13 @@ def in_half_precision(encode: Encoder, device: str) -> Encoder:
     return encode_in_half
 
 
-def write_features(path: Path, store: Store, encode: Encoder, device: str = "cpu") -> None:
+def write_features(
+    path: Path,
+    store: Store,
+    encode: Encoder,
+    device: str = "cpu",
+    report: Callable[[int, int], None] = lambda *_: None,
+) -> None:
     """Write an Arrow file with one row for each image of `store`: its flattened features.
 
     `device` is where `encode` computes. A GPU does so in half precision.
@@ -212,6 +218,7 @@ def write_features(path: Path, store: Store, encode: Encoder, device: str = "cpu
             features = []
             for batch in _split_range(chunk, _BATCH_SIZE):
                 watchdog.feed()
+                report(batch.start, store.image_count)
                 features.append(encode(list(pool.map(decode, batch))))
             flat = np.concatenate(features).reshape(len(chunk), -1)
             writer.write_batch(pa.record_batch([matrix_column(flat)], schema=schema))

@@ -27,7 +27,7 @@ from maskmill.planning.tidying.usage import study_folders
 from maskmill.runs.execute import lock_run
 from maskmill.runs.ledger import ledger_file, save_ledger
 from maskmill.runs.provenance import ATTEMPTS_FILE
-from maskmill.runs.redo import finetunes_of
+from maskmill.runs.steering import finetunes_of
 from maskmill.study.loading import find_study
 from maskmill.study.recipes.paths import Paths
 from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining

@@ -15,6 +15,8 @@ ENTERED_FILE = "entered.json"
 RECEIPT_FILE = "receipt"
 OWNER_FILE = ".slurm-job"  # has the id of the job that writes the run
 DIVERGED_FILE = "diverged.txt"  # in an unfinished run whose loss was not finite
+STOP_FILE = "stop"  # in a run that `maskmill stop` has taken out of its studies
+NAME_FILE = "name.txt"  # has the run's name as people read it, with its variant
 _SCRATCH_FILE = ".scratch"  # has the random suffix of the run's scratch folder
 
 
@@ -78,6 +80,12 @@ class Paths:
             return False
         has_diverged = (self.folder(recipe) / DIVERGED_FILE).exists()
         return has_diverged or (isinstance(recipe, FinetuneRecipe) and self.diverged(recipe.parent))
+
+    def stopped(self, recipe: Recipe) -> bool:
+        """Return whether the user has stopped this unfinished run, or a run that it needs."""
+        if recipe.cache_folder or self.finished(recipe):
+            return False
+        return (self.folder(recipe) / STOP_FILE).exists() or any(map(self.stopped, recipe.parts()))
 
     def redone(self, run: str) -> Path:
         """Return the file that `maskmill redo` leaves, so that no record stands in for the run."""

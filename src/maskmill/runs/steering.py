@@ -1,14 +1,15 @@
-"""Setting a finished run aside, so that the workflow makes it again."""
+"""What a user can do to one run: stop it, bring it back, or have it made again."""
 
 from contextlib import ExitStack
 from pathlib import Path
 
+from maskmill.core import slurm
 from maskmill.core.errors import InputError, suggest
 from maskmill.core.files import write_text
 from maskmill.runs.execute import lock_run
 from maskmill.runs.ledger import save_all_ledgers
 from maskmill.study.recipes.base import Recipe
-from maskmill.study.recipes.paths import Paths
+from maskmill.study.recipes.paths import RESULT_FILE, STOP_FILE, Paths
 from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
 from maskmill.study.recipes.specs import SPEC_FILE, read_spec
 
@@ -27,6 +28,30 @@ def finetunes_of(run: Path, recipe: Pretraining) -> list[Path]:
     return [
         folder for folder in folders if read_spec(folder, FinetuneRecipe).parent.name == recipe.name
     ]
+
+
+def stop(run: Path) -> None:
+    """Have an unfinished run save its work and end. Its studies then go on without it."""
+    if not (run / SPEC_FILE).exists():
+        raise no_such_run(run)
+    if (run / RESULT_FILE).exists():
+        raise InputError(f"{run}: it has finished, so there is nothing to stop.")
+    write_text(run / STOP_FILE, "")
+    # A job that runs finds that file. One that is queued for this run alone need not wait to.
+    queue = slurm.jobs_for(run.absolute().parent.parent) or []
+    for job in queue:
+        is_alone = sum(other.id == job.id for other in queue) == 1
+        if job.state == "PENDING" and job.comment.endswith(run.name) and is_alone:
+            slurm.run_command("scancel", job.id)
+
+
+def resume(run: Path) -> None:
+    """Undo `stop`."""
+    if not (run / SPEC_FILE).exists():
+        raise no_such_run(run)
+    if not (run / STOP_FILE).exists():
+        raise InputError(f"{run}: it was not stopped. `maskmill status` names the runs that were.")
+    (run / STOP_FILE).unlink()
 
 
 def set_aside(run: Path) -> list[Path]:
