@@ -35,7 +35,7 @@ def test_distances_are_those_of_cielab():
         (["uniform", "mine:a"], 100),
         (["span", "span_matched"], 50),
         (planted.STRATEGIES, 45),
-        (RECORD, 40),
+        (RECORD, 30),
     ],
 )
 def test_no_two_arms_have_near_colours(arms, least):

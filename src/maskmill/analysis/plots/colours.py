@@ -12,6 +12,7 @@ from PIL import Image, ImageColor
 _PREFERRED = ("#0072B2", "#009E73", "#000000", "#CC79A7", "#332288", "#999933", "#882255")
 _ANY = [to_hex(rgb) for rgb in itertools.product(np.linspace(0, 0.9, 7), repeat=3)]
 _FAR_ENOUGH = 40  # in CIELAB
+_RIVALS_FACTOR = 2  # Rivals should be this many times as far apart as other arms.
 _LIGHTEST = 72  # A lighter line is hard to see on white.
 
 
@@ -26,10 +27,15 @@ def distances(colours: Sequence[str], others: Sequence[str]) -> NDArray[np.float
     return np.linalg.norm(_lab(colours)[:, None] - _lab(others), axis=2).min(axis=1)
 
 
-def next_colour(taken: Collection[str]) -> str:
-    """Return the first preferred colour that is far from all those `taken`, or the farthest."""
+def next_colour(taken: Collection[str], rivals: Collection[str] | None = None) -> str:
+    """Return the first preferred colour that is far from all those `taken`, or the farthest.
+
+    rivals: those of the taken colours that it will most often be drawn beside.
+    """
     others = [*taken, "#FFFFFF"]
     for colour, distance in zip(_PREFERRED, distances(_PREFERRED, others), strict=True):
         if distance >= _FAR_ENOUGH:
             return colour
-    return _ANY[np.argmax(distances(_ANY, others) * (_lab(_ANY)[:, 0] <= _LIGHTEST))]
+    from_rivals = distances(_ANY, others if rivals is None else [*rivals, "#FFFFFF"])
+    apart = np.minimum(_RIVALS_FACTOR * distances(_ANY, others), from_rivals)
+    return _ANY[np.argmax(apart * (_lab(_ANY)[:, 0] <= _LIGHTEST))]

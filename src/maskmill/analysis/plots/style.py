@@ -14,6 +14,7 @@ from maskmill.analysis.plots.colours import next_colour
 from maskmill.analysis.scores import study_of
 from maskmill.core.errors import InputError
 from maskmill.masking.strategies import MATCHED_SUFFIX
+from maskmill.study.arm_kinds import is_vilem_arm
 
 _LABELS = {
     "uniform": "Uniform",
@@ -133,7 +134,9 @@ def task_label(task: str) -> str:
 def _colour(strategy: str) -> str:
     if strategy not in _colours:
         is_free = strategy in _COLOURS and not _colours.keys() - _COLOURS.keys()
-        _colours[strategy] = _COLOURS[strategy] if is_free else next_colour(_colours.values())
+        rivals = [_colours[arm] for arm in _colours if is_vilem_arm(arm) == is_vilem_arm(strategy)]
+        colour = _COLOURS[strategy] if is_free else next_colour(_colours.values(), rivals)
+        _colours[strategy] = colour
     return _colours[strategy]
 
 

@@ -83,6 +83,9 @@ class Output:
             notes = [*notes, empty]
             print(empty, end="\n" * bool(empty))
         else:
-            tell(" ".join(filter(None, notes)), CAPTION)
-            display.display(table)
+            tell("\n".join(filter(None, notes)), CAPTION)
+            is_numbered = isinstance(table.index, pd.RangeIndex) and len(table.columns) > 1
+            display.display(
+                table.set_index(table.columns[0]).rename_axis(None) if is_numbered else table
+            )
         save_table(table, self._out_dir, name, [*notes, *self._caveats], rows)

@@ -40,6 +40,7 @@ _ACTIVITIES = {
     "gathering scores": ("scores", "slice_scores"),
     "writing the report": ("report",),
 }
+_COUNTED = ("downloading", "preparing data", "running notebooks")
 
 
 def _activity(rule: str) -> str:
@@ -102,7 +103,7 @@ class Narrator:
         """Name what is under way, besides the runs, as in "running notebooks (3 of 8 done)"."""
         activities = dict.fromkeys(map(_activity, list(self._running.values())))
         return ", ".join(
-            name + f" ({self._done[name]} of {self._due[name]} done)" * (self._due[name] > 1)
+            name + f" ({self._done[name]} of {self._due[name]} done)" * (name in _COUNTED)
             for name in activities
             if name != "training"
         )

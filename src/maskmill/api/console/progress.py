@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -115,7 +114,7 @@ class ProgressDisplay:
             return
         # A pipe gets a line for each tenth of the runs, each quarter of a cache, and each activity.
         stages: dict[object, str] = {_PIPED_LINES * _finished(runs) // max(1, len(runs)): lines[0]}
-        stages[re.sub(r" \(.*?\)", "", lines[1])] = lines[1]
+        stages |= {each.partition(" (")[0]: each for each in lines[1].split(", ")}
         stages |= {
             (each.name, 4 * each.done // max(1, each.total)): state_table([each]) for each in data
         }
