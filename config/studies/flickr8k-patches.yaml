@@ -30,8 +30,8 @@ tune:
 
 analysis:
   looks: [8, 16]
-  # In flickr8k-findings, three times the steps gained 6.41 points. At that slope, a fifth more gains 1.
-  margin: 1
+  # In flickr8k-findings, three times the steps gained 6.41 points. So a quarter more gains 1.3.
+  margin: 1.3
   claims:
     hiding:
       text: At equal FLOPs, hiding a random half of the image beats showing all of it

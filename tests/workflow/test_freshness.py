@@ -173,7 +173,7 @@ def test_a_thin_image_is_shown_rejects_are_reported_and_their_return_stops_the_s
     space = Workspace(write_own(tmp_path))
     Image.new("1", (200_000, 1)).save(tmp_path / "photos/000.bmp")
     (tmp_path / "photos/005.bmp").unlink()
-    capped = ["sh", "-c", 'ulimit -v 4000000; exec "$@"', "sh", sys.executable, "-m", "snakemake"]
+    capped = ["sh", "-c", 'ulimit -d 3000000; exec "$@"', "sh", sys.executable, "-m", "snakemake"]
     arguments = ["prepare", "--cores=1", "--config", "study=own.yaml"]
     done = subprocess.run([*capped, *arguments], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
