@@ -8,7 +8,7 @@ from helpers import write_study
 
 from maskmill.analysis import Answers
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 STUDY = """
 tasks: {pairs: null, questions: null}
 grid: {strategies: [uniform], finetune_seeds: [0]}

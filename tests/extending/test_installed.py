@@ -95,8 +95,13 @@ tasks: {retrieval: {steps: 3, batch_size: 4}}
             ["uniform+order", "uniform+sigmoid"],
             ["word_order:WordOrder", "sigmoid:Sigmoid"],
         ),
-        ("own-model", ["uniform+cross"], ["mlm"]),
-        ("own-strategies", ["rarity:rare_matched", "attention:attended"], ["mlm", "mlm"]),
+        pytest.param("own-model", ["uniform+cross"], ["mlm"], marks=pytest.mark.long),
+        pytest.param(
+            "own-strategies",
+            ["rarity:rare_matched", "attention:attended"],
+            ["mlm", "mlm"],
+            marks=pytest.mark.long,
+        ),
     ],
 )
 def test_each_example_goes_through_the_workflow_to_its_figures(installed, example, arms, logged):

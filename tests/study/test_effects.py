@@ -444,8 +444,15 @@ def fault(folder, name, key, value, needs):
         return None if key in READ_OTHERWISE else str(error)
 
 
+# CI has time for one context of each family.
+IN_CI = ("vilt", "vilem", "clip", "own, fuses")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("context", CONTEXTS)
+@pytest.mark.parametrize(
+    "context",
+    [pytest.param(name, marks=[] if name in IN_CI else pytest.mark.long) for name in CONTEXTS],
+)
 def test_another_value_changes_the_weights_or_outcomes_or_is_refused(folder, context, monkeypatch):
     # The files are JSON. Parsing them as YAML would take as long as the training.
     monkeypatch.setattr(loading, "read_yaml", lambda path: (json.loads(path.read_text()), {}))

@@ -79,7 +79,7 @@ def test_a_restored_backup_does_not_pass_for_the_edited_study(space):
     copy(space.results, space.folder / "backup")
     edit(space.folder / "scenes.yaml", "rates: [0.15]", "rates: [0.6]")
     jobs(space)
-    assert [path.name for path in space.out.glob("*/*.csv")] == ["uniform-0.6.csv"]
+    assert [path.name for path in space.out.glob("configs/*.csv")] == ["uniform-0.6.csv"]
     shutil.rmtree(space.results)
     copy(space.folder / "backup", space.results)
     assert "finetune_group" in jobs(space)
@@ -112,10 +112,10 @@ def test_edited_code_remakes_the_report_and_is_flagged_in_it(space):
     for name in ("workflow", "notebooks"):
         shutil.copytree(ROOT / name, package / "template" / name)
     env = {"PYTHONPATH": str(package.parent)}
-    edit(package / "analysis/report/page.py", "By chance or majority", "CHANGED")
+    edit(package / "analysis/report/page.py", "Mean scores in percent", "CHANGED")
     assert jobs(space, env=env) == ["notebook_mine", "report", "scores", "slice_scores"]
     report = (space.out / "report.html").read_text()
-    assert "CHANGED" in report
+    assert "CHANGED" in (space.out / "tables/scores.md").read_text()
     assert "different code" not in report
     edit(package / "training/loop.py", '["peak_lr"] * factor', '["peak_lr"] * 0')
     edit(space.folder / "scenes.yaml", "rates: [0.15]", "rates: [0.15], pretrain_seeds: [0, 1]")

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from helpers import ROOT, STUDIES, TINY_STUDY, Workspace, maskmill, noise_image
 
@@ -28,7 +29,7 @@ PAGES = [ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in ORDER)]
 NOT_RUN = re.compile(
     # These install, never end, or are run by CI or by other tests.
     r"git |cd |source |conda |pip |\./run (test|lab|bench|setup|docs)|python (-m benchmarks|docs/)"
-    r"|PYTHONPATH=src python -m benchmarks"
+    r"|PYTHONPATH=src python -m benchmarks|snakemake search"
     # These need a Slurm, which tests/cluster starts for them.
     r"|maskmill (doctor|submit)"
     # This needs a file that only its authors have.
@@ -90,6 +91,8 @@ def test_each_command_works(folder, command, bert, spacy_model, tiny_bert, monke
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     if "RUN" in command:
         (run,) = folder.glob("results/runs/uniform-0.6-p0-scene_questions-f0-*")
+        if "redo" in command:  # The default study follows it.
+            run = run.with_name(pd.read_csv(folder / "results/quickstart/scores.csv")["run"][0])
         command = command.replace("RUN", run.name)
     if DRY_RUN.match(command):
         # Planning the study shows all that a dry run would, unless more than its name is typed.

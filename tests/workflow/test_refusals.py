@@ -2,7 +2,10 @@
 
 import pytest
 import stand_ins
-from helpers import Workspace, write_study
+from helpers import STUDIES, Workspace, write_study
+
+from maskmill.core.errors import InputError
+from maskmill.planning.plan import Plan
 
 pytestmark = pytest.mark.slow
 
@@ -63,3 +66,12 @@ def test_flickr8k_s_zips_are_downloaded_only_if_absent(space):
     assert space.jobs("--dry-run", study="flickr8k").count("download") == 2
     stand_ins.flickr8k(space.folder / "mine")
     assert "download" not in space.jobs("--dry-run", "--forceall", study="flickr8k", data="mine")
+
+
+@pytest.mark.parametrize(
+    ("target", "told"),
+    [("results/demo/scores.csv", "as in `--config study=demo`"), ("search", "has no `tune`")],
+)
+def test_a_target_that_is_not_this_study_s_is_explained(target, told):
+    with pytest.raises(InputError, match=told):
+        Plan.from_config({}, STUDIES).check_targets([target])

@@ -53,7 +53,7 @@ def test_one_command_ends_in_the_report(space):
     report = (space.out / "report.html").read_text()
     assert "A &lt;b&gt;tiny&lt;/b&gt; study &amp; 100% $x$" in report
     assert "are no evidence about the papers" in report
-    assert report.count('src="data:image/png') == 3
+    assert report.count('src="data:image/png') == 4
     assert not re.search(r'(src|href)="http', report)
 
 
@@ -86,7 +86,7 @@ def test_an_archive_rebuilds_the_report_elsewhere(space, tmp_path):
     assert unzipped.jobs("--forcerun", "scores") == ANALYSIS
     for name in ("tables/cost.csv", "figures/figure2.png"):
         assert (rebuilt / name).read_bytes() == (space.out / name).read_bytes()
-    assert (rebuilt / "report.html").read_text().count('src="data:image/png') == 3
+    assert (rebuilt / "report.html").read_text().count('src="data:image/png') == 4
 
 
 def test_a_second_run_does_nothing(space):
@@ -220,9 +220,9 @@ def test_the_notebook_on_using_a_model_runs(space):
         {"study_dir": str(space.out), "strategy": "pmi", "rate": 0.15},
         cwd=folder,
     )
-    answer, judged = "".join(o.text for o in executed.cells[-1].outputs).splitlines()
-    assert re.fullmatch(r"\['[a-z ]+'\]", answer)
-    assert len(json.loads(judged)) == 2
+    answer, judged = (each.data["text/plain"] for each in executed.cells[-1].outputs)
+    assert re.search(r"upper left object\? +[a-z]+", answer)
+    assert re.search(r"red square. +0\.\d+", judged)
 
 
 def test_an_exported_model_is_imported_and_finetuned_to_the_same_scores(space):

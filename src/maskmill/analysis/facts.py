@@ -89,7 +89,8 @@ class RunFacts:
             for run, (entry, stage) in stages.items()
             if run in costs
         ]
-        return pd.DataFrame(rows, columns=[*_CONFIG, "stage", "device_hours", "devices", "device"])
+        columns = [*_CONFIG, "stage", "device_hours", "devices", "device"]
+        return pd.DataFrame(rows, columns=columns).astype({"rate": float})
 
 
 def _format_setting(value: Any) -> str:

@@ -499,8 +499,17 @@ class Plan:
         return self.out / f"{name or 'scores'}.csv"
 
     def check_targets(self, arguments: Iterable[str]) -> None:
-        """Refuse a target on the command line that names a slice which the study lacks."""
+        """Refuse a target on the command line that is another study's, or that this one lacks."""
         for path in map(Path, arguments):
+            if path == Path("search") and not self.rounds.are_used:
+                raise InputError(f"search: the study {self.name} has no `tune`. Add one.")
+            owner = next((at.name for at in path.parents if at.parent == self.paths.results), "")
+            # The user's own rules may write to other folders.
+            if owner != self.name and (self.shipped_dir / f"{owner}.yaml").exists():
+                raise InputError(
+                    f"{path}: this command runs the study {self.name}. Name the other one, as in "
+                    f"`--config study={owner}`."
+                )
             kind = path.parent.name
             if path.parent.parent == self.out and kind in ("configs", "tasks", "seeds"):
                 valid = [n.partition("/")[2] for n in self.slices if n.startswith(f"{kind}/")]

@@ -9,7 +9,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import AutoConfig, AutoModel
+from transformers import AutoConfig, AutoModel, logging
 
 from maskmill.core.errors import InputError
 from maskmill.data.text.tokenizer import TOKENIZER_FILE
@@ -17,6 +17,7 @@ from maskmill.models.api import Images, Setup, Texts
 from maskmill.models.clip.family import ClipSettings
 
 _LARGEST_SCALE = 100  # CLIP's limit on the factor of its logits
+logging.set_verbosity_error()  # Any SigLIP's config draws a warning about unused token ids.
 
 
 def _pretrained(folder: Path) -> Any:
