@@ -2,13 +2,14 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
 
 import pytest
 from helpers import ROOT, Workspace, maskmill, write_study
-from runs import build, plan_of, train
+from runs import build, plan_of, train, trained
 
 from maskmill.analysis import Answers, RunFacts, deciding
 from maskmill.core.errors import MaskmillError
@@ -58,6 +59,34 @@ def test_a_stopped_seed_leaves_its_claims_open_and_no_others(tmp_path):
     assert "nothing to stop" in maskmill("stop", plan.paths.folder(run)).err
     assert "was not stopped" in maskmill("resume", plan.paths.folder(run)).err
     assert "Did you mean" in maskmill("stop", run.name[:-1], "--results", plan.paths.results).err
+
+
+POOLED = STUDY.replace("[uniform]", "[uniform, span, whole_word]").replace(", 0.9]", "]")
+POOLED = POOLED.replace(", 3]", "]").partition("    far:")[0]
+
+
+@pytest.fixture(scope="module")
+def three_arms(tmp_path_factory):
+    plan, _ = trained(tmp_path_factory.mktemp("arms"), POOLED)
+    return plan
+
+
+@pytest.mark.parametrize("start", ["span_matched-0.6-p2", "span_matched-0.6", "span_matched"])
+def test_stopping_cannot_drop_an_arm_from_a_pooled_claim(three_arms, tmp_path, start):
+    shutil.copytree(three_arms.paths.results, tmp_path / "results")
+    for run in tmp_path.glob(f"results/runs/{start}*"):
+        (run / "result.json").unlink()
+        maskmill("stop", run)
+    plan = plan_of(tmp_path, POOLED)
+    assert plan.stopped
+    answers = Answers(gather_finished(plan, tmp_path / "a"))
+    for row in (*answers.claims, *answers.findings):
+        assert row["verdict"] == "inconclusive"
+        assert "one of its runs was stopped" in row["sentence"]
+    write_manifests(plan)
+    part = plan.out / "tasks/retrieval.csv"
+    maskmill("scores", part.with_name(".retrieval.json"), plan.paths.runs, part)
+    assert ("stopped" in part.read_text()) == (start != "span_matched")
 
 
 def test_a_claim_takes_no_look_without_its_stopped_seed(tmp_path):
@@ -131,6 +160,9 @@ def test_the_study_ends_without_a_run_that_is_stopped_as_it_trains(tmp_path, mon
     assert "The user stopped seed" in (tmp_path / "results/study/report.html").read_text()
     assert len(json.loads((tmp_path / "results/study/study.json").read_text())["runs"]) == 8
     assert space.jobs("--dry-run", study="study.yaml") == []
+    assert maskmill("archive", "study.yaml", "--out", "a.zip").code == 0
+    shutil.unpack_archive("a.zip", "unzipped")
+    assert (tmp_path / "unzipped/study/results/runs" / name / "stop").exists()
 
     assert maskmill("resume", name).code == 0
     space.snakemake("results/study/scores.csv", study="study.yaml")

@@ -179,7 +179,7 @@ def decide(plan: Plan) -> None:
             f"{plan.name}: every arm must get the same search, so it is not decided. "
             f"{plan.stop_notice()} Or take that run's value out of tune.over."
         )
-    due = (run for run in plan.runs if run.name not in plan.stopped)
+    due = (cell.recipe for cell in plan.unstopped(plan.searching or plan.cells))
     if unfinished := [run.name for run in due if not plan.done(run)]:
         raise MaskmillError(
             f"{plan.name}: {unfinished[0]} is not finished, so this round cannot be decided. Run "

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from maskmill.analysis.measures import main_metrics, main_split, main_tasks
+from maskmill.analysis.measures import is_setting, main_metrics, main_split, main_tasks
 from maskmill.analysis.outcomes import StudyOutcomes
 from maskmill.analysis.scores import read_measurements, study_of
 from maskmill.analysis.statistics.comparison import Comparison, comparison_of, on_both_sides
@@ -23,6 +23,7 @@ from maskmill.core.errors import InputError
 from maskmill.planning.plan import Plan
 from maskmill.planning.rounds import config_of
 from maskmill.runs.scores import DIVERGED, FROM_RANKS, STOPPED
+from maskmill.study.arms import split_arm
 
 
 def scores_file(path: str | Path) -> Path:
@@ -34,7 +35,10 @@ def scores_file(path: str | Path) -> Path:
 
 
 class Measurements:
-    """`runs` has a row for each run and metric. `diverged` lists the arms that did."""
+    """`runs` has a row for each run and metric. `diverged` lists the arms that did.
+
+    stopped: the arms with a run that the user has stopped.
+    """
 
     def __init__(
         self,
@@ -50,8 +54,10 @@ class Measurements:
         missing = [run for run in self.study.get("missing") or () if not run["control"]]
         self.is_unfinished = bool(missing)
         self.diverged = [run["strategy"] for run in missing if run.get(DIVERGED)]
+        self.stopped = [run["strategy"] for run in missing if run.get(STOPPED)]
         if "status" in self.runs:
             self.diverged += self.runs["strategy"][self.runs["status"] == DIVERGED].tolist()
+            self.stopped += self.runs["strategy"][self.runs["status"] == STOPPED].tolist()
 
     @classmethod
     def read(cls, path: str | Path, paired: bool | None = None) -> "Measurements":
@@ -95,6 +101,12 @@ class Measurements:
             refuse_diverged(named[named.isin(self.diverged)])
         is_moderated = self.study.get("analysis", {}).get("variance") == "moderated"
         matched = match_contrast(self.runs, a, b, minus)
+        # An arm whose every run was stopped has no row that could mark a contrast which pools it.
+        gone = {split_arm(arm)[0] for arm in set(self.stopped).difference(self.runs["strategy"])}
+        arms = [name for side in (a, b, minus or {}) for name in pd.Series(side.get("strategy"))]
+        is_swept = any(map(is_setting, (*a, *b)))
+        if gone and (not arms or (is_swept and gone.intersection(arms))):
+            matched.runs["status"] = STOPPED
         return comparison_of(matched, self.paired, self.runs if is_moderated else None)
 
     def only(self, seeds: Collection[int], configs: Collection[Sequence]) -> "Measurements":
@@ -102,6 +114,7 @@ class Measurements:
         wanted = {(arm, NO_NUMBER if rate is None else rate, task) for arm, rate, task in configs}
         runs = self.runs[self.runs["pretrain_seed"].isin([*seeds, NO_NUMBER])]
         part = copy.copy(self)
+        part.stopped = []
         runs = runs[runs.set_index(["strategy", "rate", "task"]).index.isin(wanted)]
         part.runs = runs.replace({"status": {STOPPED: ""}})  # A look has every run that it takes.
         return part

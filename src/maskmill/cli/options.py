@@ -43,7 +43,7 @@ def run_folder(run: Path, results: Path | None) -> Path:
     from maskmill.planning.config import read_config
 
     if run.exists() or len(run.parts) > 1:
-        return run
+        return run.resolve() if run.name in ("", "..") else run
     return read_config(typed_config(results=results)).paths.runs / run
 
 

@@ -138,7 +138,7 @@ def resume(run: Run, results: Results = None, as_json: Json = False) -> None:
 
     folder = run_folder(run, results)
     steering.resume(folder)
-    told = f"{folder.name} is due again. Start its study, unless that is still running."
+    told = f"{folder.name} is due again. Start its study again, once that has ended."
     print(json.dumps({"resumed": str(folder)}) if as_json else told)
 
 

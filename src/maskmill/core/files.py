@@ -201,11 +201,11 @@ def locked(path: Path, seconds: float = math.inf) -> Iterator[bool]:
         lock.release()
 
 
-def is_held(path: Path) -> bool:
-    """Return whether a process holds this lock. Without locks, that is assumed."""
+def is_held(path: Path, without_locks: bool = False) -> bool:
+    """Return whether a process holds this lock, or `without_locks` if its disk has none."""
     try:
         with locked(path, 0) as has_locks:
-            return not has_locks
+            return without_locks and not has_locks
     except Timeout:
         return True
 

@@ -58,11 +58,18 @@ def _run_entry(plan: Plan, cell: Cell) -> dict[str, Any]:
     return entry | {"metrics": list(task.metrics)} if task.metrics else entry
 
 
+def _missing_entry(plan: Plan, cell: Cell) -> dict[str, Any]:
+    is_stopped = cell.recipe.name in plan.stopped and not cell.recipe.shuffled
+    reasons = {DIVERGED: plan.paths.diverged(cell.recipe), STOPPED: is_stopped}
+    return _run_entry(plan, cell) | reasons
+
+
 def _trial_entries(plan: Plan) -> list[dict[str, Any]]:
     """Return the runs of an undecided search, each with its pretraining's settings as a variant."""
     tried = plan.rounds.tuning.tried
     return [
-        _run_entry(plan, cell) | {"strategy": cell.strategy + tried(cell.recipe.parent.name)}
+        _run_entry(plan, cell)
+        | {"strategy": cell.strategy + tried.get(cell.recipe.parent.name, "")}
         for cell in plan.searching
     ]
 
@@ -218,10 +225,8 @@ def study_manifest(plan: Plan, partial: Path | None = None) -> dict[str, Any]:
     runs = []
     missing: list[dict[str, Any]] = []
     for cell in plan.cells:
-        is_stopped = cell.recipe.name in plan.stopped
-        if is_stopped or (partial and not plan.done(cell.recipe)):
-            reasons = {DIVERGED: plan.paths.diverged(cell.recipe), STOPPED: is_stopped}
-            missing.append(_run_entry(plan, cell) | reasons)
+        if cell.recipe.name in plan.stopped or (partial and not plan.done(cell.recipe)):
+            missing.append(_missing_entry(plan, cell))
         else:
             runs.append(_run_entry(plan, cell))
     if diverged := ", ".join(dict.fromkeys(run["strategy"] for run in missing if run[DIVERGED])):
@@ -306,4 +311,6 @@ def manifests(plan: Plan) -> Iterator[Manifest]:
         kind, _, stem = name.partition("/")
         entries = [_run_entry(plan, cell) for cell in plan.unstopped(cells)]
         runs = _runs_and_metrics(plan, entries, plan.out / kind)
+        if stopped := [cell for cell in cells if cell.recipe.name in plan.stopped]:
+            runs["missing"] = [_missing_entry(plan, cell) for cell in stopped]
         yield Manifest(out / kind / f".{stem}.json", runs, plan.table(name))

@@ -112,8 +112,9 @@ class Plan:
             unrecorded = (run for run in self.runs if run.name not in self.record.names)
             stopped = (run.name for run in unrecorded if self.paths.stopped(run))
         self.stopped = set(stopped)
+        judged = (cell for cell in self.cells if not cell.recipe.shuffled)
         self.rounds.held_up = {
-            config_of(cell) for cell in self.cells if cell.recipe.name in self.stopped
+            config_of(each) for each in judged if each.recipe.name in self.stopped
         }
         self.incomplete = {
             folder / recipe.marker
@@ -290,7 +291,7 @@ class Plan:
 
     def variant_of(self, run: Run) -> str:
         """Return what sets a run apart from its plain arm's, which its name hides in a hash."""
-        tried = self.rounds.tuning.tried(run.name)
+        tried = self.rounds.tuning.tried.get(run.name, "")
         return (self.experiment_of(run).variant + tried).removeprefix("+")
 
     def experiment_of(self, run: Recipe) -> Experiment:
@@ -322,7 +323,8 @@ class Plan:
     def notebooks(self, shipped_dir: Path) -> list[Notebook]:
         """Return the notebooks that analyse this study, in the report's order."""
         study = self.study
-        configs = {config_of(cell) for cell in self.rounds.grid.cells if not cell.recipe.shuffled}
+        cells = self.unstopped(self.cells) if self.stopped else self.rounds.grid.cells
+        configs = {config_of(cell) for cell in cells if not cell.recipe.shuffled}
         parameters = study.analysis.parameters
         is_tuned = bool(self.rounds.tuning.searches)
         return notebooks_of(study.notebooks, parameters, shipped_dir, configs, is_tuned=is_tuned)

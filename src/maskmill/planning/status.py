@@ -71,7 +71,7 @@ def _unfinished_state(folder: Path, job: SlurmJob | None, slurm_knows: bool) -> 
     if (folder / OWNER_FILE).exists():  # A lock may not reach the node of a Slurm job.
         is_gone = slurm_knows or _is_silent(folder)
     else:
-        is_gone = not is_held(folder / LEASE_FILE)
+        is_gone = not is_held(folder / LEASE_FILE, without_locks=not _is_silent(folder))
     return known | {"state": "stopped", "seconds_left": None} if is_gone else known
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
@@ -121,14 +122,17 @@ class Tuning:
         chosen = (search.winner or guess(search.trials)) if search else self._given(arm)
         return chosen.settings if chosen else {}
 
-    def tried(self, run: str) -> str:
-        """Return the settings that an undecided search tries in a run, as "+pretrain.lr=0.01"."""
+    @cached_property
+    def tried(self) -> dict[str, str]:
+        """By run, the settings that an undecided search tries in it, as "+pretrain.lr=0.01"."""
+        found = {}
         for trial in (trial for search in self.undecided for trial in search.trials):
-            is_parent = any(self.cells[name].recipe.parent.name == run for name in trial.runs)
-            if is_parent or run in trial.runs:
-                keys = (key for key in trial.settings if not is_parent or "tasks." not in key)
-                return "".join(f"+{key}={as_text(trial.settings[key])}" for key in keys)
-        return ""
+            texts = [f"+{key}={as_text(value)}" for key, value in trial.settings.items()]
+            for name in trial.runs:
+                found[name] = "".join(texts)
+                of_pretraining = (text for text in texts if not text.startswith("+tasks."))
+                found[self.cells[name].recipe.parent.name] = "".join(of_pretraining)
+        return found
 
     def grid(self, guess: Guess = _FIRST) -> list[Cell]:
         """Return the scored runs of the grid, in which each arm has its `settings`."""

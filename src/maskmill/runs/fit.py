@@ -23,7 +23,7 @@ from maskmill.training.resume import PREVIOUS_FILE, RESUME_FILE
 
 _FLOPS_FILE = "step-flops.txt"  # in the run's scratch folder
 # A logger may be a service, so it gets none of the user's code.
-_UNLOGGED = {"code", "helpers", "plugins", "reader", "screen", "audit"}
+_UNLOGGED = {"code", "helpers", "plugins", "reader"}
 
 
 def folder_of(paths: Paths, recipe: Recipe | None) -> Path | None:

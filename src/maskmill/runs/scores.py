@@ -126,6 +126,7 @@ def gather(manifest: Path, runs: Path, out: Path, whole_study: bool, record: Pat
     results = {name: read_result(folder) for name, folder in folders.items()}
     data = _shared_data(results, folders)
     versions = list(code_versions(results).values())
+    finished = [entry for entry in entries if not entry["control"]]
     rows = []
     for entry in entries:
         result = results[entry["run"]]
@@ -144,7 +145,7 @@ def gather(manifest: Path, runs: Path, out: Path, whole_study: bool, record: Pat
         names = {entry["run"], entry["pretrain_run"]}
         code = [str(n) for n, made in enumerate(versions, 1) if not names.isdisjoint(made)]
         shared = entry | _training_of(entry, parent, result) | {"scorer": result.get("scorer")}
-        status = _status(entry, entries, content.get("missing", []))
+        status = _status(entry, finished, content.get("missing", []))
         shared |= {"code": "+".join(code), "status": status}
         scores = _run_scores(result, gatherer.scores(entry, folders[entry["run"]], result))
         rows += [shared | score for score in (*scores, *_entered_scores(folders[entry["run"]]))]

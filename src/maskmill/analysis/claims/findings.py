@@ -15,7 +15,7 @@ from maskmill.analysis.claims.verdicts import Question, Result
 from maskmill.analysis.measurements import Measurements
 from maskmill.analysis.plots.style import label_in_sentence, task_label
 from maskmill.analysis.statistics.comparison import comparison_of
-from maskmill.analysis.statistics.confounds import confounds
+from maskmill.analysis.statistics.confounds import LEFT_OPEN, confounds
 from maskmill.analysis.statistics.estimates import ENOUGH_SEEDS
 from maskmill.analysis.statistics.matching import Matched, match, refuse_diverged
 from maskmill.analysis.statistics.spread import spread_of
@@ -126,6 +126,8 @@ def _over_tasks(
         names = ", ".join(task_label(task) for task, _ in used)
         note = f"It is the mean over {names}." if len(used) > 1 else f"It is of {names} alone."
         result = replace(result, notes=[*result.notes, note])
+    if set(strategies) & set(measured.stopped):
+        result = replace(result, confounds=list(dict.fromkeys([*result.confounds, LEFT_OPEN])))
     return {"result": result, "tasks": by_task}
 
 
@@ -139,7 +141,7 @@ def paper_findings(
     if not 0 < margin < math.inf:
         raise InputError(f"margin is {margin}. Give a positive number of points, such as 0.5.")
     runs = measured.runs[measured.runs["rate"] >= 0]
-    strategies = masking_strategies([*runs["strategy"], *measured.diverged])
+    strategies = masking_strategies([*runs["strategy"], *measured.diverged, *measured.stopped])
     has_all_five = set(paper.STRATEGIES) <= set(strategies)
     if has_all_five:
         strategies = list(paper.STRATEGIES)

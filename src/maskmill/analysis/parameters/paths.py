@@ -83,6 +83,8 @@ def _search(typed: Path, filename: str, parameter: str, missing_ok: bool) -> Pat
     name = match_name(folder_name, list(folders), parameter, labels={})
     if name and len(typed.parts) == 1:
         candidates = [folder / filename for folder in folders[name]]
+        if candidates[0].with_name("study.json").exists():  # Our reference must not stand in.
+            del candidates[1:]
         if found := _first_file(candidates):
             return found
 

@@ -67,7 +67,7 @@ class NotebookStudy:
             self.scores = pd.DataFrame(planned).astype({"rate": float})
         else:
             self.scores = StudyOutcomes(scores_path).scores_with_images()
-        self.caveats: list[str] = self.manifest.get("caveats", [])  # for a table's caption
+        self.caveats = caveats(scores_path)  # for a table's caption
         self.warnings = pressing(self.caveats)  # those that a figure must carry too
         label_of = {"strategy": strategy_label, "task": task_label, "metric": metric_label}
         self._labels = {

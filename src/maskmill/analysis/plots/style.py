@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
+from matplotlib.cbook import normalize_kwargs
 from matplotlib.colors import is_color_like
 from matplotlib.lines import Line2D
 
@@ -152,8 +153,9 @@ def restyle(styles: object) -> None:
         name = match_name(str(typed), list(labels), "styles", labels)
         if name is None:
             raise unknown_name_error(str(typed), list(labels), "styles")
-        _overrides[name] = {"color": style} if is_color_like(style) else style
         try:
+            given = {"color": style} if is_color_like(style) else style
+            _overrides[name] = normalize_kwargs(given, Line2D)
             Line2D([], [], **_overrides[name])
         except (AttributeError, TypeError, ValueError) as error:
             raise InputError(f"styles: {typed}: {str(error).splitlines()[0]}. {example}") from None

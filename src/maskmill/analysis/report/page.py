@@ -130,5 +130,5 @@ def write_report(study_dir: Path, notebooks: Sequence[Path]) -> None:
     answers = BeautifulSoup(page, "html.parser").select("header .answers li")
     findings = study_dir / "findings.json"
     write_json(findings, "manifest", {"sentences": [answer.get_text() for answer in answers]})
-    tables = _save_main_table(scores, study_dir, pressing(caveats(scores_path)))
+    tables = _save_main_table(scores, study_dir, caveats(scores_path))
     write_seal(report, inputs, [report, findings, *tables])

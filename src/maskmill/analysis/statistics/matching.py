@@ -19,7 +19,7 @@ from maskmill.analysis.measures import MEASURE, is_rank, is_vilem, main_metrics,
 from maskmill.analysis.statistics.estimates import ENOUGH_SEEDS
 from maskmill.analysis.statistics.pooling import CELL, NO_NUMBER, RUN, by_run
 from maskmill.core.errors import InputError, suggest
-from maskmill.runs.scores import DIVERGED
+from maskmill.runs.scores import DIVERGED, STOPPED
 from maskmill.study.arm_kinds import variant_of
 from maskmill.study.variants import as_text
 
@@ -362,9 +362,11 @@ def match(table: pd.DataFrame, a: Choice, b: Choice) -> Matched:
         side.rows = by_run(side.rows)
         if "status" in side.rows:
             refuse_diverged(side.rows["strategy"][side.rows["status"] == DIVERGED])
+    # A stopped run may be the very reason why its cell is left out next.
+    has_stopped = any(STOPPED in list(side.rows.get("status", ())) for side in (side_a, side_b))
     _keep_shared_cells(side_a, side_b, matched_axes, notes)
     runs = pd.concat([weighted(side_a.rows, 1, "a"), weighted(side_b.rows, -1, "b")])
-    return Matched(runs, notes)
+    return Matched(runs.assign(status=STOPPED) if has_stopped else runs, notes)
 
 
 def match_contrast(table: pd.DataFrame, a: Choice, b: Choice, minus: Choice | None) -> Matched:

@@ -133,6 +133,8 @@ class Narrator:
         is_stop = event == "job_error" and self._was_stopped(facts["jobid"])
         if event == "job_error":
             self._are_stops.add(is_stop)
+        elif message.startswith("Will exit after"):  # Snakemake itself has been told to end.
+            self._are_stops.add(False)
         if not is_brief:
             return True
         if not self._display:  # No job has started. This may be `--report` or `--lint`.

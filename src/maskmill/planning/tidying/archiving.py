@@ -37,6 +37,8 @@ from maskmill.planning.tidying.portable import (
 )
 from maskmill.planning.tidying.usage import is_being_written
 from maskmill.runs import seals
+from maskmill.study.recipes.paths import STOP_FILE
+from maskmill.study.recipes.specs import SPEC_FILE
 
 _README = """\
 This is the maskmill study {name}. Its report is results/{name}/report.html.
@@ -100,6 +102,9 @@ def _stage_results(plan: Plan, root: Path) -> None:
     for place, run in _run_folders(plan).items():
         for path in (path for pattern in _RUN_FILES for path in run.glob(pattern)):
             _copy(path, root / place / path.name)
+    for folder in (plan.paths.runs / name for name in plan.stopped):
+        for name in (SPEC_FILE, STOP_FILE) if (folder / STOP_FILE).exists() else ():
+            _copy(folder / name, root / "results/runs" / folder.name / name)
     if note := plan.record.note():
         write_text(root / RECORD_FOLDER / NOTE_FILE, f"{note}\n")
     out = root / "results" / plan.name
