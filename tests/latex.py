@@ -22,5 +22,6 @@ def compiles(folder, around=r"\input{%s}"):
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "all.latex"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stdout[-2000:]
+    assert "Float too large" not in done.stdout
     too_wide = re.findall(r"Overfull \\hbox \(([\d.]+)pt", done.stdout)
     assert max(map(float, too_wide), default=0) < 10, done.stdout[-2000:]

@@ -278,7 +278,7 @@ def test_a_study_with_nothing_to_compare_gets_a_figure_of_its_scores(lone_arm, r
 @pytest.mark.parametrize("notebook", ["data", "use_a_model"])
 def test_a_study_that_is_not_run_yet_is_explained(workspace, run, capsys, notebook):
     run(notebook, data_path="demo", study_dir="demo")
-    assert "`./run" in capsys.readouterr().out
+    assert "`snakemake" in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -339,6 +339,8 @@ def test_a_figure_takes_its_name_size_rates_and_styles_as_people_type_them(
         ("rates", {"size": 5}),
         ("rates", {"size": "wide"}),
         ("settings", {"out_dir": None}),
+        ("settings", {"out_dir": "~nobody at all/figures"}),
+        ("rates", {"styles": {"Span": "blurple"}}),
         ("settings", {"out_dir": "../results/reference/scores.csv"}),
         ("gains", {"published_only": "maybe"}),
         ("findings", {"margin": "-1"}),

@@ -123,7 +123,7 @@ def test_the_table_for_a_paper_has_each_arm_s_mean_and_interval(out):
     (row,) = (row for row in rows if row.startswith("| Uniform, 60% |"))
     cell = row.split("|")[header.split("|").index(" image R@5 ")]
     shown, low, high = map(float, re.findall(r"-?[\d.]+", cell))
-    assert low < shown == round(mean, 1) < high
+    assert 0 <= low < shown == round(mean, 1) < high <= 100
 
 
 def test_the_largest_differences_have_both_ranks_and_their_photographs(out):
@@ -161,3 +161,5 @@ def test_the_model_notebook_ranks_a_user_s_files_under_their_names(out, tmp_path
     assert set(ranking["image"]) == {"dog.png", "a, cat.JPG"}
     assert ranking["score"].is_monotonic_decreasing
     assert "words that this model does not know" in capsys.readouterr().err
+    variables["model"].score(tmp_path / "dog.png", "red " * 40)
+    assert "1 text(s) are cut to 32 tokens" in capsys.readouterr().err

@@ -11,7 +11,7 @@ from maskmill.analysis.errors import Errors
 from maskmill.analysis.facts import RunFacts
 from maskmill.analysis.outcomes import load_outcomes
 from maskmill.analysis.parameters.study import open_study
-from maskmill.analysis.parameters.values import parse_names, parse_number, parse_rate
+from maskmill.analysis.parameters.values import parse_names, parse_number, parse_path, parse_rate
 from maskmill.analysis.plots.curves import draw_curves
 from maskmill.analysis.plots.layout import legend, nudge, panels, rate_axis, setting_axis
 from maskmill.analysis.plots.playground import Playground
@@ -47,6 +47,7 @@ __all__ = [
     "panels",
     "parse_names",
     "parse_number",
+    "parse_path",
     "parse_rate",
     "rate_axis",
     "rate_gain",

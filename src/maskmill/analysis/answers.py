@@ -171,13 +171,15 @@ class Answers:
                 series = f"{self.name(row)}, minus {strategy_label(row['reference'])}"
                 points.append(row | {"name": "all queries", "series": series, "main": True})
                 groups = self.breakdowns[row["id"]].rename(columns={"group": "name"})
-                points += groups.assign(series=series, main=False).to_dict("records")  # type: ignore[arg-type]
+                points += groups.assign(series=series, main=False, arm=row["arm"]).to_dict(
+                    "records"
+                )  # type: ignore[arg-type]
                 continue
             name = ": ".join(filter(None, (row["id"], row.get("title"))))
             points.append(row | {"name": name, "series": "", "main": True})
             for name, of_task in _task_estimates(row):
                 points.append(of_task | {"name": name, "series": "", "main": False})
-        table = pd.DataFrame(points, columns=["name", "series", "main", "estimate", "low", "high"])
+        table = pd.DataFrame(points, columns=["name", "series", "main", "arm", *_NUMBERS])
         return table.astype(dict.fromkeys(_NUMBERS, float))
 
     def looks(self) -> pd.DataFrame:

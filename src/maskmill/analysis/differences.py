@@ -1,7 +1,7 @@
 """The queries on which two arms differ most."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ from maskmill.analysis.parameters.paths import find_scores
 from maskmill.analysis.parameters.values import match_name, parse_rate
 from maskmill.analysis.plots.style import config_label, strategy_label, use_labels
 from maskmill.analysis.scores import study_of
-from maskmill.core.errors import InputError, suggest
+from maskmill.core.errors import InputError
 
 # The metrics that have a value for each query, and what their queries are.
 _QUERIES = {"image_r1": "caption", "video_r1": "caption", "text_r1": "image", "accuracy": "text"}
@@ -34,7 +34,7 @@ def _config(scores: pd.DataFrame, typed: object, parameter: str, rate: float) ->
     distance = (rows["rate"].fillna(rate) - rate).abs()
     if rows.empty or (with_rate and distance.min() > 1e-9):
         valid = dict.fromkeys(map(config_label, scores["strategy"], scores["rate"]))
-        raise InputError(f"{parameter}: there is no {text!r}. {suggest(text, valid)}")
+        raise InputError(f"{parameter}: there is no {text!r}. Valid: {'; '.join(valid)}.")
     nearest = rows["rate"][distance == distance.min()].max()
     return rows[(rows["rate"] == nearest) | rows["rate"].isna()]
 
@@ -43,12 +43,18 @@ class Differences:
     """Two arms of a study, side by side on each query.
 
     a, b: each is an arm's name or label, with its rate as in "Span, 60%", or else taken at its
-        nearest rate to `rate`. By default `b` is the study's first arm, and `a` the next one.
+        nearest rate to `rate`. By default `b` is the first arm `among` those given, or of the
+        study, and `a` is the next one.
     `labels` has both, and is empty if the study has only one config.
     """
 
     def __init__(
-        self, study: str | Path, a: object = None, b: object = None, rate: float = 0.6
+        self,
+        study: str | Path,
+        a: object = None,
+        b: object = None,
+        rate: float = 0.6,
+        among: Collection[str] | None = None,
     ) -> None:
         self._path = find_scores(study)
         use_labels(self._path)
@@ -60,9 +66,13 @@ class Differences:
             if typed is not None
         }
         for side in ("b", "a"):
-            rest = scores.drop([n for rows in sides.values() for n in rows.index], errors="ignore")
+            rest = (scores[scores["strategy"].isin(among)] if among else scores).drop(
+                [n for rows in sides.values() for n in rows.index], errors="ignore"
+            )
             if side not in sides and len(rest):
-                other_arms = rest[~rest["strategy"].isin(scores["strategy"].drop(rest.index))]
+                other_arms = rest[
+                    ~rest["strategy"].isin([each["strategy"].iloc[0] for each in sides.values()])
+                ]
                 arm = (other_arms if len(other_arms) else rest)["strategy"].iloc[0]
                 sides[side] = _config(rest, arm, side, rate)
         self._sides = sides if len(sides) == 2 else {}

@@ -137,6 +137,10 @@ class Predictor:
                 f"{len(affected)} text(s) have words that this model does not know, and reads all "
                 f"alike, such as {texts[affected[0]]!r}."
             )
+        limit = self._model.text.max_tokens
+        longer = self._tokenizer.encode(texts, limit + 1, keep_masks).lengths
+        if len(cut := np.flatnonzero(longer > limit)):
+            warn(f"{len(cut)} text(s) are cut to {limit} tokens, such as {texts[cut[0]][:60]!r}.")
         return encoded
 
     def _batches(

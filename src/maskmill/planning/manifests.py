@@ -234,7 +234,7 @@ def study_manifest(plan: Plan, partial: Path | None = None) -> dict[str, Any]:
     if missing:
         unfinished = f"Unfinished: {len(missing)} of {len(plan.cells)} scored runs are missing."
         if stopped := ", ".join(dict.fromkeys(_seed_of(run) for run in missing if run[STOPPED])):
-            unfinished += f" The user stopped {stopped}, so their claims stay open."
+            unfinished += f" The user stopped {stopped}. Claims that need those runs stay open."
         caveats.append(unfinished)
     stores = plan.data.stores
     configs = {(run["strategy"], run["rate"], run["task"]) for run in (*runs, *missing)}

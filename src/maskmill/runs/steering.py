@@ -1,13 +1,15 @@
 """What a user can do to one run: stop it, bring it back, or have it made again."""
 
+import difflib
 from contextlib import ExitStack
 from pathlib import Path
 
 from maskmill.core import slurm
-from maskmill.core.errors import InputError, suggest
+from maskmill.core.errors import InputError
 from maskmill.core.files import write_text
 from maskmill.runs.execute import lock_run
 from maskmill.runs.ledger import save_all_ledgers
+from maskmill.runs.meter import mark, read_or_empty
 from maskmill.study.recipes.base import Recipe
 from maskmill.study.recipes.paths import RESULT_FILE, STOP_FILE, Paths
 from maskmill.study.recipes.runs import FinetuneRecipe, Pretraining
@@ -17,9 +19,9 @@ from maskmill.study.recipes.specs import SPEC_FILE, read_spec
 def no_such_run(run: Path) -> InputError:
     """Return the error for a path that is not a run's folder, with a similar name if any."""
     names = sorted(path.parent.name for path in run.parent.glob(f"*/{SPEC_FILE}"))
-    suggestion = suggest(run.name, names).partition(" Valid:")[0] if names else ""
-    hint = suggestion if suggestion.startswith("Did") else "`maskmill status` lists the runs."
-    return InputError(f"{run}: not the folder of a run that was trained here. {hint}")
+    near = difflib.get_close_matches(run.name, names, n=1, cutoff=0.9)  # not another seed or arm
+    hint = f"Did you mean {near[0]!r}?" if near else "`maskmill status` lists the runs."
+    return InputError(f"{run}: not the folder of a run whose study has been started here. {hint}")
 
 
 def finetunes_of(run: Path, recipe: Pretraining) -> list[Path]:
@@ -52,6 +54,8 @@ def resume(run: Path) -> None:
     if not (run / STOP_FILE).exists():
         raise InputError(f"{run}: it was not stopped. `maskmill status` names the runs that were.")
     (run / STOP_FILE).unlink()
+    if read_or_empty(run).get("state") == "stopped":
+        mark(run, "waiting")
 
 
 def set_aside(run: Path) -> list[Path]:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from maskmill.analysis.parameters.values import match_name, normalise_name, parse_names
+from maskmill.analysis.parameters.values import match_name, normalise_name, parse_names, parse_path
 from maskmill.analysis.scores import study_of
 from maskmill.core.errors import InputError, suggest
 from maskmill.data.readers.archives import is_image
@@ -103,7 +103,8 @@ def _find_file(study: object, filename: str, parameter: str, missing_ok: bool) -
     if isinstance(study, list | tuple) and len(study) == 1:
         study = study[0]
     if isinstance(study, str | Path) and str(study).strip():
-        typed = Path(str(study).strip()).expanduser()
+        typed = parse_path(study, parameter)
+        typed = Path(typed.stem) if typed.suffix == ".yaml" else typed
         if found := _search(typed, filename, parameter, missing_ok):
             return found
         if not missing_ok and (begun := _search(typed, "study.json", parameter, False)):
@@ -133,9 +134,9 @@ def find_scores(study: object, parameter: str = "scores_path", missing_ok: bool 
 
 def find_images(typed: object, parameter: str = "image_paths") -> list[Path]:
     """Return the image files among these paths, and in those that are folders."""
-    is_one = isinstance(typed, str | Path) and typed and Path(typed).expanduser().exists()
+    is_one = isinstance(typed, str | Path) and typed and parse_path(typed, parameter).exists()
     images = []
-    for path in (Path(name).expanduser() for name in parse_names([typed] if is_one else typed)):
+    for path in (parse_path(name, parameter) for name in parse_names([typed] if is_one else typed)):
         inside = sorted(each for each in path.glob("[!.]*") if is_image(each.name))
         if not (inside or path.is_file()):
             raise InputError(

@@ -126,14 +126,14 @@ class NotebookStudy:
 
     def at_rates(self, rows: pd.DataFrame, low: object, high: object) -> pd.DataFrame:
         """Return the rows at `low` and `high`, or all if they lack the study's own two rates."""
-        rates = self.rates(low, high)
-        if set(rates) <= set(rows["rate"]):
-            return rows[rows["rate"].isin(rates)]
-        for rate, parameter in zip(rates, ("low", "high"), strict=True):
-            if not self._may_be_missing(rate, parameter):
-                _rate_among(rows, rate, parameter)
-        are_defaults = all(self._may_be_missing(rate, "low", "high") for rate in rates)
-        return rows if are_defaults else rows[rows["rate"].isin(rates)]
+        typed = {"low": parse_rate(low, "low"), "high": parse_rate(high, "high")}
+        if all(self._may_be_missing(rate, key) for key, rate in typed.items()):
+            has_both = set(typed.values()) <= set(rows["rate"])
+            return rows[rows["rate"].isin(typed.values())] if has_both else rows
+        for key, rate in typed.items():
+            if not self._may_be_missing(rate, key):
+                _rate_among(rows, rate, key)
+        return rows[rows["rate"].isin(typed.values())]
 
     def margin(self, value: object) -> float:
         """Return `value`, or for None the study's own margin, which is 0.5 by default."""

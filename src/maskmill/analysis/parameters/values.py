@@ -3,6 +3,8 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from maskmill.core.errors import InputError, suggest
@@ -102,6 +104,14 @@ def parse_number(value: object, parameter: str, whole: bool = False) -> Any:
     return int(number) if whole else number
 
 
+def parse_path(value: object, parameter: str) -> Path:
+    """Return the path that `value` spells, in which ~ is the home folder."""
+    with suppress(RuntimeError):  # There is no such user as in "~figs".
+        if isinstance(value, str | Path):
+            return Path(str(value).strip()).expanduser()
+    raise InputError(f'{parameter}: {value!r} is no path. Write one such as "~/figures".')
+
+
 def parse_flag(value: object, parameter: str) -> bool | None:
     """Return True, False or None, given one of those, "yes" or "no", with or without quotes."""
     meanings = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -115,11 +125,11 @@ def parse_size(value: object) -> tuple[float, float] | None:
     """Return a figure's width and height in inches, given (5, 2.5), "5, 2.5" or "5 x 2.5"."""
     if value is None:
         return None
-    typed = re.split(r"\s*[,x]\s*", str(value).strip("()[] ").replace("'", ""))
-    inches = [parse_number(each, "size") for each in typed]
-    if len(inches) != 2 or max(inches) > _LARGEST_INCHES:
-        raise InputError(f"size: {value!r} is no width and height in inches, such as (5, 2.5).")
-    return inches[0], inches[1]
+    with suppress(ValueError):
+        width, height = map(float, re.split("[,x]", re.sub(r"[][()']", "", str(value))))
+        if 0 < width <= _LARGEST_INCHES and 0 < height <= _LARGEST_INCHES:
+            return width, height
+    raise InputError(f"size: {value!r} is no width and height in inches, such as (5, 2.5).")
 
 
 def parse_rate(value: object, parameter: str = "rate") -> float:

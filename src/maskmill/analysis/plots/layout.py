@@ -23,6 +23,7 @@ from maskmill.study.arm_kinds import PAPER_STRATEGIES, is_vilem_arm
 COLUMN = 3.4
 PAGE = 7.0
 _WIDTH_BY_PANELS_PER_ROW = {1: COLUMN, 2: 5.4, 3: PAGE}
+_LEAST_RATE_RANGE = 0.1
 _MOST_ARMS = 6  # in one figure
 _PICTURE = (256, 256)  # pixels
 
@@ -133,6 +134,9 @@ def rate_axis(
         axes.set_xticks(ticks[:: 1 + len(ticks) // 7])
         axes.set_xlim(ticks[0] - 0.07, ticks[-1] + 0.07)
     else:  # Labels have no decimals, so a tick at 2.5% would show a wrong number.
+        low, high = axes.get_xlim()
+        spare = max(0, _LEAST_RATE_RANGE - (high - low)) / 2
+        axes.set_xlim(low - spare, high + spare)
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.set_xlabel(label)

@@ -7,7 +7,6 @@ from typing import Any
 
 import matplotlib as mpl
 from matplotlib.cbook import normalize_kwargs
-from matplotlib.colors import is_color_like
 from matplotlib.lines import Line2D
 
 from maskmill.analysis.parameters.values import match_name, unknown_name_error
@@ -154,8 +153,8 @@ def restyle(styles: object) -> None:
         if name is None:
             raise unknown_name_error(str(typed), list(labels), "styles")
         try:
-            given = {"color": style} if is_color_like(style) else style
-            _overrides[name] = normalize_kwargs(given, Line2D)
+            given = style if isinstance(style, Mapping) else {"color": style}
+            _overrides[name] = normalize_kwargs(dict(given), Line2D)
             Line2D([], [], **_overrides[name])
         except (AttributeError, TypeError, ValueError) as error:
             raise InputError(f"styles: {typed}: {str(error).splitlines()[0]}. {example}") from None

@@ -14,6 +14,7 @@ from IPython.display import display
 from matplotlib.figure import Figure
 
 from maskmill.analysis.measures import is_setting
+from maskmill.analysis.parameters.values import parse_path
 from maskmill.analysis.plots.layout import mark_inexact
 from maskmill.core.errors import InputError
 from maskmill.core.files import atomic, write_text
@@ -33,6 +34,7 @@ _LATEX_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\n": " ",
 }
 _PAGE_WIDTH = 86  # characters of a table that fit in the text of LaTeX's `article`
+_PAGE_ROWS = 44
 _MAX_UNWRAPPED = 38  # A LaTeX column wraps if a cell has more characters than this.
 _NUMBER = r"[-+]?[\d.,]+(e[-+]?\d+)?( ± [\d.]+)?( \(.*\))?"
 
@@ -88,21 +90,25 @@ def _tabular(cells: list[list[str]]) -> str:
 def to_latex(cells: list[list[str]], caption: str) -> str:
     """Return a LaTeX table that needs no package. The first row of `cells` is the header.
 
-    Columns that do not fit the page continue beneath, with the first one repeated.
+    Columns that do not fit the page continue beneath, with the first one repeated. Rows that do not
+    fit continue in another float.
     """
-    widths = [min(_MAX_UNWRAPPED, max(map(len, column))) + 3 for column in zip(*cells, strict=True)]
+    widths = [min(_MAX_UNWRAPPED, max(map(len, column))) + 2 for column in zip(*cells, strict=True)]
     parts = [[0]]
     for number in range(1, len(widths)):
         if len(parts[-1]) > 1 and sum(widths[n] for n in (*parts[-1], number)) > _PAGE_WIDTH:
             parts.append([0])
         parts[-1].append(number)
-    tabulars = (_tabular([[row[n] for n in part] for row in cells]) for part in parts)
-    opening = [
-        r"\begin{table*}",
-        r"\centering\scriptsize",
-        rf"\caption{{{_escape_latex(caption)}}}",
-    ]
-    return "\n".join([*opening, "\n\\par\\medskip\n".join(tabulars), r"\end{table*}", ""])
+    header, *rows = cells
+    per_float = max(1, _PAGE_ROWS // len(parts) - 2)
+    lines = []
+    for start in range(0, max(1, len(rows)), per_float):
+        shown = [header, *rows[start : start + per_float]]
+        tabulars = (_tabular([[row[n] for n in part] for row in shown]) for part in parts)
+        lines += [r"\begin{table*}", r"\centering\scriptsize\setlength{\tabcolsep}{3pt}"]
+        lines.append(rf"\caption{{{'Continued.' if start else _escape_latex(caption)}}}")
+        lines += ["\n\\par\\medskip\n".join(tabulars), r"\end{table*}"]
+    return "\n".join([*lines, ""])
 
 
 def _escape_markdown(text: str) -> str:
@@ -136,14 +142,13 @@ def _caption(notes: Sequence[str]) -> str:
 @contextmanager
 def _saving(out_dir: object, kind: str, name: str, main: str) -> Iterator[Callable[[str], Path]]:
     """Yield a function from a suffix to a path. Afterwards, say where the files went."""
-    if not isinstance(out_dir, str | Path):
-        raise InputError(f'out_dir: {out_dir!r} is no folder. Name one, as "~/figures".')
+    folder = parse_path(out_dir, "out_dir") / kind
     stem = re.sub(r"(?i)\.(png|pdf|tex|md|csv)$", "", str(name))
     suffixes: list[str] = []
 
     def path_as(suffix: str) -> Path:
         suffixes.append(suffix)
-        return Path(out_dir, kind, stem + suffix).expanduser()
+        return folder / (stem + suffix)
 
     try:
         yield path_as

@@ -8,6 +8,7 @@ from markupsafe import Markup, escape
 # With more columns than these, a table's rows become cards: on a phone, and on any screen.
 _MAX_COLUMNS_ON_PHONE = 3
 _MAX_COLUMNS_ON_PAGE = 10
+_MAX_OPEN_ROWS = 16
 _MAX_NUMBER_LENGTH = 30  # A longer cell is prose, and is not aligned as a number.
 
 
@@ -36,12 +37,15 @@ def _fit_table(table: Tag) -> None:
 
 
 def adapt_html(html: str) -> Markup:
-    """Label each table's cells with their column, and put headings one level down."""
+    """Label each table's cells with their column, fold long tables, and put headings one level down."""
     page = BeautifulSoup(html, "html.parser")
     for unwanted in page.select("style[scoped], a.anchor-link"):
         unwanted.decompose()
     for table in page.select("table:has(tr)"):
         _fit_table(table)
+        if (rows := len(table.select("tr")) - 1) > _MAX_OPEN_ROWS:
+            summary = page.new_tag("summary", string=f"Show the table's {rows} rows")
+            table.wrap(page.new_tag("details")).insert(0, summary)
     for heading in page.select("h1, h2, h3"):
         heading.name = f"h{int(heading.name[1]) + 1}"
         heading.attrs = {}

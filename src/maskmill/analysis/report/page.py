@@ -12,7 +12,7 @@ from nbconvert.filters import markdown2html
 
 from maskmill.analysis.measures import MEASURE, is_extra, main_tasks, papers_metrics
 from maskmill.analysis.outcomes import StudyOutcomes
-from maskmill.analysis.plots.style import measure_label, task_label, use_labels
+from maskmill.analysis.plots.style import measure_label, strategy_label, task_label, use_labels
 from maskmill.analysis.report.exports import CAPTION, SAVED, save_table
 from maskmill.analysis.report.markup import adapt_html, first_heading, with_code
 from maskmill.analysis.report.summary import what_was_run
@@ -88,6 +88,7 @@ def _score_tables(scores: pd.DataFrame) -> list[dict[str, Any]]:
 def _save_main_table(scores: pd.DataFrame, study_dir: Path, remarks: list[str]) -> list[Path]:
     """Write tables/scores, with the paper's metrics on the main tasks. Return its files."""
     main = papers_metrics(scores[scores["task"].isin(main_tasks(scores["task"]))])
+    main = main[main["metric"] != "r_sum"]
     means = cell_means(main if len(main) else scores)
     (task, split), *others = dict.fromkeys(zip(means["task"], means["split"], strict=True))
     on = "" if others else f" on {measure_label(task, split, '', separator='')}"
@@ -119,6 +120,10 @@ def write_report(study_dir: Path, notebooks: Sequence[Path]) -> None:
         pressing=pressing(caveats(scores_path)),
         what_was_run=what_was_run(scores, study),
         summary=describe(scores, study),
+        arms={
+            run["pretrain_run"]: strategy_label(run["strategy"])
+            for run in reversed(study.get("runs", ()))
+        },
         facts=_NO_FACTS | facts_of(scores_path),
         notebooks=[_section(path) for path in notebooks],
         scores=_score_tables(scores),

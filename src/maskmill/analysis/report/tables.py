@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import pandas as pd
 
 from maskmill.analysis import paper
-from maskmill.analysis.measures import MEASURE
+from maskmill.analysis.measures import MEASURE, is_rank
 from maskmill.analysis.plots.style import config_label, measure_label, metric_label, strategy_label
 
 
@@ -31,15 +32,24 @@ def _by_measure(rows: pd.DataFrame, columns: Sequence[str], cells: Sequence[str]
     return pd.DataFrame(table, index=order).fillna("not run")
 
 
+def _with_interval(row: dict[Any, Any]) -> str:
+    """Return "21.1 [20.3, 21.9]". The interval is cut to the values that its metric can have."""
+    metric = row["metric"]
+    if math.isnan(row["ci_low"]):
+        return f"{row['mean']:.1f} [no interval]"
+    least: float
+    least, most = (1, math.inf) if is_rank(metric) else (0, 600 if metric == "r_sum" else 100)
+    if ":" in metric:  # The user's own may have any range.
+        least, most = -math.inf, math.inf
+    return f"{row['mean']:.1f} [{max(least, row['ci_low']):.1f}, {min(most, row['ci_high']):.1f}]"
+
+
 def score_table(means: pd.DataFrame, scores: pd.DataFrame) -> pd.DataFrame:
     """Lay out the rows of `cell_means` as configs by metrics, each with its 95% interval.
 
     If the `scores` have baselines, the first row has what can be had without the image.
     """
-    cells = [
-        f"{mean:.1f} " + ("(no interval)" if math.isnan(low) else f"({low:.1f} to {high:.1f})")
-        for mean, low, high in means[["mean", "ci_low", "ci_high"]].to_numpy(float)
-    ]
+    cells = list(map(_with_interval, means.to_dict("records")))
     table = _by_measure(means, list(map(config_label, means["strategy"], means["rate"])), cells)
     measures = scores.merge(means[MEASURE].drop_duplicates()).drop_duplicates(MEASURE)
     measures.index = [measure_label(*each, separator=" ") for each in measures[MEASURE].to_numpy()]

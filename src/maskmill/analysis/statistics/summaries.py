@@ -16,7 +16,7 @@ from maskmill.study.arm_kinds import masking_strategies
 _ERROR_COLUMNS = ["se", "ci_low", "ci_high", "n", "noise", "images", "scope", "caveat"]
 _CAVEATS = {
     ("status", DIVERGED): "diverged, so its scores are those of the runs that did not",
-    ("status", STOPPED): "has a run that was stopped, and is left out",
+    ("status", STOPPED): "lacks a run that was stopped",
     ("recall", STRICT): "has runs without outcomes, whose recalls count a tie as a miss",
 }
 
@@ -29,7 +29,14 @@ def _summary(runs: pd.DataFrame, paired: bool, name: str) -> dict[str, Any]:
     """Pool weighted runs, and return the value under `name` with the _ERROR_COLUMNS."""
     estimate = pool(runs, paired)
     caveats = [text for (key, bad), text in _CAVEATS.items() if bad in list(runs.get(key, ()))]
-    errors = (estimate.se, *estimate.interval(), estimate.n, estimate.noise, estimate.images)
+    # An error of 0 comes from seeds that agree by chance, or from a ceiling. It is no measure.
+    errors = (
+        estimate.se or math.nan,
+        *estimate.interval(),
+        estimate.n,
+        estimate.noise,
+        estimate.images,
+    )
     values = (*errors, estimate.scope, ", and ".join(caveats))
     summary = {name: estimate.value, "p": estimate.p, "paired": estimate.paired}
     return summary | dict(zip(_ERROR_COLUMNS, values, strict=True))
@@ -101,7 +108,7 @@ def error_note(rows: pd.DataFrame, intervals: bool = False) -> str:
         images = f"the choice of {splits or 'test'} images"
         counts = ", ".join(str(n) for n in sorted(set(group["n"])))
         if counts == "1":
-            kinds.append(f"{images} alone")
+            kinds.append(f"{images} alone, for a single run")
         else:
             kinds.append(f"{noise} (n = {counts}), {'and' if has_images else 'but not'} {images}")
     subject = "Each 95% interval" if intervals else "An error (±) is one standard error. It"
