@@ -72,13 +72,18 @@ def _latex_column_format(cells: list[list[str]]) -> str:
     """Wrap columns of long text, align columns of numbers right, and the others left."""
     formats = []
     for column in zip(*cells, strict=True):
-        if max(map(len, column)) > _MAX_UNWRAPPED:
+        if max(map(_width, column)) > _MAX_UNWRAPPED:
             formats.append(f"p{{{_MAX_UNWRAPPED / _PAGE_WIDTH:.2f}\\linewidth}}")
         elif any(re.fullmatch(_NUMBER, cell) for cell in column[1:]):
             formats.append("r")
         else:
             formats.append("l")
     return "".join(formats)
+
+
+def _width(text: str) -> float:
+    """Return a text's width in digits. Spaces and punctuation take less."""
+    return len(text) - 0.35 * len(re.findall(r"[][ .,()]", text))
 
 
 def _tabular(cells: list[list[str]]) -> str:
@@ -93,7 +98,9 @@ def to_latex(cells: list[list[str]], caption: str) -> str:
     Columns that do not fit the page continue beneath, with the first one repeated. Rows that do not
     fit continue in another float.
     """
-    widths = [min(_MAX_UNWRAPPED, max(map(len, column))) + 2 for column in zip(*cells, strict=True)]
+    widths = [
+        min(_MAX_UNWRAPPED, max(map(_width, column))) + 2 for column in zip(*cells, strict=True)
+    ]
     parts = [[0]]
     for number in range(1, len(widths)):
         if len(parts[-1]) > 1 and sum(widths[n] for n in (*parts[-1], number)) > _PAGE_WIDTH:

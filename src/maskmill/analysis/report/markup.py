@@ -37,7 +37,7 @@ def _fit_table(table: Tag) -> None:
 
 
 def adapt_html(html: str) -> Markup:
-    """Label each table's cells with their column, fold long tables, and put headings one level down."""
+    """Label each cell with its column, fold long tables, and put headings one level down."""
     page = BeautifulSoup(html, "html.parser")
     for unwanted in page.select("style[scoped], a.anchor-link"):
         unwanted.decompose()
