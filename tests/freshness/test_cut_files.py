@@ -144,9 +144,9 @@ def test_a_run_records_its_code_and_a_table_of_several_versions_is_flagged(plan,
     train(run)
     scores_of(plan)
     assert maskmill("report", plan.out).code == 0
-    header = (plan.out / "report.html").read_text().partition("</header>")[0]
-    assert "mix runs made by different code" in header
-    assert f"(code 01234567), such as {run.name}" in header
+    limits = (plan.out / "report.html").read_text().partition("Limits of this study</h2>")[2]
+    assert "mix runs made by different code" in limits
+    assert f"(code 01234567), such as {run.name}" in limits
 
 
 def test_another_version_of_torch_is_other_code(plan):

@@ -128,7 +128,7 @@ grid: {strategies: [], baselines: {public: ./clip}, shuffled_control: false}
     score = table["score"][0]
     assert f"| 200 | 0.0 | {score:.2f} (" in (plan.out / "tables/errors.md").read_text()
     ((axes,),) = run_notebook("findings", plan)
-    assert axes.get_legend_handles_labels()[1] == ["public ", "Without the image"]
+    assert axes.get_legend_handles_labels()[1] == ["public", "Without the image"]
 
 
 def test_the_real_share_of_hidden_patches_is_an_axis(plan, tmp_path):

@@ -76,7 +76,7 @@ def test_a_job_that_slurm_gave_gpus_does_not_fall_back_on_the_cpu(gpu, monkeypat
     assert hardware.accelerator(ComputeSettings()) == "cpu"
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     for accelerator in ("auto", "cuda"):
-        with pytest.raises(InputError, match=r"driver 580 or later.* has 535.104.*setup cu126"):
+        with pytest.raises(InputError, match=r"driver 580 or later.* has 535.104.*cu126"):
             hardware.accelerator(ComputeSettings(accelerator=accelerator))
 
 

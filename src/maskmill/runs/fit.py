@@ -114,7 +114,7 @@ def fit(job: Job, folder: Path) -> RunResult:
     if distributed.broadcast_from_rank0(is_trained):
         return read_result(folder, TRAINED_FILE)
     trained = RunResult()
-    progress, tuning = train(replace(job, described=_described(folder)))
+    progress, tuning = train(replace(job, described=_described(job.folder)))
     if distributed.rank() == 0:
         save_model(folder / WEIGHTS_FILE, job.learner.model, job.batches.corpora[0].store.tokenizer)
         examples = progress.step * job.settings.batch_size
