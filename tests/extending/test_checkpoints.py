@@ -217,3 +217,10 @@ def test_siglip_has_transformers_recalls_on_photographs(real_data, hub_file, tmp
     scores = scores_of(plan).set_index("metric")["value"]
     recalls = [scores[f"{side}_r{k}"] for side in ("image", "text") for k in (1, 5, 10)]
     assert recalls == [86.0, 98.0, 100, 82.5, 98.0, 100]
+
+
+def test_a_study_of_baselines_alone_is_not_asked_for_a_tokenizer(saved, tmp_path):
+    text = ZERO_SHOT.replace("finetune:", "data: photos, finetune:")
+    text += "datasets: {photos: {source: flickr8k}}\ntext: {tagger: en_core_web_sm}\n"
+    text += f"grid: {{strategies: [], baselines: {{public: {saved[0] / 'clip'}}}}}"
+    assert [cell.strategy for cell in plan_of(tmp_path, text).cells] == ["public"]

@@ -138,10 +138,10 @@ def _input_problems(study: Study) -> Problems:
     used = {task.data for task in study.tasks.values()} | set(study.pretrain.data)
     sources = [dataset.source for name, dataset in study.datasets.items() if name in used]
     real = [source for source in sources if not SOURCES[source].generated]
-    for key, better in (
-        ("tokenizer", "google-bert/bert-base-uncased"),
-        ("tagger", "en_core_web_sm"),
-    ):
+    betters = {"tokenizer": "google-bert/bert-base-uncased", "tagger": "en_core_web_sm"}
+    if not (study.grid.names or study.grid.imported):  # Each baseline has its own.
+        del betters["tokenizer"]
+    for key, better in betters.items():
         if real and getattr(study.text, key) == "scenes":
             yield ("text", key), f"this knows the scenes' words, not {real[0]}'s. Use {better}."
 
