@@ -110,12 +110,13 @@ def test_the_shipped_scores_and_verdicts_follow_from_the_shipped_runs(tmp_path):
     assert {*scores["run"], *scores["pretrain_run"]} == kept
 
 
-def test_the_shipped_findings_follow_from_their_runs_without_data(tmp_path, monkeypatch):
+@pytest.mark.parametrize("study", ["flickr8k-findings", "flickr8k-patches", "flickr8k-wording"])
+def test_the_shipped_findings_follow_from_their_runs_without_data(tmp_path, monkeypatch, study):
     monkeypatch.setattr(analyse, "build_report", lambda notebooks, out: out / "report.html")
     folders = ("--results", tmp_path, "--data", tmp_path)
-    assert maskmill("partial", "flickr8k-findings", *folders).code == 0
-    shipped = ROOT / "results/reference/flickr8k-findings"
-    built = tmp_path / "flickr8k-findings/partial"
+    assert maskmill("partial", study, *folders).code == 0
+    shipped = ROOT / "results/reference" / study
+    built = tmp_path / study / "partial"
     for name in ("scores.csv", "study.json", "facts.json"):
         assert (built / name).read_text() == (shipped / name).read_text(), name
     assert_frame_equal(*(pd.read_parquet(each / "outcomes.parquet") for each in (built, shipped)))

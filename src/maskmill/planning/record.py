@@ -9,17 +9,22 @@ from maskmill.runs.seals import content_of
 from maskmill.study.recipes.datasets import DataSets
 from maskmill.study.recipes.paths import ENTERED_FILE, RESULT_FILE, Paths
 from maskmill.study.recipes.planner import Cell
-from maskmill.study.recipes.runs import Pretraining
+from maskmill.study.recipes.runs import Baseline, Pretraining
 
 NOTE_FILE = "note.txt"
 
 
 def runs_by_parent(cells: list[Cell]) -> dict[str, set[str]]:
-    """Return, for each pretraining run, the names of the scored runs that start from it."""
+    """Return, for each pretraining run, the names of the scored runs that start from it.
+
+    A baseline has no run before its scored one, so that stands for both.
+    """
     found: dict[str, set[str]] = {}
     for cell in cells:
         if isinstance(cell.recipe.parent, Pretraining):
             found.setdefault(cell.recipe.parent.name, set()).add(cell.recipe.name)
+        elif isinstance(cell.recipe.parent, Baseline):
+            found[cell.recipe.name] = {cell.recipe.name}
     return found
 
 

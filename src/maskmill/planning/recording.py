@@ -55,7 +55,7 @@ def record_runs(plan: Plan) -> list[str]:
     clashes = []
     runs = plan.paths.runs
     for parent, children in runs_by_parent(plan.cells).items():
-        names = (*sorted(children), parent)
+        names = dict.fromkeys((*sorted(children), parent))
         if not all((runs / name / RESULT_FILE).exists() for name in names):
             continue
         differing = [name for name in names if _differ(runs / name, plan.record.runs / name)]
