@@ -24,7 +24,7 @@ from maskmill.data.store.accounts import account
 from maskmill.runs.seals import report_inputs, write_seal
 from maskmill.study.notebooks import SCORE_TABLE
 
-_NO_STUDY = {"title": "Masking scores"}
+_NO_STUDY: dict[str, Any] = {"title": "Masking scores"}
 _NO_FACTS: dict[str, Any] = {"data": {}, "pretraining": {}, "leaks": {}}
 
 
