@@ -7,7 +7,7 @@ import pandas as pd
 
 from maskmill.analysis import paper
 from maskmill.analysis.parameters.paths import find_scores
-from maskmill.analysis.scores import facts_of, study_of
+from maskmill.analysis.scores import facts_of, listed_runs, study_of
 from maskmill.runs.facts import mean_curves
 
 _CONFIG = ["strategy", "rate", "pretrain_seed", "run"]
@@ -27,8 +27,7 @@ class RunFacts:
 
     def __init__(self, scores_path: str | Path) -> None:
         path = find_scores(scores_path, missing_ok=True)
-        study = study_of(path)
-        runs = [*study.get("runs", ()), *study.get("searching", ())]
+        runs = listed_runs(study_of(path))
         self._facts = facts_of(path) or _curves_so_far(path.parent / ".." / "runs", runs)
         self._entries = [entry for entry in runs if not entry["control"]]
         # A variant may share the plain arm's pretraining run. The plain arm is listed first.

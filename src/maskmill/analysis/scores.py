@@ -177,6 +177,11 @@ def study_of(scores_path: str | Path) -> dict[str, Any]:
     return _beside(scores_path, "study.json")
 
 
+def listed_runs(study: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the entries of a study.json's scored runs, with those of an undecided search."""
+    return [*study.get("runs", ()), *study.get("searching", ())]
+
+
 def settings_of(study: dict[str, Any], **given: Any) -> dict[str, Any]:
     """Return the analysis's focus, low, high and margin.
 

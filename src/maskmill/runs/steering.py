@@ -24,6 +24,11 @@ def no_such_run(run: Path) -> InputError:
     return InputError(f"{run}: not the folder of a run whose study has been started here. {hint}")
 
 
+def _require_run(run: Path) -> None:
+    if not (run / SPEC_FILE).exists():
+        raise no_such_run(run)
+
+
 def finetunes_of(run: Path, recipe: Pretraining) -> list[Path]:
     """Return the folders of the scored runs that start from this pretraining run."""
     folders = [spec.parent for spec in sorted(run.parent.glob(f"{recipe.label}-*-*/{SPEC_FILE}"))]
@@ -34,8 +39,7 @@ def finetunes_of(run: Path, recipe: Pretraining) -> list[Path]:
 
 def stop(run: Path) -> None:
     """Have an unfinished run save its work and end. Its studies then go on without it."""
-    if not (run / SPEC_FILE).exists():
-        raise no_such_run(run)
+    _require_run(run)
     if (run / RESULT_FILE).exists():
         raise InputError(f"{run}: it has finished, so there is nothing to stop.")
     write_text(run / STOP_FILE, "")
@@ -49,8 +53,7 @@ def stop(run: Path) -> None:
 
 def resume(run: Path) -> None:
     """Undo `stop`."""
-    if not (run / SPEC_FILE).exists():
-        raise no_such_run(run)
+    _require_run(run)
     if not (run / STOP_FILE).exists():
         raise InputError(f"{run}: it was not stopped. `maskmill status` names the runs that were.")
     (run / STOP_FILE).unlink()
@@ -63,8 +66,7 @@ def set_aside(run: Path) -> list[Path]:
 
     Return the new folders, with that of `run` first.
     """
-    if not (run / SPEC_FILE).exists():
-        raise no_such_run(run)
+    _require_run(run)
     recipe: Recipe = read_spec(run, Pretraining, FinetuneRecipe)
     folders = finetunes_of(run, recipe) if isinstance(recipe, Pretraining) else []
     paths = Paths.of(results=run.absolute().parent.parent)

@@ -28,6 +28,7 @@ from maskmill.analysis.scores import (
     DEFAULT_SETTINGS,
     caveats,
     describe,
+    listed_runs,
     pressing,
     settings_of,
     study_of,
@@ -62,7 +63,7 @@ class NotebookStudy:
     def __init__(self, scores_path: Path) -> None:
         self.scores_path = scores_path
         self.manifest: dict[str, Any] = study_of(scores_path)  # its study.json, or empty
-        planned = [*self.manifest.get("runs", ()), *self.manifest.get("searching", ())]
+        planned = listed_runs(self.manifest)
         if planned and not scores_path.exists():
             self.scores = pd.DataFrame(planned).astype({"rate": float})
         else:
@@ -127,12 +128,11 @@ class NotebookStudy:
     def at_rates(self, rows: pd.DataFrame, low: object, high: object) -> pd.DataFrame:
         """Return the rows at `low` and `high`, or all if they lack the study's own two rates."""
         typed = {"low": parse_rate(low, "low"), "high": parse_rate(high, "high")}
-        if all(self._may_be_missing(rate, key) for key, rate in typed.items()):
-            has_both = set(typed.values()) <= set(rows["rate"])
-            return rows[rows["rate"].isin(typed.values())] if has_both else rows
-        for key, rate in typed.items():
-            if not self._may_be_missing(rate, key):
-                _rate_among(rows, rate, key)
+        asked = [key for key, rate in typed.items() if not self._may_be_missing(rate, key)]
+        for key in asked:
+            _rate_among(rows, typed[key], key)
+        if not asked and not set(typed.values()) <= set(rows["rate"]):
+            return rows
         return rows[rows["rate"].isin(typed.values())]
 
     def margin(self, value: object) -> float:

@@ -99,22 +99,27 @@ class ProgressDisplay:
     def _show(self) -> None:
         runs = run_states(self._plan)
         data = data_states(self._plan)
+        if self._state_file:
+            write_text(Path(self._state_file), json.dumps(self._text(runs, data)))
+        elif self._live:
+            self._live.update(Text(self._text(runs, data)), refresh=True)
+        else:
+            self._print_new_stages(runs, data)
+
+    def _text(self, runs: list[RunState], data: list[RunState]) -> str:
+        idle = ("done", "diverged", "waiting", "stopped")
+        active = [run for run in data + runs if run.state not in idle]
         lines = [heading(self._plan.name, runs), self._describe_jobs()]
-        if self._state_file or self._live:
-            idle = ("done", "diverged", "waiting", "stopped")
-            active = [run for run in data + runs if run.state not in idle]
-            lines.append(state_table(active[:_MOST_ROWS]))
-            if len(active) > _MOST_ROWS:
-                lines.append(f"and {len(active) - _MOST_ROWS} more")
-            text = "\n".join(filter(None, lines))
-            if self._live:
-                self._live.update(Text(text), refresh=True)
-            else:
-                write_text(Path(str(self._state_file)), json.dumps(text))
-            return
-        # A pipe gets a line for each tenth of the runs, each quarter of a cache, and each activity.
-        stages: dict[object, str] = {_PIPED_LINES * _finished(runs) // max(1, len(runs)): lines[0]}
-        stages |= {each.partition(" (")[0]: each for each in lines[1].split(", ")}
+        lines.append(state_table(active[:_MOST_ROWS]))
+        if len(active) > _MOST_ROWS:
+            lines.append(f"and {len(active) - _MOST_ROWS} more")
+        return "\n".join(filter(None, lines))
+
+    def _print_new_stages(self, runs: list[RunState], data: list[RunState]) -> None:
+        """Give a pipe a line for each tenth of the runs, activity, and quarter of a cache."""
+        share = _PIPED_LINES * _finished(runs) // max(1, len(runs))
+        stages: dict[object, str] = {share: heading(self._plan.name, runs)}
+        stages |= {each.partition(" (")[0]: each for each in self._describe_jobs().split(", ")}
         stages |= {
             (each.name, 4 * each.done // max(1, each.total)): state_table([each]) for each in data
         }
