@@ -45,9 +45,6 @@ analysis:
     retrieval_equal_flops: {a: *edits, b: *baseline, task: retrieval}
     retrieval_equal_steps: {a: *edits, b: *short, task: retrieval}
 
-# This was set after the first look, when our time ran out. Remove it to take the second.
-budget: {gpu_hours: 2.2}
-
 # A record holds none of the data's images, so it has no examples to show.
 notebooks: {vilem_examples: null}
 
