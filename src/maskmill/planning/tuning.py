@@ -199,7 +199,7 @@ class Tuning:
             split = dev_split(study, task)
             keys = ", ".join(study.tune.over)
             yield f"Tuned: {keys}, on {task} ({split}) with the seeds {seeds}."
-            if split in study.tasks[task].splits:
+            if any(split in cell.recipe.settings.splits for cell in cells):
                 yield f"The split {split} chose the winners, so it flatters their scores."
         if study.tune.winners:
             yield "The settings in tune.winners come from another study's search."

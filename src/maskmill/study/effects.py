@@ -184,7 +184,7 @@ def _task(arm: Experiment, name: str, task: TaskSection) -> Unread:
 
 @dataclass(frozen=True)
 class _Use:
-    """An arm, and the tasks on which the grid scores it."""
+    """An arm, and the tasks on which the grid or the search scores it."""
 
     arm: Experiment
     tasks: frozenset[str]
@@ -219,9 +219,10 @@ class _Use:
 
 def _uses(study: LoadedStudy) -> list[_Use]:
     """Return every arm that is run, with the control, the shortlisters and the imported models."""
+    searched = [study.tune.task] if study.tune and study.tune.over and study.tune.task else []
     tasks_of: dict[str, set[str]] = {}
     for name, _, _, task, _ in grid_points(study):
-        tasks_of.setdefault(name, set()).add(task)
+        tasks_of.setdefault(name, set()).update([task, *searched])
     if study.grid.shuffled_control:
         retrieval = (name for name in study.tasks if study.kind_of(name) == "captions")
         tasks_of.setdefault(CONTROL_ARM, set()).update(retrieval)
