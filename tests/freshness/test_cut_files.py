@@ -138,6 +138,7 @@ def test_a_run_records_its_code_and_a_table_of_several_versions_is_flagged(plan,
     assert (made["code"]["commit"], made["code"]["dirty"]) == codebase.commit()
     assert {"maskmill", "torch", "transformers"} <= made["packages"].keys()
     assert torch.cpu.get_capabilities()["cpu_name"] in made["machine"]
+    assert torch.backends.cpu.get_cpu_capability() in made["machine"]
     assert not any("different code" in text for text in caveats(plan.table()))
     (run / "result.json").unlink()
     monkeypatch.setattr(codebase, "training_digest", lambda: "0123456789abcdef")

@@ -9,8 +9,10 @@ import pytest
 from helpers import maskmill
 from pretended import finished, one_round, seeds_of, train
 from runs import plan_of
+from tiny_checkpoints import save_checkpoint
 
 from maskmill import analysis
+from maskmill.analysis.scores import caveats
 from maskmill.api.console.messages import winners
 from maskmill.core.errors import InputError, MaskmillError
 from maskmill.planning.plan import Plan
@@ -146,6 +148,30 @@ tune: {task: retrieval, over: {pretrain.lr: [0.1, 0.2, 0.3], vilem.pretrain.lr: 
         ("vilem-0.15", 0.5),
         ("shuffled-uniform-0.15", untuned.study.pretrain.lr),
     }
+
+
+def test_a_task_that_the_grid_excludes_can_serve_the_search_alone(tmp_path, monkeypatch):
+    save_checkpoint("clip", tmp_path / "clip")
+    monkeypatch.chdir(tmp_path)
+    text = """
+tasks:
+  pairs: null
+  questions: null
+  retrieval: {zero_shot: false}
+  cheap: {data: scenes, splits: [dev], finetune: false, captions_per_image: 1}
+grid: {finetune_seeds: [0], exclude: [{task: cheap}], baselines: {public: ./clip}}
+tune: {task: cheap, over: {pretrain.lr: [0.1, 0.2]}}
+"""
+    assert {run.settings.captions_per_image for run in scored(plan_of(tmp_path, text))} == {1}
+    plan = finished(tmp_path, text, lambda arm, run: 40)
+    assert {(cell.strategy, cell.task) for cell in plan.cells} == {
+        ("pmi", "retrieval"),
+        ("public", "retrieval"),
+    }
+    told = " ".join(caveats(plan.table()))
+    assert "on cheap (dev)" in told
+    assert "flatters" not in told
+    assert "The task cheap" not in told
 
 
 def test_a_finetuning_key_is_searched_on_one_pretrained_model(tmp_path):

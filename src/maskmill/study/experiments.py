@@ -235,7 +235,9 @@ class Experiment:
         """Return whether this arm's model can be scored on a task."""
         kind = self.study.kind_of(task)
         needs_training = kind in ("questions", "statements") or self.study.tasks[task].text_only
-        return kind in self.kinds and not (self.baseline and needs_training)
+        if self.baseline and (needs_training or is_excluded(self.study, task)):
+            return False
+        return kind in self.kinds
 
     @property
     def model_settings(self) -> object:
@@ -287,6 +289,12 @@ def grid_points(study: Study) -> Iterator[tuple[str, float, int, str, int]]:
             point["task"],
             point["finetune_seed"],
         )
+
+
+def is_excluded(study: Study, task: str) -> bool:
+    """Return whether `grid.exclude` takes a task from every arm, as from one kept for a search."""
+    is_named = any(task in (cells.task or ()) for cells in study.grid.exclude)
+    return is_named and all(point[3] != task for point in grid_points(study))
 
 
 def experiments_of(study: LoadedStudy) -> list[Experiment]:

@@ -86,8 +86,9 @@ def device_name(compute: ComputeSettings) -> str:
 
 def machine_name() -> str:
     """Return the system and the processor. Different processors round differently."""
-    name = processor().get("cpu_name", "")
-    return f"{platform.system()} {platform.machine()} {name}".strip()
+    # A virtual machine may give processors of several generations one name.
+    name = processor().get("cpu_name", ""), f"({torch.backends.cpu.get_cpu_capability()})"
+    return " ".join(filter(None, (platform.system(), platform.machine(), *name)))
 
 
 def tune_cpu() -> None:
