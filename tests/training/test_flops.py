@@ -1,5 +1,7 @@
 """Counted FLOPs, against arithmetic by hand, and the steps that a budget of them gives."""
 
+import re
+
 import pytest
 import torch
 from helpers import RETRIEVAL_ONLY, maskmill
@@ -8,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from maskmill.models import onednn
+from maskmill.planning.pricing.estimate import estimate
 from maskmill.planning.pricing.skipping import SkippingLargeOperators
 from maskmill.planning.pricing.work import Cost
 from maskmill.runs import fit
@@ -188,3 +191,16 @@ def test_a_budget_under_one_step_is_refused_with_the_step_s_cost(tmp_path):
     outcome = maskmill("train", plan.paths.folder(plan.runs[0]))
     assert outcome.code == 2
     assert "pretrain.flops is 1e+03, but one step of pmi-0.15-p0" in outcome.err
+
+
+def test_plan_gives_a_budget_s_steps_and_doubts_them_on_made_up_data(tmp_path):
+    def told(plan):
+        assumptions = estimate(plan, "a100", calibrated=False)["assumptions"]
+        return next(each for each in assumptions if each.startswith("pretrain.flops gives"))
+
+    plan = plan_of(tmp_path, ZERO_SHOT + "pretrain: {flops: 1e9, mlm_vocabulary: corpus}")
+    assert told(plan).endswith("until the data is prepared.")
+    build(plan)
+    planned = int(re.search(r"steps: (\d+) for pmi-0.15.$", told(plan))[1])
+    train(run := plan.paths.folder(plan.runs[0]))
+    assert result(run)["training"]["steps"] == pytest.approx(planned, rel=0.1)

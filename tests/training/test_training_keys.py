@@ -147,6 +147,14 @@ def test_a_key_that_cannot_work_is_refused_when_the_study_is_read(tmp_path, text
         plan_of(tmp_path, text)
 
 
+def test_a_layer_that_only_the_pretrained_vit_has_can_be_frozen(tmp_path):
+    text = """extends: flickr8k-small
+grid: {strategies: [vilem_baseline], rates: [0.15], include: []}
+vilem: {image: {frozen: false}, pretrain: {freeze: ["*.ls1.gamma"]}}
+"""
+    assert plan_of(tmp_path, text).runs[0].settings.freeze == ("*.ls1.gamma",)
+
+
 def test_few_micro_batches_are_in_memory_however_large_the_batch(tmp_path):
     real = Learner.losses
     calls = itertools.count()

@@ -87,6 +87,8 @@ def new_model(blueprint: VilemBlueprint, seed: int, models: Path | None) -> Dual
             settings.image, settings.depths, models, settings.raw_states
         )
         blueprint = replace(blueprint, layer_scale=layer_scale)
+    elif settings.image.init:  # A trial of `freeze` must find every name that the ViT may have.
+        blueprint = replace(blueprint, layer_scale=True)
     model = DualEncoder(blueprint).initialise(seed)
     model.image_encoder = encoder or model.image_encoder
     if models and settings.text.init:

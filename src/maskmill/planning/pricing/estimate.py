@@ -132,7 +132,8 @@ def estimate(plan: Plan, gpu: str | None, calibrated: bool) -> dict[str, Any]:
     steps = _steps_in_budget(plan, cost)
     if steps:
         listed = ", ".join(f"{count:,} for {config}" for config, count in steps.items())
-        assumptions.append(f"pretrain.flops gives about these steps: {listed}.")
+        doubt = "" if cost.is_prepared else " They may be off twofold until the data is prepared."
+        assumptions.append(f"pretrain.flops gives about these steps: {listed}.{doubt}")
     edited_stores = [recipe.store for recipe in plan.used() if isinstance(recipe, EditsRecipe)]
     if edited_stores:
         assumptions.append("The editor's one pass over the captions is left out, but for its disk.")
