@@ -24,11 +24,11 @@ grid:
   baselines: {siglip: google/siglip-base-patch16-224}
 
 tune:
-  over: {pretrain.lr: [5.0e-4, 1.0e-3, 2.0e-3]}
+  over: {pretrain.lr: [5.0e-4, 1.0e-3, 2.0e-3, 4.0e-3]}
   task: search
 
 analysis:
-  looks: [4, 10]
+  looks: [3, 10]
   variance: moderated
   # In flickr8k-findings, three times the steps gained 6.41 points. So a quarter more gains 1.3.
   margin: 1.3
