@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import ROOT
+from recomputing import by_seed, harmonic_df, variances
 from scipy import special, stats
 
 RECORD = ROOT / "results/reference/flickr8k-findings"
@@ -18,41 +19,9 @@ RUNS = pd.read_csv(RECORD / "scores.csv").drop_duplicates("run")
 SHIPPED = pd.read_csv(RECORD / "tables/findings.csv", index_col="question")
 
 
-def by_image(run):
-    """Return a value for each test image. Their mean is the score, and they are independent."""
-    queries = pd.read_parquet(RECORD / "runs" / run / "outcomes-test.parquet")
-    if "credit" in queries:
-        credit = 100 * queries["credit"]
-    else:
-        ahead, tied, right = (queries[f"fair_{name}"] for name in ("higher", "tied", "level"))
-        # The places that are left in the top k are filled at random from the tied items.
-        places = [np.clip(k - ahead, 0, tied + right) for k in (1, 5, 10)]
-        missed = sum(special.comb(tied, n) / special.comb(tied + right, n) for n in places)
-        credit = pd.Series(100 * (1 - missed / 3))
-    # Images differ in their numbers of questions, so the score is a ratio, which is linearised.
-    residuals = (credit - credit.mean()).groupby(queries["image"]).sum()
-    return credit.mean() + residuals * len(residuals) / len(credit)
-
-
 @cache
 def cell(strategy="uniform", rate=0.6, task="retrieval"):
-    """Return a table with a row for each seed and a column for each image."""
-    runs = RUNS.query("strategy == @strategy and rate == @rate and task == @task")
-    return pd.DataFrame({run.pretrain_seed: by_image(run.run) for run in runs.itertuples()}).T
-
-
-def variances(table, floor=True):
-    """Return the variance of the mean that is due to seeds, and to images, by a two-way ANOVA."""
-    values = table.to_numpy()
-    seeds, images = values.shape
-    residuals = values - values.mean(0) - values.mean(1)[:, None] + values.mean()
-    interaction = np.square(residuals).sum() / (seeds - 1) / (images - 1)
-    of_images = (seeds * values.mean(0).var(ddof=1) - interaction) / values.size
-    return max(stats.sem(values.mean(1)) ** 2, floor * interaction / values.size), max(0, of_images)
-
-
-def harmonic_df(of_seeds, seed_df, of_images, images):
-    return stats.hmean([seed_df, images - 1], weights=[of_seeds, of_images])
+    return by_seed(RECORD, RUNS.query("strategy == @strategy and rate == @rate and task == @task"))
 
 
 def interval(a, b):
@@ -118,7 +87,7 @@ def test_the_fall_in_the_spread():
 
 
 def test_at_equal_real_rates_the_spread_does_not_fall():
-    """The README's reanalysis: seeds 0 to 2, with the rate-matched arms at 15%."""
+    """The reanalysis in docs/results.md: seeds 0 to 2, with the rate-matched arms at 15%."""
     rng = np.random.default_rng(0)
     matched = ["uniform", "whole_word", "noun_verb_matched", "span_matched", "pmi"]
     at_low, low_draws = spread(0.15, rng, matched, slice(3))

@@ -110,7 +110,9 @@ def test_the_shipped_scores_and_verdicts_follow_from_the_shipped_runs(tmp_path):
     assert {*scores["run"], *scores["pretrain_run"]} == kept
 
 
-@pytest.mark.parametrize("study", ["flickr8k-findings", "flickr8k-patches", "flickr8k-wording"])
+@pytest.mark.parametrize(
+    "study", ["flickr8k-findings", "flickr8k-rates", "flickr8k-patches", "flickr8k-wording"]
+)
 def test_the_shipped_findings_follow_from_their_runs_without_data(tmp_path, monkeypatch, study):
     monkeypatch.setattr(analyse, "build_report", lambda notebooks, out: out / "report.html")
     folders = ("--results", tmp_path, "--data", tmp_path)

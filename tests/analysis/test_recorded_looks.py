@@ -1,0 +1,70 @@
+"""The shipped studies with looks: their intervals, computed again, and their processors."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+from helpers import ROOT
+from recomputing import by_seed, harmonic_df, variances
+from scipy import stats
+
+STUDIES = ["flickr8k-rates", "flickr8k-patches", "flickr8k-wording"]
+
+
+def trained_runs(record):
+    runs = pd.read_csv(record / "scores.csv").drop_duplicates("run")
+    return runs.dropna(subset="pretrain_seed")
+
+
+def moderated(of_seeds, seeds, cells):
+    """Return the seeds' variance of a difference of two configs, and its degrees of freedom."""
+    means = pd.concat({str(key): cell.mean(axis=1) for key, cell in cells.items()})
+    table = means.rename_axis(["config", "seed"]).reset_index(name="score")
+    fit = smf.ols("score ~ C(config) + C(seed)", table).fit()
+    blend = ((seeds - 1) * of_seeds + 4 * 2 * fit.mse_resid / seeds) / (seeds + 3)
+    return max(of_seeds, blend), seeds + 3
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_each_look_at_each_claim(name):
+    record = ROOT / "results/reference" / name
+    study = json.loads((record / "study.json").read_text())
+    analysis, rounds = study["analysis"], study["rounds"]
+    assert rounds["claims"].keys() == analysis["claims"].keys()
+    for key, claim in analysis["claims"].items():
+        stored = rounds["claims"][key]
+        assert stored["looks"]
+        assert not stored["exploratory"]
+        runs = trained_runs(record)
+        runs = runs[runs["task"] == np.ravel(claim.get("task") or "retrieval").item()]
+        whole = {
+            config: by_seed(record, each) for config, each in runs.groupby(["strategy", "rate"])
+        }
+        for look in stored["looks"]:
+            seeds = look["seeds"]
+            cells = {config: cell.sort_index().iloc[:seeds] for config, cell in whole.items()}
+            a, b = (
+                cells[np.ravel(side["strategy"]).item(), np.ravel(side.get("rate") or 0).item()]
+                for side in (claim["a"], claim["b"])
+            )
+            of_seeds, of_images = variances(a - b)
+            seed_df = seeds - 1
+            if analysis.get("variance") == "moderated":
+                of_seeds, seed_df = moderated(of_seeds, seeds, cells)
+            df = harmonic_df(of_seeds, seed_df, of_images, a.shape[1])
+            level = 1 - 0.05 * seeds / sum(analysis["looks"])
+            estimate = (a - b).to_numpy().mean()
+            ends = stats.t.interval(level, df, estimate, np.sqrt(of_seeds + of_images))
+            shipped = [look[column] for column in ("estimate", "low", "high")]
+            assert shipped == pytest.approx([estimate, *ends], abs=1e-4), (key, seeds)
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_the_arms_of_a_seed_share_their_processor_and_their_code(name):
+    record = ROOT / "results/reference" / name
+    for seed, runs in trained_runs(record).groupby("pretrain_seed"):
+        results = (record / "runs" / run / "result.json" for run in runs["pretrain_run"])
+        made = [json.loads(path.read_text())["provenance"] for path in results]
+        assert len({(each["machine"], each["code"]["digest"]) for each in made}) == 1, seed
