@@ -1,6 +1,7 @@
 """The shipped studies with looks: their intervals, computed again, and their processors."""
 
 import json
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,12 @@ STUDIES = ["flickr8k-rates", "flickr8k-patches", "flickr8k-wording"]
 def trained_runs(record):
     runs = pd.read_csv(record / "scores.csv").drop_duplicates("run")
     return runs.dropna(subset="pretrain_seed")
+
+
+@cache
+def by_config(record, task):
+    runs = trained_runs(record).query("task == @task")
+    return {config: by_seed(record, each) for config, each in runs.groupby(["strategy", "rate"])}
 
 
 def moderated(of_seeds, seeds, cells):
@@ -37,11 +44,7 @@ def test_each_look_at_each_claim(name):
         stored = rounds["claims"][key]
         assert stored["looks"]
         assert not stored["exploratory"]
-        runs = trained_runs(record)
-        runs = runs[runs["task"] == np.ravel(claim.get("task") or "retrieval").item()]
-        whole = {
-            config: by_seed(record, each) for config, each in runs.groupby(["strategy", "rate"])
-        }
+        whole = by_config(record, np.ravel(claim.get("task") or "retrieval").item())
         for look in stored["looks"]:
             seeds = look["seeds"]
             cells = {config: cell.sort_index().iloc[:seeds] for config, cell in whole.items()}
