@@ -191,6 +191,7 @@ def test_seeds_that_tie_still_leave_the_noise_of_the_images(seeds):
         ({"scorer": "dual"}, "differ in scorer (embeddings against the matching head)"),
         ({"split": "dev"}, "differ in split (dev against test)"),
         ({"realised_rate": 0.71}, "differ in real masking rate (71.0% against 60.0%)"),
+        ({"realised_rate": 0.0}, ""),
         ({"flops": 3e12}, "differ in training FLOPs (3e+12 against 1e+12)"),
         ({"flops": np.nan, "examples": 300}, "differ in training FLOPs (300 against 100 examples)"),
         ({"code": "2"}, "differ in the code or libraries"),

@@ -15,6 +15,7 @@ from maskmill import analysis
 from maskmill.analysis.scores import caveats
 from maskmill.api.console.messages import winners
 from maskmill.core.errors import InputError, MaskmillError
+from maskmill.core.files import write_json
 from maskmill.planning.plan import Plan
 from maskmill.study.recipes.runs import FinetuneRecipe
 
@@ -153,13 +154,20 @@ tune: {task: retrieval, over: {pretrain.lr: [0.1, 0.2, 0.3], vilem.pretrain.lr: 
 def test_a_task_that_the_grid_excludes_can_serve_the_search_alone(tmp_path, monkeypatch):
     save_checkpoint("clip", tmp_path / "clip")
     monkeypatch.chdir(tmp_path)
+    imported = {"imported": {"requires": {}}, "weights_sha256": "any"}
+    write_json(tmp_path / "results/runs/theirs/result.json", "result", imported)
     text = """
 tasks:
   pairs: null
   questions: null
   retrieval: {zero_shot: false}
   cheap: {data: scenes, splits: [dev], finetune: false, captions_per_image: 1}
-grid: {finetune_seeds: [0], exclude: [{task: cheap}], baselines: {public: ./clip}}
+grid:
+  finetune_seeds: [0]
+  exclude: [{task: cheap}]
+  baselines: {public: ./clip}
+  imported: [theirs]
+  shuffled_control: true
 tune: {task: cheap, over: {pretrain.lr: [0.1, 0.2]}}
 """
     assert {run.settings.captions_per_image for run in scored(plan_of(tmp_path, text))} == {1}
@@ -167,11 +175,28 @@ tune: {task: cheap, over: {pretrain.lr: [0.1, 0.2]}}
     assert {(cell.strategy, cell.task) for cell in plan.cells} == {
         ("pmi", "retrieval"),
         ("public", "retrieval"),
+        ("theirs", "retrieval"),
+        ("uniform", "retrieval"),  # the control
     }
     told = " ".join(caveats(plan.table()))
     assert "on cheap (dev)" in told
     assert "flatters" not in told
     assert "The task cheap" not in told
+
+
+@pytest.mark.parametrize(("data", "is_said"), [("scenes", True), ("pairs", False)])
+def test_only_the_split_that_chose_the_winners_flatters_them(tmp_path, data, is_said):
+    text = f"""
+tasks:
+  pairs: null
+  questions: null
+  retrieval: {{zero_shot: false}}
+  other: {{data: {data}, splits: [dev], steps: 2, batch_size: 4, lr: 0.1}}
+grid: {{finetune_seeds: [0], strategies: [uniform]}}
+tune: {{task: retrieval, over: {{pretrain.lr: [0.1, 0.2]}}}}
+"""
+    plan = finished(tmp_path, text, lambda arm, run: 40)
+    assert ("flatters" in " ".join(caveats(plan.table()))) == is_said
 
 
 def test_a_finetuning_key_is_searched_on_one_pretrained_model(tmp_path):

@@ -15,7 +15,6 @@ from maskmill.planning.hindsight import claims_as_asked
 from maskmill.planning.plan import Plan
 from maskmill.runs.scores import DIVERGED, STOPPED, gather
 from maskmill.study.arms import BASELINE_PREFIX
-from maskmill.study.experiments import is_excluded
 from maskmill.study.questions import scored_tasks
 from maskmill.study.recipes import planner
 from maskmill.study.recipes.base import Recipe
@@ -122,9 +121,10 @@ def _caveats(plan: Plan, study: Study) -> list[str]:
     if any(cell.recipe.store.source.generated for cell in plan.cells):
         caveats.append(GENERATED_CAVEAT)
     caveats += sorted({each for cell in plan.cells for each in planner.caveats(cell.experiment)})
-    for name, task in study.tasks.items():
-        if is_excluded(study, name):
-            continue
+    names = scored_tasks(plan.study)
+    scored = {names[cell.task] for cell in (*plan.cells, *plan.searching)}
+    for name in sorted(scored, key=list(study.tasks).index):
+        task = study.tasks[name]
         if task.captions_per_image:
             caveats.append(
                 f"The task {name} scores only {task.captions_per_image} of each image's captions."

@@ -44,8 +44,9 @@ def _on_dev(study: LoadedStudy) -> LoadedStudy:
         for name, rate in dict.fromkeys(point[:2] for point in grid_points(study))
         for seed in study.tune.seeds
     )
-    changes = {"strategies": (), "include": cells, "finetune_seeds": study.tune.seeds}
-    grid = study.grid.model_copy(update=changes | {"shuffled_control": False, "baselines": {}})
+    cleared = {"strategies": (), "exclude": (), "shuffled_control": False, "baselines": {}}
+    changes = cleared | {"include": cells, "finetune_seeds": study.tune.seeds}
+    grid = study.grid.model_copy(update=changes)
     varied = {name: each.model_copy(update=tasks(each)) for name, each in study.varied.items()}
     return study.model_copy(update=tasks(study) | {"grid": grid, "varied": varied})
 
@@ -199,7 +200,9 @@ class Tuning:
             split = dev_split(study, task)
             keys = ", ".join(study.tune.over)
             yield f"Tuned: {keys}, on {task} ({split}) with the seeds {seeds}."
-            if any(split in cell.recipe.settings.splits for cell in cells):
+            searched = {cell.recipe.store.name for cell in self.cells.values()}
+            same_data = (cell.recipe for cell in cells if cell.recipe.store.name in searched)
+            if any(split in recipe.settings.splits for recipe in same_data):
                 yield f"The split {split} chose the winners, so it flatters their scores."
         if study.tune.winners:
             yield "The settings in tune.winners come from another study's search."

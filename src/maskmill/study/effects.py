@@ -21,8 +21,10 @@ from maskmill.study.experiments import (
     Experiment,
     baselines_of,
     grid_points,
+    kept_tasks,
 )
 from maskmill.study.problems import Place, Problems
+from maskmill.study.rounds import tuned_task
 from maskmill.study.schema import LoadedStudy, Study, TaskSection
 from maskmill.study.training import unread_training_keys
 from maskmill.study.variants import SECTIONS, Variant, is_swept
@@ -219,19 +221,20 @@ class _Use:
 
 def _uses(study: LoadedStudy) -> list[_Use]:
     """Return every arm that is run, with the control, the shortlisters and the imported models."""
-    searched = [study.tune.task] if study.tune and study.tune.over and study.tune.task else []
+    searched = [tuned_task(study)] if study.tune and study.tune.over else []
     tasks_of: dict[str, set[str]] = {}
     for name, _, _, task, _ in grid_points(study):
         tasks_of.setdefault(name, set()).update([task, *searched])
     if study.grid.shuffled_control:
-        retrieval = (name for name in study.tasks if study.kind_of(name) == "captions")
+        retrieval = (name for name in kept_tasks(study) if study.kind_of(name) == "captions")
         tasks_of.setdefault(CONTROL_ARM, set()).update(retrieval)
     uses = []
     for name, tasks in tasks_of.items():
         arm = Experiment(study, *split_arm(name))
         uses.append(_Use(arm, frozenset(t for t in tasks if arm.study.kind_of(t) in arm.kinds)))
     if study.grid.imported:
-        uses.append(_Use(Experiment(study, CONTROL_ARM, "", True), frozenset(study.tasks), True))
+        imported = Experiment(study, CONTROL_ARM, is_helper=True)
+        uses.append(_Use(imported, frozenset([*kept_tasks(study), *searched]), True))
     for use in list(uses):
         for name in use.tasks:
             if rerank := use.arm.study.tasks[name].rerank:

@@ -235,7 +235,7 @@ class Experiment:
         """Return whether this arm's model can be scored on a task."""
         kind = self.study.kind_of(task)
         needs_training = kind in ("questions", "statements") or self.study.tasks[task].text_only
-        if self.baseline and (needs_training or is_excluded(self.study, task)):
+        if self.baseline and (needs_training or task not in kept_tasks(self.study)):
             return False
         return kind in self.kinds
 
@@ -291,10 +291,15 @@ def grid_points(study: Study) -> Iterator[tuple[str, float, int, str, int]]:
         )
 
 
-def is_excluded(study: Study, task: str) -> bool:
-    """Return whether `grid.exclude` takes a task from every arm, as from one kept for a search."""
-    is_named = any(task in (cells.task or ()) for cells in study.grid.exclude)
-    return is_named and all(point[3] != task for point in grid_points(study))
+def kept_tasks(study: Study) -> list[str]:
+    """Return the tasks for the models outside the grid: baselines, imported ones and the control.
+
+    An entry of `grid.exclude` that names only tasks removes them, unless `grid.include` has them.
+    """
+    whole = [cells for cells in study.grid.exclude if cells == GridFilter(task=cells.task)]
+    removed = {task for cells in whole for task in cells.task or ()}
+    removed -= {task for cells in study.grid.include for task in cells.task or study.tasks}
+    return [task for task in study.tasks if task not in removed]
 
 
 def experiments_of(study: LoadedStudy) -> list[Experiment]:

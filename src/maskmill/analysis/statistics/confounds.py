@@ -40,8 +40,10 @@ def _differences(sides: list[pd.DataFrame]) -> Iterator[str]:
     if splits := _sets(sides, "split"):
         yield f"split ({_against(splits, ' and '.join)})"
     real = _means(sides, "realised_rate")
-    # A difference that the nominal rates already state is the question, and no confound.
-    if real and np.ptp(np.subtract(real, _means(sides, "rate"))) > _RATE_TOLERANCE:
+    # A difference is the question, and no confound, if the nominal rates already state it, or if
+    # a side masks nothing.
+    gaps = [mean - rate for mean, rate in zip(real, _means(sides, "rate"), strict=False) if mean]
+    if gaps and np.ptp(gaps) > _RATE_TOLERANCE:
         yield f"real masking rate ({_against(real, '{:.1%}'.format)})"
     hidden = _means(sides, "realised_image_rate")
     if hidden and np.ptp(hidden) > _RATE_TOLERANCE:

@@ -8,7 +8,13 @@ from maskmill.core.files import read_json
 from maskmill.core.result import RESULT_FILE
 from maskmill.core.settings import plain
 from maskmill.study.arms import split_arm
-from maskmill.study.experiments import CONTROL_ARM, Experiment, baselines_of, grid_points
+from maskmill.study.experiments import (
+    CONTROL_ARM,
+    Experiment,
+    baselines_of,
+    grid_points,
+    kept_tasks,
+)
 from maskmill.study.recipes import planner
 from maskmill.study.recipes.paths import Paths
 from maskmill.study.recipes.planner import Cell, Stores
@@ -74,12 +80,12 @@ def _control_and_imported_runs(
     if study.grid.shuffled_control:
         experiment = Experiment(study, CONTROL_ARM)
         control = planner.pretraining(experiment, stores, _CONTROL_RATE, 0)
-        for name, task in study.tasks.items():
-            if stores[task.data].source.kind == "captions":
+        for name in kept_tasks(study):
+            if study.kind_of(name) == "captions":
                 yield experiment, replace(control, shuffled=True, snapshots=()), name, seeds
     experiment = Experiment(study, CONTROL_ARM, is_helper=True)
     for parent in [_imported_model(study, name, paths) for name in study.grid.imported]:
-        for name in study.tasks:
+        for name in kept_tasks(study):
             if _can_score(experiment, varied, name):
                 yield experiment, parent, name, seeds
 
