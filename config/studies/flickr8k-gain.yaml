@@ -24,7 +24,7 @@ grid:
   baselines: {siglip: google/siglip-base-patch16-224}
 
 tune:
-  over: {pretrain.lr: [5.0e-4, 1.0e-3, 2.0e-3]}
+  over: {pretrain.lr: [5.0e-4, 1.0e-3, 2.0e-3, 4.0e-3]}
   task: search
 
 analysis:
