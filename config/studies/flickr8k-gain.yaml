@@ -28,7 +28,7 @@ tune:
   task: search
 
 analysis:
-  looks: [4, 8]
+  looks: [3, 8]
   variance: moderated
   # In flickr8k-findings, three times the steps gained 6.41 points. So a quarter more gains 1.3.
   margin: 1.3
