@@ -21,6 +21,7 @@ grid:
   rates: [0.15]
   pretrain_seeds: [10, 11, 12, 13, 14, 15, 16, 17]
   include: []
+  baselines: {siglip: google/siglip-base-patch16-224}
 
 tune:
   over: {vilem.pretrain.lr: [3.0e-4, 1.0e-3, 3.0e-3]}
@@ -51,5 +52,6 @@ notebooks: {vilem_examples: null}
 labels:
   vilem_baseline: Baseline at equal FLOPs
   vilem_baseline+short: Baseline at equal steps
+  siglip: SigLIP
 
 record: ../../results/reference/flickr8k-wording
