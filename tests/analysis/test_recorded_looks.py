@@ -11,7 +11,7 @@ from helpers import ROOT
 from recomputing import by_seed, harmonic_df, variances
 from scipy import stats
 
-STUDIES = ["flickr8k-rates", "flickr8k-patches", "flickr8k-wording"]
+STUDIES = ["flickr8k-rates", "flickr8k-patches", "flickr8k-wording", "flickr8k-gain"]
 
 
 def trained_runs(record):
@@ -25,12 +25,24 @@ def by_config(record, task):
     return {config: by_seed(record, each) for config, each in runs.groupby(["strategy", "rate"])}
 
 
-def moderated(of_seeds, seeds, cells):
-    """Return the seeds' variance of a difference of two configs, and its degrees of freedom."""
+def config_of(side):
+    return np.ravel(side["strategy"]).item(), np.ravel(side.get("rate") or 0).item()
+
+
+def signs(claim):
+    """Return the sign with which each config enters a claim."""
+    found = {config_of(claim["a"]): 1, config_of(claim["b"]): -1}
+    if minus := claim.get("minus"):
+        found |= {config_of(claim["a"] | minus): -1, config_of(claim["b"] | minus): 1}
+    return found
+
+
+def moderated(of_seeds, seeds, cells, terms):
+    """Return the seeds' variance of a signed sum of `terms` configs, and its degrees of freedom."""
     means = pd.concat({str(key): cell.mean(axis=1) for key, cell in cells.items()})
     table = means.rename_axis(["config", "seed"]).reset_index(name="score")
     fit = smf.ols("score ~ C(config) + C(seed)", table).fit()
-    blend = ((seeds - 1) * of_seeds + 4 * 2 * fit.mse_resid / seeds) / (seeds + 3)
+    blend = ((seeds - 1) * of_seeds + 4 * terms * fit.mse_resid / seeds) / (seeds + 3)
     return max(of_seeds, blend), seeds + 3
 
 
@@ -48,17 +60,15 @@ def test_each_look_at_each_claim(name):
         for look in stored["looks"]:
             seeds = look["seeds"]
             cells = {config: cell.sort_index().iloc[:seeds] for config, cell in whole.items()}
-            a, b = (
-                cells[np.ravel(side["strategy"]).item(), np.ravel(side.get("rate") or 0).item()]
-                for side in (claim["a"], claim["b"])
-            )
-            of_seeds, of_images = variances(a - b)
+            terms = [sign * cells[config] for config, sign in signs(claim).items()]
+            difference = sum(terms)
+            of_seeds, of_images = variances(difference)
             seed_df = seeds - 1
             if analysis.get("variance") == "moderated":
-                of_seeds, seed_df = moderated(of_seeds, seeds, cells)
-            df = harmonic_df(of_seeds, seed_df, of_images, a.shape[1])
+                of_seeds, seed_df = moderated(of_seeds, seeds, cells, len(terms))
+            df = harmonic_df(of_seeds, seed_df, of_images, difference.shape[1])
             level = 1 - 0.05 * seeds / sum(analysis["looks"])
-            estimate = (a - b).to_numpy().mean()
+            estimate = difference.to_numpy().mean()
             ends = stats.t.interval(level, df, estimate, np.sqrt(of_seeds + of_images))
             shipped = [look[column] for column in ("estimate", "low", "high")]
             assert shipped == pytest.approx([estimate, *ends], abs=1e-4), (key, seeds)

@@ -111,7 +111,14 @@ def test_the_shipped_scores_and_verdicts_follow_from_the_shipped_runs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "study", ["flickr8k-findings", "flickr8k-rates", "flickr8k-patches", "flickr8k-wording"]
+    "study",
+    [
+        "flickr8k-findings",
+        "flickr8k-rates",
+        "flickr8k-patches",
+        "flickr8k-wording",
+        "flickr8k-gain",
+    ],
 )
 def test_the_shipped_findings_follow_from_their_runs_without_data(tmp_path, monkeypatch, study):
     monkeypatch.setattr(analyse, "build_report", lambda notebooks, out: out / "report.html")
