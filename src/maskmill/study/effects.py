@@ -20,6 +20,7 @@ from maskmill.study.experiments import (
     NOT_FOR_EDITING,
     Experiment,
     baselines_of,
+    control_tasks,
     grid_points,
     kept_tasks,
 )
@@ -226,8 +227,7 @@ def _uses(study: LoadedStudy) -> list[_Use]:
     for name, _, _, task, _ in grid_points(study):
         tasks_of.setdefault(name, set()).update([task, *searched])
     if study.grid.shuffled_control:
-        retrieval = (name for name in kept_tasks(study) if study.kind_of(name) == "captions")
-        tasks_of.setdefault(CONTROL_ARM, set()).update(retrieval)
+        tasks_of.setdefault(CONTROL_ARM, set()).update(control_tasks(study))
     uses = []
     for name, tasks in tasks_of.items():
         arm = Experiment(study, *split_arm(name))

@@ -302,6 +302,11 @@ def kept_tasks(study: Study) -> list[str]:
     return [task for task in study.tasks if task not in removed]
 
 
+def control_tasks(study: Study) -> list[str]:
+    """Return the tasks of the shuffled control, which is scored on retrieval alone."""
+    return [task for task in kept_tasks(study) if study.kind_of(task) == "captions"]
+
+
 def experiments_of(study: LoadedStudy) -> list[Experiment]:
     """Return an experiment for each arm of the grid, and for the shuffled control."""
     names = list(study.grid.names)

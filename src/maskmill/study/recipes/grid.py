@@ -12,6 +12,7 @@ from maskmill.study.experiments import (
     CONTROL_ARM,
     Experiment,
     baselines_of,
+    control_tasks,
     grid_points,
     kept_tasks,
 )
@@ -74,15 +75,14 @@ def _grid_runs(study: LoadedStudy, varied: Varied) -> Iterator[Scored]:
 def _control_and_imported_runs(
     study: LoadedStudy, varied: Varied, paths: Paths
 ) -> Iterator[Scored]:
-    """Yield the control, which is scored on retrieval alone, and the imported models."""
+    """Yield the shuffled control and the imported models."""
     seeds = list(study.grid.finetune_seeds)
     stores = varied[""]
     if study.grid.shuffled_control:
         experiment = Experiment(study, CONTROL_ARM)
         control = planner.pretraining(experiment, stores, _CONTROL_RATE, 0)
-        for name in kept_tasks(study):
-            if study.kind_of(name) == "captions":
-                yield experiment, replace(control, shuffled=True, snapshots=()), name, seeds
+        for name in control_tasks(study):
+            yield experiment, replace(control, shuffled=True, snapshots=()), name, seeds
     experiment = Experiment(study, CONTROL_ARM, is_helper=True)
     for parent in [_imported_model(study, name, paths) for name in study.grid.imported]:
         for name in kept_tasks(study):
