@@ -52,9 +52,6 @@ analysis:
       b: {strategy: uniform+contrastive, rate: 0.15}
       task: retrieval
 
-# This ends the study after its first look. Remove it to take the second, in about four core-hours.
-budget: {gpu_hours: 6.5}
-
 labels:
   no_image: no image
   contrastive: contrastive loss
