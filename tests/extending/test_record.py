@@ -86,6 +86,17 @@ def test_a_part_of_a_grid_is_not_mixed_with_runs_on_other_files(tmp_path):
     assert len(record.names) == 3
     assert record.note() == "About runs that are not taken."
 
+    command = ("record", study, "--results", tmp_path, "--data", tmp_path)
+    refused = maskmill(*command)
+    assert refused.code != 0
+    assert "--mirror KEY=PLACE" in refused.err
+    mirror = tmp_path / "mirror"
+    mirror.mkdir()
+    (mirror / text.name).write_bytes(b"12345")
+    text.unlink()
+    assert maskmill(*command).code != 0
+    assert maskmill(*command, "--mirror", f"flickr8k={mirror}#unchecked").code == 0
+
 
 def test_a_part_of_the_shipped_record_is_reported_on_without_its_data(tmp_path, monkeypatch):
     monkeypatch.setattr(analyse, "build_report", lambda notebooks, out: out / "report.html")

@@ -109,12 +109,13 @@ def record(
     site: SiteFile = None,
     data: Data = None,
     results: Results = None,
+    mirror: Mirrors = None,
     as_json: Json = False,
 ) -> None:
     """Copy a study's finished runs, without their weights, to the folder in its `record`."""
     from maskmill.planning.recording import record_runs
 
-    opened = open_study(study, site, data, results)
+    opened = open_study(study, site, data, results, mirrors=mirror)
     names = record_runs(opened)
     told = f"Recorded {len(names)} run(s) in {opened.study.record}."
     print(json.dumps({"recorded": names}) if as_json else told)

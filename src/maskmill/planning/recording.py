@@ -49,8 +49,8 @@ def record_runs(plan: Plan) -> list[str]:
     if plan.record.clash:
         raise InputError(
             f"The runs in {plan.study.record} read another file than {plan.record.clash}. "
-            "If the study ran with `mirrors`, set them in config/config.yaml. Otherwise give it a "
-            "`record` of its own."
+            "If the study ran with `mirrors`, repeat them as --mirror KEY=PLACE. Otherwise give "
+            "it a `record` of its own."
         )
     copied: list[str] = []
     clashes = []
