@@ -338,6 +338,8 @@ def _was_edited_meanwhile(plan: Plan, found: _ParseState) -> bool:
     try:
         with silenced_warnings():
             today = Plan.from_config(found.config, plan.shipped_dir)
+        if today.study.record == plan.study.record:
+            today.record = plan.record  # `maskmill record` may have added the same runs to it.
         check_sources(today).require()
         stale = outdated(today, notebooks_beside(plan.shipped_dir))
     except MaskmillError:

@@ -148,6 +148,15 @@ def test_a_refused_second_command_leaves_the_first_to_finish(space):
     assert first.result().returncode == 1
 
 
+def test_recording_a_running_study_is_no_edit(space):
+    (space.folder / "scenes.yaml").write_text(SCENES + "record: kept\n")
+    recording = "import os; os.system('cd ../../.. && maskmill record scenes.yaml'); import helper"
+    edit(space.folder / "mine.ipynb", "import helper", recording)
+    finished = space.snakemake(study="scenes.yaml", check=False)
+    assert list(space.folder.glob("kept/runs/*/result.json"))
+    assert finished.returncode == 0, finished.stdout
+
+
 @pytest.mark.parametrize("jobs_per_store", [1, 2])
 def test_two_studies_build_one_store_and_one_run_at_once(tmp_path, jobs_per_store):
     space = set_up(tmp_path)
