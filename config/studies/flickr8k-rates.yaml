@@ -63,9 +63,6 @@ analysis:
     more_compute: {a: {strategy: uniform+long}, b: {strategy: uniform}, task: retrieval}
     span_pooled: {a: {strategy: span}, b: {strategy: uniform}, task: retrieval}
 
-# This ends the study after its first look. Remove it to take the second, in about six core-hours.
-budget: {gpu_hours: 5}
-
 labels:
   long: 15 TFLOPs
   siglip: SigLIP
