@@ -67,11 +67,15 @@ def test_each_look_at_each_claim(name):
             if analysis.get("variance") == "moderated":
                 of_seeds, seed_df = moderated(of_seeds, seeds, cells, len(terms))
             df = harmonic_df(of_seeds, seed_df, of_images, difference.shape[1])
-            level = 1 - 0.05 * seeds / sum(analysis["looks"])
-            estimate = difference.to_numpy().mean()
-            ends = stats.t.interval(level, df, estimate, np.sqrt(of_seeds + of_images))
+            share = seeds / sum(analysis["looks"])
+            estimate, error = difference.to_numpy().mean(), np.sqrt(of_seeds + of_images)
+            ends = stats.t.interval(1 - 0.05 * share, df, estimate, error)
             shipped = [look[column] for column in ("estimate", "low", "high")]
             assert shipped == pytest.approx([estimate, *ends], abs=1e-4), (key, seeds)
+            if claim.get("expect") == "equivalent":
+                # The interval does not show this verdict. Its family can at most double the p.
+                p = stats.t.sf((analysis["margin"] - abs(estimate)) / error, df) / share
+                assert min(p, 1) - 1e-4 <= look["p"] <= 2 * p + 1e-4, (key, seeds)
 
 
 @pytest.mark.parametrize("name", STUDIES)
